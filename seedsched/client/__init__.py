@@ -1,0 +1,1 @@
+"""Talks to a daemon, and starts one."""

@@ -1,0 +1,138 @@
+"""The link from a `Run` or `Worker` to a daemon."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from seedsched.client.connection import Connection
+from seedsched.core.curriculum import Curriculum
+from seedsched.core.host import Session, Status
+from seedsched.core.levels import LevelSet, Pool
+from seedsched.core.reports import Reports
+from seedsched.core.scheduler import Advanced, Assigned
+from seedsched.errors import SnapshotError
+from seedsched.v1 import columns
+from seedsched.v1 import scheduler_pb2 as pb
+
+
+def import_run(connection: Connection, name: str, blob: bytes, replace: bool) -> pb.Run:
+    if not isinstance(blob, bytes | bytearray | memoryview):
+        raise SnapshotError(f"a snapshot is bytes, got {type(blob).__name__}")
+    epoch = secrets.token_hex(16)
+
+    def pieces() -> Iterator[pb.ImportRunRequest]:
+        yield pb.ImportRunRequest(run=name, new_epoch=epoch, replace=replace)
+        for start in range(0, len(blob), columns.CHUNK_BYTES):
+            yield pb.ImportRunRequest(data=bytes(blob[start : start + columns.CHUNK_BYTES]))
+
+    return connection.retry(lambda stub, **options: stub.ImportRun(pieces(), **options)).run
+
+
+class RemoteLink:
+    def __init__(self, connection: Connection, name: str, epoch: str = "") -> None:
+        self._connection = connection
+        self.name, self.epoch = name, epoch
+        found = self._get(include_config=True)
+        self.epoch, self.live = found.run.epoch, found.run.updates == "live"
+        # Only the pools are parsed: a worker need not have the run's strategy installed.
+        self._settings = json.loads(found.config_json)
+        self.levels = LevelSet([Pool(**pool) for pool in self._settings.pop("levels")])
+
+    def _get(self, **parts: Any) -> pb.GetRunResponse:
+        request = pb.GetRunRequest(run=self.name, epoch=self.epoch, **parts)
+        return self._connection.call("GetRun", request)
+
+    def config(self) -> Curriculum:
+        return Curriculum(levels=self.levels.pools, **self._settings)
+
+    def revision(self, epoch: str, session: Session) -> None:
+        return None
+
+    def open_worker(self, session: Session) -> tuple[int, list[int]]:
+        request = pb.OpenWorkerRequest(
+            run=self.name,
+            epoch=self.epoch,
+            worker=session.worker,
+            lanes=session.lanes,
+            session=session.token,
+        )
+        response = self._connection.call("OpenWorker", request)
+        return response.round, list(response.next_ordinals)
+
+    def assign(
+        self,
+        epoch: str,
+        session: Session,
+        round: int,
+        lanes: list[int],
+        firsts: list[int],
+        counts: list[int],
+    ) -> Assigned:
+        request = pb.AssignLevelsRequest(
+            run=self.name,
+            epoch=epoch,
+            worker=session.worker,
+            session=session.token,
+            round=round,
+            lanes=lanes,
+            first_ordinals=firsts,
+            counts=counts,
+        )
+        got = self._connection.call("AssignLevels", request)
+        replays = columns.array(got.replays, bool)
+        return Assigned(got.round, columns.array(got.tickets), columns.array(got.levels), replays)
+
+    def report(
+        self, epoch: str, session: Session | None, reports: Reports
+    ) -> tuple[int, list[str]]:
+        request = pb.ReportResultsRequest(
+            run=self.name,
+            epoch=epoch,
+            worker=session.worker if session else 0,
+            session=session.token if session else "",
+            outcomes=columns.encode_outcomes(reports.outcomes) if len(reports.outcomes) else None,
+            fragments=columns.encode_fragments(reports.fragments)
+            if len(reports.fragments)
+            else None,
+        )
+        response = self._connection.call("ReportResults", request)
+        return response.round, list(response.warnings)
+
+    def advance(self, episodes: bool) -> Advanced:
+        request = pb.AdvanceRoundRequest(
+            run=self.name,
+            epoch=self.epoch,
+            request_id=secrets.token_hex(16),
+            include_episodes=episodes,
+        )
+        got = self._connection.call("AdvanceRound", request)
+        return Advanced(got.round, columns.decode_outcomes(got.episodes), list(got.warnings))
+
+    def round(self) -> int:
+        return self._get().run.round
+
+    def status(self, top: int) -> Status:
+        return columns.decode_status(self._get(include_status=True, top_levels=top))
+
+    def level_rows(self) -> Iterator[np.ndarray]:
+        request = pb.ListLevelsRequest(run=self.name, epoch=self.epoch, page_size=1 << 15)
+        while True:
+            page = self._connection.call("ListLevels", request)
+            yield columns.decode_rows(page.rows)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def snapshot(self) -> bytes:
+        request = pb.ExportRunRequest(run=self.name, epoch=self.epoch)
+        return self._connection.retry(
+            lambda stub, **options: b"".join(p.data for p in stub.ExportRun(request, **options))
+        )
+
+    def restore(self, blob: bytes) -> None:
+        self.epoch = import_run(self._connection, self.name, blob, replace=True).epoch

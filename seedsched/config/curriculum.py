@@ -1,0 +1,90 @@
+"""`seedsched.Config`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from seedsched.config.level_file import read_levels
+from seedsched.config.seeds import parse_seeds
+from seedsched.core import games
+from seedsched.core.curriculum import Curriculum
+from seedsched.core.limits import MAX_LEVELS
+from seedsched.core.model import keywords
+from seedsched.errors import ConfigError
+
+
+class Config(Curriculum):
+    """A curriculum: `Config(levels=[{...}], strategy="plr")`, or `Config.load("run.yaml")`.
+
+    A pool's `file` is read at once, so a config means the same on every machine.
+    """
+
+    def __init__(self, /, **data: Any) -> None:
+        if "levels" in data:
+            data["levels"] = expand_pools(data["levels"], Path())
+        super().__init__(**data)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Config:
+        """The `curriculum` section of a YAML file. Level files are found beside that file."""
+        from seedsched.config.run_file import RunFile
+
+        return RunFile.load(path).curriculum
+
+    @classmethod
+    def of(cls, value: ConfigLike) -> Config:
+        if isinstance(value, Config):
+            return value
+        if isinstance(value, str | os.PathLike):
+            return cls.load(value)
+        return cls(
+            **(value.to_dict() if isinstance(value, Curriculum) else keywords(value, "a config"))
+        )
+
+
+ConfigLike = Curriculum | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def expand_pools(pools: Any, folder: Path) -> Any:
+    """Pools with their files read and their written ranges spelled out."""
+    if isinstance(pools, Mapping):
+        pools = [pools]
+    if not isinstance(pools, list | tuple):
+        return pools
+    expanded = []
+    for number, pool in enumerate(pools):
+        try:
+            expanded.append(_expand(dict(pool), folder) if isinstance(pool, Mapping) else pool)
+        except (ConfigError, ValueError) as error:
+            raise ConfigError(f"levels[{number}]: {error}") from None
+    return expanded
+
+
+def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if "file" in pool:
+        file, column = pool.pop("file"), pool.pop("column", None)
+        if not isinstance(file, str | os.PathLike):
+            raise ValueError(f"file should be a path, got {file!r:.60}")
+        if pool.keys() & {"seeds", "start_level", "num_levels"}:
+            raise ValueError("give either a file, or seeds, or start_level and num_levels")
+        if "env_name" not in pool:
+            raise ValueError("env_name is required")
+        mode = pool.get("distribution_mode")
+        game = games.resolve(str(pool["env_name"]), None if mode is None else str(mode))
+        path = folder / os.path.expanduser(file)
+        if not path.exists() and "\\" in str(file):  # written on Windows
+            path = folder / str(file).replace("\\", "/")
+        pool["seeds"] = read_levels(path, game, None if column is None else str(column))
+    seeds = pool.get("seeds")
+    if isinstance(seeds, str):
+        seeds = re.split(r"\s*[,;]\s*", seeds.strip())
+    if isinstance(seeds, list) and str in set(map(type, seeds)):
+        parts = [parse_seeds(s.strip()) if isinstance(s, str) else [s] for s in seeds]
+        if sum(map(len, parts)) > MAX_LEVELS:
+            raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
+        pool["seeds"] = [seed for part in parts for seed in part]
+    return pool

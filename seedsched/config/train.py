@@ -1,0 +1,49 @@
+"""The `train` section of a config file."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import pydantic
+
+from seedsched.core.levels import Pool
+from seedsched.core.model import Model, Whole
+
+Inexact = Literal["refuse", "allow"]
+
+
+class EvaluationConfig(Model):
+    every: Whole = pydantic.Field(10, ge=1, description="Iterations between evaluations.")
+    episodes: Whole = pydantic.Field(100, ge=1, le=1_000_000)
+    levels: tuple[Pool, ...] | None = pydantic.Field(
+        None, min_length=1, description="Pools to play in place of the held-out levels."
+    )
+    greedy: bool = pydantic.Field(False, description="Take the likeliest action, not a sample.")
+
+
+class TrainConfig(Model):
+    algorithm: str = pydantic.Field("PPO", description="An RLlib algorithm.")
+    iterations: Whole | None = pydantic.Field(None, ge=1, description="Iterations in all.")
+    total_steps: Whole | None = pydantic.Field(None, ge=1, description="Or environment steps.")
+    checkpoint_every: Whole = pydantic.Field(10, ge=1)
+    keep_checkpoints: Whole | None = pydantic.Field(None, ge=1, description="Prune older ones.")
+    model: Literal["small", "impala"] = pydantic.Field("small", description="The CNN for pixels.")
+    normalize_observations: bool = False
+    normalize_returns: bool = False
+    threads: Whole = pydantic.Field(1, ge=1, le=1024, description="The learner's CPU threads.")
+    inexact: Inexact | None = pydantic.Field(
+        None, description="What to do where the run cannot equal the unbroken one."
+    )
+    make_env: str | None = pydantic.Field(
+        None,
+        pattern=r"^[\w.]+:[\w.]+$",
+        description="module:function, from a level to your own environment.",
+    )
+    evaluation: EvaluationConfig | None = None
+    config: dict[str, Any] = pydantic.Field({}, description="RLlib's AlgorithmConfig keys.")
+
+    @pydantic.model_validator(mode="after")
+    def _one_length(self) -> TrainConfig:
+        if self.iterations is not None and self.total_steps is not None:
+            raise ValueError("give either iterations or total_steps, not both")
+        return self

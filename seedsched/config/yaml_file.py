@@ -1,0 +1,123 @@
+"""YAML read as people mean it, with the line of every key kept for error messages."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from seedsched.config.text import read_text
+from seedsched.errors import ConfigError
+
+MAX_BYTES = 2 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 500_000  # with aliases written out
+
+_Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# YAML 1.1 reads 5e-4 as text, 010 as eight and 1:30 as ninety; nobody means that.
+_INT = re.compile(r"[-+]?[0-9][0-9_]{0,100}")
+_FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS |= {"yes": True, "no": False, "on": True, "off": False}
+_WORDS |= {".nan": float("nan"), ".inf": float("inf"), "-.inf": -float("inf")}
+
+
+class Document:
+    def __init__(self, text: str, source: str) -> None:
+        self.source = source
+        self.lines: dict[str, int] = {}
+        self._values = 0
+        try:
+            self._check_depth(text)
+            root = yaml.compose(text, Loader=_Loader)
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            line = mark.line + 1 if mark else 1
+            tabs = (
+                "; indent with spaces, not tabs" if "\t" in text.split("\n")[line - 1 :][0] else ""
+            )
+            raise self._error(line, f"this is not valid YAML: {error.problem}{tabs}") from None
+        except (yaml.YAMLError, UnicodeError) as error:
+            reason = getattr(error, "reason", error)
+            raise ConfigError(f"{source}: this is not valid YAML: {reason}") from None
+        self.data = None if root is None else self._build(root, "", 0)
+
+    @classmethod
+    def read(cls, path: Path) -> Document:
+        return cls(read_text(path, MAX_BYTES).replace("\xa0", " ") + "\n", str(path))
+
+    def _error(self, line: int, message: str) -> ConfigError:
+        return ConfigError(f"{self.source}, line {line}: {message}")
+
+    def _check_depth(self, text: str) -> None:
+        """The composer recurses in C, so deep nesting must be refused before it runs."""
+        depth = 0
+        for event in yaml.parse(text, Loader=_Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                line = event.start_mark.line + 1 if event.start_mark else 1
+                raise self._error(line, f"nested more than {MAX_DEPTH} deep")
+
+    def _build(self, node: yaml.Node, path: str, depth: int) -> Any:
+        line = node.start_mark.line + 1
+        self._values += 1
+        if depth > MAX_DEPTH or self._values > MAX_VALUES:
+            raise self._error(line, "too large or too deeply nested once its aliases are expanded")
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise self._error(line, f"the tag {node.tag} is not supported")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else _scalar(node.value)
+        self.lines.setdefault(path, line)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._build(n, f"{path}[{i}]", depth + 1) for i, n in enumerate(node.value)]
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(line, "a key must be a plain word")
+            where = f"{path}.{key.value}".lstrip(".")
+            if key.value == "<<":
+                merged = self._build(value, where, depth + 1)
+                for part in merged if isinstance(merged, list) else [merged]:
+                    if not isinstance(part, dict):
+                        raise self._error(line, "<< can only merge mappings")
+                    inherited = part | inherited
+            elif key.value in own:
+                first = self.lines[where]
+                raise self._error(
+                    line, f"the key {key.value!r} is repeated (first on line {first})"
+                )
+            else:
+                self.lines[where] = line
+                own[key.value] = self._build(value, where, depth + 1)
+        return inherited | own
+
+    @contextlib.contextmanager
+    def located(self, section: str = "") -> Iterator[None]:
+        """Put the file and the line before a `ConfigError` that starts with a key's path."""
+        try:
+            yield
+        except ConfigError as error:
+            message = str(error)
+            where = re.match(r"[\w.\[\]]+(?=[: ])", message)
+            path = f"{section}.{where[0]}" if where and where[0] != "unknown" else section
+            if unknown := re.search(r"unknown key '(\w+)'", message):
+                path += f".{unknown[1]}"
+            path = path.strip(".")
+            while path and path not in self.lines:
+                path = path[: max(path.rfind("."), path.rfind("["), 0)]
+            raise self._error(self.lines.get(path, 1), message) from None
+
+
+def _scalar(text: str) -> Any:
+    if _INT.fullmatch(text):
+        return int(text.replace("_", ""))
+    if len(text) < 100 and _FLOAT.fullmatch(text):
+        return float(text.replace("_", ""))
+    return _WORDS.get(text.lower(), text)

@@ -1,0 +1,1 @@
+"""The scheduler as a pure state machine: no I/O, no clock, no global generator."""

@@ -1,0 +1,174 @@
+"""Distributions over a run's levels. Each turns quantiles into levels, and can list itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from seedsched.core.sequence import derive
+from seedsched.core.trees import BELOW_ONE, LogSumTree, SumTree, descend
+
+
+class Distribution(Protocol):
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        """The level at each quantile in [0, 1). Evenly spread quantiles give an even sample."""
+
+    def probabilities(self) -> np.ndarray:
+        """One probability for each level. O(levels), so no draw calls it."""
+
+
+def permutation(size: int, seed: int) -> np.ndarray:
+    # RandomState's stream is frozen across NumPy versions; Generator's is not.
+    return np.random.RandomState(derive(seed, "order") % 2**32).permutation(size).astype(np.int32)
+
+
+class Uniform:
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        return (u * self.size).astype(np.int64)
+
+    def probabilities(self) -> np.ndarray:
+        return np.full(self.size, 1 / self.size)
+
+
+class Weighted:
+    """Any non-negative weights: O(levels) to build, O(log levels) a draw."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        self.weights = weights / weights.max()
+        self.ends = np.cumsum(self.weights)
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.ends, u * self.ends[-1], side="right")
+
+    def probabilities(self) -> np.ndarray:
+        return self.weights / self.ends[-1]
+
+
+class Mixture:
+    """Each part takes one stretch of the quantiles, in order."""
+
+    def __init__(self, parts: Sequence[tuple[float, Distribution]]) -> None:
+        self.parts = [(share, part) for share, part in parts if share > 0]
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        if len(self.parts) == 1:
+            return self.parts[0][1].draw(u)
+        levels = np.empty(len(u), dtype=np.int64)
+        start = 0.0
+        for number, (share, part) in enumerate(self.parts, 1):
+            end = 1.0 if number == len(self.parts) else start + share
+            mine = (u >= start) & (u < end)
+            if mine.any():
+                levels[mine] = part.draw(np.minimum((u[mine] - start) / (end - start), BELOW_ONE))
+            start = end
+        return levels
+
+    def probabilities(self) -> np.ndarray:
+        return np.sum([share * part.probabilities() for share, part in self.parts], axis=0)
+
+
+class Unseen:
+    """Uniform over the levels on which no episode has ended, laid out in a seeded permutation."""
+
+    def __init__(self, seen: np.ndarray, seed: int) -> None:
+        self.order = permutation(len(seen), seed)
+        self.place = np.empty_like(self.order)
+        self.place[self.order] = np.arange(len(seen), dtype=np.int32)
+        self.tree = SumTree((~seen[self.order]).astype(np.int32))
+
+    def __len__(self) -> int:
+        return self.tree.total
+
+    def remove(self, levels: np.ndarray) -> None:
+        self.tree.set(self.place[levels], 0)
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        return self.order[self.tree.find(u)].astype(np.int64)
+
+    def probabilities(self) -> np.ndarray:
+        return self.tree.leaves[self.place] / len(self)
+
+
+class Members:
+    """Uniform over a set of levels that grows."""
+
+    def __init__(self, members: np.ndarray) -> None:
+        self.tree = SumTree(members.astype(np.int32))
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        return self.tree.find(u)
+
+    def probabilities(self) -> np.ndarray:
+        return self.tree.leaves / self.tree.total
+
+
+class Staleness:
+    """In proportion to the episodes since a seen level was last played. Integers, so exact."""
+
+    def __init__(self, last_played: np.ndarray) -> None:
+        self.last = SumTree(last_played)
+        self.seen = Members(last_played > 0)
+        self.clock = int(last_played.max())
+
+    @property
+    def total(self) -> int:
+        return self.seen.tree.total * self.clock - self.last.total
+
+    def update(self, levels: np.ndarray, last_played: np.ndarray, first_time: np.ndarray) -> None:
+        self.last.set(levels, last_played)
+        self.seen.tree.set(first_time, 1)
+        self.clock = int(last_played.max(initial=self.clock))
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        return descend(u, len(self.last.layers), self._children)
+
+    def _children(self, depth: int, nodes: np.ndarray) -> np.ndarray:
+        counts = self.seen.tree.children(depth, nodes).astype(np.int64)
+        return counts * self.clock - self.last.children(depth, nodes)
+
+    def probabilities(self) -> np.ndarray:
+        last = self.last.leaves
+        return np.where(last > 0, self.clock - last, 0) / self.total
+
+
+class LogWeighted:
+    """In proportion to exp(log weight): O(log levels) an update or a draw."""
+
+    def __init__(self, log_weights: np.ndarray) -> None:
+        self.tree = LogSumTree(log_weights)
+
+    def set(self, levels: np.ndarray, log_weights: np.ndarray) -> None:
+        self.tree.set(levels, log_weights)
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        return self.tree.find(u)
+
+    def probabilities(self) -> np.ndarray:
+        weights = np.exp(self.tree.leaves - self.tree.leaves.max())
+        return weights / weights.sum()
+
+
+def capped(probabilities: np.ndarray, cap: float) -> np.ndarray:
+    """No level above `cap`; the excess goes to the others in proportion to their probability.
+
+    What they cannot take is spread evenly over levels that had none. O(levels).
+    """
+    cap = max(cap, 1 / len(probabilities))
+    if probabilities.max() <= cap:
+        return probabilities
+    support = probabilities > 0
+    if np.count_nonzero(support) * cap <= 1:
+        rest = (1 - np.count_nonzero(support) * cap) / max(1, np.count_nonzero(~support))
+        return np.where(support, cap, rest)
+    descending = np.sort(probabilities[support])[::-1]
+    tails = np.cumsum(descending[::-1])[::-1]
+    left = 1 - cap * np.arange(len(descending))
+    # With the first `full` levels held at the cap, the next one fits under it.
+    full = int(np.argmax(descending / tails * left <= cap))
+    scaled = np.minimum(probabilities, descending[full]) / tails[full] * max(left[full], 0.0)
+    return np.where(probabilities > descending[full], cap, scaled)

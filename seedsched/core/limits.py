@@ -1,0 +1,30 @@
+"""Limits that keep one run, or one caller, from exhausting a shared daemon."""
+
+from __future__ import annotations
+
+from seedsched.errors import InvalidArgumentError
+
+MAX_LEVELS = 1 << 24
+MAX_POOLS = 1024
+MAX_WORKERS = 1 << 13
+MAX_LANES = 1 << 12
+MAX_DRAWS_PER_LANE = 1 << 22  # in one round
+MAX_DRAWS_PER_CALL = 1 << 17
+MAX_PENDING = 4_000_000  # outcomes that wait for `advance()`; as many fragments again
+MAX_STEPS = 2**31 - 1
+MAX_MAGNITUDE = 1e100  # of a return or score, so that sums of them stay finite
+MAX_RUNS = 1024
+MAX_NAME_LENGTH = 128
+MAX_MESSAGE_BYTES = 128 << 20
+MAX_SNAPSHOT_BYTES = 2 << 30
+
+# Procgen computes start_level + 1 in a signed 32-bit integer.
+MAX_START_LEVEL = 2**31 - 2
+
+
+def check_run_name(name: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise InvalidArgumentError(
+            f"a run name must be 1 to {MAX_NAME_LENGTH} printable characters, got {repr(name)[:60]}"
+        )
+    return name

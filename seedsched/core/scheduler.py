@@ -1,0 +1,260 @@
+"""One run's state: draws levels, takes reports, and folds them in."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seedsched.core import health, limits, sequence, snapshot, tickets
+from seedsched.core.curriculum import Curriculum
+from seedsched.core.ledger import Ledger, Settled
+from seedsched.core.reports import FRAGMENT, OUTCOME, Reports, from_bytes, to_bytes
+from seedsched.core.statistics import Statistics
+from seedsched.core.strategies.base import Batch, Context, Draws
+from seedsched.errors import ConfigError, InvalidArgumentError, LimitError, SnapshotError
+
+# A live run turns the round by itself after this many reports, which bounds the ledger.
+LIVE_ROUND = 4096
+# The most episodes of a live run that wait to be returned by `advance()`.
+LIVE_LOG = 1 << 18
+
+
+class Assigned(NamedTuple):
+    round: int
+    tickets: np.ndarray
+    levels: np.ndarray
+    replays: np.ndarray
+
+
+class Advanced(NamedTuple):
+    round: int  # the one that now begins
+    outcomes: np.ndarray  # of the one that ended
+    warnings: list[str]
+
+
+class RunState:
+    """Not thread-safe. Methods check their input before they change anything."""
+
+    def __init__(self, config: Curriculum) -> None:
+        self.config = config
+        self.levels = config.level_set()
+        self.live = config.updates == "live"
+        self.strategy = config.strategy.build(Context(self.levels, config.seed, self.live))
+        self.statistics = Statistics(len(self.levels))
+        self.ledger = Ledger(config.ticket_rounds)
+        self.health = health.Health()
+        self.round = 0
+        self.episodes = 0
+        self.revision = 0  # changes whenever a draw might
+        self._outcomes = bytearray()  # waiting for `advance()`; in a live run, already applied
+        self._fragments = bytearray()
+        self._live_reports = 0
+        self._offset = (-1, 0)
+        self._probabilities: np.ndarray | None = None
+        thresholds = [pool.success_return for pool in config.levels]
+        self._thresholds = np.array(thresholds, float) if set(thresholds) != {None} else None
+
+    @property
+    def pending(self) -> int:
+        return 0 if self.live else len(self._outcomes) // OUTCOME.itemsize
+
+    def assign(
+        self, worker: int, lanes: np.ndarray, firsts: np.ndarray, counts: np.ndarray
+    ) -> Assigned:
+        """`counts[i]` levels for `lanes[i]`, from ordinal `firsts[i]`. Changes nothing."""
+        if counts.sum() > limits.MAX_DRAWS_PER_CALL:
+            raise LimitError(f"one call may ask for at most {limits.MAX_DRAWS_PER_CALL:,} levels")
+        if (firsts + counts).max(initial=0) > limits.MAX_DRAWS_PER_LANE:
+            raise LimitError(
+                f"a lane may draw at most {limits.MAX_DRAWS_PER_LANE:,} levels in one round; "
+                "call run.advance()"
+            )
+        turns = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        lanes, ordinals = np.repeat(lanes, counts), np.repeat(firsts, counts) + turns
+        if self._offset[0] != self.round:
+            self._offset = (self.round, sequence.derive(self.config.seed, "round", self.round))
+        u = sequence.points(self._offset[1], worker, lanes, ordinals)
+        draws = Draws(u, worker, lanes, turns if self.live else ordinals)
+        levels = self.strategy.draw(draws)
+        if len(levels) != len(u) or ((levels < 0) | (levels >= len(self.levels))).any():
+            raise ConfigError(f"strategy {self.config.strategy.name!r} drew outside the budget")
+        replays = self.strategy.replays(draws)
+        if replays is None:
+            replays = self.statistics.episodes[levels] > 0
+        return Assigned(
+            self.round, tickets.pack(self.round, worker, lanes, ordinals), levels, replays
+        )
+
+    def next_ordinals(self, worker: int, lanes: int) -> list[int]:
+        """For each lane, one past the highest ordinal of this round that was reported on."""
+        held = self._held()
+        known = np.concatenate(
+            [
+                held.outcomes["ticket"],
+                held.fragments["ticket"],
+                self.ledger.closed,
+                np.fromiter(self.ledger.fragments, np.int64),
+            ]
+        )
+        low = tickets.pack(self.round, worker, 0, 0)
+        known = known[(known >= low) & (known - low < lanes << tickets.ORDINAL_BITS)]
+        ordinals = np.zeros(lanes, np.int64)
+        np.maximum.at(ordinals, tickets.lane(known), tickets.ordinal(known) + 1)
+        return ordinals.tolist()
+
+    def check(self, reports: Reports, ahead: int = 0) -> None:
+        """Raise unless `accept` can take these after `ahead` others."""
+        reports.check(len(self.levels))
+        for records in (reports.outcomes, reports.fragments):
+            if len(records) and tickets.age(records["ticket"], self.round).max() > self.round:
+                raise InvalidArgumentError(
+                    f"a ticket is from a later round than this run's ({self.round}): "
+                    "it belongs to another run, or was drawn before the run was rolled back"
+                )
+        fragments = self.ledger.fragment_count + len(self._fragments) // FRAGMENT.itemsize
+        for waiting, new in ((self.pending, reports.outcomes), (fragments, reports.fragments)):
+            if len(new) and waiting + ahead + len(new) > limits.MAX_PENDING:
+                raise LimitError(
+                    f"at most {limits.MAX_PENDING:,} reports may be pending; "
+                    "call run.advance() to fold them in"
+                )
+
+    def accept(self, reports: Reports) -> list[str]:
+        """Take checked reports, and return warnings."""
+        if not self.live:
+            self._outcomes += reports.outcomes.tobytes()
+            self._fragments += reports.fragments.tobytes()
+            return self.health.piled_up(self.pending)
+        settled = self._fold(reports)
+        self._outcomes += settled.outcomes.tobytes()
+        del self._outcomes[: -LIVE_LOG * OUTCOME.itemsize]
+        if len(settled.late_tickets) and self._outcomes:
+            log = np.frombuffer(self._outcomes, OUTCOME)
+            rows = np.flatnonzero(np.isin(log["ticket"], settled.late_tickets))
+            places = np.searchsorted(settled.late_tickets, log["ticket"][rows])
+            log["score"][rows] = settled.late_scores[places]
+        self._live_reports += len(reports)
+        return self._next_round() if self._live_reports >= LIVE_ROUND else []
+
+    def advance(self) -> Advanced:
+        held = self._held()
+        outcomes = held.outcomes if self.live else self._fold(held).outcomes
+        self._outcomes, self._fragments = bytearray(), bytearray()
+        warnings = self._next_round()
+        return Advanced(self.round, outcomes, warnings)
+
+    def _held(self) -> Reports:
+        return Reports(
+            np.frombuffer(bytes(self._outcomes), OUTCOME),
+            np.frombuffer(bytes(self._fragments), FRAGMENT),
+        )
+
+    def _fold(self, reports: Reports) -> Settled:
+        settled = self.ledger.settle(reports, self.round)
+        outcomes = settled.outcomes
+        if self._thresholds is not None:
+            bar = self._thresholds[self.levels.pool_of(outcomes["level"])]
+            reached = outcomes["episode_return"] >= bar
+            outcomes["success"] = np.where(np.isnan(bar), outcomes["success"], reached)
+        batch = Batch.of(outcomes, settled.late_levels, settled.late_scores)
+        self.statistics.update(batch)
+        self.episodes += len(outcomes)
+        self.health.episodes += len(outcomes)
+        self.health.expired += settled.expired
+        self.health.conflicts += settled.conflicts
+        if self.strategy.needs == "success":
+            self.health.signals += int(np.count_nonzero(batch.successes >= 0))
+        else:
+            self.health.signals += len(batch.scored) + len(reports.fragments)
+        # In a live run, the draws that share one distribution are those of one episode a lane.
+        if len(outcomes):
+            self.strategy.context.draws_per_round = len(
+                self.ledger.latest if self.live else outcomes
+            )
+        self._changed()
+        self.strategy.update(batch)
+        return settled
+
+    def _next_round(self) -> list[str]:
+        self.round += 1
+        self._live_reports = 0
+        self.ledger.expire(self.round)
+        warnings = self.health.end_round(self.config.strategy.name, self.strategy.needs)
+        self._changed()
+        self.strategy.begin_round(self.round)
+        return warnings
+
+    def _changed(self) -> None:
+        self.revision += 1
+        self._probabilities = None
+        self.strategy.invalidate()
+
+    def probabilities(self) -> np.ndarray:
+        if self._probabilities is None:
+            self._probabilities = self.strategy.current().probabilities()
+        return self._probabilities
+
+    def level_rows(self, levels: np.ndarray) -> np.ndarray:
+        scores = self.strategy.level_scores()
+        scores = self.statistics.score if scores is None else scores
+        return self.statistics.rows(levels, scores, self.probabilities())
+
+    def snapshot(self) -> bytes:
+        held = self._held()
+        outcomes, fragments = held.outcomes, held.fragments
+        if not self.live:  # equal states give equal bytes, whatever arrived first or twice
+            outcomes = outcomes[np.unique(outcomes["ticket"], return_index=True)[1]]
+            keys = fragments[["ticket", "first_step"]]
+            fragments = fragments[np.unique(keys, return_index=True)[1]]
+        return snapshot.encode(
+            {
+                "config": self.config.to_dict(),
+                "round": self.round,
+                "episodes": self.episodes,
+                "live_reports": self._live_reports,
+                "draws_per_round": self.strategy.context.draws_per_round,
+                "outcomes": to_bytes(outcomes),
+                "fragments": to_bytes(fragments),
+                "health": dataclasses.asdict(self.health),
+                "ledger": self.ledger.state_dict(),
+                "statistics": self.statistics.state_dict(),
+                "strategy": self.strategy.state_dict(),
+            }
+        )
+
+    @classmethod
+    def restore(cls, blob: bytes) -> RunState:
+        tree = snapshot.decode(blob)
+        try:
+            state = cls(Curriculum(**tree["config"]))
+            state._load(tree)
+        except ConfigError as error:
+            raise SnapshotError(f"the snapshot's config cannot be used here: {error}") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # the checksum holds, but the contents could be anything
+            raise snapshot.damaged(f"{type(error).__name__}: {error}") from error
+        return state
+
+    def _load(self, tree: dict[str, Any]) -> None:
+        self.round, self.episodes, self._live_reports, self.strategy.context.draws_per_round = (
+            snapshot.like(tree[key], 0, key)
+            for key in ("round", "episodes", "live_reports", "draws_per_round")
+        )
+        if self.round >= 1 << 40:
+            raise ValueError("the round is out of range")
+        held = Reports(
+            from_bytes(tree["outcomes"], OUTCOME), from_bytes(tree["fragments"], FRAGMENT)
+        )
+        held.check(len(self.levels))
+        self._outcomes += held.outcomes.tobytes()
+        self._fragments += held.fragments.tobytes()
+        self.health = health.Health(
+            **{k: snapshot.like(v, 0, k) for k, v in tree["health"].items()}
+        )
+        self.ledger.load_state_dict(tree["ledger"], len(self.levels))
+        self.statistics.load_state_dict(tree["statistics"])
+        self.strategy.load_state_dict(tree["strategy"])
+        self.assign(0, np.array([0]), np.array([0]), np.array([8]))

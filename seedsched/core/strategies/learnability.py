@@ -1,0 +1,51 @@
+"""Learnability (Rutherford et al., 2024): favour levels that the agent sometimes solves."""
+
+from __future__ import annotations
+
+import numpy as np
+import pydantic
+
+from seedsched.core.distributions import Distribution, Mixture, Uniform
+from seedsched.core.model import Share, Whole
+from seedsched.core.ranking import Ranked
+from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions
+from seedsched.core.strategies.base import Batch
+from seedsched.core.strategies.registry import register_strategy
+
+
+@register_strategy("learnability")
+class Learnability(Adaptive):
+    """The top k levels by p(1 - p), for success rate p, mixed with uniform. O(log levels)."""
+
+    class Options(AdaptiveOptions):
+        k: Whole | None = pydantic.Field(None, ge=1, lt=2**31, description="Default: a tenth.")
+        uniform_share: Share = 0.5
+        window: Whole = pydantic.Field(20, ge=2, lt=2**31, description="Episodes that p recalls.")
+
+    derived = ("top",)
+    needs = "success"
+
+    def setup(self) -> None:
+        super().setup()
+        self.wins = np.zeros(self.context.size)
+        self.tries = np.zeros(self.context.size)
+
+    def rebuild(self) -> None:
+        super().rebuild()
+        k = self.options.k or max(1, self.context.size // 10)
+        self.top = Ranked(self._priorities(slice(None)), self.seen, lambda rank: (rank <= k) * 1.0)
+
+    def _priorities(self, levels: np.ndarray | slice) -> np.ndarray:
+        p = self.wins[levels] / np.maximum(self.tries[levels], 1e-300)
+        return p * (1 - p)
+
+    def learn(self, batch: Batch, first_time: np.ndarray) -> None:
+        levels, tries = batch.played, batch.total(batch.successes >= 0)
+        kept = (1 - 1 / self.options.window) ** tries
+        self.wins[levels] = kept * self.wins[levels] + batch.total(batch.successes > 0)
+        self.tries[levels] = kept * self.tries[levels] + tries
+        self.top.set(levels, self._priorities(levels))
+
+    def among_seen(self) -> Distribution:
+        share = self.options.uniform_share
+        return Mixture([(1 - share, self.top), (share, Uniform(self.context.size))])

@@ -1,0 +1,103 @@
+"""Prioritized Level Replay (Jiang, Grefenstette and Rocktäschel, 2021)."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+import pydantic
+
+from seedsched.core.distributions import Distribution, LogWeighted, Mixture, Staleness
+from seedsched.core.model import Real, Share, Whole
+from seedsched.core.ranking import Ranked
+from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions
+from seedsched.core.strategies.base import Batch
+from seedsched.core.strategies.registry import register_strategy
+
+ScoreName = Literal[
+    "value_l1",
+    "gae",
+    "one_step_td_error",
+    "positive_value_loss",
+    "max_mc",
+    "policy_entropy",
+    "least_confidence",
+    "min_margin",
+]
+POLICY_SCORES = ("policy_entropy", "least_confidence", "min_margin")  # not in units of reward
+
+
+class PLROptions(AdaptiveOptions):
+    score: ScoreName = pydantic.Field("value_l1", description="What the learner measures.")
+    transform: Literal["rank", "power", "softmax", "greedy", "epsilon_greedy", "top_k"] = "rank"
+    temperature: Real = pydantic.Field(0.1, ge=1e-6, description="Lower favours the top more.")
+    staleness: Share = pydantic.Field(0.1, description="Share of draws for long-unplayed levels.")
+    smoothing: Real = pydantic.Field(1.0, gt=0, le=1, description="Weight of the newest score.")
+    epsilon: Share = pydantic.Field(0.05, description="Uniform share, for epsilon_greedy.")
+    k: Whole = pydantic.Field(10, ge=1, lt=2**31, description="Levels kept, for top_k.")
+
+    def learner_score(self) -> str:
+        return self.score
+
+
+@register_strategy("plr")
+class PLR(Adaptive):
+    """O(log levels) an episode."""
+
+    Options: type[PLROptions] = PLROptions  # type: ignore[misc]
+    derived = ("by_score", "by_staleness")
+    needs = "score"
+
+    def setup(self) -> None:
+        super().setup()
+        self.scores = np.zeros(self.context.size)
+        self.last_played = np.zeros(self.context.size, np.int64)
+
+    def rebuild(self) -> None:
+        super().rebuild()
+        self.by_staleness = Staleness(self.last_played)
+        self.last_played = self.by_staleness.last.leaves  # shared, to save memory
+        priorities = self._priorities(np.arange(self.context.size))
+        self.by_score: Ranked | LogWeighted
+        if self.options.transform in ("power", "softmax"):
+            self.by_score = LogWeighted(np.where(self.seen, priorities, -np.inf))
+        else:
+            self.by_score = Ranked(priorities, self.seen, self._rank_weights)
+
+    def _priorities(self, levels: np.ndarray) -> np.ndarray:
+        options, scores = self.options, self.scores[levels]
+        if options.score not in POLICY_SCORES:
+            scores = self.context.common_scale(levels, scores)
+        if options.transform == "power":  # the floor makes all-zero scores a tie, not 0 / 0
+            return np.log(np.maximum(scores, 1e-300)) / options.temperature
+        return scores / options.temperature if options.transform == "softmax" else scores
+
+    def _rank_weights(self, ranks: np.ndarray) -> np.ndarray:
+        if self.options.transform == "rank":
+            return ranks ** (-1 / self.options.temperature)
+        return (ranks <= (self.options.k if self.options.transform == "top_k" else 1)) * 1.0
+
+    def learn(self, batch: Batch, first_time: np.ndarray) -> None:
+        last = np.zeros(len(batch.played), np.int64)
+        np.maximum.at(last, batch.groups, np.arange(1, len(batch.levels) + 1))
+        self.by_staleness.update(batch.played, self.by_staleness.clock + last, first_time)
+        alpha = self.options.smoothing
+        self.scores[batch.scored] = (1 - alpha) * self.scores[batch.scored] + alpha * batch.scores
+        changed = batch.scored[self.seen[batch.scored]]
+        if len(first_time):
+            changed = np.union1d(changed, first_time)
+        self.by_score.set(changed, self._priorities(changed))
+
+    def among_seen(self) -> Distribution:
+        rho = self.options.staleness if self.by_staleness.total else 0.0
+        epsilon = self.options.epsilon if self.options.transform == "epsilon_greedy" else 0.0
+        return Mixture(
+            [
+                ((1 - rho) * (1 - epsilon), self.by_score),
+                ((1 - rho) * epsilon, self.by_staleness.seen),
+                (rho, self.by_staleness),
+            ]
+        )
+
+    def level_scores(self) -> np.ndarray:
+        return self.scores

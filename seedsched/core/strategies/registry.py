@@ -1,0 +1,92 @@
+"""Finds a strategy by name. A name is only ever looked up here, never imported."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any, TypeVar
+
+import pydantic
+
+from seedsched.core.levels import Pool
+from seedsched.core.model import Model, keywords
+from seedsched.core.strategies.base import Context, Strategy, StrategyOptions
+from seedsched.errors import ConfigError, suggest
+
+ENTRY_POINT_GROUP = "seedsched.strategies"
+_BUILT_IN = __name__.rpartition(".")[0] + "."
+_registered: dict[str, type[Strategy]] = {}
+
+S = TypeVar("S", bound=type[Strategy])
+
+
+def register_strategy(name: str) -> Callable[[S], S]:
+    """A class decorator that makes a strategy available to configs under `name`."""
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name):
+        raise ConfigError(f"a strategy name is lower-case letters, digits and _, got {name!r}")
+
+    def register(cls: S) -> S:
+        if not (isinstance(cls, type) and issubclass(cls, Strategy)):
+            raise ConfigError(f"strategy {name!r} must be a subclass of seedsched.Strategy")
+        if name in _registered and name not in custom_strategies():
+            raise ConfigError(f"{name!r} is a built-in strategy; choose another name")
+        _registered[name] = cls
+        return cls
+
+    return register
+
+
+def strategies() -> dict[str, type[Strategy]]:
+    return dict(_registered)
+
+
+def custom_strategies() -> dict[str, type[Strategy]]:
+    return {k: cls for k, cls in _registered.items() if not cls.__module__.startswith(_BUILT_IN)}
+
+
+def find(name: str) -> type[Strategy]:
+    if name not in _registered:
+        installed = {point.name: point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+        if name not in installed:
+            hint = suggest(name, {*_registered, *installed})
+            raise ConfigError(f"unknown strategy {name[:100]!r}; {hint}")
+        try:
+            register_strategy(name)(installed[name].load())
+        except (ImportError, AttributeError) as error:
+            raise ConfigError(f"the entry point of strategy {name!r} failed: {error}") from error
+    return _registered[name]
+
+
+class StrategyConfig(Model):
+    """A strategy's name with its options beside it, defaults filled in."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    name: str
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _fill(cls, data: Any) -> Any:
+        if isinstance(data, StrategyConfig):
+            return data
+        try:
+            options = {"name": data} if isinstance(data, str) else keywords(data, "it")
+            if "name" not in options:
+                raise ConfigError("say which strategy: the key `name` is missing")
+            name = str(options.pop("name")).strip().lower().replace("-", "_")
+            return {"name": name, **find(name).Options(**options).model_dump(mode="json")}
+        except ConfigError as error:
+            raise ValueError(str(error)) from None
+
+    def parsed(self) -> StrategyOptions:
+        return find(self.name).Options(**(self.model_extra or {}))
+
+    def check_pools(self, pools: Sequence[Pool]) -> None:
+        self.parsed().check_pools(pools)
+
+    def build(self, context: Context) -> Strategy:
+        return find(self.name)(self.parsed(), context)
+
+    def learner_score(self) -> str | None:
+        fallback = "value_l1" if find(self.name).needs == "score" else None
+        return self.parsed().learner_score() or fallback

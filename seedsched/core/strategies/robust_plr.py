@@ -1,0 +1,42 @@
+"""Robust PLR (Jiang et al., 2021): explore to score levels, and train on replays alone."""
+
+from __future__ import annotations
+
+import numpy as np
+import pydantic
+
+from seedsched.core.distributions import Distribution, Mixture, Uniform
+from seedsched.core.model import Real, Share
+from seedsched.core.strategies.base import Draws
+from seedsched.core.strategies.plr import PLR, PLROptions
+from seedsched.core.strategies.registry import register_strategy
+
+
+class RobustOptions(PLROptions):
+    staleness: Share = 0.3
+    replay_probability: Real = pydantic.Field(0.5, gt=0, lt=1)
+
+    def replays_only(self) -> bool:
+        return True
+
+
+@register_strategy("robust_plr")
+class RobustPLR(PLR):
+    """O(log levels) an episode. `max_probability` caps the distribution of replays."""
+
+    Options = RobustOptions
+
+    def _replay_share(self) -> float:
+        return self.options.replay_probability if len(self.unseen) < self.context.size else 0.0
+
+    def distribution(self) -> Distribution:
+        share = self._replay_share()
+        if not share:
+            return self.unseen
+        size, unseen = self.context.size, len(self.unseen)
+        new = min(1.0, 2 * unseen / max(1.0, (1 - share) * self.context.draws_per_round))
+        explore = Mixture([(new, self.unseen), (1 - new, Uniform(size))])
+        return Mixture([(share, self.cap(self.among_seen())), (1 - share, explore)])
+
+    def replays(self, draws: Draws) -> np.ndarray:
+        return draws.u < self._replay_share()

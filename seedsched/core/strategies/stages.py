@@ -1,0 +1,165 @@
+"""Pools that unlock as training goes on, with any strategy within each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from seedsched.core import snapshot
+from seedsched.core.distributions import Distribution
+from seedsched.core.levels import LevelSet, Pool
+from seedsched.core.model import Model, Share, Whole
+from seedsched.core.strategies.base import Batch, Context, Draws, Strategy, StrategyOptions
+from seedsched.core.strategies.registry import StrategyConfig, register_strategy
+from seedsched.errors import ConfigError, suggest
+
+
+class Until(Model):
+    """A stage ends with the first round after which any of these holds."""
+
+    round: Whole | None = pydantic.Field(None, ge=1, description="The run's round.")
+    steps: Whole | None = pydantic.Field(None, ge=1, description="Steps of the run's episodes.")
+    success_rate: Share | None = pydantic.Field(None, description="Over the stage's last episodes.")
+    episodes: Whole = pydantic.Field(100, ge=1, le=100_000, description="How many those are.")
+
+
+class Stage(Model):
+    pools: tuple[Whole | str, ...] = pydantic.Field(min_length=1, description="Names or places.")
+    strategy: StrategyConfig = pydantic.Field(
+        default_factory=lambda: StrategyConfig(name="uniform")
+    )
+    until: Until | None = None
+
+    def places(self, pools: Sequence[Pool]) -> list[int]:
+        names = {pool.name: i for i, pool in enumerate(pools) if pool.name is not None}
+        for pool in self.pools:
+            if isinstance(pool, str) and pool not in names:
+                raise ConfigError(f"no pool is named {pool!r}; {suggest(pool, names)}")
+            if isinstance(pool, int) and not 0 <= pool < len(pools):
+                raise ConfigError(f"there is no pool {pool}; they count from 0 to {len(pools) - 1}")
+        return sorted({names[pool] if isinstance(pool, str) else pool for pool in self.pools})
+
+
+class StagesOptions(StrategyOptions):
+    stages: tuple[Stage, ...] = pydantic.Field(min_length=1, max_length=64)
+
+    def check_pools(self, pools: Sequence[Pool]) -> None:
+        for number, stage in enumerate(self.stages):
+            ends = stage.until and stage.until.model_dump(exclude={"episodes"}, exclude_none=True)
+            if bool(ends) == (number == len(self.stages) - 1):
+                raise ConfigError(
+                    f"stages[{number}]: every stage but the last needs `until` with round, steps "
+                    "or success_rate, and the last has none"
+                )
+            if stage.strategy.name == "stages":
+                raise ConfigError(f"stages[{number}]: stages cannot be nested")
+            stage.strategy.check_pools([pools[i] for i in stage.places(pools)])
+        if len({stage.strategy.learner_score() for stage in self.stages} - {None}) > 1:
+            raise ConfigError("the stages must all use the same score")
+
+    def learner_score(self) -> str | None:
+        return next(filter(None, (stage.strategy.learner_score() for stage in self.stages)), None)
+
+    def replays_only(self) -> bool:
+        return any(stage.strategy.parsed().replays_only() for stage in self.stages)
+
+
+class _Part:
+    """One stage's strategy, which numbers only its own levels."""
+
+    def __init__(self, stage: Stage, context: Context) -> None:
+        places, offsets = stage.places(context.levels.pools), context.levels.offsets
+        self.levels = np.concatenate([np.arange(offsets[i], offsets[i + 1]) for i in places])
+        self.numbers = np.full(context.size, -1)
+        self.numbers[self.levels] = np.arange(len(self.levels))
+        pools = LevelSet([context.levels.pools[i] for i in places])
+        self.strategy = stage.strategy.build(Context(pools, context.seed, context.live))
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        return self.levels[self.strategy.current().draw(u)]
+
+    def probabilities(self) -> np.ndarray:
+        result = np.zeros(len(self.numbers))
+        result[self.levels] = self.strategy.current().probabilities()
+        return result
+
+
+@register_strategy("stages")
+class Stages(Strategy):
+    """Later stages learn from the start, so they begin with what is known of their levels."""
+
+    Options = StagesOptions
+
+    def setup(self) -> None:
+        self.parts = [_Part(stage, self.context) for stage in self.options.stages]
+        self.replays_only = self.options.replays_only()
+        self.steps = self.round = 0
+        self.successes = np.empty(0, np.int8)
+
+    @property
+    def needs(self) -> Any:  # type: ignore[override]
+        until = self.options.stages[self.stage].until
+        gated = until is not None and until.success_rate is not None
+        return "success" if gated else self.parts[self.stage].strategy.needs
+
+    def update(self, batch: Batch) -> None:
+        self.steps += int(batch.lengths.sum(dtype=np.int64))
+        for part in self.parts[self.stage :]:
+            part.strategy.update(batch.renumbered(part.numbers))
+        if until := self.options.stages[self.stage].until:
+            judged = (self.parts[self.stage].numbers[batch.levels] >= 0) & (batch.successes >= 0)
+            # The whole batch counts: its end alone would be the last workers' episodes.
+            keep = max(until.episodes, int(judged.sum()))
+            self.successes = np.concatenate([self.successes, batch.successes[judged]])[-keep:]
+        if self.context.live:
+            self._unlock()
+
+    def begin_round(self, round: int) -> None:
+        self.round = round
+        self._unlock()
+        for part in self.parts[self.stage :]:
+            part.strategy.begin_round(round)
+
+    def _unlock(self) -> None:
+        while (until := self.options.stages[self.stage].until) and (
+            self.round >= (until.round or np.inf)
+            or self.steps >= (until.steps or np.inf)
+            or (
+                until.success_rate is not None
+                and len(self.successes) >= until.episodes
+                and self.successes.mean() >= until.success_rate
+            )
+        ):
+            self.stage += 1
+            self.successes = self.successes[:0]
+
+    def distribution(self) -> Distribution:
+        part = self.parts[self.stage]
+        part.strategy.context.draws_per_round = self.context.draws_per_round
+        part.strategy.invalidate()
+        return part
+
+    def draw(self, draws: Draws) -> np.ndarray:
+        self.current()
+        part = self.parts[self.stage]
+        return part.levels[part.strategy.draw(draws)]
+
+    def replays(self, draws: Draws) -> np.ndarray | None:
+        replays = self.parts[self.stage].strategy.replays(draws)
+        # Beside a robust stage, the learner skips what is no replay; other stages train on all.
+        return np.ones(len(draws.u), bool) if replays is None and self.replays_only else replays
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {key: getattr(self, key) for key in ("stage", "steps", "round", "successes")}
+        return state | {"parts": [part.strategy.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key in ("stage", "steps", "round"):
+            setattr(self, key, snapshot.like(state[key], 0, key))
+        self.successes = state["successes"].astype(np.int8, casting="equiv").reshape(-1)
+        for part, saved in zip(self.parts, state["parts"], strict=True):
+            part.strategy.load_state_dict(saved)
+        self.invalidate()

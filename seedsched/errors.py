@@ -1,0 +1,84 @@
+"""Every error and warning that seedsched raises."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class SeedschedError(Exception):
+    """Base of all errors. The message names the cause and, where one exists, the cure."""
+
+
+class ConfigError(SeedschedError):
+    """A config, a level file or an option is not valid."""
+
+
+class InvalidArgumentError(SeedschedError, ValueError):
+    """A call got a value that it cannot use. Nothing was changed."""
+
+
+class SnapshotError(SeedschedError):
+    """A snapshot, checkpoint or saved state is damaged, foreign or too new."""
+
+
+class MissingDependencyError(SeedschedError, ImportError):
+    """An extra or a system library is not installed."""
+
+
+class RunNotFoundError(SeedschedError):
+    """The daemon has no run of that name."""
+
+
+class RunExistsError(SeedschedError):
+    """The name or folder belongs to another run."""
+
+
+class FencedError(SeedschedError):
+    """The handle was replaced: by a restore, or by a newer worker of the same number."""
+
+
+class LimitError(SeedschedError):
+    """A request is past one of the documented limits."""
+
+
+class StorageError(SeedschedError):
+    """State could not be read from disk or written to it."""
+
+
+class AuthenticationError(SeedschedError):
+    """The daemon refused the token."""
+
+
+class DaemonError(SeedschedError):
+    """The daemon could not start, or failed on a call."""
+
+
+class DaemonUnavailableError(DaemonError):
+    """The daemon did not answer within the client's timeout."""
+
+
+class InexactError(SeedschedError):
+    """Carrying on would not equal the unbroken run."""
+
+
+class SeedschedWarning(UserWarning):
+    """Something is going wrong that would otherwise pass unnoticed."""
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest choice, or all of them."""
+    options = sorted(choices)
+    nearest = difflib.get_close_matches(str(word)[:100].lower(), options, n=1)
+    if nearest:
+        return f"did you mean {nearest[0]!r}?"
+    if not options:
+        return "there is nothing to choose from"
+    return "choose from " + ", ".join(options[:30]) + (", ..." if len(options) > 30 else "")
+
+
+def missing_extra(what: str, extra: str) -> MissingDependencyError:
+    return MissingDependencyError(
+        f"{what} is not installed. Install seedsched's `{extra}` extra: "
+        f'run `pip install ".[{extra}]"` in a clone of the project.'
+    )

@@ -1,0 +1,1 @@
+"""The handles that users hold: a run and its workers, the same in process and remote."""

@@ -1,0 +1,291 @@
+"""`Worker`: draws levels for its lanes and reports how they went."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seedsched.core.host import Session
+from seedsched.core.levels import Level, LevelSet
+from seedsched.core.limits import (
+    MAX_DRAWS_PER_CALL,
+    MAX_DRAWS_PER_LANE,
+    MAX_MAGNITUDE,
+    MAX_STEPS,
+)
+from seedsched.core.reports import ABANDONED, OUTCOME, UNKNOWN, Reports
+from seedsched.errors import FencedError, InvalidArgumentError, SnapshotError
+from seedsched.run import arguments
+from seedsched.run.link import Link, warn
+
+_BATCH = 1 << 14  # reports in one call
+_LEVELS_KEPT = 1 << 14
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+
+
+class Assignment(NamedTuple):
+    level: Level
+    ticket: int  # what reports quote; fits an int64
+    lane: int
+    replay: bool  # the level was seen before; under robust_plr, drawn to be trained on
+    level_index: int  # the level's place in `run.levels()`
+
+
+class _Depth(threading.local):
+    rollouts = 0
+
+
+class Worker:
+    """One rollout process. Get it from `run.worker(number, lanes=...)`. Threads may share it.
+
+    A worker of a daemon's run can be pickled or forked. The copies share its number, so each
+    must keep to lanes of its own.
+    """
+
+    def __init__(self, link: Link, number: int, lanes: int) -> None:
+        self._link = link
+        self.number = arguments.whole("a worker's number", number)
+        self.lanes = arguments.whole("lanes", lanes, 1)
+        self._start_process()
+        self._open()
+
+    def __repr__(self) -> str:
+        return f"<seedsched worker {self.number} of run {self._link.name!r}, {self.lanes} lanes>"
+
+    @property
+    def levels(self) -> LevelSet:
+        """All levels of the run."""
+        return self._link.levels
+
+    def _start_process(self) -> None:
+        """Make the state that belongs to one process."""
+        self._lock = threading.RLock()
+        self._depth = _Depth()
+        self._unsent: list[tuple[int, int, int, float, float, int]] = []
+        self._known: dict[int, Level] = {}
+        self._ready: dict[int, list[tuple[int, int, bool]]] = {}  # prefetched, last first
+        self._revision: int | None = None
+        self._confirmed = False  # whether this rollout has learned the round
+        _workers.add(self)
+
+    def _open(self) -> None:
+        session = Session(self.number, self.lanes, secrets.token_hex(16))
+        self._round, self._ordinals = self._link.open_worker(session)
+        self._session, self._epoch = session, self._link.epoch
+        self._usual = [0] * self.lanes  # draws of each lane in the round before
+        self._unsent.clear()
+        self._drop_prefetched()
+
+    def _drop_prefetched(self) -> None:
+        self._ready.clear()
+        self._revision, self._confirmed = None, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        shared = ("_link", "number", "lanes", "_session", "_epoch", "_round", "_usual")
+        with self._lock:
+            return {key: getattr(self, key) for key in shared} | {"_ordinals": self._ordinals[:]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_process()
+
+    @contextlib.contextmanager
+    def rollout(self) -> Iterator[Worker]:
+        """Batch this thread's calls. The results are the same; reports are acknowledged on exit."""
+        self._depth.rollouts += 1
+        try:
+            yield self
+        finally:
+            self._depth.rollouts -= 1
+            if not self._depth.rollouts:
+                self.flush()
+
+    def next_level(self, lane: int = 0) -> Assignment:
+        """The level that `lane` plays next."""
+        if type(lane) is not int or not 0 <= lane < self.lanes:
+            lane = arguments.whole("lane", lane, 0, self.lanes - 1)
+        with self._lock:
+            if not (self._confirmed and self._depth.rollouts):
+                self._check_prefetched()
+            ready = self._ready.get(lane) or self._fetch(lane)
+            ticket, index, replay = ready.pop()
+            self._ordinals[lane] += 1
+            return Assignment(
+                self._known.get(index) or self._level(index), ticket, lane, replay, index
+            )
+
+    def _level(self, index: int) -> Level:
+        if len(self._known) >= _LEVELS_KEPT:
+            self._known.clear()
+        level = self._known[index] = self._link.levels[index]
+        return level
+
+    def _check_prefetched(self) -> None:
+        revision = self._link.revision(self._epoch, self._session)
+        if revision is None or revision != self._revision:
+            self._ready.clear()
+        self._revision = revision
+
+    def _fetch(self, lane: int) -> list[tuple[int, int, bool]]:
+        wants = self._wants(lane)
+        firsts = [self._ordinals[i] + len(self._ready.get(i, ())) for i in wants]
+        counts = list(wants.values())
+        got = self._link.assign(
+            self._epoch, self._session, self._round, list(wants), firsts, counts
+        )
+        if got.round != self._round:
+            self._usual, self._ordinals = self._ordinals, [0] * self.lanes
+            self._round = got.round
+            self._ready.clear()
+        draws = list(
+            zip(got.tickets.tolist(), got.levels.tolist(), got.replays.tolist(), strict=True)
+        )
+        end = 0
+        for i, count in wants.items():
+            end += count
+            self._ready[i] = draws[end - count : end][::-1] + self._ready.get(i, [])
+        self._confirmed = self._depth.rollouts > 0
+        return self._ready[lane]
+
+    def _wants(self, lane: int) -> dict[int, int]:
+        """How many levels to fetch for each lane, given that `lane` has none left."""
+        keeps = self._depth.rollouts or self._revision is not None
+        if self._link.live or not keeps:
+            return {lane: 1}
+        wants, most = {lane: 1}, MAX_DRAWS_PER_CALL // max(128, self.lanes)
+        for i, (used, usual) in enumerate(zip(self._ordinals, self._usual, strict=True)):
+            held = len(self._ready.get(i, ()))
+            target = min(max(used, usual) + 1, most, MAX_DRAWS_PER_LANE - used)
+            if 2 * held < target:
+                wants[i] = target - held
+        return wants
+
+    def report(
+        self,
+        assignment: Assignment,
+        episode_return: float,
+        length: int,
+        score: float | None = None,
+        success: bool | None = None,
+    ) -> None:
+        """Report how an episode ended. Reporting one assignment twice counts once."""
+        if type(episode_return) is not float or not abs(episode_return) <= MAX_MAGNITUDE:
+            episode_return = arguments.finite("episode_return", episode_return)
+        if type(length) is not int or not 0 <= length <= MAX_STEPS:
+            length = arguments.whole("length", length)
+        if score is None:
+            score = math.nan
+        elif type(score) is not float or not abs(score) <= MAX_MAGNITUDE:
+            score = arguments.finite("score", score)
+        if success is not None and success not in (True, False):
+            raise InvalidArgumentError(f"success must be True, False or None, got {success!r:.60}")
+        self._send(
+            assignment, length, episode_return, score, UNKNOWN if success is None else int(success)
+        )
+
+    def abandon(self, assignment: Assignment) -> None:
+        """Give up an episode: it has no outcome, and its score fragments are dropped."""
+        self._send(assignment, ABANDONED, 0.0, math.nan, UNKNOWN)
+
+    def _send(
+        self, assignment: Assignment, length: int, episode_return: float, score: float, success: int
+    ) -> None:
+        if type(assignment) is not Assignment:
+            raise InvalidArgumentError(f"pass what next_level() returned, got {assignment!r:.60}")
+        level, ticket, _, _, index = assignment
+        if self._known.get(index) is not level and not (
+            0 <= index < len(self.levels) and self.levels[index] == level
+        ):
+            raise InvalidArgumentError(f"the assignment of {level} is not from this run")
+        with self._lock:
+            self._unsent.append((ticket, index, length, episode_return, score, success))
+            if not self._depth.rollouts:
+                self.flush()
+            elif len(self._unsent) >= _BATCH:
+                self._deliver()
+
+    def flush(self) -> None:
+        """Send the batched reports. If that fails, they are kept for the next flush."""
+        with self._lock:
+            try:
+                self._deliver()
+            finally:
+                self._confirmed = False
+
+    def _deliver(self) -> None:
+        while self._unsent:
+            reports = Reports(np.array(self._unsent[:_BATCH], OUTCOME))
+            try:
+                round, warnings = self._link.report(self._epoch, self._session, reports)
+            except (InvalidArgumentError, FencedError):
+                del self._unsent[:_BATCH]  # no retry could succeed
+                raise
+            del self._unsent[:_BATCH]
+            if self._confirmed and round != self._round and not self._link.live:
+                self._drop_prefetched()
+                warnings = [
+                    *warnings,
+                    "advance() was called while a rollout was open, so the results depend on "
+                    "timing. Leave every `with worker.rollout()` block first",
+                ]
+            warn(self._link.name, warnings)
+
+    def state_dict(self, lanes: list[int] | None = None) -> dict[str, Any]:
+        """Where the lanes (all, by default) are in the round. Flushes first.
+
+        Take the run's snapshot after this, so that it holds the flushed reports.
+        """
+        with self._lock:
+            self.flush()
+            chosen = range(self.lanes) if lanes is None else lanes
+            ordinals = [[lane, self._ordinals[lane]] for lane in chosen]
+            return {
+                "kind": "worker",
+                "version": 1,
+                "number": self.number,
+                "round": self._round,
+                "ordinals": ordinals,
+            }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a `state_dict()`. Load the run's state first."""
+        arguments.saved_state(state, "worker", 1)
+        try:
+            number, round = state["number"], arguments.whole("round", state["round"], 0, 2**62)
+            ordinals = {
+                arguments.whole("lane", lane, 0, self.lanes - 1): arguments.whole(
+                    "ordinal", ordinal
+                )
+                for lane, ordinal in state["ordinals"]
+            }
+        except (KeyError, TypeError, ValueError) as error:
+            raise SnapshotError(f"this state does not fit {self!r}: {error}") from None
+        if number != self.number:
+            raise SnapshotError(f"this state is of worker {number}, not of worker {self.number}")
+        with self._lock:
+            if self._epoch != self._link.epoch:
+                self._open()
+            self._drop_prefetched()
+            if round > self._round:
+                self._round, self._ordinals = round, [0] * self.lanes
+            if round == self._round:  # otherwise that round is over, and its ordinals with it
+                for lane, ordinal in ordinals.items():
+                    self._ordinals[lane] = ordinal
+
+
+def _after_fork() -> None:
+    # The parent still sends what it had batched, and may have held the lock.
+    for worker in list(_workers):
+        worker._start_process()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

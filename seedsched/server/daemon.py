@@ -1,0 +1,109 @@
+"""Starts the daemon, and drains it when told to stop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from seedsched.core.curriculum import Curriculum
+from seedsched.core.limits import MAX_MESSAGE_BYTES
+from seedsched.errors import ConfigError
+from seedsched.server import listener, logs
+from seedsched.server.auth import TokenCheck
+from seedsched.server.endpoint import Endpoint
+from seedsched.server.metrics import Metrics
+from seedsched.server.runs import Runs
+from seedsched.server.service import Service
+from seedsched.storage.database import Database
+from seedsched.storage.writer import Writer
+from seedsched.v1 import access, scheduler_pb2, scheduler_pb2_grpc
+
+_SERVICE = scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"].full_name
+_GRACE_SECONDS = 10
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second daemon would share the port in silence
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.keepalive_time_ms", 60_000),
+]
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: str = access.DEFAULT_ADDRESS
+    state_dir: access.PathLike | None = None
+    token: str | None = field(default=None, repr=False)
+    allow_anonymous: bool = False
+    tls_cert: access.PathLike | None = None
+    tls_key: access.PathLike | None = None
+    metrics_listen: str | None = None
+    runs: Mapping[str, Curriculum] = field(default_factory=dict)
+    parent: int | None = None  # stop when this process is no longer the parent
+
+
+def run(settings: Settings, ready: Callable[[str], None]) -> None:
+    """Serve until SIGTERM or SIGINT. `ready` gets the address once calls are answered."""
+    if not (access.is_local(settings.listen) or settings.token or settings.allow_anonymous):
+        raise ConfigError(
+            f"{settings.listen} can be reached from other machines, so it needs a token: pass "
+            f"--token-file or set {access.TOKEN_VARIABLE}. To let anyone in, pass --allow-anonymous"
+        )
+    os.umask(0o077)
+    with contextlib.ExitStack() as stack:
+        asyncio.run(_serve(settings, ready, stack))
+
+
+async def _serve(
+    settings: Settings, ready: Callable[[str], None], stack: contextlib.ExitStack
+) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(32, "seedsched-run"))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+
+    tls = listener.credentials(settings.tls_cert, settings.tls_key)
+    listener.claim(settings.listen, stack)
+    writer = None
+    if settings.state_dir is not None:
+        writer = Writer(Database(Path(settings.state_dir).expanduser()))
+        stack.callback(writer.close)
+    runs = Runs(writer)
+    for name, config in settings.runs.items():
+        await runs.create(name, config)
+
+    metrics = Metrics(runs)
+    if settings.metrics_listen:
+        logs.event("metrics_listening", address=metrics.listen(settings.metrics_listen))
+    checks = [TokenCheck(settings.token)] if settings.token else None
+    server = grpc.aio.server(interceptors=checks, options=_OPTIONS)
+    endpoint, probes = Endpoint(Service(runs), metrics), health.aio.HealthServicer()
+    scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(endpoint, server)
+    health_pb2_grpc.add_HealthServicer_to_server(probes, server)
+    await probes.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection(
+        [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    address = listener.bind(server, settings.listen, tls)
+    await server.start()
+    logs.event("listening", address=address, durable=bool(writer), tls=bool(tls), auth=bool(checks))
+    ready(address)
+
+    while not stop.is_set() and settings.parent in (None, os.getppid()):
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(stop.wait(), 0.25 if settings.parent else None)
+    logs.event("draining")
+    await probes.enter_graceful_shutdown()
+    await server.stop(_GRACE_SECONDS)
+    await endpoint.drain()
+    await runs.close()
+    logs.event("stopped")

@@ -1,0 +1,1 @@
+"""Keeps a daemon's runs on disk."""

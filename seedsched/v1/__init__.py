@@ -1,0 +1,1 @@
+"""The wire contract: stubs generated from proto/, and their conversions."""

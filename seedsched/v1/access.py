@@ -1,0 +1,69 @@
+"""Addresses and tokens, as the daemon and its clients both understand them."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+from pathlib import Path
+
+from seedsched.errors import ConfigError
+
+DEFAULT_ADDRESS = "127.0.0.1:7333"
+ADDRESS_VARIABLE = "SEEDSCHED_ADDRESS"
+TOKEN_VARIABLE = "SEEDSCHED_TOKEN"
+TOKEN_FILE_VARIABLE = "SEEDSCHED_TOKEN_FILE"
+TLS_CA_VARIABLE = "SEEDSCHED_TLS_CA"
+
+PathLike = str | os.PathLike[str]
+
+
+def socket_path(address: str) -> Path | None:
+    if not address.startswith("unix:"):
+        return None
+    return Path(address.removeprefix("unix:").removeprefix("//"))
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isascii() and port.isdecimal() and int(port) < 65536) or "/" in host:
+        raise ConfigError(f"the address {address!r} should be HOST:PORT or unix:PATH")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_local(address: str) -> bool:
+    """Whether only this machine can reach the address."""
+    if socket_path(address):
+        return True
+    host, _ = split_address(address)
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot resolve the host of {address!r}: {error}") from None
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
+
+def read_file(path: PathLike, what: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
+
+
+def find_token(token: str | None = None, token_file: PathLike | None = None) -> str | None:
+    """The token given, or the one in the file, or the one that the environment names."""
+    if token is None and token_file is None:
+        token = os.environ.get(TOKEN_VARIABLE) or None
+        token_file = os.environ.get(TOKEN_FILE_VARIABLE) or None
+    if token is None and token_file is not None:
+        token = read_file(token_file, "token file").decode("utf-8-sig", errors="replace")
+    if token is None:
+        return None
+    token = token.strip()
+    if not (0 < len(token) <= 1024 and token.isascii() and token.isprintable()):
+        raise ConfigError("a token must be one line of 1 to 1,024 printable ASCII characters")
+    return token

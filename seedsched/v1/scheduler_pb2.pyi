@@ -1,0 +1,338 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Run(_message.Message):
+    __slots__ = ("name", "epoch", "round", "levels", "episodes", "strategy", "updates")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    STRATEGY_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    epoch: str
+    round: int
+    levels: int
+    episodes: int
+    strategy: str
+    updates: str
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[str] = ..., round: _Optional[int] = ..., levels: _Optional[int] = ..., episodes: _Optional[int] = ..., strategy: _Optional[str] = ..., updates: _Optional[str] = ...) -> None: ...
+
+class CreateRunRequest(_message.Message):
+    __slots__ = ("run", "config_json")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    config_json: str
+    def __init__(self, run: _Optional[str] = ..., config_json: _Optional[str] = ...) -> None: ...
+
+class CreateRunResponse(_message.Message):
+    __slots__ = ("run",)
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ...) -> None: ...
+
+class GetRunRequest(_message.Message):
+    __slots__ = ("run", "epoch", "include_config", "include_status", "top_levels")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_STATUS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LEVELS_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    include_config: bool
+    include_status: bool
+    top_levels: int
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ...) -> None: ...
+
+class GetRunResponse(_message.Message):
+    __slots__ = ("run", "config_json", "status")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    config_json: str
+    status: RunStatus
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ...) -> None: ...
+
+class RunStatus(_message.Message):
+    __slots__ = ("levels_seen", "pending", "effective_levels", "top_probability", "stage", "episodes_per_second", "top_levels", "workers", "warnings")
+    LEVELS_SEEN_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    EFFECTIVE_LEVELS_FIELD_NUMBER: _ClassVar[int]
+    TOP_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    TOP_LEVELS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    levels_seen: int
+    pending: int
+    effective_levels: float
+    top_probability: float
+    stage: int
+    episodes_per_second: float
+    top_levels: LevelRows
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, levels_seen: _Optional[int] = ..., pending: _Optional[int] = ..., effective_levels: _Optional[float] = ..., top_probability: _Optional[float] = ..., stage: _Optional[int] = ..., episodes_per_second: _Optional[float] = ..., top_levels: _Optional[_Union[LevelRows, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("worker", "lanes", "last_heard_seconds")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    LAST_HEARD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    worker: int
+    lanes: int
+    last_heard_seconds: float
+    def __init__(self, worker: _Optional[int] = ..., lanes: _Optional[int] = ..., last_heard_seconds: _Optional[float] = ...) -> None: ...
+
+class ListRunsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListRunsResponse(_message.Message):
+    __slots__ = ("runs",)
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedCompositeFieldContainer[Run]
+    def __init__(self, runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ...) -> None: ...
+
+class DeleteRunRequest(_message.Message):
+    __slots__ = ("run", "epoch")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ...) -> None: ...
+
+class DeleteRunResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OpenWorkerRequest(_message.Message):
+    __slots__ = ("run", "epoch", "worker", "lanes", "session")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    worker: int
+    lanes: int
+    session: str
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., lanes: _Optional[int] = ..., session: _Optional[str] = ...) -> None: ...
+
+class OpenWorkerResponse(_message.Message):
+    __slots__ = ("round", "next_ordinals")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    NEXT_ORDINALS_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    next_ordinals: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, round: _Optional[int] = ..., next_ordinals: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class AssignLevelsRequest(_message.Message):
+    __slots__ = ("run", "epoch", "worker", "session", "round", "lanes", "first_ordinals", "counts")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ORDINALS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    worker: int
+    session: str
+    round: int
+    lanes: _containers.RepeatedScalarFieldContainer[int]
+    first_ordinals: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., round: _Optional[int] = ..., lanes: _Optional[_Iterable[int]] = ..., first_ordinals: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class AssignLevelsResponse(_message.Message):
+    __slots__ = ("round", "tickets", "levels", "replays", "names")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    REPLAYS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    tickets: _containers.RepeatedScalarFieldContainer[int]
+    levels: _containers.RepeatedScalarFieldContainer[int]
+    replays: _containers.RepeatedScalarFieldContainer[bool]
+    names: LevelNames
+    def __init__(self, round: _Optional[int] = ..., tickets: _Optional[_Iterable[int]] = ..., levels: _Optional[_Iterable[int]] = ..., replays: _Optional[_Iterable[bool]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ...) -> None: ...
+
+class LevelNames(_message.Message):
+    __slots__ = ("games", "game_indices", "start_levels")
+    GAMES_FIELD_NUMBER: _ClassVar[int]
+    GAME_INDICES_FIELD_NUMBER: _ClassVar[int]
+    START_LEVELS_FIELD_NUMBER: _ClassVar[int]
+    games: _containers.RepeatedCompositeFieldContainer[Game]
+    game_indices: _containers.RepeatedScalarFieldContainer[int]
+    start_levels: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, games: _Optional[_Iterable[_Union[Game, _Mapping]]] = ..., game_indices: _Optional[_Iterable[int]] = ..., start_levels: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Game(_message.Message):
+    __slots__ = ("env_name", "distribution_mode")
+    ENV_NAME_FIELD_NUMBER: _ClassVar[int]
+    DISTRIBUTION_MODE_FIELD_NUMBER: _ClassVar[int]
+    env_name: str
+    distribution_mode: str
+    def __init__(self, env_name: _Optional[str] = ..., distribution_mode: _Optional[str] = ...) -> None: ...
+
+class Outcomes(_message.Message):
+    __slots__ = ("tickets", "levels", "returns", "lengths", "scores", "has_scores", "successes")
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    RETURNS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    HAS_SCORES_FIELD_NUMBER: _ClassVar[int]
+    SUCCESSES_FIELD_NUMBER: _ClassVar[int]
+    tickets: _containers.RepeatedScalarFieldContainer[int]
+    levels: _containers.RepeatedScalarFieldContainer[int]
+    returns: _containers.RepeatedScalarFieldContainer[float]
+    lengths: _containers.RepeatedScalarFieldContainer[int]
+    scores: _containers.RepeatedScalarFieldContainer[float]
+    has_scores: _containers.RepeatedScalarFieldContainer[bool]
+    successes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tickets: _Optional[_Iterable[int]] = ..., levels: _Optional[_Iterable[int]] = ..., returns: _Optional[_Iterable[float]] = ..., lengths: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., has_scores: _Optional[_Iterable[bool]] = ..., successes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Fragments(_message.Message):
+    __slots__ = ("tickets", "first_steps", "steps", "totals")
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEPS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    tickets: _containers.RepeatedScalarFieldContainer[int]
+    first_steps: _containers.RepeatedScalarFieldContainer[int]
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    totals: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tickets: _Optional[_Iterable[int]] = ..., first_steps: _Optional[_Iterable[int]] = ..., steps: _Optional[_Iterable[int]] = ..., totals: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ReportResultsRequest(_message.Message):
+    __slots__ = ("run", "epoch", "worker", "session", "outcomes", "fragments")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    worker: int
+    session: str
+    outcomes: Outcomes
+    fragments: Fragments
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., outcomes: _Optional[_Union[Outcomes, _Mapping]] = ..., fragments: _Optional[_Union[Fragments, _Mapping]] = ...) -> None: ...
+
+class ReportResultsResponse(_message.Message):
+    __slots__ = ("round", "warnings")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, round: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AdvanceRoundRequest(_message.Message):
+    __slots__ = ("run", "epoch", "request_id", "include_episodes")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    request_id: str
+    include_episodes: bool
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., include_episodes: bool = ...) -> None: ...
+
+class AdvanceRoundResponse(_message.Message):
+    __slots__ = ("round", "warnings", "episodes")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    episodes: Outcomes
+    def __init__(self, round: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., episodes: _Optional[_Union[Outcomes, _Mapping]] = ...) -> None: ...
+
+class ListLevelsRequest(_message.Message):
+    __slots__ = ("run", "epoch", "page_size", "page_token")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    page_size: int
+    page_token: str
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ListLevelsResponse(_message.Message):
+    __slots__ = ("rows", "next_page_token")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    rows: LevelRows
+    next_page_token: str
+    def __init__(self, rows: _Optional[_Union[LevelRows, _Mapping]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class LevelRows(_message.Message):
+    __slots__ = ("levels", "names", "episodes", "scores", "probabilities", "mean_returns", "mean_lengths", "success_rates")
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    MEAN_RETURNS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    SUCCESS_RATES_FIELD_NUMBER: _ClassVar[int]
+    levels: _containers.RepeatedScalarFieldContainer[int]
+    names: LevelNames
+    episodes: _containers.RepeatedScalarFieldContainer[int]
+    scores: _containers.RepeatedScalarFieldContainer[float]
+    probabilities: _containers.RepeatedScalarFieldContainer[float]
+    mean_returns: _containers.RepeatedScalarFieldContainer[float]
+    mean_lengths: _containers.RepeatedScalarFieldContainer[float]
+    success_rates: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, levels: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ..., episodes: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., probabilities: _Optional[_Iterable[float]] = ..., mean_returns: _Optional[_Iterable[float]] = ..., mean_lengths: _Optional[_Iterable[float]] = ..., success_rates: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ExportRunRequest(_message.Message):
+    __slots__ = ("run", "epoch")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ...) -> None: ...
+
+class ExportRunResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ImportRunRequest(_message.Message):
+    __slots__ = ("run", "new_epoch", "replace", "data")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    NEW_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    new_epoch: str
+    replace: bool
+    data: bytes
+    def __init__(self, run: _Optional[str] = ..., new_epoch: _Optional[str] = ..., replace: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class ImportRunResponse(_message.Message):
+    __slots__ = ("run",)
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ...) -> None: ...

@@ -1,0 +1,76 @@
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import seedsched
+
+# Before anything imports Ray: a local start asks cloud metadata addresses which cloud it is on,
+# unless the home folder holds this file. Child processes inherit all of it.
+_home = tempfile.TemporaryDirectory(prefix="seedsched-home-")
+Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}")
+os.environ.update(
+    HOME=_home.name, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+)
+for variable in [name for name in os.environ if name.startswith(("SEEDSCHED_", "RAY_ADDRESS"))]:
+    del os.environ[variable]
+# Ray's workers and other children import the tests' helpers by name.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def daemon():
+    with seedsched.serve() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(daemon):
+    with seedsched.Client(daemon.address) as connected:
+        yield connected
+
+
+class InProcess:
+    def open(self, config):
+        return seedsched.Scheduler(config)
+
+    def restore(self, blob):
+        return seedsched.Scheduler.restore(blob)
+
+
+class Remote:
+    def __init__(self, client):
+        self.client = client
+
+    def open(self, config):
+        return self.client.open_run(uuid.uuid4().hex, config)
+
+    def restore(self, blob):
+        return self.client.restore_run(uuid.uuid4().hex, blob)
+
+
+@pytest.fixture(params=["in_process", "remote"])
+def backend(request):
+    """Opens runs. A test that takes it runs once in process and once against a daemon."""
+    if request.param == "in_process":
+        yield InProcess()
+        return
+    client = request.getfixturevalue("client")
+    yield Remote(client)
+    for run in client.list_runs():
+        client.delete_run(run.name)

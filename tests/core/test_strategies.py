@@ -1,0 +1,223 @@
+"""The suite that every strategy passes."""
+
+import random
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from support import config, play, probabilities, result_of
+
+import seedsched
+from seedsched.core.strategies import registry
+
+
+@seedsched.register_strategy("lowest_return")
+class LowestReturn(seedsched.Strategy):
+    """A user's own strategy."""
+
+    class Options(seedsched.StrategyOptions):
+        sharpness: float = 1.0
+
+    def setup(self):
+        self._returns = np.zeros(self.context.size)
+
+    def update(self, batch):
+        self._returns[batch.played] = batch.total(batch.returns) / batch.counts
+
+    def weights(self):
+        return np.exp(-self.options.sharpness * self._returns)
+
+
+POOLS = [
+    {"env_name": "maze", "distribution_mode": "easy", "num_levels": 10, "name": "solved"},
+    {
+        "env_name": "maze",
+        "distribution_mode": "easy",
+        "seeds": list(range(100, 104)),
+        "name": "edge",
+    },
+    {"env_name": "maze", "distribution_mode": "hard", "num_levels": 26, "name": "hopeless"},
+]
+STAGES = [
+    {"pools": ["solved"], "strategy": "round_robin", "until": {"round": 2}},
+    {"pools": ["solved", "edge"], "strategy": "learnability", "until": {"steps": 3000}},
+    {"pools": [0, 1, 2], "strategy": "plr"},
+]
+# Each strategy, with the pool that it should play more than its share.
+CASES = {
+    "uniform": ("uniform", None),
+    "round_robin": ("round_robin", None),
+    "plr": ("plr", "edge"),
+    "plr_capped": ({"name": "plr", "max_probability": 0.1}, "edge"),
+    "plr_power": ({"name": "plr", "transform": "power", "temperature": 1}, "edge"),
+    "plr_softmax": ({"name": "plr", "transform": "softmax", "smoothing": 0.5}, "edge"),
+    "robust_plr": ("robust_plr", "edge"),
+    "learnability": ("learnability", "edge"),
+    "learning_progress": ("learning_progress", "edge"),
+    "teacher_student": ("teacher_student", "edge"),
+    "fixed_weights": ({"name": "fixed_weights", "weights": [1, 8, 0]}, "edge"),
+    "stages": ({"name": "stages", "stages": STAGES}, "edge"),
+    "lowest_return": ("lowest_return", "hopeless"),
+}
+each_strategy = pytest.mark.parametrize("case", CASES)
+
+
+def scheduler(case, **settings):
+    return seedsched.Scheduler({"levels": POOLS, "strategy": CASES[case][0], **settings})
+
+
+def pool_of(level):
+    if level.distribution_mode == "hard":
+        return "hopeless"
+    return "edge" if level.start_level >= 100 else "solved"
+
+
+def test_the_suite_covers_every_strategy():
+    assert set(registry.strategies()) - set(registry.custom_strategies()) <= set(CASES)
+
+
+@each_strategy
+@pytest.mark.parametrize("updates", ["rounds", "live"])
+def test_draws_stay_in_the_budget(case, updates):
+    run = scheduler(case, updates=updates)
+    played = play(run, [run.worker(0, 7)], rounds=12)
+    assert {a.level for a in played} <= {row.level for row in run.levels()}
+    assert probabilities(run).sum() == pytest.approx(1)
+
+
+@each_strategy
+def test_the_order_of_workers_and_reports_does_not_matter(case):
+    orderly, shuffled, rng = scheduler(case), scheduler(case), random.Random(0)
+    play(orderly, [orderly.worker(w, 3) for w in range(3)], rounds=10)
+    workers = [shuffled.worker(w, 3) for w in (2, 0, 1)]
+    for _ in range(10):
+        drawn = [(w, w.next_level(lane)) for w in workers for lane in (2, 1, 0, 0, 1, 2)]
+        for worker, assignment in rng.sample(drawn, len(drawn)):
+            worker.report(assignment, **result_of(assignment))
+        shuffled.advance()
+    assert shuffled.snapshot() == orderly.snapshot()
+
+
+@each_strategy
+@pytest.mark.parametrize("updates", ["rounds", "live"])
+def test_a_restore_at_every_round_changes_nothing(case, updates):
+    unbroken, restored = scheduler(case, updates=updates), scheduler(case, updates=updates)
+    expected, played = play(unbroken, [unbroken.worker(0, 9)], rounds=12), []
+    for _ in range(12):
+        restored = seedsched.Scheduler.restore(restored.snapshot())
+        played += play(restored, [restored.worker(0, 9)])
+    assert played == expected
+    assert restored.levels() == unbroken.levels()
+    assert restored.snapshot() == unbroken.snapshot()
+
+
+@each_strategy
+def test_a_simulated_learner_gets_the_levels_it_should(case):
+    """It always solves one pool, never another, and slowly gets better on the edge between."""
+    run, rng, practice = scheduler(case), np.random.default_rng(0), Counter()
+
+    def result(assignment):
+        practice[assignment.level] += 1
+        edge = min(0.7, 0.2 + practice[assignment.level] / 600)
+        chance = {"solved": 1.0, "edge": edge, "hopeless": 0.0}[pool_of(assignment.level)]
+        won = bool(rng.random() < chance)
+        return {
+            "episode_return": 10.0 * won,
+            "length": 9,
+            "score": abs(won - chance),
+            "success": won,
+        }
+
+    played = play(run, [run.worker(0, 32)], rounds=60, result=result)[20 * 64 :]
+    shares = Counter(pool_of(a.level) for a in played)
+    favoured = CASES[case][1]
+    if favoured is None:
+        assert shares["edge"] / len(played) == pytest.approx(0.1, abs=0.01)
+    else:
+        fair = {"edge": 0.1, "hopeless": 0.65}[favoured]
+        assert shares[favoured] / len(played) > 1.4 * fair
+
+
+def test_round_robin_plays_in_order():
+    run = seedsched.Scheduler(config(7, "round_robin"))
+    played = play(run, [run.worker(0)], rounds=7, each=3)
+    assert [a.level.start_level for a in played] == list(range(7)) * 3
+
+
+def test_robust_plr_marks_half_the_draws_as_replays_of_seen_levels():
+    run = seedsched.Scheduler(config(500, "robust_plr"))
+    worker = run.worker(0, 32)
+    first = play(run, [worker])
+    second = play(run, [worker])
+    assert not any(a.replay for a in first)
+    assert sum(a.replay for a in second) == 32
+    assert all(a.replay == (a.level in {b.level for b in first}) for a in second)
+
+
+def test_stages_unlock_by_success_rate():
+    stages = [
+        {"pools": ["solved"], "until": {"success_rate": 0.9, "episodes": 16}},
+        {"pools": ["hopeless"]},
+    ]
+    run = seedsched.Scheduler({"levels": POOLS, "strategy": {"name": "stages", "stages": stages}})
+    worker = run.worker(0, 8)
+
+    def pools_played(success):
+        outcome = {"episode_return": 0.0, "length": 1, "success": success}
+        return {pool_of(a.level) for a in play(run, [worker], result=lambda _: outcome)}
+
+    assert [pools_played(s) for s in (False, False, True, True)] == [{"solved"}] * 3 + [
+        {"hopeless"}
+    ]
+    assert run.status().stage == 1
+
+
+def test_success_may_come_from_a_return_threshold():
+    pool = {"env_name": "CartPole-v1", "num_levels": 1, "success_return": 100}
+    run = seedsched.Scheduler({"levels": [pool], "strategy": "learnability"})
+    worker = run.worker(0)
+    for episode_return in (99, 100, 500, 20):
+        worker.report(worker.next_level(), episode_return, 5)
+    run.advance()
+    assert run.levels()[0].success_rate == 0.5
+
+
+def test_an_outcome_strategy_without_successes_says_so():
+    run = seedsched.Scheduler(config(strategy="learnability"))
+    with pytest.warns(seedsched.SeedschedWarning, match="success_return"):
+        play(run, [run.worker(0)], result=lambda _: {"episode_return": 1.0, "length": 1})
+
+
+def test_a_registered_class_reaches_a_daemon_started_here():
+    @seedsched.register_strategy("only_the_last")
+    class OnlyTheLast(seedsched.Strategy):
+        def weights(self):
+            return np.arange(self.context.size) == self.context.size - 1
+
+    try:
+        registry._registered.pop("lowest_return")  # its module is not importable by name
+        with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
+            run = client.open_run("own", config(9, "only_the_last"))
+            assert run.worker(0).next_level().level.start_level == 8
+    finally:
+        del registry._registered["only_the_last"]
+        registry._registered["lowest_return"] = LowestReturn
+
+
+def test_an_entry_point_provides_a_strategy(tmp_path, monkeypatch):
+    (tmp_path / "plugged.py").write_text(
+        "import seedsched\n"
+        "class First(seedsched.Strategy):\n"
+        "    def weights(self): return [1] + [0] * (self.context.size - 1)\n"
+    )
+    info = tmp_path / "plugged-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: plugged\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[seedsched.strategies]\nfirst = plugged:First\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        run = seedsched.Scheduler(config(9, "first"))
+        assert run.worker(0).next_level().level.start_level == 0
+    finally:
+        del registry._registered["first"], sys.modules["plugged"]

@@ -1,0 +1,322 @@
+"""One suite over the in-process run and the remote one."""
+
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import config, play, result_of
+
+import seedsched
+
+
+def total_episodes(run):
+    return sum(row.episodes for row in run.levels())
+
+
+def test_a_daemon_and_a_scheduler_give_the_same_run(client):
+    local, remote = seedsched.Scheduler(config()), client.open_run("same", config())
+    played = [play(run, [run.worker(w, 3) for w in (0, 5)], rounds=5) for run in (local, remote)]
+    assert played[0] == played[1]
+    assert local.levels() == remote.levels()
+    assert local.snapshot() == remote.snapshot()
+    assert local.config == remote.config == config()
+
+
+def test_statistics_describe_what_was_reported(backend):
+    run = backend.open(config(1))
+    worker = run.worker(0)
+    worker.report(worker.next_level(), episode_return=10, length=30, score=0.5, success=True)
+    worker.report(worker.next_level(), episode_return=0, length=10, score=0.25, success=False)
+    assert run.levels()[0].episodes == 0
+    assert not run.levels()[0].scored
+
+    summary = run.advance(episodes=True)
+
+    [row] = run.levels()
+    assert row.level == seedsched.Level("coinrun", "easy", 0)
+    assert (row.episodes, row.score, row.probability) == (2, 0.375, 1.0)
+    assert (row.mean_return, row.mean_length, row.success_rate) == (5, 20, 0.5)
+    assert summary.round == run.round == 1
+    assert [(e.round, e.length, e.success) for e in summary.episodes] == [
+        (0, 30, True),
+        (0, 10, False),
+    ]
+
+
+@given(seed=st.integers(0, 1000))
+def test_order_and_batching_change_nothing(backend, seed):
+    orderly, shuffled = backend.open(config()), backend.open(config())
+    expected = play(orderly, [orderly.worker(w, 2) for w in range(3)], rounds=2)
+
+    rng, played = random.Random(seed), []
+    workers = {w: shuffled.worker(w, 2) for w in rng.sample(range(3), 3)}
+    for _ in range(2):
+        slots = [(w, lane) for w in range(3) for lane in range(2)] * 2
+        drawn = [(w, workers[w].next_level(lane)) for w, lane in rng.sample(slots, len(slots))]
+        with workers[rng.randrange(3)].rollout():
+            for w, assignment in rng.sample(drawn * 2, 2 * len(drawn)):
+                workers[w].report(assignment, **result_of(assignment))
+        played += [assignment for _, assignment in drawn]
+        shuffled.advance()
+
+    assert set(played) == set(expected)
+    assert shuffled.snapshot() == orderly.snapshot()
+
+
+def test_a_worker_learns_each_round_without_a_rollout(backend):
+    batched, plain = backend.open(config()), backend.open(config())
+    expected = play(batched, [batched.worker(0)], rounds=6, each=3)
+    worker, played = plain.worker(0), []
+    for _ in range(6):
+        for _ in range(3):
+            played.append(worker.next_level())
+            worker.report(played[-1], **result_of(played[-1]))
+        plain.advance()
+    assert played == expected
+
+
+@pytest.mark.parametrize("rounds_later", [0, 1, 15, 16, 17])
+def test_a_repeated_report_counts_once(backend, rounds_later):
+    run = backend.open(config(strategy="uniform"))
+    worker = run.worker(0)
+    assignment = worker.next_level()
+    worker.report(assignment, 1.0, 5)
+    for _ in range(rounds_later):
+        run.advance()
+    worker.report(assignment, 1.0, 5)
+    run.advance()
+    assert total_episodes(run) == 1
+
+
+def test_an_episode_may_span_many_rounds(backend):
+    run = backend.open(config(strategy="uniform"))
+    worker = run.worker(0)
+    assignment = worker.next_level()
+    for _ in range(40):
+        run.advance()
+    worker.report(assignment, 1.0, 5)
+    assert [e.round for e in run.advance(episodes=True).episodes] == [40]
+
+
+def test_an_expired_ticket_is_dropped_with_a_warning(backend):
+    run = backend.open(config(strategy="uniform", ticket_rounds=2))
+    worker = run.worker(0)
+    assignment = worker.next_level()
+    for _ in range(3):
+        run.advance()
+    worker.report(assignment, 1.0, 5)
+    with pytest.warns(seedsched.SeedschedWarning, match="ticket_rounds"):
+        run.advance()
+    assert total_episodes(run) == 0
+
+
+def test_fragments_wait_until_they_cover_the_episode(backend):
+    run = backend.open(config(1))
+    worker = run.worker(0)
+    assignment = worker.next_level()
+    run.report_score(assignment.ticket, 4.0, 4, 0)
+    run.advance()
+    worker.report(assignment, 1.0, 10)
+    run.report_score(assignment.ticket, 9.0, 3, 7)
+    run.report_score(assignment.ticket, 400.0, 4, 0)  # counts once
+    run.advance()
+    assert not run.levels()[0].scored
+
+    run = backend.restore(run.snapshot())
+    run.report_score(assignment.ticket, 6.0, 3, 4)
+    run.advance()
+    assert (run.levels()[0].episodes, run.levels()[0].score) == (1, 1.9)
+
+
+def test_an_abandoned_ticket_has_no_outcome_and_no_score(backend):
+    run = backend.open(config(1))
+    worker = run.worker(0)
+    assignment = worker.next_level()
+    run.report_score(assignment, 4.0, 4)
+    worker.abandon(assignment)
+    run.advance()
+    worker.report(assignment, 1.0, 4)
+    run.advance()
+    assert (run.levels()[0].episodes, run.levels()[0].scored) == (0, False)
+
+
+def test_unreported_assignments_and_fragments_do_not_accumulate(backend):
+    run = backend.open(config(ticket_rounds=5))
+    worker, sizes = run.worker(0, 8), []
+    for _ in range(60):
+        run.report_scores((worker.next_level(lane), 1.0, 4, 0) for lane in range(8))
+        run.advance()
+        sizes.append(len(run.snapshot()))
+    assert sizes[-1] < 1.1 * sizes[10]
+
+
+def test_plr_without_scores_says_so(backend):
+    run = backend.open(config())
+    worker = run.worker(0)
+    worker.report(worker.next_level(), 1.0, 5)
+    with pytest.warns(seedsched.SeedschedWarning, match="plr has got no scores"):
+        run.advance()
+    assert any("no scores" in warning for warning in run.status().warnings)
+
+
+def test_reports_that_pile_up_name_the_cure(backend):
+    run = backend.open(config())
+    worker = run.worker(0)
+    with pytest.warns(seedsched.SeedschedWarning, match=r"run\.advance\(\)"), worker.rollout():
+        for _ in range(10_000):
+            worker.report(worker.next_level(), 1.0, 5, 0.5)
+
+
+def test_advancing_inside_a_rollout_is_noticed(backend):
+    run = backend.open(config())
+    worker = run.worker(0)
+    with pytest.warns(seedsched.SeedschedWarning, match="rollout was open"), worker.rollout():
+        worker.report(worker.next_level(), 1.0, 5, 0.5)
+        run.advance()
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"score": math.nan},
+        {"score": math.inf},
+        {"score": "high"},
+        {"episode_return": math.nan},
+        {"length": -1},
+        {"length": 2.5},
+        {"success": "yes"},
+    ],
+    ids=str,
+)
+def test_a_bad_report_is_refused_and_changes_nothing(backend, bad):
+    run = backend.open(config())
+    worker = run.worker(0)
+    assignment, before = worker.next_level(), run.snapshot()
+    with pytest.raises(seedsched.InvalidArgumentError, match=next(iter(bad))), worker.rollout():
+        worker.report(assignment, **({"episode_return": 1.0, "length": 5} | bad))
+    assert run.snapshot() == before
+
+
+def test_other_bad_arguments_are_refused(backend):
+    run = backend.open(config())
+    worker = run.worker(0, 2)
+    foreign = backend.open(config(game="maze")).worker(0).next_level()
+    for call in (
+        lambda: worker.next_level(2),
+        lambda: worker.next_level(-1),
+        lambda: worker.report(foreign, 1.0, 5),
+        lambda: run.worker(-1),
+        lambda: run.worker(1, lanes=0),
+        lambda: run.report_score(0, math.nan, 4),
+        lambda: run.report_score(0, 1.0, 0),
+        lambda: run.report_score(5 << 47, 1.0, 1),
+    ):
+        with pytest.raises(seedsched.InvalidArgumentError):
+            call()
+    with pytest.raises(seedsched.LimitError, match="4096 lanes"):
+        run.worker(1, lanes=10**6)
+
+
+def test_a_snapshot_taken_mid_round_continues_the_same(backend):
+    run = backend.open(config())
+    worker = run.worker(0, 3)
+    play(run, [worker], rounds=2)
+    finished, running = worker.next_level(0), worker.next_level(1)
+    worker.report(finished, **result_of(finished))
+    worker_state, copy = worker.state_dict(), backend.restore(run.snapshot())
+    twin = copy.worker(0, 3)
+    twin.load_state_dict(worker_state)
+
+    for each in (worker, twin):
+        each.report(running, **result_of(running))
+    assert play(copy, [twin], rounds=3) == play(run, [worker], rounds=3)
+    assert copy.snapshot() == run.snapshot()
+
+
+def test_a_reopened_worker_fences_off_the_old_one_and_continues(backend):
+    run = backend.open(config())
+    old = run.worker(0)
+    first, second = old.next_level(), old.next_level()
+    old.report(first, **result_of(first))
+
+    new = run.worker(0)
+
+    assert new.next_level() == second
+    with pytest.raises(seedsched.FencedError, match="opened again"):
+        old.next_level()
+    with pytest.raises(seedsched.FencedError):
+        old.report(second, 1.0, 5)
+
+
+def test_loading_a_state_rolls_back_and_fences_until_workers_load_theirs(backend):
+    run = backend.open(config())
+    worker = run.worker(0, 2)
+    play(run, [worker], rounds=2)
+    worker_state, run_state = worker.state_dict(), run.state_dict()
+    expected = play(run, [worker], rounds=2)
+
+    run.load_state_dict(run_state)
+
+    with pytest.raises(seedsched.FencedError, match="restored"):
+        worker.next_level()
+    worker.load_state_dict(worker_state)
+    assert play(run, [worker], rounds=2) == expected
+
+
+def test_a_state_of_other_levels_is_refused(backend):
+    state = backend.open(config(20)).state_dict()
+    with pytest.raises(seedsched.SnapshotError, match=r"num_levels: 20 -> 21"):
+        backend.open(config(21)).load_state_dict(state)
+
+
+def test_a_damaged_snapshot_is_refused(backend):
+    blob = backend.open(config()).snapshot()
+    for damaged in (b"", blob[:-1], blob[:60] + b"?" + blob[61:], "text"):
+        with pytest.raises(seedsched.SnapshotError):
+            backend.restore(damaged)
+
+
+def test_threads_may_share_a_worker(backend):
+    def lane_loop(worker, lane):
+        with worker.rollout():
+            for _ in range(20):
+                assignment = worker.next_level(lane)
+                worker.report(assignment, **result_of(assignment))
+
+    threaded, serial = backend.open(config()), backend.open(config())
+    worker = threaded.worker(0, 8)
+    for _ in range(3):
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lane_loop, [worker] * 8, range(8)))
+        threaded.advance()
+    play(serial, [serial.worker(0, 8)], rounds=3, each=20)
+    assert threaded.snapshot() == serial.snapshot()
+
+
+def test_live_reports_apply_on_arrival_and_count_once(backend):
+    run = backend.open(config(5, updates="live"))
+    worker, played = run.worker(0), []
+    for _ in range(60):
+        assignment = worker.next_level()
+        played.append(assignment.level.start_level)
+        worker.report(assignment, 0.0, 4)
+        worker.report(assignment, 0.0, 4)
+        run.report_score(assignment, 4.0 * (played[-1] == 3), 4)
+    assert sorted(played[:5]) == [0, 1, 2, 3, 4]
+    assert played.count(3) > 40
+    assert total_episodes(run) == 60
+    assert {e.score for e in run.advance(episodes=True).episodes} == {0.0, 1.0}
+
+
+def test_a_live_run_that_nobody_advances_stays_small(backend):
+    run = backend.open(config(5, updates="live"))
+    worker = run.worker(0)
+    assignment = worker.next_level()
+    with worker.rollout():
+        for ordinal in range(5000):
+            worker.report(assignment._replace(ticket=ordinal), 0.0, 4, 0.5)
+    assert run.round == 1
+    assert total_episodes(run) == 5000

@@ -1,0 +1,122 @@
+"""Helpers that several test modules share."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+import seedsched
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = Path(__file__).parent / "fixtures"
+SEEDSCHED = [sys.executable, "-m", "seedsched"]
+
+
+def config(levels=20, strategy="plr", game="coinrun", mode="easy", **settings):
+    pool = {"env_name": game, "distribution_mode": mode, "num_levels": levels}
+    return seedsched.Config(levels=[pool], strategy=strategy, **settings)
+
+
+def cartpole(levels=20, strategy="plr", **settings):
+    return config(levels, strategy, "CartPole-v1", None, **settings)
+
+
+def result_of(assignment):
+    """An outcome that depends only on the assignment, so that any order of calls reports it."""
+    rng = np.random.default_rng([assignment.level.start_level, assignment.ticket])
+    return {
+        "episode_return": float(rng.integers(10)),
+        "length": int(rng.integers(1, 50)),
+        "score": float(rng.random()),
+        "success": bool(rng.random() < 0.5),
+    }
+
+
+def play(run, workers, rounds=1, each=2, result=result_of):
+    """Play whole rounds, and return the assignments."""
+    played = []
+    for _ in range(rounds):
+        for worker in workers:
+            with worker.rollout():
+                for _ in range(each):
+                    for lane in range(worker.lanes):
+                        played.append(worker.next_level(lane))
+                        worker.report(played[-1], **result(played[-1]))
+        run.advance()
+    return played
+
+
+def probabilities(run):
+    return np.array([row.probability for row in run.levels()])
+
+
+def cli(*arguments, check=True, **options):
+    done = subprocess.run(
+        [*SEEDSCHED, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def refused(*arguments, **options):
+    """The one message that a user's mistake gets."""
+    done = cli(*arguments, check=False, **options)
+    assert done.returncode == 2, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def write_yaml(path, **sections):
+    path.write_text(yaml.safe_dump(sections))
+    return path
+
+
+class Served:
+    """`seedsched serve` as an operator runs it."""
+
+    def __init__(self, *arguments, listen="127.0.0.1:0", prefix=(), **options):
+        self.command = [*prefix, *SEEDSCHED, "serve", *map(str, arguments)]
+        self.options = {"stderr": subprocess.DEVNULL} | options
+        self.address = listen
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(
+            [*self.command, "--listen", self.address],
+            stdout=subprocess.PIPE,
+            text=True,
+            **self.options,
+        )
+        with self.process.stdout:
+            line = self.process.stdout.readline()
+        assert line.startswith("listening on "), line
+        self.address = line.split()[-1]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+def alive(process):
+    import psutil
+
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
