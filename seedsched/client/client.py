@@ -12,7 +12,8 @@ from seedsched.config.curriculum import Config, ConfigLike
 from seedsched.core.limits import check_run_name
 from seedsched.errors import RunNotFoundError
 from seedsched.run.handle import Run
-from seedsched.v1 import access
+from seedsched.run.rows import RunStatus, run_status
+from seedsched.v1 import access, columns
 from seedsched.v1 import scheduler_pb2 as pb
 
 
@@ -74,6 +75,14 @@ class Client:
     def list_runs(self) -> list[RunInfo]:
         runs = self._connection.call("ListRuns", pb.ListRunsRequest()).runs
         return [RunInfo(r.name, r.round, r.levels, r.episodes, r.strategy, r.updates) for r in runs]
+
+    def status(self, name: str, top: int = 10) -> RunStatus:
+        """`open_run(name).status()`, without fetching the run's config."""
+        request = pb.GetRunRequest(run=check_run_name(name), include_status=True, top_levels=top)
+        found = self._connection.call("GetRun", request)
+        return run_status(
+            name, columns.decode_status(found), columns.named_levels(found.status.top_levels)
+        )
 
     def delete_run(self, name: str) -> None:
         found = self._connection.call("GetRun", pb.GetRunRequest(run=check_run_name(name))).run

@@ -62,7 +62,7 @@ class Connection:
         # A token from a file or the environment is read again by each process, never pickled.
         self._token = token
         self._token_file = token_file and os.path.abspath(token_file)
-        tls_ca = tls_ca or os.environ.get(access.TLS_CA_VARIABLE)
+        tls_ca = os.environ.get(access.TLS_CA_VARIABLE) if tls_ca is None else tls_ca
         self._roots = access.read_file(tls_ca, "TLS certificate") if tls_ca else None
         access.find_token(token, token_file)
         self._forget_channel()

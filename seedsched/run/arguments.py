@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from seedsched.core.limits import MAX_MAGNITUDE, MAX_STEPS
+from seedsched.core.limits import MAX_MAGNITUDE, MAX_START_LEVEL, MAX_STEPS
 from seedsched.errors import InvalidArgumentError, SnapshotError
 
 
@@ -43,3 +43,7 @@ def saved_state(state: Any, kind: str, version: int) -> None:
             f"this {kind} state has format version {state.get('version')}, and this seedsched "
             f"reads up to {version}; upgrade seedsched"
         )
+
+
+def start_level(value: Any) -> int:
+    return whole("start_level", value, 0, MAX_START_LEVEL)

@@ -73,7 +73,7 @@ def _known(value: float) -> float | None:
     return None if math.isnan(value) else value
 
 
-def level_rows(rows: np.ndarray, levels: LevelSet) -> list[LevelRow]:
+def level_rows(rows: np.ndarray, levels: LevelSet | dict[int, Level]) -> list[LevelRow]:
     return [
         LevelRow(
             levels[index],
@@ -104,7 +104,7 @@ def episodes(outcomes: np.ndarray, round: int, levels: LevelSet) -> list[Episode
     ]
 
 
-def run_status(name: str, status: Status, levels: LevelSet) -> RunStatus:
+def run_status(name: str, status: Status, levels: LevelSet | dict[int, Level]) -> RunStatus:
     return RunStatus(
         name=name,
         round=status.round,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from seedsched.core.host import Status
-from seedsched.core.levels import LevelSet
+from seedsched.core.levels import Level, LevelSet
 from seedsched.core.limits import MAX_PENDING, MAX_STEPS
 from seedsched.core.reports import FRAGMENT, OUTCOME, UNKNOWN
 from seedsched.core.statistics import LEVEL_ROW
@@ -124,6 +124,13 @@ def encode_rows(rows: np.ndarray, namer: Namer) -> pb.LevelRows:
 
 def decode_rows(message: pb.LevelRows) -> np.ndarray:
     return _records(message, _ROW, LEVEL_ROW)
+
+
+def named_levels(message: pb.LevelRows) -> dict[int, Level]:
+    names = message.names
+    games = [(game.env_name, game.distribution_mode or None) for game in names.games]
+    entries = zip(message.levels, names.game_indices, names.start_levels, strict=True)
+    return {index: Level(*games[game], seed) for index, game, seed in entries}
 
 
 def encode_status(status: Status, namer: Namer) -> pb.RunStatus:

@@ -1,0 +1,3 @@
+from seedsched.cli.main import main
+
+main()

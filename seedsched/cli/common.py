@@ -1,0 +1,122 @@
+"""Options and output that several commands share."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import seedsched
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from seedsched.run.rows import LevelRow
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="FILE", help="A YAML config.")]
+Checkpoint = Annotated[Path, typer.Argument(metavar="PATH", help="A run folder or a checkpoint.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest action, not a sample.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Override a key, such as train.config.lr=0.001."
+    ),
+]
+Address = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT", help="The daemon. [default: SEEDSCHED_ADDRESS, or 127.0.0.1:7333]"
+    ),
+]
+RayAddress = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join this Ray cluster.")]
+TokenFile = Annotated[Path | None, typer.Option(help="A file that holds the daemon's token.")]
+TlsCa = Annotated[Path | None, typer.Option(help="Use TLS, and trust this certificate.")]
+Timeout = Annotated[float, typer.Option(help="Seconds to wait for the daemon.")]
+
+
+def connect(
+    address: str | None, token_file: Path | None, tls_ca: Path | None, timeout: float
+) -> seedsched.Client:
+    """A daemon that is down is reported in seconds, and a slow call still gets `timeout`."""
+    with seedsched.Client(
+        address, token_file=token_file, tls_ca=tls_ca, timeout=min(timeout, 3)
+    ) as probe:
+        probe.list_runs()
+    return seedsched.Client(address, token_file=token_file, tls_ca=tls_ca, timeout=timeout)
+
+
+def print_json(data: Any) -> None:
+    json.dump(data, sys.stdout, allow_nan=False)
+    print(flush=True)
+
+
+def number(value: float | None, form: str = ".3g") -> str:
+    return "-" if value is None or value != value else format(value, form)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Cells are plain text, so that a name with brackets is not read as markup."""
+    from rich.table import Table
+    from rich.text import Text
+
+    result = Table(box=None, pad_edge=False)
+    for place, column in enumerate(columns):
+        result.add_column(column, justify="right" if place else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(str(cell)) for cell in row))
+    return result
+
+
+def show(*renderables: Any) -> None:
+    from rich.console import Console
+
+    console = Console(
+        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200
+    )
+    for renderable in renderables:
+        console.print(renderable)
+
+
+def level_table(rows: Iterable[LevelRow]) -> Table:
+    return table(
+        ["level", "episodes", "score", "return", "probability"],
+        (
+            (
+                row.level,
+                row.episodes,
+                number(row.score if row.scored else None),
+                number(row.mean_return),
+                f"{row.probability:.1%}",
+            )
+            for row in rows
+        ),
+    )
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def quiet_rllib() -> None:
+    """Hide RLlib's notices about its own API changes, and keep its other warnings."""
+    import logging
+
+    notices = ("DeprecationWarning", "new API stack", "Install gputil", "Trainable.setup took")
+    for handler in (*logging.getLogger("ray").handlers, *logging.getLogger("ray.rllib").handlers):
+        handler.addFilter(lambda record: not any(text in record.getMessage() for text in notices))
+
+
+def prepare_checkpoint(path: Path) -> None:
+    """Refuse a wrong path at once, then import RLlib, which takes seconds."""
+    from seedsched.training import checkpoints
+
+    checkpoints.locate(path)
+    sys.path.append("")  # for a `make_env` in the working folder
+    import seedsched.rllib  # noqa: F401
+
+    quiet_rllib()

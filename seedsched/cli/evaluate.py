@@ -1,0 +1,48 @@
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Annotated
+
+import typer
+
+import seedsched
+from seedsched.cli import common
+
+
+def evaluate(
+    path: common.Checkpoint,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, help="[default: 100, or one for each level given]")
+    ] = None,
+    levels: Annotated[
+        str, typer.Option(help="held_out, train, a level file, or seeds such as 0-9,17.")
+    ] = "held_out",
+    greedy: common.Greedy = False,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the sampled actions.")] = 0,
+    num_envs: Annotated[int, typer.Option(min=1, help="Changes only the speed.")] = 16,
+    gap: Annotated[
+        bool, typer.Option(help="Play training levels too, for the train-test gap.")
+    ] = True,
+    json: common.Json = False,
+) -> None:
+    """Play a checkpoint, on held-out levels by default."""
+    common.prepare_checkpoint(path)
+    with contextlib.redirect_stdout(sys.stderr):  # an environment may print
+        result = seedsched.evaluate(
+            path, episodes, levels=levels, greedy=greedy, seed=seed, num_envs=num_envs, gap=gap
+        )
+    if json:
+        common.print_json(result.to_dict())
+        return
+    interval = (
+        " (95% interval {:.4g} to {:.4g})".format(*result.interval) if result.interval else ""
+    )
+    print(f"mean return        {result.mean:.4g}{interval}, over {len(result.returns)} episodes")
+    for label, value in (
+        ("normalised return", result.normalized_return),
+        ("on training levels", result.train_mean),
+        ("train-test gap", result.gap),
+    ):
+        if value is not None:
+            print(f"{label:<18} {value:.4g}")

@@ -1,0 +1,72 @@
+"""The `seedsched` command. Each command imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import seedsched
+from seedsched.cli import check, diff, evaluate, init, levels, runs, serve, status, train
+
+app = typer.Typer(
+    help="Decides which level each reinforcement-learning worker plays next.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    init.init,
+    check.check,
+    train.train,
+    evaluate.evaluate,
+    diff.diff,
+    levels.levels,
+    serve.serve,
+    status.status,
+):
+    app.command()(command)
+app.add_typer(runs.app, name="runs")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"seedsched {seedsched.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def _show_warning(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+    # Deprecations within Ray and its dependencies are nothing that a user can act on.
+    if not issubclass(category, DeprecationWarning | FutureWarning):
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="seedsched")
+    except seedsched.SeedschedError as error:
+        cause = getattr(error, "cause", error)  # Ray wraps an error with the remote traceback
+        print(f"error: {cause}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.strerror is None:
+            raise
+        print(f"error: {error.filename or 'cannot go on'}: {error.strerror}", file=sys.stderr)
+        sys.exit(2)

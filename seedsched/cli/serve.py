@@ -1,0 +1,64 @@
+from __future__ import annotations
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from seedsched.cli import common
+
+
+class LogFormat(str, enum.Enum):
+    json = "json"
+    text = "text"
+
+
+def serve(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Or unix:PATH. Port 0 picks one.")
+    ] = "127.0.0.1:7333",
+    state_dir: Annotated[Path | None, typer.Option(help="Keep the runs on disk here.")] = None,
+    config: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Create a run, named after the file.")
+    ] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Another name for that run.")
+    ] = None,
+    token_file: common.TokenFile = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Listen beyond loopback with no token.")
+    ] = False,
+    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its PEM key.")] = None,
+    metrics_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")
+    ] = None,
+    log_format: Annotated[LogFormat, typer.Option(help="Of the log on stderr.")] = LogFormat.json,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Log every round.")] = False,
+) -> None:
+    """Run the daemon."""
+    import logging
+
+    from seedsched import Config, ConfigError
+    from seedsched.server import daemon, logs
+    from seedsched.v1.access import find_token
+
+    files = config or []
+    if run is not None and len(files) != 1:
+        raise ConfigError("--run names the run of one --config")
+    runs = {run or file.stem: Config.load(file) for file in files}
+    if len(runs) < len(files):
+        raise ConfigError("two --config files have the same name, which would name both runs")
+    settings = daemon.Settings(
+        listen=listen,
+        state_dir=state_dir,
+        token=find_token(None, token_file),
+        allow_anonymous=allow_anonymous,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        metrics_listen=metrics_listen,
+        runs=runs,
+    )
+    logs.configure(log_format is LogFormat.json, logging.DEBUG if verbose else logging.INFO)
+    daemon.run(settings, lambda address: print(f"listening on {address}", flush=True))

@@ -1,0 +1,97 @@
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import seedsched
+from seedsched.cli import common
+
+if TYPE_CHECKING:
+    from seedsched.run.rows import RunStatus
+
+_WORKERS_SHOWN = 12
+
+
+def status(
+    address: common.Address = None,
+    run: Annotated[str | None, typer.Option(metavar="NAME", help="Show this run alone.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between refreshes.")] = 2,
+    top: Annotated[int, typer.Option(min=0, max=10_000, help="Levels to list.")] = 5,
+    token_file: common.TokenFile = None,
+    tls_ca: common.TlsCa = None,
+    timeout: common.Timeout = 60,
+    json: common.Json = False,
+) -> None:
+    """Show what a daemon's runs are doing."""
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.text import Text
+
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(common.connect(address, token_file, tls_ca, timeout))
+        live = None
+        if watch:
+            stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+            if sys.stdout.isatty() and not json:
+                live = stack.enter_context(Live(console=Console(), auto_refresh=False))
+        while True:
+            found = _statuses(client, run, top)
+            parts = [part for each in found for part in _describe(each)]
+            parts = [
+                Text(p) if isinstance(p, str) else p
+                for p in parts or [f"The daemon at {client.address} has no runs."]
+            ]
+            if json:
+                common.print_json({"runs": [dataclasses.asdict(each) for each in found]})
+            elif live:
+                live.update(Group(*parts), refresh=True)
+            else:
+                common.show(*parts)
+            if not watch:
+                return
+            time.sleep(interval)
+
+
+def _statuses(client: seedsched.Client, name: str | None, top: int) -> list[RunStatus]:
+    if name is not None:
+        return [client.status(name, top)]
+    found = []
+    for run in client.list_runs():
+        with contextlib.suppress(seedsched.RunNotFoundError):  # deleted since the list was made
+            found.append(client.status(run.name, top))
+    return found
+
+
+def _describe(run: RunStatus) -> list[Any]:
+    # The silent workers are the ones worth seeing.
+    quiet = sorted(run.workers, key=lambda w: -(w.last_heard_seconds or float("inf")))[
+        :_WORKERS_SHOWN
+    ]
+    workers = [
+        (
+            w.worker,
+            w.lanes,
+            "not since the restart"
+            if w.last_heard_seconds is None
+            else f"{w.last_heard_seconds:.0f} s ago",
+        )
+        for w in sorted(quiet, key=lambda w: w.worker)
+    ]
+    more = len(run.workers) - len(workers)
+    return [
+        f"{run.name}: round {run.round}, {run.episodes:,} episodes, {run.pending:,} pending, "
+        f"{run.episodes_per_second or 0:,.1f} episodes a second, {len(run.workers)} workers",
+        f"coverage {run.coverage:.0%} ({run.levels_seen:,} of {run.levels:,} levels), "
+        f"{run.effective_levels:,.1f} effective levels",
+        *(f"warning: {warning}" for warning in run.warnings),
+        *([common.table(["worker", "lanes", "last heard"], workers)] if workers else []),
+        *([f"and {more} more workers, heard since"] if more else []),
+        *([common.level_table(run.top_levels)] if run.top_levels else []),
+        "",
+    ]

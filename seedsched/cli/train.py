@@ -1,0 +1,135 @@
+from __future__ import annotations
+
+import enum
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from seedsched.cli import common
+
+if TYPE_CHECKING:
+    from seedsched.rllib.train import Training
+
+
+class Inexact(str, enum.Enum):
+    refuse = "refuse"
+    allow = "allow"
+
+
+def train(
+    file: common.ConfigFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")],
+    iterations: Annotated[
+        int | None, typer.Option(min=1, help="In all, those before a resume included.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue from the last checkpoint.")
+    ] = False,
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Use this daemon, not one of the job's own."),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Seed the curriculum and RLlib.")] = None,
+    overrides: common.Overrides = None,
+    inexact: Annotated[
+        Inexact | None, typer.Option(help="Where the run cannot equal the unbroken one.")
+    ] = None,
+    ray_address: common.RayAddress = None,
+) -> None:
+    """Train with RLlib, on levels from the curriculum."""
+    from seedsched.config.run_file import RunFile
+    from seedsched.training import local_ray
+
+    flags = {
+        "train.iterations": iterations,
+        "curriculum.seed": seed,
+        "train.inexact": inexact and inexact.value,
+    }
+    changes = [
+        *(overrides or ()),
+        *(f"{key}={value}" for key, value in flags.items() if value is not None),
+    ]
+    loaded = RunFile.load(file, changes)
+    if seed is not None and "seed" in loaded.train.config:
+        loaded = RunFile.load(file, [*changes, f"train.config.seed={seed}"])
+    local_ray.prepare(ray_address)
+    sys.path.append("")  # for a `make_env` in the working folder
+    from seedsched.rllib.train import Training
+
+    common.quiet_rllib()
+    training = Training(loaded, out, resume=resume, address=address)
+    if resume:
+        start = (
+            f"from {training.checkpoint}"
+            if training.checkpoint
+            else "from the start: there is no checkpoint"
+        )
+        print(f"Resuming {start}", file=sys.stderr)
+    with training.running(ray_address):
+        if address:
+            print(f"The run is {training.run_name!r} on {address}", file=sys.stderr)
+        stop = _StopRequest()
+        _iterate(training, stop)
+        if not training.finished:
+            print(
+                f"Stopped after iteration {training.iteration}. Continue with --resume",
+                file=sys.stderr,
+            )
+            raise typer.Exit(128 + stop.signal)
+        _summarise(training)
+
+
+class _StopRequest:
+    """The first Ctrl-C ends the run after its iteration, with a checkpoint; a second, at once."""
+
+    def __init__(self) -> None:
+        self.signal = 0
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if self.signal:
+            raise KeyboardInterrupt
+        self.signal = number
+        print("\nStopping after this iteration. Ctrl-C again stops now.", file=sys.stderr)
+
+
+def _iterate(training: Training, stop: _StopRequest) -> None:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    train, console = training.file.train, Console(stderr=True, highlight=False)
+
+    def done() -> int:
+        return training.iteration if train.iterations else training.env_steps
+
+    columns = (BarColumn(20), TimeRemainingColumn(), TextColumn("{task.description}"))
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task(
+            "starting", total=train.iterations or train.total_steps, completed=done()
+        )
+        for step in training.iterate(lambda: bool(stop.signal)):
+            line = (
+                f"iteration {step.iteration}{f'/{train.iterations}' if train.iterations else ''}, "
+                f"{step.env_steps:,} steps, return {common.number(step.metrics['mean_return'])}"
+            )
+            bar.update(task, completed=done(), description=line)
+            if step.evaluation:
+                console.print(f"{line}, held-out return {step.evaluation.mean:.3g}")
+            elif not console.is_terminal:
+                console.print(line)
+
+
+def _summarise(training: Training) -> None:
+    import heapq
+
+    run = training.algorithm.curriculum
+    status = run.status(top=0)
+    common.show(
+        f"Trained {training.iteration} iterations ({training.env_steps:,} steps). Checkpoint: {training.checkpoint}",
+        f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels. The most favoured levels:",
+        common.level_table(heapq.nlargest(8, run.iter_levels(), key=lambda row: row.episodes)),
+    )

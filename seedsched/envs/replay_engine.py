@@ -1,0 +1,125 @@
+"""Any seeded environment. Its state is the level and the actions since reset."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+from seedsched.core.digest import fingerprint
+from seedsched.core.levels import Level
+from seedsched.core.reports import UNKNOWN
+from seedsched.envs.engine import Step
+from seedsched.errors import ConfigError, InexactError
+
+MakeEnv = Callable[[Level], gym.Env[Any, Any]]
+
+
+class ReplayEngine:
+    """With `reuse`, a lane keeps one environment for each game; otherwise each episode gets one."""
+
+    def __init__(
+        self, name: str, make_env: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int
+    ) -> None:
+        self.name = name
+        self._make_env, self._reuse, self._lanes = make_env, reuse, lanes
+        self._kept: dict[tuple[int, object], gym.Env[Any, Any]] = {}
+        self._envs: dict[int, gym.Env[Any, Any]] = {}
+        self._actions: list[list[Any]] = [[] for _ in range(lanes)]
+        spaces = [
+            (env.observation_space, env.action_space) for env in (self._env(0, s) for s in samples)
+        ]
+        for level, other in zip(samples, spaces, strict=True):
+            if other != spaces[0]:
+                raise ConfigError(
+                    f"{samples[0].env_name} and {level.env_name} have different observation or "
+                    "action spaces, so one run cannot mix them"
+                )
+        self.observation_space, self.action_space = spaces[0]
+        self._batch_actions = batch_space(self.action_space, lanes)
+        self._observations: list[Any] = [None] * lanes
+
+    def _env(self, lane: int, level: Level) -> gym.Env[Any, Any]:
+        key = (lane, (level.env_name, level.distribution_mode) if self._reuse else None)
+        old = self._kept.get(key)
+        if old is not None and self._reuse:
+            return old
+        env = self._make_env(level)
+        if not isinstance(env, gym.Env):
+            raise ConfigError(f"expected a Gymnasium environment for {level}, got {env!r:.80}")
+        if any(env is other for place, other in self._kept.items() if place[0] != lane):
+            raise ConfigError("make_env returned one environment for two lanes; make a new one")
+        if old is not None and old is not env:
+            old.close()
+        self._kept[key] = env
+        return env
+
+    def start(self, lane: int, level: Level) -> dict[str, Any]:
+        env = self._envs[lane] = self._env(lane, level)
+        # Around one of our own environments, name the level in full, whatever it was built with.
+        options = {"level": level} if getattr(env.unwrapped, "plays_levels", False) else None
+        self._observations[lane], info = env.reset(seed=level.start_level, options=options)
+        self._actions[lane] = []
+        return info
+
+    def step(self, actions: Any, playing: np.ndarray) -> Step:
+        flags = np.zeros((2, self._lanes), bool)
+        step = Step(np.zeros(self._lanes), flags[0], flags[1], np.full(self._lanes, UNKNOWN), {})
+        for lane, action in zip(
+            range(self._lanes), iterate(self._batch_actions, actions), strict=True
+        ):
+            if not playing[lane]:
+                continue
+            taken = action if isinstance(action, int | np.generic) else copy.deepcopy(action)
+            self._observations[lane], step.rewards[lane], *ends, info = self._envs[lane].step(
+                action
+            )
+            self._actions[lane].append(taken)
+            flags[:, lane] = ends
+            success = info.get("is_success", info.get("success"))
+            if success is not None:
+                step.successes[lane] = bool(success)
+            if info:
+                step.infos[lane] = info
+        return step
+
+    def observe(self) -> Any:
+        batch = create_empty_array(self.observation_space, self._lanes)
+        return concatenate(self.observation_space, self._observations, batch)
+
+    def observe_lane(self, lane: int) -> Any:
+        return copy.deepcopy(self._observations[lane])
+
+    def render(self, lane: int) -> Any:
+        return self._envs[lane].render()
+
+    def save(self, lane: int) -> dict[str, Any]:
+        return {
+            "actions": self._actions[lane][:],
+            "observation": fingerprint(self._observations[lane]),
+        }
+
+    def check(self, level: Level, state: dict[str, Any]) -> None:
+        if not isinstance(state["actions"], list) or not isinstance(state["observation"], str):
+            raise ValueError("it holds no list of actions")
+
+    def load(self, lane: int, level: Level, state: dict[str, Any]) -> None:
+        self.start(lane, level)
+        for action in state["actions"]:
+            self._observations[lane] = self._envs[lane].step(copy.deepcopy(action))[0]
+        self._actions[lane] = state["actions"][:]
+        if fingerprint(self._observations[lane]) != state["observation"]:
+            raise InexactError(
+                f"replaying {len(state['actions'])} actions on {level} led to another observation: "
+                "the environment depends on more than its seed and actions, or its code, options "
+                "or version changed"
+            )
+
+    def close(self) -> None:
+        for env in self._kept.values():
+            env.close()
+        self._kept.clear()

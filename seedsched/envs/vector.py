@@ -1,0 +1,175 @@
+"""A Gymnasium vector environment with one sub-environment for each lane of a worker."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from seedsched.core.levels import Level
+from seedsched.core.limits import MAX_LANES
+from seedsched.core.reports import UNKNOWN
+from seedsched.envs.choice import Choice, check_render_mode
+from seedsched.envs.lanes import Lanes, ResetNeededError
+from seedsched.envs.recipe import Recipe, Wrap
+from seedsched.envs.replay_engine import MakeEnv
+from seedsched.errors import ConfigError, InvalidArgumentError
+from seedsched.run import arguments
+from seedsched.run.worker import Worker
+
+_MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}
+
+
+class LevelVectorEnv(VectorEnv[Any, Any, Any]):
+    """`LevelEnv` for all lanes at once. Step it inside `with worker.rollout()` for speed.
+
+    By default a lane starts its next level on the step after its episode ends, and that step's
+    action is ignored. Without a worker, each of `num_envs` lanes repeats the level that
+    `reset(options={"start_level": n})` chose; `n` may be a list.
+    """
+
+    def __init__(
+        self,
+        worker: Worker | None = None,
+        make_env: MakeEnv | None = None,
+        *,
+        wrap: Wrap | None = None,
+        num_envs: int | None = None,
+        env_name: str | None = None,
+        distribution_mode: str | None = None,
+        start_level: int | None = None,
+        render_mode: str | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        **options: Any,
+    ) -> None:
+        self._choice = Choice(worker, env_name, distribution_mode, start_level)
+        if worker is not None and num_envs not in (None, worker.lanes):
+            raise ConfigError(f"num_envs is {num_envs}, but the worker has {worker.lanes} lanes")
+        count = worker.lanes if worker else arguments.whole("num_envs", num_envs or 1, 1, MAX_LANES)
+        recipe = Recipe(options, make_env, wrap, render_mode=check_render_mode(render_mode))
+        self.render_mode = render_mode
+        self._assemble(
+            Lanes(recipe.engine(self._choice.samples, count), worker, range(count)), autoreset_mode
+        )
+
+    def _assemble(self, lanes: Lanes, autoreset_mode: AutoresetMode | str) -> None:
+        known: dict[Any, AutoresetMode] = {**_MODES, **{mode: mode for mode in _MODES.values()}}
+        known |= {mode.value: mode for mode in _MODES.values()}
+        if autoreset_mode not in known:
+            raise ConfigError(
+                f"autoreset_mode should be one of {[*_MODES]}, got {autoreset_mode!r}"
+            )
+        self._lanes, self.engine, self.num_envs = lanes, lanes.engine.name, len(lanes.numbers)
+        self._same_step = known[autoreset_mode] is AutoresetMode.SAME_STEP
+        self.metadata = {
+            "render_modes": ["rgb_array"],
+            "render_fps": 15,
+            "autoreset_mode": known[autoreset_mode],
+        }
+        self.single_observation_space = lanes.engine.observation_space
+        self.single_action_space = lanes.engine.action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    @property
+    def worker(self) -> Worker | None:
+        return self._lanes.worker
+
+    def _batched(self) -> contextlib.AbstractContextManager[Any]:
+        return self.worker.rollout() if self.worker else contextlib.nullcontext()
+
+    def _last_level(self, slot: int) -> Level | None:
+        last = self._lanes.assignments[slot]
+        return last.level if last else None
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if isinstance(seed, int):
+            super().reset(seed=seed)
+            seed = range(seed, seed + self.num_envs)
+        options = dict(options or {})
+        mask = options.pop("reset_mask", None)
+        columns = {key: self._each(key, value) for key, value in options.items()}
+        seeds, wanted = (
+            self._each("seed", seed),
+            self._each("reset_mask", True if mask is None else mask),
+        )
+        levels = {
+            slot: self._choice.at_reset(
+                self._last_level(slot), seeds[slot], {k: v[slot] for k, v in columns.items()}
+            )
+            for slot in range(self.num_envs)
+            if wanted[slot] or self._lanes.assignments[slot] is None
+        }
+        with self._batched():
+            own = {slot: self._lanes.start(slot, level) for slot, level in levels.items()}
+        return self._lanes.engine.observe(), self._infos(own)
+
+    def _each(self, name: str, value: Any) -> list[Any]:
+        if not isinstance(value, list | tuple | range | np.ndarray):
+            return [value] * self.num_envs
+        if len(value) != self.num_envs:
+            raise InvalidArgumentError(f"{name} has {len(value)} entries for {self.num_envs} lanes")
+        return list(value)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        lanes = self._lanes
+        if lanes.assignments[-1] is None:
+            raise ResetNeededError("no episode is running; call reset() first")
+        starting = (~lanes.playing).nonzero()[0].tolist()
+        with self._batched():
+            step, ended = lanes.step(actions)
+            own = step.infos
+            for slot in ended:
+                if step.successes[slot] != UNKNOWN:
+                    own[slot] = own.get(slot, {}) | {"success": bool(step.successes[slot])}
+                if self._same_step:
+                    final = own.get(slot, {}) | lanes.info(slot)
+                    own[slot] = {"final_obs": lanes.engine.observe_lane(slot), "final_info": final}
+                    starting.append(slot)
+            for slot in starting:
+                if info := lanes.start(slot, None if self.worker else self._last_level(slot)):
+                    own[slot] = own.get(slot, {}) | info
+        return (
+            lanes.engine.observe(),
+            step.rewards,
+            step.terminated,
+            step.truncated,
+            self._infos(own),
+        )
+
+    def _infos(self, own: dict[int, dict[str, Any]]) -> dict[str, Any]:
+        infos: dict[str, Any] = {}
+        for slot, info in own.items():
+            self._add_info(infos, info, slot)
+        everywhere = np.ones(self.num_envs, bool)
+        for key, column in self._lanes.facts.items():
+            infos[key], infos["_" + key] = column.copy(), everywhere
+        return infos
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        return tuple(self._lanes.engine.render(slot) for slot in range(self.num_envs))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every episode as it stands, and the worker's place in the round."""
+        return self._lanes.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._lanes.load_state_dict(state)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        if hasattr(self, "_lanes"):
+            self._lanes.close()
+
+
+class ProcgenVectorEnv(LevelVectorEnv):
+    """Procgen on every lane. Keyword options such as `use_backgrounds` are Procgen's own."""
+
+    def __init__(self, worker: Worker | None = None, **options: Any) -> None:
+        super().__init__(worker, **options)

@@ -1,0 +1,158 @@
+"""`with_curriculum`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
+from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils import force_list
+from ray.tune.registry import get_trainable_cls
+
+from seedsched.config.curriculum import Config, ConfigLike, expand_pools
+from seedsched.config.train import EvaluationConfig, Inexact, TrainConfig
+from seedsched.core.games import GAMES
+from seedsched.core.limits import check_run_name
+from seedsched.core.strategies.registry import custom_strategies
+from seedsched.envs.recipe import Wrap
+from seedsched.envs.replay_engine import MakeEnv
+from seedsched.errors import ConfigError, SeedschedWarning
+from seedsched.rllib import internals
+from seedsched.rllib.algorithm import CurriculumAlgorithm, CurriculumCallback
+from seedsched.rllib.extend import extend
+from seedsched.rllib.learner import CurriculumLearner
+from seedsched.rllib.models import CATALOGS
+from seedsched.rllib.normalizers import ObservationNormalizer
+from seedsched.rllib.runner import CurriculumRunner
+from seedsched.rllib.settings import Options
+from seedsched.rllib.validate import PATIENCE
+
+
+def with_curriculum(
+    config: AlgorithmConfig,
+    curriculum: ConfigLike,
+    address: str | None = None,
+    *,
+    run_name: str | None = None,
+    model: Literal["small", "impala"] = "small",
+    normalize_observations: bool = False,
+    normalize_returns: bool = False,
+    make_env: MakeEnv | None = None,
+    wrap: Wrap | None = None,
+    evaluation_levels: Sequence[Any] | None = None,
+    threads: int = 1,
+    inexact: Inexact | None = None,
+    timeout: float = 60.0,
+    token_file: str | os.PathLike[str] | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
+) -> AlgorithmConfig:
+    """Have `config` train on the levels of `curriculum`. Call it last; it returns the config.
+
+    With no `address`, the algorithm starts a daemon of its own. docs/rllib.md has the options.
+    """
+    if not isinstance(config, AlgorithmConfig):
+        raise ConfigError(f"expected an RLlib config such as PPOConfig(), got {config!r:.60}")
+    internals.check_config(config)
+    curriculum = Config.of(curriculum)
+    evaluation = EvaluationConfig(levels=expand_pools(evaluation_levels, Path()))
+    checked = TrainConfig(model=model, threads=threads, inexact=inexact)
+    _warn_if_trained_on(evaluation, curriculum)
+    if internals.is_frozen(config):
+        config = config.copy(copy_frozen=False)
+
+    previous = getattr(config, "curriculum", None)
+    if config.seed is None or (previous and config.seed == previous["seed"] % 2**31):
+        config.seed = curriculum.seed % 2**31
+    config.curriculum = curriculum.to_dict()
+    config.curriculum_options = Options(
+        address=address,
+        run_name=run_name and check_run_name(run_name),
+        timeout=timeout,
+        token_file=os.path.abspath(token_file) if token_file else None,
+        tls_ca=os.path.abspath(tls_ca) if tls_ca else None,
+        make_env=make_env,
+        wrap=wrap,
+        normalize_returns=normalize_returns,
+        evaluation_levels=tuple(p.model_dump(exclude_none=True) for p in evaluation.levels or ())
+        or None,
+        threads=checked.threads,
+        inexact=checked.inexact,
+        strategies=custom_strategies(),
+    )
+    if curriculum.updates == "rounds":
+        vars(config).update(PATIENCE)
+
+    algorithm = config.algo_class
+    algorithm = get_trainable_cls(algorithm) if isinstance(algorithm, str) else algorithm
+    config.algo_class = algorithm and extend(algorithm, CurriculumAlgorithm)
+    config.env_runners(
+        env_runner_cls=extend(config.env_runner_cls or SingleAgentEnvRunner, CurriculumRunner)
+    )
+    config.learners(learner_class=extend(config.learner_class, CurriculumLearner))
+    callbacks = force_list(config.callbacks_class)
+    if not any(isinstance(cls, type) and issubclass(cls, CurriculumCallback) for cls in callbacks):
+        config.callbacks([CurriculumCallback, *callbacks])
+    _use_pixel_model(
+        config, checked.model, any(pool.env_name in GAMES for pool in curriculum.levels)
+    )
+    _normalize_observations(config, normalize_observations)
+    return config
+
+
+def _warn_if_trained_on(evaluation: EvaluationConfig, curriculum: Config) -> None:
+    for pool in evaluation.levels or ():
+        trained = [p.start_levels() for p in curriculum.levels if p.game == pool.game]
+        if trained and (count := np.isin(pool.start_levels(), np.concatenate(trained)).sum()):
+            message = f"{count} evaluation level(s) of {pool.env_name} are also training levels"
+            warnings.warn(message, SeedschedWarning, stacklevel=3)
+
+
+def _use_pixel_model(config: Any, model: str, procgen: bool) -> None:
+    """Give RLlib's default module our CNN for pixels. A module of the user's own is left alone."""
+    spec, model_config, _ = internals.user_choices(config)
+    spec = spec or RLModuleSpec()
+    if not isinstance(config, PPOConfig | IMPALAConfig | DQNConfig) or not isinstance(
+        spec, RLModuleSpec
+    ):
+        return
+    catalogs = [
+        extend(base, mixin) for base in (PPOCatalog, DQNCatalog) for mixin in CATALOGS.values()
+    ]
+    if spec.module_class is not None or spec.catalog_class not in (None, *catalogs):
+        return
+    base = DQNCatalog if isinstance(config, DQNConfig) else PPOCatalog
+    spec = dataclasses.replace(spec, catalog_class=extend(base, CATALOGS[model]))
+    # As in the Procgen papers, the policy and the value function share one CNN.
+    if procgen and isinstance(model_config, Mapping) and "vf_share_layers" not in model_config:
+        config.rl_module(model_config={**model_config, "vf_share_layers": True})
+    config.rl_module(rl_module_spec=spec)
+
+
+def _normalizer_before(
+    others: Any, env: Any = None, spaces: Any = None, device: Any = None
+) -> list[Any]:
+    return [ObservationNormalizer(), *force_list(others(env, spaces, device) if others else None)]
+
+
+def _normalize_observations(config: Any, wanted: bool) -> None:
+    builder = internals.user_choices(config)[2]
+    if getattr(builder, "func", None) is _normalizer_before:
+        builder = builder.args[0]
+    config.env_runners(
+        env_to_module_connector=functools.partial(_normalizer_before, builder)
+        if wanted
+        else builder
+    )

@@ -1,0 +1,71 @@
+"""The environments of an RLlib config."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import AutoresetMode
+from ray.rllib.env.env_context import EnvContext
+from ray.tune.registry import ENV_CREATOR, _global_registry
+
+from seedsched.core.games import GAMES
+from seedsched.core.levels import Level
+from seedsched.envs.choice import Choice
+from seedsched.envs.lanes import Lanes
+from seedsched.envs.recipe import Recipe, samples_of
+from seedsched.envs.vector import LevelVectorEnv
+from seedsched.errors import ConfigError
+from seedsched.rllib import settings
+from seedsched.run.worker import Worker
+
+
+def recipe_of(config: Any, worker_index: int = 0, render_mode: str | None = None) -> Recipe:
+    options, names = (
+        settings.options_of(config),
+        {p["env_name"] for p in config.curriculum["levels"]},
+    )
+    creator = config.env
+    if isinstance(creator, str) and _global_registry.contains(ENV_CREATOR, creator):
+        creator = _global_registry.get(ENV_CREATOR, creator)
+    elif creator is None or (isinstance(creator, str) and _names_one_of(creator, names)):
+        return Recipe(dict(config.env_config), options.make_env, options.wrap, False, render_mode)
+    if not callable(creator):
+        raise ConfigError(
+            f"the RLlib config names the environment {config.env!r}, which is neither registered "
+            f"with register_env nor the curriculum's ({', '.join(sorted(names))}). Leave it out: "
+            "the curriculum's levels choose the environment"
+        )
+    if options.make_env is not None:
+        raise ConfigError("give either make_env or config.environment(...), not both")
+    context = EnvContext(config.env_config, worker_index, num_workers=config.num_env_runners)
+
+    def make_env(level: Level) -> gym.Env[Any, Any]:
+        env = creator(context)
+        inner = getattr(env, "unwrapped", None)
+        if level.env_name in GAMES and not getattr(inner, "plays_levels", False):
+            raise ConfigError(
+                f"the environment {config.env!r} cannot be told its level. Build it around "
+                "seedsched.envs.ProcgenEnv(), or pass your wrappers as with_curriculum(wrap=...)"
+            )
+        return env
+
+    return Recipe({}, make_env, options.wrap, reuse=True)
+
+
+def _names_one_of(env_id: str, names: set[str]) -> bool:
+    return env_id in names or any(f"procgen-{name}-v" in env_id for name in names)
+
+
+class RunnerEnv(LevelVectorEnv):
+    """RLlib needs the spaces before the daemon runs, so the worker is bound later."""
+
+    def __init__(self, config: Any, lanes: int, worker_index: int = 0) -> None:
+        samples = samples_of(settings.levels_of(config))
+        engine = recipe_of(config, worker_index).engine(samples, lanes)
+        self._assemble(Lanes(engine, None, range(lanes)), AutoresetMode.NEXT_STEP)
+
+    def bind(self, worker: Worker) -> None:
+        """Forget the running episodes: their tickets were another handle's."""
+        self._choice = Choice(worker, None, None, None)
+        self._lanes = Lanes(self._lanes.engine, worker, range(self.num_envs))

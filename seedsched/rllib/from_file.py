@@ -1,0 +1,101 @@
+"""Builds an RLlib config from a config file."""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import Any
+
+from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.tune.registry import get_trainable_cls
+
+from seedsched.config.run_file import RunFile
+from seedsched.errors import ConfigError, suggest
+from seedsched.rllib.configure import with_curriculum
+from seedsched.rllib.validate import PATIENCE, check_config
+
+_ALIASES = {
+    "lambda",
+    "framework",
+    "callbacks",
+    "num_workers",
+    "model_config",
+    "train_batch_size_per_learner",
+}
+_COUNTS = (
+    "num_envs_per_env_runner",
+    "train_batch_size_per_learner",
+    "train_batch_size",
+    "minibatch_size",
+    "num_epochs",
+)
+_SCHEDULED = ("lr", "entropy_coeff", "epsilon", "n_step")
+_ALSO_TEXT = ("rollout_fragment_length", "evaluation_duration", "num_cpus_per_learner")
+
+
+def _check_value(key: str, value: Any, default: Any) -> None:
+    """RLlib takes any value here, and fails on it minutes later, in another process."""
+    number = isinstance(value, int | float) and not isinstance(value, bool)
+    whole = number and isinstance(value, int)
+    if key in _COUNTS and not (whole and value > 0) and (key, value) != ("minibatch_size", None):
+        expected = "a whole number above 0"
+    elif key in ("num_env_runners", "num_learners", "seed") and not (whole and value >= 0):
+        expected = "a whole number from 0"
+    elif isinstance(default, bool):
+        expected = "" if isinstance(value, bool) else "true or false"
+    elif isinstance(default, int | float) and not number and value is not None:
+        fine = isinstance(value, list) if key in _SCHEDULED else key in _ALSO_TEXT
+        expected = "" if fine else "a number"
+    else:
+        expected = "a mapping" if isinstance(default, dict) and not isinstance(value, dict) else ""
+    if expected:
+        raise ConfigError(f"train.config.{key}: should be {expected}, got {value!r:.60}")
+
+
+def _base_config(file: RunFile) -> Any:
+    names = {name.lower(): name for name in ALGORITHMS}
+    if file.train.algorithm.lower() not in names:
+        hint = suggest(file.train.algorithm, names)
+        raise ConfigError(f"train.algorithm: unknown algorithm {file.train.algorithm!r}; {hint}")
+    config = get_trainable_cls(names[file.train.algorithm.lower()]).get_default_config()
+    known = {key for key in vars(config) if not key.startswith("_")} | _ALIASES
+    values = dict(file.train.config)
+    for key, value in values.items():
+        if key not in known and not hasattr(config, key):
+            raise ConfigError(f"train.config: unknown key {key!r}; {suggest(key, known)}")
+        if key in PATIENCE and file.curriculum.updates == "rounds" and value != PATIENCE[key]:
+            raise ConfigError(
+                f"train.config.{key}: with `updates: rounds`, no runner may time out; remove it"
+            )
+        _check_value(key, value, getattr(config, "lambda_" if key == "lambda" else key, None))
+    model_config, fields = values.pop("model_config", {}), vars(DefaultModelConfig())
+    for key in model_config.keys() - fields.keys():
+        raise ConfigError(f"train.config.model_config: unknown key {key!r}; {suggest(key, fields)}")
+    return config.rl_module(model_config=model_config).update_from_dict(values)
+
+
+def build_config(file: RunFile, **connection: Any) -> Any:
+    """A checked config. This starts nothing."""
+    train = file.train
+    try:
+        make_env = train.make_env and pkgutil.resolve_name(train.make_env)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"train.make_env: cannot import {train.make_env}: {error}") from None
+    try:
+        config = with_curriculum(
+            _base_config(file),
+            file.curriculum,
+            model=train.model,
+            normalize_observations=train.normalize_observations,
+            normalize_returns=train.normalize_returns,
+            make_env=make_env,
+            evaluation_levels=train.evaluation.levels if train.evaluation else None,
+            threads=train.threads,
+            inexact=train.inexact,
+            **connection,
+        )
+        config.copy().validate()
+    except (ValueError, TypeError, AttributeError, AssertionError) as error:
+        raise ConfigError(f"train.config: RLlib refuses it: {error}") from None
+    check_config(config)
+    return config

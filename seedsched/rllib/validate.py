@@ -1,0 +1,58 @@
+"""Refuses RLlib settings under which a curriculum would break its promises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium as gym
+from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+
+from seedsched.core.strategies.plr import POLICY_SCORES
+from seedsched.errors import ConfigError
+from seedsched.rllib import settings
+from seedsched.rllib.environment import RunnerEnv
+from seedsched.rllib.learner import CurriculumLearner
+from seedsched.rllib.runner import CurriculumRunner
+
+FOREVER = 30 * 24 * 3600.0
+# In `rounds`, nothing may be dropped for being late. With one request in flight, RLlib skips the
+# sync of weights or filters to a runner that has not yet answered the one before.
+PATIENCE = {
+    "sample_timeout_s": None,
+    "evaluation_sample_timeout_s": FOREVER,
+    "sync_filters_on_rollout_workers_timeout_s": FOREVER,
+    "max_requests_in_flight_per_env_runner": 1000,
+}
+
+
+def check_config(config: Any) -> None:
+    curriculum = settings.curriculum_of(config)
+    strategy, rounds = curriculum.strategy, curriculum.updates == "rounds"
+    score = strategy.learner_score()
+    env = RunnerEnv(config, 1)
+    env.close()
+    late = [key for key, value in PATIENCE.items() if rounds and getattr(config, key) != value]
+    ours = issubclass(config.env_runner_cls or object, CurriculumRunner)
+    ours = ours and issubclass(config.learner_class, CurriculumLearner)
+    problems = {
+        "a curriculum needs RLlib's new API stack, torch and a single agent": config.is_multi_agent
+        or not config.enable_env_runner_and_connector_v2
+        or config.framework_str != "torch",
+        "call with_curriculum() after setting env_runner_cls or learner_class": not ours,
+        "this algorithm samples while it learns, so it has no rounds; set `updates: live`": rounds
+        and isinstance(config, IMPALAConfig)
+        and config.num_env_runners > 0,
+        f"{', '.join(late)} would let RLlib drop a slow runner's data; with `updates: rounds`, "
+        "leave that as with_curriculum() sets it": late,
+        "min_time_s_per_iteration makes an iteration depend on the clock; set it to 0, or set "
+        "`updates: live`": rounds and config.min_time_s_per_iteration,
+        "robust_plr needs PPO with at most one learner": strategy.parsed().replays_only()
+        and (config.num_learners > 1 or not isinstance(config, PPOConfig)),
+        "the max_mc score needs at most one learner": score == "max_mc" and config.num_learners > 1,
+        f"the {score} score needs a Discrete action space": score in POLICY_SCORES
+        and not isinstance(env.single_action_space, gym.spaces.Discrete),
+    }
+    for problem, holds in problems.items():
+        if holds:
+            raise ConfigError(problem)

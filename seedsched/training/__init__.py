@@ -1,0 +1,1 @@
+"""Parts for any training loop: scores, generators, fingerprints and determinism."""

@@ -1,0 +1,76 @@
+"""The part of a checkpoint that can be read and checked without Ray."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from seedsched.errors import InvalidArgumentError, SnapshotError
+
+VERSION = 1
+FOLDER = "curriculum"
+MANIFEST = f"{FOLDER}/manifest.json"
+SNAPSHOT = f"{FOLDER}/scheduler.snapshot"
+TRAINER = f"{FOLDER}/trainer.pkl"
+POLICY = f"{FOLDER}/policy.pkl"
+
+
+def _checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def write_manifest(checkpoint: Path, facts: dict[str, Any]) -> None:
+    paths = sorted(path for path in checkpoint.rglob("*") if path.is_file())
+    files = {path.relative_to(checkpoint).as_posix(): _checksum(path) for path in paths}
+    manifest = {"version": VERSION, **facts, "files": files}
+    (checkpoint / MANIFEST).write_text(json.dumps(manifest, indent=1))
+
+
+def read_manifest(checkpoint: Path) -> dict[str, Any]:
+    """The manifest, once every file that it lists has been found whole."""
+    if not (checkpoint / FOLDER).is_dir():
+        raise SnapshotError(
+            f"{checkpoint} holds no curriculum: it is not a whole checkpoint of an algorithm "
+            "that was built with with_curriculum()"
+        )
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_text())
+        if manifest["version"] > VERSION:
+            raise SnapshotError(
+                f"{checkpoint} has format version {manifest['version']}, and this seedsched reads "
+                f"up to {VERSION}; upgrade seedsched"
+            )
+        for name, checksum in manifest["files"].items():
+            if _checksum(checkpoint / name) != checksum:
+                raise ValueError(f"{name} does not match its checksum")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SnapshotError(
+            f"the checkpoint {checkpoint} is damaged ({error}). Use another copy, or move it out "
+            "of its folder to go on from the one before"
+        ) from None
+    return manifest
+
+
+def in_folder(folder: Path) -> dict[int, Path]:
+    """The finished checkpoints of a run folder or a Tune trial, oldest first."""
+    paths = [*folder.glob("checkpoint_*"), *folder.glob("checkpoints/checkpoint_*")]
+    numbered = (path for path in paths if re.fullmatch(r"checkpoint_\d+", path.name))
+    return dict(sorted((int(path.name.partition("_")[2]), path) for path in numbered))
+
+
+def locate(path: Path) -> Path:
+    """`path` if it is a checkpoint, else the last checkpoint inside it."""
+    if not path.is_dir():
+        raise InvalidArgumentError(f"{path} is not a folder; give a run folder or a checkpoint")
+    if (path / FOLDER).is_dir() or (path / "class_and_ctor_args.pkl").exists():
+        return path
+    if found := in_folder(path):
+        return found[max(found)]
+    raise InvalidArgumentError(f"{path} holds no checkpoint; give a run folder or a checkpoint")

@@ -1,0 +1,65 @@
+"""Sets what makes torch repeatable, and records what else a run's bits depend on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import seedsched
+
+_PACKAGES = ("numpy", "torch", "ray", "gymnasium", "procgen", "envpool")
+_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "MKL_CBWR", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
+
+
+def make_deterministic(threads: int = 1) -> None:
+    """Fix torch's thread count and choose its deterministic algorithms, for this process.
+
+    An operation that has no deterministic form warns. Call this before CUDA is first used.
+    """
+    import torch
+
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.set_num_threads(threads)
+    if not torch.are_deterministic_algorithms_enabled():
+        torch.set_deterministic_debug_mode("warn")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # a debugging aid, and slow
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()
+
+
+def describe_system() -> dict[str, Any]:
+    """Versions, hardware and numerical settings of this process."""
+    facts: dict[str, Any] = {
+        "seedsched": seedsched.__version__,
+        "python": platform.python_version(),
+    }
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts[package] = metadata.version(package)
+    facts |= {"system": f"{platform.system()} {platform.machine()}", "cpu": _processor()}
+    facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    if torch := sys.modules.get("torch"):
+        facts |= {
+            "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
+            "threads": torch.get_num_threads(),
+            "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+            "cudnn_deterministic": torch.backends.cudnn.deterministic,
+            "cudnn_benchmark": torch.backends.cudnn.benchmark,
+        }
+        if torch.cuda.is_initialized():
+            facts["gpu"] = torch.cuda.get_device_name()
+            facts |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+    return facts

@@ -1,0 +1,71 @@
+"""Starts Ray so that a local run opens no connection beyond loopback."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from seedsched.errors import ConfigError
+
+_BOOTSTRAP = "ray_bootstrap_config.yaml"
+
+
+def prepare(address: str | None = None) -> None:
+    """Ray reads these as it is imported, so call this first."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if not (address or os.environ.get("RAY_ADDRESS")):
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # listens on loopback alone
+
+
+@contextlib.contextmanager
+def _home_without_probe() -> Iterator[None]:
+    """Ray asks cloud metadata addresses which cloud it is on, unless one file is in HOME.
+
+    The user's home is not ours to write to, so Ray gets a stand-in that links to all of it.
+    """
+    home, before = Path.home(), os.environ.get("HOME")
+    if (home / _BOOTSTRAP).exists():
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="seedsched-home-") as stand_in:
+        with contextlib.suppress(OSError):
+            for entry in home.iterdir():
+                Path(stand_in, entry.name).symlink_to(entry)
+        Path(stand_in, _BOOTSTRAP).write_text("{}\n")
+        os.environ["HOME"] = stand_in
+        try:
+            yield
+        finally:
+            del os.environ["HOME"]
+            os.environ.update({} if before is None else {"HOME": before})
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None = None, **local_options: Any) -> Iterator[None]:
+    """Join the cluster at `address` or RAY_ADDRESS, or else start a private local one."""
+    prepare(address)
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    with contextlib.ExitStack() as stack:
+        if address:
+            options: dict[str, Any] = {"address": address}
+        else:
+            stack.enter_context(_home_without_probe())
+            options = {"address": "local", "include_dashboard": False, **local_options}
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(logging_level=logging.ERROR, **options)
+        except (ConnectionError, ValueError) as error:
+            raise ConfigError(
+                f"cannot start or join Ray at {address or 'this machine'}: {error}"
+            ) from None
+        yield

@@ -1,0 +1,159 @@
+"""The folder that `seedsched train` writes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from seedsched.config.run_file import RunFile
+from seedsched.errors import InvalidArgumentError, RunExistsError, SnapshotError, StorageError
+from seedsched.run.rows import Episode
+from seedsched.storage import atomic
+from seedsched.storage.locks import try_lock
+from seedsched.training import checkpoints
+from seedsched.training.fingerprints import FingerprintLog
+from seedsched.training.tables import CsvLog
+
+VERSION = 1
+EPISODE_COLUMNS = (
+    "round",
+    "worker",
+    "lane",
+    "env_name",
+    "distribution_mode",
+    "start_level",
+    "episode_return",
+    "length",
+    "success",
+    "score",
+    "env_steps",
+)
+PROGRESS_COLUMNS = (
+    "iteration",
+    "env_steps",
+    "episodes",
+    "mean_return",
+    "mean_score",
+    "coverage",
+    "effective_levels",
+    "top_probability",
+    "stage",
+)
+EVALUATION_COLUMNS = (
+    "iteration",
+    "env_steps",
+    "episodes",
+    "mean",
+    "low",
+    "high",
+    "normalized_return",
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.episodes = CsvLog(path / "episodes.csv", EPISODE_COLUMNS)
+        self.progress = CsvLog(path / "progress.csv", PROGRESS_COLUMNS)
+        self.evaluations = CsvLog(path / "evaluations.csv", EVALUATION_COLUMNS)
+        self._record = path / "run.json"
+        self._resumes = path / "resumes.json"
+
+    def holds_run(self) -> bool:
+        """A start that failed before its first iteration leaves nothing worth keeping."""
+        if checkpoints.in_folder(self.path):
+            return True
+        if not self._record.exists():
+            return self.episodes.path.exists() or self.progress.path.exists()
+        return self.progress.path.exists() and self.progress.path.read_bytes().count(b"\n") > 1
+
+    def record(self) -> dict[str, Any]:
+        try:
+            record = json.loads(self._record.read_text(encoding="utf-8"))
+            version, _ = int(record["version"]), record["config"]["curriculum"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise InvalidArgumentError(
+                f"{self.path} is not a run folder: it has no run.json"
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SnapshotError(f"{self._record} is damaged: {error!r}") from None
+        if version > VERSION:
+            raise SnapshotError(
+                f"{self.path} has format version {version}, and this seedsched reads up to "
+                f"{VERSION}; upgrade seedsched"
+            )
+        return record
+
+    def resumes(self) -> list[int]:
+        """The iterations from which the run was resumed."""
+        return json.loads(self._resumes.read_text()) if self._resumes.exists() else []
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other trainers out. A folder made here is removed if nothing was put in it."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = try_lock(self.path / ".lock")
+        except OSError as error:
+            raise StorageError(f"cannot write to {self.path}: {error.strerror}") from None
+        if lock is None:
+            raise RunExistsError(f"another `seedsched train` is writing to {self.path}")
+        with lock:
+            try:
+                yield
+            finally:
+                if not self._record.exists():
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    with contextlib.suppress(OSError):
+                        for folder in made:
+                            folder.rmdir()
+
+    def begin(self, file: RunFile, run_name: str, iteration: int, system: dict[str, Any]) -> None:
+        """Make the folder as it was at the checkpoint of `iteration`, or empty for 0."""
+        config = file.to_dict()
+        record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
+        atomic.write_bytes(self._record, json.dumps(record, indent=1).encode())
+        if iteration:
+            resumes = sorted({*self.resumes(), iteration})
+            atomic.write_bytes(self._resumes, json.dumps(resumes).encode())
+        self.episodes.rewind(iteration - 1)
+        self.progress.rewind(iteration)
+        self.evaluations.rewind(iteration)
+        self.fingerprints = FingerprintLog(self.path, config, system=system)
+        self.fingerprints.rewind(iteration)
+        for draft in self.path.glob("checkpoints/.checkpoint_*"):
+            shutil.rmtree(draft)
+
+    def log_episodes(self, round: int, env_steps: int, episodes: Sequence[Episode]) -> None:
+        self.episodes.append(
+            (
+                round,
+                e.worker,
+                e.lane,
+                e.level.env_name,
+                e.level.distribution_mode,
+                e.level.start_level,
+                e.episode_return,
+                e.length,
+                None if e.success is None else int(e.success),
+                e.score,
+                env_steps,
+            )
+            for e in episodes
+        )
+
+    def next_checkpoint(self, iteration: int) -> Path:
+        """Where to save. The logs reach the disk first, so no checkpoint is ahead of them."""
+        for log in (self.episodes, self.progress, self.evaluations, self.fingerprints):
+            atomic.sync(log.path)
+        return self.path / "checkpoints" / f"checkpoint_{iteration:06d}"
+
+    def prune(self, keep: int | None) -> None:
+        for old in list(checkpoints.in_folder(self.path).values())[: -keep if keep else 0]:
+            # Renamed first, so that a crash cannot leave half a checkpoint under its name.
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))

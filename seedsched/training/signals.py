@@ -1,0 +1,105 @@
+"""The scores of Prioritized Level Replay, computed on stretches of episodes."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seedsched.core import tickets
+from seedsched.core.strategies.plr import POLICY_SCORES, ScoreName
+from seedsched.errors import ConfigError, InvalidArgumentError, suggest
+
+SCORES = typing.get_args(ScoreName)
+Fragment = tuple[int, float, int, int]  # ticket, total, steps, first step
+
+
+class Chunk(NamedTuple):
+    """Consecutive steps of one episode."""
+
+    ticket: int
+    level: int
+    first_step: int
+    rewards: np.ndarray
+    values: np.ndarray  # one more than rewards: the last is of the next state, 0 if terminal
+    logits: np.ndarray | None
+    ends: bool
+
+
+def td_errors(chunk: Chunk, gamma: float) -> np.ndarray:
+    return chunk.rewards + gamma * chunk.values[1:] - chunk.values[:-1]
+
+
+def advantages(chunk: Chunk, gamma: float, gae_lambda: float) -> np.ndarray:
+    """Raw GAE: not standardised."""
+    running, decay, result = 0.0, gamma * gae_lambda, []
+    for error in td_errors(chunk, gamma)[::-1].tolist():
+        running = error + decay * running
+        result.append(running)
+    return np.array(result[::-1])
+
+
+def _uncertainty(score: str, logits: np.ndarray) -> np.ndarray:
+    p = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
+    p /= p.sum(axis=-1, keepdims=True)
+    if score == "policy_entropy":
+        return -(p * np.log(np.maximum(p, 1e-300))).sum(axis=-1)
+    top = np.sort(p, axis=-1)
+    return 1 - top[:, -1] + (top[:, -2] if score == "min_margin" else 0)
+
+
+class ChunkScorer:
+    def __init__(self, score: str, gamma: float, gae_lambda: float) -> None:
+        if score not in SCORES:
+            raise ConfigError(f"unknown score {score!r}; {suggest(score, SCORES)}")
+        self.score, self.gamma, self.gae_lambda = score, gamma, gae_lambda
+        # max_mc needs an episode's return, so its steps are held back until it ends.
+        self._best: dict[int, float] = {}
+        self._running: dict[int, tuple[int, float, float]] = {}  # slot -> ticket, return, values
+
+    def fragments(self, chunks: Iterable[Chunk]) -> list[Fragment]:
+        if self.score == "max_mc":
+            found = [fragment for chunk in chunks if (fragment := self._max_mc(chunk))]
+        else:
+            found = [
+                (c.ticket, float(self._per_step(c).sum()), len(c.rewards), c.first_step)
+                for c in chunks
+            ]
+        if not np.isfinite([fragment[1] for fragment in found]).all():
+            raise InvalidArgumentError(
+                f"the {self.score} score is NaN or infinite: the rewards, values or logits are not "
+                "finite, so training has probably diverged"
+            )
+        return found
+
+    def _per_step(self, chunk: Chunk) -> np.ndarray:
+        if self.score in POLICY_SCORES:
+            assert chunk.logits is not None
+            return _uncertainty(self.score, chunk.logits)
+        if self.score == "one_step_td_error":
+            return np.abs(td_errors(chunk, self.gamma))
+        gae = advantages(chunk, self.gamma, self.gae_lambda)
+        if self.score == "positive_value_loss":
+            return np.maximum(gae, 0)
+        return gae if self.score == "gae" else np.abs(gae)
+
+    def _max_mc(self, chunk: Chunk) -> Fragment | None:
+        slot = tickets.slot(chunk.ticket)
+        ticket, total, values = self._running.pop(slot, (-1, 0.0, 0.0))
+        if ticket != chunk.ticket:
+            total = values = 0.0
+        total, values = total + float(chunk.rewards.sum()), values + float(chunk.values[:-1].sum())
+        if not chunk.ends:
+            self._running[slot] = (chunk.ticket, total, values)
+            return None
+        best = self._best[chunk.level] = max(total, self._best.get(chunk.level, total))
+        steps = chunk.first_step + len(chunk.rewards)
+        return chunk.ticket, steps * best - values, steps, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": dict(self._best), "running": dict(self._running)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._running = dict(state["best"]), dict(state["running"])

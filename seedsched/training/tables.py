@@ -1,0 +1,50 @@
+"""CSV files that open safely in a spreadsheet, and logs that can be cut back to a checkpoint."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from seedsched.errors import SnapshotError
+
+
+def _cell(value: Any) -> Any:
+    # A spreadsheet would run text that starts like a formula.
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return "'" + value
+    return value
+
+
+def write_rows(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
+    csv.writer(file, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+
+
+class CsvLog:
+    """An append-only table whose first column is a whole number that never falls."""
+
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        self.path, self._columns = path, columns
+
+    def rewind(self, last: int) -> None:
+        """Drop the rows after `last`, and a row that a crash cut short."""
+        with open(self.path, "a+b") as file:
+            file.seek(0)
+            end = 0
+            for number, line in enumerate(file):
+                key = line.partition(b",")[0]
+                if not line.endswith(b"\n") or b"\0" in line:
+                    break
+                if number and not key.isdigit():
+                    raise SnapshotError(f"{self.path}, line {number + 1}, was edited or damaged")
+                if number and int(key) > last:
+                    break
+                end += len(line)
+            file.truncate(end)
+        if not end:
+            self.append([self._columns])
+
+    def append(self, rows: Iterable[Sequence[Any]]) -> None:
+        with open(self.path, "a", encoding="utf-8", newline="") as file:
+            write_rows(file, rows)

@@ -1,0 +1,87 @@
+"""Environments other than Procgen, where a level is a reset seed."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from support import cartpole, config
+
+import seedsched
+from seedsched.envs import LevelEnv, LevelVectorEnv, ProcgenEnv
+
+
+def minigrid(level):
+    from minigrid.wrappers import ImgObsWrapper
+
+    return ImgObsWrapper(gym.make(level.env_name, max_steps=20))
+
+
+def test_a_gymnasium_id_plays_its_levels_as_reset_seeds():
+    run = seedsched.Scheduler(cartpole(strategy="uniform"))
+    env, reference = ProcgenEnv(run.worker(0)), gym.make("CartPole-v1")
+    observation, info = env.reset(seed=123)
+    assert np.array_equal(observation, reference.reset(seed=info["start_level"])[0])
+    steps = 1
+    while not (step := env.step(1))[2]:
+        assert np.array_equal(step[0], reference.step(1)[0])
+        steps += 1
+    [episode] = run.advance(episodes=True).episodes
+    assert (episode.level.start_level, episode.length, episode.success) == (
+        info["start_level"],
+        steps,
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("curriculum", "options"),
+    [
+        (cartpole(strategy="uniform"), {}),
+        (config(9, "uniform", "Pendulum-v1", None), {"max_episode_steps": 15}),
+        (config(9, "uniform", "minigrid:MiniGrid-LavaGapS5-v0", None), {"make_env": minigrid}),
+        (
+            config(9, "uniform", "starpilot"),
+            {"wrap": lambda e: gym.wrappers.FrameStackObservation(e, 3)},
+        ),
+    ],
+    ids=["cartpole", "continuous", "minigrid", "wrapped_procgen"],
+)
+def test_a_state_is_restored_by_replay(curriculum, options):
+    run = seedsched.Scheduler(curriculum)
+    envs = LevelVectorEnv(run.worker(0, 3), **options)
+    envs.action_space.seed(0)
+    actions = [envs.action_space.sample() for _ in range(150)]
+    envs.reset()
+    for step in actions[:37]:
+        envs.step(step)
+    state, copy = envs.state_dict(), seedsched.Scheduler.restore(run.snapshot())
+    twins = LevelVectorEnv(copy.worker(0, 3), **options)
+    twins.load_state_dict(state)
+    for step in actions[37:]:
+        assert seedsched.fingerprint(twins.step(step)) == seedsched.fingerprint(envs.step(step))
+    assert copy.advance(episodes=True).episodes == run.advance(episodes=True).episodes != []
+
+
+def test_an_environment_that_does_not_replay_is_reported():
+    def noisy(env):
+        rng = np.random.default_rng()
+        return gym.wrappers.TransformObservation(env, lambda o: o + rng.random(), None)
+
+    env = LevelEnv(env_name="CartPole-v1", wrap=noisy)
+    env.reset()
+    with pytest.raises(seedsched.InexactError, match="more than its seed"):
+        env.load_state_dict(env.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "message"),
+    [
+        (["CartPol-v1"], {}, "CartPole"),
+        (["CartPole-v1"], {"gravity": 1}, "gravity"),
+        (["CartPole-v1", "Pendulum-v1"], {}, "different observation"),
+        (["CartPole-v1", "maze"], {}, "cannot mix"),
+    ],
+)
+def test_environments_that_cannot_run_are_refused(names, options, message):
+    run = seedsched.Scheduler({"levels": [{"env_name": name, "num_levels": 1} for name in names]})
+    with pytest.raises(seedsched.ConfigError, match=message):
+        LevelEnv(run.worker(0), **options)
