@@ -15,7 +15,7 @@ setup: .venv/.ready
 
 .venv/.ready: pyproject.toml constraints.txt | .tools/uv/bin/uv
 	$(UV) venv --quiet --allow-existing --python 3.10 .venv
-	$(UV) pip install --quiet --python .venv --constraints constraints.txt --group dev -e ".[all,sb3]"
+	$(UV) pip install --quiet --python .venv --compile-bytecode --constraints constraints.txt --group dev -e ".[all,sb3]"
 	@# Stubs from a newer generator would demand the newest protobuf of every user.
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/protoc
 	$(UV) pip install --quiet --python .tools/protoc grpcio-tools==1.66.2

@@ -10,7 +10,19 @@ from typing import Annotated, Any
 import typer
 
 import seedsched
-from seedsched.cli import check, diff, evaluate, init, levels, runs, serve, status, train
+from seedsched.cli import (
+    check,
+    diff,
+    evaluate,
+    init,
+    levels,
+    replay,
+    report,
+    runs,
+    serve,
+    status,
+    train,
+)
 
 app = typer.Typer(
     help="Decides which level each reinforcement-learning worker plays next.",
@@ -26,6 +38,8 @@ for command in (
     train.train,
     evaluate.evaluate,
     diff.diff,
+    report.report,
+    replay.replay,
     levels.levels,
     serve.serve,
     status.status,

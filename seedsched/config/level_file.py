@@ -32,7 +32,8 @@ def read_levels(path: Path, game: Game, column: str | None = None) -> list[int]:
     reader = _Reader(read_text(path, MAX_BYTES), game, column)
     seeds: dict[int, int] = {}
     try:
-        for reader.line, text in reader.cells():
+        for line, text in reader.cells():
+            reader.line = line
             plain = text.isascii() and text.isdecimal() and len(text) < 10
             found = (
                 (int(text),) if plain else parse_seeds(text, comma_groups=reader.delimiter == ",")
@@ -42,7 +43,7 @@ def read_levels(path: Path, game: Game, column: str | None = None) -> list[int]:
             for seed in found:
                 if seed in seeds:
                     raise ValueError(f"level {seed} is listed twice (first on line {seeds[seed]})")
-                seeds[seed] = reader.line
+                seeds[seed] = line
     except (ValueError, csv.Error) as error:
         raise ConfigError(f"{path}, line {reader.line}: {error}") from None
     if not seeds:
@@ -128,7 +129,7 @@ class _Reader:
         self.delimiter = delimiter
         header_line, place = self.line, names.index(matches[0])
         filters = [
-            (names.index(key), (value or "").lower())
+            (names.index(key), _clean(value or "").lower())
             for key, value in zip(("env_name", "distribution_mode"), self.game, strict=True)
             if key in names
         ]
@@ -162,10 +163,8 @@ class _Reader:
             )
         # Several numbers on several lines could be a table, unless they read as one list.
         one_list = len(rows) <= 1 or rows[0][1].startswith(("[", "("))
-        one_list = (
-            one_list
-            or all(line.endswith(",") for _, line in rows[:-1])
-            and not (rows[-1][1].endswith(","))
+        one_list = one_list or (
+            all(line.endswith(",") for _, line in rows[:-1]) and not (rows[-1][1].endswith(","))
         )
         split = [(n, line, _tokens(line)) for n, line in rows]
         one_list = one_list or any(is_range(t) for _, _, ts in split if len(ts) > 1 for t in ts)

@@ -22,14 +22,17 @@ def schema() -> dict[str, Any]:
     models = [Curriculum, TrainConfig, *(cls.Options for cls in built_in.values())]
     references, top = models_json_schema([(model, "validation") for model in models])
     definitions = top["$defs"]
+    by_model = {
+        model: definitions.pop(references[model, "validation"]["$ref"].rpartition("/")[2])
+        for model in dict.fromkeys(models[2:])
+    }
 
     variants: list[dict[str, Any]] = [{"type": "string", "examples": sorted(built_in)}]
     for name, cls in sorted(built_in.items()):
-        options = definitions.pop(references[cls.Options, "validation"]["$ref"].rpartition("/")[2])
-        options["properties"]["name"] = {"const": name}
-        variants.append(
-            options | {"title": name, "required": ["name", *options.get("required", ())]}
-        )
+        options = by_model[cls.Options]
+        properties = {"name": {"const": name}, **options["properties"]}
+        required = ["name", *options.get("required", ())]
+        variants.append(options | {"title": name, "properties": properties, "required": required})
     own = {"type": "string", "not": {"enum": sorted(built_in)}}
     variants.append(
         {"title": "your own", "type": "object", "properties": {"name": own}, "required": ["name"]}

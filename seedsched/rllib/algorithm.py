@@ -12,7 +12,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from seedsched.core.digest import fingerprint
 from seedsched.core.sequence import derive
 from seedsched.errors import InvalidArgumentError
-from seedsched.rllib import resume, settings
+from seedsched.rllib import internals, resume, settings
 from seedsched.rllib.checkpointing import Checkpointing
 from seedsched.rllib.extend import extend
 from seedsched.rllib.group import on_learners, on_runners
@@ -58,7 +58,7 @@ class CurriculumAlgorithm(Checkpointing):
         self.last_episodes, self._scores_due = [], 0.0
         self._down: set[int] = set()
         self._generators = OwnGenerators(derive(settings.seed_of(self.config), "driver"))
-        trial = None if self.trial_id == "default" else self.trial_id
+        trial = internals.trial_name(self)
         self._job = Job(
             settings.curriculum_of(self.config), settings.options_of(self.config), trial
         )

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import secrets
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import ray
+from ray.rllib.algorithms.algorithm import Algorithm
 
 from seedsched.core import snapshot
 from seedsched.core.model import differences
@@ -19,15 +20,10 @@ from seedsched.rllib.job import Job
 from seedsched.training import checkpoints
 from seedsched.training.generators import OwnGenerators
 
-if TYPE_CHECKING:
-    from ray.rllib.algorithms.algorithm import Algorithm as _Base
-else:
-    _Base = object
-
 _KEY = "curriculum"
 
 
-class Checkpointing(_Base):
+class Checkpointing(Algorithm):
     _job: Job
     _generators: OwnGenerators
 

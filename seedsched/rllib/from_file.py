@@ -7,7 +7,6 @@ from typing import Any
 
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-from ray.tune.registry import get_trainable_cls
 
 from seedsched.config.run_file import RunFile
 from seedsched.errors import ConfigError, suggest
@@ -57,7 +56,8 @@ def _base_config(file: RunFile) -> Any:
     if file.train.algorithm.lower() not in names:
         hint = suggest(file.train.algorithm, names)
         raise ConfigError(f"train.algorithm: unknown algorithm {file.train.algorithm!r}; {hint}")
-    config = get_trainable_cls(names[file.train.algorithm.lower()]).get_default_config()
+    # Tune's registry would import every algorithm that RLlib has.
+    config = ALGORITHMS[names[file.train.algorithm.lower()]]()[0].get_default_config()
     known = {key for key in vars(config) if not key.startswith("_")} | _ALIASES
     values = dict(file.train.config)
     for key, value in values.items():

@@ -67,6 +67,11 @@ def check_learner(learner: Any, ppo: bool) -> None:
     _require(learner, _LEARNER + (_PPO_LEARNER if ppo else ()))
 
 
+def trial_name(algorithm: Any) -> str | None:
+    """None outside Tune. An algorithm's `trial_id` is "default" even inside it."""
+    return algorithm._storage and algorithm._storage.trial_dir_name
+
+
 def is_frozen(config: Any) -> bool:
     return config._is_frozen
 
@@ -197,6 +202,14 @@ def schedule_state(learner: Any) -> dict[str, Any]:
         "coefficients": {
             key: value.detach().cpu().clone() for key, value in _coefficients(learner).items()
         },
+        # A scheduled learning rate starts as a tensor, and RLlib's restore makes it an array.
+        "optimizers": {
+            name: [
+                {k: copy.deepcopy(v) for k, v in group.items() if k != "params"}
+                for group in optimizer.param_groups
+            ]
+            for name, optimizer in learner._named_optimizers.items()
+        },
         "schedules": {key: schedule.state_dict() for key, schedule in _schedules(learner).items()},
     }
 
@@ -205,6 +218,11 @@ def load_schedule_state(learner: Any, state: dict[str, Any]) -> None:
     for key, tensor in _coefficients(learner).items():
         if key in state["coefficients"]:
             tensor.data = state["coefficients"][key].clone().to(tensor.device)
+    for name, optimizer in learner._named_optimizers.items():
+        for group, saved in zip(
+            optimizer.param_groups, state["optimizers"].get(name, ()), strict=False
+        ):
+            group.update(copy.deepcopy(saved))
     for key, schedule in _schedules(learner).items():
         if key in state["schedules"]:
             schedule.load_state_dict(state["schedules"][key])

@@ -34,7 +34,11 @@ class Job:
             )
         name = options.run_name
         if name is None or trial_id is not None:
-            name = "-".join(filter(None, [name or "rllib", trial_id, secrets.token_hex(4)]))
+            name = (
+                "-".join(filter(None, [name or "rllib", trial_id]))[:100]
+                + "-"
+                + secrets.token_hex(4)
+            )
         try:
             self.run = self.client.open_run(name, curriculum)
         except BaseException:

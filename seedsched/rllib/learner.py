@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
 from ray.rllib.connectors.learner import AddOneTsToEpisodesAndTruncate, GeneralAdvantageEstimation
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner import Learner
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 
 from seedsched.core.digest import fingerprint
@@ -20,13 +21,8 @@ from seedsched.training.determinism import describe_system, make_deterministic
 from seedsched.training.generators import OwnGenerators
 from seedsched.training.signals import ChunkScorer, Fragment
 
-if TYPE_CHECKING:
-    from ray.rllib.core.learner import Learner as _Base
-else:
-    _Base = object
 
-
-class CurriculumLearner(_Base):
+class CurriculumLearner(Learner):
     def build(self) -> None:
         if hasattr(self, "_scoring"):
             return

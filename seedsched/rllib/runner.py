@@ -6,13 +6,15 @@ import contextlib
 import hashlib
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 from gymnasium.wrappers.vector import DictInfoToList
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.util import log_once
 
 from seedsched.core.digest import feed, fingerprint
 from seedsched.core.sequence import derive
@@ -24,20 +26,17 @@ from seedsched.run.handle import Run
 from seedsched.training.determinism import make_deterministic
 from seedsched.training.generators import OwnGenerators
 
-if TYPE_CHECKING:
-    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner as _Base
-else:
-    _Base = object
-
 
 class NotBoundError(ConfigError):
     """The runner has no worker yet, as after a restart."""
 
 
-class CurriculumRunner(_Base):
+class CurriculumRunner(SingleAgentEnvRunner):
     def __init__(self, *, config: Any, **kwargs: Any) -> None:
         if kwargs.get("worker_index"):
             make_deterministic(1)
+        # RLlib itself uses this deprecated class, and every runner would print the notice.
+        log_once("RLModule(config=[RLModuleConfig object])")
         self.failure: SeedschedError | None = None
         self._run: Run | None = None
         self._evaluating = bool(config.in_evaluation)

@@ -25,7 +25,7 @@ class CsvLog:
     """An append-only table whose first column is a whole number that never falls."""
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
-        self.path, self._columns = path, columns
+        self.path, self.columns = path, columns
 
     def rewind(self, last: int) -> None:
         """Drop the rows after `last`, and a row that a crash cut short."""
@@ -43,7 +43,7 @@ class CsvLog:
                 end += len(line)
             file.truncate(end)
         if not end:
-            self.append([self._columns])
+            self.append([self.columns])
 
     def append(self, rows: Iterable[Sequence[Any]]) -> None:
         with open(self.path, "a", encoding="utf-8", newline="") as file:

@@ -1,0 +1,41 @@
+"""Your own environment: a function from a level to a Gymnasium environment, shown on MiniGrid.
+
+python examples/minigrid_env.py
+
+The same function is `make_env` to with_curriculum(), and `train.make_env` in a config.
+"""
+
+import gymnasium as gym
+import minigrid
+import numpy as np
+
+import seedsched
+from seedsched.envs import LevelEnv
+
+_KINDS = np.eye(len(minigrid.core.constants.OBJECT_TO_IDX), dtype=np.float32)
+
+
+def make_env(level):
+    """seedsched then resets it with seed=level.start_level, which lays out the grid."""
+    env = gym.make(level.env_name, max_steps=60, agent_view_size=5, disable_env_checker=True)
+    space = gym.spaces.Box(0, 1, (5 * 5 * len(_KINDS),), np.float32)
+    return gym.wrappers.TransformObservation(
+        env, lambda o: _KINDS[o["image"][..., 0]].ravel(), space
+    )
+
+
+if __name__ == "__main__":
+    pools = [
+        {"env_name": f"MiniGrid-{task}-v0", "num_levels": 10, "success_return": 0.01}
+        for task in ("Empty-Random-5x5", "LavaGapS7")
+    ]
+    run = seedsched.Scheduler(seedsched.Config(levels=pools, strategy="learnability"))
+    env, rng = LevelEnv(run.worker(0), make_env), np.random.default_rng(0)
+    for _ in range(10):
+        for _ in range(20):
+            env.reset()
+            while not any(env.step(rng.integers(3))[2:4]):
+                pass
+        run.advance()
+    for row in run.status(top=3).top_levels:
+        print(f"{row.level}: solved {row.success_rate:.0%} of {row.episodes} by a random agent")

@@ -1,0 +1,178 @@
+"""The commands that need no Ray."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, SEEDSCHED, Served, cli, config, play, refused, write_yaml
+
+import seedsched
+
+MAZE = {"env_name": "maze", "distribution_mode": "easy", "num_levels": 3}
+
+
+def test_version():
+    assert cli("--version").stdout == f"seedsched {seedsched.__version__}\n"
+
+
+def test_check_lists_the_levels_or_names_the_mistake(tmp_path):
+    file = write_yaml(tmp_path / "run.yaml", curriculum={"levels": [MAZE]})
+    assert json.loads(cli("check", file, "--json").stdout)["levels"] == [
+        {"env_name": "maze", "distribution_mode": "easy", "start_level": n} for n in range(3)
+    ]
+    assert refused("check", file, "--set", "budget=2").count("\n") == 1
+    assert "No such file" in refused("check", tmp_path / "missing.yaml")
+    assert "CartPole" in refused(
+        "check", file, "--set", "levels=[{env_name: CartPol-v1, num_levels: 1}]"
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.config.num_env_runner=1", "did you mean 'num_env_runners'"),
+        ("train.config.lr=fast", "train.config.lr: should be a number"),
+        ("train.config.env_config.use_sequential_levels=true", "leaves the budget"),
+        ("train.config.minibatch_size=99999", "RLlib refuses it"),
+    ],
+)
+def test_train_refuses_bad_rllib_settings_and_writes_nothing(tmp_path, override, message):
+    assert message in refused(
+        "train", ROOT / "examples/demo.yaml", "--out", tmp_path / "run", "--set", override
+    )
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("hidden", "extra"), [("ray", "rllib"), ("procgen", "procgen")])
+def test_a_missing_extra_is_named(tmp_path, hidden, extra):
+    script = (
+        f"import sys; sys.modules[{hidden!r}] = None; from seedsched.cli.main import main; main()"
+    )
+    arguments = ["train", ROOT / "examples/demo.yaml", "--out", tmp_path / "run"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert f'pip install ".[{extra}]"' in done.stderr
+
+
+def test_init_writes_a_config_and_overwrites_nothing(tmp_path):
+    cli("init", cwd=tmp_path)
+    assert seedsched.Config.load(tmp_path / "run.yaml").budget == 200
+    assert (tmp_path / "seedsched.schema.json").exists()
+    assert "already exists" in refused("init", cwd=tmp_path)
+
+
+def test_an_operator_serves_exports_imports_and_deletes(tmp_path):
+    with Served(
+        "--config", write_yaml(tmp_path / "lab.yaml", curriculum={"levels": [MAZE]})
+    ) as daemon:
+        at, run = ("--address", daemon.address), seedsched.Client(daemon.address).open_run("lab")
+        play(run, [run.worker(0)])
+        cli("runs", "export", "lab", tmp_path / "lab.snapshot", *at)
+        assert "exists" in refused("runs", "import", "lab", tmp_path / "lab.snapshot", *at)
+        assert "not a seedsched snapshot" in refused(
+            "runs", "import", "x", tmp_path / "lab.yaml", *at
+        )
+        cli("runs", "import", "copy", tmp_path / "lab.snapshot", *at)
+        cli("runs", "delete", "lab", *at)
+        [copy] = json.loads(cli("runs", "list", "--json", *at).stdout)["runs"]
+        assert (copy["name"], copy["round"], copy["episodes"]) == ("copy", 1, 2)
+        assert "no run named 'lab'" in refused("status", "--run", "lab", *at)
+    assert "did not answer" in refused("status", "--timeout", 0.2, *at)
+
+
+def test_status_shows_workers_levels_and_what_goes_wrong(client):
+    name = "[red]job[/red] :smile:"
+    run, at = client.open_run(name, config(4)), ("--address", client.address, "--run", name)
+    worker = run.worker(7, 4)
+    play(run, [worker], rounds=2)
+    with worker.rollout():
+        for _ in range(500):
+            worker.report(worker.next_level(), 1.0, 1)
+
+    [status] = json.loads(cli("status", "--json", *at).stdout)["runs"]
+
+    assert (status["round"], status["episodes"], status["pending"], status["coverage"]) == (
+        2,
+        16,
+        500,
+        1,
+    )
+    assert status["episodes_per_second"] > 0
+    assert status["workers"][0]["worker"] == 7
+    assert 0 <= status["workers"][0]["last_heard_seconds"] < 60
+    best = max(run.levels(), key=lambda row: row.score)
+    assert status["top_levels"][0]["level"]["start_level"] == best.level.start_level
+    with pytest.warns(seedsched.SeedschedWarning):
+        run.advance()
+    with subprocess.Popen(
+        [*SEEDSCHED, "status", "--watch", "--interval", "0.1", *at],
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as watch:
+        text = "".join(watch.stdout.readline() for _ in range(30))
+        watch.terminate()
+    assert text.count(f"{name}: round 3") >= 2
+    assert "no scores" in text
+    assert "of the draws" in text
+
+
+def test_status_notices_that_nobody_advances(client):
+    worker = client.open_run("idle", config()).worker(0)
+    with worker.rollout():
+        for _ in range(500):
+            worker.report(worker.next_level(), 1.0, 1)
+    assert (
+        "nobody has advanced"
+        in cli(
+            "status", "--run", "idle", env=os.environ | {"SEEDSCHED_ADDRESS": client.address}
+        ).stdout
+    )
+
+
+@pytest.mark.parametrize("name", ["levels.csv", "levels.json"])
+def test_the_exported_levels_read_back(tmp_path, name):
+    pools = [
+        {"env_name": "=cmd|calc-v0", "seeds": [5, 2]},
+        MAZE,
+        MAZE | {"distribution_mode": "hard", "start_level": 9},
+    ]
+    run = seedsched.Scheduler({"levels": pools})
+    play(run, [run.worker(0)])
+    (tmp_path / "snapshot").write_bytes(run.snapshot())
+    cli("levels", tmp_path / "snapshot", "-o", tmp_path / name)
+
+    games = [
+        {k: v for k, v in pool.items() if k in ("env_name", "distribution_mode")} for pool in pools
+    ]
+    read_back = seedsched.Config(levels=[game | {"file": tmp_path / name} for game in games])
+    assert list(read_back.level_set()) == [row.level for row in run.levels()]
+    if name.endswith(".csv"):
+        rows = list(csv.DictReader((tmp_path / name).read_text().splitlines()))
+        assert rows[0]["env_name"] == "'=cmd|calc-v0"
+        assert [int(row["episodes"]) for row in rows] == [row.episodes for row in run.levels()]
+
+
+def test_diff_names_the_first_difference(tmp_path):
+    for name, lr, steps in [
+        ("a", 1, [1, 2, 3]),
+        ("b", 2, [1, 2, 3]),
+        ("resumed", 1, [1, 2, 3, 2, 3]),
+        ("short", 1, [1]),
+    ]:
+        log = seedsched.FingerprintLog(tmp_path / name, {"lr": lr})
+        for step in steps:
+            log.log(step, weights=[lr * (step > 1)], actions=[lr * (step > 2)])
+    assert "equal over 3 iterations" in cli("diff", tmp_path / "a", tmp_path / "resumed").stdout
+    different, short = (
+        cli("diff", tmp_path / "a", tmp_path / name, check=False) for name in ("b", "short")
+    )
+    assert different.returncode == short.returncode == 1
+    assert "iteration 2, in weights." in different.stdout
+    assert "lr: 1 -> 2" in different.stdout
+    assert "has iteration 2" in short.stdout
+    assert "run folder" in refused("diff", tmp_path / "a", tmp_path)

@@ -1,0 +1,170 @@
+import contextlib
+import resource
+import shutil
+import signal
+import sqlite3
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import ROOT, Served, config, play, refused, result_of
+
+import seedsched
+from seedsched.server import served
+from seedsched.v1 import scheduler_pb2 as pb
+
+
+def test_kills_under_load_lose_nothing_and_double_nothing():
+    done = subprocess.run(
+        [sys.executable, ROOT / "scripts/soak.py", "--kills", "4"], capture_output=True, text=True
+    )
+    assert done.stdout.endswith(": equal\n"), done.stdout + done.stderr
+
+
+def test_a_restart_in_the_middle_of_a_rollout_goes_unnoticed(tmp_path):
+    reference = seedsched.Scheduler(config())
+    expected = play(reference, [reference.worker(0)], each=30)
+    with Served("--state-dir", tmp_path) as daemon, ThreadPoolExecutor(1) as pool:
+        run = seedsched.Client(daemon.address).open_run("job", config())
+        worker, played = run.worker(0), []
+        with worker.rollout():
+            for step in range(30):
+                if step == 10:
+                    daemon.kill()
+                    pool.submit(daemon.start)
+                played.append(worker.next_level())
+                worker.report(played[-1], **result_of(played[-1]))
+        run.advance()
+        assert played == expected
+        assert run.snapshot() == reference.snapshot()
+
+
+def test_retried_calls_take_effect_once_even_across_a_restart(tmp_path):
+    with Served("--state-dir", tmp_path) as daemon:
+        client = seedsched.Client(daemon.address)
+        run, call = client.open_run("job", config()), client._connection.call
+        old, new = (pb.OpenWorkerRequest(run="job", lanes=1, session=s) for s in ("old", "new"))
+        advance = pb.AdvanceRoundRequest(run="job", request_id="once")
+        for method, request in [
+            ("OpenWorker", old),
+            ("OpenWorker", new),
+            ("AdvanceRound", advance),
+        ]:
+            call(method, request)
+        for stop in (signal.SIGKILL, signal.SIGTERM):
+            daemon.process.send_signal(stop)
+            daemon.process.wait()
+            daemon.start()
+            assert call("AdvanceRound", advance).round == run.round == 1
+            with pytest.raises(seedsched.FencedError):
+                call("OpenWorker", old)
+            assert call("OpenWorker", new).round == 1
+
+
+def test_an_outage_blocks_then_raises_and_keeps_the_reports(tmp_path):
+    with Served("--state-dir", tmp_path) as daemon:
+        run = seedsched.Client(daemon.address, timeout=1).open_run("job", config())
+        worker = run.worker(0)
+        assignment = worker.next_level()
+        daemon.kill()
+        with pytest.raises(seedsched.DaemonUnavailableError, match=daemon.address):
+            worker.report(assignment, **result_of(assignment))
+        daemon.start()
+        worker.flush()
+        assert run.status().pending == 1
+
+
+def test_sigterm_exits_0_and_the_files_are_private(tmp_path):
+    with Served("--state-dir", tmp_path / "state", umask=0) as daemon:
+        run = seedsched.Client(daemon.address).open_run("job", config())
+        play(run, [run.worker(0)])
+        files = [tmp_path / "state", *(tmp_path / "state").iterdir()]
+        assert len(files) == 5
+        assert not any(path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for path in files)
+        before = run.snapshot()
+        daemon.process.terminate()
+        assert daemon.process.wait() == 0
+        daemon.start()
+        assert run.snapshot() == before
+
+
+def test_the_journal_is_bounded(tmp_path):
+    with Served("--state-dir", tmp_path) as daemon:
+        run = seedsched.Client(daemon.address).open_run("job", config())
+        play(
+            run,
+            [run.worker(0, 1000)],
+            rounds=40,
+            result=lambda _: {"episode_return": 0.0, "length": 1, "score": 0.5},
+        )
+        with contextlib.closing(sqlite3.connect(tmp_path / "seedsched.db")) as database:
+            [(size,)] = database.execute("SELECT total(length(payload)) FROM journal")
+            assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+    assert 0 < size < served.JOURNAL_BYTES < 80_000 * 33
+
+
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):
+    with Served("--state-dir", tmp_path) as daemon:
+        run = seedsched.Client(daemon.address).open_run("job", config(strategy="uniform"))
+        worker, reported = run.worker(0), 0
+        # Past this limit, writes fail as they do on a full disk.
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (200_000, -1))
+        with pytest.raises(seedsched.StorageError, match="free space"):
+            while reported < 1000:
+                reported += 1
+                worker.report(worker.next_level(), 1.0, 1)
+        assert run.status().pending == reported - 1
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
+        worker.flush()
+        daemon.kill()
+        daemon.start()
+        assert len(run.advance(episodes=True).episodes) == reported
+
+
+@pytest.fixture(scope="module")
+def state(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("state")
+    with seedsched.serve(state_dir=folder) as daemon:
+        run = seedsched.Client(daemon.address).open_run("job", config())
+        play(run, [run.worker(0)])
+    return folder
+
+
+def sql(statement):
+    def change(path):
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            database.execute(statement)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:9000]), "damaged"),
+        (sql("UPDATE snapshots SET data = substr(data, 1, 200)"), "damaged"),
+        (sql("INSERT INTO journal VALUES ('job', 0, 'advance', x'00', 1)"), "damaged"),
+        (sql("PRAGMA user_version = 2"), "newer seedsched"),
+    ],
+    ids=["emptied", "cut", "snapshot", "journal", "newer"],
+)
+def test_a_damaged_or_newer_database_is_refused_and_left_alone(state, tmp_path, spoil, message):
+    database = shutil.copytree(state, tmp_path / "state") / "seedsched.db"
+    spoil(database)
+    before = database.read_bytes()
+    assert message in refused("serve", "--listen", "127.0.0.1:0", "--state-dir", database.parent)
+    assert database.read_bytes() == before
+
+
+def test_a_second_daemon_cannot_take_the_folder_port_or_socket(tmp_path, daemon):
+    socket = f"unix:{tmp_path}/s"
+    with Served("--state-dir", tmp_path / "state", listen=socket):
+        assert "another daemon" in refused(
+            "serve", "--listen", "127.0.0.1:0", "--state-dir", tmp_path / "state"
+        )
+        assert "already in use" in refused("serve", "--listen", socket)
+        assert "already in use" in refused("serve", "--listen", daemon.address)
+        assert seedsched.Client(socket).list_runs() == []

@@ -1,0 +1,193 @@
+"""Limits, and fuzzing of the request handlers and the snapshot reader."""
+
+import contextlib
+import hashlib
+import json
+import resource
+import struct
+import zlib
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Served, config, play, probabilities
+
+import seedsched
+from seedsched.core import limits, snapshot
+from seedsched.core.reports import OUTCOME, Reports
+from seedsched.v1 import failures
+from seedsched.v1 import scheduler_pb2 as pb
+
+SERVICE = pb.DESCRIPTOR.services_by_name["SchedulerService"]
+UNARY = [m for m in SERVICE.methods if m.name not in ("ExportRun", "ImportRun", "DeleteRun")]
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3)
+    ),
+    max_leaves=5,
+)
+
+
+def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
+    with Served() as daemon:
+        client = seedsched.Client(daemon.address)
+        run, call = client.open_run("job", config()), client._connection.call
+        worker = run.worker(0)
+        cap = psutil.Process(daemon.process.pid).memory_info().data + (600 << 20)
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (cap, cap))
+
+        huge = json.dumps({"levels": [{"env_name": "maze", "num_levels": limits.MAX_LEVELS + 1}]})
+        session = {"run": "job", "session": worker._session.token}
+        for method, request, message in [
+            ("CreateRun", pb.CreateRunRequest(run="big", config_json=huge), "limit is 16,777,216"),
+            (
+                "CreateRun",
+                pb.CreateRunRequest(run="big", config_json=" " * (limits.MAX_MESSAGE_BYTES + 1)),
+                "limit",
+            ),
+            ("CreateRun", pb.CreateRunRequest(run="big", config_json="[" * 100_000), "JSON"),
+            ("GetRun", pb.GetRunRequest(run="n" * 129), "128"),
+            ("OpenWorker", pb.OpenWorkerRequest(run="job", lanes=2**31, session="s"), "4096 lanes"),
+            (
+                "AssignLevels",
+                pb.AssignLevelsRequest(
+                    **session, lanes=[0], first_ordinals=[0], counts=[2**32 - 1]
+                ),
+                "131,072",
+            ),
+        ]:
+            with pytest.raises(seedsched.SeedschedError, match=message):
+                call(method, request)
+
+        outcomes = np.zeros(250_000, OUTCOME)
+        with pytest.raises(seedsched.LimitError, match=r"advance\(\)"):
+            for batch in range(17):
+                outcomes["ticket"] = np.arange(len(outcomes)) + batch * len(outcomes)
+                run._link.report(run._link.epoch, worker._session, Reports(outcomes))
+        assert run.status().pending == limits.MAX_PENDING
+
+        with pytest.raises(seedsched.LimitError, match="1024 runs"):
+            for number in range(limits.MAX_RUNS):
+                call(
+                    "CreateRun",
+                    pb.CreateRunRequest(
+                        run=str(number),
+                        config_json='{"levels": [{"env_name": "maze", "num_levels": 1}]}',
+                    ),
+                )
+        assert len(client.list_runs()) == limits.MAX_RUNS
+
+
+@pytest.mark.parametrize("pool", [{"file": "levels.txt"}, {"num_levels": 1}])
+def test_the_daemon_reads_no_file_and_imports_no_code_that_a_client_names(client, pool):
+    text = json.dumps({"levels": [{"env_name": "maze", **pool}], "strategy": "support:config"})
+    with pytest.raises(seedsched.ConfigError, match=r"unknown (key 'file'|strategy)"):
+        client._connection.call("CreateRun", pb.CreateRunRequest(run="plugin", config_json=text))
+
+
+def messages(descriptor, size):
+    """Requests that mostly pass the first checks, so that the deeper ones are reached."""
+    edges = st.sampled_from([0, 0, 0, 1, 1, 2, 19, 20, 2**22, 2**31 - 1])
+    scalars = {
+        "run": st.sampled_from(["fuzzed"] * 8 + ["", "\0"]),
+        "epoch": st.just(""),
+        "session": st.sampled_from(["s"] * 8 + [""]),
+        "worker": st.sampled_from([0] * 8 + [2**32 - 1]),
+        "config_json": JSON.map(json.dumps),
+        "tickets": edges | st.integers(-(2**63), 2**63 - 1),
+    }
+    fields = {}
+    for field in descriptor.fields:
+        by_type = {
+            field.TYPE_STRING: st.text(max_size=9),
+            field.TYPE_BOOL: st.booleans(),
+            field.TYPE_DOUBLE: st.floats(0, 9) | st.floats(),
+            field.TYPE_SINT32: edges | st.integers(-3, 1),
+        }
+        value = scalars.get(field.name, by_type.get(field.type, edges | st.just(2**32 - 1)))
+        if field.message_type:
+            value = st.none() | messages(field.message_type, size)
+        if field.is_repeated:
+            value = st.lists(value, min_size=size, max_size=size) | st.lists(
+                value, min_size=size, max_size=size + 1
+            )
+        fields[field.name] = value
+    return st.fixed_dictionaries(fields)
+
+
+@settings(max_examples=600)
+@given(method=st.sampled_from(UNARY), size=st.integers(0, 2), data=st.data())
+def test_no_request_breaks_a_handler(client, method, size, data):
+    run, call = client.open_run("fuzzed", config()), client._connection.call
+    call("OpenWorker", pb.OpenWorkerRequest(run="fuzzed", lanes=2, session="s"))
+    request = getattr(pb, method.input_type.name)(**data.draw(messages(method.input_type, size)))
+    try:
+        call(method.name, request)
+    except seedsched.SeedschedError as error:
+        assert not isinstance(error, seedsched.DaemonError)
+    assert probabilities(run).sum() == pytest.approx(1)
+
+
+@given(method=st.sampled_from(list(SERVICE.methods)), body=st.binary(max_size=40))
+def test_bytes_that_are_no_request_do_not_stop_the_daemon(client, method, body):
+    with grpc.insecure_channel(client.address) as channel:
+        try:
+            list(channel.unary_stream(f"/{SERVICE.full_name}/{method.name}")(body, timeout=30))
+        except grpc.RpcError as error:
+            assert not isinstance(failures.from_status(error), seedsched.DaemonError)
+    assert isinstance(client.list_runs(), list)
+
+
+def snapshots():
+    for strategy in ("plr", "learnability", "teacher_student"):
+        run = seedsched.Scheduler(config(5, strategy))
+        worker = run.worker(0, 2)
+        play(run, [worker], rounds=2)
+        run.report_score(worker.next_level(), 1.0, 3)
+        worker.report(worker.next_level(), 1.0, 3)
+        yield run.snapshot()
+
+
+SNAPSHOTS = st.sampled_from(list(snapshots()))
+
+
+def refused_or_usable(blob):
+    with contextlib.suppress(seedsched.SnapshotError):
+        run = seedsched.Scheduler.restore(blob)
+        played = play(run, [run.worker(1, 2)], rounds=2)
+        assert {a.level for a in played} <= {row.level for row in run.levels()}
+
+
+@settings(max_examples=200)
+@given(SNAPSHOTS, st.data())
+def test_any_changed_byte_of_a_snapshot_is_noticed(blob, data):
+    place, flip = data.draw(st.integers(0, len(blob) - 1)), data.draw(st.integers(1, 255))
+    with pytest.raises(seedsched.SnapshotError):
+        seedsched.Scheduler.restore(blob[:place] + bytes([blob[place] ^ flip]) + blob[place + 1 :])
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=400)
+@given(SNAPSHOTS, st.data())
+def test_a_forged_snapshot_with_a_true_checksum_is_refused_or_usable(blob, data):
+    tree = node = snapshot.decode(blob)
+    while isinstance(node[key := data.draw(st.sampled_from(sorted(node)))], dict):
+        node = node[key]
+    old, options = node[key], [JSON]
+    if isinstance(old, np.ndarray):
+        options += [
+            st.sampled_from([old[1:], old.astype(np.float32), old[None], np.full_like(old, 255)])
+        ] * 3
+    node[key] = data.draw(st.one_of(options))
+    refused_or_usable(snapshot.encode(tree))
+
+
+@given(st.binary(max_size=60), st.integers(0, 2**64 - 1) | st.integers(0, 80))
+def test_a_forged_payload_is_refused(payload, size):
+    body = struct.pack("<Q", size) + zlib.compress(payload)
+    with pytest.raises(seedsched.SnapshotError):
+        seedsched.Scheduler.restore(b"seedsched\n\1\0\0\0" + hashlib.sha256(body).digest() + body)

@@ -1,0 +1,246 @@
+import copy
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.core.rl_module.rl_module import RLModule
+from rllib_support import (
+    Dawdle,
+    built,
+    busy_cores,
+    everything,
+    mean_std_filter,
+    off_centre,
+    ppo,
+    resumed_elsewhere,
+    trace,
+)
+from support import cartpole, cli, config
+
+import seedsched
+from seedsched.rllib import ObservationNormalizer, with_curriculum
+
+
+def saved_at_every_iteration(job, folder, total):
+    with built(job) as algorithm:
+        rows, paths = [], []
+        for iteration in range(total):
+            paths.append(algorithm.save_to_path(folder / str(iteration)))
+            rows += trace(algorithm, 1)
+    return rows, paths
+
+
+def test_a_restore_at_every_iteration_in_a_new_process_is_invisible(tmp_path):
+    with built(everything()) as never_saved:
+        expected = trace(never_saved, 5)
+    rows, paths = saved_at_every_iteration(everything(), tmp_path, 5)
+    assert rows == expected
+    assert resumed_elsewhere(paths, 5) == [expected[start:] for start in range(5)]
+
+
+def test_remote_runners_and_learner_repeat_under_load_and_resume_exactly(tmp_path):
+    def job():
+        return (
+            everything(runners=2).learners(num_learners=1).evaluation(evaluation_num_env_runners=1)
+        )
+
+    with built(job()) as algorithm:
+        expected = trace(algorithm, 3)
+        algorithm.save_to_path(tmp_path)
+        expected += trace(algorithm, 3)
+    with built(with_dawdling(job())) as algorithm:
+        with busy_cores():
+            assert trace(algorithm, 2) == expected[:2]
+        algorithm.restore_from_path(tmp_path)
+        assert trace(algorithm, 3) == expected[3:]
+
+
+def with_dawdling(job):
+    return job.callbacks([*job.callbacks_class, Dawdle])
+
+
+def test_procgen_resumes_in_the_middle_of_its_episodes(tmp_path):
+    pools = [
+        {"env_name": game, "distribution_mode": "easy", "num_levels": 3}
+        for game in ("starpilot", "bigfish")
+    ]
+    job = with_curriculum(ppo(batch=150, num_epochs=1), {"levels": pools}, normalize_returns=True)
+    expected, paths = saved_at_every_iteration(job, tmp_path, 4)
+    for start in (1, 3):
+        restored = Algorithm.from_checkpoint(paths[start])
+        assert trace(restored, 4 - start) == expected[start:]
+        restored.stop()
+
+
+def test_state_in_memory_rolls_back_too():
+    with built(everything()) as algorithm:
+        algorithm.train()
+        state = copy.deepcopy(algorithm.get_state())
+        expected = trace(algorithm, 2)
+        algorithm.set_state(state)
+        assert trace(algorithm, 2) == expected
+
+
+def test_what_cannot_be_exact_is_refused_or_announced(tmp_path):
+    with built(with_curriculum(ppo(), cartpole())) as algorithm:
+        algorithm.train()
+        saved = algorithm.save_to_path(tmp_path / "saved")
+    for job, error, message in [
+        (
+            with_curriculum(ppo(lanes=2), cartpole()),
+            seedsched.InexactError,
+            "num_envs_per_env_runner: 3 -> 2",
+        ),
+        (
+            with_curriculum(ppo(), cartpole(21), inexact="allow"),
+            seedsched.SnapshotError,
+            "level set changed",
+        ),
+    ]:
+        with built(job) as algorithm:
+            with pytest.raises(error, match=message):
+                algorithm.restore_from_path(saved)
+            assert (algorithm.iteration, algorithm.curriculum.round) == (0, 0)
+    with built(with_curriculum(ppo(lanes=2), cartpole(), inexact="allow", threads=2)) as algorithm:
+        with pytest.warns(seedsched.SeedschedWarning) as caught:
+            algorithm.restore_from_path(saved)
+        assert [
+            "start anew" in str(w.message)
+            for w in caught
+            if "threads: 1 -> 2" not in str(w.message) and w.category is seedsched.SeedschedWarning
+        ] == [True]
+        assert any("threads: 1 -> 2" in str(w.message) for w in caught)
+        assert algorithm.train()["curriculum"]["round"] == 2
+
+        snapshot = tmp_path / "saved/curriculum/scheduler.snapshot"
+        snapshot.write_bytes(snapshot.read_bytes()[:-1])
+        with pytest.raises(seedsched.SnapshotError, match="damaged"):
+            algorithm.restore_from_path(saved)
+        assert algorithm.curriculum.round == 2
+
+
+def test_the_normaliser_merges_runners_into_the_true_moments():
+    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
+    space, rng = gym.spaces.Box(-np.inf, np.inf, (1,)), np.random.default_rng(0)
+    driver, *runners = (ObservationNormalizer(space, None) for _ in range(3))
+    data = rng.normal(100, 2, (5, 2, 20, 1))
+    for iteration in data:
+        for runner, observations in zip(runners, iteration, strict=True):
+            runner(batch={}, episodes=[SingleAgentEpisode(observations=[o]) for o in observations])
+        merged = driver.merge_states([runner.get_state() for runner in runners])
+        for runner in runners:
+            runner.set_state(merged)
+    assert merged["all"]["mean"] == pytest.approx(data.mean(), rel=1e-5)
+    assert merged["all"]["var"] == pytest.approx(data.var(), rel=1e-2)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """CartPole, learned with MeanStdFilter and a learning rate that has fallen to nearly 0."""
+    job = ppo(lanes=8, batch=1000, minibatch_size=125, num_epochs=6, lambda_=0.95)
+    job.training(lr=[[0, 0.01], [9000, 0.002], [10000, 1e-6]])
+    job.env_runners(env_to_module_connector=mean_std_filter)
+    job.environment(env_config={"max_episode_steps": 200})
+    job = with_curriculum(job, cartpole(50, "uniform"), wrap=off_centre, normalize_returns=True)
+    with built(job) as algorithm:
+        for _ in range(11):
+            algorithm.train()
+        path = algorithm.save_to_path(tmp_path_factory.mktemp("trained"))
+        return job, path, [algorithm.train()["fingerprints"] for _ in range(2)]
+
+
+def test_reward_survives_a_resume_that_weights_and_optimiser_alone_would_spoil(trained, tmp_path):
+    job, path, unbroken = trained
+
+    def resumed(**restore):
+        means, results = [], []
+        with built(job) as algorithm:
+            algorithm.restore_from_path(**restore)
+            for _ in range(2):
+                means.append(seedsched.evaluate(algorithm.save_to_path(tmp_path), 16, gap=False).mean)
+                results.append(algorithm.train())
+        rate = results[-1]["learners"]["default_policy"]["default_optimizer_learning_rate"]
+        return [result["fingerprints"] for result in results], rate, min(means)
+
+    fingerprints, rate, lowest = resumed(path=path)
+    # The control loses the filter, and the step count behind the schedule, as in the reports.
+    _, control_rate, control_lowest = resumed(path=f"{path}/learner_group", component="learner_group")
+
+    assert fingerprints == unbroken
+    assert control_rate > 1000 * rate
+    assert lowest > 100
+    assert control_lowest < 0.5 * lowest
+
+
+def test_every_way_to_evaluate_applies_the_filter(trained):
+    import torch
+
+    _, path, _ = trained
+    result = seedsched.evaluate(path, 6, greedy=True)
+    assert (
+        json.loads(cli("evaluate", path, "--episodes", 6, "--greedy", "--json").stdout)["returns"]
+        == result.returns
+    )
+
+    def own_loop(act, reset):
+        env, returns = off_centre(gym.make("CartPole-v1", max_episode_steps=200)), []
+        for level in result.levels:
+            reset()
+            observation, done = env.reset(seed=level.start_level)[0], False
+            returns.append(0)
+            while not done:
+                observation, reward, *ends, _ = env.step(act(observation))
+                returns[-1], done = returns[-1] + reward, any(ends)
+        return returns
+
+    policy = seedsched.load_policy(path, greedy=True)
+    assert own_loop(policy, policy.reset) == result.returns
+    assert result.mean > 100
+
+    # The control loads the module alone, as the reports did.
+    module = RLModule.from_checkpoint(f"{path}/learner_group/learner/rl_module/default_policy")
+
+    def unfiltered(observation):
+        return int(
+            module.forward_inference({"obs": torch.tensor(observation)[None]})[
+                "action_dist_inputs"
+            ].argmax()
+        )
+
+    assert np.mean(own_loop(unfiltered, lambda: None)) < 0.5 * result.mean
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        everything,
+        lambda: with_curriculum(
+            ppo(),
+            config(5, "uniform", "Pendulum-v1", None),
+            wrap=lambda e: gym.wrappers.TimeLimit(e, 9),
+        ),
+        lambda: with_curriculum(ppo(), config(5, game="starpilot")),
+    ],
+    ids=["recurrent", "continuous", "procgen"],
+)
+def test_evaluation_does_not_depend_on_how_many_environments_play(job, tmp_path):
+    with built(job().evaluation(evaluation_interval=1, evaluation_duration=18)) as algorithm:
+        in_training = algorithm.train()["evaluation"]["env_runners"]["episode_return_mean"]
+        algorithm.save_to_path(tmp_path)
+        training = {row.level for row in algorithm.curriculum.levels()}
+    before = seedsched.generator_state()
+    few, many = (seedsched.evaluate(tmp_path, 18, num_envs=n, gap=n == 16) for n in (3, 16))
+    assert seedsched.generator_state() == before
+    assert (few.returns, few.lengths) == (many.returns, many.lengths)
+    assert in_training == pytest.approx(many.mean)
+    assert not training & set(many.levels)
+    assert many.interval[0] < many.mean < many.interval[1]
+    assert many.gap == many.train_mean - many.mean
+    assert [
+        level.start_level for level in seedsched.evaluate(tmp_path, levels="3, 7-8").levels
+    ] == [3, 7, 8]
+    if many.levels[0].env_name == "starpilot":
+        assert many.normalized_return == pytest.approx((many.mean - 2.5) / (64 - 2.5))

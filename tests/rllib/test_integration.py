@@ -1,0 +1,292 @@
+import os
+import signal
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import ray
+import torch
+from ray import tune
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from rllib_support import built, ppo, trace
+from support import alive, cartpole, config, wait_until
+
+import seedsched
+from seedsched.envs import ProcgenEnv
+from seedsched.rllib import CurriculumCallback, ImpalaCNN, SmallCNN, with_curriculum
+
+SEEN = []
+
+
+class Spy(RLlibCallback):
+    def on_episode_end(self, *, episode, env_runner, **kwargs):
+        SEEN.append((env_runner.config.in_evaluation, episode.get_infos(-1)["start_level"]))
+
+
+class StockAdvantages(PPOTorchLearner):
+    """Notes the raw GAE as RLlib has it: its value targets less its values."""
+
+    def _make_batch_if_necessary(self, training_data):
+        steps = [(e.get_infos(-1)["ticket"], len(e)) for e in training_data.episodes]
+        batch = super()._make_batch_if_necessary(training_data)
+        columns, row = batch["default_policy"], 0
+        gae = columns["value_targets"] - self.module["default_policy"].compute_values(columns)
+        for ticket, length in steps:
+            SEEN.append((ticket, gae[row : row + length].tolist()))
+            row += length + 1
+        return batch
+
+
+@pytest.fixture(autouse=True)
+def _forget():
+    SEEN.clear()
+
+
+def test_ppo_trains_on_procgen_beside_the_users_callbacks():
+    base = (
+        ppo(lanes=4, batch=400)
+        .callbacks(Spy)
+        .evaluation(evaluation_interval=1, evaluation_duration=3)
+    )
+    with built(with_curriculum(base, config(6, game="starpilot"))) as algorithm:
+        daemon = psutil.Process(algorithm._job.daemon.pid)
+        results = [algorithm.train() for _ in range(2)]
+        rows = algorithm.curriculum.levels()
+    trained = [level for in_evaluation, level in SEEN if not in_evaluation]
+    assert algorithm.config.callbacks_class == [CurriculumCallback, Spy]
+    assert [row.episodes for row in rows] == [trained.count(level) for level in range(6)]
+    assert sorted(level for in_evaluation, level in SEEN if in_evaluation) == sorted(
+        [10**9, 10**9 + 1, 10**9 + 2] * 2
+    )
+    assert all(row.score > 0 for row in rows if row.episodes)
+    assert [r["curriculum"]["round"] for r in results] == [1, 2]
+    assert results[-1]["curriculum"]["episodes_lifetime"] == len(trained) > 0
+    assert not alive(daemon)
+
+
+def test_scores_are_the_learners_raw_gae_across_iterations():
+    base = ppo(batch=45, lambda_=0.9).learners(learner_class=StockAdvantages)
+    with built(with_curriculum(base, cartpole(), normalize_returns=True)) as algorithm:
+        episodes = [e for _ in range(5) if algorithm.train() for e in algorithm.last_episodes]
+    assert any(sum(ticket == e.ticket for ticket, _ in SEEN) > 1 for e in episodes)
+    for episode in episodes:
+        gae = [a for ticket, chunk in SEEN if ticket == episode.ticket for a in chunk]
+        assert len(gae) == episode.length == episode.episode_return
+        assert episode.score == pytest.approx(np.abs(gae).mean(), rel=1e-4)
+
+
+def test_evaluating_without_evaluation_runners_leaves_training_alone():
+    with built(with_curriculum(ppo(), cartpole())) as algorithm:
+        expected = trace(algorithm, 2)
+    with built(with_curriculum(ppo(), cartpole())) as algorithm:
+        first = trace(algorithm, 1)
+        assert algorithm.evaluate()["env_runners"]["num_episodes"] == 10
+        assert first + trace(algorithm, 1) == expected
+
+
+@pytest.mark.parametrize("network", [SmallCNN, ImpalaCNN])
+def test_the_networks_take_uint8(network):
+    pixels, module = torch.randint(0, 256, (2, 64, 64, 3), dtype=torch.uint8), network()
+    assert module(pixels).shape == (2, 256)
+    assert torch.equal(module(pixels), module(pixels / 255))
+
+
+def grey(env):
+    return gym.wrappers.FrameStackObservation(gym.wrappers.TransformReward(env, np.sign), 2)
+
+
+def minigrid(level):
+    from minigrid.wrappers import ImgObsWrapper
+
+    return ImgObsWrapper(gym.make(level.env_name, max_steps=20))
+
+
+@pytest.mark.parametrize(
+    ("curriculum", "model_config", "options"),
+    [
+        (config(4, game="starpilot"), {"use_lstm": True, "max_seq_len": 8}, {"model": "impala"}),
+        (config(4, game="starpilot"), {"conv_filters": [[8, 8, 8]]}, {}),
+        (config(4, game="starpilot"), {}, {"wrap": grey}),
+        (
+            config(4, {"name": "plr", "score": "max_mc"}, "minigrid:MiniGrid-Empty-5x5-v0", None),
+            {},
+            {"make_env": minigrid},
+        ),
+        (cartpole(4, {"name": "plr", "score": "min_margin"}), {}, {}),
+    ],
+    ids=["impala_lstm", "own_filters", "wrapped_procgen", "minigrid", "policy_score"],
+)
+def test_models_and_environments_train_and_roll_back(curriculum, model_config, options, tmp_path):
+    base = ppo(lanes=1, batch=80, num_epochs=1).rl_module(model_config=model_config)
+    with built(with_curriculum(base, curriculum, **options)) as algorithm:
+        algorithm.train()
+        algorithm.save_to_path(tmp_path / "saved")
+        expected = trace(algorithm, 2)
+        algorithm.restore_from_path(tmp_path / "saved")
+        assert trace(algorithm, 2) == expected
+        assert any(row.scored for row in algorithm.curriculum.levels())
+
+
+def test_a_registered_environment_around_procgen_gets_the_levels():
+    tune.register_env("mine", lambda _: grey(ProcgenEnv(env_name="maze")))
+    base = ppo(lanes=1, batch=200).environment("mine").callbacks(Spy)
+    pool = {"env_name": "starpilot", "distribution_mode": "easy", "seeds": [7]}
+    with built(with_curriculum(base, {"levels": [pool]})) as algorithm:
+        algorithm.train()
+    assert set(SEEN) == {(False, 7)}
+
+
+@pytest.mark.parametrize("lstm", [False, True])
+def test_robust_plr_trains_on_replays_alone(lstm):
+    class Trained(PPOTorchLearner):
+        def _make_batch_if_necessary(self, training_data):
+            replayed = sum(len(e) for e in training_data.episodes if e.get_infos(-1)["replay"])
+            batch = super()._make_batch_if_necessary(training_data)
+            SEEN.append((replayed, int(batch["default_policy"]["loss_mask"].sum())))
+            return batch
+
+    base = (
+        ppo(batch=240)
+        .learners(learner_class=Trained)
+        .rl_module(model_config={"use_lstm": lstm, "max_seq_len": 8})
+    )
+    with built(with_curriculum(base, cartpole(100, "robust_plr"))) as algorithm:
+        before = seedsched.fingerprint(algorithm.learner_group.get_weights())
+        first, *later = trace(algorithm, 3)
+        assert all(e.score is not None for e in algorithm.last_episodes)
+    assert first["weights"] == before != later[0]["weights"]
+    assert len(SEEN) == 2
+    assert all(0 < trained == replayed < 240 for replayed, trained in SEEN)
+
+
+def test_appo_feeds_a_live_run(tmp_path):
+    base = APPOConfig().env_runners(num_env_runners=1, num_envs_per_env_runner=2)
+    base.training(train_batch_size_per_learner=100).reporting(min_time_s_per_iteration=1)
+    with pytest.raises(seedsched.ConfigError, match="updates: live"):
+        with_curriculum(base.copy(), cartpole()).build_algo()
+    with built(with_curriculum(base, cartpole(5, updates="live"))) as algorithm:
+        wait_until(
+            lambda: algorithm.train() and all(row.scored for row in algorithm.curriculum.levels())
+        )
+        algorithm.save_to_path(tmp_path)
+        with pytest.warns(seedsched.SeedschedWarning, match="depend on timing"):
+            algorithm.restore_from_path(tmp_path)
+        before = algorithm.curriculum.status().episodes
+        wait_until(lambda: algorithm.train()["curriculum"]["episodes_lifetime"] > before)
+    assert len(seedsched.evaluate(tmp_path, 2).returns) == 2
+
+
+def test_an_outcome_strategy_works_with_dqn():
+    def dqn():
+        return DQNConfig().reporting(min_sample_timesteps_per_iteration=100)
+
+    pool = {"env_name": "CartPole-v1", "num_levels": 3, "success_return": 20}
+    with pytest.raises(seedsched.ConfigError, match="learnability works with any"):
+        with_curriculum(dqn(), {"levels": [pool]}).build_algo()
+    with built(with_curriculum(dqn(), {"levels": [pool], "strategy": "learnability"})) as algorithm:
+        assert algorithm.train()["curriculum"]["episodes"] > 0
+
+
+def test_a_killed_runner_is_replaced_and_an_outage_raises_in_the_driver():
+    with built(with_curriculum(ppo(runners=2), cartpole(), timeout=2)) as algorithm:
+        algorithm.train()
+        [pid] = algorithm.env_runner_group.foreach_env_runner(
+            lambda _: os.getpid(), local_env_runner=False, remote_worker_ids=[1]
+        )
+        os.kill(pid, signal.SIGKILL)
+        with pytest.warns(seedsched.SeedschedWarning, match="env runner 1 failed"):
+            algorithm.train()
+        wait_until(
+            lambda: algorithm.train() and {e.worker for e in algorithm.last_episodes} == {1, 2}
+        )
+
+        algorithm._job.daemon.process.kill()
+        with pytest.raises(seedsched.DaemonUnavailableError):
+            algorithm.train()
+
+
+def test_a_checkpoint_restores_into_a_new_run_and_not_the_live_one(client, tmp_path):
+    with built(
+        with_curriculum(ppo(), cartpole(), client.address, run_name="live job")
+    ) as algorithm:
+        algorithm.train()
+        algorithm.save_to_path(tmp_path / "saved")
+        copy = Algorithm.from_checkpoint(str((tmp_path / "saved").rename(tmp_path / "moved")))
+        # Taking turns in one process disturbs neither.
+        for _ in range(2):
+            assert trace(copy, 1) == trace(algorithm, 1)
+        assert copy._job.client.address != client.address
+        copy.stop()
+    assert client.open_run("live job").round == 3
+
+
+def test_tune_gives_each_trial_a_run_and_restores_it(client, tmp_path):
+    class CrashOnce(RLlibCallback):
+        def on_train_result(self, *, algorithm, **kwargs):
+            if (
+                algorithm.config.lr == 0.002
+                and algorithm.iteration == 3
+                and not (tmp_path / "crashed").exists()
+            ):
+                (tmp_path / "crashed").touch()
+                raise RuntimeError("the trial dies")
+
+    space = with_curriculum(
+        ppo().callbacks(CrashOnce), cartpole(), client.address, run_name="sweep"
+    )
+    settings = tune.RunConfig(
+        name="sweep",
+        storage_path=str(tmp_path),
+        stop={"training_iteration": 4},
+        checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
+        verbose=0,
+    )
+    space.training(lr=tune.grid_search([0.001, 0.002]))
+    assert tune.Tuner("PPO", param_space=space, run_config=settings).fit().num_errors == 1
+    assert sorted(run.round for run in client.list_runs() if run.name.startswith("sweep-")) == [
+        3,
+        4,
+    ]
+
+    results = tune.Tuner.restore(str(tmp_path / "sweep"), "PPO", resume_errored=True).fit()
+
+    [resumed] = [result for result in results if result.config["lr"] == 0.002]
+    with built(with_curriculum(ppo(lr=0.002), cartpole())) as unbroken:
+        assert resumed.metrics["fingerprints"] == trace(unbroken, 4)[-1]["fingerprints"]
+    assert "curriculum/effective_levels" in resumed.metrics_dataframe
+    copy = Algorithm.from_checkpoint(resumed.checkpoint.path)
+    assert copy.curriculum.round == 4
+    copy.stop()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (
+            lambda: with_curriculum(PPOConfig().environment("Pendulum-v1"), cartpole()),
+            "Leave it out",
+        ),
+        (
+            lambda: with_curriculum(PPOConfig(), cartpole()).env_runners(sample_timeout_s=5),
+            "slow runner",
+        ),
+        (
+            lambda: with_curriculum(
+                PPOConfig().environment(env_config={"num_levels": 0}), config()
+            ),
+            "budget",
+        ),
+        (lambda: with_curriculum(PPOConfig(), config(), model="imapla"), "did you mean 'impala'"),
+    ],
+)
+def test_settings_that_break_a_promise_are_refused_before_anything_starts(make, message):
+    actors = len(ray._private.state.actors())
+    with pytest.raises(seedsched.ConfigError, match=message):
+        make().build_algo()
+    assert len(ray._private.state.actors()) == actors
