@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYENV_BINS := $(subst $() ,:,$(wildcard $(shell pyenv root 2>/dev/null)/versions/3.1?.*/bin))
 UV := PATH="$(PYENV_BINS):$$PATH" UV_PYTHON_INSTALL_DIR="$(CURDIR)/.tools/python" .tools/uv/bin/uv
 
-.PHONY: setup demo test lint stubs test-pythons test-envpool test-install bench soak clean
+.PHONY: setup demo test lint stubs test-pythons test-envpool bench soak clean
 
 setup: .venv/.ready
 
@@ -38,6 +38,32 @@ lint: setup
 
 stubs: setup
 	scripts/stubs
+
+# The core, the daemon and the client, with no extras, on the other supported Pythons.
+test-pythons: setup
+	for version in 3.11 3.12 3.13; do \
+		$(UV) venv --quiet --allow-existing --python $$version .tools/$$version && \
+		$(UV) pip install --quiet --compile-bytecode --python .tools/$$version --group test -e . && \
+		.tools/$$version/bin/pytest --quiet --numprocesses 2 tests/core tests/runs tests/config \
+			tests/daemon/test_handles.py tests/test_formats.py || exit 1; \
+	done
+
+# The main job on Python 3.11, with EnvPool and the newest Ray.
+test-envpool: setup
+	$(UV) venv --quiet --allow-existing --python 3.11 .tools/envpool
+	$(UV) pip install --quiet --upgrade --compile-bytecode --python .tools/envpool --group test -e ".[all]"
+	PROCGEN_PYTHON="$(CURDIR)/$(BIN)/python" .tools/envpool/bin/pytest --quiet tests/envs/test_envpool.py
+
+# The peers go in an environment of their own, so that they cannot change the tested one.
+bench: setup
+	$(UV) venv --quiet --allow-existing --python 3.10 .tools/bench
+	$(UV) pip install --quiet --compile-bytecode --python .tools/bench --constraints constraints.txt --group bench -e ".[all]"
+	for name in startup.py "scheduling.py $(PLOT)" serving.py stepping.py memory.py training.py; do \
+		.tools/bench/bin/python benchmarks/$$name || exit 1; \
+	done
+
+soak: setup
+	$(BIN)/python scripts/soak.py --kills 100
 
 clean:
 	rm -rf .venv .tools runs/demo

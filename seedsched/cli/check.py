@@ -20,6 +20,8 @@ def check(
         from seedsched.errors import MissingDependencyError
         from seedsched.rllib.from_file import build_config
 
+        common.quiet_rllib()
+        common.allow_local_imports()
         try:
             build_config(loaded)
         except MissingDependencyError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -98,6 +99,14 @@ def level_table(rows: Iterable[LevelRow]) -> Table:
     )
 
 
+def allow_local_imports() -> None:
+    """A config's `make_env` may be in the working folder. Ray's workers look there too."""
+    sys.path.append(os.getcwd())
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()])
+    )
+
+
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
@@ -116,7 +125,7 @@ def prepare_checkpoint(path: Path) -> None:
     from seedsched.training import checkpoints
 
     checkpoints.locate(path)
-    sys.path.append("")  # for a `make_env` in the working folder
+    allow_local_imports()
     import seedsched.rllib  # noqa: F401
 
     quiet_rllib()

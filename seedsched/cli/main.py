@@ -12,6 +12,7 @@ import typer
 import seedsched
 from seedsched.cli import (
     check,
+    compare,
     diff,
     evaluate,
     init,
@@ -38,6 +39,7 @@ for command in (
     train.train,
     evaluate.evaluate,
     diff.diff,
+    compare.compare,
     report.report,
     replay.replay,
     levels.levels,

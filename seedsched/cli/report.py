@@ -1,10 +1,11 @@
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from seedsched.cli import common
 
 
 def report(
@@ -18,6 +19,6 @@ def report(
     """Write one HTML file that shows and compares runs, and works offline."""
     from seedsched.report import write_report
 
-    sys.path.append("")  # for a `make_env` in the working folder
+    common.allow_local_imports()
     write_report(folders, output)
     print(f"Wrote {output}")

@@ -56,7 +56,7 @@ def train(
     if seed is not None and "seed" in loaded.train.config:
         loaded = RunFile.load(file, [*changes, f"train.config.seed={seed}"])
     local_ray.prepare(ray_address)
-    sys.path.append("")  # for a `make_env` in the working folder
+    common.allow_local_imports()
     from seedsched.rllib.train import Training
 
     common.quiet_rllib()

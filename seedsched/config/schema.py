@@ -19,7 +19,7 @@ def schema() -> dict[str, Any]:
     built_in = {
         k: v for k, v in registry.strategies().items() if k not in registry.custom_strategies()
     }
-    models = [Curriculum, TrainConfig, *(cls.Options for cls in built_in.values())]
+    models: list[Any] = [Curriculum, TrainConfig, *(cls.Options for cls in built_in.values())]
     references, top = models_json_schema([(model, "validation") for model in models])
     definitions = top["$defs"]
     by_model = {

@@ -141,7 +141,7 @@ class Ledger:
         """Drop what can no longer be completed, as `round` begins."""
         self.closed = self.closed[tickets.age(self.closed, round) <= EXACT_ROUNDS]
         excess = len(self.unscored) - MAX_PENDING
-        stale = []
+        stale: list[int] = []
         for ticket, (_, _, ended) in self.unscored.items():  # oldest first
             if round - ended <= SCORE_ROUNDS and len(stale) >= excess:
                 break

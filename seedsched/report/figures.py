@@ -35,7 +35,7 @@ def curves(
     figure, resumes = go.Figure(), []
     for number, (label, runs) in enumerate(groups.items()):
         colour = qualitative.D3[number % len(qualitative.D3)]
-        lines = [(run, *map(np.asarray, series(run))) for run in runs]
+        lines: list[Any] = [(run, *map(np.asarray, series(run))) for run in runs]
         lines = [line for line in lines if len(line[1])]
         style = {"legendgroup": str(number), "line_color": colour}
         for run, x, y in lines:

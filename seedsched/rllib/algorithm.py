@@ -35,7 +35,7 @@ class CurriculumCallback(RLlibCallback):
     """
 
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
-        algorithm.__class__ = extend(type(algorithm), CurriculumAlgorithm)
+        algorithm.__class__ = extend(algorithm.__class__, CurriculumAlgorithm)
         algorithm.attach_curriculum()
 
 

@@ -78,7 +78,7 @@ def build_config(file: RunFile, **connection: Any) -> Any:
     """A checked config. This starts nothing."""
     train = file.train
     try:
-        make_env = train.make_env and pkgutil.resolve_name(train.make_env)
+        make_env = pkgutil.resolve_name(train.make_env) if train.make_env else None
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"train.make_env: cannot import {train.make_env}: {error}") from None
     try:

@@ -81,13 +81,12 @@ class Training:
             self.checkpoint = found[max(found)]
             checkpoints.read_manifest(self.checkpoint)
 
-    def cpus(self) -> int:
+    def resources(self) -> Any:
         """What the job asks of Ray."""
-        return math.ceil(
-            self.config.algo_class.default_resource_request(
-                self.config.to_dict()
-            ).required_resources.get("CPU", 1)
-        )
+        return self.config.algo_class.default_resource_request(self.config.to_dict())
+
+    def cpus(self) -> int:
+        return math.ceil(self.resources().required_resources.get("CPU", 1))
 
     @contextlib.contextmanager
     def running(self, ray_address: str | None = None) -> Iterator[None]:

@@ -32,8 +32,8 @@ def generator_state() -> dict[str, Any]:
 def set_generator_state(state: dict[str, Any]) -> None:
     arguments.saved_state(state, "generator set", 1)
     random.setstate(state["python"])
-    name, key, *rest = state["numpy"]
-    np.random.set_state((name, np.frombuffer(key, np.uint32), *rest))
+    name, key, place, has_gauss, gauss = state["numpy"]
+    np.random.set_state((name, np.frombuffer(key, np.uint32), place, has_gauss, gauss))
     if "torch" in state:
         import torch
 

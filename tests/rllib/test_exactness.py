@@ -160,14 +160,18 @@ def test_reward_survives_a_resume_that_weights_and_optimiser_alone_would_spoil(t
         with built(job) as algorithm:
             algorithm.restore_from_path(**restore)
             for _ in range(2):
-                means.append(seedsched.evaluate(algorithm.save_to_path(tmp_path), 16, gap=False).mean)
+                means.append(
+                    seedsched.evaluate(algorithm.save_to_path(tmp_path), 16, gap=False).mean
+                )
                 results.append(algorithm.train())
         rate = results[-1]["learners"]["default_policy"]["default_optimizer_learning_rate"]
         return [result["fingerprints"] for result in results], rate, min(means)
 
     fingerprints, rate, lowest = resumed(path=path)
     # The control loses the filter, and the step count behind the schedule, as in the reports.
-    _, control_rate, control_lowest = resumed(path=f"{path}/learner_group", component="learner_group")
+    _, control_rate, control_lowest = resumed(
+        path=f"{path}/learner_group", component="learner_group"
+    )
 
     assert fingerprints == unbroken
     assert control_rate > 1000 * rate

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import numpy as np
 import pydantic
 
@@ -19,7 +21,7 @@ class AdaptiveOptions(StrategyOptions):
 class Adaptive(FixedShape):
     """Subclasses define `learn`, and `among_seen` for the draws that unseen levels leave."""
 
-    derived: tuple[str, ...] = ("unseen",)  # type: ignore[misc]
+    derived: ClassVar[tuple[str, ...]] = ("unseen",)
 
     def setup(self) -> None:
         self.seen = np.zeros(self.context.size, bool)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import pydantic
@@ -44,7 +44,7 @@ class PLROptions(AdaptiveOptions):
 class PLR(Adaptive):
     """O(log levels) an episode."""
 
-    Options: type[PLROptions] = PLROptions  # type: ignore[misc]
+    Options: ClassVar[type[PLROptions]] = PLROptions
     derived = ("by_score", "by_staleness")
     needs = "score"
 

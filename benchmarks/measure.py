@@ -1,0 +1,69 @@
+"""Side-by-side timing: contenders take turns, so that a slow moment hits them alike."""
+
+import random
+import statistics
+import time
+
+import seedsched
+
+LANES, EACH = 64, 4  # 256 episodes a round
+
+
+def rate(work):
+    """Units a second, for a function that returns how many units it did."""
+    started = time.perf_counter()
+    units = work()
+    return units / (time.perf_counter() - started)
+
+
+def in_turns(contenders, repeats):
+    rates = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, work in contenders.items():
+            rates[name].append(rate(work))
+    return rates
+
+
+def ratios(ours, theirs):
+    return [a / b for a, b in zip(ours, theirs, strict=True)]
+
+
+def report(label, values, unit="x"):
+    """Print the median, with the lowest and highest repeat."""
+    low, middle, high = (
+        f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        for value in (min(values), statistics.median(values), max(values))
+    )
+    spread = f" ({low} to {high})" if len(values) > 1 else ""
+    print(f"{label:<72} {middle} {unit}{spread}", flush=True)
+
+
+def config(levels, strategy="plr", game="coinrun"):
+    pool = {"env_name": game, "distribution_mode": "easy", "num_levels": levels}
+    return seedsched.Config(levels=[pool], strategy=strategy)
+
+
+def play_rollout(worker, each=EACH):
+    with worker.rollout():
+        for _ in range(each):
+            for lane in range(worker.lanes):
+                worker.report(worker.next_level(lane), 1.0, 100, random.random())
+    return each * worker.lanes
+
+
+def play_rounds(run, worker, rounds):
+    episodes = 0
+    for _ in range(rounds):
+        episodes += play_rollout(worker)
+        run.advance()
+    return episodes
+
+
+def warmed(run):
+    """Play until every level has a score, so that the whole ranking is in use."""
+    worker = run.worker(0, LANES)
+    while (status := run.status(top=0)).coverage < 1:
+        play_rollout(worker, min(2048, max(EACH, status.levels // LANES)))
+        run.advance()
+    play_rounds(run, worker, 20)
+    return worker

@@ -1,0 +1,103 @@
+"""ProcgenVectorEnv through a daemon, against Procgen picking its own levels. 64 lanes."""
+
+import statistics
+import sys
+
+import numpy as np
+from measure import LANES, config, in_turns, ratios, report
+from procgen import ProcgenGym3Env
+
+import seedsched
+from seedsched.core.games import GAMES
+from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
+
+STEPS, REPEATS = 256, 5
+ACTIONS = np.random.default_rng(0).integers(15, size=(STEPS * 8, LANES), dtype=np.int32)
+
+
+def rollouts():
+    """The same actions for every contender, and other ones for each repeat."""
+    while True:
+        yield from ACTIONS.reshape(-1, STEPS, LANES)
+
+
+def native(game, threads):
+    env, source = (
+        ProcgenGym3Env(LANES, game, distribution_mode="easy", num_levels=200, num_threads=threads),
+        rollouts(),
+    )
+
+    def work():
+        for actions in next(source):
+            env.act(actions)
+            env.observe()
+        return STEPS * LANES
+
+    return work
+
+
+def ours(client, game, levels=200, **options):
+    run = client.open_run(f"{game} {levels} {options}", config(levels, "uniform", game))
+    worker, source = run.worker(0, LANES), rollouts()
+    envs = ProcgenVectorEnv(worker, **options)
+    envs.reset()
+
+    def work():
+        ended = 0
+        with worker.rollout():
+            for actions in next(source):
+                _, _, terminated, truncated, _ = envs.step(actions)
+                ended += np.count_nonzero(terminated | truncated)
+        run.advance()
+        return STEPS * LANES - ended  # an autoreset step plays nothing, so it does not count
+
+    return work
+
+
+def rebuilding(game):
+    """Close and rebuild for each episode, with Procgen's own wrapper."""
+    rng, source = np.random.default_rng(0), rollouts()
+
+    def build():
+        level = int(rng.integers(200))
+        return ProcgenGym3Env(
+            1, game, distribution_mode="easy", num_levels=1, start_level=level, num_threads=0
+        )
+
+    envs = [build() for _ in range(LANES)]
+
+    def work():
+        for actions in next(source)[: STEPS // 2]:
+            for lane, env in enumerate(envs):
+                env.act(actions[lane : lane + 1])
+                if env.observe()[2][0]:
+                    env.close()
+                    envs[lane] = build()
+        return STEPS // 2 * LANES
+
+    return work
+
+
+medians = {}
+with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
+    for game in sys.argv[1:] or GAMES:
+        keeper = ProcgenEnv(env_name=game, distribution_mode="easy")  # the cache is shared
+        for level in range(200):
+            keeper.reset(options={"start_level": level})
+        natives = {threads: native(game, threads) for threads in (0, 2, 4)}
+        others = {
+            "warm cache": ours(client, game),
+            "cold cache, every level new": ours(client, game, 10**6, cache_bytes=64 << 20),
+            "cache of a tenth of the budget": ours(client, game, cache_bytes=600_000),
+            "close and rebuild": rebuilding(game),
+        }
+        rates = in_turns(natives | others, REPEATS)
+        best = max((rates[threads] for threads in natives), key=statistics.median)
+        report(
+            f"{game}: warm cache against native, {statistics.median(best):,.0f} steps a second",
+            ratios(rates["warm cache"], best),
+        )
+        for name in others:
+            medians.setdefault(name, []).append(statistics.median(ratios(rates[name], best)))
+for name, values in medians.items():
+    report(f"all games: {name}, against native", values)

@@ -1,0 +1,61 @@
+"""Play the same actions on Procgen and on EnvPool, in all 16 games, and say where they differ.
+
+The two need different Pythons. Run this with EnvPool's, and name Procgen's:
+
+    .tools/envpool/bin/python scripts/compare_engines.py .venv/bin/python
+"""
+
+import argparse
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from seedsched.core.games import GAMES
+from seedsched.envs import ProcgenEnv
+
+
+def episodes(engine, game, levels, steps):
+    """For each mode and level: its frames, and its rewards and ends."""
+    for mode in ("easy", "hard", *GAMES[game].extra_modes):
+        env = ProcgenEnv(env_name=game, distribution_mode=mode, engine=engine)
+        for level in range(levels):
+            frames, events = [env.reset(options={"start_level": level})[0]], []
+            for action in np.random.RandomState(level).randint(15, size=steps):
+                frame, reward, terminated, truncated, info = env.step(action)
+                frames.append(frame)
+                events.append((reward, terminated, truncated, info.get("success", False)))
+                if terminated or truncated:
+                    break
+            yield np.array(frames), np.array(events, float)
+        env.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="a Python that has Procgen")
+    parser.add_argument("--levels", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--record", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    sizes = (args.levels, args.steps)
+    if args.record:
+        for game in GAMES:
+            np.savez(
+                args.record / game, *(part for e in episodes("procgen", game, *sizes) for part in e)
+            )
+        raise SystemExit
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--levels={args.levels}", f"--steps={args.steps}", f"--record={folder}"]
+        subprocess.run([args.python, __file__, "-", *flags], check=True)
+        for game in GAMES:
+            saved, equal, changed = iter(np.load(Path(folder, f"{game}.npz")).values()), [], []
+            for frames, events in episodes("envpool", game, *sizes):
+                their_frames, their_events = next(saved), next(saved)
+                equal.append(np.array_equal(events, their_events))
+                length = min(len(frames), len(their_frames))
+                changed.append((frames[:length] != their_frames[:length]).any(axis=-1))
+            print(
+                f"{game}: {sum(equal)} of {len(equal)} episodes equal, {np.concatenate(changed).mean():.4%} of pixels differ"
+            )

@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from seedsched.cli import common
+
+
+def compare(
+    file: common.ConfigFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a run folder for each trial.")],
+    strategies: Annotated[
+        str, typer.Option(help="Names, each with any :option=value.")
+    ] = "uniform,plr",
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each strategy.")] = 5,
+    first_seed: Annotated[int, typer.Option(min=0)] = 0,
+    overrides: common.Overrides = None,
+    ray_address: common.RayAddress = None,
+) -> None:
+    """Train each strategy on several seeds, and compare held-out returns. Run it again to resume."""
+    from seedsched.training import local_ray
+
+    local_ray.prepare(ray_address)
+    common.allow_local_imports()
+    os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each run has its own logs
+    from seedsched.rllib import experiment
+
+    common.quiet_rllib()
+    names = [name.strip() for name in strategies.split(",") if name.strip()]
+    trials = experiment.plan(
+        file, names, range(first_seed, first_seed + seeds), out, overrides or ()
+    )
+    summary = experiment.run(trials, out, ray_address)
+    rows = (
+        (
+            name,
+            common.number(found["mean"]),
+            "{:.3g} to {:.3g}".format(*found["mean_interval"]),
+            common.number(found["iqm"]),
+            "{:.3g} to {:.3g}".format(*found["iqm_interval"]),
+            common.number(found["probability_of_beating_uniform"], ".0%"),
+        )
+        for name, found in summary.items()
+    )
+    columns = ["strategy", "held-out mean", "95% interval", "IQM", "95% interval", "beats uniform"]
+    common.show(
+        common.table(columns, rows), f"Wrote {out / 'summary.json'}. Next: seedsched report {out}"
+    )

@@ -1,0 +1,126 @@
+"""Two Ray nodes, each in network and process namespaces of its own, joined by one link."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from support import SEEDSCHED, cli, wait_until, write_yaml
+
+UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+RAY = [Path(sys.executable).with_name("ray"), "start", "--object-store-memory=200000000"]
+HEAD, OTHER = "10.9.0.1", "10.9.0.2"
+
+pytestmark = pytest.mark.skipif(
+    not all(map(shutil.which, ("unshare", "nsenter", "ip", "ss", "pgrep")))
+    or subprocess.call([*UNSHARE, "true"], stderr=subprocess.DEVNULL),
+    reason="needs iproute2, and the right to make namespaces",
+)
+
+
+@contextlib.contextmanager
+def machine():
+    """A command prefix that runs on the machine. Ending its first process ends all the others."""
+    with subprocess.Popen([*UNSHARE, "sleep", "infinity"]) as holder:
+        try:
+            wait_until(psutil.Process(holder.pid).children)
+            [first] = psutil.Process(holder.pid).children()
+            wait_until(lambda: first.name() == "sleep")
+            yield ["nsenter", "--target", str(first.pid), "--net", "--pid", "--mount"]
+        finally:
+            holder.kill()
+
+
+def run(prefix, *command):
+    sink = subprocess.DEVNULL  # Ray's daemons would hold a pipe open
+    subprocess.run([*prefix, *command], check=True, stdout=sink, stderr=sink, timeout=120)
+
+
+def daemon_addresses(node):
+    [pid] = subprocess.check_output(
+        [*node, "pgrep", "-f", "seedsched.server.child"], text=True
+    ).split()
+    sockets = subprocess.check_output([*node, "ss", "-Hltnp"], text=True).splitlines()
+    return [line.split()[3] for line in sockets if f"pid={pid}," in line]
+
+
+def test_two_nodes_with_a_cut_link_train_the_same_weights_as_one(tmp_path):
+    file = write_yaml(
+        tmp_path / "run.yaml",
+        curriculum={"levels": [{"env_name": "CartPole-v1", "num_levels": 20}]},
+        train={
+            "iterations": 12,
+            "config": {"num_env_runners": 1, "train_batch_size_per_learner": 600, "num_epochs": 2},
+        },
+    )
+    progress = tmp_path / "two/progress.csv"
+    with machine() as head, machine() as other:
+        run(
+            head[:4],
+            "ip",
+            "link",
+            "add",
+            "wire",
+            "type",
+            "veth",
+            "peer",
+            "name",
+            "wire",
+            "netns",
+            other[2],
+        )
+        for node, address in ((head, HEAD), (other, OTHER)):
+            run(node, "ip", "address", "add", f"{address}/24", "dev", "wire")
+            run(node, "sh", "-c", "ip link set lo up && ip link set wire up")
+            node += ["env", "-u", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+        # The head has no CPU to offer, so the env runner must go to the other node.
+        run(
+            head,
+            *RAY,
+            "--head",
+            f"--node-ip-address={HEAD}",
+            "--num-cpus=0",
+            "--include-dashboard=false",
+        )
+        run(other, *RAY, f"--address={HEAD}:6379", f"--node-ip-address={OTHER}", "--num-cpus=1")
+
+        train = [
+            *SEEDSCHED,
+            "train",
+            file,
+            "--out",
+            progress.parent,
+            "--ray-address",
+            f"{HEAD}:6379",
+        ]
+        with (
+            open(tmp_path / "log", "w") as log,
+            subprocess.Popen([*head, *train], stdout=log, stderr=log) as job,
+        ):
+
+            def iterations():
+                assert job.poll() is None, (tmp_path / "log").read_text()
+                return progress.read_text().count("\n") - 1 if progress.exists() else 0
+
+            wait_until(lambda: iterations() >= 2, 300)
+            run(other, "ip", "link", "set", "wire", "down")
+            time.sleep(2)
+            stalled = iterations()
+            # Its daemon listens for the other node, and turns away a caller with no token.
+            [address] = daemon_addresses(head)
+            stranger = subprocess.run(
+                [*head, *SEEDSCHED, "runs", "list", "--address", address],
+                capture_output=True,
+                text=True,
+            )
+            assert "needs a token" in stranger.stderr
+            assert iterations() == stalled
+            run(other, "ip", "link", "set", "wire", "up")
+            assert job.wait(300) == 0, (tmp_path / "log").read_text()
+
+    cli("train", file, "--out", tmp_path / "one")
+    assert "equal over 12 iterations" in cli("diff", tmp_path / "one", tmp_path / "two").stdout
