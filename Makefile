@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYENV_BINS := $(subst $() ,:,$(wildcard $(shell pyenv root 2>/dev/null)/versions/3.1?.*/bin))
 UV := PATH="$(PYENV_BINS):$$PATH" UV_PYTHON_INSTALL_DIR="$(CURDIR)/.tools/python" .tools/uv/bin/uv
 
-.PHONY: setup demo test lint stubs test-pythons test-envpool bench soak clean
+.PHONY: setup demo test lint stubs test-pythons test-envpool test-install bench soak clean
 
 setup: .venv/.ready
 
@@ -53,6 +53,17 @@ test-envpool: setup
 	$(UV) venv --quiet --allow-existing --python 3.11 .tools/envpool
 	$(UV) pip install --quiet --upgrade --compile-bytecode --python .tools/envpool --group test -e ".[all]"
 	PROCGEN_PYTHON="$(CURDIR)/$(BIN)/python" .tools/envpool/bin/pytest --quiet tests/envs/test_envpool.py
+
+# The main job from a wheel and from a git URL, each in a new environment outside the checkout.
+test-install: setup
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(BIN)/python -m hatchling build -t wheel -d "$$scratch"; \
+	for source in "file://$$(ls "$$scratch"/*.whl)" "git+file://$(CURDIR)"; do \
+		$(UV) venv --quiet --clear --python 3.10 "$$scratch/env"; \
+		$(UV) pip install --quiet --python "$$scratch/env" "seedsched[all] @ $$source"; \
+		(cd "$$scratch" && rm -rf run* && env/bin/seedsched init && \
+			env/bin/seedsched train run.yaml --out run --iterations 2); \
+	done
 
 # The peers go in an environment of their own, so that they cannot change the tested one.
 bench: setup

@@ -57,5 +57,6 @@ if __name__ == "__main__":
                 length = min(len(frames), len(their_frames))
                 changed.append((frames[:length] != their_frames[:length]).any(axis=-1))
             print(
-                f"{game}: {sum(equal)} of {len(equal)} episodes equal, {np.concatenate(changed).mean():.4%} of pixels differ"
+                f"{game}: {sum(equal)} of {len(equal)} episodes equal, "
+                f"{np.concatenate(changed).mean():.4%} of pixels differ"
             )

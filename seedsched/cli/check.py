@@ -44,7 +44,8 @@ def check(
         return
     count = sum(pool.size for pool in config.levels)
     print(
-        f"{file} is valid: {count} levels of a budget of {config.budget}, strategy {config.strategy.name}"
+        f"{file} is valid: {count} levels of a budget of {config.budget}, "
+        f"strategy {config.strategy.name}"
     )
     for pool in config.levels:
         seeds = pool.start_levels()

@@ -20,7 +20,7 @@ def compare(
     overrides: common.Overrides = None,
     ray_address: common.RayAddress = None,
 ) -> None:
-    """Train each strategy on several seeds, and compare held-out returns. Run it again to resume."""
+    """Compare strategies by held-out return, over several seeds. Run it again to resume."""
     from seedsched.training import local_ray
 
     local_ray.prepare(ray_address)

@@ -23,7 +23,8 @@ def diff(first: Folder, second: Folder, json: common.Json = False) -> None:
             print(f"The runs are equal over {found.compared} iterations.")
         elif found.only_in:
             print(
-                f"The runs are equal over {found.compared} iterations, but only {found.only_in} has iteration {found.iteration}."
+                f"The runs are equal over {found.compared} iterations, "
+                f"but only {found.only_in} has iteration {found.iteration}."
             )
         else:
             cause, *effects = found.components

@@ -129,7 +129,9 @@ def _summarise(training: Training) -> None:
     run = training.algorithm.curriculum
     status = run.status(top=0)
     common.show(
-        f"Trained {training.iteration} iterations ({training.env_steps:,} steps). Checkpoint: {training.checkpoint}",
-        f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels. The most favoured levels:",
+        f"Trained {training.iteration} iterations ({training.env_steps:,} steps). "
+        f"Checkpoint: {training.checkpoint}",
+        f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels. "
+        "The most favoured levels:",
         common.level_table(heapq.nlargest(8, run.iter_levels(), key=lambda row: row.episodes)),
     )

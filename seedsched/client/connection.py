@@ -122,8 +122,8 @@ class Connection:
                 if time.monotonic() >= deadline:
                     raise DaemonUnavailableError(
                         f"the seedsched daemon at {self.address} did not answer for "
-                        f"{self.timeout:g} s ({error.details()}). Check that `seedsched serve` runs "
-                        "there, and that both sides use TLS or neither does"
+                        f"{self.timeout:g} s ({error.details()}). Check that `seedsched serve` "
+                        "runs there, and that both sides use TLS or neither does"
                     ) from None
             time.sleep(pause)
             pause = min(2 * pause, 0.25)

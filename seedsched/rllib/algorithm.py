@@ -164,7 +164,7 @@ class CurriculumAlgorithm(Checkpointing):
         with contextlib.ExitStack() as stack:
             if self.eval_env_runner_group is None and self.env_runner is not None:
                 stack.enter_context(self.env_runner.evaluating())
-            # RLlib leaves a local evaluation runner's filters empty, and others an iteration behind.
+            # RLlib leaves a local evaluation runner's filters empty, and others out of date.
             if (
                 not settings.is_live(self.config)
                 and not self.config.evaluation_parallel_to_training

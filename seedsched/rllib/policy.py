@@ -105,7 +105,7 @@ class Policy:
             self._current = Playthrough(self, self.seed, self._current.number + 1)
 
     def __call__(self, observation: Any, reward: float = 0.0) -> Any:
-        """`reward` is that of the last action; only a model that takes rewards as input needs it."""
+        """`reward` is that of the last action. Only a model that reads rewards needs it."""
         shape = self.observation_space.shape
         if isinstance(self.observation_space, gym.spaces.Box):
             observation = np.array(observation, self.observation_space.dtype)

@@ -128,7 +128,7 @@ class CurriculumRunner(SingleAgentEnvRunner):
             self._evaluating, self.metrics = False, training_metrics
 
     def _evaluate(self, episodes: int | None, steps: int | None, explore: bool | None) -> list[Any]:
-        """This runner's share of the held-out levels. A number of steps is met by whole episodes."""
+        """This runner's share of the held-out levels. Steps are rounded up to whole episodes."""
         policy = self.policy(greedy=not (self.config.explore if explore is None else explore))
         runners, first = (self.num_workers, self.worker_index - 1) if self.worker_index else (1, 0)
         played: list[play.Played] = []

@@ -130,7 +130,7 @@ def test_ctrl_c_and_kill_9_both_resume_to_the_same_run(file, unbroken, tmp_path)
     def logged(iterations):
         return lambda: (out / "progress.csv").read_text().count("\n") > iterations
 
-    assert interrupt(file, out, signal.SIGINT, logged(0)) == 130
+    assert interrupt(file, out, signal.SIGINT, logged(1)) == 130
     assert len(os.listdir(out / "checkpoints")) == 1
     assert "--resume" in refused("train", file, "--out", out)
     assert interrupt(file, out, signal.SIGKILL, logged(3), "--resume") == -signal.SIGKILL

@@ -33,10 +33,11 @@ def read(tmp_path):
         "3.000000000000000000e+00\n1.700000000000000000e+01\n18\n1_912\n",
         ",seed\n0,3.0\n1,17.0\n2,18.0\n3,1912.0\n",
         "   seed  note\n0     3     a\n1    17     b\n2    18     c\n3  1912     d\n",
-        'Level list, 2nd try;;\n;;\nNote;Start Level;x\n"a;b";3,0;1\n;17;2\n;;\nc;18;3\nd;1 912;4\n',
+        'Level list, try 2;;\n;;\nNote;Start Level;x\n"a;b";3,0;1\n;17;2\n;;\nc;18;3\nd;1 912;4\n',
         'sep=,\nLEVEL,note\n3,"two\nlines"\n17,\n18,\n"1,912",\n',
         "| seed | note |\n|---|---|\n| 3 | a |\n| 17 | b |\n| 18 | c |\n| 1912 | d |\n",
-        "env_name,distribution_mode,start_level\nmaze,easy,3\nmaze,hard,4\nminer,easy,3\nmaze,easy,17-18\nMaze,easy,1912\n",
+        "env_name,distribution_mode,start_level\nmaze,easy,3\nmaze,hard,4\n"
+        "miner,easy,3\nmaze,easy,17-18\nMaze,easy,1912\n",
         '{"levels": [{"start_level": 3}, {"start_level": 17}, {"seed": 18}, {"level": 1912}]}',
     ],
 )

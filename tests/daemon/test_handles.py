@@ -133,7 +133,8 @@ def test_the_daemon_dies_with_its_parent():
 def test_the_client_and_the_daemon_load_no_training_library():
     script = (
         "import sys, seedsched, seedsched.server.daemon, seedsched.cli.main\n"
-        "for name in ('Client', 'Config', 'Scheduler', 'serve', 'RolloutScorer'): getattr(seedsched, name)\n"
+        "for name in ('Client', 'Config', 'Scheduler', 'serve', 'RolloutScorer'):\n"
+        "    getattr(seedsched, name)\n"
         "print({'ray', 'torch', 'procgen', 'gym', 'gymnasium'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -75,7 +75,8 @@ def test_one_run_has_charts_pictures_and_a_table_that_sorts(browser, tmp_path):
     opened(browser, simulated_run(tmp_path / HOSTILE, config(12), resumed=[5]))
 
     traces = browser.execute_script(
-        "return [...document.querySelectorAll('.plot')].map(p => p._fullData.map(t => [t.type, t.name, t.x[0]]))"
+        "return [...document.querySelectorAll('.plot')]"
+        ".map(p => p._fullData.map(t => [t.type, t.name, t.x[0]]))"
     )
     assert [[trace[0] for trace in plot] for plot in traces] == [["scatter"] * 2] * 3 + [
         ["heatmap"]

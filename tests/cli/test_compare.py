@@ -1,0 +1,50 @@
+import json
+import shutil
+
+import pytest
+from support import cli, refused, write_yaml
+
+from seedsched.training.summary import summarize
+
+
+def test_the_summary_figures():
+    summary = summarize({"uniform": [1, 2, 3, 4], "plr": [0, 4, 5, 99]})
+    assert (summary["uniform"]["iqm"], summary["plr"]["iqm"], summary["plr"]["mean"]) == (
+        2.5,
+        4.5,
+        27,
+    )
+    assert summary["plr"]["probability_of_beating_uniform"] == (0 + 3.5 + 4 + 4) / 16
+    assert summary["uniform"]["mean_interval"] == pytest.approx([1.5, 3.5], abs=0.25)
+
+
+def test_compare_trains_each_pair_and_resumes(tmp_path):
+    settings = {"num_env_runners": 0, "train_batch_size_per_learner": 128, "num_epochs": 1}
+    file = write_yaml(
+        tmp_path / "run.yaml",
+        curriculum={"levels": [{"env_name": "CartPole-v1", "num_levels": 5}]},
+        train={
+            "total_steps": 500,
+            "checkpoint_every": 2,
+            "evaluation": {"episodes": 4},
+            "config": settings,
+        },
+    )
+    out = tmp_path / "out"
+    compare = ("compare", file, "--seeds", 1, "--out", out, "--strategies")
+    assert "did you mean 'plr'" in refused(*compare, "uniform,prl")
+    assert not out.exists()
+    cli(*compare, "uniform,plr:temperature=1")
+    summary = json.loads((out / "summary.json").read_text())
+    results = [json.loads(path.read_text()) for path in sorted(out.glob("*/seed_0/result.json"))]
+    assert [summary[name]["returns"] for name in ("plr:temperature=1", "uniform")] == [
+        [r["mean"]] for r in results
+    ]
+    assert results[0]["levels"] == results[1]["levels"]
+    assert results[0]["config"]["curriculum"]["strategy"]["temperature"] == 1
+
+    (out / "uniform/seed_0/result.json").unlink()
+    shutil.rmtree(out / "uniform/seed_0/checkpoints/checkpoint_000004")
+    assert cli(*compare, "uniform,plr:temperature=1").stdout.count("finished") == 1
+    assert json.loads((out / "summary.json").read_text()) == summary
+    assert json.loads((out / "uniform/seed_0/resumes.json").read_text()) == [2]

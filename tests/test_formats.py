@@ -1,0 +1,64 @@
+"""Whatever a release stored opens, whole, in this one. fixtures/make.py wrote the files."""
+
+import csv
+import pickle
+import shutil
+
+import pytest
+from support import FIXTURES, cli
+
+import seedsched
+
+pytestmark = pytest.mark.parametrize(
+    "release", sorted(FIXTURES.glob("v*")), ids=lambda path: path.name
+)
+
+
+def check_contents(run):
+    status = run.status()
+    assert (status.round, status.episodes, status.pending) == (2, 4, 2)
+    assert all(row.score == row.level.start_level / 1000 for row in run.levels() if row.episodes)
+    worker = run.worker(0, 2)
+    open_ticket = worker.next_level(0)._replace(ticket=2 << 47 | 1)
+    worker.report(open_ticket, 0.0, 4, success=True)
+    assert {e.ticket: e.score for e in run.advance(episodes=True).episodes}[
+        open_ticket.ticket
+    ] == 0.5
+
+
+def test_a_snapshot(release):
+    check_contents(seedsched.Scheduler.restore((release / "scheduler.snapshot").read_bytes()))
+
+
+def test_a_state_folder(release, tmp_path):
+    with seedsched.serve(
+        state_dir=shutil.copytree(release / "daemon", tmp_path / "state")
+    ) as daemon:
+        check_contents(seedsched.Client(daemon.address).open_run("fixture"))
+
+
+def test_state_dicts(release):
+    pytest.importorskip("procgen")
+    from seedsched.envs import ProcgenEnv
+
+    states = pickle.loads((release / "state_dicts.pkl").read_bytes())
+    run = seedsched.Scheduler.restore(states["run"]["snapshot"])
+    env = ProcgenEnv(run.worker(0, 2), lane=1)
+    run.load_state_dict(states["run"])
+    env.load_state_dict(states["env"])
+    seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9).load_state_dict(states["scorer"])
+    seedsched.set_generator_state(states["generators"])
+    assert seedsched.fingerprint(env.step(7)[0]) == states["next_frame"]
+
+
+def test_a_run_folder_with_its_checkpoint(release, tmp_path):
+    pytest.importorskip("ray")
+    out = shutil.copytree(release / "run", tmp_path / "run")
+    [logged] = csv.DictReader((out / "evaluations.csv").read_text().splitlines())
+    assert seedsched.evaluate(out, 2).mean == float(logged["mean"])
+
+    cli("train", release / "run.yaml", "--out", out, "--resume", "--iterations", 3)
+
+    assert (out / "episodes.csv").read_text().startswith((release / "run/episodes.csv").read_text())
+    assert "equal over 2 iterations" in cli("diff", release / "run", out, check=False).stdout
+    assert (out / "checkpoints/checkpoint_000003").is_dir()
