@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+import warnings
 
 import seedsched
 
@@ -62,6 +63,7 @@ def play_rounds(run, worker, rounds):
 def warmed(run):
     """Play until every level has a score, so that the whole ranking is in use."""
     worker = run.worker(0, LANES)
+    warnings.filterwarnings("ignore", ".*piling up")  # these rounds are large on purpose
     while (status := run.status(top=0)).coverage < 1:
         play_rollout(worker, min(2048, max(EACH, status.levels // LANES)))
         run.advance()

@@ -35,7 +35,9 @@ class Syllabus:
         from syllabus.curricula import DirectPrioritizedLevelReplay
         from syllabus.task_space import DiscreteTaskSpace
 
-        self.curriculum = DirectPrioritizedLevelReplay(DiscreteTaskSpace(size), num_processes=1)
+        self.curriculum = DirectPrioritizedLevelReplay(
+            DiscreteTaskSpace(size), num_processes=1, task_sampler_kwargs_dict={"replay_prob": 1.0}
+        )
         self.sampler = self.curriculum._task_sampler
         self.sampler.unseen_task_weights[:] = 0
         self.sampler.task_scores[:] = np.random.default_rng(0).random(size)

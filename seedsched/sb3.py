@@ -37,7 +37,11 @@ class CurriculumCallback(BaseCallback):
         if strategy.parsed().replays_only():
             raise ConfigError("robust_plr needs a learner that can skip episodes; use plr")
         if hasattr(self.model, "rollout_buffer"):
-            self._scorer = self._scorer or RolloutScorer(
+            # Episodes run on from one `learn()` to the next, which may be given a new callback.
+            env = self.training_env
+            self._scorer = env.seedsched_scorer = vars(env).get(
+                "seedsched_scorer"
+            ) or RolloutScorer(
                 self._run,
                 gamma=self.model.gamma,
                 gae_lambda=self.model.gae_lambda,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from seedsched.client.connection import Connection
 from seedsched.client.remote import RemoteLink, import_run
 from seedsched.config.curriculum import Config, ConfigLike
 from seedsched.core.limits import check_run_name
-from seedsched.errors import RunNotFoundError
+from seedsched.errors import RunNotFoundError, StorageError
+from seedsched.run import arguments
 from seedsched.run.handle import Run
 from seedsched.run.rows import RunStatus, run_status
 from seedsched.v1 import access, columns
@@ -78,6 +80,7 @@ class Client:
 
     def status(self, name: str, top: int = 10) -> RunStatus:
         """`open_run(name).status()`, without fetching the run's config."""
+        top = arguments.whole("top", top, 0, 10_000)
         request = pb.GetRunRequest(run=check_run_name(name), include_status=True, top_levels=top)
         found = self._connection.call("GetRun", request)
         return run_status(
@@ -85,8 +88,8 @@ class Client:
         )
 
     def delete_run(self, name: str) -> None:
-        found = self._connection.call("GetRun", pb.GetRunRequest(run=check_run_name(name))).run
-        try:
-            self._connection.call("DeleteRun", pb.DeleteRunRequest(run=name, epoch=found.epoch))
-        except RunNotFoundError:
-            return  # an earlier try of this call deleted it
+        request = pb.DeleteRunRequest(run=check_run_name(name))
+        with contextlib.suppress(StorageError):  # a run that cannot be served can still be deleted
+            request.epoch = self._connection.call("GetRun", pb.GetRunRequest(run=name)).run.epoch
+        with contextlib.suppress(RunNotFoundError):  # an earlier try of this call deleted it
+            self._connection.call("DeleteRun", request)

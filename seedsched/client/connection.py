@@ -52,16 +52,16 @@ class Connection:
         token_file: access.PathLike | None,
         tls_ca: access.PathLike | None,
     ) -> None:
-        if not access.socket_path(address):
+        if not access.socket_path(address := str(address)):
             access.split_address(address)
-        if not 0 < timeout <= 1e8:
+        if not (isinstance(timeout, int | float) and 0 < timeout <= 1e8):
             raise InvalidArgumentError(
                 f"timeout must be a positive number of seconds, got {timeout}"
             )
         self.address, self.timeout = address, timeout
         # A token from a file or the environment is read again by each process, never pickled.
         self._token = token
-        self._token_file = token_file and os.path.abspath(token_file)
+        self._token_file = token_file and os.path.abspath(os.path.expanduser(token_file))
         tls_ca = os.environ.get(access.TLS_CA_VARIABLE) if tls_ca is None else tls_ca
         self._roots = access.read_file(tls_ca, "TLS certificate") if tls_ca else None
         access.find_token(token, token_file)

@@ -20,13 +20,15 @@ from seedsched.v1 import columns
 from seedsched.v1 import scheduler_pb2 as pb
 
 
-def import_run(connection: Connection, name: str, blob: bytes, replace: bool) -> pb.Run:
+def import_run(
+    connection: Connection, name: str, blob: bytes, replace: bool, old_epoch: str = ""
+) -> pb.Run:
     if not isinstance(blob, bytes | bytearray | memoryview):
         raise SnapshotError(f"a snapshot is bytes, got {type(blob).__name__}")
     epoch = secrets.token_hex(16)
 
     def pieces() -> Iterator[pb.ImportRunRequest]:
-        yield pb.ImportRunRequest(run=name, new_epoch=epoch, replace=replace)
+        yield pb.ImportRunRequest(run=name, new_epoch=epoch, replace=replace, epoch=old_epoch)
         for start in range(0, len(blob), columns.CHUNK_BYTES):
             yield pb.ImportRunRequest(data=bytes(blob[start : start + columns.CHUNK_BYTES]))
 
@@ -135,4 +137,4 @@ class RemoteLink:
         )
 
     def restore(self, blob: bytes) -> None:
-        self.epoch = import_run(self._connection, self.name, blob, replace=True).epoch
+        self.epoch = import_run(self._connection, self.name, blob, True, self.epoch).epoch

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from seedsched.config.level_file import read_levels
-from seedsched.config.seeds import parse_seeds
+from seedsched.config.seeds import parse_seeds, split_seeds
 from seedsched.core import games
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.limits import MAX_LEVELS
@@ -81,9 +80,10 @@ def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
         pool["seeds"] = read_levels(path, game, None if column is None else str(column))
     seeds = pool.get("seeds")
     if isinstance(seeds, str):
-        seeds = re.split(r"\s*[,;]\s*", seeds.strip())
+        seeds = [seeds]
     if isinstance(seeds, list) and str in set(map(type, seeds)):
-        parts = [parse_seeds(s.strip()) if isinstance(s, str) else [s] for s in seeds]
+        items = [item for s in seeds for item in (split_seeds(s) if isinstance(s, str) else [s])]
+        parts = [parse_seeds(item) if isinstance(item, str) else [item] for item in items]
         if sum(map(len, parts)) > MAX_LEVELS:
             raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
         pool["seeds"] = [seed for part in parts for seed in part]

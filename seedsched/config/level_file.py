@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from seedsched.config.seeds import is_range, parse_seeds
+from seedsched.config.seeds import parse_seeds, split_seeds
 from seedsched.config.text import read_text
 from seedsched.core.levels import game_label
 from seedsched.core.limits import MAX_LEVELS
@@ -21,6 +21,7 @@ from seedsched.errors import ConfigError
 MAX_BYTES = 128 << 20
 _COLUMNS = ("seed", "seeds", "level", "levels", "start_level", "level_seed")
 _HEADER_WITHIN = 50
+_RANGE_IN_ROW = re.compile(r"[0-9] ?[-–] ?[0-9]+ *[,;] *[0-9]|[0-9][,;] *[0-9]+ ?[-–] ?[0-9]")
 _TITLE = re.compile(r"\W*[^\W\d_]{2}")  # starts with a word, so it is no mistyped number
 
 Game = tuple[str, str | None]
@@ -116,8 +117,12 @@ class _Reader:
 
     def _spaced(self, columns: int) -> bool:
         """Whether words separated by spaces head a table, rather than being a title."""
-        *_, (_, last) = itertools.islice(self._lines(), _HEADER_WITHIN)
-        return len(last.split()) in (columns, columns + 1) and not re.search("[,;]", last)
+        lines = [line for _, line in itertools.islice(self._lines(), _HEADER_WITHIN)]
+        rows = [line.split() for line in lines if self._is_data(line, " ")][-2:]
+        if len(rows) < 2 or re.search("[,;]| - ", lines[-1]):
+            return False
+        indexed = all(row[0].isdecimal() for row in rows) and int(rows[1][0]) - int(rows[0][0]) == 1
+        return len(rows[0]) == len(rows[1]) and len(rows[1]) in (columns, columns + indexed)
 
     def _table(self, delimiter: str, names: list[str]) -> Iterator[Cell]:
         matches = [name for name in names if name in self.wanted]
@@ -156,33 +161,34 @@ class _Reader:
         rows = [(n, line) for n, line in texts if line]
         title = list(itertools.takewhile(lambda row: not headed and _TITLE.match(row[1]), rows))
         rows = rows[len(title) :]
+        for self.line, line in title:
+            if re.search(r"[:=]\W*[0-9]+ *[,;] *[0-9]", line):
+                raise ValueError(
+                    "is this a title, or levels? Put the numbers on lines of their own"
+                )
         if title and not rows:
-            self.line = title[-1][0]
             raise ValueError(
-                f"found no level numbers, and no column named {', '.join(_COLUMNS[::2])}"
+                "found no level numbers, and no column named seed, level or start_level"
             )
         # Several numbers on several lines could be a table, unless they read as one list.
-        one_list = len(rows) <= 1 or rows[0][1].startswith(("[", "("))
-        one_list = one_list or (
-            all(line.endswith(",") for _, line in rows[:-1]) and not (rows[-1][1].endswith(","))
+        ends = [line.endswith(",") for _, line in rows]
+        one_list = (
+            len(rows) <= 1 or rows[0][1].startswith(("[", "(")) or (all(ends[:-1]) and not ends[-1])
         )
-        split = [(n, line, _tokens(line)) for n, line in rows]
-        one_list = one_list or any(is_range(t) for _, _, ts in split if len(ts) > 1 for t in ts)
-        for self.line, line, tokens in split:
-            if len(tokens) > 1 and re.fullmatch(r'"[^"]*"', line) and len(rows) > 1:
+        one_list = one_list or any(map(_RANGE_IN_ROW.search, (line for _, line in rows)))
+        # Under a header, a lone "1 912" among plain numbers is one number; many are a table.
+        spaced = sum(" " in line for _, line in rows) == len(rows)
+        for self.line, line in rows:
+            if len(rows) > 1 and re.fullmatch(r'"[^"]*"', line):
                 self.delimiter = ","  # a spreadsheet quotes a cell that holds its separator
-                tokens = [_clean(line)]
-            elif len(tokens) > 1 and not one_list:
-                if not headed:
-                    raise ValueError(
-                        "which column holds the levels? Head it with seed, level or start_level"
-                    )
-                tokens = [_clean(line)]
-            elif (
-                len(tokens) > 1 and re.search(r"[0-9][, ]0[0-9]{2}\b", line) and tokens[0][0] != "0"
-            ):
-                raise ValueError(f"{line[:40]!r} is ambiguous: one number or several?")
-            for token in tokens:
+                tokens = [line]
+            elif headed and not one_list and not spaced:
+                tokens = [line.strip(",;|\t")]
+            elif len(tokens := split_seeds(line)) > 1 and not one_list:
+                raise ValueError(
+                    "which column holds the levels? Head it with seed, level or start_level"
+                )
+            for token in filter(None, map(_clean, tokens)):
                 yield self.line, token
 
     def _json(self) -> Iterator[Cell]:
@@ -205,10 +211,3 @@ class _Reader:
                 yield 1, str(row[keys[0]])
             else:
                 self.other_games = True
-
-
-def _tokens(line: str) -> list[str]:
-    if line.isdecimal():
-        return [line]
-    line = re.sub(r"(?<=[0-9]) +([-\u2013\u2014]) +(?=[0-9])", r"\1", line)
-    return [token for part in re.split(r"[\s,;|\[\]()]+", line) if (token := _clean(part))]

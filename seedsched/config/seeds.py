@@ -12,10 +12,6 @@ _WHOLE = re.compile(r"\+?([0-9]+)(?:[.,]0*)?")
 _SCIENTIFIC = re.compile(r"[0-9]\.([0-9]+)[eE]\+?([0-9]{1,2})")
 
 
-def is_range(text: str) -> bool:
-    return _RANGE.fullmatch(text) is not None
-
-
 def parse_seeds(text: str, *, comma_groups: bool = False) -> range:
     """Raise ValueError with the cause. `comma_groups` says that "1,234" is known to be 1234."""
     if len(text) > 40:
@@ -54,3 +50,13 @@ def _number(text: str, comma_groups: bool) -> int:
     if re.fullmatch(r"[0-9]*[.,][0-9eE+-]+", text):
         raise ValueError(f"{text!r} is not a whole number")
     raise ValueError(f"{text!r} is not a level number" if text else "the level is missing")
+
+
+def split_seeds(line: str) -> list[str]:
+    """The seeds and ranges in a row of them."""
+    if line.isdecimal():
+        return [line]
+    if re.search(r"(?<![0-9])[1-9][0-9]{0,2}[, ]0[0-9]{2}\b", line):
+        raise ValueError(f"{line[:40]!r} is ambiguous: one number or several?")
+    line = re.sub(r"(?<=[0-9]) +([-\u2013\u2014]) +(?=[0-9])", r"\1", line)
+    return [token for token in re.split(r"[\s,;|\[\]()]+", line) if token]

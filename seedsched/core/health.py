@@ -8,35 +8,42 @@ PILE_UP = 10_000  # waiting outcomes before anyone is told to advance
 
 _CURES = {
     "score": "no scores, so it cannot favour any level and acts like uniform. Pass score= to "
-    "worker.report(), call run.report_score(), or choose a strategy that needs none, such as "
-    "learnability",
-    "success": "no episode with a known success, so it cannot favour any level and acts like "
-    "uniform. Pass success= to worker.report(), or set success_return on the pool",
+    "worker.report(), call run.report_score() for every step of each episode, or choose a "
+    "strategy that needs none, such as learnability",
+    "success": "no episode with a known success, so it cannot tell which levels are solved. "
+    "Pass success= to worker.report(), or set success_return on the pool",
 }
 
 
 @dataclass
 class Health:
-    starved_rounds: int = 0  # in a row, with episodes but without what the strategy needs
-    episodes: int = 0  # in this round
-    signals: int = 0  # scores, fragments or successes in this round
-    expired: int = 0  # in this round
-    conflicts: int = 0  # in this round
+    # Rounds in a row that had episodes, but none of these.
+    rounds_without_score: int = 0
+    rounds_without_success: int = 0
     largest_round: int = 0
+    # Counts of this round.
+    episodes: int = 0
+    scores: int = 0
+    successes: int = 0
+    fragments: int = 0
+    expired: int = 0
+    conflicts: int = 0
 
-    def end_round(self, strategy: str, needs: str | None) -> list[str]:
+    def end_round(self, strategy: str, needs: set[str]) -> list[str]:
         """Warnings for the round that ends. A lasting fault is repeated at doubling intervals."""
-        warnings = []
-        if self.signals or needs is None:
-            self.starved_rounds = 0
-        elif self.episodes:
-            self.starved_rounds += 1
-            if self.starved_rounds & self.starved_rounds - 1 == 0:
-                warnings += self.starved(strategy, needs)
+        ended = bool(self.episodes)
+        self.rounds_without_score = 0 if self.scores else self.rounds_without_score + ended
+        self.rounds_without_success = 0 if self.successes else self.rounds_without_success + ended
+        due = {
+            need for need, count in self._streaks(needs).items() if ended and count & count - 1 == 0
+        }
+        if self.fragments and self.rounds_without_score == 1:  # the rest may be a round behind
+            due.discard("score")
+        warnings = self.starved(strategy, due)
         if self.expired:
             warnings.append(
-                f"{self.expired} report(s) came too late to count: the ticket had expired, or its "
-                "lane had long moved on. For very long episodes, raise ticket_rounds"
+                f"{self.expired} report(s) came too late to count. Either the episode outlasted "
+                "ticket_rounds, or its lane played others meanwhile: give each environment its own"
             )
         if self.conflicts:
             warnings.append(
@@ -44,13 +51,22 @@ class Health:
                 "the first counts. Processes that share a worker must each use their own lanes"
             )
         self.largest_round = max(self.largest_round, self.episodes)
-        self.episodes = self.signals = self.expired = self.conflicts = 0
+        self.episodes = self.scores = self.successes = self.fragments = 0
+        self.expired = self.conflicts = 0
         return warnings
 
-    def starved(self, strategy: str, needs: str | None) -> list[str]:
-        if needs is None or not self.starved_rounds:
-            return []
-        return [f"for {self.starved_rounds} round(s), {strategy} has got {_CURES[needs]}"]
+    def _streaks(self, needs: set[str]) -> dict[str, int]:
+        counts = {"score": self.rounds_without_score, "success": self.rounds_without_success}
+        return {need: count for need, count in counts.items() if count and need in needs}
+
+    def starved_rounds(self, needs: set[str]) -> int:
+        return max(self._streaks(needs).values(), default=0)
+
+    def starved(self, strategy: str, needs: set[str]) -> list[str]:
+        streaks = self._streaks(needs).items()
+        return [
+            f"for {count} round(s), {strategy} has got {_CURES[need]}" for need, count in streaks
+        ]
 
     def piled_up(self, pending: int) -> list[str]:
         if pending < max(PILE_UP, 4 * self.largest_round):

@@ -154,7 +154,7 @@ class Host:
             top=state.level_rows(best[:top]),
             workers=[(s.worker, s.lanes, None) for s in sorted(self.sessions.values())],
             warnings=[
-                *state.health.starved(state.config.strategy.name, state.strategy.needs),
+                *state.health.starved(state.config.strategy.name, state.strategy.signals()),
                 *state.health.piled_up(state.pending),
                 *health.concentrated(state.levels[int(best[0])], peak, len(state.levels)),
             ],

@@ -30,6 +30,7 @@ class Settled(NamedTuple):
     late_tickets: np.ndarray  # episodes that ended earlier and got their score now
     late_levels: np.ndarray
     late_scores: np.ndarray
+    fragments: int  # tickets that got a new one
     expired: int
     conflicts: int  # second outcomes of a ticket that differ from the first
 
@@ -54,6 +55,7 @@ class Ledger:
         is_open, expired = self._classify(outcomes["ticket"], round)
         outcomes = outcomes[is_open]
         touched = self._keep_fragments(reports.fragments, round)
+        counts = (len(touched), expired, conflicts)
         self._close(outcomes["ticket"], round)
 
         played = outcomes["length"] != ABANDONED
@@ -69,12 +71,12 @@ class Ledger:
         outcomes = outcomes[played]
         if not touched:
             none = np.empty(0, np.int64)
-            return Settled(outcomes, none, none, np.empty(0), expired, conflicts)
+            return Settled(outcomes, none, none, np.empty(0), *counts)
 
         done, levels, scores = self._complete(touched)
         fresh = np.isin(done, outcomes["ticket"])
         outcomes["score"][np.searchsorted(outcomes["ticket"], done[fresh])] = scores[fresh]
-        return Settled(outcomes, done[~fresh], levels[~fresh], scores[~fresh], expired, conflicts)
+        return Settled(outcomes, done[~fresh], levels[~fresh], scores[~fresh], *counts)
 
     def _classify(self, candidates: np.ndarray, round: int) -> tuple[np.ndarray, int]:
         """Which tickets are still open, and how many of the others are too old to tell."""

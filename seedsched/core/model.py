@@ -40,6 +40,10 @@ class Model(pydantic.BaseModel):
     # Nested models then skip __init__, so that an error keeps its whole path.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Any:
+        """pydantic's own would skip every check."""
+        return type(self)(**{**dict(self), **(update or {})})
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:

@@ -42,6 +42,7 @@ class RunState:
         self.levels = config.level_set()
         self.live = config.updates == "live"
         self.strategy = config.strategy.build(Context(self.levels, config.seed, self.live))
+        self.strategy.state_dict()  # refuse now what no snapshot could hold
         self.statistics = Statistics(len(self.levels))
         self.ledger = Ledger(config.ticket_rounds)
         self.health = health.Health()
@@ -127,6 +128,7 @@ class RunState:
             self._outcomes += reports.outcomes.tobytes()
             self._fragments += reports.fragments.tobytes()
             return self.health.piled_up(self.pending)
+        closed = len(self.ledger.closed)
         settled = self._fold(reports)
         self._outcomes += settled.outcomes.tobytes()
         del self._outcomes[: -LIVE_LOG * OUTCOME.itemsize]
@@ -135,7 +137,7 @@ class RunState:
             rows = np.flatnonzero(np.isin(log["ticket"], settled.late_tickets))
             places = np.searchsorted(settled.late_tickets, log["ticket"][rows])
             log["score"][rows] = settled.late_scores[places]
-        self._live_reports += len(reports)
+        self._live_reports += len(self.ledger.closed) - closed  # a retry adds nothing
         return self._next_round() if self._live_reports >= LIVE_ROUND else []
 
     def advance(self) -> Advanced:
@@ -164,10 +166,9 @@ class RunState:
         self.health.episodes += len(outcomes)
         self.health.expired += settled.expired
         self.health.conflicts += settled.conflicts
-        if self.strategy.needs == "success":
-            self.health.signals += int(np.count_nonzero(batch.successes >= 0))
-        else:
-            self.health.signals += len(batch.scored) + len(reports.fragments)
+        self.health.successes += int(np.count_nonzero(batch.successes >= 0))
+        self.health.scores += len(batch.scored)
+        self.health.fragments += settled.fragments
         # In a live run, the draws that share one distribution are those of one episode a lane.
         if len(outcomes):
             self.strategy.context.draws_per_round = len(
@@ -181,7 +182,7 @@ class RunState:
         self.round += 1
         self._live_reports = 0
         self.ledger.expire(self.round)
-        warnings = self.health.end_round(self.config.strategy.name, self.strategy.needs)
+        warnings = self.health.end_round(self.config.strategy.name, self.strategy.signals())
         self._changed()
         self.strategy.begin_round(self.round)
         return warnings
@@ -231,7 +232,7 @@ class RunState:
             state = cls(Curriculum(**tree["config"]))
             state._load(tree)
         except ConfigError as error:
-            raise SnapshotError(f"the snapshot's config cannot be used here: {error}") from None
+            raise SnapshotError(f"the snapshot's config cannot be used here: {error}") from error
         except MemoryError:
             raise
         except Exception as error:  # the checksum holds, but the contents could be anything

@@ -24,7 +24,7 @@ VERSION = 1
 _MAGIC = b"seedsched\n"
 _HEAD = struct.Struct("<10sI32s")
 _SIZE = struct.Struct("<Q")
-_ARRAY = "$array"
+_ARRAY, _SCALAR = "$array", "$scalar"
 _DTYPES = {"|b1", "|i1", "|u1", *(f"<{k}{n}" for k in "iuf" for n in (2, 4, 8))}
 
 
@@ -37,7 +37,7 @@ def encode(tree: dict[str, Any]) -> bytes:
 
     def lift(value: Any) -> Any:
         if isinstance(value, np.generic):
-            return value.item()
+            return {_SCALAR: lift(np.asarray(value))}
         if isinstance(value, np.ndarray) and value.dtype.newbyteorder("<").str in _DTYPES:
             arrays.append(np.ascontiguousarray(value, dtype=value.dtype.newbyteorder("<")))
             return {_ARRAY: [arrays[-1].dtype.str, value.shape]}
@@ -98,6 +98,8 @@ def _parse(payload: bytes) -> dict[str, Any]:
 
     def lower(node: dict[str, Any]) -> Any:
         nonlocal position
+        if isinstance(node.get(_SCALAR), np.ndarray):
+            return node[_SCALAR][()]
         if _ARRAY not in node:
             return node
         dtype, shape = node[_ARRAY]

@@ -30,7 +30,11 @@ class Engine(Protocol):
     def start(self, lane: int, level: Level) -> dict[str, Any]:
         """Begin `level`, and return the environment's own info."""
 
-    def step(self, actions: Any, playing: np.ndarray) -> Step: ...
+    def checked(self, actions: Any) -> Any:
+        """A batch of actions as `step` takes it. Raises if they are not valid."""
+
+    def step(self, actions: Any, playing: np.ndarray, starts: dict[int, Level]) -> Step:
+        """Step the lanes that are playing, and begin a level on each of `starts`."""
 
     def observe(self) -> Any:
         """A new batch with every lane's observation."""
@@ -45,5 +49,8 @@ class Engine(Protocol):
     def load(self, lane: int, level: Level, state: dict[str, Any]) -> None: ...
 
     def render(self, lane: int) -> Any: ...
+
+    def views(self) -> list[Any]:
+        """Each lane's environment, or, where there is none, something with `render()`."""
 
     def close(self) -> None: ...

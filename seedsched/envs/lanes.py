@@ -51,25 +51,30 @@ class Lanes:
 
     def start(self, slot: int, level: Level | None = None) -> dict[str, Any]:
         """Begin an episode, abandoning one that runs. Returns the environment's own info."""
+        assignment = self._assign(slot, level)
+        info = self.engine.start(slot, assignment.level)
+        self._set(slot, assignment, True, 0.0, 0)
+        return info
+
+    def _assign(self, slot: int, level: Level | None) -> Assignment:
+        """Without a worker and a level, the slot plays its last level again."""
         if self.closed:
             raise InvalidArgumentError("this environment was closed")
-        if self.worker is not None and level is not None:
+        last = self.assignments[slot]
+        if self.worker is None:
+            self.playing[slot] = False
+            level = level or (last and last.level)
+            assert level is not None
+            return Assignment(level, NO_TICKET, slot, False, NO_TICKET)
+        if level is not None:
             raise InvalidArgumentError(
                 "with a worker, the curriculum chooses the levels, within its budget; "
                 "to play a chosen level, make an environment without a worker"
             )
-        running = self.assignments[slot] if self.playing[slot] else None
-        self.playing[slot] = False
-        if self.worker is None:
-            assert level is not None
-            assignment = Assignment(level, NO_TICKET, slot, False, NO_TICKET)
-        else:
-            if running:
-                self.worker.abandon(running)
-            assignment = self.worker.next_level(self.numbers[slot])
-        info = self.engine.start(slot, assignment.level)
-        self._set(slot, assignment, True, 0.0, 0)
-        return info
+        if last and self.playing[slot]:
+            self.playing[slot] = False
+            self.worker.abandon(last)
+        return self.worker.next_level(self.numbers[slot])
 
     def _set(
         self, slot: int, assignment: Assignment, playing: bool, total: float, length: int
@@ -85,10 +90,15 @@ class Lanes:
         return dict(zip(_FACTS, _facts(assignment), strict=True))
 
     def step(self, actions: Any) -> tuple[Step, list[int]]:
-        """The step, and the slots whose episodes it ended."""
-        step = self.engine.step(actions, self.playing)
+        """Step the playing slots and start the others. Also returns the slots that ended."""
+        actions = self.engine.checked(actions)
+        idle = (~self.playing).nonzero()[0].tolist()
+        drawn = {slot: self._assign(slot, None) for slot in idle}
+        step = self.engine.step(actions, self.playing, {slot: a.level for slot, a in drawn.items()})
         self.returns += step.rewards
         self.lengths += self.playing
+        for slot, assignment in drawn.items():
+            self._set(slot, assignment, True, 0.0, 0)
         ended = (step.terminated | step.truncated).nonzero()[0].tolist()
         for slot in ended:
             self.playing[slot] = False

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,11 +21,17 @@ from seedsched.envs.procgen_options import FRAME, ProcgenOptions
 from seedsched.errors import InvalidArgumentError
 
 
-def _default_threads(lanes: int) -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    return min(cores, 4) if cores > 1 and lanes >= 16 else 0
+def _shards(lanes: int, threads: int | None) -> list[range]:
+    """The first is stepped by the caller, and each other by a thread of its own.
+
+    Procgen's own pool wakes the caller after every lane, and idles while one lane is restored.
+    """
+    if threads is None:
+        affinity = getattr(os, "sched_getaffinity", None)
+        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+        threads = min(max(cores, 4), 8, lanes // 8) - 1 if cores > 1 else 0
+    count = max(1, min(threads + 1, lanes))
+    return [range(lanes * i // count, lanes * (i + 1) // count) for i in range(count)]
 
 
 def _kind(level: Level) -> str:
@@ -35,7 +43,7 @@ def _kind(level: Level) -> str:
 
 
 class ProcgenEngine:
-    """Lanes share one instance and its threads, if all levels are of one kind.
+    """Lanes share a few instances that step in parallel, if all levels are of one kind.
 
     Otherwise each lane has its own instance of each kind that it has played.
     """
@@ -50,7 +58,10 @@ class ProcgenEngine:
         self._together = len(self._kinds) == 1 and lanes > 1
         self.fresh = FreshStates.shared(options.rendering(), options.cache_bytes)
         self._buffers = Buffers(lanes)
-        self._instances: dict[tuple[str, int], Instance] = {}
+        shards = _shards(lanes, options.num_threads if self._together else lanes)
+        self._shard_of = [shard for shard in shards for _ in shard]
+        self._instances: dict[tuple[str, range], Instance] = {}
+        self._threaded: list[Instance] = []
         self._current: dict[int, Instance] = {}
         self._levels: dict[int, Level] = {}
         self._steps_left = np.zeros(lanes, np.int64)
@@ -61,15 +72,13 @@ class ProcgenEngine:
     def _put(self, lane: int, level: Level, state: bytes) -> None:
         if self._together and _kind(level) not in self._kinds:
             raise InvalidArgumentError(f"this vector plays {min(self._kinds)}, not {level}")
-        key = (_kind(level), -1 if self._together else lane)
-        instance = self._instances.get(key)
+        lanes = self._shard_of[lane]
+        instance = self._instances.get((_kind(level), lanes))
         if instance is None:
-            lanes, threads = range(lane, lane + 1), 0
-            if self._together:
-                lanes, chosen = range(self._lanes), self._options.num_threads
-                threads = _default_threads(self._lanes) if chosen is None else chosen
+            threads = int(self._together and lanes.start > 0)
             instance = Instance(level, self._options.rendering(), self._buffers, lanes, threads)
-            self._instances[key] = instance
+            self._instances[_kind(level), lanes] = instance
+            self._threaded += [instance] * threads
         instance.set_state(lane, state)
         self._current[lane], self._levels[lane] = instance, level
         self._final.pop(lane, None)
@@ -79,16 +88,20 @@ class ProcgenEngine:
         self._steps_left[lane] = games.time_limit(level.env_name, level.distribution_mode)
         return {}
 
-    def step(self, actions: Any, playing: np.ndarray) -> Step:
+    def checked(self, actions: Any) -> np.ndarray:
+        return procgen_options.checked_actions(actions, self._lanes)
+
+    def step(self, actions: Any, playing: np.ndarray, starts: dict[int, Level]) -> Step:
         buffers = self._buffers
-        buffers.actions[:] = procgen_options.checked_actions(actions, self._lanes)
-        if self._together:
-            for instance in self._instances.values():
-                instance.act()
-                instance.wait()
-        else:
-            for lane in np.flatnonzero(playing).tolist():
-                self._current[lane].act()
+        buffers.actions[:] = actions
+        for instance in self._threaded:
+            instance.act()
+        for lane in (0,) if self._together else playing.nonzero()[0].tolist():
+            self._current[lane].act()
+        for lane, level in starts.items():  # each waits for its own shard alone
+            self.start(lane, level)
+        for instance in self._threaded:
+            instance.wait()
         self._steps_left -= playing
         ended = buffers.ended & playing
         truncated = np.zeros(self._lanes, bool)
@@ -96,7 +109,8 @@ class ProcgenEngine:
             self._final[lane] = self._shown[lane].copy()
             timed_out = self._steps_left[lane] <= 0 and not buffers.completed[lane]
             truncated[lane] = timed_out and not self._options.terminate_on_time_limit
-        rewards = np.where(playing, buffers.rewards, 0).astype(np.float64)
+        rewards = np.zeros(self._lanes)
+        np.copyto(rewards, buffers.rewards, where=playing)
         return Step(rewards, ended ^ truncated, truncated, buffers.completed.copy(), {})
 
     def observe(self) -> np.ndarray:
@@ -113,6 +127,11 @@ class ProcgenEngine:
 
     def render(self, lane: int) -> np.ndarray:
         return self._final.get(lane, self._buffers.frames[lane]).copy()
+
+    def views(self) -> list[Any]:
+        return [
+            SimpleNamespace(render=functools.partial(self.render, i)) for i in range(self._lanes)
+        ]
 
     def save(self, lane: int) -> dict[str, Any]:
         state = self._current[lane].get_state(lane)
@@ -144,4 +163,5 @@ class ProcgenEngine:
         for instance in self._instances.values():
             instance.close()
         self._instances.clear()
+        self._threaded.clear()
         self._current.clear()

@@ -14,6 +14,7 @@ from seedsched.errors import InvalidArgumentError
 
 FRAME = (64, 64, 3)
 ACTIONS = 15
+_VALID = frozenset(range(ACTIONS))
 _RENDERING = (
     "center_agent",
     "paint_vel_info",
@@ -57,11 +58,8 @@ def spaces() -> tuple[gym.Space[Any], gym.Space[Any]]:
 def checked_actions(actions: Any, count: int) -> np.ndarray:
     """Procgen takes -1 as an order to reset, and reads other stray values as moves."""
     values = np.asarray(actions).reshape(-1)
-    if (
-        len(values) != count
-        or values.dtype.kind not in "iu"
-        or not 0 <= values.min() <= values.max() < ACTIONS
-    ):
+    whole = len(values) == count and values.dtype.kind in "iu"
+    if not whole or not _VALID.issuperset(values.tolist()):
         raise InvalidArgumentError(
             f"expected {count} whole-number action(s) from 0 to {ACTIONS - 1}, got {actions!r:.80}"
         )

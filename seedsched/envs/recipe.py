@@ -53,6 +53,7 @@ class Recipe:
     wrap: Wrap | None = None
     reuse: bool = False  # whether an environment from `make_env` can play any level of its game
     render_mode: str | None = None
+    isolated: bool = False  # a new environment for every episode, so that none affects another
 
     def engine(self, samples: Sequence[Level], lanes: int) -> Engine:
         names = {level.env_name for level in samples}
@@ -80,7 +81,9 @@ class Recipe:
         self, name: str, make: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int
     ) -> Engine:
         wrap = self.wrap or (lambda env: env)
-        return ReplayEngine(name, lambda level: wrap(make(level)), reuse, samples, lanes)
+        return ReplayEngine(
+            name, lambda level: wrap(make(level)), reuse and not self.isolated, samples, lanes
+        )
 
     def _procgen(self, level: Level) -> gym.Env[Any, Any]:
         from seedsched.envs.single import ProcgenEnv

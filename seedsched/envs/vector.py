@@ -78,6 +78,11 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
     def worker(self) -> Worker | None:
         return self._lanes.worker
 
+    @property
+    def envs(self) -> list[Any]:
+        """As on Gymnasium's SyncVectorEnv. For Procgen, each entry has `render()` alone."""
+        return self._lanes.engine.views()
+
     def _batched(self) -> contextlib.AbstractContextManager[Any]:
         return self.worker.rollout() if self.worker else contextlib.nullcontext()
 
@@ -88,7 +93,8 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        if isinstance(seed, int):
+        if isinstance(seed, int | np.integer):
+            seed = int(seed)
             super().reset(seed=seed)
             seed = range(seed, seed + self.num_envs)
         options = dict(options or {})
@@ -120,7 +126,6 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         lanes = self._lanes
         if lanes.assignments[-1] is None:
             raise ResetNeededError("no episode is running; call reset() first")
-        starting = (~lanes.playing).nonzero()[0].tolist()
         with self._batched():
             step, ended = lanes.step(actions)
             own = step.infos
@@ -130,10 +135,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
                 if self._same_step:
                     final = own.get(slot, {}) | lanes.info(slot)
                     own[slot] = {"final_obs": lanes.engine.observe_lane(slot), "final_info": final}
-                    starting.append(slot)
-            for slot in starting:
-                if info := lanes.start(slot, None if self.worker else self._last_level(slot)):
-                    own[slot] = own.get(slot, {}) | info
+                    own[slot] |= lanes.start(slot)
         return (
             lanes.engine.observe(),
             step.rewards,

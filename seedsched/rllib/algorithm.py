@@ -7,6 +7,7 @@ import statistics
 import time
 from typing import Any
 
+import numpy as np
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from seedsched.core.digest import fingerprint
@@ -58,6 +59,9 @@ class CurriculumAlgorithm(Checkpointing):
         self.last_episodes, self._scores_due = [], 0.0
         self._down: set[int] = set()
         self._generators = OwnGenerators(derive(settings.seed_of(self.config), "driver"))
+        if hasattr(self.local_replay_buffer, "rng"):  # RLlib leaves it unseeded
+            seed = derive(settings.seed_of(self.config), "replay")
+            self.local_replay_buffer.rng = np.random.default_rng(seed)
         trial = internals.trial_name(self)
         self._job = Job(
             settings.curriculum_of(self.config), settings.options_of(self.config), trial
@@ -81,8 +85,12 @@ class CurriculumAlgorithm(Checkpointing):
 
     def step(self) -> dict[str, Any]:
         make_deterministic(settings.options_of(self.config).threads)
-        with self._generators:
-            result = super().step()
+        self._stepping = True
+        try:
+            with self._generators:
+                result = super().step()
+        finally:
+            self._stepping = False
         self._forward_scores()
         self.last_episodes = self.curriculum.advance(episodes=True).episodes
         return result | {

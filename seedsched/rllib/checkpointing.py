@@ -15,6 +15,7 @@ from seedsched.core import snapshot
 from seedsched.core.model import differences
 from seedsched.errors import SnapshotError
 from seedsched.rllib import files, internals, resume, settings
+from seedsched.rllib.environment import creator_of
 from seedsched.rllib.group import on_learners, on_runners
 from seedsched.rllib.job import Job
 from seedsched.training import checkpoints
@@ -26,6 +27,7 @@ _KEY = "curriculum"
 class Checkpointing(Algorithm):
     _job: Job
     _generators: OwnGenerators
+    _stepping = False
 
     def _bind_runners(self, indices: list[int] | None = None) -> None:
         run = self._job.run
@@ -55,6 +57,12 @@ class Checkpointing(Algorithm):
         return inbound.get_state(), outbound.get_state()
 
     def _curriculum_state(self) -> dict[str, Any]:
+        if self._stepping:
+            resume.inexact(
+                ["this checkpoint is taken within an iteration; save in on_train_result instead"],
+                settings.options_of(self.config).inexact,
+                refuse_by_default=False,
+            )
         return {
             "version": checkpoints.VERSION,
             "layout": self._layout(),
@@ -109,18 +117,20 @@ class Checkpointing(Algorithm):
         )
         saved = {index: ray.put(blob) for index, blob in state["runners"].items()} if fits else {}
 
-        def load_runner(runner: Any) -> None:
+        def load_runner(runner: Any) -> str | None:
             if (runner.worker_index or 0) in saved:
-                runner.load_curriculum_state(ray.get(saved[runner.worker_index or 0]))
-            else:
-                runner.load_connector_states(connectors)
-                runner.reseed(iteration)
+                return runner.load_curriculum_state(ray.get(saved[runner.worker_index or 0]))
+            runner.load_connector_states(connectors)
+            runner.reseed(iteration)
+            return None
 
-        on_runners(self.env_runner_group, load_runner)
+        problems = list(filter(None, on_runners(self.env_runner_group, load_runner).values()))
         for pipeline, pipeline_state in zip(self._driver_pipelines(), connectors, strict=True):
             pipeline.set_state(pipeline_state)
         learners = state["learners"]
         on_learners(self.learner_group, lambda learner: learner.load_curriculum_state(learners))
+        choice = settings.options_of(self.config).inexact
+        resume.inexact(problems[:1], choice, refuse_by_default=True)
 
     def get_state(
         self, components: Any = None, *, not_components: Any = None, **kwargs: Any
@@ -155,7 +165,7 @@ class Checkpointing(Algorithm):
         )
         ours = dict((state or {}).get(_KEY) or self._curriculum_state())
         # Evaluation should not need the user's callbacks, runner or learner to be importable.
-        config = self.get_ctor_args_and_kwargs()[0][0]
+        config = self.get_ctor_args_and_kwargs()[0][0] | {"env": creator_of(self.config)}
         unneeded = (
             "env_runner_cls",
             "_learner_class",

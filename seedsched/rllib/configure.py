@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import gymnasium as gym
 import numpy as np
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.dqn import DQNConfig
@@ -17,7 +19,9 @@ from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
+from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import force_list
 from ray.tune.registry import get_trainable_cls
@@ -108,7 +112,7 @@ def with_curriculum(
     _use_pixel_model(
         config, checked.model, any(pool.env_name in GAMES for pool in curriculum.levels)
     )
-    _normalize_observations(config, normalize_observations)
+    _add_preprocessing(config, normalize_observations)
     return config
 
 
@@ -141,18 +145,32 @@ def _use_pixel_model(config: Any, model: str, procgen: bool) -> None:
     config.rl_module(rl_module_spec=spec)
 
 
-def _normalizer_before(
-    others: Any, env: Any = None, spaces: Any = None, device: Any = None
+def _preprocessing(
+    own: Any,
+    flatten: bool,
+    normalize: bool,
+    env: Any = None,
+    spaces: Any = None,
+    device: Any = None,
 ) -> list[Any]:
-    return [ObservationNormalizer(), *force_list(others(env, spaces, device) if others else None)]
+    """Our connectors, then the user's."""
+    space = env.single_observation_space if env else spaces[INPUT_ENV_SINGLE_SPACES][0]
+    ours = [FlattenObservations()] if flatten and not isinstance(space, gym.spaces.Box) else []
+    ours += [ObservationNormalizer()] if normalize else []
+    if own is None:
+        return ours
+    older_form = len(inspect.signature(own).parameters) == 1 and "*" not in str(
+        inspect.signature(own)
+    )
+    return ours + force_list(own(env) if older_form else own(env, spaces, device))
 
 
-def _normalize_observations(config: Any, wanted: bool) -> None:
-    builder = internals.user_choices(config)[2]
-    if getattr(builder, "func", None) is _normalizer_before:
-        builder = builder.args[0]
+def _add_preprocessing(config: Any, normalize: bool) -> None:
+    """RLlib's default module takes only a Box, so with no connector of the user's, flatten."""
+    spec, _, own = internals.user_choices(config)
+    if getattr(own, "func", None) is _preprocessing:
+        own = own.args[0]
+    flatten = own is None and getattr(spec, "module_class", None) is None
     config.env_runners(
-        env_to_module_connector=functools.partial(_normalizer_before, builder)
-        if wanted
-        else builder
+        env_to_module_connector=functools.partial(_preprocessing, own, flatten, normalize)
     )

@@ -20,16 +20,17 @@ from seedsched.rllib import settings
 from seedsched.run.worker import Worker
 
 
-def recipe_of(config: Any, worker_index: int = 0, render_mode: str | None = None) -> Recipe:
-    options, names = (
-        settings.options_of(config),
-        {p["env_name"] for p in config.curriculum["levels"]},
-    )
-    creator = config.env
-    if isinstance(creator, str) and _global_registry.contains(ENV_CREATOR, creator):
-        creator = _global_registry.get(ENV_CREATOR, creator)
-    elif creator is None or (isinstance(creator, str) and _names_one_of(creator, names)):
-        return Recipe(dict(config.env_config), options.make_env, options.wrap, False, render_mode)
+def creator_of(config: Any) -> Any:
+    """`config.env`, with a name from `register_env` replaced by its function."""
+    registered = isinstance(config.env, str) and _global_registry.contains(ENV_CREATOR, config.env)
+    return _global_registry.get(ENV_CREATOR, config.env) if registered else config.env
+
+
+def recipe_of(config: Any, worker_index: int = 0) -> Recipe:
+    options, creator = settings.options_of(config), creator_of(config)
+    names = {pool["env_name"] for pool in config.curriculum["levels"]}
+    if creator is None or (isinstance(creator, str) and _names_one_of(creator, names)):
+        return Recipe(dict(config.env_config), options.make_env, options.wrap)
     if not callable(creator):
         raise ConfigError(
             f"the RLlib config names the environment {config.env!r}, which is neither registered "

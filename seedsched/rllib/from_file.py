@@ -61,6 +61,8 @@ def _base_config(file: RunFile) -> Any:
     known = {key for key in vars(config) if not key.startswith("_")} | _ALIASES
     values = dict(file.train.config)
     for key, value in values.items():
+        if key not in known and callable(getattr(config, key, None)):
+            raise ConfigError(f"train.config.{key}: put its keys directly under train.config")
         if key not in known and not hasattr(config, key):
             raise ConfigError(f"train.config: unknown key {key!r}; {suggest(key, known)}")
         if key in PATIENCE and file.curriculum.updates == "rounds" and value != PATIENCE[key]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -60,7 +61,8 @@ def play(
     if not lanes:
         return []
     samples = list({(lv.env_name, lv.distribution_mode): lv for lv in levels.values()}.values())
-    recipe = recipe_of(policy.config, render_mode="rgb_array" if watch else None)
+    render_mode = "rgb_array" if watch else None
+    recipe = dataclasses.replace(recipe_of(policy.config), render_mode=render_mode, isolated=True)
     with (
         generators.preserved(),
         policy.evaluating(),
@@ -125,9 +127,8 @@ class _Table:
         space, filler = self.engine.action_space, self.actions[next(iter(self.playing))]
         actions = [filler if action is None else action for action in self.actions]
         active = np.array([lane in self.playing for lane in range(self.lanes)])
-        step = self.engine.step(
-            concatenate(space, actions, create_empty_array(space, self.lanes)), active
-        )
+        batch = concatenate(space, actions, create_empty_array(space, self.lanes))
+        step = self.engine.step(self.engine.checked(batch), active, {})
         for lane, p in list(self.playing.items()):
             ends = {
                 "terminated": bool(step.terminated[lane]),

@@ -18,11 +18,12 @@ from ray.util import log_once
 
 from seedsched.core.digest import feed, fingerprint
 from seedsched.core.sequence import derive
-from seedsched.errors import ConfigError, SeedschedError
-from seedsched.rllib import internals, play, settings
+from seedsched.errors import ConfigError, InexactError, SeedschedError
+from seedsched.rllib import internals, play, resume, settings
 from seedsched.rllib.environment import RunnerEnv
 from seedsched.rllib.policy import Policy
 from seedsched.run.handle import Run
+from seedsched.run.worker import Worker
 from seedsched.training.determinism import make_deterministic
 from seedsched.training.generators import OwnGenerators
 
@@ -38,7 +39,7 @@ class CurriculumRunner(SingleAgentEnvRunner):
         # RLlib itself uses this deprecated class, and every runner would print the notice.
         log_once("RLModule(config=[RLModuleConfig object])")
         self.failure: SeedschedError | None = None
-        self._run: Run | None = None
+        self._worker: Worker | None = None
         self._evaluating = bool(config.in_evaluation)
         super().__init__(config=config, **kwargs)
         internals.check_runner(self)
@@ -54,8 +55,12 @@ class CurriculumRunner(SingleAgentEnvRunner):
         self.num_envs, index = self.config.num_envs_per_env_runner, self.worker_index or 0
         self._lanes = RunnerEnv(self.config, self.num_envs, index)
         self.env: Any = DictInfoToList(self._lanes)
-        if self._run is not None:
-            self.bind(self._run)
+        if self._worker is not None:  # RLlib replaces an environment that failed
+            choice = settings.options_of(self.config).inexact
+            resume.inexact(
+                [f"runner {index}'s environment failed"], choice, refuse_by_default=False
+            )
+            self._lanes.bind(self._worker)
         context = EnvContext(self.config.env_config, index, num_workers=self.num_workers)
         make_callback(
             "on_environment_created",
@@ -71,10 +76,15 @@ class CurriculumRunner(SingleAgentEnvRunner):
 
     def bind(self, run: Run) -> None:
         """Take this runner's worker number in `run`, and start new episodes."""
-        self._run, self.failure = run, None
+        self.failure = None
         if self.env is not None:
-            self._lanes.bind(run.worker(self.worker_index or 0, self.num_envs))
-            internals.restart_episodes(self)
+            self._worker = run.worker(self.worker_index or 0, self.num_envs)
+            self._restart_episodes()
+
+    def _restart_episodes(self) -> None:
+        assert self._worker is not None
+        self._lanes.bind(self._worker)
+        internals.restart_episodes(self)
 
     def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """RLlib would log our errors, wait a minute and restart the runner. Keep them instead."""
@@ -105,9 +115,13 @@ class CurriculumRunner(SingleAgentEnvRunner):
         try:
             with self._generators, self._lanes.worker.rollout():
                 episodes = super().sample(**kwargs)
-        except SeedschedError as error:
-            self.failure = error
-            raise
+        except Exception as error:
+            # RLlib wraps whatever an environment's step raises.
+            cause = error if isinstance(error, SeedschedError) else error.__cause__
+            if not isinstance(cause, SeedschedError):
+                raise
+            self.failure = cause
+            raise cause from None
         for episode in episodes:
             feed(self._digests["observations"], episode.get_observations())
             feed(self._digests["actions"], episode.get_actions())
@@ -188,7 +202,8 @@ class CurriculumRunner(SingleAgentEnvRunner):
             state |= {"env": self._lanes.state_dict(), "rollout": internals.rollout_state(self)}
         return zlib.compress(cloudpickle.dumps(state), 1)
 
-    def load_curriculum_state(self, blob: bytes) -> None:
+    def load_curriculum_state(self, blob: bytes) -> str | None:
+        """Returns why the running episodes start anew, if they do."""
         state = cloudpickle.loads(zlib.decompress(blob))
         self.load_connector_states(state["connectors"])
         self._generators.state = state["generators"]
@@ -196,8 +211,13 @@ class CurriculumRunner(SingleAgentEnvRunner):
         self.num_env_steps_sampled_lifetime = state["steps"]
         self.take_fingerprints()
         if "env" in state and self.env is not None:
-            self._lanes.load_state_dict(state["env"])
+            try:
+                self._lanes.load_state_dict(state["env"])
+            except InexactError as error:
+                self._restart_episodes()
+                return f"{error}, so running episodes start anew"
             internals.load_rollout_state(self, state["rollout"])
+        return None
 
     def reseed(self, iteration: int) -> None:
         """For a runner with no saved state, which must not repeat its first iteration's draws."""

@@ -5,13 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import gymnasium as gym
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.sac import SACConfig
 
+from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.strategies.plr import POLICY_SCORES
+from seedsched.envs.recipe import samples_of
 from seedsched.errors import ConfigError
 from seedsched.rllib import settings
-from seedsched.rllib.environment import RunnerEnv
+from seedsched.rllib.environment import recipe_of
 from seedsched.rllib.learner import CurriculumLearner
 from seedsched.rllib.runner import CurriculumRunner
 
@@ -30,8 +34,11 @@ def check_config(config: Any) -> None:
     curriculum = settings.curriculum_of(config)
     strategy, rounds = curriculum.strategy, curriculum.updates == "rounds"
     score = strategy.learner_score()
-    env = RunnerEnv(config, 1)
-    env.close()
+    options, levels = settings.options_of(config), curriculum.level_set()
+    evaluated = LevelSet([Pool(**pool) for pool in options.evaluation_levels or ()])
+    # One engine over both finds evaluation levels that the policy could not play.
+    engine = recipe_of(config).engine(samples_of(levels) + samples_of(evaluated), 1)
+    engine.close()
     late = [key for key, value in PATIENCE.items() if rounds and getattr(config, key) != value]
     ours = issubclass(config.env_runner_cls or object, CurriculumRunner)
     ours = ours and issubclass(config.learner_class, CurriculumLearner)
@@ -41,8 +48,13 @@ def check_config(config: Any) -> None:
         or config.framework_str != "torch",
         "call with_curriculum() after setting env_runner_cls or learner_class": not ours,
         "this algorithm samples while it learns, so it has no rounds; set `updates: live`": rounds
-        and isinstance(config, IMPALAConfig)
-        and config.num_env_runners > 0,
+        and isinstance(config, IMPALAConfig),
+        f"{strategy.name} needs scores, which an algorithm with a replay buffer does not give; "
+        "learnability works with any algorithm": score
+        and isinstance(config, DQNConfig | SACConfig),
+        "evaluation plays a fixed list of levels, so evaluation_duration cannot be 'auto'": (
+            config.evaluation_duration == "auto"
+        ),
         f"{', '.join(late)} would let RLlib drop a slow runner's data; with `updates: rounds`, "
         "leave that as with_curriculum() sets it": late,
         "min_time_s_per_iteration makes an iteration depend on the clock; set it to 0, or set "
@@ -51,7 +63,7 @@ def check_config(config: Any) -> None:
         and (config.num_learners > 1 or not isinstance(config, PPOConfig)),
         "the max_mc score needs at most one learner": score == "max_mc" and config.num_learners > 1,
         f"the {score} score needs a Discrete action space": score in POLICY_SCORES
-        and not isinstance(env.single_action_space, gym.spaces.Discrete),
+        and not isinstance(engine.action_space, gym.spaces.Discrete),
     }
     for problem, holds in problems.items():
         if holds:

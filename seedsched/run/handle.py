@@ -14,7 +14,7 @@ from seedsched.core.reports import FRAGMENT, Reports
 from seedsched.errors import SnapshotError
 from seedsched.run import arguments, rows
 from seedsched.run.link import Link, warn
-from seedsched.run.worker import Assignment, Worker
+from seedsched.run.worker import ADVANCED_IN_ROLLOUT, Assignment, Worker, holds_reports
 
 _BATCH = 1 << 16
 
@@ -49,6 +49,8 @@ class Run:
 
         With `episodes=True`, the summary lists the episodes that were folded in, by ticket.
         """
+        if not self._link.live and holds_reports(self._link):
+            warn(self.name, [ADVANCED_IN_ROLLOUT])
         result = self._link.advance(episodes)
         warn(self.name, result.warnings)
         played = (

@@ -7,6 +7,7 @@ import os
 import secrets
 import threading
 from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from seedsched.run.handle import Run
 
 _PAGE = 1 << 16
 _ONE_PROCESS = (
-    "a worker of an in-process Scheduler cannot be used in another process, where its reports "
+    "an in-process Scheduler and its workers cannot be used in another process, where reports "
     "would be lost; use seedsched.serve() and Client.open_run()"
 )
 
@@ -41,6 +42,14 @@ class Scheduler(Run):
 
     def __reduce__(self) -> Any:
         return type(self).restore, (self.snapshot(),)
+
+
+def _refuse_to_send(scheduler: Scheduler) -> Any:
+    raise InvalidArgumentError(_ONE_PROCESS)
+
+
+# A pickle of a scheduler is a copy, which is what a checkpoint wants and a child process does not.
+ForkingPickler.register(Scheduler, _refuse_to_send)
 
 
 class LocalLink:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from seedsched.core import tickets
 from seedsched.core.host import Session
 from seedsched.core.levels import Level, LevelSet
 from seedsched.core.limits import (
@@ -26,9 +27,14 @@ from seedsched.errors import FencedError, InvalidArgumentError, SnapshotError
 from seedsched.run import arguments
 from seedsched.run.link import Link, warn
 
+ADVANCED_IN_ROLLOUT = (
+    "advance() was called while a rollout was open, so the results depend on timing. "
+    "Leave every `with worker.rollout()` block first"
+)
+_LAST_ORDINAL = MAX_DRAWS_PER_LANE - 1
 _BATCH = 1 << 14  # reports in one call
 _LEVELS_KEPT = 1 << 14
-_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+_workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
 
 
 class Assignment(NamedTuple):
@@ -74,13 +80,15 @@ class Worker:
         self._ready: dict[int, list[tuple[int, int, bool]]] = {}  # prefetched, last first
         self._revision: int | None = None
         self._confirmed = False  # whether this rollout has learned the round
-        _workers.add(self)
+        self._copied = True  # another copy may have reported on these lanes since
+        _workers[id(self)] = self
 
     def _open(self) -> None:
         session = Session(self.number, self.lanes, secrets.token_hex(16))
         self._round, self._ordinals = self._link.open_worker(session)
         self._session, self._epoch = session, self._link.epoch
         self._usual = [0] * self.lanes  # draws of each lane in the round before
+        self._copied = False
         self._unsent.clear()
         self._drop_prefetched()
 
@@ -128,7 +136,16 @@ class Worker:
         level = self._known[index] = self._link.levels[index]
         return level
 
+    def _catch_up(self) -> None:
+        if self._epoch == self._link.epoch:  # otherwise the next call says why it is refused
+            round, ordinals = self._link.open_worker(self._session)
+            mine = self._ordinals if round == self._round else ordinals
+            self._round, self._ordinals = round, list(map(max, mine, ordinals))
+        self._copied = False
+
     def _check_prefetched(self) -> None:
+        if self._copied:
+            self._catch_up()
         revision = self._link.revision(self._epoch, self._session)
         if revision is None or revision != self._revision:
             self._ready.clear()
@@ -200,17 +217,25 @@ class Worker:
     ) -> None:
         if type(assignment) is not Assignment:
             raise InvalidArgumentError(f"pass what next_level() returned, got {assignment!r:.60}")
-        level, ticket, _, _, index = assignment
+        level, ticket, lane, _, index = assignment
         if self._known.get(index) is not level and not (
             0 <= index < len(self.levels) and self.levels[index] == level
         ):
             raise InvalidArgumentError(f"the assignment of {level} is not from this run")
         with self._lock:
+            # A ticket from before a restore must not be handed out again.
+            if lane < self.lanes and ticket & _LAST_ORDINAL >= self._ordinals[lane]:
+                self._skip_past(ticket, lane)
             self._unsent.append((ticket, index, length, episode_return, score, success))
             if not self._depth.rollouts:
                 self.flush()
             elif len(self._unsent) >= _BATCH:
                 self._deliver()
+
+    def _skip_past(self, ticket: int, lane: int) -> None:
+        if ticket & ~_LAST_ORDINAL == tickets.pack(self._round, self.number, lane, 0):
+            self._ordinals[lane] = tickets.ordinal(ticket) + 1
+            self._ready.pop(lane, None)
 
     def flush(self) -> None:
         """Send the batched reports. If that fails, they are kept for the next flush."""
@@ -221,22 +246,29 @@ class Worker:
                 self._confirmed = False
 
     def _deliver(self) -> None:
+        size, refusal = _BATCH, None
         while self._unsent:
-            reports = Reports(np.array(self._unsent[:_BATCH], OUTCOME))
+            batch = self._unsent[:size]
             try:
-                round, warnings = self._link.report(self._epoch, self._session, reports)
-            except (InvalidArgumentError, FencedError):
-                del self._unsent[:_BATCH]  # no retry could succeed
+                self._report(Reports(np.array(batch, OUTCOME)))
+            except FencedError:
+                self._unsent.clear()  # no retry could succeed
                 raise
-            del self._unsent[:_BATCH]
-            if self._confirmed and round != self._round and not self._link.live:
-                self._drop_prefetched()
-                warnings = [
-                    *warnings,
-                    "advance() was called while a rollout was open, so the results depend on "
-                    "timing. Leave every `with worker.rollout()` block first",
-                ]
-            warn(self._link.name, warnings)
+            except InvalidArgumentError as error:
+                if len(batch) > 1:  # narrow it down, so that the valid reports still count
+                    size = len(batch) // 2
+                    continue
+                refusal, size = error, _BATCH
+            del self._unsent[: len(batch)]
+        if refusal is not None:
+            raise refusal
+
+    def _report(self, reports: Reports) -> None:
+        round, warnings = self._link.report(self._epoch, self._session, reports)
+        if self._confirmed and round != self._round and not self._link.live:
+            self._drop_prefetched()
+            warnings = [*warnings, ADVANCED_IN_ROLLOUT]
+        warn(self._link.name, warnings)
 
     def state_dict(self, lanes: list[int] | None = None) -> dict[str, Any]:
         """Where the lanes (all, by default) are in the round. Flushes first.
@@ -245,7 +277,9 @@ class Worker:
         """
         with self._lock:
             self.flush()
-            chosen = range(self.lanes) if lanes is None else lanes
+            chosen = [
+                arguments.whole("lane", i, 0, self.lanes - 1) for i in lanes or range(self.lanes)
+            ]
             ordinals = [[lane, self._ordinals[lane]] for lane in chosen]
             return {
                 "kind": "worker",
@@ -274,6 +308,7 @@ class Worker:
             if self._epoch != self._link.epoch:
                 self._open()
             self._drop_prefetched()
+            self._copied = False
             if round > self._round:
                 self._round, self._ordinals = round, [0] * self.lanes
             if round == self._round:  # otherwise that round is over, and its ordinals with it
@@ -281,9 +316,18 @@ class Worker:
                     self._ordinals[lane] = ordinal
 
 
+def holds_reports(link: Link) -> bool:
+    """Whether this thread is in a rollout of that run, with reports that were not yet sent."""
+    return any(w._link is link and w._depth.rollouts and w._unsent for w in _all_workers())
+
+
+def _all_workers() -> list[Worker]:
+    return [worker for reference in _workers.valuerefs() if (worker := reference())]
+
+
 def _after_fork() -> None:
     # The parent still sends what it had batched, and may have held the lock.
-    for worker in list(_workers):
+    for worker in _all_workers():
         worker._start_process()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import ssl
 from pathlib import Path
@@ -23,7 +24,9 @@ def credentials(
         raise ConfigError("TLS needs both --tls-cert and --tls-key")
     pair = (access.read_file(key, "TLS key"), access.read_file(cert, "TLS certificate"))
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+            os.path.expanduser(cert), os.path.expanduser(key), password=""
+        )
     except OSError as error:
         raise ConfigError(
             f"{cert} and {key} are not a PEM certificate and its unencrypted key: {error}"

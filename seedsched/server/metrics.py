@@ -19,7 +19,7 @@ _PER_RUN: dict[str, tuple[str, Callable[[Served], float]]] = {
     "workers": ("Worker numbers that were opened.", lambda run: len(run.host.sessions)),
     "starved_rounds": (
         "Rounds in a row without the scores or successes that the strategy needs.",
-        lambda run: run.host.state.health.starved_rounds,
+        lambda run: run.host.state.health.starved_rounds(run.host.state.strategy.signals()),
     ),
     "journal_bytes": ("Journal written since the last snapshot.", lambda run: run.journal_bytes),
     "episodes_total": ("Episodes folded in.", lambda run: run.host.state.episodes),

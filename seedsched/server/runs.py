@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import weakref
 from collections.abc import AsyncIterator
@@ -15,10 +16,12 @@ from seedsched.core.host import Host
 from seedsched.core.reports import Reports
 from seedsched.core.scheduler import RunState
 from seedsched.errors import (
+    ConfigError,
     LimitError,
     RunExistsError,
     RunNotFoundError,
     SeedschedError,
+    StorageError,
     suggest,
 )
 from seedsched.server import logs
@@ -48,9 +51,17 @@ class Runs:
         self._writer = writer
         self._gates: weakref.WeakValueDictionary[str, _Gate] = weakref.WeakValueDictionary()
         self._creating = 0
+        self._unusable: dict[str, str] = {}
         for name in writer.database.names() if writer else ():
             assert writer
-            host, *sizes = writer.database.recover(name)
+            try:
+                host, *sizes = writer.database.recover(name)
+            except (
+                ConfigError
+            ) as error:  # its strategy is not installed; the other runs need not wait
+                self._unusable[name] = f"run {name!r} is stored, but cannot be served: {error}"
+                logs.event("run_unusable", logging.ERROR, run=name, error=str(error))
+                continue
             run = self.served[name] = Served(host, writer)
             run.snapshot_bytes, run.journal_bytes, run.entries = sizes
             logs.event("run_recovered", run=name, round=host.state.round)
@@ -63,6 +74,8 @@ class Runs:
 
     def _find(self, name: str, epoch: str) -> Served:
         run = self.served.get(name)
+        if name in self._unusable:
+            raise StorageError(self._unusable[name])
         if run is None:
             hint = suggest(name, self.served) if self.served else "it has no runs"
             lost = "" if self._writer else " (without --state-dir, a restart forgets all runs)"
@@ -78,13 +91,13 @@ class Runs:
 
     async def create(self, name: str, config: Curriculum) -> Served:
         async with self._gate(name):
-            run = self.served.get(name)
-            if run is None:
+            if name not in self.served and name not in self._unusable:
                 with self._room():
                     state = await asyncio.to_thread(RunState, config)
                     return await self._install(
                         Host(name, state, secrets.token_hex(16)), "run_created"
                     )
+            run = self._find(name, "")
             if changes := await asyncio.to_thread(run.host.state.config.differences, config):
                 raise RunExistsError(
                     f"run {name!r} exists with another config (existing -> given): "
@@ -92,12 +105,16 @@ class Runs:
                 )
             return run
 
-    async def restore(self, name: str, blob: bytes, epoch: str, replace: bool) -> Served:
+    async def restore(
+        self, name: str, blob: bytes, epoch: str, replace: bool, old_epoch: str
+    ) -> Served:
         async with self._gate(name):
             old = self.served.get(name)
             if old and old.host.epoch == epoch:
                 return old
-            if old and not replace:
+            if old_epoch:
+                self._find(name, old_epoch)
+            if (old or name in self._unusable) and not replace:
                 raise RunExistsError(
                     f"run {name!r} exists; choose another name, or ask to replace it"
                 )
@@ -121,14 +138,18 @@ class Runs:
         run = Served(host, self._writer)
         await run.save()
         self.served[host.name] = run
+        self._unusable.pop(host.name, None)
         logs.event(event, run=host.name, levels=len(host.state.levels), round=host.state.round)
         return run
 
     async def delete(self, name: str, epoch: str) -> None:
-        async with self.hold(name, epoch):
+        async with self._gate(name):
+            if name not in self._unusable:
+                self._find(name, epoch)
             if self._writer:
                 await self._writer.commit(database.delete(name))
-            del self.served[name]
+            self.served.pop(name, None)
+            self._unusable.pop(name, None)
             logs.event("run_deleted", run=name)
 
     async def report(

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from seedsched.core.host import Host
-from seedsched.errors import StorageError
 from seedsched.server import logs
 from seedsched.server.activity import Activity
 from seedsched.storage import database
@@ -34,6 +33,7 @@ class Served:
         self.activity = Activity()
         self.snapshot_bytes = self.journal_bytes = self.entries = 0
         self._writer = writer
+        self._next_try = 0  # after a failed compaction
         self._warned: tuple[int, list[str]] = (-1, [])
 
     async def compute(self, work: Callable[[], T], size: int = 0) -> T:
@@ -59,9 +59,9 @@ class Served:
         if self._writer:
             self.entries += len(entries)
             self.journal_bytes += size
-            if self.entries > JOURNAL_ENTRIES or self.journal_bytes > max(
-                JOURNAL_BYTES, self.snapshot_bytes
-            ):
+            long = self.entries > JOURNAL_ENTRIES
+            large = self.journal_bytes > max(JOURNAL_BYTES, self.snapshot_bytes)
+            if (long or large) and self.entries >= self._next_try:
                 await self.compact()
         return results
 
@@ -70,11 +70,13 @@ class Served:
             statements, size = await self.compute(lambda: database.save(self.host))
             await self._writer.commit(statements)
             self.snapshot_bytes, self.journal_bytes, self.entries = size, 0, 0
+            self._next_try = 0
 
     async def compact(self) -> None:
         try:
             await self.save()
-        except StorageError as error:  # the journal still holds everything
+        except Exception as error:  # the journal still holds everything
+            self._next_try = self.entries + JOURNAL_ENTRIES // 10
             logs.event("compaction_failed", logging.ERROR, run=self.host.name, error=str(error))
 
     def log_warnings(self, warnings: list[str]) -> None:

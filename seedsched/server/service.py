@@ -159,6 +159,6 @@ class Service:
     async def ImportRun(self, request: tuple[pb.ImportRunRequest, bytes]) -> pb.ImportRunResponse:
         head, blob = request
         run = await self._runs.restore(
-            head.run, blob, _short(head.new_epoch, "new_epoch"), head.replace
+            head.run, blob, _short(head.new_epoch, "new_epoch"), head.replace, head.epoch
         )
         return pb.ImportRunResponse(run=_summary(run))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from seedsched.core import snapshot
 from seedsched.core.host import Host
 from seedsched.core.scheduler import RunState
-from seedsched.errors import SnapshotError, StorageError
+from seedsched.errors import ConfigError, SnapshotError, StorageError
 from seedsched.storage import atomic
 from seedsched.storage.journal import Entry
 from seedsched.storage.locks import try_lock
@@ -175,6 +175,8 @@ class Database:
             handles = snapshot.decode(rows("SELECT handles FROM runs WHERE name = ?")[0][0])
             host = Host(name, RunState.restore(blob), "")
         except (SnapshotError, TypeError) as error:
+            if isinstance(error.__cause__, ConfigError):
+                raise error.__cause__ from None
             raise StorageError(f"cannot load run {name!r} from {self.path}: {error}") from None
         host.load_state_dict(handles)
         journal = rows("SELECT kind, payload, checksum FROM journal WHERE run = ? ORDER BY number")

@@ -320,16 +320,18 @@ class ExportRunResponse(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class ImportRunRequest(_message.Message):
-    __slots__ = ("run", "new_epoch", "replace", "data")
+    __slots__ = ("run", "new_epoch", "replace", "data", "epoch")
     RUN_FIELD_NUMBER: _ClassVar[int]
     NEW_EPOCH_FIELD_NUMBER: _ClassVar[int]
     REPLACE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     run: str
     new_epoch: str
     replace: bool
     data: bytes
-    def __init__(self, run: _Optional[str] = ..., new_epoch: _Optional[str] = ..., replace: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    epoch: str
+    def __init__(self, run: _Optional[str] = ..., new_epoch: _Optional[str] = ..., replace: bool = ..., data: _Optional[bytes] = ..., epoch: _Optional[str] = ...) -> None: ...
 
 class ImportRunResponse(_message.Message):
     __slots__ = ("run",)

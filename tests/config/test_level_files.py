@@ -29,6 +29,8 @@ def read(tmp_path):
         "3;17-18;1912",
         "3, 17 – 18\n1912",
         "seeds\n3 17 18 1912\n",
+        "Our easy levels\n3 17 18 1912\n",
+        "Training levels\n3\n17 - 18\n1912\n",
         "My favourite levels\n\n3\n17\n18\n1912\n",
         "3.000000000000000000e+00\n1.700000000000000000e+01\n18\n1_912\n",
         ",seed\n0,3.0\n1,17.0\n2,18.0\n3,1912.0\n",
@@ -52,6 +54,8 @@ def test_the_usual_forms_are_read(read, text):
         ("3\n\n-1\n", "line 3: .*negative"),
         ("3\n4\n3\n", "line 3: level 3 is listed twice"),
         ("1O\n4\n", "line 1: .*not a level number"),
+        ("seeds = [1, 2,\n 4, 5]", "line 1: is this a title"),
+        ("seed\n100 200\n300 400\n", "line 2: which column"),
         ("9-5\n", "backwards"),
         ("0-2000000000\n", "limit"),
         ("seed\n3\n1.000\n", "line 3: .*ambiguous"),
@@ -67,7 +71,7 @@ def test_the_usual_forms_are_read(read, text):
         ("PK\x03\x04", "save it as CSV"),
         ('{"a":' * 100_000, "nested"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_what_is_wrong_or_ambiguous_is_refused(read, text, message):
     with pytest.raises(ConfigError, match=f"levels.csv.*{message}"):

@@ -1,7 +1,6 @@
 """The suite that every strategy passes."""
 
 import random
-import sys
 from collections import Counter
 
 import numpy as np
@@ -12,7 +11,6 @@ import seedsched
 from seedsched.core.strategies import registry
 
 
-@seedsched.register_strategy("lowest_return")
 class LowestReturn(seedsched.Strategy):
     """A user's own strategy."""
 
@@ -61,6 +59,13 @@ CASES = {
     "lowest_return": ("lowest_return", "hopeless"),
 }
 each_strategy = pytest.mark.parametrize("case", CASES)
+
+
+@pytest.fixture(autouse=True)
+def _own_strategy(monkeypatch):
+    """Registered for these tests alone: a daemon's process could not import this module."""
+    monkeypatch.setattr(registry, "_registered", registry.strategies())
+    seedsched.register_strategy("lowest_return")(LowestReturn)
 
 
 def scheduler(case, **settings):
@@ -195,14 +200,10 @@ def test_a_registered_class_reaches_a_daemon_started_here():
         def weights(self):
             return np.arange(self.context.size) == self.context.size - 1
 
-    try:
-        registry._registered.pop("lowest_return")  # its module is not importable by name
-        with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
-            run = client.open_run("own", config(9, "only_the_last"))
-            assert run.worker(0).next_level().level.start_level == 8
-    finally:
-        del registry._registered["only_the_last"]
-        registry._registered["lowest_return"] = LowestReturn
+    del registry._registered["lowest_return"]
+    with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
+        run = client.open_run("own", config(9, "only_the_last"))
+        assert run.worker(0).next_level().level.start_level == 8
 
 
 def test_an_entry_point_provides_a_strategy(tmp_path, monkeypatch):
@@ -216,8 +217,4 @@ def test_an_entry_point_provides_a_strategy(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Name: plugged\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[seedsched.strategies]\nfirst = plugged:First\n")
     monkeypatch.syspath_prepend(tmp_path)
-    try:
-        run = seedsched.Scheduler(config(9, "first"))
-        assert run.worker(0).next_level().level.start_level == 0
-    finally:
-        del registry._registered["first"], sys.modules["plugged"]
+    assert seedsched.Scheduler(config(9, "first")).worker(0).next_level().level.start_level == 0

@@ -12,6 +12,7 @@ import pytest
 from support import ROOT, Served, config, play, refused, result_of
 
 import seedsched
+from seedsched.core.strategies import registry
 from seedsched.server import served
 from seedsched.v1 import scheduler_pb2 as pb
 
@@ -168,3 +169,21 @@ def test_a_second_daemon_cannot_take_the_folder_port_or_socket(tmp_path, daemon)
         assert "already in use" in refused("serve", "--listen", socket)
         assert "already in use" in refused("serve", "--listen", daemon.address)
         assert seedsched.Client(socket).list_runs() == []
+
+
+def test_a_run_whose_strategy_is_gone_does_not_stop_the_others(state, tmp_path):
+    @seedsched.register_strategy("temporary")
+    class Temporary(seedsched.Strategy):
+        def weights(self):
+            return [1] * self.context.size
+
+    folder = shutil.copytree(state, tmp_path / "state")
+    with seedsched.serve(state_dir=folder) as daemon:
+        seedsched.Client(daemon.address).open_run("own", config(strategy="temporary"))
+    del registry._registered["temporary"]
+    with Served("--state-dir", folder) as daemon, seedsched.Client(daemon.address) as client:
+        assert client.open_run("job").round == 1
+        with pytest.raises(seedsched.StorageError, match="unknown strategy 'temporary'"):
+            client.open_run("own", config())
+        client.delete_run("own")
+        assert client.open_run("own", config()).round == 0

@@ -53,10 +53,21 @@ def test_clients_and_runs_can_be_pickled(client):
 def test_copies_of_a_worker_on_one_lane_are_noticed(client):
     run = client.open_run("copies", config())
     worker = run.worker(0)
-    for length, copy in enumerate([pickle.loads(pickle.dumps(worker)) for _ in range(2)]):
-        copy.report(copy.next_level(), 1.0, length, 0.5)
+    copies = [pickle.loads(pickle.dumps(worker)) for _ in range(2)]
+    for length, assignment in enumerate([copy.next_level() for copy in copies]):
+        copies[length].report(assignment, 1.0, length, 0.5)
     with pytest.warns(seedsched.SeedschedWarning, match="own lanes"):
         run.advance()
+
+
+@pytest.mark.parametrize("updates", ["rounds", "live"])
+def test_copies_of_a_worker_that_take_turns_lose_nothing(client, updates):
+    run = client.open_run(f"turns {updates}", config(updates=updates))
+    pickled = pickle.dumps(run.worker(0))
+    for _ in range(3):
+        copy = pickle.loads(pickled)
+        copy.report(copy.next_level(), 1.0, 5, 0.5)
+    assert len(run.advance(episodes=True).episodes) == 3
 
 
 def test_an_in_process_worker_cannot_leave_its_process():
@@ -73,6 +84,7 @@ def test_a_restore_fences_off_older_handles(client):
     fresh = client.restore_run("restored", blob)
 
     for call in (
+        lambda: run.load_state_dict({"kind": "run", "version": 1, "snapshot": blob}),
         run.advance,
         run.levels,
         worker.next_level,

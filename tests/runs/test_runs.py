@@ -320,3 +320,35 @@ def test_a_live_run_that_nobody_advances_stays_small(backend):
             worker.report(assignment._replace(ticket=ordinal), 0.0, 4, 0.5)
     assert run.round == 1
     assert total_episodes(run) == 5000
+
+
+def test_a_ticket_reported_after_a_restore_is_not_handed_out_again(backend):
+    run = backend.open(config())
+    worker = run.worker(0)
+    running, following = worker.next_level(), worker.next_level()
+    reopened = backend.restore(run.snapshot()).worker(0)
+    reopened.report(running, **result_of(running))
+    assert reopened.next_level() == following
+
+
+def test_one_refused_report_does_not_take_its_rollout_with_it(backend):
+    run = backend.open(config())
+    worker = run.worker(0)
+    with pytest.raises(seedsched.InvalidArgumentError, match="later round"), worker.rollout():
+        for number in range(9):
+            assignment = worker.next_level()
+            worker.report(
+                assignment._replace(ticket=7 << 47) if number == 4 else assignment, 1, 1, 1
+            )
+    assert run.status().pending == 8
+
+
+def test_fragments_that_never_cover_their_episodes_are_noticed(backend):
+    run = backend.open(config())
+    worker = run.worker(0)
+    with pytest.warns(seedsched.SeedschedWarning, match="for 2 round.*every step"):
+        for _ in range(2):
+            assignment = worker.next_level()
+            worker.report(assignment, 1.0, 10)
+            run.report_score(assignment, 1.0, 9)
+            run.advance()

@@ -166,6 +166,10 @@ class Strategy:
         """Which draws are replays. None means those on levels that were seen before."""
         return None
 
+    def signals(self) -> set[str]:
+        """All that must arrive for the strategy to work now."""
+        return {self.needs} if self.needs else set()
+
     def level_scores(self) -> np.ndarray | None:
         """The score to show for each level. None means the mean of its last scored round."""
         return None
@@ -192,12 +196,14 @@ class FixedShape(Strategy):
 
 
 def _check_plain(value: Any, path: str) -> None:
-    # JSON would turn other keys into text, and the restored run would differ in silence.
+    """JSON would change these in silence, and the restored run would differ."""
+    if isinstance(value, dict | list | tuple) and type(value) not in (dict, list):
+        raise ConfigError(f"{path} is a {type(value).__name__}; a snapshot needs a dict or a list")
     if isinstance(value, dict):
         for key, item in value.items():
             if not isinstance(key, str):
                 raise ConfigError(f"{path} has the key {key!r}; a snapshot needs text keys")
             _check_plain(item, f"{path}.{key}")
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list):
         for item in value:
             _check_plain(item, path)

@@ -99,11 +99,10 @@ class Stages(Strategy):
         self.steps = self.round = 0
         self.successes = np.empty(0, np.int8)
 
-    @property
-    def needs(self) -> Any:  # type: ignore[override]
+    def signals(self) -> set[str]:
         until = self.options.stages[self.stage].until
         gated = until is not None and until.success_rate is not None
-        return "success" if gated else self.parts[self.stage].strategy.needs
+        return self.parts[self.stage].strategy.signals() | ({"success"} if gated else set())
 
     def update(self, batch: Batch) -> None:
         self.steps += int(batch.lengths.sum(dtype=np.int64))
