@@ -57,6 +57,24 @@ def test_remote_runners_and_learner_repeat_under_load_and_resume_exactly(tmp_pat
         assert trace(algorithm, 3) == expected[3:]
 
 
+@pytest.mark.slow
+def test_twenty_runners_repeat_under_load_and_resume_exactly(tmp_path):
+    def job():
+        base = ppo(runners=20, lanes=1, batch=400).env_runners(
+            env_to_module_connector=mean_std_filter
+        )
+        return with_curriculum(base, cartpole(), normalize_returns=True)
+
+    with built(job()) as algorithm:
+        expected = trace(algorithm, 4)
+        algorithm.save_to_path(tmp_path)
+        expected += trace(algorithm, 4)
+    with built(with_dawdling(job())) as algorithm, busy_cores():
+        assert trace(algorithm, 3) == expected[:3]
+        algorithm.restore_from_path(tmp_path)
+        assert trace(algorithm, 4) == expected[4:]
+
+
 def with_dawdling(job):
     return job.callbacks([*job.callbacks_class, Dawdle])
 

@@ -290,3 +290,46 @@ def test_settings_that_break_a_promise_are_refused_before_anything_starts(make, 
     with pytest.raises(seedsched.ConfigError, match=message):
         make().build_algo()
     assert len(ray._private.state.actors()) == actors
+
+
+def test_discrete_observations_are_flattened_and_envs_reach_callbacks():
+    def look(*, env, **kwargs):
+        SEEN.append(env.envs[0].spec.id)
+
+    base = ppo().callbacks(on_episode_end=look)
+    with built(with_curriculum(base, config(5, "plr", "FrozenLake-v1", None))) as algorithm:
+        assert algorithm.train()["curriculum"]["episodes"] == len(SEEN)
+    assert set(SEEN) == {"FrozenLake-v1"}
+
+
+class FailsOnce(gym.Wrapper):
+    def step(self, action):
+        SEEN.append(action)
+        if len(SEEN) == 100:
+            raise RuntimeError("the simulator crashed")
+        return super().step(action)
+
+
+def test_a_failed_environment_is_replaced_with_a_warning():
+    base = ppo().fault_tolerance(restart_failed_sub_environments=True)
+    with built(with_curriculum(base, cartpole(strategy="uniform"), wrap=FailsOnce)) as algorithm:
+        with pytest.warns(seedsched.SeedschedWarning, match="environment failed"):
+            algorithm.train()
+        assert algorithm.train()["curriculum"]["episodes"] > 0
+
+
+def noisy(env):
+    rng = np.random.default_rng()
+    return gym.wrappers.TransformReward(env, lambda reward: reward + rng.random())
+
+
+def test_an_environment_that_does_not_replay_resumes_only_if_allowed(tmp_path):
+    with built(with_curriculum(ppo(), cartpole(), wrap=noisy)) as algorithm:
+        algorithm.train()
+        algorithm.save_to_path(tmp_path)
+        with pytest.raises(seedsched.InexactError, match="more than its seed"):
+            algorithm.restore_from_path(tmp_path)
+    with built(with_curriculum(ppo(), cartpole(), wrap=noisy, inexact="allow")) as algorithm:
+        with pytest.warns(seedsched.SeedschedWarning, match="start anew"):
+            algorithm.restore_from_path(tmp_path)
+        assert algorithm.train()["curriculum"]["round"] == 2
