@@ -12,15 +12,16 @@ import numpy as np
 import seedsched
 from seedsched.envs import LevelEnv
 
-_KINDS = np.eye(len(minigrid.core.constants.OBJECT_TO_IDX), dtype=np.float32)
+_KINDS = [minigrid.core.constants.OBJECT_TO_IDX[name] for name in ("wall", "lava", "goal")]
 
 
 def make_env(level):
     """seedsched then resets it with seed=level.start_level, which lays out the grid."""
-    env = gym.make(level.env_name, max_steps=60, agent_view_size=5, disable_env_checker=True)
+    env = gym.make(level.env_name, max_steps=100, agent_view_size=5, disable_env_checker=True)
+    env.action_space = gym.spaces.Discrete(3)  # left, right, forward
     space = gym.spaces.Box(0, 1, (5 * 5 * len(_KINDS),), np.float32)
     return gym.wrappers.TransformObservation(
-        env, lambda o: _KINDS[o["image"][..., 0]].ravel(), space
+        env, lambda o: np.float32(o["image"][..., :1] == _KINDS).ravel(), space
     )
 
 

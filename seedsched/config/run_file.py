@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ _SECTIONS = ("curriculum", "train")
 class RunFile:
     curriculum: Config
     train: TrainConfig
+    folder: Path | None = field(default=None, compare=False)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunFile:
@@ -52,7 +53,7 @@ class RunFile:
             evaluation = section.get("evaluation")
             if isinstance(evaluation, dict) and "levels" in evaluation:
                 evaluation["levels"] = expand_pools(evaluation["levels"], folder)
-            return cls(curriculum, TrainConfig(**section))
+            return cls(curriculum, TrainConfig(**section), folder.resolve())
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> RunFile:
@@ -74,7 +75,7 @@ def _apply(data: dict[str, Any], override: str) -> None:
         homes = {"curriculum": Config.model_fields, "train": TrainConfig.model_fields}
         home = next((name for name, fields in homes.items() if steps[0] in fields), None)
         if home is None:
-            known = [f"{name}.{field}" for name, fields in homes.items() for field in fields]
+            known = [f"{name}.{each}" for name, fields in homes.items() for each in fields]
             hint = suggest(key, [*known, *_SECTIONS])
             raise ConfigError(f"--set {override}: unknown key {steps[0]!r}; {hint}")
         steps.insert(0, home)

@@ -8,8 +8,9 @@ PILE_UP = 10_000  # waiting outcomes before anyone is told to advance
 
 _CURES = {
     "score": "no scores, so it cannot favour any level and acts like uniform. Pass score= to "
-    "worker.report(), call run.report_score() for every step of each episode, or choose a "
-    "strategy that needs none, such as learnability",
+    "worker.report(), cover every step of each episode with run.report_score() (or a "
+    "RolloutScorer whose autoreset matches the environment's), or choose a strategy that needs "
+    "none, such as learnability",
     "success": "no episode with a known success, so it cannot tell which levels are solved. "
     "Pass success= to worker.report(), or set success_return on the pool",
 }

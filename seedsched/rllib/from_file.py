@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import pkgutil
 from typing import Any
 
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
+from seedsched.config.named_function import NamedFunction
 from seedsched.config.run_file import RunFile
 from seedsched.errors import ConfigError, suggest
 from seedsched.rllib.configure import with_curriculum
@@ -79,10 +79,7 @@ def _base_config(file: RunFile) -> Any:
 def build_config(file: RunFile, **connection: Any) -> Any:
     """A checked config. This starts nothing."""
     train = file.train
-    try:
-        make_env = pkgutil.resolve_name(train.make_env) if train.make_env else None
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"train.make_env: cannot import {train.make_env}: {error}") from None
+    make_env = NamedFunction.checked(train.make_env, file.folder) if train.make_env else None
     try:
         config = with_curriculum(
             _base_config(file),

@@ -156,5 +156,5 @@ def test_grpcurl_plays_a_round_through_reflection_alone(daemon):
     call("ReportResults", session="s", outcomes=outcomes)
     call("AdvanceRound", request_id="r")
     rows = call("ListLevels")["rows"]
-    assert drawn["names"]["games"] == [{"envName": "maze", "distributionMode": "hard"}]
-    assert (rows["names"]["startLevels"], rows["episodes"], rows["scores"]) == ([17], ["1"], [0.5])
+    assert drawn["names"]["games"] == [{"env_name": "maze", "distribution_mode": "hard"}]
+    assert (rows["names"]["start_levels"], rows["episodes"], rows["scores"]) == ([17], ["1"], [0.5])
