@@ -52,7 +52,9 @@ def tabulate(pools):
                     if not ended and place not in places:
                         places.append(place)
                         observations.append(observation)
-                    moves.append((WON if reward else LOST) if ended else firsts[-1] + places.index(place))
+                    moves.append(
+                        (WON if reward else LOST) if ended else firsts[-1] + places.index(place)
+                    )
     return np.array(firsts), torch.tensor(np.array(observations)), np.reshape(moves, (-1, 3))
 
 
@@ -92,7 +94,10 @@ def train(config, iterations, training, held_out):
     torch.manual_seed(config.seed)
     layers = nn.Linear(75, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 4)
     network, run = nn.Sequential(*layers), seedsched.Scheduler(config)
-    optimizer, worker = torch.optim.Adam(network.parameters(), 1e-3, fused=True), run.worker(0, LANES)
+    optimizer, worker = (
+        torch.optim.Adam(network.parameters(), 1e-3, fused=True),
+        run.worker(0, LANES),
+    )
     scorer = seedsched.RolloutScorer(run, gamma=GAMMA, gae_lambda=LAMBDA, autoreset="same_step")
     playing = [worker.next_level(lane) for lane in range(LANES)]
     states, ages = firsts[[a.level_index for a in playing]], np.zeros(LANES, int)
@@ -112,7 +117,9 @@ def train(config, iterations, training, held_out):
             ahead = network(observations[states])[:, 3].numpy()
         visited, outputs, actions, rewards, dones, tickets = map(np.stack, zip(*rows, strict=True))
         values = outputs[..., 3]
-        scorer.report(tickets=tickets, dones=dones, rewards=rewards, values=values, last_values=ahead)
+        scorer.report(
+            tickets=tickets, dones=dones, rewards=rewards, values=values, last_values=ahead
+        )
         run.advance()
         advantages, running = np.zeros_like(values), 0
         for t in reversed(range(STEPS)):
@@ -138,7 +145,9 @@ if __name__ == "__main__":
     tables = tabulate(pools(args.task, 0)), tabulate(pools(args.task, 2 * 10**9))
     for arm in args.strategies:
         name, *options = arm.split(":")
-        strategy = {"name": name} | {k: yaml.safe_load(v) for k, v in (o.split("=") for o in options)}
+        strategy = {"name": name} | {
+            k: yaml.safe_load(v) for k, v in (o.split("=") for o in options)
+        }
         for seed in range(100, 100 + args.seeds):
             config = seedsched.Config(levels=pools(args.task, 0), strategy=strategy, seed=seed)
             returns = (f"{value:.3f}" for value in train(config, args.iterations, *tables))

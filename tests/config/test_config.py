@@ -1,4 +1,7 @@
 import json
+import pickle
+import subprocess
+import sys
 
 import jsonschema
 import numpy as np
@@ -10,6 +13,7 @@ from support import ROOT
 
 import seedsched
 from seedsched import Config, ConfigError, Level
+from seedsched.config.named_function import NamedFunction
 from seedsched.config.run_file import RunFile
 from seedsched.config.schema import schema_text
 
@@ -200,3 +204,13 @@ def test_the_examples_load_and_fit_the_published_schema(path):
     data["curriculum"]["strategy"] = {"name": "plr", "staleness": 2}
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(data, schema)
+
+
+def test_make_env_is_found_beside_the_config_in_any_process(tmp_path):
+    (tmp_path / "beside.py").write_text("def make(level):\n    return level + 1\nnumber = 3\n")
+    function = NamedFunction.checked("beside:make", tmp_path)
+    elsewhere = f"import pickle; print(pickle.loads({pickle.dumps(function)!r})(41))"
+    assert subprocess.check_output([sys.executable, "-c", elsewhere]).strip() == b"42"
+    for name, cause in [("beside:number", "not a function"), ("beside:mak", "cannot import")]:
+        with pytest.raises(seedsched.ConfigError, match=cause):
+            NamedFunction.checked(name, tmp_path)
