@@ -28,7 +28,8 @@ for size in SIZES:
     contenders["dense PLR", size] = peer(DensePLR, size)
     contenders["Syllabus", size] = peer(Syllabus, size)
 for size in (SIZES[0], SIZES[-1]):
-    contenders["warm", size] = ours(size, {"name": "plr", "temperature": 1})
+    for temperature in (0.1, 1):
+        contenders[temperature, size] = ours(size, {"name": "plr", "temperature": temperature})
 rates = in_turns(contenders, 7)
 
 for size in SIZES:
@@ -42,7 +43,15 @@ report(
     "cost at a million levels against 200",
     ratios(rates["seedsched", 200], rates["seedsched", 10**6]),
 )
-report("the same at temperature 1", ratios(rates["warm", 200], rates["warm", 10**6]))
+for temperature in (0.1, 1):
+    label, small, large = (
+        f"by rank at {temperature}",
+        *(rates[temperature, n] for n in (200, 10**6)),
+    )
+    report(f"{label}: one episode at 200 levels", [1e6 / r for r in small], "µs")
+    report(f"{label}: speed against dense PLR at 200", ratios(small, rates["dense PLR", 200]))
+    report(f"{label}: the same at a million", ratios(large, rates["dense PLR", 10**6]))
+    report(f"{label}: cost at a million levels against 200", ratios(small, large))
 
 if len(sys.argv) > 1:
     from matplotlib.figure import Figure

@@ -107,18 +107,27 @@ def train(config, iterations, training, held_out):
             for _ in range(STEPS):
                 output, actions, after, rewards = act(network, observations, moves, states, ages)
                 ages += 1
-                dones = (after < 0) | (ages == LIMIT)
-                rows.append((states, output, actions, rewards, dones, [a.ticket for a in playing]))
+                dones, cut = (after < 0) | (ages == LIMIT), (after >= 0) & (ages == LIMIT)
+                targets = rewards.copy()
+                if cut.any():  # as RLlib does, bootstrap where the time limit cut an episode
+                    targets[cut] += GAMMA * network(observations[after[cut]])[:, 3].numpy()
+                drawn = [(a.ticket, a.level_index) for a in playing]
+                rows.append((states, output, actions, targets, dones, drawn))
                 for lane in dones.nonzero()[0].tolist():
                     worker.report(playing[lane], rewards[lane], int(ages[lane]))
                     playing[lane] = worker.next_level(lane)
                     after[lane], ages[lane] = firsts[playing[lane].level_index], 0
                 states = after
             ahead = network(observations[states])[:, 3].numpy()
-        visited, outputs, actions, rewards, dones, tickets = map(np.stack, zip(*rows, strict=True))
+        visited, outputs, actions, rewards, dones, drawn = map(np.stack, zip(*rows, strict=True))
         values = outputs[..., 3]
         scorer.report(
-            tickets=tickets, dones=dones, rewards=rewards, values=values, last_values=ahead
+            tickets=drawn[..., 0],
+            levels=drawn[..., 1],
+            dones=dones,
+            rewards=rewards,
+            values=values,
+            last_values=ahead,
         )
         run.advance()
         advantages, running = np.zeros_like(values), 0

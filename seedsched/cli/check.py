@@ -19,8 +19,9 @@ def check(
     if train.model_fields_set & {"config", "algorithm", "make_env"} and _installed("ray", "torch"):
         from seedsched.errors import MissingDependencyError
         from seedsched.rllib.from_file import build_config
+        from seedsched.training import local_ray
 
-        common.quiet_rllib()
+        local_ray.quiet_rllib()
         common.allow_local_imports()
         try:
             build_config(loaded)

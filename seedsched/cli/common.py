@@ -111,21 +111,12 @@ def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-def quiet_rllib() -> None:
-    """Hide RLlib's notices about its own API changes, and keep its other warnings."""
-    import logging
-
-    notices = ("DeprecationWarning", "new API stack", "Install gputil", "Trainable.setup took")
-    for handler in (*logging.getLogger("ray").handlers, *logging.getLogger("ray.rllib").handlers):
-        handler.addFilter(lambda record: not any(text in record.getMessage() for text in notices))
-
-
 def prepare_checkpoint(path: Path) -> None:
     """Refuse a wrong path at once, then import RLlib, which takes seconds."""
-    from seedsched.training import checkpoints
+    from seedsched.training import checkpoints, local_ray
 
     checkpoints.locate(path)
     allow_local_imports()
     import seedsched.rllib  # noqa: F401
 
-    quiet_rllib()
+    local_ray.quiet_rllib()

@@ -26,9 +26,10 @@ def compare(
     local_ray.prepare(ray_address)
     common.allow_local_imports()
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each run has its own logs
+    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # its banner names a scratch folder
     from seedsched.rllib import experiment
 
-    common.quiet_rllib()
+    local_ray.quiet_rllib()
     names = [name.strip() for name in strategies.split(",") if name.strip()]
     trials = experiment.plan(
         file, names, range(first_seed, first_seed + seeds), out, overrides or ()

@@ -59,7 +59,7 @@ def train(
     common.allow_local_imports()
     from seedsched.rllib.train import Training
 
-    common.quiet_rllib()
+    local_ray.quiet_rllib()
     training = Training(loaded, out, resume=resume, address=address)
     if resume:
         start = (

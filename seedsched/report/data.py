@@ -43,6 +43,8 @@ class RunData:
         given, defaults = self.config["curriculum"]["strategy"], {}
         with contextlib.suppress(ConfigError):
             defaults = StrategyConfig(name=given["name"]).model_dump(mode="json")
+        if given.get("transform") != defaults.get("transform"):
+            defaults.pop("temperature", None)  # its default depends on the transform
         changed = [f"{k}={v}" for k, v in given.items() if k != "name" and defaults.get(k) != v]
         return " ".join([given["name"], *changed])
 

@@ -18,7 +18,7 @@ from seedsched.config.train import EvaluationConfig
 from seedsched.errors import ConfigError, SeedschedError
 from seedsched.rllib.train import Training
 from seedsched.storage import atomic
-from seedsched.training.local_ray import ray_session
+from seedsched.training.local_ray import quiet_rllib, ray_session
 from seedsched.training.summary import summarize
 
 _RESULT = "result.json"
@@ -76,6 +76,7 @@ def run(trials: Sequence[Trial], out: Path, ray_address: str | None = None) -> d
     if jobs:
 
         def train(config: dict[str, str]) -> None:
+            quiet_rllib()
             waiting[config["trial"]].run()
 
         cpus = max(os.cpu_count() or 1, jobs[0].cpus())

@@ -22,6 +22,13 @@ def prepare(address: str | None = None) -> None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # listens on loopback alone
 
 
+def quiet_rllib() -> None:
+    """Hide RLlib's notices about its own API changes, and keep its other warnings."""
+    notices = ("DeprecationWarning", "new API stack", "Install gputil", "Trainable.setup took")
+    for handler in (*logging.getLogger("ray").handlers, *logging.getLogger("ray.rllib").handlers):
+        handler.addFilter(lambda record: not any(text in record.getMessage() for text in notices))
+
+
 @contextlib.contextmanager
 def _home_without_probe() -> Iterator[None]:
     """Ray asks cloud metadata addresses which cloud it is on, unless one file is in HOME.

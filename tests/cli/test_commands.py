@@ -87,7 +87,8 @@ def test_an_operator_serves_exports_imports_and_deletes(tmp_path):
 
 def test_status_shows_workers_levels_and_what_goes_wrong(client):
     name = "[red]job[/red] :smile:"
-    run, at = client.open_run(name, config(4)), ("--address", client.address, "--run", name)
+    run = client.open_run(name, config(4, {"name": "plr", "temperature": 0.1}))
+    at = ("--address", client.address, "--run", name)
     worker = run.worker(7, 4)
     play(run, [worker], rounds=2)
     with worker.rollout():

@@ -106,7 +106,9 @@ def test_a_cap_holds_and_keeps_the_order(weights, cap):
 
 
 def test_max_probability_limits_the_top_level():
-    run = seedsched.Scheduler(config(50, {"name": "plr", "max_probability": 0.1}))
+    run = seedsched.Scheduler(
+        config(50, {"name": "plr", "temperature": 0.1, "max_probability": 0.1})
+    )
     play(run, [run.worker(0, 64)], rounds=3)
     assert probabilities(run).max() == pytest.approx(0.1)
 
@@ -116,7 +118,7 @@ def test_scores_of_different_games_are_compared_on_one_scale():
         {"env_name": game, "distribution_mode": "easy", "num_levels": 1}
         for game in ("starpilot", "coinrun")
     ]
-    run = seedsched.Scheduler({"levels": pools})
+    run = seedsched.Scheduler({"levels": pools, "strategy": {"name": "plr", "staleness": 0}})
     scores = {"starpilot": 4.0, "coinrun": 1.0}  # of return ranges 61.5 and 5
 
     def result(assignment):
@@ -125,4 +127,19 @@ def test_scores_of_different_games_are_compared_on_one_scale():
     play(run, [run.worker(0, 4)], result=result)
     starpilot, coinrun = run.levels()
     assert (starpilot.score, coinrun.score) == (4.0, 1.0)
-    assert coinrun.probability > 0.85
+    assert coinrun.probability / starpilot.probability == pytest.approx((1 / 5) / (4 / 61.5))
+
+
+@pytest.mark.parametrize(
+    ("given", "transform", "temperature"),
+    [
+        ({}, "power", 1),
+        ({"temperature": 0.3}, "rank", 0.3),
+        ({"transform": "rank"}, "rank", 0.1),
+        ({"transform": "power", "temperature": 0.3}, "power", 0.3),
+    ],
+)
+def test_a_temperature_means_ranks_as_in_the_paper(given, transform, temperature):
+    made = config(strategy={"name": "plr", **given})
+    assert (made.strategy.transform, made.strategy.temperature) == (transform, temperature)
+    assert seedsched.Config(**made.to_dict()) == made

@@ -115,7 +115,7 @@ def test_seeds_are_grouped_by_strategy_with_intervals(browser, tmp_path):
             By.CSS_SELECTOR, ".charts section:first-child .legendtext"
         )
     ]
-    assert legend == ["uniform (3 runs)", "plr temperature=1.0 (3 runs)"]
+    assert legend == ["uniform (3 runs)", "plr transform=rank temperature=1.0 (3 runs)"]
     # The last held-out returns are 11, 12 and 13, and t(2) is 4.30.
     assert browser.find_element(By.ID, "summary").text.count("12 (9.52 to 14.5)") == 2
     last = browser.find_elements(By.TAG_NAME, "details")[-1]

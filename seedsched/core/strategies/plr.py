@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pydantic
@@ -24,17 +24,34 @@ ScoreName = Literal[
     "least_confidence",
     "min_margin",
 ]
+Transform = Literal["rank", "power", "softmax", "greedy", "epsilon_greedy", "top_k"]
 POLICY_SCORES = ("policy_entropy", "least_confidence", "min_margin")  # not in units of reward
 
 
 class PLROptions(AdaptiveOptions):
     score: ScoreName = pydantic.Field("value_l1", description="What the learner measures.")
-    transform: Literal["rank", "power", "softmax", "greedy", "epsilon_greedy", "top_k"] = "rank"
-    temperature: Real = pydantic.Field(0.1, ge=1e-6, description="Lower favours the top more.")
+    transform: Transform = pydantic.Field(
+        "power", description="From scores to weights. With a temperature, the default is rank."
+    )
+    temperature: Real = pydantic.Field(
+        1.0,
+        ge=1e-6,
+        description="Lower favours the top more. Except for power, the default is 0.1.",
+    )
     staleness: Share = pydantic.Field(0.1, description="Share of draws for long-unplayed levels.")
     smoothing: Real = pydantic.Field(1.0, gt=0, le=1, description="Weight of the newest score.")
     epsilon: Share = pydantic.Field(0.05, description="Uniform share, for epsilon_greedy.")
     k: Whole = pydantic.Field(10, ge=1, lt=2**31, description="Levels kept, for top_k.")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _as_in_the_paper(cls, data: Any) -> Any:
+        """Temperatures are quoted for ranks: 0.1 on raw scores would be another method."""
+        if not isinstance(data, dict):
+            return data
+        if "temperature" in data:
+            return {"transform": "rank", **data}
+        return data if data.get("transform", "power") == "power" else {"temperature": 0.1, **data}
 
     def learner_score(self) -> str:
         return self.score
