@@ -8,6 +8,7 @@ import warnings
 import seedsched
 
 LANES, EACH = 64, 4  # 256 episodes a round
+warnings.filterwarnings("ignore", ".*piling up")  # some first rounds are large on purpose
 
 
 def rate(work):
@@ -63,7 +64,6 @@ def play_rounds(run, worker, rounds):
 def warmed(run):
     """Play until every level has a score, so that the whole ranking is in use."""
     worker = run.worker(0, LANES)
-    warnings.filterwarnings("ignore", ".*piling up")  # these rounds are large on purpose
     while (status := run.status(top=0)).coverage < 1:
         play_rollout(worker, min(2048, max(EACH, status.levels // LANES)))
         run.advance()

@@ -11,7 +11,7 @@ import seedsched
 from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
 
-STEPS, REPEATS = 256, 5
+STEPS, REPEATS = 256, 7
 ACTIONS = np.random.default_rng(0).integers(15, size=(STEPS * 8, LANES), dtype=np.int32)
 
 
@@ -82,22 +82,26 @@ medians = {}
 with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
     for game in sys.argv[1:] or GAMES:
         keeper = ProcgenEnv(env_name=game, distribution_mode="easy")  # the cache is shared
+        keeper_bytes = 0
         for level in range(200):
             keeper.reset(options={"start_level": level})
+            keeper_bytes += len(keeper.state_dict()["slots"][0]["engine"]["state"])
         natives = {threads: native(game, threads) for threads in (0, 2, 4)}
+        rates = in_turns(natives | {"warm cache": ours(client, game)}, REPEATS)
+        best = max(natives, key=lambda threads: statistics.median(rates[threads]))
+        found = {"warm cache": ratios(rates["warm cache"], rates[best])}
+        report(
+            f"{game}: warm cache against native's {statistics.median(rates[best]):,.0f} steps/s",
+            found["warm cache"],
+        )
         others = {
-            "warm cache": ours(client, game),
             "cold cache, every level new": ours(client, game, 10**6, cache_bytes=64 << 20),
-            "cache of a tenth of the budget": ours(client, game, cache_bytes=600_000),
+            "cache of a tenth of the budget": ours(client, game, cache_bytes=keeper_bytes // 10),
             "close and rebuild": rebuilding(game),
         }
-        rates = in_turns(natives | others, REPEATS)
-        best = max((rates[threads] for threads in natives), key=statistics.median)
-        report(
-            f"{game}: warm cache against native, {statistics.median(best):,.0f} steps a second",
-            ratios(rates["warm cache"], best),
-        )
-        for name in others:
-            medians.setdefault(name, []).append(statistics.median(ratios(rates[name], best)))
+        rates = in_turns({best: natives[best]} | others, 3)
+        found |= {name: ratios(rates[name], rates[best]) for name in others}
+        for name, values in found.items():
+            medians.setdefault(name, []).append(statistics.median(values))
 for name, values in medians.items():
     report(f"all games: {name}, against native", values)

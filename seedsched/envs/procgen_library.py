@@ -10,6 +10,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import re
 import sys
 import weakref
 from pathlib import Path
@@ -24,6 +25,7 @@ from seedsched.errors import MissingDependencyError, missing_extra
 _MODES = {"easy": 0, "hard": 1, "extreme": 2, "memory": 10}
 _UINT8, _INT32 = 1, 2
 _MAX_STATE = 1 << 20
+_GENERATOR = re.compile(rb"(?:\d{1,10} ){16}")  # a Mersenne Twister as text, after its length
 
 
 class _Option(ctypes.Structure):
@@ -102,6 +104,22 @@ def _close(library: ctypes.CDLL, handle: int, process: int, buffers: Buffers) ->
         library.libenv_close(handle)
 
 
+def _trimmed(state: bytes) -> bytes:
+    """Empty the two generators that cannot affect play. Parsing them is half of a restore.
+
+    The first picks among one level, and the third is reseeded before each use.
+    """
+    spans = [(0, 0)]
+    for _ in range(3):
+        found = _GENERATOR.search(state, spans[-1][1])
+        if found is None:
+            return state
+        start = found.start()
+        spans.append((start - 4, start + int.from_bytes(state[start - 4 : start], sys.byteorder)))
+    _, first, _, third = spans
+    return bytes(4).join([state[: first[0]], state[first[1] : third[0]], state[third[1] :]])
+
+
 class Instance:
     """Procgen built with `num_levels=1, start_level=L`, on some lanes of `buffers`."""
 
@@ -165,7 +183,7 @@ class Instance:
         size = self._library.get_state(
             self._handle, lane - self._first, scratch.ctypes.data, _MAX_STATE
         )
-        return scratch[:size].tobytes()
+        return _trimmed(scratch[:size].tobytes())
 
     def set_state(self, lane: int, state: bytes) -> None:
         self._library.set_state(self._handle, lane - self._first, state, len(state))

@@ -116,7 +116,7 @@ def test_a_level_is_rebuilt_once_and_the_cache_is_bounded():
         assert env._lanes.engine.fresh.size <= cache_bytes
         return env._lanes.engine.fresh.rebuilds
 
-    assert (rebuilds(1_000_000), rebuilds(50_000)) == (3, 9)
+    assert (rebuilds(1_000_000), rebuilds(20_000)) == (3, 9)
 
 
 def test_without_a_worker_it_plays_the_chosen_level():
