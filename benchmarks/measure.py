@@ -26,6 +26,25 @@ def in_turns(contenders, repeats):
     return rates
 
 
+def in_slices(contenders, repeats):
+    """Finer turns, for generators that yield the units of each slice of one repeat."""
+    rates = {name: [] for name in contenders}
+    for _ in range(repeats):
+        running = {name: work() for name, work in contenders.items()}
+        units, seconds = dict.fromkeys(running, 0), dict.fromkeys(running, 0.0)
+        while running:
+            for name in random.sample(list(running), len(running)):
+                started = time.perf_counter()
+                try:
+                    units[name] += next(running[name])
+                except StopIteration:
+                    del running[name]
+                seconds[name] += time.perf_counter() - started
+        for name, values in rates.items():
+            values.append(units[name] / seconds[name])
+    return rates
+
+
 def ratios(ours, theirs):
     return [a / b for a, b in zip(ours, theirs, strict=True)]
 

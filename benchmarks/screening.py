@@ -1,77 +1,52 @@
-"""Screen many strategies quickly: a small PPO on MiniGrid levels whose moves are tabulated.
+"""Screen many strategies quickly: a small PPO on MiniGrid levels whose moves are remembered.
 
-python benchmarks/screening.py lava uniform plr:temperature=1 --seeds 8 >> screen.csv
+python benchmarks/screening.py examples/compare.yaml uniform plr:temperature=1 --seeds 8
 
-It plays the levels of examples/compare.yaml, with its settings, many times faster than RLlib.
-Each row is: task, strategy, seed, then the held-out return after each quarter of training.
+It plays the file's levels, with the PPO settings of that example, many times faster than RLlib.
+Each row is: strategy, seed, then the held-out return after each quarter of training.
 """
 
 import argparse
-import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 import yaml
+from grid_table import WON, GridTable
 from torch import nn
 
 import seedsched
+from seedsched.config.named_function import NamedFunction
+from seedsched.config.run_file import RunFile
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from minigrid_env import make_env
-
-CROSSINGS = ("S9N1", "S9N2", "S9N3", "S11N5")
-TASKS = {
-    "lava": [f"LavaCrossing{size}" for size in CROSSINGS],
-    "walls": [f"SimpleCrossing{size}" for size in CROSSINGS],
-}
-LANES, STEPS, LIMIT, GAMMA, LAMBDA = 64, 64, 100, 0.99, 0.95
-LOST, WON = -1, -2
+LANES, STEPS, LIMIT, GAMMA, LAMBDA, HELD_OUT = 64, 64, 100, 0.99, 0.95, 2 * 10**9
 
 
-def pools(task, start):
-    shared = {"start_level": start, "num_levels": 50, "success_return": 0.01}
-    return [{"env_name": f"MiniGrid-{name}-v0", **shared} for name in TASKS[task]]
+def tables(file):
+    """Of the training levels, and of 50 held-out levels for each pool, apart from compare's."""
+    make_env, pools = (
+        NamedFunction.checked(file.train.make_env, file.folder),
+        file.curriculum.levels,
+    )
+    return [
+        GridTable(make_env, [seedsched.Level(p.env_name, None, n) for p in pools for n in seeds(p)])
+        for seeds in (lambda p: p.start_levels().tolist(), lambda p: range(HELD_OUT, HELD_OUT + 50))
+    ]
 
 
-def tabulate(pools):
-    """Each level's first state, and each state's observation and successors, from MiniGrid."""
-    firsts, observations, moves = [], [], []
-    for pool in pools:
-        for seed in range(pool["start_level"], pool["start_level"] + pool["num_levels"]):
-            env = make_env(seedsched.Level(pool["env_name"], None, seed))
-            grid = env.unwrapped
-            firsts.append(len(observations))
-            observations.append(env.reset(seed=seed)[0])
-            places = [(*grid.agent_pos, grid.agent_dir)]
-            for x, y, direction in places:
-                for action in range(3):
-                    grid.agent_pos, grid.agent_dir, grid.step_count = (x, y), direction, 0
-                    observation, reward, ended, _, _ = env.step(action)
-                    place = (*grid.agent_pos, grid.agent_dir)
-                    if not ended and place not in places:
-                        places.append(place)
-                        observations.append(observation)
-                    moves.append(
-                        (WON if reward else LOST) if ended else firsts[-1] + places.index(place)
-                    )
-    return np.array(firsts), torch.tensor(np.array(observations)), np.reshape(moves, (-1, 3))
-
-
-def act(network, observations, moves, states, ages):
-    output = network(observations[states])
-    actions = torch.multinomial(output[:, :3].softmax(1), 1)[:, 0].numpy()
-    after = moves[states, actions]
+def act(network, table, states, ages):
+    output = network(table.observations[states])
+    actions = torch.multinomial(output[:, :-1].softmax(1), 1)[:, 0].numpy()
+    after = table.step(states, actions)
     return output, actions, after, (after == WON) * (1 - 0.9 * (ages + 1) / LIMIT)
 
 
 @torch.no_grad()
-def evaluate(network, firsts, observations, moves):
-    states, total = np.tile(firsts, 2), 0.0
+def evaluate(network, table):
+    states, total = np.tile(table.firsts, 2), 0.0
     for age in range(LIMIT):
-        _, _, states, rewards = act(network, observations, moves, states, age)
+        _, _, states, rewards = act(network, table, states, age)
         states, total = states[states >= 0], total + rewards.sum()
-    return total / (2 * len(firsts))
+    return total / (2 * len(table.firsts))
 
 
 def learn(network, optimizer, *columns):
@@ -79,25 +54,33 @@ def learn(network, optimizer, *columns):
         for chosen in torch.randperm(LANES * STEPS).chunk(8):
             seen, action, old, advantage, target = (column[chosen] for column in columns)
             output = network(seen)
-            log_p = output[:, :3].log_softmax(1)
+            log_p = output[:, :-1].log_softmax(1)
             ratio = (log_p.gather(1, action) - old).exp()[:, 0]
             gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
             entropy = -(log_p.exp() * log_p).sum(1)
             optimizer.zero_grad()
-            (0.5 * (output[:, 3] - target) ** 2 - gain - 0.01 * entropy).mean().backward()
+            (0.5 * (output[:, -1] - target) ** 2 - gain - 0.01 * entropy).mean().backward()
             nn.utils.clip_grad_norm_(network.parameters(), 0.5)
             optimizer.step()
 
 
-def train(config, iterations, training, held_out):
-    firsts, observations, moves = training
-    torch.manual_seed(config.seed)
-    layers = nn.Linear(75, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 4)
-    network, run = nn.Sequential(*layers), seedsched.Scheduler(config)
-    optimizer, worker = (
-        torch.optim.Adam(network.parameters(), 1e-3, fused=True),
-        run.worker(0, LANES),
+def train(file, arm, seed, table, held_out):
+    name, *options = arm.split(":")
+    strategy = {key: yaml.safe_load(value) for key, value in (o.split("=") for o in options)}
+    config = {
+        "levels": file.curriculum.levels,
+        "strategy": {"name": name, **strategy},
+        "seed": seed,
+    }
+    run, iterations = seedsched.Scheduler(config), file.train.iterations
+    worker, firsts, observations = run.worker(0, LANES), table.firsts, table.observations
+    torch.manual_seed(seed)
+    network = nn.Sequential(
+        *(nn.Linear(observations.shape[1], 128), nn.ReLU()),
+        *(nn.Linear(128, 128), nn.ReLU()),
+        nn.Linear(128, table.actions + 1),  # the logits, then the value
     )
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
     scorer = seedsched.RolloutScorer(run, gamma=GAMMA, gae_lambda=LAMBDA, autoreset="same_step")
     playing = [worker.next_level(lane) for lane in range(LANES)]
     states, ages = firsts[[a.level_index for a in playing]], np.zeros(LANES, int)
@@ -105,12 +88,12 @@ def train(config, iterations, training, held_out):
         rows = []
         with worker.rollout(), torch.no_grad():
             for _ in range(STEPS):
-                output, actions, after, rewards = act(network, observations, moves, states, ages)
+                output, actions, after, rewards = act(network, table, states, ages)
                 ages += 1
                 dones, cut = (after < 0) | (ages == LIMIT), (after >= 0) & (ages == LIMIT)
                 targets = rewards.copy()
                 if cut.any():  # as RLlib does, bootstrap where the time limit cut an episode
-                    targets[cut] += GAMMA * network(observations[after[cut]])[:, 3].numpy()
+                    targets[cut] += GAMMA * network(observations[after[cut]])[:, -1].numpy()
                 drawn = [(a.ticket, a.level_index) for a in playing]
                 rows.append((states, output, actions, targets, dones, drawn))
                 for lane in dones.nonzero()[0].tolist():
@@ -118,9 +101,9 @@ def train(config, iterations, training, held_out):
                     playing[lane] = worker.next_level(lane)
                     after[lane], ages[lane] = firsts[playing[lane].level_index], 0
                 states = after
-            ahead = network(observations[states])[:, 3].numpy()
+            ahead = network(observations[states])[:, -1].numpy()
         visited, outputs, actions, rewards, dones, drawn = map(np.stack, zip(*rows, strict=True))
-        values = outputs[..., 3]
+        values = outputs[..., -1]
         scorer.report(
             tickets=drawn[..., 0],
             levels=drawn[..., 1],
@@ -136,28 +119,28 @@ def train(config, iterations, training, held_out):
             advantages[t], ahead = running, values[t]
         scaled = (advantages - advantages.mean()) / max(1e-4, advantages.std())
         actions = torch.tensor(actions.reshape(-1, 1))
-        old = torch.tensor(outputs[..., :3].reshape(-1, 3)).log_softmax(1).gather(1, actions)
+        old = (
+            torch.tensor(outputs[..., :-1].reshape(len(actions), -1))
+            .log_softmax(1)
+            .gather(1, actions)
+        )
         goals = (torch.tensor(column.ravel()) for column in (scaled, advantages + values))
         learn(network, optimizer, observations[visited.ravel()], actions, old, *goals)
         if iteration % (iterations // 4) == 0:
-            yield evaluate(network, *held_out)
+            yield evaluate(network, held_out)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("file")
     parser.add_argument("strategies", nargs="+")
     parser.add_argument("--seeds", type=int, default=8)
-    parser.add_argument("--iterations", type=int, default=80)
+    parser.add_argument("--first-seed", type=int, default=100)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    tables = tabulate(pools(args.task, 0)), tabulate(pools(args.task, 2 * 10**9))
-    for arm in args.strategies:
-        name, *options = arm.split(":")
-        strategy = {"name": name} | {
-            k: yaml.safe_load(v) for k, v in (o.split("=") for o in options)
-        }
-        for seed in range(100, 100 + args.seeds):
-            config = seedsched.Config(levels=pools(args.task, 0), strategy=strategy, seed=seed)
-            returns = (f"{value:.3f}" for value in train(config, args.iterations, *tables))
-            print(args.task, arm, seed, *returns, sep=",", flush=True)
+    file = RunFile.load(args.file)
+    made = tables(file)
+    for seed in range(args.first_seed, args.first_seed + args.seeds):
+        for arm in args.strategies:
+            returns = (f"{value:.3f}" for value in train(file, arm, seed, *made))
+            print(arm, seed, *returns, sep=",", flush=True)

@@ -4,21 +4,21 @@ import statistics
 import sys
 
 import numpy as np
-from measure import LANES, config, in_turns, ratios, report
+from measure import LANES, config, in_slices, ratios, report
 from procgen import ProcgenGym3Env
 
 import seedsched
 from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
 
-STEPS, REPEATS = 256, 7
+STEPS, SLICE, REPEATS = 256, 32, 7
 ACTIONS = np.random.default_rng(0).integers(15, size=(STEPS * 8, LANES), dtype=np.int32)
 
 
 def rollouts():
     """The same actions for every contender, and other ones for each repeat."""
     while True:
-        yield from ACTIONS.reshape(-1, STEPS, LANES)
+        yield from ACTIONS.reshape(-1, STEPS // SLICE, SLICE, LANES)
 
 
 def native(game, threads):
@@ -28,10 +28,11 @@ def native(game, threads):
     )
 
     def work():
-        for actions in next(source):
-            env.act(actions)
-            env.observe()
-        return STEPS * LANES
+        for steps in next(source):
+            for actions in steps:
+                env.act(actions)
+                env.observe()
+            yield steps.size
 
     return work
 
@@ -43,13 +44,14 @@ def ours(client, game, levels=200, **options):
     envs.reset()
 
     def work():
-        ended = 0
         with worker.rollout():
-            for actions in next(source):
-                _, _, terminated, truncated, _ = envs.step(actions)
-                ended += np.count_nonzero(terminated | truncated)
+            for steps in next(source):
+                ended = 0
+                for actions in steps:
+                    _, _, terminated, truncated, _ = envs.step(actions)
+                    ended += np.count_nonzero(terminated | truncated)
+                yield steps.size - ended  # an autoreset step plays nothing, so it does not count
         run.advance()
-        return STEPS * LANES - ended  # an autoreset step plays nothing, so it does not count
 
     return work
 
@@ -67,13 +69,14 @@ def rebuilding(game):
     envs = [build() for _ in range(LANES)]
 
     def work():
-        for actions in next(source)[: STEPS // 2]:
-            for lane, env in enumerate(envs):
-                env.act(actions[lane : lane + 1])
-                if env.observe()[2][0]:
-                    env.close()
-                    envs[lane] = build()
-        return STEPS // 2 * LANES
+        for steps in next(source):
+            for actions in steps:
+                for lane, env in enumerate(envs):
+                    env.act(actions[lane : lane + 1])
+                    if env.observe()[2][0]:
+                        env.close()
+                        envs[lane] = build()
+            yield steps.size
 
     return work
 
@@ -87,7 +90,7 @@ with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
             keeper.reset(options={"start_level": level})
             keeper_bytes += len(keeper.state_dict()["slots"][0]["engine"]["state"])
         natives = {threads: native(game, threads) for threads in (0, 2, 4)}
-        rates = in_turns(natives | {"warm cache": ours(client, game)}, REPEATS)
+        rates = in_slices(natives | {"warm cache": ours(client, game)}, REPEATS)
         best = max(natives, key=lambda threads: statistics.median(rates[threads]))
         found = {"warm cache": ratios(rates["warm cache"], rates[best])}
         report(
@@ -99,7 +102,7 @@ with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
             "cache of a tenth of the budget": ours(client, game, cache_bytes=keeper_bytes // 10),
             "close and rebuild": rebuilding(game),
         }
-        rates = in_turns({best: natives[best]} | others, 3)
+        rates = in_slices({best: natives[best]} | others, 2)
         found |= {name: ratios(rates[name], rates[best]) for name in others}
         for name, values in found.items():
             medians.setdefault(name, []).append(statistics.median(values))

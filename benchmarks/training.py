@@ -59,9 +59,11 @@ with local_ray.ray_session(num_cpus=8):
     native.env_runners(gym_env_vectorize_mode="vector_entry_point")
     native.rl_module(rl_module_spec=ours.rl_module_spec, model_config=ours.model_config)
     algorithms = {"plr": ours.build_algo(), "native": native.build_algo()}
-    rates = in_turns({name: iteration(algorithm) for name, algorithm in algorithms.items()}, 15)
+    rates = in_turns({name: iteration(algorithm) for name, algorithm in algorithms.items()}, 40)
     for algorithm in algorithms.values():
         algorithm.stop()
+total = {name: sum(1 / rate for rate in values) for name, values in rates.items()}
+report("time of all iterations with plr, against native Procgen", [total["plr"] / total["native"]])
 report("PPO with plr", rates["plr"], "steps a second")
 report(
     "time of an iteration with plr, against native Procgen", ratios(rates["native"], rates["plr"])

@@ -6,13 +6,14 @@ The same function is `make_env` to with_curriculum(), and `train.make_env` in a 
 """
 
 import gymnasium as gym
-import minigrid
 import numpy as np
+from minigrid.core.constants import OBJECT_TO_IDX  # importing minigrid registers its ids
 
 import seedsched
 from seedsched.envs import LevelEnv
 
-_KINDS = [minigrid.core.constants.OBJECT_TO_IDX[name] for name in ("wall", "lava", "goal")]
+_WALL, _LAVA, _GOAL, _DOOR = map(OBJECT_TO_IDX.get, ("wall", "lava", "goal", "door"))
+_KINDS = [_WALL, _LAVA, _GOAL]
 
 
 def make_env(level):
@@ -23,6 +24,18 @@ def make_env(level):
     return gym.wrappers.TransformObservation(
         env, lambda o: np.float32(o["image"][..., :1] == _KINDS).ravel(), space
     )
+
+
+def make_rooms(level):
+    """For MultiRoom, where the agent sees walls, the goal and doors, and can open a door."""
+    env = gym.make(level.env_name, max_steps=100, agent_view_size=5, disable_env_checker=True)
+    env = gym.wrappers.TransformAction(env, (0, 1, 2, 5).__getitem__, gym.spaces.Discrete(4))
+
+    def seen(observation):
+        kind, shut = observation["image"][..., 0], observation["image"][..., 2] > 0
+        return np.float32([kind == _WALL, kind == _GOAL, kind == _DOOR, shut]).ravel()
+
+    return gym.wrappers.TransformObservation(env, seen, gym.spaces.Box(0, 1, (100,), np.float32))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def _shards(lanes: int, threads: int | None) -> list[range]:
     if threads is None:
         affinity = getattr(os, "sched_getaffinity", None)
         cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-        threads = min(max(cores, 4), 8, lanes // 8) - 1 if cores > 1 else 0
+        threads = min(cores, 8, lanes // 8) - 1
     count = max(1, min(threads + 1, lanes))
     return [range(lanes * i // count, lanes * (i + 1) // count) for i in range(count)]
 

@@ -70,3 +70,7 @@ class RunnerEnv(LevelVectorEnv):
         """Forget the running episodes: their tickets were another handle's."""
         self._choice = Choice(worker, None, None, None)
         self._lanes = Lanes(self._lanes.engine, worker, range(self.num_envs))
+
+    def _infos(self, own: dict[int, dict[str, Any]]) -> Any:
+        """One dict a lane, as RLlib wants. Plain numbers pickle far faster than NumPy's."""
+        return [own.get(slot, {}) | self._lanes.info(slot) for slot in range(self.num_envs)]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
-from gymnasium.wrappers.vector import DictInfoToList
+from gymnasium.vector import VectorWrapper
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -54,7 +54,7 @@ class CurriculumRunner(SingleAgentEnvRunner):
             self.env.close()
         self.num_envs, index = self.config.num_envs_per_env_runner, self.worker_index or 0
         self._lanes = RunnerEnv(self.config, self.num_envs, index)
-        self.env: Any = DictInfoToList(self._lanes)
+        self.env: Any = VectorWrapper(self._lanes)
         if self._worker is not None:  # RLlib replaces an environment that failed
             choice = settings.options_of(self.config).inexact
             resume.inexact(

@@ -1,0 +1,44 @@
+"""MiniGrid levels as a table of states. MiniGrid itself plays each move the first time."""
+
+import numpy as np
+import torch
+
+LOST, WON, _UNTRIED = -1, -2, -3
+_CAPACITY = 2_000_000  # pages are taken only as they are filled
+
+
+class GridTable:
+    def __init__(self, make_env, levels):
+        self._envs = [make_env(level) for level in levels]
+        self.actions = int(self._envs[0].action_space.n)
+        self.observations = torch.empty(_CAPACITY, *self._envs[0].observation_space.shape)
+        self._moves = np.full((_CAPACITY, self.actions), _UNTRIED)
+        self._numbers, self._places, self._doors, firsts = {}, [], [], []
+        for index, (env, level) in enumerate(zip(self._envs, levels, strict=True)):
+            observation, _ = env.reset(seed=level.start_level)
+            self._doors.append([c for c in env.unwrapped.grid.grid if c and c.type == "door"])
+            firsts.append(self._number(index, observation))
+        self.firsts = np.array(firsts)
+
+    def _number(self, index, observation):
+        grid, doors = self._envs[index].unwrapped, self._doors[index]
+        place = (index, tuple(grid.agent_pos), grid.agent_dir, *(door.is_open for door in doors))
+        if place not in self._numbers:
+            self._numbers[place] = len(self._places)
+            self.observations[len(self._places)] = torch.from_numpy(observation)
+            self._places.append(place)
+        return self._numbers[place]
+
+    def step(self, states, actions):
+        """The next states, or LOST or WON."""
+        untried = self._moves[states, actions] == _UNTRIED
+        for state, action in zip(states[untried], actions[untried], strict=True):
+            index, position, direction, *opened = self._places[state]
+            grid = self._envs[index].unwrapped
+            grid.agent_pos, grid.agent_dir, grid.step_count = position, direction, 0
+            for door, is_open in zip(self._doors[index], opened, strict=True):
+                door.is_open = is_open
+            observation, reward, ended, _, _ = self._envs[index].step(action)
+            outcome = WON if reward else LOST
+            self._moves[state, action] = outcome if ended else self._number(index, observation)
+        return self._moves[states, actions]
