@@ -1,16 +1,17 @@
-# MiniGrid's rooms: a few easy levels among many that random play never solves. See docs/evidence.md.
+# MiniGrid's lava crossings, from one river to five. See docs/evidence.md. From the repository:
 #   seedsched compare examples/compare.yaml --strategies uniform,plr --seeds 5 --out runs/compare
 curriculum:
   levels:
-    - {env_name: MiniGrid-MultiRoom-N2-S4-v0, num_levels: 20, success_return: 0.01}    # 2 rooms
-    - {env_name: MiniGrid-MultiRoom-N4-S5-v1, num_levels: 90, success_return: 0.01}    # 4 rooms
-    - {env_name: MiniGrid-MultiRoom-N4-S5-v0, num_levels: 90, success_return: 0.01}    # 6 rooms
+    - {env_name: MiniGrid-LavaCrossingS9N1-v0, num_levels: 50, success_return: 0.01}
+    - {env_name: MiniGrid-LavaCrossingS9N2-v0, num_levels: 50, success_return: 0.01}
+    - {env_name: MiniGrid-LavaCrossingS9N3-v0, num_levels: 50, success_return: 0.01}
+    - {env_name: MiniGrid-LavaCrossingS11N5-v0, num_levels: 50, success_return: 0.01}
 train:
-  make_env: minigrid_env:make_rooms
+  make_env: minigrid_env:make_env
   iterations: 80
   checkpoint_every: 40
   keep_checkpoints: 1
-  evaluation: {every: 20, episodes: 150}
+  evaluation: {every: 20, episodes: 200}
   config:
     num_env_runners: 0
     num_envs_per_env_runner: 64

@@ -54,6 +54,7 @@ class Recipe:
     reuse: bool = False  # whether an environment from `make_env` can play any level of its game
     render_mode: str | None = None
     isolated: bool = False  # a new environment for every episode, so that none affects another
+    threads: int | None = None  # the default of Procgen's `num_threads`
 
     def engine(self, samples: Sequence[Level], lanes: int) -> Engine:
         names = {level.env_name for level in samples}
@@ -67,7 +68,7 @@ class Recipe:
             return self._replay("gymnasium", self._gymnasium, True, samples, lanes)
         if not names <= GAMES.keys():
             raise ConfigError("one run cannot mix Procgen games with other environments")
-        options = ProcgenOptions(**self.options)
+        options = ProcgenOptions(**{"num_threads": self.threads, **self.options})
         name = procgen_engine_name(options)
         if self.wrap is not None:
             return self._replay(f"{name}, wrapped", self._procgen, True, samples, lanes)

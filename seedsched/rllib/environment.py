@@ -30,7 +30,9 @@ def recipe_of(config: Any, worker_index: int = 0) -> Recipe:
     options, creator = settings.options_of(config), creator_of(config)
     names = {pool["env_name"] for pool in config.curriculum["levels"]}
     if creator is None or (isinstance(creator, str) and _names_one_of(creator, names)):
-        return Recipe(dict(config.env_config), options.make_env, options.wrap)
+        # A remote runner keeps to its share of the cores: the other runners sample meanwhile.
+        threads = max(0, int(config.num_cpus_per_env_runner) - 1) if worker_index else None
+        return Recipe(dict(config.env_config), options.make_env, options.wrap, threads=threads)
     if not callable(creator):
         raise ConfigError(
             f"the RLlib config names the environment {config.env!r}, which is neither registered "
