@@ -12,9 +12,9 @@ QUARTERS = ["quarter_1", "quarter_2", "quarter_3", "quarter_4"]
 DRAWN = ["uniform", "plr", "learnability", "plr:score=max_mc:temperature=1", "plr:temperature=0.1"]
 
 studies = list(pd.read_csv(DOCS / "evidence.csv").groupby("study", sort=False))
-rows = -(-len(studies) // 3)
-figure = Figure(figsize=(10, 3 * rows + 0.5), layout="constrained")
-panels, lines = list(figure.subplots(rows, 3, squeeze=False).flat), {}
+rows = -(-len(studies) // 2)
+figure = Figure(figsize=(9, 3 * rows + 0.5), layout="constrained")
+panels, lines = list(figure.subplots(rows, 2, squeeze=False).flat), {}
 for unused in panels[len(studies) :]:
     unused.remove()
 for axes, (study, trials) in zip(panels, studies, strict=False):
