@@ -22,6 +22,7 @@ MAX_BYTES = 128 << 20
 _COLUMNS = ("seed", "seeds", "level", "levels", "start_level", "level_seed")
 _HEADER_WITHIN = 50
 _RANGE_IN_ROW = re.compile(r"[0-9] ?[-–] ?[0-9]+ *[,;] *[0-9]|[0-9][,;] *[0-9]+ ?[-–] ?[0-9]")
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 _TITLE = re.compile(r"\W*[^\W\d_]{2}")  # starts with a word, so it is no mistyped number
 
 Game = tuple[str, str | None]
@@ -144,6 +145,8 @@ class _Reader:
             self.line = header_line + table.line_num
             cells = [_clean(cell) for cell in row if cell or delimiter != " "]
             if not "".join(cells).strip("-:+=") or cells[0].startswith("#"):
+                continue
+            if _TOTAL.fullmatch(next(filter(None, cells))):  # a sum of seeds is no level
                 continue
             if delimiter == " " and len(cells) == len(names) + 1:  # pandas prints an index too
                 cells = cells[1:]

@@ -9,7 +9,7 @@ from seedsched.core.limits import MAX_LEVELS, MAX_START_LEVEL
 _RANGE = re.compile(r"([0-9][0-9_]*) ?(?:[-\u2010-\u2015\u2212]|\.\.) ?([0-9][0-9_]*)")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:([ _',.\u2019])[0-9]{3})(?:\1[0-9]{3})*")
 _WHOLE = re.compile(r"\+?([0-9]+)(?:[.,]0*)?")
-_SCIENTIFIC = re.compile(r"[0-9]\.([0-9]+)[eE]\+?([0-9]{1,2})")
+_SCIENTIFIC = re.compile(r"[0-9](?:\.([0-9]+))?[eE]\+?([0-9]{1,2})")
 
 
 def parse_seeds(text: str, *, comma_groups: bool = False) -> range:
@@ -41,7 +41,7 @@ def _number(text: str, comma_groups: bool) -> int:
         return int(match[1])
     if match := _SCIENTIFIC.fullmatch(text):
         # NumPy's savetxt writes every digit; a spreadsheet's 1.23E+09 has lost some.
-        if len(match[1]) < int(match[2]):
+        if len(match[1] or "") < int(match[2]):
             raise ValueError(f"{text!r} has lost digits; export the column as whole numbers")
         if float(text).is_integer():
             return int(float(text))

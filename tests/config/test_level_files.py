@@ -78,6 +78,10 @@ def test_what_is_wrong_or_ambiguous_is_refused(read, text, message):
         read(text)
 
 
+def test_a_row_of_totals_is_no_level(read):
+    assert read("name,seed\na,3E+00\nb,1.7E+01\nTotal,20\n") == [3, 17]
+
+
 def test_a_column_can_be_named(read):
     assert read("seed,level\n0,3\n", column="Level") == [3]
 
