@@ -1,9 +1,11 @@
 """Two Ray nodes, each in network and process namespaces of its own, joined by one link."""
 
 import contextlib
+import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from support import SEEDSCHED, cli, wait_until, write_yaml
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 RAY = [Path(sys.executable).with_name("ray"), "start", "--object-store-memory=200000000"]
 HEAD, OTHER = "10.9.0.1", "10.9.0.2"
+# Left unset, the head alone would pick up a token that an earlier test's Ray saved.
+RAY_AUTH = ["RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={secrets.token_hex(32)}"]
 
 pytestmark = pytest.mark.skipif(
     not all(map(shutil.which, ("unshare", "nsenter", "ip", "ss", "pgrep")))
@@ -36,8 +40,10 @@ def machine():
 
 
 def run(prefix, *command):
-    sink = subprocess.DEVNULL  # Ray's daemons would hold a pipe open
-    subprocess.run([*prefix, *command], check=True, stdout=sink, stderr=sink, timeout=120)
+    with tempfile.TemporaryFile("w+") as log:  # Ray's daemons would hold a pipe open
+        status = subprocess.call([*prefix, *command], stdout=log, stderr=log, timeout=120)
+        log.seek(0)
+        assert status == 0, log.read()
 
 
 def daemon_addresses(node):
@@ -76,7 +82,7 @@ def test_two_nodes_with_a_cut_link_train_the_same_weights_as_one(tmp_path):
         for node, address in ((head, HEAD), (other, OTHER)):
             run(node, "ip", "address", "add", f"{address}/24", "dev", "wire")
             run(node, "sh", "-c", "ip link set lo up && ip link set wire up")
-            node += ["env", "-u", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+            node += ["env", "-u", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", *RAY_AUTH]
         # The head has no CPU to offer, so the env runner must go to the other node.
         run(
             head,
