@@ -5,6 +5,9 @@ BIN := .venv/bin
 PYENV_BINS := $(subst $() ,:,$(wildcard $(shell pyenv root 2>/dev/null)/versions/3.1?.*/bin))
 UV := PATH="$(PYENV_BINS):$$PATH" UV_PYTHON_INSTALL_DIR="$(CURDIR)/.tools/python" .tools/uv/bin/uv
 
+# Tests start many processes, and each would otherwise compile torch and Ray anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test lint stubs test-pythons test-envpool test-install bench soak clean
 
 setup: .venv/.ready
@@ -43,7 +46,7 @@ stubs: setup
 test-pythons: setup
 	for version in 3.11 3.12 3.13; do \
 		$(UV) venv --quiet --allow-existing --python $$version .tools/$$version && \
-		$(UV) pip install --quiet --compile-bytecode --python .tools/$$version --group test -e . && \
+		$(UV) pip install --quiet --python .tools/$$version --group test -e . && \
 		.tools/$$version/bin/pytest --quiet --numprocesses 2 tests/core tests/runs tests/config \
 			tests/daemon/test_handles.py tests/test_formats.py || exit 1; \
 	done
@@ -51,7 +54,7 @@ test-pythons: setup
 # The main job on Python 3.11, with EnvPool and the newest Ray.
 test-envpool: setup
 	$(UV) venv --quiet --allow-existing --python 3.11 .tools/envpool
-	$(UV) pip install --quiet --upgrade --compile-bytecode --python .tools/envpool --group test -e ".[all]"
+	$(UV) pip install --quiet --upgrade --python .tools/envpool --group test -e ".[all]"
 	PROCGEN_PYTHON="$(CURDIR)/$(BIN)/python" .tools/envpool/bin/pytest --quiet tests/envs/test_envpool.py
 
 # The main job from a wheel and from a git URL, each in a new environment outside the checkout.
