@@ -75,9 +75,10 @@ def run(trials: Sequence[Trial], out: Path, ray_address: str | None = None) -> d
     jobs = [Training(trial.file, trial.folder, resume=True) for trial in waiting.values()]
     if jobs:
 
-        def train(config: dict[str, str]) -> None:
+        def train(config: dict[str, str]) -> dict[str, Any]:
             quiet_rllib()
             waiting[config["trial"]].run()
+            return {"held_out_return": waiting[config["trial"]].result()}
 
         cpus = max(os.cpu_count() or 1, jobs[0].cpus())
         with ray_session(ray_address, num_cpus=cpus):
