@@ -15,6 +15,9 @@ Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}")
 os.environ.update(
     HOME=_home.name, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
 )
+# In a folder of its own, Ray cannot find and join a cluster that the machine's user started.
+_ray = tempfile.TemporaryDirectory(prefix="", dir="/tmp", ignore_cleanup_errors=True)
+os.environ["RAY_TMPDIR"] = _ray.name  # short, because socket paths are limited
 for variable in [name for name in os.environ if name.startswith(("SEEDSCHED_", "RAY_ADDRESS"))]:
     del os.environ[variable]
 # Ray's workers and other children import the tests' helpers by name.

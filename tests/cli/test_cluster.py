@@ -64,7 +64,12 @@ def test_two_nodes_with_a_cut_link_train_the_same_weights_as_one(tmp_path):
         },
     )
     progress = tmp_path / "two/progress.csv"
-    with machine() as head, machine() as other:
+    # `ray start` notes its address in its folder, and any later ray.init() would try to join it.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        machine() as head,
+        machine() as other,
+    ):
         run(
             head[:4],
             "ip",
@@ -83,6 +88,7 @@ def test_two_nodes_with_a_cut_link_train_the_same_weights_as_one(tmp_path):
             run(node, "ip", "address", "add", f"{address}/24", "dev", "wire")
             run(node, "sh", "-c", "ip link set lo up && ip link set wire up")
             node += ["env", "-u", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", *RAY_AUTH]
+            node += [f"RAY_TMPDIR={folder}"]
         # The head has no CPU to offer, so the env runner must go to the other node.
         run(
             head,
