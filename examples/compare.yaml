@@ -1,17 +1,15 @@
-# MiniGrid's lava crossings, from one river to five. See docs/evidence.md. From the repository:
+# MiniGrid's rooms, where the few levels that a beginner can win are 2% of all. See docs/evidence.md.
 #   seedsched compare examples/compare.yaml --strategies uniform,plr --seeds 5 --out runs/compare
 curriculum:
   levels:
-    - {env_name: MiniGrid-LavaCrossingS9N1-v0, num_levels: 50, success_return: 0.01}
-    - {env_name: MiniGrid-LavaCrossingS9N2-v0, num_levels: 50, success_return: 0.01}
-    - {env_name: MiniGrid-LavaCrossingS9N3-v0, num_levels: 50, success_return: 0.01}
-    - {env_name: MiniGrid-LavaCrossingS11N5-v0, num_levels: 50, success_return: 0.01}
+    - {env_name: MiniGrid-MultiRoom-N2-S4-v0, num_levels: 4, success_return: 0.01}      # 2 rooms
+    - {env_name: MiniGrid-MultiRoom-N4-S5-v0, num_levels: 196, success_return: 0.01}    # 6 rooms
 train:
-  make_env: minigrid_env:make_env
+  make_env: minigrid_env:make_rooms
   iterations: 80
   checkpoint_every: 40
   keep_checkpoints: 1
-  evaluation: {every: 20, episodes: 200}
+  evaluation: {every: 20, episodes: 150}
   config:
     num_env_runners: 0
     num_envs_per_env_runner: 64
@@ -22,7 +20,7 @@ train:
     gamma: 0.99
     lambda_: 0.95
     clip_param: 0.2
-    entropy_coeff: 0.01
+    entropy_coeff: 0.04
     vf_loss_coeff: 0.5
     use_kl_loss: false
     grad_clip: 0.5

@@ -12,13 +12,18 @@ from minigrid.core.constants import OBJECT_TO_IDX  # importing minigrid register
 import seedsched
 from seedsched.envs import LevelEnv
 
-_WALL, _LAVA, _GOAL, _DOOR = map(OBJECT_TO_IDX.get, ("wall", "lava", "goal", "door"))
+_WALL, _LAVA, _GOAL, _DOOR, _KEY = map(OBJECT_TO_IDX.get, ("wall", "lava", "goal", "door", "key"))
 _KINDS = [_WALL, _LAVA, _GOAL]
+
+
+def _small_view(level):
+    spec = gym.spec(level.env_name)  # given the id of an older version, make() warns every time
+    return gym.make(spec, max_steps=100, agent_view_size=5, disable_env_checker=True)
 
 
 def make_env(level):
     """seedsched then resets it with seed=level.start_level, which lays out the grid."""
-    env = gym.make(level.env_name, max_steps=100, agent_view_size=5, disable_env_checker=True)
+    env = _small_view(level)
     env.action_space = gym.spaces.Discrete(3)  # left, right, forward
     space = gym.spaces.Box(0, 1, (5 * 5 * len(_KINDS),), np.float32)
     return gym.wrappers.TransformObservation(
@@ -28,7 +33,7 @@ def make_env(level):
 
 def make_rooms(level):
     """For MultiRoom, where the agent sees walls, the goal and doors, and can open a door."""
-    env = gym.make(level.env_name, max_steps=100, agent_view_size=5, disable_env_checker=True)
+    env = _small_view(level)
     env = gym.wrappers.TransformAction(env, (0, 1, 2, 5).__getitem__, gym.spaces.Discrete(4))
 
     def seen(observation):
@@ -36,6 +41,18 @@ def make_rooms(level):
         return np.float32([kind == _WALL, kind == _GOAL, kind == _DOOR, shut]).ravel()
 
     return gym.wrappers.TransformObservation(env, seen, gym.spaces.Box(0, 1, (100,), np.float32))
+
+
+def make_keys(level):
+    """For DoorKey, where the agent must also pick up a key, which it then sees in its own cell."""
+    env = _small_view(level)
+    env = gym.wrappers.TransformAction(env, (0, 1, 2, 3, 5).__getitem__, gym.spaces.Discrete(5))
+
+    def seen(observation):
+        kind, shut = observation["image"][..., 0], observation["image"][..., 2] > 0
+        return np.float32([*(kind == k for k in (_WALL, _GOAL, _DOOR, _KEY)), shut]).ravel()
+
+    return gym.wrappers.TransformObservation(env, seen, gym.spaces.Box(0, 1, (125,), np.float32))
 
 
 if __name__ == "__main__":

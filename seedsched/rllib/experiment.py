@@ -13,8 +13,8 @@ from typing import Any
 
 from ray import tune
 
+from seedsched.config.arms import load_arm
 from seedsched.config.run_file import RunFile
-from seedsched.config.train import EvaluationConfig
 from seedsched.errors import ConfigError, SeedschedError
 from seedsched.rllib.train import Training
 from seedsched.storage import atomic
@@ -37,35 +37,32 @@ class Trial:
         saved = json.loads(path.read_text()) if path.exists() else {}
         return saved["mean"] if saved.get("config") == self.file.to_dict() else None
 
-    def run(self) -> None:
+    def run(self) -> float:
         training = Training(self.file, self.folder, resume=True)
         with training.running():
             last = [step.evaluation for step in training.iterate()][-1:]
             found = (last and last[0]) or training.evaluate()
         result = {"config": self.file.to_dict(), "env_steps": training.env_steps, **found.to_dict()}
         atomic.write_bytes(self.folder / _RESULT, json.dumps(result).encode())
+        return found.mean
 
 
 def plan(
     path: Path, strategies: Sequence[str], seeds: Sequence[int], out: Path, overrides: Sequence[str]
 ) -> list[Trial]:
-    """A strategy is a name, then any `:option=value`. The file's own keeps the file's options."""
-    base, trials = RunFile.load(path, overrides), []
     folders = [re.sub(r"[^\w.=-]+", "_", strategy) for strategy in strategies]
     if not strategies or len(set(folders)) < len(folders):
         raise ConfigError("--strategies should list each strategy once, such as uniform,plr")
-    for seed in seeds:
-        for strategy, folder in zip(strategies, folders, strict=True):
-            name, *options = strategy.split(":")
-            changes = [f"curriculum.seed={seed}", f"train.config.seed={seed}"]
-            if name != base.curriculum.strategy.name:
-                changes.append(f"curriculum.strategy={json.dumps(name)}")
-            changes += [f"curriculum.strategy.{option}" for option in options]
-            if base.train.evaluation is None:
-                changes.append(f"train.evaluation.every={EvaluationConfig().every}")
-            file = RunFile.load(path, [*overrides, *changes])
-            trials.append(Trial(strategy, seed, file, out.absolute() / folder / f"seed_{seed}"))
-    return trials
+    return [
+        Trial(
+            strategy,
+            seed,
+            load_arm(path, strategy, seed, overrides),
+            out.absolute() / folder / f"seed_{seed}",
+        )
+        for seed in seeds
+        for strategy, folder in zip(strategies, folders, strict=True)
+    ]
 
 
 def run(trials: Sequence[Trial], out: Path, ray_address: str | None = None) -> dict[str, Any]:
@@ -77,8 +74,7 @@ def run(trials: Sequence[Trial], out: Path, ray_address: str | None = None) -> d
 
         def train(config: dict[str, str]) -> dict[str, Any]:
             quiet_rllib()
-            waiting[config["trial"]].run()
-            return {"held_out_return": waiting[config["trial"]].result()}
+            return {"held_out_return": waiting[config["trial"]].run()}
 
         cpus = max(os.cpu_count() or 1, jobs[0].cpus())
         with ray_session(ray_address, num_cpus=cpus):

@@ -1,0 +1,29 @@
+# MiniGrid's DoorKey in four sizes. See docs/evidence.md.
+#   seedsched compare examples/compare_keys.yaml --strategies uniform,plr --out runs/keys
+curriculum:
+  levels:
+    - {env_name: MiniGrid-DoorKey-5x5-v0, num_levels: 50, success_return: 0.01}
+    - {env_name: MiniGrid-DoorKey-6x6-v0, num_levels: 50, success_return: 0.01}
+    - {env_name: MiniGrid-DoorKey-8x8-v0, num_levels: 50, success_return: 0.01}
+    - {env_name: MiniGrid-DoorKey-16x16-v0, num_levels: 50, success_return: 0.01}
+train:
+  make_env: minigrid_env:make_keys
+  iterations: 80
+  checkpoint_every: 40
+  keep_checkpoints: 1
+  evaluation: {every: 20, episodes: 200}
+  config:
+    num_env_runners: 0
+    num_envs_per_env_runner: 64
+    train_batch_size_per_learner: 4096
+    minibatch_size: 512
+    num_epochs: 4
+    lr: 0.001
+    gamma: 0.99
+    lambda_: 0.95
+    clip_param: 0.2
+    entropy_coeff: 0.01
+    vf_loss_coeff: 0.5
+    use_kl_loss: false
+    grad_clip: 0.5
+    model_config: {fcnet_hiddens: [128, 128], fcnet_activation: relu, vf_share_layers: true}
