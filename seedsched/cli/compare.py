@@ -35,13 +35,14 @@ def compare(
         file, names, range(first_seed, first_seed + seeds), out, overrides or ()
     )
     summary = experiment.run(trials, out, ray_address)
+    interval = "{:.3g} to {:.3g}" if seeds > 1 else "-"  # one seed would look certain
     rows = (
         (
             name,
             common.number(found["mean"]),
-            "{:.3g} to {:.3g}".format(*found["mean_interval"]),
+            interval.format(*found["mean_interval"]),
             common.number(found["iqm"]),
-            "{:.3g} to {:.3g}".format(*found["iqm_interval"]),
+            interval.format(*found["iqm_interval"]),
             common.number(found["probability_of_beating_uniform"], ".0%"),
         )
         for name, found in summary.items()

@@ -34,7 +34,8 @@ def test_compare_trains_each_pair_and_resumes(tmp_path):
     compare = ("compare", file, "--seeds", 1, "--out", out, "--strategies")
     assert "did you mean 'plr'" in refused(*compare, "uniform,prl")
     assert not out.exists()
-    cli(*compare, "uniform,plr:temperature=1")
+    table = cli(*compare, "uniform,plr:temperature=1").stdout
+    assert " to " not in table, "one seed has no interval"
     summary = json.loads((out / "summary.json").read_text())
     results = [json.loads(path.read_text()) for path in sorted(out.glob("*/seed_0/result.json"))]
     assert [summary[name]["returns"] for name in ("plr:temperature=1", "uniform")] == [
