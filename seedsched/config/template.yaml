@@ -10,7 +10,7 @@ curriculum:
   # Or uniform, learnability, learning_progress, teacher_student, robust_plr, round_robin, ...
   strategy:
     name: plr
-    # Levels are drawn in proportion to their scores. For the paper's sharper ranking, add:
+    # A level's share grows with its score squared. For the paper's sharper ranking, add:
     # temperature: 0.1
     staleness: 0.1             # the share of draws for levels that were not played for long
   updates: rounds              # `live` for asynchronous algorithms, which cannot be exact

@@ -39,14 +39,15 @@ class RunData:
 
     @property
     def strategy(self) -> str:
-        """The strategy's name, with the options that are not its defaults."""
-        given, defaults = self.config["curriculum"]["strategy"], {}
-        with contextlib.suppress(ConfigError):
-            defaults = StrategyConfig(name=given["name"]).model_dump(mode="json")
-        if given.get("transform") != defaults.get("transform"):
-            defaults.pop("temperature", None)  # its default depends on the transform
-        changed = [f"{k}={v}" for k, v in given.items() if k != "name" and defaults.get(k) != v]
-        return " ".join([given["name"], *changed])
+        """The strategy's name, with the options that a user would have to give."""
+        full = needed = self.config["curriculum"]["strategy"]
+        options = [key for key in full if key != "name"]
+        for option in options * 2:  # twice, because a default may depend on another option
+            fewer = {key: value for key, value in needed.items() if key != option}
+            with contextlib.suppress(ConfigError):  # a required option, or an unknown strategy
+                if StrategyConfig(**fewer).model_dump(mode="json") == full:
+                    needed = fewer
+        return " ".join([full["name"], *(f"{k}={v}" for k, v in needed.items() if k != "name")])
 
     @property
     def games(self) -> str:

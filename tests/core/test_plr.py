@@ -72,8 +72,10 @@ def test_the_last_unseen_levels_do_not_take_a_whole_round():
     assert all(row.episodes for row in run.levels())
 
 
-def test_tied_levels_share_their_draws():
-    run = seedsched.Scheduler(config(10, {"name": "plr", "staleness": 0}))
+@pytest.mark.parametrize("transform", ["power", "rank"])
+def test_tied_levels_share_their_draws(transform):
+    strategy = {"name": "plr", "transform": transform, "staleness": 0, "smoothing": 1}
+    run = seedsched.Scheduler(config(10, strategy))
     tie = {"episode_return": 0.0, "length": 1, "score": 1.0}
     played = play(run, [run.worker(0, 4)], rounds=200, each=1, result=lambda _: tie)
     counts = Counter(a.level for a in played)
@@ -126,20 +128,23 @@ def test_scores_of_different_games_are_compared_on_one_scale():
 
     play(run, [run.worker(0, 4)], result=result)
     starpilot, coinrun = run.levels()
-    assert (starpilot.score, coinrun.score) == (4.0, 1.0)
-    assert coinrun.probability / starpilot.probability == pytest.approx((1 / 5) / (4 / 61.5))
+    assert (starpilot.score, coinrun.score) == (0.4 * 4.0, 0.4 * 1.0)
+    odds = coinrun.probability / starpilot.probability
+    assert odds == pytest.approx(((1 / 5) / (4 / 61.5)) ** 2)
 
 
 @pytest.mark.parametrize(
-    ("given", "transform", "temperature"),
+    ("given", "expected"),
     [
-        ({}, "power", 1),
-        ({"temperature": 0.3}, "rank", 0.3),
-        ({"transform": "rank"}, "rank", 0.1),
-        ({"transform": "power", "temperature": 0.3}, "power", 0.3),
+        ({}, ("power", 0.5, 0.4)),
+        ({"transform": "power"}, ("power", 0.5, 0.4)),
+        ({"temperature": 0.3}, ("rank", 0.3, 1)),
+        ({"transform": "rank"}, ("rank", 0.1, 1)),
+        ({"transform": "power", "temperature": 0.3}, ("power", 0.3, 1)),
+        ({"temperature": 0.1, "smoothing": 0.5}, ("rank", 0.1, 0.5)),
     ],
 )
-def test_a_temperature_means_ranks_as_in_the_paper(given, transform, temperature):
+def test_a_setting_from_the_paper_brings_the_papers_others(given, expected):
     made = config(strategy={"name": "plr", **given})
-    assert (made.strategy.transform, made.strategy.temperature) == (transform, temperature)
+    assert (made.strategy.transform, made.strategy.temperature, made.strategy.smoothing) == expected
     assert seedsched.Config(**made.to_dict()) == made

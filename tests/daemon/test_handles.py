@@ -108,8 +108,8 @@ def test_a_failed_restore_changes_nothing(client):
 def test_opening_with_another_config_shows_the_difference(client):
     client.open_run("named", config())
     assert client.open_run("named").config == client.open_run("named", config()).config
-    with pytest.raises(seedsched.RunExistsError, match=r"strategy.temperature: 1.0 -> 0.5"):
-        client.open_run("named", config(strategy={"name": "plr", "temperature": 0.5}))
+    with pytest.raises(seedsched.RunExistsError, match=r"strategy.temperature: 0.5 -> 0.3"):
+        client.open_run("named", config(strategy={"name": "plr", "temperature": 0.3}))
     with pytest.raises(seedsched.RunNotFoundError, match="did you mean 'named'"):
         client.open_run("namd")
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from support import cli, config, refused, result_of
 import seedsched
 from seedsched.config.run_file import RunFile
 from seedsched.config.train import TrainConfig
+from seedsched.core.strategies import StrategyConfig
+from seedsched.report.data import RunData
 from seedsched.training.run_folder import RunFolder
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -115,7 +118,7 @@ def test_seeds_are_grouped_by_strategy_with_intervals(browser, tmp_path):
             By.CSS_SELECTOR, ".charts section:first-child .legendtext"
         )
     ]
-    assert legend == ["uniform (3 runs)", "plr transform=rank temperature=1.0 (3 runs)"]
+    assert legend == ["uniform (3 runs)", "plr temperature=1.0 (3 runs)"]
     # The last held-out returns are 11, 12 and 13, and t(2) is 4.30.
     assert browser.find_element(By.ID, "summary").text.count("12 (9.52 to 14.5)") == 2
     last = browser.find_elements(By.TAG_NAME, "details")[-1]
@@ -138,3 +141,17 @@ def test_a_run_with_no_episodes_and_a_folder_with_no_run(browser, tmp_path):
     opened(browser, simulated_run(tmp_path / "new", config(), rounds=0))
     assert "No episode has ended yet" in browser.find_element(By.TAG_NAME, "body").text
     assert "not a run folder" in refused("report", tmp_path / "nothing")
+
+
+@pytest.mark.parametrize(
+    ("given", "label"),
+    [
+        ({}, "plr"),
+        ({"smoothing": 1}, "plr smoothing=1.0"),
+        ({"transform": "rank"}, "plr temperature=0.1"),
+        ({"transform": "power", "temperature": 1}, "plr transform=power temperature=1.0"),
+    ],
+)
+def test_a_label_has_only_the_options_that_matter(given, label):
+    config = {"curriculum": {"strategy": StrategyConfig(name="plr", **given).model_dump()}}
+    assert RunData.strategy.fget(SimpleNamespace(config=config)) == label

@@ -26,7 +26,7 @@ def test_a_daemon_and_a_scheduler_give_the_same_run(client):
 
 
 def test_statistics_describe_what_was_reported(backend):
-    run = backend.open(config(1))
+    run = backend.open(config(1, {"name": "plr", "smoothing": 1}))
     worker = run.worker(0)
     worker.report(worker.next_level(), episode_return=10, length=30, score=0.5, success=True)
     worker.report(worker.next_level(), episode_return=0, length=10, score=0.25, success=False)
@@ -114,7 +114,7 @@ def test_an_expired_ticket_is_dropped_with_a_warning(backend):
 
 
 def test_fragments_wait_until_they_cover_the_episode(backend):
-    run = backend.open(config(1))
+    run = backend.open(config(1, {"name": "plr", "smoothing": 1}))
     worker = run.worker(0)
     assignment = worker.next_level()
     run.report_score(assignment.ticket, 4.0, 4, 0)

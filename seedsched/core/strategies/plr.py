@@ -34,24 +34,30 @@ class PLROptions(AdaptiveOptions):
         "power", description="From scores to weights. With a temperature, the default is rank."
     )
     temperature: Real = pydantic.Field(
-        1.0,
+        0.5,
         ge=1e-6,
         description="Lower favours the top more. Except for power, the default is 0.1.",
     )
     staleness: Share = pydantic.Field(0.1, description="Share of draws for long-unplayed levels.")
-    smoothing: Real = pydantic.Field(1.0, gt=0, le=1, description="Weight of the newest score.")
+    smoothing: Real = pydantic.Field(
+        0.4,
+        gt=0,
+        le=1,
+        description="Weight of the newest score. With a temperature or another transform, "
+        "the default is 1.",
+    )
     epsilon: Share = pydantic.Field(0.05, description="Uniform share, for epsilon_greedy.")
     k: Whole = pydantic.Field(10, ge=1, lt=2**31, description="Levels kept, for top_k.")
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _as_in_the_paper(cls, data: Any) -> Any:
-        """Temperatures are quoted for ranks: 0.1 on raw scores would be another method."""
+        """Our defaults were measured together. A setting from a paper gets the paper's others."""
         if not isinstance(data, dict):
             return data
-        if "temperature" in data:
-            return {"transform": "rank", **data}
-        return data if data.get("transform", "power") == "power" else {"temperature": 0.1, **data}
+        if "temperature" not in data and data.get("transform", "power") == "power":
+            return data
+        return {"transform": "rank", "temperature": 0.1, "smoothing": 1.0, **data}
 
     def learner_score(self) -> str:
         return self.score
