@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from seedsched.config.named_function import NamedFunction
 from seedsched.core.levels import Level, LevelSet, Pool, game_label
 from seedsched.core.scheduler import RunState
 from seedsched.core.strategies import StrategyConfig
@@ -28,6 +29,7 @@ TABLE_ROWS = 300
 class RunData:
     name: str
     config: dict[str, Any]
+    make_env: NamedFunction | None
     levels: LevelSet
     episodes: int
     curve: pd.DataFrame  # env_steps, mean_return, coverage
@@ -70,7 +72,9 @@ def _read(log: CsvLog, **dtypes: Any) -> pd.DataFrame:
 
 def load(path: Path, name: str) -> RunData:
     folder = RunFolder(path)
-    config = folder.record()["config"]
+    record = folder.record()
+    config = record["config"]
+    make_env = config["train"].get("make_env")
     levels = LevelSet([Pool(**pool) for pool in config["curriculum"]["levels"]])
     episodes = _read(folder.episodes, env_name="category", distribution_mode="category")
     # One integer for each level groups far faster than three columns.
@@ -111,6 +115,7 @@ def load(path: Path, name: str) -> RunData:
     return RunData(
         name,
         config,
+        NamedFunction(make_env, record.get("config_folder")) if make_env else None,
         levels,
         len(episodes),
         curve,

@@ -104,7 +104,7 @@ def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
                 chart(figures.heat_map(run)),
                 zip(
                     run.table.itertuples(),
-                    pictures.numbers(list(run.table["level"]), run.config["train"]),
+                    pictures.numbers(run),
                     strict=True,
                 ),
             )

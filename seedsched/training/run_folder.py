@@ -117,6 +117,8 @@ class RunFolder:
         """Make the folder as it was at the checkpoint of `iteration`, or empty for 0."""
         config = file.to_dict()
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
+        if file.train.make_env and file.folder:  # its module may be there, and a report needs it
+            record["config_folder"] = str(file.folder)
         atomic.write_bytes(self._record, json.dumps(record, indent=1).encode())
         if iteration:
             resumes = sorted({*self.resumes(), iteration})

@@ -39,10 +39,10 @@ def browser():
         yield driver
 
 
-def simulated_run(path, curriculum, rounds=12, resumed=()):
+def simulated_run(path, curriculum, rounds=12, resumed=(), make_env=None, beside=None):
     """A run folder written by the product's own logs, with no learner behind it."""
     folder, run = RunFolder(path), seedsched.Scheduler(curriculum)
-    file, worker = RunFile(curriculum, TrainConfig()), run.worker(0, 16)
+    file, worker = RunFile(curriculum, TrainConfig(make_env=make_env), beside), run.worker(0, 16)
     with folder.locked():
         folder.begin(file, "run", 0, {})
         for round in range(rounds):
@@ -155,3 +155,21 @@ def test_a_run_with_no_episodes_and_a_folder_with_no_run(browser, tmp_path):
 def test_a_label_has_only_the_options_that_matter(given, label):
     config = {"curriculum": {"strategy": StrategyConfig(name="plr", **given).model_dump()}}
     assert RunData.strategy.fget(SimpleNamespace(config=config)) == label
+
+
+def test_levels_are_drawn_by_a_make_env_from_beside_the_config(browser, tmp_path):
+    module, page = tmp_path / "my_grid.py", tmp_path / "again.html"
+    module.write_text("from minigrid.envs import LavaGapEnv\nmake = lambda level: LavaGapEnv(5)\n")
+    grids = config(3, "uniform", "Grid-v0", None)
+    run = simulated_run(tmp_path / "run", grids, make_env="my_grid:make", beside=tmp_path)
+
+    opened(browser, run)
+    images = browser.find_elements(By.CSS_SELECTOR, "td img")
+    assert [image.get_property("naturalWidth") for image in images] == [96] * 3
+
+    module.write_text(module.read_text() + "LavaGapEnv.metadata = {}\n")  # now it cannot render
+    opened(browser, run)
+    assert browser.find_elements(By.CSS_SELECTOR, "td img") == []
+
+    module.unlink()
+    assert "cannot import my_grid:make" in cli("report", run, "-o", page).stderr
