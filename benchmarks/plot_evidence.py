@@ -1,4 +1,4 @@
-"""Draw docs/evidence.png from docs/evidence.csv, and print the tables of docs/evidence.md."""
+"""Draw docs/evidence.png from docs/evidence.csv, and print the figures of docs/evidence.md."""
 
 from pathlib import Path
 
@@ -9,26 +9,31 @@ from seedsched.training.summary import summarize
 
 DOCS = Path(__file__).parents[1] / "docs"
 QUARTERS = ["quarter_1", "quarter_2", "quarter_3", "quarter_4"]
-DRAWN = ["uniform", "plr", "learnability", "plr:score=max_mc:temperature=1", "plr:temperature=0.1"]
+PANELS = ["rooms: RLlib"] + [
+    f"{task}: fresh seeds" for task in ("rooms", "longer rooms", "lava", "keys", "coinrun")
+]
+DRAWN = ["uniform", "plr", "learnability", "plr:temperature=0.1"]
 
-studies = list(pd.read_csv(DOCS / "evidence.csv").groupby("study", sort=False))
-rows = -(-len(studies) // 2)
-figure = Figure(figsize=(9, 3 * rows + 0.5), layout="constrained")
-panels, lines = list(figure.subplots(rows, 2, squeeze=False).flat), {}
-for unused in panels[len(studies) :]:
-    unused.remove()
-for axes, (study, trials) in zip(panels, studies, strict=False):
-    arms = dict(list(trials.groupby("strategy", sort=False)))
-    curves = [summarize({name: arm[q].tolist() for name, arm in arms.items()}) for q in QUARTERS]
+
+def summary(trials, quarter):
+    return summarize({name: arm[quarter].tolist() for name, arm in trials.groupby("strategy")})
+
+
+studies = dict(list(pd.read_csv(DOCS / "evidence.csv").groupby("study", sort=False)))
+for study, trials in studies.items():
     print(study)
-    for name, found in sorted(curves[-1].items(), key=lambda item: -item[1]["mean"]):
-        low, high = found["mean_interval"]
-        print(f"| `{name}` | {len(arms[name])} | {found['mean']:.2f} ({low:.2f} to {high:.2f}) |")
-        if name in DRAWN:
-            shares, color = (25, 50, 75, 100), f"C{DRAWN.index(name)}"
-            [lines[name]] = axes.plot(shares, [c[name]["mean"] for c in curves], "o-", color=color)
-            band = zip(*(c[name]["mean_interval"] for c in curves), strict=True)
-            axes.fill_between(shares, *band, color=color, alpha=0.12, linewidth=0)
+    for name, found in summary(trials, QUARTERS[-1]).items():
+        figures = "{:.2f} ({:.2f} to {:.2f})".format(found["mean"], *found["mean_interval"])
+        print(f"| `{name}` | {len(found['returns'])} | {figures} |")
+
+figure, lines = Figure(figsize=(11, 6.5), layout="constrained"), {}
+for axes, study in zip(figure.subplots(2, 3).flat, PANELS, strict=True):
+    curves, shares = [summary(studies[study], q) for q in QUARTERS], (25, 50, 75, 100)
+    for name in (name for name in DRAWN if name in curves[0]):
+        color = f"C{DRAWN.index(name)}"
+        [lines[name]] = axes.plot(shares, [c[name]["mean"] for c in curves], "o-", color=color)
+        band = zip(*(c[name]["mean_interval"] for c in curves), strict=True)
+        axes.fill_between(shares, *band, color=color, alpha=0.12, linewidth=0)
     axes.set(title=study, xlabel="% of training", ylabel="held-out return", xticks=shares)
-figure.legend(lines.values(), lines, loc="outside lower center", ncols=5, frameon=False)
+figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
 figure.savefig(DOCS / "evidence.png", dpi=90)
