@@ -157,4 +157,5 @@ def test_grpcurl_plays_a_round_through_reflection_alone(daemon):
     call("AdvanceRound", request_id="r")
     rows = call("ListLevels")["rows"]
     assert drawn["names"]["games"] == [{"env_name": "maze", "distribution_mode": "hard"}]
-    assert (rows["names"]["start_levels"], rows["episodes"], rows["scores"]) == ([17], ["1"], [0.5])
+    assert (rows["names"]["start_levels"], rows["episodes"]) == ([17], ["1"])
+    assert rows["scores"] == [0.4 * 0.5]  # the default strategy smooths, from zero
