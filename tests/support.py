@@ -1,6 +1,8 @@
 """Helpers that several test modules share."""
 
 import contextlib
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -14,6 +16,16 @@ import seedsched
 ROOT = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
 SEEDSCHED = [sys.executable, "-m", "seedsched"]
+NO_WAY_OUT = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+
+
+def can_isolate():
+    return bool(shutil.which("unshare")) and not subprocess.call([*NO_WAY_OUT, "true"])
+
+
+def newcomer(home):
+    """Variables without the suite's guard against Ray's probe: safe only under NO_WAY_OUT."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | {"HOME": str(home)}
 
 
 def config(levels=20, strategy="plr", game="coinrun", mode="easy", **settings):

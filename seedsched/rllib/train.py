@@ -93,11 +93,12 @@ class Training:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.folder.locked())
             if self._address is not None:
-                with Client(self._address) as client:
-                    # Listing also finds a daemon that is down, before Ray's slow start.
-                    names = [run.name for run in client.list_runs()]
-                    if self.checkpoint is None and self.run_name in names:
-                        client.delete_run(self.run_name)
+                # Stays open: Ray's forks could deadlock with gRPC shutting down after a close.
+                client = stack.enter_context(Client(self._address))
+                # Listing also finds a daemon that is down, before Ray's slow start.
+                names = [run.name for run in client.list_runs()]
+                if self.checkpoint is None and self.run_name in names:
+                    client.delete_run(self.run_name)
             # Ray would wait forever for more runners than there are cores; let them share.
             stack.enter_context(
                 ray_session(ray_address, num_cpus=max(os.cpu_count() or 1, self.cpus()))

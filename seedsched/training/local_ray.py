@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,6 +52,32 @@ def _home_without_probe() -> Iterator[None]:
         finally:
             del os.environ["HOME"]
             os.environ.update({} if before is None else {"HOME": before})
+            _forget_token()
+
+
+def _forget_token() -> None:
+    """Ray caches the token that it wrote to the stand-in. Its next start must write another."""
+    with contextlib.suppress(ImportError, AttributeError):  # private, so a later Ray may lack it
+        from ray._raylet import AuthenticationTokenLoader
+
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def _launches_that_survive_grpc() -> Iterator[None]:
+    """Let Ray start its processes while this one has a gRPC channel open.
+
+    gRPC restarts its poller in a forked child, and aborts the child if Popen closes the poller's
+    descriptor before exec (grpc/grpc#43055). Python's and gRPC's descriptors close on exec anyway.
+    """
+    from ray._private import services
+
+    original = getattr(services, "ConsolePopen", subprocess.Popen)
+    services.ConsolePopen = functools.partial(original, close_fds=False)
+    try:
+        yield
+    finally:
+        services.ConsolePopen = original
 
 
 @contextlib.contextmanager
@@ -67,6 +95,7 @@ def ray_session(address: str | None = None, **local_options: Any) -> Iterator[No
             options: dict[str, Any] = {"address": address}
         else:
             stack.enter_context(_home_without_probe())
+            stack.enter_context(_launches_that_survive_grpc())
             options = {"address": "local", "include_dashboard": False, **local_options}
         stack.callback(ray.shutdown)
         try:

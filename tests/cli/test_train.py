@@ -11,7 +11,17 @@ import subprocess
 import psutil
 import pytest
 from PIL import Image
-from support import SEEDSCHED, alive, cli, refused, wait_until, write_yaml
+from support import (
+    NO_WAY_OUT,
+    SEEDSCHED,
+    alive,
+    can_isolate,
+    cli,
+    newcomer,
+    refused,
+    wait_until,
+    write_yaml,
+)
 
 import seedsched
 
@@ -49,16 +59,8 @@ def unbroken(file, tmp_path_factory):
     """Trained as a newcomer would: with an empty home folder and none of Ray's variables."""
     out, home = tmp_path_factory.mktemp("runs") / "unbroken", tmp_path_factory.mktemp("home")
     command, environment = [*SEEDSCHED, "train", file, "--out", out], dict(os.environ)
-    isolate = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    # Only inside a network with no way out is it safe to rely on the product's own guard.
-    if (
-        shutil.which("strace")
-        and shutil.which("unshare")
-        and not subprocess.call([*isolate, "true"])
-    ):
-        environment = {k: v for k, v in environment.items() if not k.startswith("RAY_")} | {
-            "HOME": str(home)
-        }
+    if shutil.which("strace") and can_isolate():
+        environment = newcomer(home)
         trace = [
             "strace",
             "-f",
@@ -68,7 +70,7 @@ def unbroken(file, tmp_path_factory):
             "-o",
             out.parent / "calls",
         ]
-        command = [*isolate, *trace, *command]
+        command = [*NO_WAY_OUT, *trace, *command]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     assert "favoured levels" in done.stdout
