@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -34,7 +35,15 @@ def compare(
     trials = experiment.plan(
         file, names, range(first_seed, first_seed + seeds), out, overrides or ()
     )
-    summary = experiment.run(trials, out, ray_address)
+    try:
+        summary = experiment.run(trials, out, ray_address)
+    except KeyboardInterrupt:
+        done = sum(trial.result() is not None for trial in trials)
+        print(
+            f"Stopped with {done} of {len(trials)} runs finished. The same command continues.",
+            file=sys.stderr,
+        )
+        raise
     interval = "{:.3g} to {:.3g}" if seeds > 1 else "-"  # one seed would look certain
     rows = (
         (

@@ -1,8 +1,11 @@
 import json
+import os
 import shutil
+import signal
+import subprocess
 
 import pytest
-from support import cli, refused, write_yaml
+from support import SEEDSCHED, cli, refused, wait_until, write_yaml
 
 from seedsched.training.summary import summarize
 
@@ -18,9 +21,10 @@ def test_the_summary_figures():
     assert summary["uniform"]["mean_interval"] == pytest.approx([1.5, 3.5], abs=0.25)
 
 
-def test_compare_trains_each_pair_and_resumes(tmp_path):
+@pytest.fixture
+def file(tmp_path):
     settings = {"num_env_runners": 0, "train_batch_size_per_learner": 128, "num_epochs": 1}
-    file = write_yaml(
+    return write_yaml(
         tmp_path / "run.yaml",
         curriculum={"levels": [{"env_name": "CartPole-v1", "num_levels": 5}]},
         train={
@@ -30,6 +34,9 @@ def test_compare_trains_each_pair_and_resumes(tmp_path):
             "config": settings,
         },
     )
+
+
+def test_compare_trains_each_pair_and_resumes(file, tmp_path):
     out = tmp_path / "out"
     compare = ("compare", file, "--seeds", 1, "--out", out, "--strategies")
     assert "did you mean 'plr'" in refused(*compare, "uniform,prl")
@@ -49,3 +56,20 @@ def test_compare_trains_each_pair_and_resumes(tmp_path):
     assert cli(*compare, "uniform,plr:temperature=1").stdout.count("finished") == 1
     assert json.loads((out / "summary.json").read_text()) == summary
     assert json.loads((out / "uniform/seed_0/resumes.json").read_text()) == [2]
+
+
+def test_ctrl_c_says_how_to_continue_and_writes_no_summary(file, tmp_path):
+    out, errors = tmp_path / "out", tmp_path / "errors"
+    command = [*SEEDSCHED, "compare", file, "--out", out, "--strategies", "uniform", "--seeds", "1"]
+    command += ["--set", "train.total_steps=1000000"]
+    with (
+        errors.open("w") as log,
+        subprocess.Popen(command, stderr=log, start_new_session=True) as job,
+    ):
+        try:
+            wait_until(lambda: job.poll() is not None or any(out.glob("*/*/checkpoints/c*")), 300)
+        finally:
+            os.killpg(job.pid, signal.SIGINT)
+    assert job.returncode == 130, errors.read_text()
+    assert "0 of 1 runs finished. The same command continues." in errors.read_text()
+    assert not (out / "summary.json").exists()
