@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -132,3 +133,22 @@ def alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def interrupt(number, when, *arguments):
+    """Signal a command's process group, as a terminal does, and see that no process is left."""
+    import psutil
+
+    command = [*SEEDSCHED, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=log, start_new_session=True
+        ) as job:
+            try:
+                wait_until(lambda: job.poll() is not None or when(), 300)
+                family = psutil.Process(job.pid).children(recursive=True)
+            finally:  # or a failed wait would leave the job running
+                os.killpg(job.pid, number)
+        wait_until(lambda: not any(map(alive, family)))
+        log.seek(0)
+        return subprocess.CompletedProcess(command, job.returncode, stderr=log.read())

@@ -1,11 +1,9 @@
 import json
-import os
 import shutil
 import signal
-import subprocess
 
 import pytest
-from support import SEEDSCHED, cli, refused, wait_until, write_yaml
+from support import cli, interrupt, refused, write_yaml
 
 from seedsched.training.summary import summarize
 
@@ -59,17 +57,10 @@ def test_compare_trains_each_pair_and_resumes(file, tmp_path):
 
 
 def test_ctrl_c_says_how_to_continue_and_writes_no_summary(file, tmp_path):
-    out, errors = tmp_path / "out", tmp_path / "errors"
-    command = [*SEEDSCHED, "compare", file, "--out", out, "--strategies", "uniform", "--seeds", "1"]
-    command += ["--set", "train.total_steps=1000000"]
-    with (
-        errors.open("w") as log,
-        subprocess.Popen(command, stderr=log, start_new_session=True) as job,
-    ):
-        try:
-            wait_until(lambda: job.poll() is not None or any(out.glob("*/*/checkpoints/c*")), 300)
-        finally:
-            os.killpg(job.pid, signal.SIGINT)
-    assert job.returncode == 130, errors.read_text()
-    assert "0 of 1 runs finished. The same command continues." in errors.read_text()
+    out = tmp_path / "out"
+    compare = ("compare", file, "--out", out, "--strategies", "uniform", "--seeds", 1)
+    endless = ("--set", "train.total_steps=1000000")
+    done = interrupt(signal.SIGINT, lambda: any(out.glob("*/*/checkpoints/c*")), *compare, *endless)
+    assert done.returncode == 130, done.stderr
+    assert "0 of 1 runs finished. The same command continues." in done.stderr
     assert not (out / "summary.json").exists()

@@ -8,18 +8,16 @@ import shutil
 import signal
 import subprocess
 
-import psutil
 import pytest
 from PIL import Image
 from support import (
     NO_WAY_OUT,
     SEEDSCHED,
-    alive,
     can_isolate,
     cli,
+    interrupt,
     newcomer,
     refused,
-    wait_until,
     write_yaml,
 )
 
@@ -112,30 +110,17 @@ def test_a_local_run_stays_on_loopback(unbroken):
     ] == []
 
 
-def interrupt(file, out, number, when, *flags):
-    """Signal the process group, as a terminal does, and see that no process is left."""
-    progress = out / "progress.csv"
-    command = [*SEEDSCHED, "train", file, "--out", out, *flags]
-    with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
-    ) as job:
-        wait_until(lambda: job.poll() is not None or (progress.exists() and when()), 300)
-        family = psutil.Process(job.pid).children(recursive=True)
-        os.killpg(job.pid, number)
-    wait_until(lambda: not any(map(alive, family)))
-    return job.returncode
-
-
 def test_ctrl_c_and_kill_9_both_resume_to_the_same_run(file, unbroken, tmp_path):
     out = tmp_path / "broken"
+    train, progress = ("train", file, "--out", out), out / "progress.csv"
 
     def logged(iterations):
-        return lambda: (out / "progress.csv").read_text().count("\n") > iterations
+        return lambda: progress.exists() and progress.read_text().count("\n") > iterations
 
-    assert interrupt(file, out, signal.SIGINT, logged(1)) == 130
+    assert interrupt(signal.SIGINT, logged(1), *train).returncode == 130
     assert len(os.listdir(out / "checkpoints")) == 1
     assert "--resume" in refused("train", file, "--out", out)
-    assert interrupt(file, out, signal.SIGKILL, logged(3), "--resume") == -signal.SIGKILL
+    assert interrupt(signal.SIGKILL, logged(3), *train, "--resume").returncode == -signal.SIGKILL
     with open(out / "episodes.csv", "a") as log:
         log.write("3,1,0,starpi")
     (out / "checkpoints/.checkpoint_000006.0123").mkdir()
