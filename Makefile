@@ -4,11 +4,14 @@ BIN := .venv/bin
 # uv cannot use pyenv's shims for versions that are not selected, so show it the real ones.
 PYENV_BINS := $(subst $() ,:,$(wildcard $(shell pyenv root 2>/dev/null)/versions/3.1?.*/bin))
 UV := PATH="$(PYENV_BINS):$$PATH" UV_PYTHON_INSTALL_DIR="$(CURDIR)/.tools/python" .tools/uv/bin/uv
+INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraints.txt
+PARALLEL := --numprocesses 2 --dist loadgroup
+PYTHONS ?= 3.11 3.12 3.13
 
 # Tests start many processes, and each would otherwise compile torch and Ray anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint stubs test-pythons test-envpool test-install bench soak clean
+.PHONY: setup demo test lint stubs test-pythons test-3.10 test-envpool test-install bench soak clean
 
 setup: .venv/.ready
 
@@ -16,11 +19,21 @@ setup: .venv/.ready
 	$(PYTHON) -m venv .tools/uv && .tools/uv/bin/python -m pip install --quiet uv \
 		|| $(PYTHON) -m pip install --quiet --upgrade --target .tools/uv uv
 
-.venv/.ready: pyproject.toml constraints.txt | .tools/uv/bin/uv
-	$(UV) venv --quiet --allow-existing --python 3.10 .venv
-	$(UV) pip install --quiet --python .venv --compile-bytecode --constraints constraints.txt --group dev -e ".[all,sb3]"
+.venv/pyvenv.cfg: | .tools/uv/bin/uv
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("seedsched needs Python 3.10 or later: run make PYTHON=python3.12, for example")'
+	$(UV) venv --quiet --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
+
+.venv/.ready: pyproject.toml constraints.txt | .tools/uv/bin/uv .venv/pyvenv.cfg
+	$(INSTALL) --python .venv --group dev -e ".[all,sb3]"
+ifeq ($(shell uname -m),x86_64)
+	@# The tests of fetching serve this wheel from a package index of their own.
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps \
+		--only-binary=:all: --python-version 3.10 --dest .tools/wheels procgen==0.10.7
+	$(BIN)/seedsched install-procgen --in-env .tools/wheels/procgen-*.whl
+endif
 	@# Stubs from a newer generator would demand the newest protobuf of every user.
-	$(UV) venv --quiet --allow-existing --python 3.10 .tools/protoc
+	@# This one has no wheel past Python 3.13.
+	$(UV) venv --quiet --clear --python ">=3.10,<3.14" .tools/protoc
 	$(UV) pip install --quiet --python .tools/protoc grpcio-tools==1.66.2
 	touch $@
 
@@ -29,7 +42,7 @@ demo: setup
 	$(BIN)/seedsched train examples/demo.yaml --out runs/demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -42,36 +55,37 @@ lint: setup
 stubs: setup
 	scripts/stubs
 
-# The core, the daemon and the client, with no extras, on the other supported Pythons.
+# The core, the daemon and the client, with no extras, on later Pythons.
 test-pythons: setup
-	for version in 3.11 3.12 3.13; do \
+	for version in 3.12 3.13; do \
 		$(UV) venv --quiet --allow-existing --python $$version .tools/$$version && \
 		$(UV) pip install --quiet --python .tools/$$version --group test -e . && \
-		.tools/$$version/bin/pytest --quiet --numprocesses 2 tests/core tests/runs tests/config \
+		.tools/$$version/bin/pytest --quiet $(PARALLEL) tests/core tests/runs tests/config \
 			tests/daemon/test_handles.py tests/test_formats.py || exit 1; \
 	done
 
-# The main job on Python 3.11, with EnvPool and the newest Ray.
+# Python 3.10 alone has Procgen's own Python wrapper to test against, and it stops at Ray 2.60.
+test-3.10: setup
+	$(UV) venv --quiet --allow-existing --python 3.10 .tools/3.10
+	$(INSTALL) --python .tools/3.10 --group test -e ".[all]"
+	.tools/3.10/bin/pytest --quiet $(PARALLEL) tests/envs tests/rllib tests/test_formats.py \
+		tests/training/test_local_ray.py
+
+# EnvPool beside the makers' library. It needs the system's Qt 5.
 test-envpool: setup
 	$(UV) venv --quiet --allow-existing --python 3.11 .tools/envpool
-	$(UV) pip install --quiet --upgrade --python .tools/envpool --group test -e ".[all]"
-	PROCGEN_PYTHON="$(CURDIR)/$(BIN)/python" .tools/envpool/bin/pytest --quiet tests/envs/test_envpool.py
+	$(INSTALL) --python .tools/envpool --group test -e ".[all,envpool]"
+	.tools/envpool/bin/pytest --quiet $(PARALLEL) tests/envs/test_envpool.py
 
-# The main job from a wheel and from a git URL, each in a new environment outside the checkout.
+# The main job from a wheel and from a git URL, in new environments outside the checkout.
 test-install: setup
-	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
-	$(BIN)/python -m hatchling build -t wheel -d "$$scratch"; \
-	for source in "file://$$(ls "$$scratch"/*.whl)" "git+file://$(CURDIR)"; do \
-		$(UV) venv --quiet --clear --python 3.10 "$$scratch/env"; \
-		$(UV) pip install --quiet --python "$$scratch/env" "seedsched[all] @ $$source"; \
-		(cd "$$scratch" && rm -rf run* && env/bin/seedsched init && \
-			env/bin/seedsched train run.yaml --out run --iterations 2); \
-	done
+	$(UV) run --quiet --no-project --python .venv scripts/try_install.py $(PYTHONS)
 
 # The peers go in an environment of their own, so that they cannot change the tested one.
+# It has Python 3.10, because native Procgen is measured through its own Python wrapper.
 bench: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/bench
-	$(UV) pip install --quiet --compile-bytecode --python .tools/bench --constraints constraints.txt --group bench -e ".[all]"
+	$(INSTALL) --python .tools/bench --group bench -e ".[all]"
 	for name in startup.py "scheduling.py $(PLOT)" serving.py stepping.py memory.py training.py; do \
 		.tools/bench/bin/python benchmarks/$$name || exit 1; \
 	done

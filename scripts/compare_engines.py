@@ -1,14 +1,6 @@
-"""Play the same actions on Procgen and on EnvPool, in all 16 games, and say where they differ.
-
-The two need different Pythons. Run this with EnvPool's, and name Procgen's:
-
-    .tools/envpool/bin/python scripts/compare_engines.py .venv/bin/python
-"""
+"""Play the same actions on Procgen and on EnvPool, in all 16 games, and say where they differ."""
 
 import argparse
-import subprocess
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
@@ -34,29 +26,17 @@ def episodes(engine, game, levels, steps):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="a Python that has Procgen")
     parser.add_argument("--levels", type=int, default=5)
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--record", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    sizes = (args.levels, args.steps)
-    if args.record:
-        for game in GAMES:
-            np.savez(
-                args.record / game, *(part for e in episodes("procgen", game, *sizes) for part in e)
-            )
-        raise SystemExit
-    with tempfile.TemporaryDirectory() as folder:
-        flags = [f"--levels={args.levels}", f"--steps={args.steps}", f"--record={folder}"]
-        subprocess.run([args.python, __file__, "-", *flags], check=True)
-        for game in GAMES:
-            saved, equal, changed = iter(np.load(Path(folder, f"{game}.npz")).values()), [], []
-            for frames, events in episodes("envpool", game, *sizes):
-                their_frames, their_events = next(saved), next(saved)
-                equal.append(np.array_equal(events, their_events))
-                length = min(len(frames), len(their_frames))
-                changed.append((frames[:length] != their_frames[:length]).any(axis=-1))
-            print(
-                f"{game}: {sum(equal)} of {len(equal)} episodes equal, "
-                f"{np.concatenate(changed).mean():.4%} of pixels differ"
-            )
+    for game in GAMES:
+        both = (episodes(name, game, args.levels, args.steps) for name in ("envpool", "procgen"))
+        equal, changed = [], []
+        for (frames, events), (their_frames, their_events) in zip(*both, strict=True):
+            equal.append(np.array_equal(events, their_events))
+            length = min(len(frames), len(their_frames))
+            changed.append((frames[:length] != their_frames[:length]).any(axis=-1))
+        print(
+            f"{game}: {sum(equal)} of {len(equal)} episodes equal, "
+            f"{np.concatenate(changed).mean():.4%} of pixels differ"
+        )

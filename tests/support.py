@@ -16,6 +16,8 @@ import seedsched
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
+# `make setup` keeps the makers' wheel here, on the machines that they have one for.
+PROCGEN_WHEEL = next(ROOT.glob(".tools/wheels/procgen-*.whl"), None)
 SEEDSCHED = [sys.executable, "-m", "seedsched"]
 NO_WAY_OUT = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
@@ -61,6 +63,11 @@ def play(run, workers, rounds=1, each=2, result=result_of):
                         worker.report(played[-1], **result(played[-1]))
         run.advance()
     return played
+
+
+def reported(run):
+    episodes = run.advance(episodes=True).episodes
+    return {e.ticket: (e.level, e.episode_return, e.length, e.success) for e in episodes}
 
 
 def probabilities(run):

@@ -38,7 +38,7 @@ def test_a_state_folder(release, tmp_path):
 
 
 def test_state_dicts(release):
-    pytest.importorskip("procgen")
+    pytest.importorskip("gymnasium")
     from seedsched.envs import ProcgenEnv
 
     states = pickle.loads((release / "state_dicts.pkl").read_bytes())

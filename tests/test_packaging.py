@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 
+import pytest
+from packaging.requirements import Requirement
 from support import ROOT, cli
 
 
@@ -30,3 +33,22 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert where.decode().startswith(str(tmp_path))
     cli("init", **outside)
     assert "200 levels" in cli("check", "run.yaml", **outside).stdout
+
+
+@pytest.mark.parametrize(
+    ("processor", "python", "expected"),
+    [
+        ("x86_64", "3.10", {"procgen"}),
+        ("x86_64", "3.13", set()),
+        ("aarch64", "3.10", set()),
+        ("arm64", "3.10", set()),
+        ("aarch64", "3.11", {"envpool"}),
+        ("arm64", "3.13", {"envpool"}),
+    ],
+)
+def test_all_asks_only_for_an_engine_that_has_a_wheel_and_is_needed(processor, python, expected):
+    machine = {"platform_machine": processor, "python_version": python, "extra": "all"}
+    requirements = map(Requirement, metadata.requires("seedsched"))
+    asked = {each.name for each in requirements if each.marker and each.marker.evaluate(machine)}
+    assert "ray" in asked
+    assert asked & {"procgen", "envpool"} == expected

@@ -14,8 +14,10 @@ from seedsched.cli import (
     check,
     compare,
     diff,
+    doctor,
     evaluate,
     init,
+    install_procgen,
     levels,
     replay,
     report,
@@ -45,6 +47,8 @@ for command in (
     levels.levels,
     serve.serve,
     status.status,
+    install_procgen.install_procgen,
+    doctor.doctor,
 ):
     app.command()(command)
 app.add_typer(runs.app, name="runs")

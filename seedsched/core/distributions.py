@@ -163,7 +163,7 @@ def capped(probabilities: np.ndarray, cap: float) -> np.ndarray:
         return probabilities
     support = probabilities > 0
     if np.count_nonzero(support) * cap <= 1:
-        rest = (1 - np.count_nonzero(support) * cap) / max(1, np.count_nonzero(~support))
+        rest = (1 - np.count_nonzero(support) * cap) / max(1, int(np.count_nonzero(~support)))
         return np.where(support, cap, rest)
     descending = np.sort(probabilities[support])[::-1]
     tails = np.cumsum(descending[::-1])[::-1]

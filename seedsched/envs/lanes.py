@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 from seedsched.core import games
 from seedsched.core.levels import Level
 from seedsched.core.reports import UNKNOWN
+from seedsched.envs import engine_choice
 from seedsched.envs.engine import Engine, Step
+from seedsched.envs.recipe import Recipe
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedError, SnapshotError
 from seedsched.run import arguments
 from seedsched.run.worker import Assignment, Worker
@@ -40,14 +43,26 @@ def _facts(assignment: Assignment) -> tuple[Any, ...]:
 class Lanes:
     """Slot i of the engine plays lane `numbers[i]` of the worker, if there is a worker."""
 
-    def __init__(self, engine: Engine, worker: Worker | None, numbers: Sequence[int]) -> None:
-        self.engine, self.worker, self.numbers = engine, worker, list(numbers)
+    def __init__(
+        self,
+        recipe: Recipe,
+        samples: Sequence[Level],
+        worker: Worker | None,
+        numbers: Sequence[int],
+    ) -> None:
+        self._recipe, self._samples = recipe, samples
+        self.engine = recipe.engine(samples, len(numbers))
+        self.worker, self.numbers = worker, list(numbers)
         self.assignments: list[Assignment | None] = [None] * len(numbers)
         self.playing = np.zeros(len(numbers), bool)
         self.returns = np.zeros(len(numbers))
         self.lengths = np.zeros(len(numbers), np.int64)
         self.facts = {key: np.zeros(len(numbers), dtype) for key, dtype in _FACTS.items()}
         self.closed = False
+
+    def forget_episodes(self) -> None:
+        self.assignments = [None] * len(self.numbers)
+        self.playing[:] = False
 
     def start(self, slot: int, level: Level | None = None) -> dict[str, Any]:
         """Begin an episode, abandoning one that runs. Returns the environment's own info."""
@@ -136,8 +151,9 @@ class Lanes:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         arguments.saved_state(state, "environment", STATE_VERSION)
+        engine = self._engine_for(str(state.get("engine")))
         try:
-            loads = self._check(state)
+            loads = self._check(state, engine)
         except (KeyError, TypeError, ValueError, IndexError, AttributeError, ConfigError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise SnapshotError(
@@ -145,15 +161,28 @@ class Lanes:
             ) from None
         if self.worker is not None:
             self.worker.load_state_dict(state["worker"])
-        self.assignments = [None] * len(self.numbers)
-        self.playing[:] = False
+        if engine is not self.engine:
+            self.engine.close()
+            self.engine = engine
+        self.forget_episodes()
         for slot, assignment, progress, saved in loads:
             self.engine.load(slot, assignment.level, saved)
             self._set(slot, assignment, *progress)
 
-    def _check(self, state: dict[str, Any]) -> list[tuple[int, Assignment, Any, Any]]:
-        if state["engine"] != self.engine.name:
-            raise ValueError(f"its engine is {state['engine']!r}, not {self.engine.name!r}")
+    def _engine_for(self, saved: str) -> Engine:
+        """A state of the other Procgen engine gets that engine, where the user left the choice."""
+        wanted, current = engine_choice.family(saved), engine_choice.family(self.engine.name)
+        if wanted is None or current in (None, wanted):
+            return self.engine
+        recipe = dataclasses.replace(self._recipe, preferred=wanted)
+        return recipe.engine(self._samples, len(self.numbers))
+
+    def _check(
+        self, state: dict[str, Any], engine: Engine
+    ) -> list[tuple[int, Assignment, Any, Any]]:
+        if state["engine"] != engine.name:
+            cure = engine_choice.cure_for(engine_choice.family(state["engine"]))
+            raise ValueError(f"its engine is {state['engine']!r}, not {engine.name!r}{cure}")
         if len(state["slots"]) != len(self.numbers):
             raise ValueError(f"it has {len(state['slots'])} lanes, not {len(self.numbers)}")
         if self.worker is not None:
@@ -170,7 +199,7 @@ class Lanes:
             index = int(saved["level_index"])
             if self.worker is not None and self.worker.levels[index] != level:
                 raise ValueError(f"{level} is not in this run, or not in the same place")
-            self.engine.check(level, saved["engine"])
+            engine.check(level, saved["engine"])
             assignment = Assignment(
                 level, int(saved["ticket"]), self.numbers[slot], bool(saved["replay"]), index
             )
@@ -184,6 +213,5 @@ class Lanes:
 
     def close(self) -> None:
         self.closed = True
-        self.playing[:] = False
-        self.assignments = [None] * len(self.numbers)
+        self.forget_episodes()
         self.engine.close()

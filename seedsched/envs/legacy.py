@@ -12,7 +12,9 @@ from seedsched.run.worker import Worker
 
 try:
     import gym
-except ImportError:  # EnvPool does not bring it, and a plain loop does not need it
+except (
+    ImportError
+):  # only Procgen's package for Python 3.10 brings it, and a plain loop does not need it
     import gymnasium as gym
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.util
 import os
 import re
 import sys
@@ -19,8 +18,9 @@ from typing import Any
 import numpy as np
 
 from seedsched.core.levels import Level
+from seedsched.envs.procgen_files import install, wheels
 from seedsched.envs.procgen_options import ACTIONS, FRAME
-from seedsched.errors import MissingDependencyError, missing_extra
+from seedsched.errors import MissingDependencyError
 
 _MODES = {"easy": 0, "hard": 1, "extreme": 2, "memory": 10}
 _UINT8, _INT32 = 1, 2
@@ -41,29 +41,35 @@ class _Options(ctypes.Structure):
     _fields_ = (("items", ctypes.POINTER(_Option)), ("count", ctypes.c_int))
 
 
-def package_folder() -> Path | None:
-    try:
-        spec = importlib.util.find_spec("procgen")
-    except (ImportError, ValueError):
-        return None
-    return Path(spec.origin).parent if spec and spec.origin else None
-
-
 @functools.cache
 def load() -> tuple[ctypes.CDLL, str]:
-    """The library, and the folder of its pictures."""
-    folder = package_folder()
-    if folder is None:
-        raise missing_extra("Procgen", "procgen" if sys.version_info < (3, 11) else "envpool")
-    name = {"darwin": "libenv.dylib", "win32": "env.dll"}.get(sys.platform, "libenv.so")
+    """The library, and the folder of its pictures. The first use on a machine fetches them."""
+    files = install.find_or_fetch()
+    return open_library(files.library), str(files.assets) + os.sep
+
+
+def open_library(path: Path) -> ctypes.CDLL:
     try:
         # DEEPBIND keeps the Qt inside it apart from any other Qt in the process.
-        library = ctypes.CDLL(str(folder / "data/prebuilt" / name), getattr(os, "RTLD_DEEPBIND", 0))
-    except OSError as error:
+        return _declared(ctypes.CDLL(str(path), getattr(os, "RTLD_DEEPBIND", 0)))
+    except (OSError, AttributeError) as error:
+        if re.search("libglib|libgthread", str(error)):
+            cure = (
+                "It needs the system's glib 2: run `apt-get install libglib2.0-0` on Debian or "
+                "Ubuntu, or `dnf install glib2` on Red Hat's systems. Without root, install "
+                "conda-forge's `libglib`, and add its lib folder to LD_LIBRARY_PATH"
+            )
+        else:
+            cure = (
+                f"It should be Procgen {wheels.VERSION}, built for {wheels.machine()}, on a file "
+                "system that lets programs run; SEEDSCHED_PROCGEN_DIR chooses another folder"
+            )
         raise MissingDependencyError(
-            f"Procgen's library cannot be loaded: {error}. It needs the system's libglib 2.0; "
-            "on Debian or Ubuntu, run `apt-get install libglib2.0-0`"
+            f"Procgen's library {path} cannot be loaded: {error}. {cure}"
         ) from None
+
+
+def _declared(library: ctypes.CDLL) -> ctypes.CDLL:
     handle, number = ctypes.c_void_p, ctypes.c_int
     signatures: dict[str, tuple[Any, list[Any]]] = {
         "libenv_make": (handle, [number, _Options]),
@@ -77,7 +83,7 @@ def load() -> tuple[ctypes.CDLL, str]:
     for function, (result, arguments) in signatures.items():
         getattr(library, function).restype = result
         getattr(library, function).argtypes = arguments
-    return library, str(folder / "data" / "assets") + os.sep
+    return library
 
 
 class Buffers:

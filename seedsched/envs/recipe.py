@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +10,11 @@ import gymnasium as gym
 
 from seedsched.core.games import GAMES
 from seedsched.core.levels import Level, LevelSet
-from seedsched.envs import procgen_library
+from seedsched.envs import engine_choice
 from seedsched.envs.engine import Engine
 from seedsched.envs.procgen_engine import ProcgenEngine
 from seedsched.envs.procgen_options import ProcgenOptions
-from seedsched.envs.rebuilt import EnvPoolProcgen, RebuiltProcgen, import_envpool
+from seedsched.envs.rebuilt import EnvPoolProcgen, RebuiltProcgen
 from seedsched.envs.replay_engine import MakeEnv, ReplayEngine
 from seedsched.errors import ConfigError, MissingDependencyError
 
@@ -27,21 +25,6 @@ def samples_of(levels: LevelSet) -> list[Level]:
     """One level of each game and mode."""
     firsts = [levels[offset] for offset in levels.offsets[:-1]]
     return list({(level.env_name, level.distribution_mode): level for level in firsts}.values())
-
-
-def procgen_engine_name(options: ProcgenOptions) -> str:
-    """Procgen where it is installed, else EnvPool. Raises if the chosen one cannot run."""
-    name: str = options.engine
-    if name == "auto":
-        name = "procgen"
-        with contextlib.suppress(ImportError, ValueError):
-            if not procgen_library.package_folder() and importlib.util.find_spec("envpool"):
-                name = "envpool"
-    if name == "envpool":
-        import_envpool()
-    else:
-        procgen_library.load()
-    return name
 
 
 @dataclass(frozen=True)
@@ -55,6 +38,7 @@ class Recipe:
     render_mode: str | None = None
     isolated: bool = False  # a new environment for every episode, so that none affects another
     threads: int | None = None  # the default of Procgen's `num_threads`
+    preferred: str | None = None  # the Procgen engine that `auto` takes, if it can run here
 
     def engine(self, samples: Sequence[Level], lanes: int) -> Engine:
         names = {level.env_name for level in samples}
@@ -69,7 +53,8 @@ class Recipe:
         if not names <= GAMES.keys():
             raise ConfigError("one run cannot mix Procgen games with other environments")
         options = ProcgenOptions(**{"num_threads": self.threads, **self.options})
-        name = procgen_engine_name(options)
+        with engine_choice.preferring(self.preferred):
+            name = engine_choice.choose(options.engine)
         if self.wrap is not None:
             return self._replay(f"{name}, wrapped", self._procgen, True, samples, lanes)
         if name == "procgen" and not options.use_generated_assets:
@@ -82,9 +67,12 @@ class Recipe:
         self, name: str, make: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int
     ) -> Engine:
         wrap = self.wrap or (lambda env: env)
-        return ReplayEngine(
-            name, lambda level: wrap(make(level)), reuse and not self.isolated, samples, lanes
-        )
+
+        def make_wrapped(level: Level) -> gym.Env[Any, Any]:
+            with engine_choice.preferring(self.preferred):
+                return wrap(make(level))
+
+        return ReplayEngine(name, make_wrapped, reuse and not self.isolated, samples, lanes)
 
     def _procgen(self, level: Level) -> gym.Env[Any, Any]:
         from seedsched.envs.single import ProcgenEnv

@@ -47,8 +47,7 @@ class LevelEnv(gym.Env[Any, Any]):
         self.worker, self.render_mode = worker, check_render_mode(render_mode)
         lane = arguments.whole("lane", lane, 0, worker.lanes - 1 if worker else 0)
         recipe = Recipe(options, make_env, wrap, render_mode=render_mode)
-        self._lanes = Lanes(recipe.engine(self._choice.samples, 1), worker, [lane])
-        self.engine = self._lanes.engine.name
+        self._lanes = Lanes(recipe, self._choice.samples, worker, [lane])
         self.observation_space = self._lanes.engine.observation_space
         self.action_space = self._lanes.engine.action_space
         if worker is not None:
@@ -60,6 +59,11 @@ class LevelEnv(gym.Env[Any, Any]):
                 ),
                 nondeterministic=True,
             )
+
+    @property
+    def engine(self) -> str:
+        """What plays the levels, such as "procgen", "envpool" or "gymnasium"."""
+        return self._lanes.engine.name
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -51,9 +51,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         count = worker.lanes if worker else arguments.whole("num_envs", num_envs or 1, 1, MAX_LANES)
         recipe = Recipe(options, make_env, wrap, render_mode=check_render_mode(render_mode))
         self.render_mode = render_mode
-        self._assemble(
-            Lanes(recipe.engine(self._choice.samples, count), worker, range(count)), autoreset_mode
-        )
+        self._assemble(Lanes(recipe, self._choice.samples, worker, range(count)), autoreset_mode)
 
     def _assemble(self, lanes: Lanes, autoreset_mode: AutoresetMode | str) -> None:
         known: dict[Any, AutoresetMode] = {**_MODES, **{mode: mode for mode in _MODES.values()}}
@@ -62,7 +60,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             raise ConfigError(
                 f"autoreset_mode should be one of {[*_MODES]}, got {autoreset_mode!r}"
             )
-        self._lanes, self.engine, self.num_envs = lanes, lanes.engine.name, len(lanes.numbers)
+        self._lanes, self.num_envs = lanes, len(lanes.numbers)
         self._same_step = known[autoreset_mode] is AutoresetMode.SAME_STEP
         self.metadata = {
             "render_modes": ["rgb_array"],
@@ -73,6 +71,11 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         self.single_action_space = lanes.engine.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    @property
+    def engine(self) -> str:
+        """What plays the levels, such as "procgen", "envpool" or "gymnasium"."""
+        return self._lanes.engine.name
 
     @property
     def worker(self) -> Worker | None:

@@ -12,6 +12,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from seedsched.core.digest import fingerprint
 from seedsched.core.sequence import derive
+from seedsched.envs import engine_choice
 from seedsched.errors import InvalidArgumentError
 from seedsched.rllib import internals, resume, settings
 from seedsched.rllib.checkpointing import Checkpointing
@@ -45,17 +46,22 @@ class CurriculumAlgorithm(Checkpointing):
 
     def setup(self, config: Any) -> None:
         try:
-            check_config(self.config)
+            self._check_and_choose_engine()
             super().setup(config)
             self.attach_curriculum()
         except BaseException:
             self.cleanup()
             raise
 
+    def _check_and_choose_engine(self) -> None:
+        """The driver chooses for all runners, so that they agree and EnvPool is announced once."""
+        if chosen := engine_choice.family(check_config(self.config)):
+            settings.prefer_engine(self.config, chosen)
+
     def attach_curriculum(self) -> None:
         if hasattr(self, "_job"):
             return
-        check_config(self.config)
+        self._check_and_choose_engine()
         self.last_episodes, self._scores_due = [], 0.0
         self._down: set[int] = set()
         self._generators = OwnGenerators(derive(settings.seed_of(self.config), "driver"))
@@ -179,9 +185,13 @@ class CurriculumAlgorithm(Checkpointing):
             ):
                 self._merge_connectors()
             states = self.connector_states()
-            on_runners(
-                self.eval_env_runner_group, lambda runner: runner.load_connector_states(states)
-            )
+            engine = settings.options_of(self.config).engine
+
+            def update(runner: Any) -> None:
+                runner.use_engine(engine)
+                runner.load_connector_states(states)
+
+            on_runners(self.eval_env_runner_group, update)
             return super().evaluate(*args, **kwargs)
 
     def _merge_connectors(self) -> None:

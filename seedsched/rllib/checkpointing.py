@@ -13,9 +13,11 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 from seedsched.core import snapshot
 from seedsched.core.model import differences
+from seedsched.envs import engine_choice
+from seedsched.envs.procgen_files import places, wheels
 from seedsched.errors import SnapshotError
 from seedsched.rllib import files, internals, resume, settings
-from seedsched.rllib.environment import creator_of
+from seedsched.rllib.environment import creator_of, engine_name
 from seedsched.rllib.group import on_learners, on_runners
 from seedsched.rllib.job import Job
 from seedsched.training import checkpoints
@@ -30,12 +32,18 @@ class Checkpointing(Algorithm):
     _stepping = False
 
     def _bind_runners(self, indices: list[int] | None = None) -> None:
-        run = self._job.run
-        on_runners(self.env_runner_group, lambda runner: runner.bind(run), indices)
+        run, engine = self._job.run, settings.options_of(self.config).engine
+        on_runners(self.env_runner_group, lambda runner: runner.bind(run, engine), indices)
 
     def system(self) -> dict[str, Any]:
         """Versions, hardware and numerical settings of the learner."""
-        return on_learners(self.learner_group, lambda learner: learner.system())[0]
+        return self._system_on(settings.options_of(self.config).engine)
+
+    def _system_on(self, engine: str | None) -> dict[str, Any]:
+        facts = on_learners(self.learner_group, lambda learner: learner.system())[0]
+        if settings.plays_procgen(self.config) and engine != "envpool" and places.find():
+            facts.setdefault("procgen", wheels.VERSION)  # a fetched library is in no package
+        return facts
 
     def _layout(self) -> dict[str, Any]:
         engines = on_runners(self.env_runner_group, lambda runner: runner.engine_name())
@@ -75,6 +83,15 @@ class Checkpointing(Algorithm):
             "snapshot": self._job.run.snapshot(),  # last: the runners have flushed by now
         }
 
+    def _engine_for(self, state: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+        """The Procgen engine to resume on, and the layout that this job then has."""
+        saved, layout = resume.engine_of(state), self._layout()
+        current = settings.options_of(self.config).engine
+        if saved == current or not settings.plays_procgen(self.config):
+            return current, layout
+        layout["engine"] = engine_name(self.config, saved)
+        return engine_choice.family(layout["engine"]) or saved, layout
+
     def _check_state(self, state: dict[str, Any]) -> bool:
         """Refuse or warn before anything changes. True if the runners' states fit."""
         if state["version"] > checkpoints.VERSION:
@@ -82,9 +99,15 @@ class Checkpointing(Algorithm):
         saved = snapshot.decode(state["snapshot"])["config"]
         resume.check_curriculum(saved, settings.curriculum_of(self.config).to_dict())
         choice, live = settings.options_of(self.config).inexact, settings.is_live(self.config)
-        changes = differences(state["layout"], self._layout())
+        engine, layout = self._engine_for(state)
+        changes = differences(state["layout"], layout)
+        cure = engine_choice.cure_for(resume.engine_of(state))
         resume.inexact(
-            [f"{change}, so running episodes start anew" for change in changes],
+            [
+                f"{change}{cure if change.startswith('engine') else ''}, "
+                "so running episodes start anew"
+                for change in changes
+            ],
             choice,
             refuse_by_default=not live,
         )
@@ -98,7 +121,7 @@ class Checkpointing(Algorithm):
         resume.inexact(
             [reason for reason, holds in lasting.items() if holds], choice, refuse_by_default=False
         )
-        resume.warn_of_system(state["system"], self.system())
+        resume.warn_of_system(state["system"], self._system_on(engine))
         return not changes
 
     def _accept_any_weights(self) -> None:
@@ -109,6 +132,7 @@ class Checkpointing(Algorithm):
     def _load_state(self, state: dict[str, Any], fits: bool) -> None:
         """Runs after RLlib's own restore, whose syncs would overwrite it."""
         self._job.restore(state["snapshot"])
+        settings.prefer_engine(self.config, self._engine_for(state)[0])
         self._bind_runners()
         self._generators.state, connectors, iteration = (
             state["generators"],

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from typing import Any
 
 import gymnasium as gym
@@ -32,7 +34,13 @@ def recipe_of(config: Any, worker_index: int = 0) -> Recipe:
     if creator is None or (isinstance(creator, str) and _names_one_of(creator, names)):
         # A remote runner keeps to its share of the cores: the other runners sample meanwhile.
         threads = max(0, int(config.num_cpus_per_env_runner) - 1) if worker_index else None
-        return Recipe(dict(config.env_config), options.make_env, options.wrap, threads=threads)
+        return Recipe(
+            dict(config.env_config),
+            options.make_env,
+            options.wrap,
+            threads=threads,
+            preferred=options.engine,
+        )
     if not callable(creator):
         raise ConfigError(
             f"the RLlib config names the environment {config.env!r}, which is neither registered "
@@ -53,7 +61,14 @@ def recipe_of(config: Any, worker_index: int = 0) -> Recipe:
             )
         return env
 
-    return Recipe({}, make_env, options.wrap, reuse=True)
+    return Recipe({}, make_env, options.wrap, reuse=True, preferred=options.engine)
+
+
+def engine_name(config: Any, preferred: str | None) -> str:
+    """The engine that this config's environments would get in this process."""
+    recipe = dataclasses.replace(recipe_of(config), preferred=preferred)
+    with contextlib.closing(recipe.engine(samples_of(settings.levels_of(config)), 1)) as engine:
+        return engine.name
 
 
 def _names_one_of(env_id: str, names: set[str]) -> bool:
@@ -65,13 +80,14 @@ class RunnerEnv(LevelVectorEnv):
 
     def __init__(self, config: Any, lanes: int, worker_index: int = 0) -> None:
         samples = samples_of(settings.levels_of(config))
-        engine = recipe_of(config, worker_index).engine(samples, lanes)
-        self._assemble(Lanes(engine, None, range(lanes)), AutoresetMode.NEXT_STEP)
+        recipe = recipe_of(config, worker_index)
+        self._assemble(Lanes(recipe, samples, None, range(lanes)), AutoresetMode.NEXT_STEP)
 
     def bind(self, worker: Worker) -> None:
         """Forget the running episodes: their tickets were another handle's."""
         self._choice = Choice(worker, None, None, None)
-        self._lanes = Lanes(self._lanes.engine, worker, range(self.num_envs))
+        self._lanes.worker = worker
+        self._lanes.forget_episodes()
 
     def _infos(self, own: dict[int, dict[str, Any]]) -> Any:
         """One dict a lane, as RLlib wants. Plain numbers pickle far faster than NumPy's."""

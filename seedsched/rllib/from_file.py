@@ -10,6 +10,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from seedsched.config.named_function import NamedFunction
 from seedsched.config.run_file import RunFile
 from seedsched.errors import ConfigError, suggest
+from seedsched.rllib import settings
 from seedsched.rllib.configure import with_curriculum
 from seedsched.rllib.validate import PATIENCE, check_config
 
@@ -76,8 +77,8 @@ def _base_config(file: RunFile) -> Any:
     return config.rl_module(model_config=model_config).update_from_dict(values)
 
 
-def build_config(file: RunFile, **connection: Any) -> Any:
-    """A checked config. This starts nothing."""
+def build_config(file: RunFile, engine: str | None = None, **connection: Any) -> Any:
+    """A checked config, which prefers the Procgen engine `engine`. This starts nothing."""
     train = file.train
     make_env = NamedFunction.checked(train.make_env, file.folder) if train.make_env else None
     try:
@@ -96,5 +97,6 @@ def build_config(file: RunFile, **connection: Any) -> Any:
         config.copy().validate()
     except (ValueError, TypeError, AttributeError, AssertionError) as error:
         raise ConfigError(f"train.config: RLlib refuses it: {error}") from None
+    settings.prefer_engine(config, engine)
     check_config(config)
     return config

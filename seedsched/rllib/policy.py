@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,25 @@ from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from seedsched.core.sequence import derive
-from seedsched.errors import InvalidArgumentError, SnapshotError
-from seedsched.rllib import internals
+from seedsched.envs import engine_choice
+from seedsched.errors import InvalidArgumentError, SeedschedWarning, SnapshotError
+from seedsched.rllib import internals, resume, settings
 from seedsched.rllib.environment import RunnerEnv
 from seedsched.training import checkpoints, generators
 
 _CUT_AT = 512  # steps of an episode kept in memory
 _LOOKBACK = 64
+
+
+def _warn_of_other_engine(trained_on: str | None, engine_name: str) -> None:
+    plays_on = engine_choice.family(engine_name)
+    if trained_on and plays_on not in (None, trained_on):
+        warnings.warn(
+            f"this policy was trained on the {trained_on} engine, which cannot run here. It plays "
+            f"on {plays_on}, where a few pixels differ, so its returns may differ too",
+            SeedschedWarning,
+            stacklevel=2,
+        )
 
 
 class Playthrough:
@@ -72,6 +85,7 @@ class Policy:
         self.config, self.module, self.greedy, self.seed = config, module, greedy, seed
         self._device = next(module.parameters()).device
         with contextlib.closing(RunnerEnv(config, 1)) as env:
+            _warn_of_other_engine(settings.options_of(config).engine, env.engine)
             self.observation_space = env.single_observation_space
             self.action_space = env.single_action_space
             self._inbound = config.build_env_to_module_connector(env=env, device=self._device)
@@ -84,7 +98,7 @@ class Policy:
     @classmethod
     def load(cls, path: Path, *, greedy: bool = False, seed: int = 0) -> Policy:
         checkpoint = checkpoints.locate(path).absolute()
-        checkpoints.read_manifest(checkpoint)
+        engine = resume.engine_of(checkpoints.read_manifest(checkpoint))
         try:
             saved = cloudpickle.loads((checkpoint / checkpoints.POLICY).read_bytes())
             with generators.preserved():  # building a module draws its first weights
@@ -97,6 +111,7 @@ class Policy:
                 "Install it, or put it on PYTHONPATH"
             ) from None
         config = saved["config"]["class"].from_state(saved["config"])
+        settings.prefer_engine(config, engine)
         return cls(config, module, saved["connectors"], greedy=greedy, seed=seed)
 
     def reset(self) -> None:

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from seedsched.core.model import differences
+from seedsched.envs import engine_choice
 from seedsched.errors import InexactError, SeedschedWarning, SnapshotError
 
 
@@ -20,6 +21,16 @@ def check_curriculum(saved: dict[str, Any], current: dict[str, Any]) -> None:
             f"the curriculum changed since the checkpoint ({'; '.join(changes)}). "
             "Restore those settings, or start a new run"
         )
+
+
+def engine_of(checkpoint: dict[str, Any]) -> str | None:
+    """The Procgen engine that a checkpoint was made on, from its manifest or its state."""
+    if named := engine_choice.family(checkpoint["layout"]["engine"]):
+        return named
+    # The layout does not show what a user's own environment was built around, but `auto` takes
+    # EnvPool only where the makers' library is missing.
+    system = checkpoint["system"]
+    return "envpool" if "envpool" in system and "procgen" not in system else None
 
 
 def inexact(reasons: list[str], choice: str | None, *, refuse_by_default: bool) -> None:

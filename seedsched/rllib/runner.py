@@ -18,7 +18,8 @@ from ray.util import log_once
 
 from seedsched.core.digest import feed, fingerprint
 from seedsched.core.sequence import derive
-from seedsched.errors import ConfigError, InexactError, SeedschedError
+from seedsched.envs import engine_choice
+from seedsched.errors import ConfigError, InexactError, MissingDependencyError, SeedschedError
 from seedsched.rllib import internals, play, resume, settings
 from seedsched.rllib.environment import RunnerEnv
 from seedsched.rllib.policy import Policy
@@ -74,9 +75,25 @@ class CurriculumRunner(SingleAgentEnvRunner):
             },
         )
 
-    def bind(self, run: Run) -> None:
-        """Take this runner's worker number in `run`, and start new episodes."""
+    def use_engine(self, engine: str | None) -> None:
+        """Change to the Procgen engine that the driver chose, or that a checkpoint was made on."""
+        before = settings.options_of(self.config).engine or engine_choice.family(self.engine_name())
+        settings.prefer_engine(self.config, engine)
+        if self.env is None:
+            return
+        if engine != before:
+            self._worker = None
+            self.make_env()
+        if engine and engine_choice.family(self.engine_name()) not in (None, engine):
+            raise MissingDependencyError(
+                f"this job plays Procgen on {engine!r}, which env runner {self.worker_index} "
+                "cannot run. Run `seedsched doctor` on its node"
+            )
+
+    def bind(self, run: Run, engine: str | None) -> None:
+        """Take this runner's worker number in `run`, and start new episodes on `engine`."""
         self.failure = None
+        self.use_engine(engine)
         if self.env is not None:
             self._worker = run.worker(self.worker_index or 0, self.num_envs)
             self._restart_episodes()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seedsched.config import Config
+from seedsched.core.games import GAMES
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.strategies import Strategy, StrategyConfig, register_strategy
 from seedsched.errors import ConfigError
@@ -28,6 +29,7 @@ class Options:
     threads: int = 1
     inexact: str | None = None
     strategies: dict[str, type[Strategy]] = field(default_factory=dict)
+    engine: str | None = None  # the Procgen engine that the job began on, and keeps to
 
     def __repr__(self) -> str:
         return "<seedsched options>"
@@ -42,6 +44,11 @@ def options_of(config: Any) -> Options:
     if options is None:
         raise ConfigError("this RLlib config has no curriculum; pass it through with_curriculum()")
     return options
+
+
+def prefer_engine(config: Any, engine: str | None) -> None:
+    """Works on a frozen config too: which engine a checkpoint needs is known only on restore."""
+    vars(config)["curriculum_options"] = dataclasses.replace(options_of(config), engine=engine)
 
 
 def _register_strategies(config: Any) -> None:
@@ -66,6 +73,10 @@ def levels_of(config: Any) -> LevelSet:
 
 def seed_of(config: Any) -> int:
     return config.curriculum["seed"] if config.seed is None else config.seed
+
+
+def plays_procgen(config: Any) -> bool:
+    return any(pool["env_name"] in GAMES for pool in config.curriculum["levels"])
 
 
 def is_live(config: Any) -> bool:

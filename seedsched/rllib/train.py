@@ -57,8 +57,9 @@ class Training:
         label = "".join(filter(str.isprintable, out.resolve().name))[: MAX_NAME_LENGTH - 7]
         self.run_name = f"{label}-{secrets.token_hex(3)}"
         self.checkpoint: Path | None = None
+        self._engine: str | None = None
         self._inspect()
-        self.config = build_config(file, address=address, run_name=self.run_name)
+        self.config = build_config(file, self._engine, address=address, run_name=self.run_name)
 
     def _inspect(self) -> None:
         if not self.folder.holds_run():
@@ -79,7 +80,7 @@ class Training:
         self.run_name = record["run_name"]
         if found := checkpoints.in_folder(self.folder.path):
             self.checkpoint = found[max(found)]
-            checkpoints.read_manifest(self.checkpoint)
+            self._engine = resume.engine_of(checkpoints.read_manifest(self.checkpoint))
 
     def resources(self) -> Any:
         """What the job asks of Ray."""

@@ -30,7 +30,8 @@ PATIENCE = {
 }
 
 
-def check_config(config: Any) -> None:
+def check_config(config: Any) -> str:
+    """Raises `ConfigError`, or returns the name of the engine that plays the levels."""
     curriculum = settings.curriculum_of(config)
     strategy, rounds = curriculum.strategy, curriculum.updates == "rounds"
     score = strategy.learner_score()
@@ -68,3 +69,4 @@ def check_config(config: Any) -> None:
     for problem, holds in problems.items():
         if holds:
             raise ConfigError(problem)
+    return engine.name

@@ -32,7 +32,7 @@ def make_deterministic(threads: int = 1) -> None:
     torch.backends.cudnn.benchmark = False
 
 
-def _processor() -> str:
+def processor() -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
@@ -49,7 +49,7 @@ def describe_system() -> dict[str, Any]:
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)
-    facts |= {"system": f"{platform.system()} {platform.machine()}", "cpu": _processor()}
+    facts |= {"system": f"{platform.system()} {platform.machine()}", "cpu": processor()}
     facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     if torch := sys.modules.get("torch"):
         facts |= {

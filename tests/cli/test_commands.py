@@ -46,8 +46,8 @@ def test_train_refuses_bad_rllib_settings_and_writes_nothing(tmp_path, override,
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("hidden", "extra"), [("ray", "rllib"), ("procgen", "procgen")])
-def test_a_missing_extra_is_named(tmp_path, hidden, extra):
+@pytest.mark.parametrize("hidden", ["ray", "torch", "gymnasium"])
+def test_a_missing_extra_is_named(tmp_path, hidden):
     script = (
         f"import sys; sys.modules[{hidden!r}] = None; from seedsched.cli.main import main; main()"
     )
@@ -56,7 +56,7 @@ def test_a_missing_extra_is_named(tmp_path, hidden, extra):
         [sys.executable, "-c", script, *arguments], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert f'pip install ".[{extra}]"' in done.stderr
+    assert 'pip install ".[rllib]"' in done.stderr
 
 
 def test_init_writes_a_config_and_overwrites_nothing(tmp_path):

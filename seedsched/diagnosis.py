@@ -1,0 +1,127 @@
+"""What `seedsched doctor` finds out about this installation."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import sys
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+import loky
+from packaging.requirements import Requirement
+
+import seedsched
+from seedsched.errors import MissingDependencyError, SeedschedError
+from seedsched.training.determinism import processor
+
+_SHOWN = ("numpy", "grpcio", "gymnasium", "ray", "torch", "stable-baselines3", "envpool")
+_EXTRAS = {
+    "procgen": "Procgen and other environments need",
+    "rllib": "`seedsched train` and `evaluate` need",
+    "report": "`seedsched report` needs",
+}
+
+
+@dataclass
+class Diagnosis:
+    facts: dict[str, str | int | None] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)  # each with its cure
+
+
+def diagnose() -> Diagnosis:
+    found = Diagnosis()
+    found.facts |= {
+        "seedsched": f"{seedsched.__version__}, in {Path(seedsched.__file__).parent}",
+        "python": f"{platform.python_version()}, {sys.executable}",
+        "system": platform.platform(),
+        "cpu": processor(),
+        "usable_cores": loky.cpu_count(),  # within the affinity mask and a container's quota
+    }
+    _add_gpu(found)
+    found.facts |= {package: _version(package) for package in _SHOWN}
+    _add_engine(found)
+    # By name: other variables of ours hold tokens.
+    settings = ("SEEDSCHED_PROCGEN_DIR", "SEEDSCHED_PROCGEN_FETCH")
+    chosen = [f"{name}={os.environ[name]}" for name in settings if name in os.environ]
+    found.facts["settings"] = " ".join(chosen) or None
+    for extra, purpose in _EXTRAS.items():
+        if unmet := _unmet(extra):
+            found.problems.append(
+                f"{purpose} {', '.join(unmet)}. "
+                f'Run `pip install ".[{extra}]"` in a clone of seedsched'
+            )
+    return found
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _unmet(extra: str) -> list[str]:
+    """The packages of an extra that are missing, or of a version that it does not allow."""
+    unmet = []
+    declared = metadata.requires("seedsched") if _version("seedsched") else None
+    for needed in map(Requirement, declared or ()):
+        if needed.marker is None or not needed.marker.evaluate({"extra": extra}):
+            continue
+        version = _version(needed.name)
+        if version is None:
+            unmet.append(f"{needed.name} (not installed)")
+        elif not needed.specifier.contains(version, prereleases=True):
+            unmet.append(f"{needed.name}{needed.specifier} (found {version})")
+    return unmet
+
+
+def _add_gpu(found: Diagnosis) -> None:
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        found.facts["gpu"] = "unknown without torch"
+        if _version("torch"):
+            found.problems.append(f"torch cannot be imported: {error}. Install it anew")
+        return
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    names = ", ".join(torch.cuda.get_device_name(index) for index in range(count))
+    found.facts["gpu"] = f"{names} (CUDA {torch.version.cuda})" if names else None
+    if not names and shutil.which("nvidia-smi"):
+        found.problems.append(
+            "NVIDIA's tools are installed, but torch sees no GPU. If this machine has one, check "
+            "CUDA_VISIBLE_DEVICES, and install a build of torch that suits `nvidia-smi`'s driver"
+        )
+
+
+def _add_engine(found: Diagnosis) -> None:
+    """What `engine: auto` would do, short of fetching."""
+    found.facts |= {"engine": None, "library": None}
+    try:
+        from seedsched.envs import engine_choice, procgen_library
+        from seedsched.envs.procgen_files import install, places
+    except MissingDependencyError:
+        return  # the cure comes with the extra's
+    try:
+        try:
+            if files := places.find():
+                found.facts["library"] = str(files.library)
+                procgen_library.open_library(files.library)
+                found.facts["engine"] = "procgen"
+                return
+            install.check_fetchable()
+        except MissingDependencyError as error:
+            reason = engine_choice.fallback_reason(error)
+            found.facts["engine"] = "envpool"
+            found.problems.append(f"Procgen plays on EnvPool, which is slower: {reason}")
+            return
+    except SeedschedError as error:
+        found.problems.append(str(error))
+        return
+    found.facts["engine"] = "procgen, once its library is fetched"
+    found.problems.append(
+        f"Procgen's library is not here yet. Its first use fetches it into {places.cache_store()}; "
+        "`seedsched install-procgen` does that now"
+    )

@@ -1,0 +1,70 @@
+"""The makers' wheels that seedsched accepts: one for each kind of machine."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from typing import NamedTuple
+
+from seedsched.errors import MissingDependencyError
+
+VERSION = "0.10.7"
+PYTHON = "3.10"  # the last one that the wheels are tagged for
+
+
+class Wheel(NamedTuple):
+    platform_tag: str
+    sha256: str
+
+    @property
+    def file_name(self) -> str:
+        return f"procgen-{VERSION}-cp310-cp310-{self.platform_tag}.whl"
+
+    @property
+    def download_command(self) -> str:
+        """Gets this wheel on any machine, whatever its own platform and Python."""
+        return (
+            f"pip download --no-deps --only-binary=:all: --python-version {PYTHON} "
+            f"--platform {self.platform_tag.split('.')[-1]} procgen=={VERSION}"
+        )
+
+
+_WHEELS = {
+    "linux-x86_64": Wheel(
+        "manylinux_2_17_x86_64.manylinux2014_x86_64",
+        "4b594d14e42f0f2166e59a9e294477b906eb99c90c3343b570b7124cbc865f53",
+    ),
+    "darwin-x86_64": Wheel(
+        "macosx_10_9_x86_64", "277c0e781dc80ec568f0da428185d0b767ff1b6610304af85c7b7522d0ecfec6"
+    ),
+    "win32-amd64": Wheel(
+        "win_amd64", "a102baeb3d4dfffd2909787ef601a75f5f3988cd0f4402143684af88927d044a"
+    ),
+}
+
+
+def machine() -> str:
+    return f"{sys.platform}-{platform.machine().lower()}"
+
+
+def exists() -> bool:
+    """Whether the makers have a wheel for this machine."""
+    return machine() in _WHEELS
+
+
+def for_this_machine() -> Wheel:
+    if not exists():
+        raise MissingDependencyError(
+            f"Procgen's makers have no wheel for {machine()}. Use EnvPool's port, which needs "
+            'Python 3.11 or later: run `pip install ".[procgen]"` there, in a clone of seedsched. '
+            "Or build Procgen from source, and set SEEDSCHED_PROCGEN_DIR to its folder"
+        )
+    return _WHEELS[machine()]
+
+
+def wrong_checksum(source: str, cure: str) -> MissingDependencyError:
+    wheel = for_this_machine()
+    return MissingDependencyError(
+        f"{source} has the wrong checksum, so nothing was installed: it is not the makers' "
+        f"{wheel.file_name}, whose SHA-256 is {wheel.sha256}. {cure}"
+    )
