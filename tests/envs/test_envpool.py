@@ -1,70 +1,168 @@
-"""Runs under `make test-envpool`, on Python 3.11 with EnvPool in place of Procgen."""
+"""Runs under `make test-envpool`, where EnvPool is installed and the makers' library is not."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
-from support import ROOT, cli, config
+from new_machine import Machine
+from support import FIXTURES, PROCGEN_WHEEL, ROOT, cli, config
 
 import seedsched
 from seedsched.envs import ProcgenEnv
 
 pytest.importorskip("envpool")
+SLOWER = "several times slower"
+STORED = FIXTURES / "envpool_v1"  # trained by the first release, on Python 3.11
 
 
-def test_it_is_chosen_by_itself_and_truncates_at_the_step_limit():
-    env = ProcgenEnv(env_name="maze", use_backgrounds=False)
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """The setting under which a machine has the makers' library."""
+    if not PROCGEN_WHEEL:
+        pytest.skip("the makers have no wheel for this CPU")
+    setting = {"SEEDSCHED_PROCGEN_DIR": str(tmp_path_factory.mktemp("library"))}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(*next(iter(setting.items())))
+        cli("install-procgen", PROCGEN_WHEEL)
+    return setting
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+def engine_of(run, iteration):
+    manifest = run / f"checkpoints/checkpoint_{iteration:06}/curriculum/manifest.json"
+    return json.loads(manifest.read_text())["layout"]["engine"]
+
+
+def test_it_truncates_at_the_step_limit():
+    env = ProcgenEnv(env_name="maze", use_backgrounds=False, engine="envpool")
     env.reset(options={"start_level": 1})
     steps = [env.step(4) for _ in range(500)]
-    assert env.engine == "envpool"
     assert steps[-1][2:4] == (False, True)
     assert (steps[-1][0] == steps[-2][0]).all()
 
 
-def test_a_state_of_the_other_engine_is_refused():
-    env = ProcgenEnv(seedsched.Scheduler(config()).worker(0))
+def test_an_engine_that_was_asked_for_refuses_a_state_of_the_other():
+    env = ProcgenEnv(seedsched.Scheduler(config()).worker(0), engine="envpool")
     env.reset()
     with pytest.raises(seedsched.SnapshotError, match="engine"):
         env.load_state_dict(env.state_dict() | {"engine": "procgen"})
 
 
-@pytest.mark.skipif("PROCGEN_PYTHON" not in os.environ, reason="needs a Python that has Procgen")
-def test_all_games_play_as_on_procgen():
-    script = [
-        ROOT / "scripts/compare_engines.py",
-        os.environ["PROCGEN_PYTHON"],
-        "--levels=1",
-        "--steps=150",
-    ]
+def test_it_stands_in_only_where_the_makers_library_cannot_be_had(machine, library):
+    with_library, without = machine.play(**library), machine.play()
+    assert (with_library.stdout, with_library.stderr) == ("procgen\n", "")
+    assert (without.stdout, without.stderr.count(SLOWER)) == ("envpool\n", 1)
+    assert "seedsched install-procgen" in without.stderr
+    assert json.loads(machine.cli("doctor", "--json").stdout)["engine"] == "envpool"
+
+
+STEP_ON = """
+import pathlib, pickle, sys, gymnasium, seedsched
+from seedsched.envs import ProcgenEnv
+
+wrap = gymnasium.wrappers.GrayscaleObservation if sys.argv[1] == "wrapped" else None
+env, saved = ProcgenEnv(env_name="bossfight", wrap=wrap), pathlib.Path("state.pkl")
+if saved.exists():
+    env.load_state_dict(pickle.loads(saved.read_bytes()))
+else:
+    env.reset(), env.step(1)
+    saved.write_bytes(pickle.dumps(env.state_dict()))
+print(env.engine, seedsched.fingerprint([env.step(7)[0] for _ in range(9)]))
+"""
+
+
+@pytest.mark.parametrize("kind", ["plain", "wrapped"])
+def test_a_saved_environment_stays_on_it(machine, library, kind):
+    unbroken = machine.run("-c", STEP_ON, kind).stdout
+    assert unbroken.startswith("envpool")
+    assert machine.run("-c", STEP_ON, kind, **library).stdout == unbroken
+
+
+def test_all_games_play_as_on_procgen(machine, library):
+    script = (ROOT / "scripts/compare_engines.py", "--levels=1", "--steps=150")
     found = re.findall(
-        r"(\d+) of (\d+) episodes equal, ([\d.]+)%",
-        subprocess.check_output([sys.executable, *script], text=True),
+        r"(\d+) of (\d+) episodes equal, ([\d.]+)%", machine.run(*script, **library).stdout
     )
     assert len(found) == 16
     assert all(equal == played and float(pixels) < 0.1 for equal, played, pixels in found)
 
 
-def test_the_main_job_trains_resumes_exactly_and_evaluates(tmp_path):
-    small = ("num_envs_per_env_runner=4", "train_batch_size_per_learner=600", "minibatch_size=200")
-    train = (
-        "train",
-        ROOT / "examples/demo.yaml",
-        "--set=checkpoint_every=2",
-        *(f"--set=train.config.{s}" for s in small),
-    )
-    cli(*train, "--out", tmp_path / "whole", "--iterations", 4)
-    shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
-    shutil.rmtree(tmp_path / "resumed/checkpoints/checkpoint_000004")
-    assert (
-        "checkpoint_000002"
-        in cli(*train, "--out", tmp_path / "resumed", "--iterations", 4, "--resume").stderr
-    )
+def test_a_job_on_arm_is_told_once_and_resumes_exactly_beside_the_library(tmp_path, library):
+    arm, intel = Machine(tmp_path / "arm", processor="aarch64"), Machine(tmp_path / "intel")
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    train = ("train", STORED / "run.yaml", "--iterations=4", "--set=train.config.num_env_runners=2")
+    first = arm.cli(*train, "--out", whole)
+    assert (first.stdout + first.stderr).count(SLOWER) == 1
+    assert "no wheel for linux-aarch64" in first.stderr
 
-    assert "equal over 4 iterations" in cli("diff", tmp_path / "whole", tmp_path / "resumed").stdout
-    manifest = tmp_path / "whole/checkpoints/checkpoint_000004/curriculum/manifest.json"
-    assert json.loads(manifest.read_text())["layout"]["engine"] == "envpool"
-    assert len(seedsched.evaluate(tmp_path / "whole", 2).returns) == 2
+    shutil.copytree(whole, resumed)
+    shutil.rmtree(resumed / "checkpoints/checkpoint_000004")
+    assert "checkpoint_000002" in intel.cli(*train, "--out", resumed, "--resume", **library).stderr
+    assert "equal over 4 iterations" in cli("diff", whole, resumed).stdout
+    assert engine_of(resumed, 4) == "envpool"
+
+
+OWN_SCRIPT = """
+import pathlib, sys
+from seedsched.training import local_ray
+
+local_ray.prepare()
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.ppo import PPOConfig
+from seedsched.envs import ProcgenEnv
+from seedsched.rllib import with_curriculum
+
+def build():
+    config = PPOConfig().env_runners(num_env_runners=0, num_envs_per_env_runner=2)
+    config.training(train_batch_size_per_learner=128, num_epochs=1)
+    if sys.argv[1] == "own creator":
+        config.environment(Own)
+    return with_curriculum(config, {"levels": [{"env_name": "bossfight", "num_levels": 3}]})
+
+class Own(ProcgenEnv):
+    def __init__(self, context):
+        super().__init__(env_name="bossfight")
+
+def finish(algorithm):
+    print("RESULT", algorithm.train()["fingerprints"], algorithm.env_runner.env.unwrapped.engine)
+    algorithm.stop()
+
+saved = pathlib.Path("checkpoint").absolute()
+with local_ray.ray_session():
+    algorithm = build().build_algo()
+    if saved.exists():
+        algorithm.restore_from_path(saved)
+        finish(algorithm)
+        finish(Algorithm.from_checkpoint(str(saved)))
+    else:
+        algorithm.train()
+        algorithm.save_to_path(saved)
+        finish(algorithm)
+"""
+
+
+@pytest.mark.parametrize("kind", ["no creator", "own creator"])
+def test_rllibs_own_ways_to_restore_stay_on_it(machine, library, kind):
+    [unbroken] = re.findall("RESULT.*", machine.run("-c", OWN_SCRIPT, kind).stdout)
+    resumed = re.findall("RESULT.*", machine.run("-c", OWN_SCRIPT, kind, **library).stdout)
+    assert resumed == [unbroken] * 2
+
+
+def test_a_run_that_the_first_release_stored_stays_on_it(machine, library, tmp_path):
+    out = shutil.copytree(STORED / "run", tmp_path / "run")
+    resume = ("train", STORED / "run.yaml", "--out", out, "--resume", "--iterations=3")
+    without = Machine(tmp_path / "without", hide=["envpool"])
+    assert 'pip install ".[envpool]"' in without.cli(*resume, status=2, **library).stderr
+    evaluate = ("evaluate", out, "--episodes=2", "--json")
+    assert "trained on the envpool engine" in without.cli(*evaluate, **library).stderr
+
+    evaluated = machine.cli(*evaluate, **library)
+    logged = (out / "evaluations.csv").read_text().splitlines()[-1].split(",")
+    assert (json.loads(evaluated.stdout)["mean"], evaluated.stderr) == (float(logged[3]), "")
+    machine.cli(*resume, **library)
+    assert engine_of(out, 3) == "envpool"
