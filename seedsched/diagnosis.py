@@ -47,11 +47,12 @@ def diagnose() -> Diagnosis:
     settings = ("SEEDSCHED_PROCGEN_DIR", "SEEDSCHED_PROCGEN_FETCH")
     chosen = [f"{name}={os.environ[name]}" for name in settings if name in os.environ]
     found.facts["settings"] = " ".join(chosen) or None
+    pip = "pip" if _version("pip") else "uv pip"  # uv's environments have no pip of their own
     for extra, purpose in _EXTRAS.items():
         if unmet := _unmet(extra):
             found.problems.append(
                 f"{purpose} {', '.join(unmet)}. "
-                f'Run `pip install ".[{extra}]"` in a clone of seedsched'
+                f'Run `{pip} install ".[{extra}]"` in a clone of seedsched'
             )
     return found
 

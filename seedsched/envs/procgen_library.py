@@ -62,7 +62,8 @@ def open_library(path: Path) -> ctypes.CDLL:
         else:
             cure = (
                 f"It should be Procgen {wheels.VERSION}, built for {wheels.machine()}, on a file "
-                "system that lets programs run; SEEDSCHED_PROCGEN_DIR chooses another folder"
+                "system that lets programs run; SEEDSCHED_PROCGEN_DIR chooses another folder. If "
+                "the file is damaged, delete it and run `seedsched install-procgen`"
             )
         raise MissingDependencyError(
             f"Procgen's library {path} cannot be loaded: {error}. {cure}"

@@ -96,6 +96,22 @@ def test_a_copy_that_lost_a_picture_is_fetched_anew(machine, index):
     assert FETCHING in machine.play().stderr
 
 
+def test_a_wheel_repairs_a_damaged_library(machine):
+    machine.cli("install-procgen", PROCGEN_WHEEL)
+    with next(machine.store.rglob("libenv.so")).open("r+b") as library:
+        library.write(bytes(64))
+    assert "delete it and run" in machine.refused("install-procgen")
+    assert "is ready" in machine.cli("install-procgen", PROCGEN_WHEEL).stdout
+
+
+def test_a_named_folder_that_lacks_pictures_is_refused_until_it_is_filled(machine, package):
+    named = {"SEEDSCHED_PROCGEN_DIR": shutil.copytree(package, machine.home / "procgen")}
+    shutil.rmtree(machine.home / "procgen/data/assets/kenney")
+    assert "with all its pictures" in machine.run("-c", PLAY, status=1, **named).stderr
+    machine.cli("install-procgen", PROCGEN_WHEEL, **named)
+    assert machine.play(**named).stdout == "procgen\n"
+
+
 @pytest.mark.parametrize("setting", ["uv.toml", "pip.conf", "a variable of uv's, without uv"])
 def test_in_uvs_environments_each_way_to_name_an_index_works(tmp_path, index, setting):
     machine = Machine(tmp_path, uv=True)
@@ -181,6 +197,7 @@ def test_a_source_build_may_be_named_by_any_of_its_folders(machine, package, tmp
     ("variables", "message"),
     [
         ({"SEEDSCHED_PROCGEN_DIR": "nowhere"}, "nowhere, which does not hold"),
+        ({"SEEDSCHED_PROCGEN_DIR": PROCGEN_WHEEL}, "is a file; name a folder"),
         ({"SEEDSCHED_PROCGEN_FETCH": "sometimes"}, "should be 0 or 1"),
     ],
 )

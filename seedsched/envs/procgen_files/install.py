@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
 import sys
@@ -84,12 +85,17 @@ def _add_copy(store: Path, wheel: Path | None) -> None:
         elif not download.unpack(wheel, unpacked):
             command = wheels.for_this_machine().download_command
             raise wheels.wrong_checksum(str(wheel), f"Get it with `{command}`")
-        if places.whole_copy(store):  # running jobs may be reading it
-            return
         draft.mkdir()
         (unpacked / "procgen" / "data").rename(draft / "data")
         (unpacked / f"procgen-{wheels.VERSION}.dist-info" / "LICENSE").rename(draft / "LICENSE")
+        if places.whole_copy(store) and _has_files_of(copy, draft):
+            return  # running jobs may be reading it
         places.record_sizes(draft)
         if copy.exists():
             copy.rename(scratch / "damaged")
         atomic.publish(draft, copy)
+
+
+def _has_files_of(copy: Path, original: Path) -> bool:
+    names = [str(path.relative_to(original)) for path in original.rglob("*") if path.is_file()]
+    return filecmp.cmpfiles(original, copy, names, shallow=False)[0] == names

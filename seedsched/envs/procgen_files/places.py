@@ -27,7 +27,12 @@ class Files(NamedTuple):
 def named_store() -> Path | None:
     """The folder that the user's setting names."""
     named = os.environ.get(FOLDER_SETTING)
-    return Path(named).expanduser().absolute() if named else None
+    if not named:
+        return None
+    folder = Path(named).expanduser().absolute()
+    if os.path.isfile(folder):
+        raise ConfigError(f"{FOLDER_SETTING} is {folder}, which is a file; name a folder")
+    return folder
 
 
 def environment_store() -> Path:
@@ -72,13 +77,20 @@ def _in_package(package: Path) -> Files | None:
     return None
 
 
-def in_named_store(folder: Path) -> Files | None:
-    """Users may name our store, the makers' checkout or package, or the library's own folder."""
+def _in_library_folder(folder: Path) -> Files | None:
     if os.path.isfile(folder / LIBRARY):
         for assets in (folder / "assets", folder.parent.parent / "data" / "assets"):
             if os.path.isdir(assets):
                 return Files(folder / LIBRARY, assets)
-    return whole_copy(folder) or _in_package(folder) or _in_package(folder / "procgen")
+    return None
+
+
+def in_named_store(folder: Path) -> Files | None:
+    """Users may name our store, the makers' checkout or package, or the library's own folder."""
+    if ours := whole_copy(folder):
+        return ours
+    found = _in_library_folder(folder) or _in_package(folder) or _in_package(folder / "procgen")
+    return found if found and len(list(found.assets.rglob("*.png"))) >= wheels.PICTURES else None
 
 
 def _installed_package() -> Files | None:

@@ -10,15 +10,12 @@ from seedsched.errors import MissingDependencyError
 
 VERSION = "0.10.7"
 PYTHON = "3.10"  # the last one that the wheels are tagged for
+PICTURES = 1288  # the PNG files in data/assets
 
 
 class Wheel(NamedTuple):
     platform_tag: str
     sha256: str
-
-    @property
-    def file_name(self) -> str:
-        return f"procgen-{VERSION}-cp310-cp310-{self.platform_tag}.whl"
 
     @property
     def download_command(self) -> str:
@@ -65,6 +62,6 @@ def for_this_machine() -> Wheel:
 def wrong_checksum(source: str, cure: str) -> MissingDependencyError:
     wheel = for_this_machine()
     return MissingDependencyError(
-        f"{source} has the wrong checksum, so nothing was installed: it is not the makers' "
-        f"{wheel.file_name}, whose SHA-256 is {wheel.sha256}. {cure}"
+        f"{source} has the wrong checksum, so nothing was installed: it is damaged, incomplete, or "
+        f"not Procgen {VERSION} for {machine()}, whose SHA-256 is {wheel.sha256}. {cure}"
     )
