@@ -69,7 +69,7 @@ test-3.10: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/3.10
 	$(INSTALL) --python .tools/3.10 --group test minigrid -e ".[all]"
 	.tools/3.10/bin/pytest --quiet $(PARALLEL) tests/envs tests/rllib tests/test_formats.py \
-		tests/training/test_local_ray.py
+		tests/test_local_ray.py
 
 # EnvPool beside the makers' library. It needs the system's Qt 5.
 test-envpool: setup

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from seedsched.training.summary import summarize
+from seedsched.experiments.statistics import summarize
 
 DOCS = Path(__file__).parents[1] / "docs"
 QUARTERS = ["quarter_1", "quarter_2", "quarter_3", "quarter_4"]

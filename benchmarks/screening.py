@@ -14,8 +14,8 @@ from grid_task import GridTask
 from procgen_task import ProcgenTask
 from small_ppo import train
 
-from seedsched.config.arms import load_arm
-from seedsched.config.run_file import RunFile
+from seedsched.config.config_file import ConfigFile
+from seedsched.experiments.comparison import load_arm
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("file", type=Path)
@@ -26,7 +26,7 @@ parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
 args = parser.parse_args()
 
 torch.set_num_threads(1)
-file = RunFile.load(args.file, args.set)
+file = ConfigFile.load(args.file, args.set)
 task = GridTask(file) if file.train.make_env else ProcgenTask(file)
 for seed in range(args.first_seed, args.first_seed + args.seeds):
     for arm in args.strategies:

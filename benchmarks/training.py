@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 from measure import in_turns, ratios, report
 
-from seedsched.config.run_file import RunFile
-from seedsched.training import local_ray
+from seedsched.config.config_file import ConfigFile
+from seedsched.rllib import local_ray
 
 
 class NativeProcgen(gym.vector.VectorEnv):
@@ -49,9 +49,9 @@ local_ray.prepare()
 with local_ray.ray_session(num_cpus=8):
     from ray.rllib.algorithms.ppo import PPOConfig
 
-    from seedsched.rllib.from_file import build_config
+    from seedsched.rllib.commands.from_file import build_config
 
-    file = RunFile.load(
+    file = ConfigFile.load(
         Path(__file__).parents[1] / "examples/demo.yaml", ["levels.0.num_levels=200"]
     )
     ours = build_config(file)

@@ -14,8 +14,8 @@ from torch import nn
 
 import seedsched
 from seedsched.envs import LevelEnv
-from seedsched.training.determinism import make_deterministic
-from seedsched.training.generators import seed_generators
+from seedsched.repro.determinism import make_deterministic
+from seedsched.repro.generators import seed_generators
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", type=Path, required=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from seedsched import moved
 from seedsched.errors import (
     AuthenticationError,
     ConfigError,
@@ -25,6 +26,8 @@ from seedsched.errors import (
 
 __version__ = "0.1.0"
 
+moved.install()
+
 if TYPE_CHECKING:
     from seedsched.client.client import Client
     from seedsched.client.process import Daemon, serve
@@ -32,12 +35,12 @@ if TYPE_CHECKING:
     from seedsched.core.levels import Level
     from seedsched.core.strategies import Strategy, StrategyOptions, register_strategy
     from seedsched.evaluation import Evaluation, evaluate, load_policy
+    from seedsched.repro.fingerprints import FingerprintLog, fingerprint
+    from seedsched.repro.generators import generator_state, set_generator_state
     from seedsched.run.handle import Run
-    from seedsched.run.local import Scheduler
+    from seedsched.run.scheduler import Scheduler
     from seedsched.run.worker import Assignment, Worker
-    from seedsched.training.fingerprints import FingerprintLog, fingerprint
-    from seedsched.training.generators import generator_state, set_generator_state
-    from seedsched.training.scores import RolloutScorer
+    from seedsched.scoring.rollouts import RolloutScorer
 
 # Names load on first use, so that a worker pays only for what it calls.
 _HOMES = {
@@ -46,21 +49,21 @@ _HOMES = {
     "Config": "config",
     "Daemon": "client.process",
     "Evaluation": "evaluation",
-    "FingerprintLog": "training.fingerprints",
+    "FingerprintLog": "repro.fingerprints",
     "Level": "core.levels",
-    "RolloutScorer": "training.scores",
+    "RolloutScorer": "scoring.rollouts",
     "Run": "run.handle",
-    "Scheduler": "run.local",
+    "Scheduler": "run.scheduler",
     "Strategy": "core.strategies",
     "StrategyOptions": "core.strategies",
     "Worker": "run.worker",
     "evaluate": "evaluation",
-    "fingerprint": "training.fingerprints",
-    "generator_state": "training.generators",
+    "fingerprint": "repro.fingerprints",
+    "generator_state": "repro.generators",
     "load_policy": "evaluation",
     "register_strategy": "core.strategies",
     "serve": "client.process",
-    "set_generator_state": "training.generators",
+    "set_generator_state": "repro.generators",
 }
 
 __all__ = [

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 import seedsched
 from seedsched.errors import MissingDependencyError, SeedschedError
-from seedsched.training.determinism import processor
+from seedsched.repro.determinism import processor
 
 _SHOWN = ("numpy", "grpcio", "gymnasium", "ray", "torch", "stable-baselines3", "envpool")
 _EXTRAS = {
@@ -101,8 +101,8 @@ def _add_engine(found: Diagnosis) -> None:
     """What `engine: auto` would do, short of fetching."""
     found.facts |= {"engine": None, "library": None}
     try:
-        from seedsched.envs import engine_choice, procgen_library
-        from seedsched.envs.procgen_files import install, places
+        from seedsched.envs.engines import procgen_library, selection
+        from seedsched.envs.engines.procgen_files import install, places
     except MissingDependencyError:
         return  # the cure comes with the extra's
     try:
@@ -114,7 +114,7 @@ def _add_engine(found: Diagnosis) -> None:
                 return
             install.check_fetchable()
         except MissingDependencyError as error:
-            reason = engine_choice.fallback_reason(error)
+            reason = selection.fallback_reason(error)
             found.facts["engine"] = "envpool"
             found.problems.append(f"Procgen plays on EnvPool, which is slower: {reason}")
             return

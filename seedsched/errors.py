@@ -11,7 +11,7 @@ class SeedschedError(Exception):
 
 
 class ConfigError(SeedschedError):
-    """A config, a level file or an option is not valid."""
+    """A config, a level file, an option, or what a strategy returned is not valid."""
 
 
 class InvalidArgumentError(SeedschedError, ValueError):
@@ -43,7 +43,7 @@ class LimitError(SeedschedError):
 
 
 class StorageError(SeedschedError):
-    """State could not be read from disk or written to it."""
+    """State could not be read from disk or written to it, or the daemon has set the run aside."""
 
 
 class AuthenticationError(SeedschedError):

@@ -1,35 +1,45 @@
-"""`seedsched.evaluate` and `seedsched.load_policy`. The command line calls the same functions."""
+"""`seedsched.evaluate` and `seedsched.load_policy`, which open a trainer's checkpoint.
+
+RLlib is imported only when a checkpoint is opened.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import os
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from seedsched.config.curriculum import expand_pools
-from seedsched.config.train import EvaluationConfig
-from seedsched.core import games
-from seedsched.core.levels import Level, LevelSet, Pool
-from seedsched.errors import InvalidArgumentError
-from seedsched.rllib import play, settings
-from seedsched.rllib.policy import Policy
-from seedsched.rllib.results import Evaluation
+from seedsched.experiments.player import ROWS
+from seedsched.experiments.results import Evaluation
 from seedsched.run import arguments
+
+if TYPE_CHECKING:
+    from seedsched.experiments.arena import Levels
+    from seedsched.rllib.integration.policy import Policy
 
 __all__ = ["Evaluation", "Policy", "evaluate", "load_policy"]
 
-Levels = str | os.PathLike[str] | Iterable[int | Level | Pool | Mapping[str, Any]]
-_DEFAULT_EPISODES = 100
-
 
 def load_policy(path: str | os.PathLike[str], *, greedy: bool = False, seed: int = 0) -> Policy:
-    """The policy of a checkpoint, or of a run folder's last one, as `action = policy(obs)`.
+    """Load a trained policy, to call with one observation at a time.
 
-    It applies the checkpoint's preprocessing, frozen, and keeps the recurrent state; call
-    `policy.reset()` between episodes. Checkpoints hold pickles: load only those you trust.
+        policy = seedsched.load_policy("runs/mine")
+        action = policy(observation)
+        policy.reset()  # between episodes
+
+    The policy applies the checkpoint's preprocessing, frozen, and keeps its recurrent state.
+    Checkpoints hold pickles, so load only those that you trust.
+
+    Args:
+        path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken.
+        greedy: Take the most likely action. By default, actions are sampled.
+        seed: Seeds the sampled actions.
+
+    Raises:
+        SnapshotError: The checkpoint is damaged, or needs code that cannot be imported.
     """
+    from seedsched.rllib.integration.policy import Policy
+
     return Policy.load(Path(path), greedy=greedy, seed=arguments.whole("seed", seed, 0, 2**63 - 1))
 
 
@@ -40,51 +50,40 @@ def evaluate(
     levels: Levels = "held_out",
     greedy: bool = False,
     seed: int = 0,
-    num_envs: int = play.ROWS,
+    num_envs: int = ROWS,
     gap: bool = True,
 ) -> Evaluation:
-    """Play a checkpoint, or a run folder's last one. `num_envs` changes only the speed.
+    """Play a checkpoint's policy, by default on levels that it never trained on.
 
-    `levels` is "held_out", "train", a level file, ranges such as "0-9, 17", or a list of seeds,
-    `Level`s or pools. `episodes` defaults to 100, or to one for each level given. With held-out
-    levels and `gap`, as many episodes are played on training levels too.
+        result = seedsched.evaluate("runs/mine", episodes=200)
+        print(result.mean, result.interval, result.gap)
+
+    The same arguments always give the same returns.
+
+    Args:
+        path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken.
+        episodes: How many to play. The default is 100, or one for each level that you list.
+        levels: "held_out", "train", a level file, ranges such as "0-9, 17", or a list of seeds,
+            `Level`s or pools.
+        greedy: Take the most likely action. By default, actions are sampled.
+        seed: Seeds the sampled actions.
+        num_envs: Episodes played side by side, at most 16. It changes only the speed.
+        gap: With held-out levels, play as many episodes on training levels too, to fill in
+            `train_mean` and `gap`.
     """
     count = None if episodes is None else arguments.whole("episodes", episodes, 1, 10**7)
     num_envs = arguments.whole("num_envs", num_envs, 1)
     policy = load_policy(path, greedy=greedy, seed=seed)
-    training = settings.levels_of(policy.config)
+    from seedsched.experiments.evaluation import evaluate_player
 
-    def on(chosen: list[Level]) -> Evaluation:
-        return Evaluation.of(play.play(policy, dict(enumerate(chosen)), num_envs), training)
-
-    named = levels.lower().replace("-", "_") if isinstance(levels, str) else None
-    if named in ("train", "training"):
-        return on(play.spread(training, count or _DEFAULT_EPISODES))
-    if named != "held_out":
-        given = chosen_levels(levels, training)
-        return on(play.spread(given, count or len(given)))
-    result = on(play.evaluation_levels(policy.config, count or _DEFAULT_EPISODES))
-    if not gap:
-        return result
-    train_mean = on(play.spread(training, len(result.returns))).mean
-    return dataclasses.replace(result, train_mean=train_mean, gap=train_mean - result.mean)
+    return evaluate_player(
+        policy.player(), policy.arena, count, levels=levels, num_envs=num_envs, gap=gap
+    )
 
 
-def chosen_levels(levels: Levels, training: LevelSet) -> list[Level]:
-    """Bare seeds are played in every game and mode of the run."""
-    bare = [{"env_name": name, "distribution_mode": mode} for name, mode in training.games]
-    if isinstance(levels, str | os.PathLike):
-        ranges = isinstance(levels, str) and levels[:1].isdecimal() and not os.path.exists(levels)
-        levels = [game | {"seeds" if ranges else "file": levels} for game in bare]
-    chosen: list[Level] = []
-    for item in levels:
-        if isinstance(item, Level):
-            game = games.resolve(item.env_name, item.distribution_mode)
-            chosen.append(Level(*game, arguments.start_level(item.start_level)))
-        elif isinstance(item, Pool | Mapping):
-            chosen += LevelSet(EvaluationConfig(levels=expand_pools([item], Path())).levels or ())
-        else:
-            chosen += [Level(*game, arguments.start_level(item)) for game in training.games]
-    if not chosen:
-        raise InvalidArgumentError("levels is empty; give at least one")
-    return chosen
+def __getattr__(name: str) -> type[Policy]:
+    if name != "Policy":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from seedsched.rllib.integration.policy import Policy
+
+    return Policy

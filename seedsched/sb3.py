@@ -9,7 +9,7 @@ import numpy as np
 from seedsched.core.strategies.plr import POLICY_SCORES
 from seedsched.errors import ConfigError, missing_extra
 from seedsched.run.handle import Run
-from seedsched.training.scores import RolloutScorer
+from seedsched.scoring.rollouts import RolloutScorer
 
 try:
     import torch

@@ -134,7 +134,7 @@ def resumed_elsewhere(checkpoints, total):
 if __name__ == "__main__":
     from ray.rllib.algorithms.algorithm import Algorithm
 
-    from seedsched.training.local_ray import ray_session
+    from seedsched.rllib.local_ray import ray_session
 
     traces = []
     with ray_session():

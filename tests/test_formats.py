@@ -9,9 +9,10 @@ from support import FIXTURES, cli
 
 import seedsched
 
-pytestmark = pytest.mark.parametrize(
-    "release", sorted(FIXTURES.glob("v*")), ids=lambda path: path.name
-)
+
+@pytest.fixture(params=sorted(FIXTURES.glob("v*")), ids=lambda path: path.name)
+def release(request):
+    return request.param
 
 
 def check_contents(run):
@@ -28,6 +29,11 @@ def check_contents(run):
 
 def test_a_snapshot(release):
     check_contents(seedsched.Scheduler.restore((release / "scheduler.snapshot").read_bytes()))
+
+
+def test_a_version_2_snapshot_with_its_journal(backend):
+    """It is the run of v1/daemon, as a daemon exports one that it cannot load."""
+    check_contents(backend.restore((FIXTURES / "set_aside_v2.snapshot").read_bytes()))
 
 
 def test_a_state_folder(release, tmp_path):

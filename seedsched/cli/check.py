@@ -1,25 +1,28 @@
 from __future__ import annotations
 
 import importlib.util
+import textwrap
+from collections.abc import Iterator
+from typing import Any
 
 from seedsched.cli import common
 
 
 def check(
-    file: common.ConfigFile, overrides: common.Overrides = None, json: common.Json = False
+    file: common.ConfigPath, overrides: common.Overrides = None, json: common.Json = False
 ) -> None:
-    """Validate a config, and list its levels."""
-    from seedsched.config.run_file import RunFile
+    """Validate a config, and list its levels and the strategy's options in force."""
+    from seedsched.config.config_file import ConfigFile
     from seedsched.core.games import GAMES
     from seedsched.core.levels import game_label
 
-    loaded = RunFile.load(file, overrides or ())
+    loaded = ConfigFile.load(file, overrides or ())
     config, train = loaded.curriculum, loaded.train
     # Importing RLlib takes seconds, so it is asked only about what it alone can judge.
     if train.model_fields_set & {"config", "algorithm", "make_env"} and _installed("ray", "torch"):
         from seedsched.errors import MissingDependencyError
-        from seedsched.rllib.from_file import build_config
-        from seedsched.training import local_ray
+        from seedsched.rllib import local_ray
+        from seedsched.rllib.commands.from_file import build_config
 
         local_ray.quiet_rllib()
         common.allow_local_imports()
@@ -32,9 +35,9 @@ def check(
         and not train.make_env
         and _installed("gymnasium")
     ):
-        from seedsched.envs.recipe import Recipe, samples_of
+        from seedsched.envs.recipe import Recipe
 
-        Recipe().engine(samples_of(config.level_set()), 1).close()
+        Recipe().engine(config.level_set().samples(), 1).close()
 
     if json:
         fields = ("env_name", "distribution_mode", "start_level")
@@ -48,11 +51,25 @@ def check(
         f"{file} is valid: {count} levels of a budget of {config.budget}, "
         f"strategy {config.strategy.name}"
     )
+    for label, strategy in _strategies(config.strategy.model_dump(mode="json")):
+        options = [f"{k}={v}" for k, v in strategy.items() if k != "name"]
+        if options or label:
+            listed = textwrap.shorten(", ".join(options) or "no options", 1000)
+            print(f"  {label}{strategy['name']}: {listed}")
     for pool in config.levels:
         seeds = pool.start_levels()
         print(
             f"  {game_label(*pool.game)}: {pool.size} levels, from {seeds.min()} to {seeds.max()}"
         )
+
+
+def _strategies(strategy: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The strategy and those of its stages, each with all the options in force."""
+    if strategy["name"] != "stages":
+        yield "", strategy
+        return
+    for number, stage in enumerate(strategy["stages"]):
+        yield f"stage {number}, ", stage["strategy"]
 
 
 def _installed(*packages: str) -> bool:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from seedsched.run.rows import LevelRow
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="FILE", help="A YAML config.")]
+ConfigPath = Annotated[Path, typer.Argument(metavar="FILE", help="A YAML config.")]
 Checkpoint = Annotated[Path, typer.Argument(metavar="PATH", help="A run folder or a checkpoint.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest action, not a sample.")]
@@ -113,10 +113,11 @@ def warn(message: str) -> None:
 
 def prepare_checkpoint(path: Path) -> None:
     """Refuse a wrong path at once, then import RLlib, which takes seconds."""
-    from seedsched.training import checkpoints, local_ray
+    from seedsched.experiments import checkpoints
+    from seedsched.rllib import local_ray
 
     checkpoints.locate(path)
     allow_local_imports()
-    import seedsched.rllib  # noqa: F401
+    import seedsched.rllib.integration  # noqa: F401
 
     local_ray.quiet_rllib()

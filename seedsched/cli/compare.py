@@ -11,7 +11,7 @@ from seedsched.cli import common
 
 
 def compare(
-    file: common.ConfigFile,
+    file: common.ConfigPath,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a run folder for each trial.")],
     strategies: Annotated[
         str, typer.Option(help="Names, each with any :option=value.")
@@ -22,21 +22,22 @@ def compare(
     ray_address: common.RayAddress = None,
 ) -> None:
     """Compare strategies by held-out return, over several seeds. Run it again to resume."""
-    from seedsched.training import local_ray
+    from seedsched.rllib import local_ray
 
     local_ray.prepare(ray_address)
     common.allow_local_imports()
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each run has its own logs
     os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # its banner names a scratch folder
-    from seedsched.rllib import experiment
+    from seedsched.experiments import comparison
+    from seedsched.rllib.commands.compare import train_all
 
     local_ray.quiet_rllib()
     names = [name.strip() for name in strategies.split(",") if name.strip()]
-    trials = experiment.plan(
+    trials = comparison.list_trials(
         file, names, range(first_seed, first_seed + seeds), out, overrides or ()
     )
     try:
-        summary = experiment.run(trials, out, ray_address)
+        train_all(trials, out, ray_address)
     except KeyboardInterrupt:
         done = sum(trial.result() is not None for trial in trials)
         print(
@@ -44,6 +45,7 @@ def compare(
             file=sys.stderr,
         )
         raise
+    summary = comparison.write_summary(trials, out)
     interval = "{:.3g} to {:.3g}" if seeds > 1 else "-"  # one seed would look certain
     rows = (
         (

@@ -13,7 +13,7 @@ Folder = Annotated[Path, typer.Argument(help="A run folder.")]
 
 def diff(first: Folder, second: Folder, json: common.Json = False) -> None:
     """Find where two runs part. Exits 0 if they are equal, 1 if not."""
-    from seedsched.training.fingerprints import compare
+    from seedsched.repro.fingerprints import compare
 
     found = compare(first, second)
     if json:

@@ -26,8 +26,8 @@ def install_procgen(
 
     It goes in SEEDSCHED_PROCGEN_DIR if that is set, and otherwise in your cache folder.
     """
-    from seedsched.envs import procgen_library
-    from seedsched.envs.procgen_files import install, places
+    from seedsched.envs.engines import procgen_library
+    from seedsched.envs.engines.procgen_files import install, places
 
     if wheel is not None and not wheel.is_file():
         raise seedsched.InvalidArgumentError(

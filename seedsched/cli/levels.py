@@ -32,8 +32,8 @@ def levels(
     json: common.Json = False,
 ) -> None:
     """Export the level table as CSV or JSON. A config's `file:` reads either back."""
-    from seedsched.training import checkpoints
-    from seedsched.training.tables import write_rows
+    from seedsched.experiments import checkpoints
+    from seedsched.experiments.tables import write_rows
 
     with contextlib.ExitStack() as stack:
         source: seedsched.Run

@@ -24,10 +24,11 @@ def replay(
     """Save a GIF of a checkpoint playing one level."""
     common.prepare_checkpoint(path)
     from seedsched.evaluation import load_policy
-    from seedsched.rllib.film import choose_level, save_gif
+    from seedsched.experiments.film import save_gif
 
     policy = load_policy(path, greedy=greedy, seed=seed)
-    played = save_gif(policy, choose_level(policy, level, env_name, distribution_mode), output)
+    chosen = policy.arena.level(level, env_name, distribution_mode)
+    played = save_gif(policy.player(), policy.arena.recipe, chosen, output)
     print(
         f"Wrote {output}: {played.level}, return {played.episode_return:g} in {played.length} steps"
     )

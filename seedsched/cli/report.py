@@ -17,7 +17,7 @@ def report(
     ),
 ) -> None:
     """Write one HTML file that shows and compares runs, and works offline."""
-    from seedsched.report import write_report
+    from seedsched.experiments.report import write_report
 
     common.allow_local_imports()
     write_report(folders, output)

@@ -30,8 +30,11 @@ def list_runs(
     if json:
         common.print_json({"runs": [dataclasses.asdict(run) for run in runs]})
     elif runs:
-        columns = [field.name for field in dataclasses.fields(runs[0])]
-        common.show(common.table(columns, map(dataclasses.astuple, runs)))
+        columns = ["name", "round", "levels", "episodes", "strategy", "updates"]
+        common.show(common.table(columns, ([getattr(r, name) for name in columns] for r in runs)))
+        for run in runs:
+            if run.fault:
+                print(f"{run.name}{' is set aside' if run.set_aside else ''}: {run.fault}")
     else:
         print(f"The daemon at {client.address} has no runs.")
 

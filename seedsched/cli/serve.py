@@ -34,15 +34,27 @@ def serve(
     metrics_listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")
     ] = None,
+    max_memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Refuse runs past this, such as 8GiB. [default: the machine's limit]",
+        ),
+    ] = None,
+    strategy_timeout: Annotated[
+        float, typer.Option(help="Seconds that a user's strategy may take over one call.")
+    ] = 30,
     log_format: Annotated[LogFormat, typer.Option(help="Of the log on stderr.")] = LogFormat.json,
     verbose: Annotated[bool, typer.Option("--verbose", help="Log every round.")] = False,
 ) -> None:
     """Run the daemon."""
     import logging
 
+    import pydantic
+
     from seedsched import Config, ConfigError
     from seedsched.server import daemon, logs
-    from seedsched.v1.access import find_token
+    from seedsched.transport.access import find_token
 
     files = config or []
     if run is not None and len(files) != 1:
@@ -50,6 +62,12 @@ def serve(
     runs = {run or file.stem: Config.load(file) for file in files}
     if len(runs) < len(files):
         raise ConfigError("two --config files have the same name, which would name both runs")
+    try:
+        memory = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(max_memory or 0))
+    except pydantic.ValidationError:
+        raise ConfigError(
+            f"--max-memory should be a size such as 8GiB, got {max_memory!r}"
+        ) from None
     settings = daemon.Settings(
         listen=listen,
         state_dir=state_dir,
@@ -59,6 +77,8 @@ def serve(
         tls_key=tls_key,
         metrics_listen=metrics_listen,
         runs=runs,
+        max_memory=memory or None,
+        strategy_timeout=strategy_timeout,
     )
     logs.configure(log_format is LogFormat.json, logging.DEBUG if verbose else logging.INFO)
     daemon.run(settings, lambda address: print(f"listening on {address}", flush=True))

@@ -41,14 +41,18 @@ def status(
             if sys.stdout.isatty() and not json:
                 live = stack.enter_context(Live(console=Console(), auto_refresh=False))
         while True:
-            found = _statuses(client, run, top)
+            found, faults = _statuses(client, run, top)
             parts = [part for each in found for part in _describe(each)]
+            parts += [f"{name}: no status, because {fault}" for name, fault in faults.items()]
             parts = [
                 Text(p) if isinstance(p, str) else p
                 for p in parts or [f"The daemon at {client.address} has no runs."]
             ]
             if json:
-                common.print_json({"runs": [dataclasses.asdict(each) for each in found]})
+                document = {"runs": [dataclasses.asdict(each) for each in found]}
+                if faults:
+                    document["faulty"] = [{"name": n, "fault": f} for n, f in faults.items()]
+                common.print_json(document)
             elif live:
                 live.update(Group(*parts), refresh=True)
             else:
@@ -58,14 +62,23 @@ def status(
             time.sleep(interval)
 
 
-def _statuses(client: seedsched.Client, name: str | None, top: int) -> list[RunStatus]:
+def _statuses(
+    client: seedsched.Client, name: str | None, top: int
+) -> tuple[list[RunStatus], dict[str, str]]:
+    """The runs that answer, and for each other one the reason why it does not."""
     if name is not None:
-        return [client.status(name, top)]
-    found = []
+        return [client.status(name, top)], {}
+    found, faults = [], {}
     for run in client.list_runs():
-        with contextlib.suppress(seedsched.RunNotFoundError):  # deleted since the list was made
-            found.append(client.status(run.name, top))
-    return found
+        try:
+            found.append(client.status(run.name, top, wait=False))
+        except seedsched.RunNotFoundError:
+            continue  # deleted since the list was made
+        except seedsched.DaemonUnavailableError:
+            raise
+        except seedsched.SeedschedError as error:
+            faults[run.name] = str(error)
+    return found, faults
 
 
 def _describe(run: RunStatus) -> list[Any]:

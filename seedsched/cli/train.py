@@ -11,7 +11,7 @@ import typer
 from seedsched.cli import common
 
 if TYPE_CHECKING:
-    from seedsched.rllib.train import Training
+    from seedsched.rllib.commands.train import Training
 
 
 class Inexact(str, enum.Enum):
@@ -20,7 +20,7 @@ class Inexact(str, enum.Enum):
 
 
 def train(
-    file: common.ConfigFile,
+    file: common.ConfigPath,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")],
     iterations: Annotated[
         int | None, typer.Option(min=1, help="In all, those before a resume included.")
@@ -40,8 +40,8 @@ def train(
     ray_address: common.RayAddress = None,
 ) -> None:
     """Train with RLlib, on levels from the curriculum."""
-    from seedsched.config.run_file import RunFile
-    from seedsched.training import local_ray
+    from seedsched.config.config_file import ConfigFile
+    from seedsched.rllib import local_ray
 
     flags = {
         "train.iterations": iterations,
@@ -52,12 +52,12 @@ def train(
         *(overrides or ()),
         *(f"{key}={value}" for key, value in flags.items() if value is not None),
     ]
-    loaded = RunFile.load(file, changes)
+    loaded = ConfigFile.load(file, changes)
     if seed is not None and "seed" in loaded.train.config:
-        loaded = RunFile.load(file, [*changes, f"train.config.seed={seed}"])
+        loaded = ConfigFile.load(file, [*changes, f"train.config.seed={seed}"])
     local_ray.prepare(ray_address)
     common.allow_local_imports()
-    from seedsched.rllib.train import Training
+    from seedsched.rllib.commands.train import Training
 
     local_ray.quiet_rllib()
     training = Training(loaded, out, resume=resume, address=address)

@@ -15,26 +15,41 @@ from seedsched.errors import RunNotFoundError, StorageError
 from seedsched.run import arguments
 from seedsched.run.handle import Run
 from seedsched.run.rows import RunStatus, run_status
-from seedsched.v1 import access, columns
+from seedsched.transport import access, columns
 from seedsched.v1 import scheduler_pb2 as pb
 
 
 @dataclass(frozen=True)
 class RunInfo:
+    """A run, as `Client.list_runs()` lists it."""
+
     name: str
     round: int
     levels: int
     episodes: int
     strategy: str
     updates: str
+    fault: str | None = None  # what is wrong with the run, if anything
+    set_aside: bool = False  # it is not served, but can be exported, replaced or deleted
 
 
 class Client:
-    """Connects on first use. Calls ride out an outage for `timeout` seconds, then raise.
+    """A connection to a daemon, through which you open its runs. It connects on first use.
 
-    `address`, the token and `tls_ca` default to SEEDSCHED_ADDRESS, SEEDSCHED_TOKEN or
-    SEEDSCHED_TOKEN_FILE, and SEEDSCHED_TLS_CA. A client, its runs and its workers can be
-    pickled and forked; a pickle holds the token only if it was passed as `token`.
+        with seedsched.Client("127.0.0.1:7333") as client:
+            run = client.open_run("first", "run.yaml")
+            worker = run.worker(0, lanes=8)
+
+    A client, its runs and its workers can be pickled and forked.
+
+    Args:
+        address: HOST:PORT or unix:PATH. By default SEEDSCHED_ADDRESS, or 127.0.0.1:7333.
+        timeout: The seconds for which a call retries during an outage. It then raises
+            `DaemonUnavailableError`.
+        token: The daemon's token. By default SEEDSCHED_TOKEN. Only a token that is passed here
+            goes into pickles.
+        token_file: A file that holds the token. By default SEEDSCHED_TOKEN_FILE.
+        tls_ca: Use TLS, and trust the certificate in this file. By default SEEDSCHED_TLS_CA.
     """
 
     def __init__(
@@ -59,10 +74,22 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Release the socket. The runs stay on the daemon, and a later call connects again."""
         self._connection.close()
 
     def open_run(self, name: str, config: ConfigLike | None = None) -> Run:
-        """Create the run, or attach to it if `config` is equal or left out."""
+        """Create the run `name`, or attach to it if it exists.
+
+        Args:
+            name: 1 to 128 printable characters.
+            config: A `Config`, a mapping of its keys, or the path of a YAML file. Leave it out
+                to attach to a run that must already exist.
+
+        Raises:
+            RunExistsError: The run exists with another config.
+            RunNotFoundError: There is no such run, and no config was given.
+            LimitError: The daemon has no room for the run.
+        """
         check_run_name(name)
         if config is not None:
             text = json.dumps(Config.of(config).to_dict(), separators=(",", ":"))
@@ -70,26 +97,51 @@ class Client:
         return Run(RemoteLink(self._connection, name))
 
     def restore_run(self, name: str, blob: bytes, *, replace: bool = True) -> Run:
-        """Create the run from a snapshot. Replacing a run fences off its older handles."""
+        """Create the run `name` from `blob`, the bytes that `Run.snapshot()` returned.
+
+        If it exists, it is replaced, and its older handles raise `FencedError` from then on. With
+        `replace=False`, this raises `RunExistsError` instead.
+        """
         run = import_run(self._connection, check_run_name(name), blob, replace)
         return Run(RemoteLink(self._connection, name, run.epoch))
 
     def list_runs(self) -> list[RunInfo]:
+        """List the daemon's runs by name, those that it has set aside included."""
         runs = self._connection.call("ListRuns", pb.ListRunsRequest()).runs
-        return [RunInfo(r.name, r.round, r.levels, r.episodes, r.strategy, r.updates) for r in runs]
+        return [
+            RunInfo(
+                r.name,
+                r.round,
+                r.levels,
+                r.episodes,
+                r.strategy,
+                r.updates,
+                r.fault or None,
+                r.set_aside,
+            )
+            for r in runs
+        ]
 
-    def status(self, name: str, top: int = 10) -> RunStatus:
-        """`open_run(name).status()`, without fetching the run's config."""
+    def status(self, name: str, top: int = 10, *, wait: bool = True) -> RunStatus:
+        """Return what `open_run(name).status(top)` would, without fetching the run's config.
+
+        With `wait=False`, raise `StorageError` rather than wait for a strategy that may be hung.
+        """
         top = arguments.whole("top", top, 0, 10_000)
-        request = pb.GetRunRequest(run=check_run_name(name), include_status=True, top_levels=top)
+        request = pb.GetRunRequest(
+            run=check_run_name(name), include_status=True, top_levels=top, no_wait=not wait
+        )
         found = self._connection.call("GetRun", request)
         return run_status(
             name, columns.decode_status(found), columns.named_levels(found.status.top_levels)
         )
 
     def delete_run(self, name: str) -> None:
+        """Delete a run with all its state. Raises `RunNotFoundError` if there is none."""
         request = pb.DeleteRunRequest(run=check_run_name(name))
         with contextlib.suppress(StorageError):  # a run that cannot be served can still be deleted
-            request.epoch = self._connection.call("GetRun", pb.GetRunRequest(run=name)).run.epoch
+            request.epoch = self._connection.call(
+                "GetRun", pb.GetRunRequest(run=name, no_wait=True)
+            ).run.epoch
         with contextlib.suppress(RunNotFoundError):  # an earlier try of this call deleted it
             self._connection.call("DeleteRun", request)

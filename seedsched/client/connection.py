@@ -17,7 +17,7 @@ from seedsched.errors import (
     InvalidArgumentError,
     LimitError,
 )
-from seedsched.v1 import access, failures
+from seedsched.transport import access, failures
 from seedsched.v1.scheduler_pb2_grpc import SchedulerServiceStub
 
 T = TypeVar("T")

@@ -14,14 +14,17 @@ import cloudpickle
 
 from seedsched.core.strategies.registry import custom_strategies
 from seedsched.errors import DaemonError
-from seedsched.v1 import access, failures
+from seedsched.transport import access, failures
 
 # The child imports what this process would import, whatever its working folder holds.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; import seedsched.server.child as c; c.main()"
 
 
 class Daemon:
-    """A running daemon. It stops on `stop()`, on leaving `with`, and when its parent dies."""
+    """A daemon that `seedsched.serve()` started. Give its `address` to a `Client`.
+
+    It stops on `stop()`, on leaving a `with` block, and when the process that started it dies.
+    """
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._parent = os.getpid()
@@ -55,6 +58,7 @@ class Daemon:
 
     @property
     def pid(self) -> int:
+        """The id of the daemon's process."""
         return self.process.pid
 
     def __repr__(self) -> str:
@@ -67,6 +71,7 @@ class Daemon:
         self.stop()
 
     def stop(self) -> None:
+        """Let the daemon finish the calls in hand, and wait until it has exited."""
         if os.getpid() != self._parent:
             return
         atexit.unregister(self.stop)
@@ -87,8 +92,34 @@ def serve(
     allow_anonymous: bool = False,
     tls_cert: access.PathLike | None = None,
     tls_key: access.PathLike | None = None,
+    max_memory: int | None = None,
+    strategy_timeout: float = 30.0,
 ) -> Daemon:
-    """Start a daemon and wait until it listens. It knows the strategies registered here."""
+    """Start a daemon in a child process, and wait until it listens.
+
+        with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
+            run = client.open_run("first", "run.yaml")
+
+    The daemon knows the strategies that were registered in this process before the call.
+
+    Args:
+        listen: HOST:PORT or unix:PATH. Port 0 picks a free one, which `daemon.address` gives.
+        state_dir: A folder in which runs outlive the daemon. Without it they are in memory only.
+        token: What clients must present. By default SEEDSCHED_TOKEN. An address that other
+            machines can reach needs one.
+        token_file: A file that holds the token. By default SEEDSCHED_TOKEN_FILE.
+        allow_anonymous: Listen beyond loopback with no token.
+        tls_cert: A PEM certificate, to use TLS.
+        tls_key: That certificate's PEM key.
+        max_memory: The bytes that all runs must fit in. By default, what the machine or the
+            container allows.
+        strategy_timeout: The seconds that your own strategy may take over one call. After that
+            its run is set aside.
+
+    Raises:
+        DaemonError: The address is taken.
+        StorageError: The state folder is in use, damaged, or from a newer release.
+    """
     return Daemon(
         {
             "listen": listen,
@@ -97,5 +128,7 @@ def serve(
             "allow_anonymous": allow_anonymous,
             "tls_cert": tls_cert,
             "tls_key": tls_key,
+            "max_memory": max_memory,
+            "strategy_timeout": strategy_timeout,
         }
     )

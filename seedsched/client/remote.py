@@ -14,9 +14,9 @@ from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Session, Status
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.reports import Reports
-from seedsched.core.scheduler import Advanced, Assigned
+from seedsched.core.state import Advanced, Assigned
 from seedsched.errors import SnapshotError
-from seedsched.v1 import columns
+from seedsched.transport import columns
 from seedsched.v1 import scheduler_pb2 as pb
 
 

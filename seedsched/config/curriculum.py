@@ -7,19 +7,31 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from seedsched.config.level_file import read_levels
-from seedsched.config.seeds import parse_seeds, split_seeds
-from seedsched.core import games
+from seedsched.config.pools import expand_pools
+from seedsched.config.sections import read_sections
 from seedsched.core.curriculum import Curriculum
-from seedsched.core.limits import MAX_LEVELS
 from seedsched.core.model import keywords
-from seedsched.errors import ConfigError
 
 
 class Config(Curriculum):
-    """A curriculum: `Config(levels=[{...}], strategy="plr")`, or `Config.load("run.yaml")`.
+    """A curriculum: the levels that a run may train on, and how it chooses among them.
 
-    A pool's `file` is read at once, so a config means the same on every machine.
+        Config(levels=[{"env_name": "maze", "num_levels": 200}], strategy="plr")
+        Config.load("run.yaml")
+
+    Args:
+        levels: A list of pools. Each has an `env_name`, an optional `distribution_mode`, and its
+            levels as `num_levels` (from `start_level`), `seeds` or `file`. A file is read at
+            once, so that the config then means the same on every machine.
+        strategy: A name, or a mapping with `name` and the strategy's options. "plr" by default.
+        budget: The most levels that all pools together may hold.
+        updates: With "rounds", reports wait for `advance()`, and results never depend on timing.
+            With "live", they apply as they arrive.
+        seed: Seeds the draws.
+        ticket_rounds: The rounds after which an episode that was never reported is forgotten.
+
+    Raises:
+        ConfigError: A key or a value is not valid. The message names it.
     """
 
     def __init__(self, /, **data: Any) -> None:
@@ -29,13 +41,12 @@ class Config(Curriculum):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Config:
-        """The `curriculum` section of a YAML file. Level files are found beside that file."""
-        from seedsched.config.run_file import RunFile
-
-        return RunFile.load(path).curriculum
+        """Read the `curriculum` section of a YAML file. Level files are found beside that file."""
+        return read_sections(Path(path), (), Config)[0]
 
     @classmethod
     def of(cls, value: ConfigLike) -> Config:
+        """Make a `Config` from a mapping of its keys or a YAML file's path, unless it is one."""
         if isinstance(value, Config):
             return value
         if isinstance(value, str | os.PathLike):
@@ -46,45 +57,3 @@ class Config(Curriculum):
 
 
 ConfigLike = Curriculum | Mapping[str, Any] | str | os.PathLike[str]
-
-
-def expand_pools(pools: Any, folder: Path) -> Any:
-    """Pools with their files read and their written ranges spelled out."""
-    if isinstance(pools, Mapping):
-        pools = [pools]
-    if not isinstance(pools, list | tuple):
-        return pools
-    expanded = []
-    for number, pool in enumerate(pools):
-        try:
-            expanded.append(_expand(dict(pool), folder) if isinstance(pool, Mapping) else pool)
-        except (ConfigError, ValueError) as error:
-            raise ConfigError(f"levels[{number}]: {error}") from None
-    return expanded
-
-
-def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
-    if "file" in pool:
-        file, column = pool.pop("file"), pool.pop("column", None)
-        if not isinstance(file, str | os.PathLike):
-            raise ValueError(f"file should be a path, got {file!r:.60}")
-        if pool.keys() & {"seeds", "start_level", "num_levels"}:
-            raise ValueError("give either a file, or seeds, or start_level and num_levels")
-        if "env_name" not in pool:
-            raise ValueError("env_name is required")
-        mode = pool.get("distribution_mode")
-        game = games.resolve(str(pool["env_name"]), None if mode is None else str(mode))
-        path = folder / os.path.expanduser(file)
-        if not path.exists() and "\\" in str(file):  # written on Windows
-            path = folder / str(file).replace("\\", "/")
-        pool["seeds"] = read_levels(path, game, None if column is None else str(column))
-    seeds = pool.get("seeds")
-    if isinstance(seeds, str):
-        seeds = [seeds]
-    if isinstance(seeds, list) and str in set(map(type, seeds)):
-        items = [item for s in seeds for item in (split_seeds(s) if isinstance(s, str) else [s])]
-        parts = [parse_seeds(item) if isinstance(item, str) else [item] for item in items]
-        if sum(map(len, parts)) > MAX_LEVELS:
-            raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
-        pool["seeds"] = [seed for part in parts for seed in part]
-    return pool

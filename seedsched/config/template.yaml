@@ -11,7 +11,7 @@ curriculum:
   strategy:
     name: plr
     # A level's share grows with its score squared. For the paper's sharper ranking, add:
-    # temperature: 0.1
+    # preset: paper
     staleness: 0.1             # the share of draws for levels that were not played for long
   updates: rounds              # `live` for asynchronous algorithms, which cannot be exact
   seed: 0                      # also seeds RLlib

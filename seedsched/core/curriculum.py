@@ -7,8 +7,9 @@ from typing import Any, Literal
 import pydantic
 
 from seedsched.core.levels import LevelSet, Pool
-from seedsched.core.limits import MAX_LEVELS, MAX_POOLS
+from seedsched.core.limits import MAX_LEVELS, MAX_POOLS, MAX_SNAPSHOT_BYTES
 from seedsched.core.model import Model, Whole, differences
+from seedsched.core.sizes import BYTES_PER_LEVEL, Size
 from seedsched.core.strategies import StrategyConfig
 from seedsched.errors import ConfigError
 
@@ -54,7 +55,21 @@ class Curriculum(Model):
             self.strategy.check_pools(self.levels)
         except ConfigError as error:
             raise ValueError(f"strategy: {error}") from None
+        if (saved := self.state_size().saved) > MAX_SNAPSHOT_BYTES:
+            raise ValueError(
+                f"strategy: {self.strategy.name} on {total:,} levels could not be saved: it needs "
+                f"{saved:,} bytes, and a snapshot's limit is {MAX_SNAPSHOT_BYTES:,}. Use at most "
+                f"{total * MAX_SNAPSHOT_BYTES // saved * 9 // 10:,} levels, or another strategy"
+            )
         return self
+
+    def state_size(self) -> Size:
+        """The bytes that a run of this curriculum holds once all its levels have been played."""
+        levels = sum(pool.size for pool in self.levels)
+        listed = sum(len(pool.seeds or ()) for pool in self.levels)
+        own = Size(saved=BYTES_PER_LEVEL, derived=12).times(levels)
+        seeds = Size(saved=11, derived=48).times(listed)  # as JSON, and as Python's integers
+        return own.plus(seeds).plus(self.strategy.parsed().state_size(self.levels))
 
     def level_set(self) -> LevelSet:
         return LevelSet(self.levels)

@@ -1,14 +1,20 @@
-"""Distributions over a run's levels. Each turns quantiles into levels, and can list itself."""
+"""Probability distributions over a run's levels, each with a fast way to draw from it."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
+import numpy.typing as npt
 
+from seedsched.core.levels import LevelSet
 from seedsched.core.sequence import derive
 from seedsched.core.trees import BELOW_ONE, LogSumTree, SumTree, descend
+from seedsched.errors import ConfigError
+
+_REDRAWS = 8
 
 
 class Distribution(Protocol):
@@ -22,6 +28,22 @@ class Distribution(Protocol):
 def permutation(size: int, seed: int) -> np.ndarray:
     # RandomState's stream is frozen across NumPy versions; Generator's is not.
     return np.random.RandomState(derive(seed, "order") % 2**32).permutation(size).astype(np.int32)
+
+
+def checked_weights(given: npt.ArrayLike, levels: LevelSet, source: str) -> np.ndarray:
+    """`given` as floats. Raises, and names `source` as the cause, if they cannot be drawn from."""
+    rule = f"{source} must return {len(levels)} finite, non-negative numbers"
+    try:
+        weights = np.asarray(given, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{rule}, but gave {given!r:.60}") from None
+    if weights.shape != (len(levels),):
+        raise ConfigError(f"{rule}, but gave an array of shape {weights.shape}")
+    valid = np.isfinite(weights) & (weights >= 0)
+    if not valid.all():
+        first = int(valid.argmin())
+        raise ConfigError(f"{rule}, but gave {weights[first]} for {levels[first]}")
+    return weights
 
 
 class Uniform:
@@ -70,6 +92,55 @@ class Mixture:
 
     def probabilities(self) -> np.ndarray:
         return np.sum([share * part.probabilities() for share, part in self.parts], axis=0)
+
+
+class Listed:
+    """Uniform over a few given levels, out of `size`."""
+
+    def __init__(self, levels: np.ndarray, size: int) -> None:
+        self.levels, self.size = levels, size
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        return self.levels[(u * len(self.levels)).astype(np.int64)]
+
+    def probabilities(self) -> np.ndarray:
+        return np.bincount(self.levels, minlength=self.size) / len(self.levels)
+
+
+class Excluding:
+    """Another distribution, with some of its levels left out."""
+
+    def __init__(self, inner: Distribution, excluded: np.ndarray) -> None:
+        self.inner, self.excluded = inner, excluded
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        """Draw again where an excluded level comes up. Only bad luck costs O(levels)."""
+        levels, left = np.empty(len(u), np.int64), np.arange(len(u))
+        for _ in range(_REDRAWS):
+            levels[left] = self.inner.draw(u)
+            missed = np.isin(levels[left], self.excluded)
+            if not missed.any():
+                return levels
+            left, u = left[missed], _scrambled(u[missed])
+        levels[left] = self._exact.draw(u)
+        return levels
+
+    @functools.cached_property
+    def _exact(self) -> Weighted:
+        weights = self.inner.probabilities().copy()
+        weights[self.excluded] = 0
+        if not weights.any():
+            weights[:] = 1
+            weights[self.excluded] = 0
+        return Weighted(weights)
+
+    def probabilities(self) -> np.ndarray:
+        return self._exact.probabilities()
+
+
+def _scrambled(u: np.ndarray) -> np.ndarray:
+    """New quantiles that depend only on the old ones, yet are unrelated to them."""
+    return np.array([derive(quantile.hex()) >> 11 for quantile in u.tolist()]) * 2.0**-53
 
 
 class Unseen:
@@ -154,9 +225,9 @@ class LogWeighted:
 
 
 def capped(probabilities: np.ndarray, cap: float) -> np.ndarray:
-    """No level above `cap`; the excess goes to the others in proportion to their probability.
+    """Lower each probability to `cap`, and share the excess among the other levels in proportion.
 
-    What they cannot take is spread evenly over levels that had none. O(levels).
+    Any excess that they cannot take is spread evenly over levels that had none. O(levels).
     """
     cap = max(cap, 1 / len(probabilities))
     if probabilities.max() <= cap:

@@ -1,4 +1,4 @@
-"""Notices what goes wrong quietly, and words it."""
+"""Counts what each round brings, and warns of reports that are missing, late or unused."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CURES = {
 
 @dataclass
 class Health:
-    # Rounds in a row that had episodes, but none of these.
+    # Rounds in a row that had episodes, but no score, or no episode with a known success.
     rounds_without_score: int = 0
     rounds_without_success: int = 0
     largest_round: int = 0
@@ -83,5 +83,5 @@ def concentrated(level: object, probability: float, levels: int) -> list[str]:
         return []
     return [
         f"one level ({level}) takes {probability:.0%} of the draws. "
-        "To spread them, raise the strategy's temperature or set its max_probability"
+        "If that is not meant, flatten the weights: built-in strategies take a max_probability"
     ]

@@ -1,18 +1,19 @@
-"""A run with its handles: who may call, and which calls were already answered.
+"""A run's state, together with which workers may call and which calls were already answered.
 
-The daemon and the in-process scheduler both go through this class. What it adds to `RunState`
-outlives a daemon restart, but is never part of a snapshot.
+Opening a worker number again, or restoring the run, *fences off* the older handles: their calls
+are refused from then on. All this outlives a daemon's restart, but is never part of a snapshot.
 """
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from seedsched.core import health, limits
-from seedsched.core.reports import OUTCOME, Reports, from_bytes, to_bytes
-from seedsched.core.scheduler import Advanced, Assigned, RunState
+from seedsched.core.reports import OUTCOME, from_bytes, to_bytes
+from seedsched.core.state import Advanced, Assigned, RunState
 from seedsched.errors import FencedError, InvalidArgumentError, LimitError
 
 _FENCED_KEPT = 8
@@ -20,7 +21,7 @@ _ADVANCES_KEPT = 64
 
 
 class Session(NamedTuple):
-    """One opening of a worker number. The caller picks the token, so a retry repeats it."""
+    """One opening of a worker number. The caller picks the token, so a retry fences off nobody."""
 
     worker: int
     lanes: int
@@ -42,6 +43,14 @@ class Status(NamedTuple):
     episodes_per_second: float | None = None
 
 
+def check_epoch(name: str, current: str, quoted: str) -> None:
+    if quoted != current:
+        raise FencedError(
+            f"run {name!r} was restored or replaced after this handle was opened, "
+            "so the call was refused; open the run and its workers again"
+        )
+
+
 class Host:
     def __init__(self, name: str, state: RunState, epoch: str) -> None:
         self.name = name
@@ -52,12 +61,16 @@ class Host:
         self._advances: dict[str, int] = {}
         self._last = Advanced(state.round, np.empty(0, OUTCOME), [])
 
+    def without_strategy(self) -> Host:
+        """An independent copy, whose state needs `start_strategy` before it can be used."""
+        twin = copy.copy(self)
+        twin.state = self.state.without_strategy()
+        twin.sessions, twin._advances = self.sessions.copy(), self._advances.copy()
+        twin._fenced = copy.deepcopy(self._fenced)
+        return twin
+
     def check_epoch(self, epoch: str) -> None:
-        if epoch != self.epoch:
-            raise FencedError(
-                f"run {self.name!r} was restored or replaced after this handle was opened, "
-                "so the call was refused; open the run and its workers again"
-            )
+        check_epoch(self.name, self.epoch, epoch)
 
     def check_session(self, worker: int, token: str) -> Session:
         session = self.sessions.get(worker)
@@ -86,7 +99,7 @@ class Host:
             raise self._replaced(session.worker)
 
     def open_worker(self, session: Session) -> tuple[int, list[int]]:
-        """The round, and each lane's next ordinal."""
+        """Fence off the worker's last session. Returns the round, and each lane's next ordinal."""
         old = self.sessions.get(session.worker)
         if old is not None and old.token != session.token:
             fenced = self._fenced.setdefault(session.worker, [])
@@ -102,7 +115,7 @@ class Host:
         firsts: np.ndarray,
         counts: np.ndarray,
     ) -> Assigned:
-        """If `round` is over, ordinals start from 0 in the current one."""
+        """Draw levels. If the caller's `round` is over, start from ordinal 0 of this one."""
         if not len(lanes) == len(firsts) == len(counts):
             raise InvalidArgumentError("lanes, first_ordinals and counts differ in length")
         if lanes.max(initial=0) >= session.lanes:
@@ -111,21 +124,12 @@ class Host:
             firsts = np.zeros_like(firsts)
         return self.state.assign(session.worker, lanes, firsts, counts)
 
-    def check_reports(self, worker: int, token: str, reports: Reports, ahead: int = 0) -> None:
-        if token or len(reports.outcomes):  # a learner sends fragments, and has no worker
-            self.check_session(worker, token)
-        self.state.check(reports, ahead)
-
-    def answered(self, request_id: str) -> Advanced | None:
-        """The answer that an earlier try of this `advance` got."""
-        round = self._advances.get(request_id)
-        if round is None:
-            return None
-        return (
-            self._last if round == self._last.round else Advanced(round, np.empty(0, OUTCOME), [])
-        )
-
     def advance(self, request_id: str) -> Advanced:
+        """End the round, unless an earlier try of this request already did."""
+        round = self._advances.get(request_id)
+        if round is not None:
+            is_last = round == self._last.round
+            return self._last if is_last else Advanced(round, np.empty(0, OUTCOME), [])
         self._last = self.state.advance()
         if request_id:
             self._advances[request_id] = self._last.round
@@ -150,12 +154,11 @@ class Host:
             pending=state.pending,
             effective_levels=float(np.exp(-(likely * np.log(likely)).sum())),
             top_probability=peak,
-            stage=state.strategy.stage,
+            stage=state.strategy.stage_number(),
             top=state.level_rows(best[:top]),
             workers=[(s.worker, s.lanes, None) for s in sorted(self.sessions.values())],
             warnings=[
-                *state.health.starved(state.config.strategy.name, state.strategy.signals()),
-                *state.health.piled_up(state.pending),
+                *state.warnings(),
                 *health.concentrated(state.levels[int(best[0])], peak, len(state.levels)),
             ],
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from typing import Any, NamedTuple
 
@@ -30,8 +31,9 @@ class Settled(NamedTuple):
     late_tickets: np.ndarray  # episodes that ended earlier and got their score now
     late_levels: np.ndarray
     late_scores: np.ndarray
-    fragments: int  # tickets that got a new one
-    expired: int
+    abandoned: np.ndarray  # the level of each ticket that was given up
+    fragments: int  # tickets that got a new fragment
+    expired: int  # reports that came too late to count
     conflicts: int  # second outcomes of a ticket that differ from the first
 
 
@@ -45,7 +47,10 @@ class Ledger:
         self.fragment_count = 0
 
     def settle(self, reports: Reports, round: int) -> Settled:
-        """The part of `reports` that is news. The order in which they arrived does not matter."""
+        """Drop the reports whose ticket was already counted, and record the rest.
+
+        The result does not depend on the order in which the reports arrived.
+        """
         outcomes = reports.outcomes[np.argsort(reports.outcomes["ticket"], kind="stable")]
         first = first_of_each(outcomes["ticket"])
         facts = outcomes[["length", "episode_return"]]
@@ -68,15 +73,15 @@ class Ledger:
             ends = zip(new["level"].tolist(), new["length"].tolist(), itertools.repeat(round))
             self.unscored.update(zip(new["ticket"].tolist(), ends, strict=False))
             touched.update(new["ticket"].tolist() if self.fragments else ())
-        outcomes = outcomes[played]
+        outcomes, abandoned = outcomes[played], outcomes["level"][~played].astype(np.int64)
         if not touched:
             none = np.empty(0, np.int64)
-            return Settled(outcomes, none, none, np.empty(0), *counts)
+            return Settled(outcomes, none, none, np.empty(0), abandoned, *counts)
 
         done, levels, scores = self._complete(touched)
         fresh = np.isin(done, outcomes["ticket"])
         outcomes["score"][np.searchsorted(outcomes["ticket"], done[fresh])] = scores[fresh]
-        return Settled(outcomes, done[~fresh], levels[~fresh], scores[~fresh], *counts)
+        return Settled(outcomes, done[~fresh], levels[~fresh], scores[~fresh], abandoned, *counts)
 
     def _classify(self, candidates: np.ndarray, round: int) -> tuple[np.ndarray, int]:
         """Which tickets are still open, and how many of the others are too old to tell."""
@@ -155,6 +160,16 @@ class Ledger:
         ]
         for ticket in stale:
             self._forget(ticket)
+
+    def copy(self) -> Ledger:
+        twin = copy.copy(self)  # `closed` is replaced, never changed in place
+        twin.latest, twin.unscored = self.latest.copy(), self.unscored.copy()
+        twin.fragments = {ticket: pieces.copy() for ticket, pieces in self.fragments.items()}
+        return twin
+
+    def saved_bytes(self) -> int:
+        entries = self.closed.size + 2 * len(self.latest) + 4 * len(self.unscored)
+        return 8 * entries + FRAGMENT.itemsize * self.fragment_count
 
     def state_dict(self) -> dict[str, Any]:
         fragments = [

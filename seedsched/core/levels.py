@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -21,7 +21,13 @@ HELD_OUT_START = 1_000_000_000
 
 @dataclass(frozen=True, slots=True)
 class Level:
-    """Procgen's own argument names. For a Gymnasium id, `start_level` is the seed of `reset`."""
+    """One level, named as Procgen names it: `Level("coinrun", "easy", 17)`.
+
+    Attributes:
+        env_name: A Procgen game, or a Gymnasium id.
+        distribution_mode: Procgen's "easy", "hard", "extreme" or "memory". None for a Gymnasium id.
+        start_level: Procgen's level seed. For a Gymnasium id, the seed that `reset` gets.
+    """
 
     env_name: str
     distribution_mode: str | None
@@ -33,6 +39,10 @@ class Level:
 
 def game_label(env_name: str, mode: str | None) -> str:
     return f"{env_name} {mode}" if mode else env_name
+
+
+def one_of_each_game(levels: Iterable[Level]) -> list[Level]:
+    return list({(level.env_name, level.distribution_mode): level for level in levels}.values())
 
 
 class Pool(Model):
@@ -144,6 +154,10 @@ class LevelSet(Sequence[Level]):
         for pool in self.pools:
             for seed in pool.start_levels().tolist():
                 yield Level(pool.env_name, pool.distribution_mode, seed)
+
+    def samples(self) -> list[Level]:
+        """One level of each game and mode."""
+        return one_of_each_game(self[offset] for offset in self.offsets[:-1])
 
     def pool_of(self, indices: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, indices, side="right") - 1

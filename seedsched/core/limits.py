@@ -17,6 +17,7 @@ MAX_RUNS = 1024
 MAX_NAME_LENGTH = 128
 MAX_MESSAGE_BYTES = 128 << 20
 MAX_SNAPSHOT_BYTES = 2 << 30
+MAX_JSON_VALUES = 2_000_000  # in a snapshot that a daemon takes, and 8 more for each level
 
 # Procgen computes start_level + 1 in a signed 32-bit integer.
 MAX_START_LEVEL = 2**31 - 2

@@ -3,7 +3,8 @@
     "seedsched\\n" | version: u32 | SHA-256 of the rest | payload size: u64 | zlib(payload)
     payload = JSON size: u64 | JSON | the arrays' bytes, in the order they appear in the JSON
 
-Numbers are little-endian.
+Numbers are little-endian. Version 2 is version 1 with one more key, `journal`: changes that are
+still to be applied. Only the export of a run that a daemon cannot load has it.
 """
 
 from __future__ import annotations
@@ -13,106 +14,192 @@ import json
 import math
 import struct
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from seedsched.core.limits import MAX_SNAPSHOT_BYTES
+from seedsched.core.limits import MAX_JSON_VALUES, MAX_LEVELS, MAX_SNAPSHOT_BYTES
+from seedsched.core.sizes import BYTES_PER_LEVEL
 from seedsched.errors import LimitError, SnapshotError
 
-VERSION = 1
+VERSION = 2
+JOURNAL = "journal"
 _MAGIC = b"seedsched\n"
 _HEAD = struct.Struct("<10sI32s")
 _SIZE = struct.Struct("<Q")
 _ARRAY, _SCALAR = "$array", "$scalar"
 _DTYPES = {"|b1", "|i1", "|u1", *(f"<{k}{n}" for k in "iuf" for n in (2, 4, 8))}
+_PIECE = 1 << 20
+_MOST_EXPANSION = 256  # `encode` uses zlib's level 1, which cannot compress by more than this
 
 
 def damaged(reason: object) -> SnapshotError:
     return SnapshotError(f"the snapshot is damaged ({reason}); use another copy or an earlier one")
 
 
-def encode(tree: dict[str, Any]) -> bytes:
+def _split(tree: dict[str, Any]) -> tuple[bytes, list[np.ndarray]]:
+    """The JSON of a tree, and the arrays that it refers to."""
     arrays: list[np.ndarray] = []
 
-    def lift(value: Any) -> Any:
+    def lift(value: object) -> object:
         if isinstance(value, np.generic):
             return {_SCALAR: lift(np.asarray(value))}
         if isinstance(value, np.ndarray) and value.dtype.newbyteorder("<").str in _DTYPES:
             arrays.append(np.ascontiguousarray(value, dtype=value.dtype.newbyteorder("<")))
             return {_ARRAY: [arrays[-1].dtype.str, value.shape]}
+        kind = f"{value.dtype} array" if isinstance(value, np.ndarray) else type(value).__name__
         raise SnapshotError(
-            f"a snapshot cannot hold {type(value).__name__} values; "
+            f"a snapshot cannot hold {kind} values; "
             "a strategy's state must be numeric arrays, numbers, text, lists and dicts"
         )
 
-    text = json.dumps(tree, default=lift, separators=(",", ":")).encode()
+    return json.dumps(tree, default=lift, separators=(",", ":")).encode(), arrays
+
+
+def keeping_scalars(value: Any) -> Any:
+    """Mark each `np.float64`, which JSON would take for the Python float that it also is."""
+    if isinstance(value, dict):
+        return {key: keeping_scalars(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [keeping_scalars(item) for item in value]
+    return {_SCALAR: np.asarray(value)} if isinstance(value, np.float64) else value
+
+
+def measure(tree: dict[str, Any]) -> tuple[int, int]:
+    """The bytes that a tree adds to a payload, and the `parse_cost` of its JSON."""
+    text, arrays = _split(tree)
+    return len(text) + sum(array.nbytes for array in arrays), parse_cost(text)
+
+
+def parse_cost(text: bytes) -> int:
+    """About how many values JSON holds. A list or a mapping takes the memory of four."""
+    return text.count(b",") + 4 * (text.count(b"[") + text.count(b"{")) + len(text) // 16
+
+
+def parse_allowance(levels: int) -> int:
+    """The highest `parse_cost` that a daemon accepts for a run of this many levels."""
+    return MAX_JSON_VALUES + 8 * min(levels, MAX_LEVELS)
+
+
+def encode(tree: dict[str, Any]) -> bytes:
+    text, arrays = _split(tree)
     size = _SIZE.size + len(text) + sum(array.nbytes for array in arrays)
     if size > MAX_SNAPSHOT_BYTES:
         raise LimitError(
             f"the snapshot would be {size:,} bytes; the limit is {MAX_SNAPSHOT_BYTES:,}"
         )
     packer = zlib.compressobj(1)
-    pieces: list[Any] = [
-        _SIZE.pack(len(text)),
-        text,
-        *(a.reshape(-1).view(np.uint8) for a in arrays),
-    ]
-    body = b"".join([_SIZE.pack(size), *map(packer.compress, pieces), packer.flush()])
-    return _HEAD.pack(_MAGIC, VERSION, hashlib.sha256(body).digest()) + body
+    pieces: list[bytes | memoryview] = [_SIZE.pack(len(text)), text]
+    pieces += [array.reshape(-1).view(np.uint8).data for array in arrays]
+    body = [_SIZE.pack(size), *(packer.compress(piece) for piece in pieces), packer.flush()]
+    digest = hashlib.sha256()
+    for part in body:
+        digest.update(part)
+    version = VERSION if JOURNAL in tree else 1  # so that earlier releases read all others
+    return b"".join([_HEAD.pack(_MAGIC, version, digest.digest()), *body])
 
 
-def decode(blob: bytes) -> dict[str, Any]:
-    if not isinstance(blob, bytes | bytearray | memoryview):
-        raise SnapshotError(f"a snapshot is bytes, got {type(blob).__name__}")
-    view = memoryview(blob)
-    if len(view) < _HEAD.size + _SIZE.size or view[: len(_MAGIC)] != _MAGIC:
-        raise SnapshotError("this is not a seedsched snapshot, or its start is damaged")
-    _, version, digest = _HEAD.unpack_from(view)
-    if not 1 <= version <= VERSION:
-        raise SnapshotError(
-            f"the snapshot has format version {version}, and this seedsched reads up to "
-            f"{VERSION}: it is from a newer release (upgrade seedsched), or damaged"
-        )
-    body = view[_HEAD.size :]
-    if hashlib.sha256(body).digest() != digest:
-        raise damaged("its checksum does not match")
-    (size,) = _SIZE.unpack_from(body)
-    if not _SIZE.size <= size <= MAX_SNAPSHOT_BYTES:
-        raise damaged(f"it claims {size:,} bytes")
-    try:
-        return _parse(zlib.decompressobj().decompress(body[_SIZE.size :], size))
-    except (
-        zlib.error,
-        struct.error,
-        ValueError,
-        TypeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
-        raise damaged(error) from None
+class _Payload:
+    """A snapshot whose header and checksum hold. It is decompressed only as far as it is read."""
+
+    def __init__(self, blob: bytes) -> None:
+        if not isinstance(blob, bytes | bytearray | memoryview):
+            raise SnapshotError(f"a snapshot is bytes, got {type(blob).__name__}")
+        view = memoryview(blob)
+        if len(view) < _HEAD.size + _SIZE.size or view[: len(_MAGIC)] != _MAGIC:
+            raise SnapshotError("this is not a seedsched snapshot, or its start is damaged")
+        _, self.version, digest = _HEAD.unpack_from(view)
+        if not 1 <= self.version <= VERSION:
+            raise SnapshotError(
+                f"the snapshot has format version {self.version}, and this seedsched reads up to "
+                f"{VERSION}: it is from a newer release (upgrade seedsched), or damaged"
+            )
+        body = view[_HEAD.size :]
+        if hashlib.sha256(body).digest() != digest:
+            raise damaged("its checksum does not match")
+        (self.size,) = _SIZE.unpack_from(body)
+        if not _SIZE.size <= self.size <= MAX_SNAPSHOT_BYTES:
+            raise damaged(f"it claims {self.size:,} bytes")
+        self.left, self.compressed = self.size, len(body)
+        self._inputs = (body[i : i + _PIECE] for i in range(_SIZE.size, len(body), _PIECE))
+        self._inflater = zlib.decompressobj()
+
+    def pieces(self, count: int) -> Iterator[bytes]:
+        if count > self.left:
+            raise ValueError("its parts do not add up")
+        self.left -= count
+        while count:
+            data = self._inflater.unconsumed_tail or next(self._inputs, b"")
+            piece = self._inflater.decompress(data, min(count, _PIECE))
+            if not piece and (not data or self._inflater.eof):
+                raise ValueError("it is cut short")
+            count -= len(piece)
+            yield piece
+
+    def text(self, strict: bool) -> bytes:
+        """The JSON. Parsed, it can take thirty times its size, so it is weighed first."""
+        (length,) = _SIZE.unpack(b"".join(self.pieces(_SIZE.size)))
+        allowed = parse_allowance((self.left - length) // BYTES_PER_LEVEL)
+        limited = strict or length > _MOST_EXPANSION * self.compressed
+        pieces, cost = [], 0
+        for piece in self.pieces(length):
+            pieces.append(piece)
+            cost += parse_cost(piece)
+            if limited and cost > allowed:
+                raise SnapshotError(
+                    f"the snapshot expands to {length:,} bytes of JSON, which is past the limit "
+                    "for a run of its size. Use another copy; or, if its strategy keeps long "
+                    "lists, have it keep NumPy arrays"
+                )
+        return b"".join(pieces)
+
+    def array(self, dtype: str, shape: list[int]) -> np.ndarray:
+        count = math.prod(shape) * np.dtype(dtype).itemsize
+        array, position = np.empty(min(count, self.left), np.uint8), 0
+        for piece in self.pieces(count):
+            array[position : position + len(piece)] = np.frombuffer(piece, np.uint8)
+            position += len(piece)
+        return array.view(dtype).reshape(shape)
 
 
-def _parse(payload: bytes) -> dict[str, Any]:
-    position = _SIZE.size + _SIZE.unpack_from(payload)[0]
-
-    def lower(node: dict[str, Any]) -> Any:
-        nonlocal position
+def _parse(
+    payload: _Payload, strict: bool, read_array: Callable[[str, list[int]], np.ndarray | None]
+) -> dict[str, Any]:
+    def lower(node: dict[str, Any]) -> object:
         if isinstance(node.get(_SCALAR), np.ndarray):
             return node[_SCALAR][()]
         if _ARRAY not in node:
             return node
         dtype, shape = node[_ARRAY]
-        if dtype not in _DTYPES or min(shape, default=0) < 0:
+        if dtype not in _DTYPES or not all(type(n) is int and n >= 0 for n in shape):
             raise ValueError("bad array header")
-        array = np.frombuffer(payload, dtype, math.prod(shape), position)
-        position += array.nbytes
-        return array.reshape(shape).copy()
+        return read_array(dtype, shape)
 
-    tree = json.loads(payload[_SIZE.size : position], object_hook=lower)
-    if position != len(payload) or not isinstance(tree, dict):
-        raise ValueError("its parts do not add up")
+    try:
+        tree = json.loads(payload.text(strict), object_hook=lower)
+    except (zlib.error, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise damaged(error) from None
+    if not isinstance(tree, dict) or (JOURNAL in tree) != (payload.version == 2):
+        raise damaged("its parts do not add up")
     return tree
+
+
+def decode(blob: bytes) -> dict[str, Any]:
+    payload = _Payload(blob)
+    tree = _parse(payload, False, payload.array)
+    if payload.left:
+        raise damaged("its parts do not add up")
+    return tree
+
+
+def outline(blob: bytes, *, strict: bool = False) -> tuple[dict[str, Any], int]:
+    """The tree with None for each array, and the payload's size. No array is decompressed.
+
+    With `strict`, JSON past `parse_allowance` is refused even if `encode` could have written it.
+    """
+    payload = _Payload(blob)
+    return _parse(payload, strict, lambda dtype, shape: None), payload.size
 
 
 def like(saved: Any, template: Any, name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from seedsched.core import snapshot
-from seedsched.core.strategies.base import Batch
+from seedsched.core.strategies.inputs import Batch
 
 LEVEL_ROW = np.dtype(
     [
@@ -45,8 +45,8 @@ class Statistics:
     def rows(self, levels: np.ndarray, scores: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
         rows = np.empty(len(levels), LEVEL_ROW)
         rows["level"], rows["episodes"] = levels, self.episodes[levels]
-        rows["score"] = np.where(self.scored[levels], scores[levels], np.nan)
-        rows["probability"] = probabilities[levels]
+        rows["score"] = np.where(self.scored[levels], scores, np.nan)
+        rows["probability"] = probabilities
         with np.errstate(invalid="ignore", divide="ignore"):
             rows["mean_return"] = self.return_sum[levels] / rows["episodes"]
             rows["mean_length"] = self.steps[levels] / rows["episodes"]

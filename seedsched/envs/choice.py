@@ -7,7 +7,6 @@ from typing import Any
 from seedsched.core import games
 from seedsched.core.levels import Level
 from seedsched.core.limits import MAX_START_LEVEL
-from seedsched.envs.recipe import samples_of
 from seedsched.errors import ConfigError, InvalidArgumentError, suggest
 from seedsched.run import arguments
 from seedsched.run.worker import Worker
@@ -34,7 +33,7 @@ class Choice:
                 "with a worker, the curriculum chooses the levels, within its budget; "
                 "set env_name, distribution_mode and start_level on its pools"
             )
-        self.samples = samples_of(worker.levels)
+        self.samples = worker.levels.samples()
 
     def at_reset(
         self, last: Level | None, seed: int | None, options: dict[str, Any] | None

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,9 +11,8 @@ import numpy as np
 from seedsched.core import games
 from seedsched.core.levels import Level
 from seedsched.core.reports import UNKNOWN
-from seedsched.envs import engine_choice
-from seedsched.envs.engine import Engine, Step
-from seedsched.envs.recipe import Recipe
+from seedsched.envs.engines import registry, selection
+from seedsched.envs.engines.protocol import Engine, Step
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedError, SnapshotError
 from seedsched.run import arguments
 from seedsched.run.worker import Assignment, Worker
@@ -45,13 +43,13 @@ class Lanes:
 
     def __init__(
         self,
-        recipe: Recipe,
-        samples: Sequence[Level],
+        make_engine: Callable[[str | None], Engine],
         worker: Worker | None,
         numbers: Sequence[int],
     ) -> None:
-        self._recipe, self._samples = recipe, samples
-        self.engine = recipe.engine(samples, len(numbers))
+        """`make_engine` takes the Procgen engine to prefer, or None for the usual one."""
+        self._make_engine = make_engine
+        self.engine = make_engine(None)
         self.worker, self.numbers = worker, list(numbers)
         self.assignments: list[Assignment | None] = [None] * len(numbers)
         self.playing = np.zeros(len(numbers), bool)
@@ -170,18 +168,17 @@ class Lanes:
             self._set(slot, assignment, *progress)
 
     def _engine_for(self, saved: str) -> Engine:
-        """A state of the other Procgen engine gets that engine, where the user left the choice."""
-        wanted, current = engine_choice.family(saved), engine_choice.family(self.engine.name)
+        """The engine to load a state on: the one that saved it, unless the user chose another."""
+        wanted, current = registry.family(saved), registry.family(self.engine.name)
         if wanted is None or current in (None, wanted):
             return self.engine
-        recipe = dataclasses.replace(self._recipe, preferred=wanted)
-        return recipe.engine(self._samples, len(self.numbers))
+        return self._make_engine(wanted)
 
     def _check(
         self, state: dict[str, Any], engine: Engine
     ) -> list[tuple[int, Assignment, Any, Any]]:
         if state["engine"] != engine.name:
-            cure = engine_choice.cure_for(engine_choice.family(state["engine"]))
+            cure = selection.cure_for(registry.family(state["engine"]))
             raise ValueError(f"its engine is {state['engine']!r}, not {engine.name!r}{cure}")
         if len(state["slots"]) != len(self.numbers):
             raise ValueError(f"it has {len(state['slots'])} lanes, not {len(self.numbers)}")

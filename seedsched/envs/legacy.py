@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from seedsched.envs.procgen_options import ACTIONS, FRAME
+from seedsched.envs.engines.procgen_options import ACTIONS, FRAME
 from seedsched.envs.single import ProcgenEnv
 from seedsched.run.worker import Worker
 
 try:
     import gym
-except (
-    ImportError
-):  # only Procgen's package for Python 3.10 brings it, and a plain loop does not need it
+except ImportError:  # only Procgen's package for Python 3.10 brings it
     import gymnasium as gym
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,22 +10,18 @@ from typing import Any
 import gymnasium as gym
 
 from seedsched.core.games import GAMES
-from seedsched.core.levels import Level, LevelSet
-from seedsched.envs import engine_choice
-from seedsched.envs.engine import Engine
-from seedsched.envs.procgen_engine import ProcgenEngine
-from seedsched.envs.procgen_options import ProcgenOptions
-from seedsched.envs.rebuilt import EnvPoolProcgen, RebuiltProcgen
-from seedsched.envs.replay_engine import MakeEnv, ReplayEngine
+from seedsched.core.levels import Level
+from seedsched.envs.choice import Choice
+from seedsched.envs.engines import registry, selection
+from seedsched.envs.engines.procgen_options import ProcgenOptions
+from seedsched.envs.engines.protocol import Engine
+from seedsched.envs.engines.seeded import MakeEnv, SeededEngine
+from seedsched.envs.lanes import Lanes
+from seedsched.envs.one_lane import OneLaneEnv
 from seedsched.errors import ConfigError, MissingDependencyError
+from seedsched.run.worker import Worker
 
 Wrap = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
-
-
-def samples_of(levels: LevelSet) -> list[Level]:
-    """One level of each game and mode."""
-    firsts = [levels[offset] for offset in levels.offsets[:-1]]
-    return list({(level.env_name, level.distribution_mode): level for level in firsts}.values())
 
 
 @dataclass(frozen=True)
@@ -41,49 +38,50 @@ class Recipe:
     preferred: str | None = None  # the Procgen engine that `auto` takes, if it can run here
 
     def engine(self, samples: Sequence[Level], lanes: int) -> Engine:
+        """`samples` holds one level of each game and mode that the engine will play."""
         names = {level.env_name for level in samples}
         if self.make_env is not None:
             if self.options:
                 raise ConfigError(
                     f"make_env builds the environment, so {[*self.options]} is unused"
                 )
-            return self._replay("gymnasium", self.make_env, self.reuse, samples, lanes)
+            return self._seeded("gymnasium", self.make_env, self.reuse, samples, lanes)
         if not names & GAMES.keys():
-            return self._replay("gymnasium", self._gymnasium, True, samples, lanes)
+            return self._seeded("gymnasium", self._gymnasium, True, samples, lanes)
         if not names <= GAMES.keys():
             raise ConfigError("one run cannot mix Procgen games with other environments")
         options = ProcgenOptions(**{"num_threads": self.threads, **self.options})
-        with engine_choice.preferring(self.preferred):
-            name = engine_choice.choose(options.engine)
+        with selection.preferring(self.preferred):
+            name = selection.choose(options.engine)
         if self.wrap is not None:
-            return self._replay(f"{name}, wrapped", self._procgen, True, samples, lanes)
-        if name == "procgen" and not options.use_generated_assets:
-            return ProcgenEngine(samples, lanes, options)
-        episode = EnvPoolProcgen if name == "envpool" else RebuiltProcgen
-        label = name if name == "envpool" else "procgen, rebuilt"
-        return ReplayEngine(label, lambda level: episode(level, options), False, samples, lanes)
+            return self._seeded(f"{name}, wrapped", self._procgen, True, samples, lanes)
+        return registry.find(name).build(samples, lanes, options)
 
-    def _replay(
+    def lanes(
+        self, samples: Sequence[Level], worker: Worker | None, numbers: Sequence[int]
+    ) -> Lanes:
+        def make_engine(preferred: str | None) -> Engine:
+            recipe = dataclasses.replace(self, preferred=preferred or self.preferred)
+            return recipe.engine(samples, len(numbers))
+
+        return Lanes(make_engine, worker, numbers)
+
+    def _seeded(
         self, name: str, make: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int
     ) -> Engine:
         wrap = self.wrap or (lambda env: env)
 
         def make_wrapped(level: Level) -> gym.Env[Any, Any]:
-            with engine_choice.preferring(self.preferred):
+            with selection.preferring(self.preferred):
                 return wrap(make(level))
 
-        return ReplayEngine(name, make_wrapped, reuse and not self.isolated, samples, lanes)
+        return SeededEngine(name, make_wrapped, reuse and not self.isolated, samples, lanes)
 
     def _procgen(self, level: Level) -> gym.Env[Any, Any]:
-        from seedsched.envs.single import ProcgenEnv
-
-        mode = level.distribution_mode
-        return ProcgenEnv(
-            env_name=level.env_name,
-            distribution_mode=mode,
-            render_mode=self.render_mode,
-            **self.options,
-        )
+        """What a user's wrappers go around."""
+        choice = Choice(None, level.env_name, level.distribution_mode, None)
+        lanes = Recipe(self.options).lanes(choice.samples, None, [0])
+        return OneLaneEnv(choice, lanes, self.render_mode)
 
     def _gymnasium(self, level: Level) -> gym.Env[Any, Any]:
         rendering: Any = {"render_mode": self.render_mode} if self.render_mode else {}

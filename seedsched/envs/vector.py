@@ -13,9 +13,9 @@ from seedsched.core.levels import Level
 from seedsched.core.limits import MAX_LANES
 from seedsched.core.reports import UNKNOWN
 from seedsched.envs.choice import Choice, check_render_mode
+from seedsched.envs.engines.seeded import MakeEnv
 from seedsched.envs.lanes import Lanes, ResetNeededError
 from seedsched.envs.recipe import Recipe, Wrap
-from seedsched.envs.replay_engine import MakeEnv
 from seedsched.errors import ConfigError, InvalidArgumentError
 from seedsched.run import arguments
 from seedsched.run.worker import Worker
@@ -24,11 +24,27 @@ _MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_
 
 
 class LevelVectorEnv(VectorEnv[Any, Any, Any]):
-    """`LevelEnv` for all lanes at once. Step it inside `with worker.rollout()` for speed.
+    """A vector environment that plays the levels of all a worker's lanes, and reports them.
 
-    By default a lane starts its next level on the step after its episode ends, and that step's
-    action is ignored. Without a worker, each of `num_envs` lanes repeats the level that
-    `reset(options={"start_level": n})` chose; `n` may be a list.
+        envs = LevelVectorEnv(run.worker(0, lanes=8))
+        observations, info = envs.reset()
+        with envs.worker.rollout():  # batches the calls, which matters with a daemon
+            envs.step(envs.action_space.sample())
+
+    Args:
+        worker: From `run.worker(...)`. Without one there is no curriculum, and
+            `reset(options={"start_level": n})` plays the level that you choose.
+        make_env: A function from a `Level` to your own Gymnasium environment. It is called for
+            each episode, and the result is reset with `seed=level.start_level`.
+        wrap: A function that puts your wrappers around each environment. `state_dict()` then
+            covers their state too.
+        env_name, distribution_mode, start_level: What to play without a worker.
+        render_mode: None, or "rgb_array".
+        num_envs: The number of lanes without a worker. Each repeats its level, and `n` above may
+            be a list.
+        autoreset_mode: With "next_step", a lane starts its next level on the step after its
+            episode ends, and ignores that step's action. With "same_step" it starts at once.
+        **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
     """
 
     def __init__(
@@ -51,7 +67,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         count = worker.lanes if worker else arguments.whole("num_envs", num_envs or 1, 1, MAX_LANES)
         recipe = Recipe(options, make_env, wrap, render_mode=check_render_mode(render_mode))
         self.render_mode = render_mode
-        self._assemble(Lanes(recipe, self._choice.samples, worker, range(count)), autoreset_mode)
+        self._assemble(recipe.lanes(self._choice.samples, worker, range(count)), autoreset_mode)
 
     def _assemble(self, lanes: Lanes, autoreset_mode: AutoresetMode | str) -> None:
         known: dict[Any, AutoresetMode] = {**_MODES, **{mode: mode for mode in _MODES.values()}}
@@ -79,6 +95,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
 
     @property
     def worker(self) -> Worker | None:
+        """The worker whose lanes these are; None without a curriculum."""
         return self._lanes.worker
 
     @property
@@ -96,6 +113,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Start a level on every lane, and abandon the episodes that are still running."""
         if isinstance(seed, int | np.integer):
             seed = int(seed)
             super().reset(seed=seed)
@@ -126,6 +144,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         return list(value)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Take one step on every lane, and report the episodes that it ends to the worker."""
         lanes = self._lanes
         if lanes.assignments[-1] is None:
             raise ResetNeededError("no episode is running; call reset() first")
@@ -162,10 +181,11 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         return tuple(self._lanes.engine.render(slot) for slot in range(self.num_envs))
 
     def state_dict(self) -> dict[str, Any]:
-        """Every episode as it stands, and the worker's place in the round."""
+        """Return all that `load_state_dict` needs to continue every episode, even half way."""
         return self._lanes.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a `state_dict()`. Load the run's own state first."""
         self._lanes.load_state_dict(state)
 
     def close_extras(self, **kwargs: Any) -> None:
@@ -174,7 +194,14 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
 
 
 class ProcgenVectorEnv(LevelVectorEnv):
-    """Procgen on every lane. Keyword options such as `use_backgrounds` are Procgen's own."""
+    """Procgen as a Gymnasium vector environment, with one sub-environment for each lane.
+
+        envs = ProcgenVectorEnv(run.worker(0, lanes=64), use_backgrounds=False)
+
+    Args:
+        worker: From `run.worker(...)`; None to play without a curriculum.
+        **options: Procgen's own, such as `use_backgrounds`, and the keywords of `LevelVectorEnv`.
+    """
 
     def __init__(self, worker: Worker | None = None, **options: Any) -> None:
         super().__init__(worker, **options)

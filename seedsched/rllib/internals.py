@@ -1,15 +1,35 @@
-"""Every private attribute of RLlib that seedsched touches, most of them for exact resume."""
+"""Every private name of Ray that seedsched uses, most of them for exact resume.
+
+When a new Ray is to be allowed, check this module against its source.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
+import subprocess
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import ray
 import torch
 import tree
+from ray._private import services
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.core.learner import Learner
+from ray.rllib.core.models.base import Encoder
+from ray.rllib.core.models.configs import ModelConfig
+from ray.rllib.core.models.torch.base import TorchModel
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from seedsched.errors import MissingDependencyError
 
@@ -44,10 +64,11 @@ _CONFIG = (
     "_learner_class",
     "_is_frozen",
 )
+LEARNER_CLASS_KEY = "_learner_class"  # in a config's `get_state()`
 _LARGE_OBSERVATION = 1024  # bytes
 
 
-def _require(thing: Any, names: tuple[str, ...]) -> None:
+def _require(thing: object, names: tuple[str, ...]) -> None:
     if missing := [name for name in names if not hasattr(thing, name)]:
         raise MissingDependencyError(
             f"seedsched does not support Ray {ray.__version__}: its {type(thing).__name__} lacks "
@@ -55,74 +76,128 @@ def _require(thing: Any, names: tuple[str, ...]) -> None:
         )
 
 
-def check_config(config: Any) -> None:
+def check_config(config: AlgorithmConfig) -> None:
     _require(config, _CONFIG)
 
 
-def check_runner(runner: Any) -> None:
+def check_runner(runner: SingleAgentEnvRunner) -> None:
     _require(runner, _RUNNER)
 
 
-def check_learner(learner: Any, ppo: bool) -> None:
+def check_learner(learner: Learner, ppo: bool) -> None:
     _require(learner, _LEARNER + (_PPO_LEARNER if ppo else ()))
 
 
-def trial_name(algorithm: Any) -> str | None:
+def forget_token() -> None:
+    """Have Ray's next start write a new token, and not use the one that it cached."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def launches_that_survive_grpc() -> Iterator[None]:
+    """Let Ray start its processes while this one has a gRPC channel open.
+
+    gRPC restarts its poller in a forked child, and aborts the child if Popen closes the poller's
+    descriptor before exec (grpc/grpc#43055). Python's and gRPC's descriptors close on exec anyway.
+    """
+    original = getattr(services, "ConsolePopen", subprocess.Popen)
+    services.ConsolePopen = functools.partial(original, close_fds=False)
+    try:
+        yield
+    finally:
+        services.ConsolePopen = original
+
+
+def env_creator(config: AlgorithmConfig) -> str | Callable[..., Any] | None:
+    """`config.env`, with a name from `register_env` replaced by its function."""
+    registered = isinstance(config.env, str) and _global_registry.contains(ENV_CREATOR, config.env)
+    return _global_registry.get(ENV_CREATOR, config.env) if registered else config.env
+
+
+class TorchEncoder(TorchModel, Encoder):
+    """A base class whose subclasses define `encode(inputs)`."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        TorchModel.__init__(self, config)
+        Encoder.__init__(self, config)
+
+    def _forward(
+        self, inputs: dict[str, torch.Tensor], **kwargs: object
+    ) -> dict[str, torch.Tensor]:
+        return self.encode(inputs)
+
+
+class EncoderChoice:
+    """A mixin for catalogs. Subclasses define `encoder_config`, which gets RLlib's own first."""
+
+    encoder_config: Callable[..., ModelConfig]
+
+    @classmethod
+    def _get_encoder_config(
+        cls, observation_space: object, model_config_dict: object, action_space: object = None
+    ) -> ModelConfig:
+        stock = super()._get_encoder_config  # type: ignore[misc]
+        return cls.encoder_config(stock, observation_space, model_config_dict, action_space)
+
+
+def trial_name(algorithm: Algorithm) -> str | None:
     """None outside Tune. An algorithm's `trial_id` is "default" even inside it."""
     return algorithm._storage and algorithm._storage.trial_dir_name
 
 
-def is_frozen(config: Any) -> bool:
+def is_frozen(config: AlgorithmConfig) -> bool:
     return config._is_frozen
 
 
-def user_choices(config: Any) -> tuple[Any, Any, Any]:
+def user_choices(config: AlgorithmConfig) -> tuple[Any, Any, Any]:
     """The module spec, model config and env-to-module connector, without RLlib's defaults."""
     return config._rl_module_spec, config._model_config, config._env_to_module_connector
 
 
-def learner_pipeline(learner: Any) -> Any:
+def learner_pipeline(learner: Learner) -> ConnectorPipelineV2 | None:
     return learner._learner_connector
 
 
-def optimizer_states(learner: Any) -> dict[str, Any]:
+def optimizer_states(learner: Learner) -> dict[str, Any]:
     return {name: optimizer.state_dict() for name, optimizer in learner._named_optimizers.items()}
 
 
-def pipelines(runner: Any) -> tuple[Any, Any]:
+def pipelines(runner: SingleAgentEnvRunner) -> tuple[ConnectorPipelineV2, ConnectorPipelineV2]:
     return runner._env_to_module, runner._module_to_env
 
 
-def callbacks(runner: Any) -> list[Any]:
+def callbacks(runner: SingleAgentEnvRunner) -> list[RLlibCallback]:
     return runner._callbacks
 
 
-def restart_episodes(runner: Any) -> None:
+def restart_episodes(runner: SingleAgentEnvRunner) -> None:
     runner._needs_initial_reset = True
 
 
-def accept_any_weights(part: Any) -> None:
+def accept_any_weights(part: SingleAgentEnvRunner | Learner) -> None:
     """Runners and learners ignore weights that are not newer than theirs, even on a rollback."""
     part._weights_seq_no = 0
 
 
-def episode_callback(runner: Any, name: str, slot: int, episode: Any) -> None:
+def episode_callback(
+    runner: SingleAgentEnvRunner, name: str, slot: int, episode: SingleAgentEpisode
+) -> None:
     runner._make_on_episode_callback(name, slot, {slot: episode})
     runner._ongoing_episodes_for_metrics.pop(episode.id_, None)
 
 
-def log_episodes(runner: Any, episodes: list[Any]) -> None:
+def log_episodes(runner: SingleAgentEnvRunner, episodes: list[SingleAgentEpisode]) -> None:
     runner._increase_sampled_metrics(sum(map(len, episodes)), len(episodes))
     for episode in episodes:
         runner._log_episode_metrics(len(episode), episode.get_return(), episode.get_duration_s())
 
 
-def freeze(pipeline: Any) -> None:
-    for connector in pipeline.connectors:
-        if hasattr(connector, "_update_stats"):
-            connector._update_stats = False
-        if hasattr(connector, "connectors"):
-            freeze(connector)
+def freeze_filter(connector: ConnectorV2) -> None:
+    """Stop RLlib's `MeanStdFilter` from learning. Other connectors are left alone."""
+    if hasattr(connector, "_update_stats"):
+        connector._update_stats = False
 
 
 class _Blank:
@@ -135,7 +210,7 @@ class _Blank:
         return np.broadcast_to, self._arguments
 
 
-def _without_pixels(chunk: Any) -> Any:
+def _without_pixels(chunk: SingleAgentEpisode) -> SingleAgentEpisode:
     """Past chunks are kept for their lengths and returns; their frames would be gigabytes."""
     frames = chunk.observations.data
     if not isinstance(frames, np.ndarray) or frames[0].nbytes < _LARGE_OBSERVATION:
@@ -146,7 +221,7 @@ def _without_pixels(chunk: Any) -> Any:
     return slim
 
 
-def rollout_state(runner: Any) -> dict[str, Any]:
+def rollout_state(runner: SingleAgentEnvRunner) -> dict[str, Any]:
     """The episodes that a runner is in the middle of. Pickle it before the runner goes on."""
     past = runner._ongoing_episodes_for_metrics
     return {
@@ -158,7 +233,7 @@ def rollout_state(runner: Any) -> dict[str, Any]:
     }
 
 
-def load_rollout_state(runner: Any, state: dict[str, Any]) -> None:
+def load_rollout_state(runner: SingleAgentEnvRunner, state: dict[str, Any]) -> None:
     runner._ongoing_episodes = state["episodes"]
     runner._ongoing_episodes_for_metrics = defaultdict(list, state["past_chunks"])
     runner._done_episodes_for_metrics = []
@@ -167,11 +242,11 @@ def load_rollout_state(runner: Any, state: dict[str, Any]) -> None:
     runner._needs_initial_reset = state["needs_reset"]
 
 
-def _on_device(batch: Any, device: Any) -> Any:
+def _on_device(batch: Any, device: torch.device | str) -> Any:
     return tree.map_structure(lambda x: x.to(device) if torch.is_tensor(x) else x, batch)
 
 
-def _schedules(learner: Any) -> dict[tuple[Any, ...], Any]:
+def _schedules(learner: Learner) -> dict[tuple[Any, ...], Any]:
     by_module = learner._lr_schedulers.items()
     found = {
         ("lr", m, o, i): s
@@ -184,7 +259,7 @@ def _schedules(learner: Any) -> dict[tuple[Any, ...], Any]:
     }
 
 
-def _coefficients(learner: Any) -> dict[tuple[str, str], torch.Tensor]:
+def _coefficients(learner: Learner) -> dict[tuple[str, str], torch.Tensor]:
     found = {}
     for module in learner.module.keys():  # noqa: SIM118 - a MultiRLModule cannot be iterated
         if hasattr(learner, "curr_kl_coeffs_per_module"):
@@ -196,7 +271,7 @@ def _coefficients(learner: Any) -> dict[tuple[str, str], torch.Tensor]:
     return {key: value for key, value in found.items() if torch.is_tensor(value)}
 
 
-def schedule_state(learner: Any) -> dict[str, Any]:
+def schedule_state(learner: Learner) -> dict[str, Any]:
     """What changes as a learner trains, and RLlib's checkpoints leave out."""
     return {
         "coefficients": {
@@ -214,7 +289,7 @@ def schedule_state(learner: Any) -> dict[str, Any]:
     }
 
 
-def load_schedule_state(learner: Any, state: dict[str, Any]) -> None:
+def load_schedule_state(learner: Learner, state: dict[str, Any]) -> None:
     for key, tensor in _coefficients(learner).items():
         if key in state["coefficients"]:
             tensor.data = state["coefficients"][key].clone().to(tensor.device)

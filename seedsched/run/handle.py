@@ -20,7 +20,19 @@ _BATCH = 1 << 16
 
 
 class Run:
-    """One curriculum. Get it from `Scheduler(config)` or `Client.open_run(name, config)`."""
+    """One curriculum in progress. Get it from `Scheduler(config)` or `Client.open_run()`.
+
+    Training goes in *rounds*. Within a round, workers draw levels from a fixed distribution and
+    report their episodes. `advance()` ends the round, and the strategy learns from those reports:
+
+        worker = run.worker(0)
+        for iteration in range(100):
+            assignment = worker.next_level()
+            worker.report(assignment, episode_return=10.0, length=57, score=0.4)
+            run.advance()
+
+    A call that changes the run applies whole or not at all. If one raises, it can be made again.
+    """
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -30,24 +42,39 @@ class Run:
 
     @property
     def name(self) -> str:
+        """The run's name on its daemon; "local" for a `Scheduler`."""
         return self._link.name
 
     @property
     def config(self) -> Config:
+        """The run's curriculum, with every default filled in."""
         return Config.of(self._link.config())
 
     @property
     def round(self) -> int:
+        """How many rounds have ended so far."""
         return self._link.round()
 
     def worker(self, worker: int, lanes: int = 1) -> Worker:
-        """Open a worker number. An earlier handle of that number is fenced off."""
+        """Return the handle through which one rollout process draws levels and reports episodes.
+
+        Args:
+            worker: Its number, from 0. Give each process its own: opening a number again makes
+                the earlier handle raise `FencedError`.
+            lanes: How many environments it plays side by side.
+        """
         return Worker(self._link, worker, lanes)
 
     def advance(self, *, episodes: bool = False) -> rows.RoundSummary:
-        """Fold in the reports and begin the next round. Call it with no rollout open.
+        """End the round: the strategy learns from the reports, and later draws follow it.
 
-        With `episodes=True`, the summary lists the episodes that were folded in, by ticket.
+        Call this once per training iteration, after every `with worker.rollout()` block has ended.
+
+        Args:
+            episodes: Whether to list the round's episodes in the result, ordered by ticket.
+
+        Returns:
+            The new `round`, the `episodes`, and the `warnings` that were also issued.
         """
         if not self._link.live and holds_reports(self._link):
             warn(self.name, [ADVANCED_IN_ROLLOUT])
@@ -61,10 +88,16 @@ class Run:
     def report_score(
         self, ticket: int | Assignment, total: float, steps: int, first_step: int = 0
     ) -> None:
-        """Report the sum of a per-step score over `steps` steps of an episode.
+        """Report a score after the episode, for example from the learner.
 
-        Each (ticket, first_step) counts once. The episode's score is the mean over its steps,
-        and applies when the fragments cover the finished episode.
+        An episode that spans rollouts is reported one piece at a time. Its score is the mean over
+        its steps, and applies once the pieces cover all of it. A repeated piece counts once.
+
+        Args:
+            ticket: The episode's `Assignment`, or its `ticket`.
+            total: The sum of the score over this piece's steps.
+            steps: How many steps the piece has.
+            first_step: How many steps of the episode came before it.
         """
         self.report_scores([(ticket, total, steps, first_step)])
 
@@ -96,21 +129,29 @@ class Run:
             yield from rows.level_rows(page, self._link.levels)
 
     def status(self, top: int = 10) -> rows.RunStatus:
+        """Return the run's progress, its workers, its warnings and its `top` likeliest levels."""
         status = self._link.status(arguments.whole("top", top, 0, 10_000))
         return rows.run_status(self.name, status, self._link.levels)
 
     def snapshot(self) -> bytes:
-        """The run's whole state, with the reports that wait for the next `advance()`."""
+        """Return the run's whole state, with the reports that wait for the next `advance()`.
+
+        `Scheduler.restore` and `Client.restore_run` take these bytes. They hold no pickle.
+        """
         return self._link.snapshot()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return `snapshot()` in a dict, to put in your checkpoint. Save the environments first."""
         return {"kind": "run", "version": 1, "snapshot": self.snapshot()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Roll this run back, or forward, to a `state_dict()` of a run with the same config.
 
-        Older handles are fenced off. This handle's workers rejoin when they, or their
-        environments, load their own state.
+        Its workers raise `FencedError` until they, or their environments, load their own state.
+        Other handles of the run must be opened again.
+
+        Raises:
+            SnapshotError: The state is damaged, or its config differs from this run's.
         """
         arguments.saved_state(state, "run", 1)
         if "snapshot" not in state:

@@ -12,7 +12,7 @@ from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Session, Status
 from seedsched.core.levels import LevelSet
 from seedsched.core.reports import Reports
-from seedsched.core.scheduler import Advanced, Assigned
+from seedsched.core.state import Advanced, Assigned
 from seedsched.errors import SeedschedWarning
 
 

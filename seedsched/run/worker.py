@@ -38,11 +38,21 @@ _workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary
 
 
 class Assignment(NamedTuple):
+    """One episode to play. Give it back to `Worker.report` when the episode ends.
+
+    Attributes:
+        level: What to play.
+        ticket: A number that identifies this episode within the run. It fits an int64.
+        lane: The lane that asked for it.
+        replay: Whether the level was played before. Under `robust_plr`, whether to train on it.
+        level_index: The level's place in `run.levels()`.
+    """
+
     level: Level
-    ticket: int  # what reports quote; fits an int64
+    ticket: int
     lane: int
-    replay: bool  # the level was seen before; under robust_plr, drawn to be trained on
-    level_index: int  # the level's place in `run.levels()`
+    replay: bool
+    level_index: int
 
 
 class _Depth(threading.local):
@@ -50,10 +60,21 @@ class _Depth(threading.local):
 
 
 class Worker:
-    """One rollout process. Get it from `run.worker(number, lanes=...)`. Threads may share it.
+    """Draws levels and reports episodes for one rollout process. Get it from `run.worker()`.
 
-    A worker of a daemon's run can be pickled or forked. The copies share its number, so each
-    must keep to lanes of its own.
+    A *lane* is one of its environments, which plays one episode after another:
+
+        with worker.rollout():
+            assignment = worker.next_level(lane=0)
+            ...  # play assignment.level
+            worker.report(assignment, episode_return=10.0, length=57)
+
+    The environments of `seedsched.envs` make these calls for you. Threads may share a worker. One
+    of a daemon's run can also be pickled or forked; each copy must then keep to lanes of its own.
+
+    Attributes:
+        number: The number that it was opened with.
+        lanes: How many lanes it has.
     """
 
     def __init__(self, link: Link, number: int, lanes: int) -> None:
@@ -107,7 +128,10 @@ class Worker:
 
     @contextlib.contextmanager
     def rollout(self) -> Iterator[Worker]:
-        """Batch this thread's calls. The results are the same; reports are acknowledged on exit."""
+        """Within this `with` block, fetch levels ahead and send reports together when it ends.
+
+        That saves a call to the daemon for each episode, and changes no result.
+        """
         self._depth.rollouts += 1
         try:
             yield self
@@ -117,7 +141,7 @@ class Worker:
                 self.flush()
 
     def next_level(self, lane: int = 0) -> Assignment:
-        """The level that `lane` plays next."""
+        """Draw the level that `lane` plays next, and return it as an `Assignment`."""
         if type(lane) is not int or not 0 <= lane < self.lanes:
             lane = arguments.whole("lane", lane, 0, self.lanes - 1)
         with self._lock:
@@ -193,7 +217,19 @@ class Worker:
         score: float | None = None,
         success: bool | None = None,
     ) -> None:
-        """Report how an episode ended. Reporting one assignment twice counts once."""
+        """Report how an episode ended. Reporting one assignment twice counts once.
+
+        Args:
+            assignment: What `next_level` returned for it.
+            episode_return: The sum of its rewards, before any scaling.
+            length: Its number of steps.
+            score: How much there is to learn on the level, for `plr`. Leave it out if
+                `Run.report_score` or a `RolloutScorer` supplies it later.
+            success: Whether the agent solved the level, if that is known.
+
+        Raises:
+            InvalidArgumentError: A number is not finite, or the assignment is of another run.
+        """
         if type(episode_return) is not float or not abs(episode_return) <= MAX_MAGNITUDE:
             episode_return = arguments.finite("episode_return", episode_return)
         if type(length) is not int or not 0 <= length <= MAX_STEPS:
@@ -209,7 +245,7 @@ class Worker:
         )
 
     def abandon(self, assignment: Assignment) -> None:
-        """Give up an episode: it has no outcome, and its score fragments are dropped."""
+        """Give up an episode that will not end. It counts as not played, and gets no score."""
         self._send(assignment, ABANDONED, 0.0, math.nan, UNKNOWN)
 
     def _send(
@@ -271,9 +307,9 @@ class Worker:
         warn(self._link.name, warnings)
 
     def state_dict(self, lanes: list[int] | None = None) -> dict[str, Any]:
-        """Where the lanes (all, by default) are in the round. Flushes first.
+        """Send waiting reports, and return how many levels each lane has drawn in this round.
 
-        Take the run's snapshot after this, so that it holds the flushed reports.
+        `lanes` limits it to those lanes. Save the run after this, so that it holds the reports.
         """
         with self._lock:
             self.flush()

@@ -11,7 +11,7 @@ import grpc
 
 from seedsched.errors import AuthenticationError
 from seedsched.server import logs
-from seedsched.v1 import access, failures
+from seedsched.transport import access, failures
 
 _OPEN = "/grpc.health.v1.Health/"  # probes carry no secrets
 

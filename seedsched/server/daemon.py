@@ -16,20 +16,24 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from seedsched.core.curriculum import Curriculum
-from seedsched.core.limits import MAX_MESSAGE_BYTES
+from seedsched.core.limits import MAX_MESSAGE_BYTES, MAX_RUNS
 from seedsched.errors import ConfigError
 from seedsched.server import listener, logs
 from seedsched.server.auth import TokenCheck
 from seedsched.server.endpoint import Endpoint
+from seedsched.server.memory import Memory
 from seedsched.server.metrics import Metrics
-from seedsched.server.runs import Runs
+from seedsched.server.roster import Roster
+from seedsched.server.served import Facilities
 from seedsched.server.service import Service
 from seedsched.storage.database import Database
 from seedsched.storage.writer import Writer
-from seedsched.v1 import access, scheduler_pb2, scheduler_pb2_grpc
+from seedsched.transport import access
+from seedsched.v1 import scheduler_pb2, scheduler_pb2_grpc
 
 _SERVICE = scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"].full_name
 _GRACE_SECONDS = 10
+_STRATEGY_GRACE_SECONDS = 2
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second daemon would share the port in silence
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -48,6 +52,8 @@ class Settings:
     tls_key: access.PathLike | None = None
     metrics_listen: str | None = None
     runs: Mapping[str, Curriculum] = field(default_factory=dict)
+    max_memory: int | None = None  # bytes
+    strategy_timeout: float = 30.0
     parent: int | None = None  # stop when this process is no longer the parent
 
 
@@ -58,6 +64,10 @@ def run(settings: Settings, ready: Callable[[str], None]) -> None:
             f"{settings.listen} can be reached from other machines, so it needs a token: pass "
             f"--token-file or set {access.TOKEN_VARIABLE}. To let anyone in, pass --allow-anonymous"
         )
+    if not 0 < settings.strategy_timeout <= 1e6:
+        raise ConfigError(
+            f"the strategy timeout is in seconds above 0, got {settings.strategy_timeout}"
+        )
     os.umask(0o077)
     with contextlib.ExitStack() as stack:
         asyncio.run(_serve(settings, ready, stack))
@@ -67,7 +77,8 @@ async def _serve(
     settings: Settings, ready: Callable[[str], None], stack: contextlib.ExitStack
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    loop.set_default_executor(ThreadPoolExecutor(32, "seedsched-run"))
+    # Threads start on demand. A run holds one at a time, so none has to wait for another's.
+    loop.set_default_executor(ThreadPoolExecutor(MAX_RUNS + 32, "seedsched-run"))
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
 
@@ -77,16 +88,31 @@ async def _serve(
     if settings.state_dir is not None:
         writer = Writer(Database(Path(settings.state_dir).expanduser()))
         stack.callback(writer.close)
-    runs = Runs(writer)
-    for name, config in settings.runs.items():
-        await runs.create(name, config)
+    roster = Roster(Facilities(writer, Memory(settings.max_memory), settings.strategy_timeout))
+    try:
+        await roster.recover()
+        for name, config in settings.runs.items():
+            stored = roster.served.get(name)
+            if stored is None or stored.loaded:
+                await roster.create(name, config)
+        await _answer_calls(settings, roster, tls, ready, stop)
+    finally:
+        roster.stop_strategies()
 
-    metrics = Metrics(runs)
+
+async def _answer_calls(
+    settings: Settings,
+    roster: Roster,
+    tls: grpc.ServerCredentials | None,
+    ready: Callable[[str], None],
+    stop: asyncio.Event,
+) -> None:
+    metrics = Metrics(roster)
     if settings.metrics_listen:
         logs.event("metrics_listening", address=metrics.listen(settings.metrics_listen))
     checks = [TokenCheck(settings.token)] if settings.token else None
     server = grpc.aio.server(interceptors=checks, options=_OPTIONS)
-    endpoint, probes = Endpoint(Service(runs), metrics), health.aio.HealthServicer()
+    endpoint, probes = Endpoint(Service(roster), metrics), health.aio.HealthServicer()
     scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(endpoint, server)
     health_pb2_grpc.add_HealthServicer_to_server(probes, server)
     await probes.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
@@ -95,7 +121,8 @@ async def _serve(
     )
     address = listener.bind(server, settings.listen, tls)
     await server.start()
-    logs.event("listening", address=address, durable=bool(writer), tls=bool(tls), auth=bool(checks))
+    durable = settings.state_dir is not None
+    logs.event("listening", address=address, durable=durable, tls=bool(tls), auth=bool(checks))
     ready(address)
 
     while not stop.is_set() and settings.parent in (None, os.getppid()):
@@ -103,7 +130,13 @@ async def _serve(
             await asyncio.wait_for(stop.wait(), 0.25 if settings.parent else None)
     logs.event("draining")
     await probes.enter_graceful_shutdown()
-    await server.stop(_GRACE_SECONDS)
-    await endpoint.drain()
-    await runs.close()
+    # Clients retry the calls that are cut off, so a strategy that may be hung gets little time.
+    await server.stop(_STRATEGY_GRACE_SECONDS if roster.any_in_strategy() else _GRACE_SECONDS)
+    roster.stop_strategies()
+    unfinished = {*endpoint.running, *roster.loading}
+    if unfinished:
+        _, unfinished = await asyncio.wait(unfinished, timeout=_GRACE_SECONDS)
+    await roster.compact()
     logs.event("stopped")
+    if unfinished:  # Python would wait for their threads. All that was acknowledged is on disk.
+        os._exit(0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeAlias
 
@@ -15,7 +16,7 @@ from seedsched.errors import DaemonError, LimitError, SeedschedError, StorageErr
 from seedsched.server import logs
 from seedsched.server.metrics import Metrics
 from seedsched.server.service import Service
-from seedsched.v1 import columns, failures
+from seedsched.transport import columns, failures
 from seedsched.v1 import scheduler_pb2 as pb
 
 Context: TypeAlias = grpc.aio.ServicerContext
@@ -24,7 +25,7 @@ Context: TypeAlias = grpc.aio.ServicerContext
 class Endpoint:
     def __init__(self, service: Service, metrics: Metrics) -> None:
         self._service, self._metrics = service, metrics
-        self._running: set[asyncio.Task[Any]] = set()
+        self.running: set[asyncio.Task[Any]] = set()
 
     def __getattr__(self, method: str) -> Callable[[Any, Context], Awaitable[Any]]:
         """The unary methods all take the same path."""
@@ -54,8 +55,8 @@ class Endpoint:
     async def _call(self, method: str, request: Any, context: Context) -> Any:
         # gRPC cancels a handler when its caller dies, which must not split a commit from its apply.
         task = asyncio.create_task(self._answer(method, request))
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        self.running.add(task)
+        task.add_done_callback(self.running.discard)
         answer = await asyncio.shield(task)
         if isinstance(answer, SeedschedError):
             await context.abort(*failures.to_status(answer))
@@ -73,12 +74,10 @@ class Endpoint:
             logs.event("out_of_memory", logging.ERROR, method=method)
             answer = LimitError("the daemon has too little memory for this request")
         except Exception as error:
-            logs.event("call_failed", logging.ERROR, exc_info=True, method=method)
+            logs.event(
+                "call_failed", logging.ERROR, method=method, traceback=traceback.format_exc()
+            )
             answer = DaemonError(f"{method} failed in the daemon: {type(error).__name__}: {error}")
         result = type(answer).__name__ if isinstance(answer, SeedschedError) else "ok"
         self._metrics.observe(method, result, time.perf_counter() - started)
         return answer
-
-    async def drain(self) -> None:
-        if self._running:
-            await asyncio.wait(self._running)

@@ -12,7 +12,7 @@ import grpc
 
 from seedsched.errors import ConfigError, DaemonError
 from seedsched.storage.locks import try_lock
-from seedsched.v1 import access
+from seedsched.transport import access
 
 
 def credentials(
@@ -58,7 +58,7 @@ def _claim_socket(path: Path, stack: contextlib.ExitStack) -> None:
     lock = try_lock(path.with_name(path.name + ".lock"))
     if lock is None:
         raise OSError("the socket is already in use by another daemon")
-    stack.enter_context(lock)
+    stack.callback(lock.release)
     if path.exists() and not path.is_socket():
         raise OSError("a file of that name exists")
     with socket.socket(socket.AF_UNIX) as probe:

@@ -8,28 +8,29 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from seedsched.errors import DaemonError
-from seedsched.server.runs import Runs
+from seedsched.server.roster import Roster
 from seedsched.server.served import Served
-from seedsched.v1 import access
+from seedsched.transport import access
 
 _PER_RUN: dict[str, tuple[str, Callable[[Served], float]]] = {
-    "round": ("The current round.", lambda run: run.host.state.round),
-    "levels": ("Levels in the run.", lambda run: len(run.host.state.levels)),
-    "pending_reports": ("Outcomes that wait for an advance.", lambda run: run.host.state.pending),
-    "workers": ("Worker numbers that were opened.", lambda run: len(run.host.sessions)),
+    "round": ("The current round.", lambda run: run.glance.round),
+    "levels": ("Levels in the run.", lambda run: run.glance.levels),
+    "pending_reports": ("Outcomes that wait for an advance.", lambda run: run.glance.pending),
+    "workers": ("Worker numbers that were opened.", lambda run: run.glance.workers),
     "starved_rounds": (
         "Rounds in a row without the scores or successes that the strategy needs.",
-        lambda run: run.host.state.health.starved_rounds(run.host.state.strategy.signals()),
+        lambda run: run.glance.starved_rounds,
     ),
+    "set_aside": ("1 if the run is no longer served.", lambda run: bool(run.set_aside)),
     "journal_bytes": ("Journal written since the last snapshot.", lambda run: run.journal_bytes),
-    "episodes_total": ("Episodes folded in.", lambda run: run.host.state.episodes),
+    "episodes_total": ("Episodes folded in.", lambda run: run.glance.episodes),
     "reports_total": ("Outcomes received since the daemon started.", lambda r: r.activity.reported),
 }
 
 
 class Metrics:
-    def __init__(self, runs: Runs) -> None:
-        self._runs = runs
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._registry = prometheus.CollectorRegistry()
         self._registry.register(self)  # type: ignore[arg-type,unused-ignore]
         prometheus.ProcessCollector(registry=self._registry)
@@ -45,7 +46,7 @@ class Metrics:
         self._calls.labels(method, result).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        runs = dict(self._runs.served)
+        runs = dict(self._roster.served)
         yield GaugeMetricFamily("seedsched_runs", "Runs in the daemon.", value=len(runs))
         for name, (description, read) in _PER_RUN.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

@@ -1,19 +1,29 @@
-"""One run inside the daemon: validate, commit, apply, then acknowledge."""
+"""One run inside the daemon: its keeper, its journal, and what is known of it without waiting."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
+from seedsched.core import loading
+from seedsched.core.commands import Command, Entry
+from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Host
+from seedsched.core.state import Builder
+from seedsched.core.strategies import StrategyConfig
+from seedsched.core.transaction import Keeper
+from seedsched.errors import ConfigError, DaemonError, StorageError
 from seedsched.server import logs
 from seedsched.server.activity import Activity
+from seedsched.server.memory import Memory
+from seedsched.server.strategy_process import StrategyProcess
 from seedsched.storage import database
-from seedsched.storage.journal import Entry
 from seedsched.storage.writer import Writer
-from seedsched.v1.columns import Namer
+from seedsched.transport.columns import Namer
 
 T = TypeVar("T")
 
@@ -22,65 +32,214 @@ SMALL = 20_000
 # The journal is folded into a snapshot past either bound, or past the snapshot's own size.
 JOURNAL_BYTES = 2 << 20
 JOURNAL_ENTRIES = 2000
+BUSY_SECONDS = 2  # in one call, after which a strategy is listed as busy
+_PROCESS_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Facilities:
+    """What all runs of a daemon share."""
+
+    writer: Writer | None  # None without a state folder
+    memory: Memory
+    strategy_timeout: float
+
+
+class Glance(NamedTuple):
+    """A run as its last transaction left it. Listings and metrics read this, and take no lock."""
+
+    epoch: str = ""
+    round: int = 0
+    levels: int = 0
+    episodes: int = 0
+    strategy: str = ""
+    updates: str = ""
+    pending: int = 0
+    fragments: int = 0
+    workers: int = 0
+    starved_rounds: int = 0
 
 
 class Served:
-    """The caller holds the run's lock."""
+    """Call the methods that reach the run's state only while holding its lock."""
 
-    def __init__(self, host: Host, writer: Writer | None) -> None:
-        self.host = host
-        self.namer = Namer(host.state.levels)
+    def __init__(self, name: str, facilities: Facilities) -> None:
+        self.name = name
+        self.glance = Glance()
         self.activity = Activity()
+        self.config: Curriculum | None = None
+        self.stored_config: dict[str, Any] | None = None  # until, or unless, the run is loaded
+        self.load_failure: str | None = None
+        self.strategy_failure: str | None = None  # that of the last change, which was undone
         self.snapshot_bytes = self.journal_bytes = self.entries = 0
-        self._writer = writer
+        self._writer, self._memory = facilities.writer, facilities.memory
+        self._process = StrategyProcess(facilities.strategy_timeout)
+        self._keeper: Keeper | None = None
+        self._custom, self._claimed = False, 0
         self._next_try = 0  # after a failed compaction
         self._warned: tuple[int, list[str]] = (-1, [])
 
-    async def compute(self, work: Callable[[], T], size: int = 0) -> T:
-        """Large runs work in a thread, so that they do not hold up the others."""
-        state = self.host.state
-        if max(len(state.levels), state.pending, state.ledger.fragment_count, size) < SMALL:
-            return work()
-        return await asyncio.to_thread(work)
+    @property
+    def loaded(self) -> bool:
+        return self._keeper is not None
 
-    async def change(self, entries: list[Entry]) -> list[Any]:
-        name, first = self.host.name, self.entries
-        size = sum(len(entry.payload) for entry in entries)
-        if self._writer:
-            rows = [database.append(name, first + i, entry) for i, entry in enumerate(entries)]
-            await self._writer.commit(rows)
+    @property
+    def set_aside(self) -> str | None:
+        """Why the run is no longer served, if it is not."""
+        return self.load_failure or self._process.stopped
+
+    @property
+    def busy(self) -> str | None:
+        seconds = self._process.busy_seconds
+        return (
+            f"its strategy has not answered for {seconds:.0f} s" if seconds > BUSY_SECONDS else None
+        )
+
+    @property
+    def in_strategy(self) -> bool:
+        return self._process.busy_seconds > 0
+
+    def check_served(self) -> None:
+        if self.set_aside:
+            raise StorageError(
+                f"run {self.name!r} was set aside: {self.set_aside}. It can still be exported, "
+                "replaced or deleted"
+            )
+
+    def reserve(self, config: Curriculum, saved_bytes: int = 0, old: Served | None = None) -> None:
+        """Claim the run's memory before any is used. `saved_bytes` is its snapshot's payload."""
+        self._custom = bool(config.strategy.custom_names())
+        size = config.state_size()
+        self._claimed = size.memory + (_PROCESS_BYTES if self._custom else 0)
+        self._memory.claim(self, self._claimed + 2 * max(0, saved_bytes - size.saved), old)
+        if old is not None and old._keeper is not None:
+            old._keeper.drop_savepoint()
+
+    def open(self, make_host: Callable[[Builder], Host]) -> None:
+        """Build or load the run, after `reserve`. This blocks, so call it in a thread."""
+        with self._turn():
+            host = make_host(self._process.build if self._custom else StrategyConfig.build)
+        self._claim_growth(host)
+        self.namer = Namer(host.state.levels)
+        self.config, self.stored_config = host.state.config, None
+        self._look(host)
+        self._keeper = Keeper(host)
+
+    def close(self, reason: str) -> None:
+        self._process.stop(reason)
+        self._memory.release(self)
+
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        # A user's strategy might hang in its turn, so its claim leaves room to do without.
+        return contextlib.nullcontext() if self._custom else self._memory.turn(self)
+
+    def _claim_growth(self, host: Host) -> None:
+        if self._custom:  # only it knows its size; both processes hold that, and send copies
+            self._memory.claim(self, self._claimed + 6 * host.state.custom_bytes)
+
+    def _look(self, host: Host) -> None:
+        state = host.state
+        self.glance = Glance(
+            host.epoch,
+            state.round,
+            len(state.levels),
+            state.episodes,
+            state.config.strategy.name,
+            state.config.updates,
+            state.pending,
+            state.ledger.fragment_count,
+            len(host.sessions),
+            state.starved_rounds,
+        )
+
+    async def read(self, work: Callable[[Host], T], size: int = 0) -> T:
+        """Compute something from the run. `size` is the number of items, beyond its levels."""
+        keeper = self._keeper
+        assert keeper is not None
+        return await self._compute(lambda: work(keeper.host), size)
+
+    async def _compute(self, work: Callable[[], T], size: int, blocks: bool = False) -> T:
+        """Whatever might take long goes to a thread, so that it does not hold up other runs."""
+        largest = max(self.glance.levels, self.glance.pending, self.glance.fragments, size)
+        if largest < SMALL and not (blocks or self._custom):
+            return work()
+        was_served = not self.set_aside
         try:
-            results = await self.compute(lambda: [e.apply(self.host) for e in entries], size // 32)
-        except Exception:
-            if self._writer:  # left in the journal, the entry would fail every later start
-                await self._writer.commit([database.truncate(name, first)])
-                self.host = (await self._writer.recover(name)).host
+            return await asyncio.to_thread(work)
+        except StorageError:
+            if was_served and self.set_aside:
+                logs.event("run_set_aside", logging.ERROR, run=self.name, error=self.set_aside)
+                self.check_served()
             raise
-        if self._writer:
-            self.entries += len(entries)
-            self.journal_bytes += size
-            long = self.entries > JOURNAL_ENTRIES
-            large = self.journal_bytes > max(JOURNAL_BYTES, self.snapshot_bytes)
-            if (long or large) and self.entries >= self._next_try:
-                await self.compact()
+
+    async def change(self, commands: Sequence[Command[T]]) -> list[T]:
+        size = sum(command.size for command in commands)
+        return await self._compute(lambda: self._change(commands), size, self._writer is not None)
+
+    def _change(self, commands: Sequence[Command[T]]) -> list[T]:
+        assert self._keeper is not None
+        host = self._keeper.host
+        revision = host.state.revision
+
+        def journal(commands: Sequence[Command[object]]) -> None:
+            self._claim_growth(host)
+            self._append([Entry(command.kind, command.payload()) for command in commands])
+
+        try:
+            results = self._keeper.transact(commands, journal)
+        except Exception as error:
+            if isinstance(error, ConfigError | DaemonError):
+                self.strategy_failure = f"its last change failed, and was undone: {error}"
+                logs.event("strategy_failed", logging.ERROR, run=self.name, error=str(error))
+            raise
+        if host.state.revision != revision:
+            self.strategy_failure = None
+        self._look(host)
+        long = self.entries > JOURNAL_ENTRIES
+        large = self.journal_bytes > max(JOURNAL_BYTES, self.snapshot_bytes)
+        if (long or large) and self.entries >= self._next_try:
+            self.compact()
         return results
 
-    async def save(self) -> None:
+    def _append(self, entries: list[Entry]) -> None:
         if self._writer:
-            statements, size = await self.compute(lambda: database.save(self.host))
-            await self._writer.commit(statements)
+            numbered = enumerate(entries, self.entries)
+            self._writer.commit([database.append(self.name, n, entry) for n, entry in numbered])
+            self.entries += len(entries)
+            self.journal_bytes += sum(len(entry.payload) for entry in entries)
+
+    def save(self) -> None:
+        """Replace what is stored of the run with a new snapshot. This blocks."""
+        if self._writer and self._keeper:
+            with self._turn():
+                statements, size = database.save(self._keeper.host)
+                self._writer.commit(statements)
             self.snapshot_bytes, self.journal_bytes, self.entries = size, 0, 0
             self._next_try = 0
 
-    async def compact(self) -> None:
+    def compact(self) -> None:
         try:
-            await self.save()
+            self.save()
         except Exception as error:  # the journal still holds everything
             self._next_try = self.entries + JOURNAL_ENTRIES // 10
-            logs.event("compaction_failed", logging.ERROR, run=self.host.name, error=str(error))
+            logs.event("compaction_failed", logging.ERROR, run=self.name, error=str(error))
+
+    async def export(self) -> bytes:
+        """This needs no working strategy."""
+
+        def snapshot(host: Host) -> bytes:
+            with self._turn():
+                return host.state.snapshot()
+
+        def from_disk() -> bytes:
+            assert self._writer is not None
+            stored = self._writer.read(self.name)
+            return loading.with_journal(stored.snapshot, stored.journal)
+
+        return await (self.read(snapshot) if self.loaded else asyncio.to_thread(from_disk))
 
     def log_warnings(self, warnings: list[str]) -> None:
-        if warnings and self._warned != (self.host.state.round, warnings):
-            self._warned = (self.host.state.round, warnings)
+        if warnings and self._warned != (self.glance.round, warnings):
+            self._warned = (self.glance.round, warnings)
             for warning in warnings:
-                logs.event("run_warning", logging.WARNING, run=self.host.name, message=warning)
+                logs.event("run_warning", logging.WARNING, run=self.name, message=warning)

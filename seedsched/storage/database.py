@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seedsched.core import snapshot
+from seedsched.core.commands import Entry
 from seedsched.core.host import Host
-from seedsched.core.scheduler import RunState
-from seedsched.errors import ConfigError, SnapshotError, StorageError
+from seedsched.errors import StorageError
 from seedsched.storage import atomic
-from seedsched.storage.journal import Entry
 from seedsched.storage.locks import try_lock
 
 VERSION = 1
@@ -37,11 +36,10 @@ CREATE TABLE journal (
 Statement = tuple[str, Sequence[Any]]
 
 
-class Recovered(NamedTuple):
-    host: Host
-    snapshot_bytes: int
-    journal_bytes: int
-    entries: int
+class Stored(NamedTuple):
+    snapshot: bytes
+    handles: bytes  # `Host.state_dict()`, in a snapshot's container
+    journal: list[Entry]
 
 
 def _checksum(name: str, number: int, entry: Entry) -> int:
@@ -53,13 +51,9 @@ def append(name: str, number: int, entry: Entry) -> Statement:
     return "INSERT OR REPLACE INTO journal VALUES (?, ?, ?, ?, ?)", row
 
 
-def truncate(name: str, number: int) -> Statement:
-    return "DELETE FROM journal WHERE run = ? AND number >= ?", (name, number)
-
-
 def delete(name: str) -> list[Statement]:
     return [
-        truncate(name, 0),
+        ("DELETE FROM journal WHERE run = ?", (name,)),
         ("DELETE FROM snapshots WHERE run = ?", (name,)),
         ("DELETE FROM runs WHERE name = ?", (name,)),
     ]
@@ -164,29 +158,21 @@ class Database:
         with self._explained("read"):
             return [name for (name,) in self._db.execute("SELECT name FROM runs ORDER BY name")]
 
-    def recover(self, name: str) -> Recovered:
+    def read(self, name: str) -> Stored:
         def rows(sql: str) -> list[Any]:
             with self._explained("read"):
                 return self._db.execute(sql, (name,)).fetchall()
 
-        try:
-            pieces = rows("SELECT data FROM snapshots WHERE run = ? ORDER BY piece")
-            blob = b"".join(data for (data,) in pieces)
-            handles = snapshot.decode(rows("SELECT handles FROM runs WHERE name = ?")[0][0])
-            host = Host(name, RunState.restore(blob), "")
-        except (SnapshotError, TypeError) as error:
-            if isinstance(error.__cause__, ConfigError):
-                raise error.__cause__ from None
-            raise StorageError(f"cannot load run {name!r} from {self.path}: {error}") from None
-        host.load_state_dict(handles)
+        pieces = rows("SELECT CAST(data AS BLOB) FROM snapshots WHERE run = ? ORDER BY piece")
+        [(handles,)] = rows("SELECT handles FROM runs WHERE name = ?")
         journal = rows("SELECT kind, payload, checksum FROM journal WHERE run = ? ORDER BY number")
+        entries = []
         for number, (kind, payload, checksum) in enumerate(journal):
-            entry = Entry(kind, payload)
-            if not isinstance(payload, bytes) or _checksum(name, number, entry) != checksum:
+            entries.append(Entry(kind, payload))
+            if not isinstance(payload, bytes) or _checksum(name, number, entries[-1]) != checksum:
                 raise self._damaged(f"entry {number} in the journal of run {name!r} is wrong")
-            entry.apply(host)
-        return Recovered(host, len(blob), sum(len(row[1]) for row in journal), len(journal))
+        return Stored(b"".join(data for (data,) in pieces), handles, entries)
 
     def close(self) -> None:
         self._db.close()
-        self._lock.close()
+        self._lock.release()

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
 from pathlib import Path
-from typing import BinaryIO
+
+import filelock
 
 
-def try_lock(path: Path) -> BinaryIO | None:
-    """An open file that holds the lock until it is closed; None if another process holds it."""
-    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
+def try_lock(path: Path) -> filelock.BaseFileLock | None:
+    """The lock, held until its `release()`; None if another process holds it."""
+    lock = filelock.FileLock(path, blocking=False, mode=0o600, thread_local=False)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
+        lock.acquire()
+    except filelock.Timeout:
         return None
-    return file
+    return lock

@@ -1,53 +1,49 @@
-"""Group commit: whatever arrives during one disk sync shares the next."""
+"""Shares a database among threads. Whatever arrives during one disk sync shares the next."""
 
 from __future__ import annotations
 
-import asyncio
+import threading
+from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
-from seedsched.storage.database import Database, Recovered, Statement
+from seedsched.storage.database import Database, Statement, Stored
+
+_Write = tuple[Sequence[Statement], "Future[None]"]
 
 
 class Writer:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._thread = ThreadPoolExecutor(1, "seedsched-storage")
-        self._waiting: list[tuple[Sequence[Statement], asyncio.Future[None]]] = []
-        self._task: asyncio.Task[None] | None = None
+        self._lock = threading.Lock()
+        self._waiting: deque[_Write] = deque()
 
-    async def commit(self, statements: Sequence[Statement]) -> None:
+    def commit(self, statements: Sequence[Statement]) -> None:
         """Return once the statements are on disk, all or none."""
-        done = asyncio.get_running_loop().create_future()
+        done: Future[None] = Future()
         self._waiting.append((statements, done))
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._drain())
-        await done
+        with self._lock:
+            if not done.done():
+                self._commit_group([self._waiting.popleft() for _ in range(len(self._waiting))])
+        done.result()
 
-    async def _drain(self) -> None:
-        while self._waiting:
-            group, self._waiting = self._waiting, []
-            await self._commit_group(group)
-
-    async def _commit_group(
-        self, group: list[tuple[Sequence[Statement], asyncio.Future[None]]]
-    ) -> None:
-        statements = [statement for part, _ in group for statement in part]
+    def _commit_group(self, group: list[_Write]) -> None:
         try:
-            await asyncio.wrap_future(self._thread.submit(self.database.commit, statements))
+            self.database.commit([statement for part, _ in group for statement in part])
         except Exception as error:
             if len(group) == 1:
                 group[0][1].set_exception(error)
                 return
             for member in group:  # one run's large write must not fail the others
-                await self._commit_group([member])
+                self._commit_group([member])
         else:
             for _, done in group:
                 done.set_result(None)
 
-    async def recover(self, name: str) -> Recovered:
-        return await asyncio.wrap_future(self._thread.submit(self.database.recover, name))
+    def read(self, name: str) -> Stored:
+        with self._lock:
+            return self.database.read(name)
 
     def close(self) -> None:
-        self._thread.shutdown()
-        self.database.close()
+        with self._lock:
+            self.database.close()

@@ -1,1 +1,1 @@
-"""The wire contract: stubs generated from proto/, and their conversions."""
+"""The stubs that `make stubs` generates from proto/."""

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Run(_message.Message):
-    __slots__ = ("name", "epoch", "round", "levels", "episodes", "strategy", "updates")
+    __slots__ = ("name", "epoch", "round", "levels", "episodes", "strategy", "updates", "fault", "set_aside")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
@@ -14,6 +14,8 @@ class Run(_message.Message):
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     STRATEGY_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
     name: str
     epoch: str
     round: int
@@ -21,7 +23,9 @@ class Run(_message.Message):
     episodes: int
     strategy: str
     updates: str
-    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[str] = ..., round: _Optional[int] = ..., levels: _Optional[int] = ..., episodes: _Optional[int] = ..., strategy: _Optional[str] = ..., updates: _Optional[str] = ...) -> None: ...
+    fault: str
+    set_aside: bool
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[str] = ..., round: _Optional[int] = ..., levels: _Optional[int] = ..., episodes: _Optional[int] = ..., strategy: _Optional[str] = ..., updates: _Optional[str] = ..., fault: _Optional[str] = ..., set_aside: bool = ...) -> None: ...
 
 class CreateRunRequest(_message.Message):
     __slots__ = ("run", "config_json")
@@ -38,18 +42,20 @@ class CreateRunResponse(_message.Message):
     def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ...) -> None: ...
 
 class GetRunRequest(_message.Message):
-    __slots__ = ("run", "epoch", "include_config", "include_status", "top_levels")
+    __slots__ = ("run", "epoch", "include_config", "include_status", "top_levels", "no_wait")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_CONFIG_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_STATUS_FIELD_NUMBER: _ClassVar[int]
     TOP_LEVELS_FIELD_NUMBER: _ClassVar[int]
+    NO_WAIT_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     include_config: bool
     include_status: bool
     top_levels: int
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ...) -> None: ...
+    no_wait: bool
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ..., no_wait: bool = ...) -> None: ...
 
 class GetRunResponse(_message.Message):
     __slots__ = ("run", "config_json", "status")

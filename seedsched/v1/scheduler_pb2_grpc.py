@@ -42,7 +42,8 @@ class SchedulerServiceStub(object):
     NOT_FOUND            there is no such run
     ALREADY_EXISTS       the run exists with another config; the message shows the difference
     ABORTED              the epoch or session was fenced off
-    RESOURCE_EXHAUSTED   past a limit, or the disk is full; nothing changed
+    RESOURCE_EXHAUSTED   past a limit, the disk is full, or the run is set aside; nothing changed
+    INTERNAL             the run's strategy raised an error; nothing changed
     UNAUTHENTICATED      the token is missing or wrong
     UNAVAILABLE          the daemon is down or restarting; retry
     """
@@ -127,7 +128,8 @@ class SchedulerServiceServicer(object):
     NOT_FOUND            there is no such run
     ALREADY_EXISTS       the run exists with another config; the message shows the difference
     ABORTED              the epoch or session was fenced off
-    RESOURCE_EXHAUSTED   past a limit, or the disk is full; nothing changed
+    RESOURCE_EXHAUSTED   past a limit, the disk is full, or the run is set aside; nothing changed
+    INTERNAL             the run's strategy raised an error; nothing changed
     UNAUTHENTICATED      the token is missing or wrong
     UNAVAILABLE          the daemon is down or restarting; retry
     """
@@ -292,7 +294,8 @@ class SchedulerService(object):
     NOT_FOUND            there is no such run
     ALREADY_EXISTS       the run exists with another config; the message shows the difference
     ABORTED              the epoch or session was fenced off
-    RESOURCE_EXHAUSTED   past a limit, or the disk is full; nothing changed
+    RESOURCE_EXHAUSTED   past a limit, the disk is full, or the run is set aside; nothing changed
+    INTERNAL             the run's strategy raised an error; nothing changed
     UNAUTHENTICATED      the token is missing or wrong
     UNAVAILABLE          the daemon is down or restarting; retry
     """

@@ -30,6 +30,13 @@ def test_check_lists_the_levels_or_names_the_mistake(tmp_path):
     )
 
 
+def test_check_prints_the_options_in_force(tmp_path):
+    strategy = {"name": "plr", "temperature": 0.5}
+    file = write_yaml(tmp_path / "run.yaml", curriculum={"levels": [MAZE], "strategy": strategy})
+    assert "transform=rank, temperature=0.5" in cli("check", file).stdout
+    assert "transform=power" in cli("check", file, "--set=strategy.preset=default").stdout
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -5,7 +5,7 @@ import signal
 import pytest
 from support import cli, interrupt, refused, write_yaml
 
-from seedsched.training.summary import summarize
+from seedsched.experiments.statistics import summarize
 
 
 def test_the_summary_figures():

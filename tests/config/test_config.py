@@ -13,8 +13,8 @@ from support import ROOT
 
 import seedsched
 from seedsched import Config, ConfigError, Level
+from seedsched.config.config_file import ConfigFile
 from seedsched.config.named_function import NamedFunction
-from seedsched.config.run_file import RunFile
 from seedsched.config.schema import schema_text
 
 MAZE = {"env_name": "maze", "num_levels": 5}
@@ -167,7 +167,7 @@ def test_overrides():
         "levels[0].env_name=maze",
         "total_steps=9",
     ]
-    file = RunFile.load(ROOT / "examples/demo.yaml", changes)
+    file = ConfigFile.load(ROOT / "examples/demo.yaml", changes)
     assert (file.train.config["lr"], file.train.iterations, file.train.total_steps) == (
         0.001,
         None,
@@ -176,7 +176,7 @@ def test_overrides():
     assert (file.curriculum.strategy.temperature, file.curriculum.levels[0].env_name) == (1, "maze")
     for bad in ("lr", "lr=1", "levels.5.env_name=maze"):
         with pytest.raises(ConfigError, match="--set"):
-            RunFile.load(ROOT / "examples/demo.yaml", [bad])
+            ConfigFile.load(ROOT / "examples/demo.yaml", [bad])
 
 
 def test_held_out_levels_avoid_every_mode_of_their_game():

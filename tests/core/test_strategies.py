@@ -118,6 +118,7 @@ def test_a_restore_at_every_round_changes_nothing(case, updates):
 
 
 @each_strategy
+@pytest.mark.filterwarnings("ignore:.*stages acts like uniform")  # one stage is always solved
 def test_a_simulated_learner_gets_the_levels_it_should(case):
     """It always solves one pool, never another, and slowly gets better on the edge between."""
     run, rng, practice = scheduler(case), np.random.default_rng(0), Counter()

@@ -18,7 +18,7 @@ from support import Served, config, play, probabilities
 import seedsched
 from seedsched.core import limits, snapshot
 from seedsched.core.reports import OUTCOME, Reports
-from seedsched.v1 import failures
+from seedsched.transport import failures
 from seedsched.v1 import scheduler_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["SchedulerService"]

@@ -7,6 +7,8 @@ from support import cartpole, config
 
 import seedsched
 from seedsched.envs import LevelEnv, LevelVectorEnv, ProcgenEnv
+from seedsched.envs.engines import registry
+from seedsched.envs.engines.seeded import SeededEngine
 
 
 def minigrid(level):
@@ -85,3 +87,15 @@ def test_environments_that_cannot_run_are_refused(names, options, message):
     run = seedsched.Scheduler({"levels": [{"env_name": name, "num_levels": 1} for name in names]})
     with pytest.raises(seedsched.ConfigError, match=message):
         LevelEnv(run.worker(0), **options)
+
+
+def test_a_registered_engine_is_chosen_by_name(monkeypatch):
+    def build(samples, lanes, options):
+        return SeededEngine("poles", lambda level: gym.make("CartPole-v1"), False, samples, lanes)
+
+    monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+    registry.register("poles", registry.EngineEntry(lambda: None, build))
+    env = LevelEnv(env_name="maze", engine="poles")
+    assert (env.engine, env.reset()[0].shape) == ("poles", (4,))
+    with pytest.raises(seedsched.ConfigError, match="did you mean 'poles'"):
+        LevelEnv(env_name="maze", engine="pole")

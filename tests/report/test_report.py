@@ -11,11 +11,11 @@ from selenium.webdriver.common.by import By
 from support import cli, config, refused, result_of
 
 import seedsched
-from seedsched.config.run_file import RunFile
+from seedsched.config.config_file import ConfigFile
 from seedsched.config.train import TrainConfig
 from seedsched.core.strategies import StrategyConfig
-from seedsched.report.data import RunData
-from seedsched.training.run_folder import RunFolder
+from seedsched.experiments.report.data import RunData
+from seedsched.experiments.run_folder import RunFolder
 
 pytestmark = pytest.mark.xdist_group("browser")
 HOSTILE = "<img src=x onerror=document.title=1>&<"
@@ -42,7 +42,7 @@ def browser():
 def simulated_run(path, curriculum, rounds=12, resumed=(), make_env=None, beside=None):
     """A run folder written by the product's own logs, with no learner behind it."""
     folder, run = RunFolder(path), seedsched.Scheduler(curriculum)
-    file, worker = RunFile(curriculum, TrainConfig(make_env=make_env), beside), run.worker(0, 16)
+    file, worker = ConfigFile(curriculum, TrainConfig(make_env=make_env), beside), run.worker(0, 16)
     with folder.locked():
         folder.begin(file, "run", 0, {})
         for round in range(rounds):

@@ -1,6 +1,6 @@
 import pytest
 
-from seedsched.training.local_ray import ray_session
+from seedsched.rllib.local_ray import ray_session
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -55,7 +55,7 @@ def test_ppo_trains_on_procgen_beside_the_users_callbacks():
         .evaluation(evaluation_interval=1, evaluation_duration=3)
     )
     with built(with_curriculum(base, config(6, game="starpilot"))) as algorithm:
-        daemon = psutil.Process(algorithm._job.daemon.pid)
+        daemon = psutil.Process(algorithm.seedsched.job.daemon.pid)
         results = [algorithm.train() for _ in range(2)]
         rows = algorithm.curriculum.levels()
     trained = [level for in_evaluation, level in SEEN if not in_evaluation]
@@ -206,7 +206,7 @@ def test_a_killed_runner_is_replaced_and_an_outage_raises_in_the_driver():
             lambda: algorithm.train() and {e.worker for e in algorithm.last_episodes} == {1, 2}
         )
 
-        algorithm._job.daemon.process.kill()
+        algorithm.seedsched.job.daemon.process.kill()
         with pytest.raises(seedsched.DaemonUnavailableError):
             algorithm.train()
 
@@ -221,7 +221,7 @@ def test_a_checkpoint_restores_into_a_new_run_and_not_the_live_one(client, tmp_p
         # Taking turns in one process disturbs neither.
         for _ in range(2):
             assert trace(copy, 1) == trace(algorithm, 1)
-        assert copy._job.client.address != client.address
+        assert copy.seedsched.job.client.address != client.address
         copy.stop()
     assert client.open_run("live job").round == 3
 

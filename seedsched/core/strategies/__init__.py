@@ -11,7 +11,9 @@ from seedsched.core.strategies import (  # noqa: F401
     teacher_student,
     uniform,
 )
-from seedsched.core.strategies.base import Batch, Context, Draws, Strategy, StrategyOptions
+from seedsched.core.strategies.base import Strategy
+from seedsched.core.strategies.inputs import Batch, Context, Draws
+from seedsched.core.strategies.options import StrategyOptions
 from seedsched.core.strategies.registry import StrategyConfig, register_strategy
 
 __all__ = [

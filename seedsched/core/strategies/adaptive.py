@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 import pydantic
 
-from seedsched.core.distributions import Distribution, Mixture, Unseen, Weighted, capped
+from seedsched.core.distributions import (
+    Distribution,
+    Excluding,
+    Listed,
+    Mixture,
+    Unseen,
+    Weighted,
+    capped,
+)
+from seedsched.core.levels import Pool
 from seedsched.core.model import Real
-from seedsched.core.strategies.base import Batch, FixedShape, StrategyOptions
+from seedsched.core.sizes import Size
+from seedsched.core.strategies.base import FixedShape
+from seedsched.core.strategies.inputs import Batch
+from seedsched.core.strategies.options import StrategyOptions
 
 
 class AdaptiveOptions(StrategyOptions):
@@ -17,9 +30,18 @@ class AdaptiveOptions(StrategyOptions):
         None, gt=0, le=1, description="A cap on any level's probability. Costs O(levels) a round."
     )
 
+    def size_per_level(self) -> Size:
+        return Size(saved=1, derived=16)
+
+    def state_size(self, pools: Sequence[Pool]) -> Size:
+        return self.size_per_level().times(sum(pool.size for pool in pools))
+
 
 class Adaptive(FixedShape):
-    """Subclasses define `learn`, and `among_seen` for the draws that unseen levels leave."""
+    """Draws the levels on which no episode has ended first, and leaves the rest to a subclass.
+
+    A subclass defines `learn`, and `among_seen` for its distribution over the other levels.
+    """
 
     derived: ClassVar[tuple[str, ...]] = ("unseen",)
 
@@ -44,14 +66,47 @@ class Adaptive(FixedShape):
     def distribution(self) -> Distribution:
         if len(self.unseen) == self.context.size:
             return self.unseen
-        # Two draws for each unseen level: an even sample then misses none, and the last few
-        # do not take a whole round.
-        share = min(1.0, 2 * len(self.unseen) / max(1, self.context.draws_per_round))
-        if share == 1:
-            return self.cap(self.unseen)
-        return self.cap(Mixture([(share, self.unseen), (1 - share, self.among_seen())]))
+        share = self.unseen_share(self.context.draws_per_round)
+        chosen = self.unstuck(self.unseen)
+        if share < 1:
+            chosen = Mixture([(share, chosen), (1 - share, self.unstuck(self.among_seen()))])
+        return self.cap(self.with_stuck(chosen))
+
+    def unseen_share(self, draws: float) -> float:
+        """The share of `draws` that gives each unseen level two of them.
+
+        An evenly spread sample then misses none, and the last few do not take a whole round.
+        """
+        stuck_unseen = int(np.count_nonzero(~self.seen[self.context.stuck]))
+        return min(1.0, 2 * (len(self.unseen) - stuck_unseen) / max(1, draws))
+
+    # A level that is always abandoned stays unseen, or keeps its last score and grows stale, so
+    # it would come to take every draw. It gets the share that uniform sampling would give it.
+
+    def unstuck(self, distribution: Distribution) -> Distribution:
+        stuck = self.context.stuck
+        return (
+            Excluding(distribution, stuck) if 0 < len(stuck) < self.context.size else distribution
+        )
+
+    def with_stuck(self, others: Distribution) -> Distribution:
+        stuck, size = self.context.stuck, self.context.size
+        if not len(stuck):
+            return others
+        return Mixture([(1 - len(stuck) / size, others), (len(stuck) / size, Listed(stuck, size))])
 
     def cap(self, distribution: Distribution) -> Distribution:
         if self.options.max_probability is None:
             return distribution
         return Weighted(capped(distribution.probabilities(), self.options.max_probability))
+
+
+def why_successes_are_no_guide(rates: np.ndarray) -> str | None:
+    """`Sampler.why_uniform` for a strategy that ranks levels by these success rates."""
+    if not len(rates) or not (rates.max() == 0 or rates.min() == 1):
+        return None
+    which, change = ("no", "lower") if rates.max() == 0 else ("every", "higher")
+    return (
+        f"{which} episode has succeeded. Set a {change} success_return on the pool, or choose a "
+        "strategy that needs no successes, such as plr"
+    )

@@ -1,119 +1,28 @@
-"""What a strategy is given, and what it must provide."""
+"""`Strategy`, the class that users subclass, and the defaults that it rests on."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from abc import abstractmethod
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from seedsched.core import snapshot
-from seedsched.core.distributions import Distribution, Uniform, Weighted
-from seedsched.core.levels import LevelSet, Pool
-from seedsched.core.model import Model
+from seedsched.core.distributions import Distribution, Uniform, Weighted, checked_weights
+from seedsched.core.strategies.inputs import Batch, Conditions, Context, Draws
+from seedsched.core.strategies.options import StrategyOptions
+from seedsched.core.strategies.sampler import Sampler
 from seedsched.errors import ConfigError
 
 
-class Context:
-    """The facts about a run that a strategy may use."""
-
-    def __init__(self, levels: LevelSet, seed: int, live: bool) -> None:
-        self.levels = levels
-        self.size = len(levels)
-        self.seed = seed
-        self.live = live
-        self.draws_per_round = 0  # estimated from the last round with episodes; 0 before it
-        bounds = np.array([pool.returns() or (0.0, 1.0) for pool in levels.pools], float)
-        mixed = len({pool.env_name for pool in levels.pools}) > 1
-        self._spans = bounds[:, 1] - bounds[:, 0] if mixed else None
-
-    def common_scale(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Values in units of reward, made comparable if the run mixes games."""
-        return values if self._spans is None else values / self._spans[self.levels.pool_of(levels)]
+class _AllZero(Uniform):
+    """What weights become when none is above 0."""
 
 
-@dataclass(frozen=True)
-class Batch:
-    """The episodes that ended since the last update, in ticket order. Levels are indices."""
+class SamplerDefaults(Sampler):
+    """Implements `Sampler` from `setup`, `update` and `weights`. Any default may be overridden."""
 
-    levels: np.ndarray
-    returns: np.ndarray
-    lengths: np.ndarray
-    successes: np.ndarray  # 1, 0, or -1 where unknown
-    played: np.ndarray  # the distinct levels, sorted
-    groups: np.ndarray  # for each episode, the place of its level in `played`
-    counts: np.ndarray  # episodes of each level in `played`
-    scored: np.ndarray  # distinct levels that got scores, possibly for earlier episodes
-    scores: np.ndarray  # the mean of those scores
-
-    @classmethod
-    def of(cls, outcomes: np.ndarray, late_levels: np.ndarray, late_scores: np.ndarray) -> Batch:
-        levels = outcomes["level"].astype(np.int64)
-        played, groups = np.unique(levels, return_inverse=True)
-        counts = np.bincount(groups, minlength=len(played))
-        has_score = ~np.isnan(outcomes["score"])
-        if has_score.all() and not len(late_levels):
-            scored, scores = played, np.bincount(groups, outcomes["score"], len(played)) / counts
-        else:
-            scored, owner = np.unique(np.r_[late_levels, levels[has_score]], return_inverse=True)
-            totals = np.bincount(owner, np.r_[late_scores, outcomes["score"][has_score]])
-            scores = totals / np.bincount(owner)
-        columns = (outcomes[name] for name in ("episode_return", "length", "success"))
-        return cls(levels, *columns, played, groups, counts, scored, scores)  # type: ignore[call-arg]
-
-    def total(self, values: np.ndarray) -> np.ndarray:
-        """Sum a value of each episode over each level in `played`."""
-        return np.bincount(self.groups, values, len(self.played))
-
-    def renumbered(self, numbers: np.ndarray) -> Batch:
-        """The batch for a subset of levels: `numbers` rises over the subset, and is -1 outside."""
-        kept, played, scored = (numbers[x] >= 0 for x in (self.levels, self.played, self.scored))
-        return Batch(
-            numbers[self.levels[kept]],
-            self.returns[kept],
-            self.lengths[kept],
-            self.successes[kept],
-            numbers[self.played[played]],
-            (np.cumsum(played) - 1)[self.groups[kept]],
-            self.counts[played],
-            numbers[self.scored[scored]],
-            self.scores[scored],
-        )
-
-
-class Draws(NamedTuple):
-    u: np.ndarray  # one quantile in [0, 1) for each draw
-    worker: int
-    lanes: np.ndarray
-    turns: np.ndarray  # draws that the lane already made from this distribution
-
-
-class StrategyOptions(Model):
-    """Subclass this, with pydantic fields, to give a strategy options."""
-
-    def check_pools(self, pools: Sequence[Pool]) -> None:
-        """Raise `ConfigError` if the options do not suit these pools."""
-
-    def learner_score(self) -> str | None:
-        """The score that a learner should compute, if the strategy needs one."""
-        return None
-
-    def replays_only(self) -> bool:
-        """Whether a learner should skip episodes that were not drawn as replays."""
-        return False
-
-
-class Strategy:
-    """Chooses levels. Override `setup`, `update`, and `weights` or `distribution`.
-
-    A strategy must be deterministic: no clock, no generator, no I/O. Every attribute is saved
-    in snapshots, except those named in `derived`, which `rebuild` recomputes.
-    """
-
-    Options: ClassVar[type[StrategyOptions]] = StrategyOptions
     derived: ClassVar[tuple[str, ...]] = ()
-    needs: Literal["score", "success"] | None = None  # the run warns when this does not arrive
     stage = 0
 
     def __init__(self, options: Any, context: Context) -> None:
@@ -123,56 +32,63 @@ class Strategy:
         self.setup()
         self.rebuild()
 
-    def setup(self) -> None:
-        """Create the state of a new run."""
+    @abstractmethod
+    def setup(self) -> None: ...
+
+    @abstractmethod
+    def weights(self) -> np.ndarray: ...
 
     def rebuild(self) -> None:
-        """Recompute the `derived` attributes from the others."""
-
-    def update(self, batch: Batch) -> None:
-        """Learn from finished episodes: once a round, or on arrival in a live run."""
-
-    def begin_round(self, round: int) -> None:
-        """Called after the last `update` of the round before."""
-
-    def weights(self) -> np.ndarray:
-        """A non-negative weight for each level. Costs O(levels) after each update."""
-        raise ConfigError(f"{type(self).__name__} must define weights() or distribution()")
+        """Recompute the attributes that are named in `derived`, which snapshots leave out."""
 
     def distribution(self) -> Distribution:
-        weights = np.asarray(self.weights(), dtype=np.float64)
-        if (
-            weights.shape != (self.context.size,)
-            or not (np.isfinite(weights) & (weights >= 0)).all()
-        ):
-            raise ConfigError(
-                f"{type(self).__name__}.weights() must return {self.context.size} finite, "
-                "non-negative numbers"
-            )
-        return Weighted(weights) if weights.any() else Uniform(len(weights))
+        """Override this in place of `weights` to avoid its cost of O(levels) an update."""
+        source = f"{type(self).__name__}.weights()"
+        weights = checked_weights(self.weights(), self.context.levels, source)
+        return Weighted(weights) if weights.any() else _AllZero(len(weights))
 
     def current(self) -> Distribution:
+        """`distribution()`, computed once after each change."""
         if self._current is None:
             self._current = self.distribution()
         return self._current
 
     def invalidate(self) -> None:
+        """Forget `current()`."""
         self._current = None
+
+    def set_conditions(self, conditions: Conditions) -> None:
+        vars(self.context).update(conditions._asdict())
+        self.invalidate()
+
+    def begin_round(self, round: int) -> None:
+        pass
 
     def draw(self, draws: Draws) -> np.ndarray:
         return self.current().draw(draws.u)
 
     def replays(self, draws: Draws) -> np.ndarray | None:
-        """Which draws are replays. None means those on levels that were seen before."""
+        return None
+
+    def draw_probabilities(self) -> np.ndarray | None:
+        cls = type(self)
+        if cls.weights is Strategy.weights and cls.distribution is Strategy.distribution:
+            return None  # it overrides `draw` alone
+        return self.current().probabilities()
+
+    def level_scores(self) -> np.ndarray | None:
         return None
 
     def signals(self) -> set[str]:
-        """All that must arrive for the strategy to work now."""
         return {self.needs} if self.needs else set()
 
-    def level_scores(self) -> np.ndarray | None:
-        """The score to show for each level. None means the mean of its last scored round."""
-        return None
+    def why_uniform(self) -> str | None:
+        if not isinstance(self._current, _AllZero):
+            return None
+        return f"{type(self).__name__}.weights() is 0 for every level. Give some a weight above 0"
+
+    def stage_number(self) -> int:
+        return self.stage
 
     def state_dict(self) -> dict[str, Any]:
         skipped = {"options", "context", "_current"}
@@ -182,9 +98,52 @@ class Strategy:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state | _refilled_views(vars(self), state))
         self.invalidate()
         self.rebuild()
+
+
+class Strategy(SamplerDefaults):
+    """Your own rule for choosing levels. Define `setup`, `update` and `weights`.
+
+    `setup` makes the starting state. The run then calls `update` with each round's episodes, of
+    which there may be none, and draws the next round's levels in proportion to `weights`.
+
+        @seedsched.register_strategy("least_played")
+        class LeastPlayed(seedsched.Strategy):
+            def setup(self):
+                self.plays = np.zeros(self.context.size)
+
+            def update(self, batch):
+                self.plays[batch.played] += batch.counts
+
+            def weights(self):
+                return 1 / (1 + self.plays)
+
+    For a resume to be exact, it must use no clock, random generator or file, and only `update`
+    may change its attributes. Those go into snapshots, so they must be numeric arrays, numbers,
+    text, lists, or dicts with text keys. If it raises, gives bad weights or cannot be saved, the
+    call fails and the run stays as it was.
+
+    Attributes:
+        Options: Set this to a subclass of `StrategyOptions` to take options from the config.
+        needs: Set this to "score" or "success", and the run warns when none arrives.
+        options: The config's options, as an instance of `Options`.
+        context: Facts about the run. `context.size` is its number of levels.
+    """
+
+    Options: ClassVar[type[StrategyOptions]] = StrategyOptions
+    needs: Literal["score", "success"] | None = None
+
+    def setup(self) -> None:
+        """Create the starting state, as attributes. A restore calls this, then overwrites them."""
+
+    def update(self, batch: Batch) -> None:
+        """Learn from finished episodes: once a round, or as they arrive in a live run."""
+
+    def weights(self) -> np.ndarray:
+        """Return a finite weight of 0 or more for each level, in the order of `run.levels()`."""
+        raise ConfigError(f"{type(self).__name__} must define weights() or distribution()")
 
 
 class FixedShape(Strategy):
@@ -195,8 +154,32 @@ class FixedShape(Strategy):
         super().load_state_dict({k: snapshot.like(state[k], v, k) for k, v in fresh.items()})
 
 
+def _refilled_views(fresh: dict[str, Any], saved: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The arrays that `setup` made as views of each other, with the saved values put in them.
+
+    Loading replaces the others. If it replaced these too, they would stop being views.
+    """
+    arrays = {
+        name: array
+        for name, array in fresh.items()
+        if isinstance(array, np.ndarray)
+        and isinstance(saved.get(name), np.ndarray)
+        and (array.shape, array.dtype) == (saved[name].shape, saved[name].dtype)
+    }
+    views = {
+        name: array
+        for name, array in arrays.items()
+        if any(np.shares_memory(array, arrays[other]) for other in arrays if other != name)
+    }
+    for name, array in views.items():
+        if array.flags.writeable:
+            array[...] = saved[name]
+    still_views = all(np.array_equal(a, saved[name], equal_nan=True) for name, a in views.items())
+    return views if still_views else {}
+
+
 def _check_plain(value: Any, path: str) -> None:
-    """JSON would change these in silence, and the restored run would differ."""
+    """Refuse tuples and keys that are not text: JSON would restore them as something else."""
     if isinstance(value, dict | list | tuple) and type(value) not in (dict, list):
         raise ConfigError(f"{path} is a {type(value).__name__}; a snapshot needs a dict or a list")
     if isinstance(value, dict):

@@ -10,7 +10,9 @@ import pydantic
 
 from seedsched.core.levels import Pool
 from seedsched.core.model import Real
-from seedsched.core.strategies.base import FixedShape, StrategyOptions
+from seedsched.core.sizes import Size
+from seedsched.core.strategies.base import FixedShape
+from seedsched.core.strategies.options import StrategyOptions
 from seedsched.core.strategies.registry import register_strategy
 from seedsched.errors import ConfigError
 
@@ -33,6 +35,10 @@ class FixedWeights(FixedShape):
                 )
             if not any(self.weights):
                 raise ConfigError("at least one weight must be above 0")
+
+        def state_size(self, pools: Sequence[Pool]) -> Size:
+            listed = Size(saved=25, derived=64).times(len(self.weights))  # as JSON, and as objects
+            return super().state_size(pools).plus(listed)
 
     def weights(self) -> np.ndarray:
         weights = np.array(self.options.weights)

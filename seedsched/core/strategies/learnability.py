@@ -8,8 +8,9 @@ import pydantic
 from seedsched.core.distributions import Distribution, Mixture, Uniform
 from seedsched.core.model import Share, Whole
 from seedsched.core.ranking import Ranked
-from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions
-from seedsched.core.strategies.base import Batch
+from seedsched.core.sizes import Size
+from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions, why_successes_are_no_guide
+from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
 
 
@@ -21,6 +22,9 @@ class Learnability(Adaptive):
         k: Whole | None = pydantic.Field(None, ge=1, lt=2**31, description="Default: a tenth.")
         uniform_share: Share = 0.5
         window: Whole = pydantic.Field(20, ge=2, lt=2**31, description="Episodes that p recalls.")
+
+        def size_per_level(self) -> Size:
+            return Size(saved=17, derived=100)
 
     derived = ("top",)
     needs = "success"
@@ -49,3 +53,12 @@ class Learnability(Adaptive):
     def among_seen(self) -> Distribution:
         share = self.options.uniform_share
         return Mixture([(1 - share, self.top), (share, Uniform(self.context.size))])
+
+    def why_uniform(self) -> str | None:
+        judged = np.flatnonzero(self.tries)
+        if reason := why_successes_are_no_guide(self.wins[judged] / self.tries[judged]):
+            return reason
+        retried = len(judged) and self.tries[judged].min() > 1
+        if retried and not self._priorities(judged).any():
+            return "each level is either always or never solved. Add levels of a difficulty between"
+        return None

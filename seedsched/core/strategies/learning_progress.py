@@ -7,8 +7,9 @@ import pydantic
 
 from seedsched.core.distributions import Distribution, Weighted
 from seedsched.core.model import Real
-from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions
-from seedsched.core.strategies.base import Batch
+from seedsched.core.sizes import Size
+from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions, why_successes_are_no_guide
+from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
 
 
@@ -19,6 +20,9 @@ class LearningProgress(Adaptive):
     class Options(AdaptiveOptions):
         alpha: Real = pydantic.Field(0.1, gt=0, lt=1, description="Rate of both moving averages.")
         theta: Real = pydantic.Field(0.1, gt=0, lt=1, description="Below 0.5 stresses rare wins.")
+
+        def size_per_level(self) -> Size:
+            return Size(saved=18, derived=48)
 
     needs = "success"
 
@@ -49,3 +53,6 @@ class LearningProgress(Adaptive):
         weights = np.zeros(self.context.size)
         weights[self.seen] = 1 / (1 + np.exp(-z.clip(-700, 700)))
         return Weighted(weights)
+
+    def why_uniform(self) -> str | None:
+        return why_successes_are_no_guide(self.slow[self.judged])

@@ -10,8 +10,9 @@ import pydantic
 from seedsched.core.distributions import Distribution, LogWeighted, Mixture, Staleness
 from seedsched.core.model import Real, Share, Whole
 from seedsched.core.ranking import Ranked
+from seedsched.core.sizes import Size
 from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions
-from seedsched.core.strategies.base import Batch
+from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
 
 ScoreName = Literal[
@@ -28,36 +29,50 @@ Transform = Literal["rank", "power", "softmax", "greedy", "epsilon_greedy", "top
 POLICY_SCORES = ("policy_entropy", "least_confidence", "min_margin")  # not in units of reward
 
 
+# Our defaults were measured together, and so were the paper's.
+PRESETS: dict[str, dict[str, str | float]] = {
+    "default": {},
+    "paper": {"transform": "rank", "temperature": 0.1, "smoothing": 1.0},
+}
+
+
 class PLROptions(AdaptiveOptions):
+    preset: Literal["default", "paper"] | None = pydantic.Field(
+        None,
+        exclude=True,  # a stored config spells every option out
+        description="Where the options that you leave out come from. If this is left out too, it "
+        "is paper when you give a temperature or a transform other than power.",
+    )
     score: ScoreName = pydantic.Field("value_l1", description="What the learner measures.")
     transform: Transform = pydantic.Field(
-        "power", description="From scores to weights. With a temperature, the default is rank."
+        "power", description="From scores to weights. The paper's is rank."
     )
     temperature: Real = pydantic.Field(
         0.5,
         ge=1e-6,
-        description="Lower favours the top more. Except for power, the default is 0.1.",
+        description="Lower favours the top more. The paper's is 0.1.",
     )
     staleness: Share = pydantic.Field(0.1, description="Share of draws for long-unplayed levels.")
     smoothing: Real = pydantic.Field(
         0.4,
         gt=0,
         le=1,
-        description="Weight of the newest score. With a temperature or another transform, "
-        "the default is 1.",
+        description="Weight of the newest score. The paper's is 1.",
     )
     epsilon: Share = pydantic.Field(0.05, description="Uniform share, for epsilon_greedy.")
     k: Whole = pydantic.Field(10, ge=1, lt=2**31, description="Levels kept, for top_k.")
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _as_in_the_paper(cls, data: Any) -> Any:
-        """Our defaults were measured together. A setting from a paper gets the paper's others."""
+    def _apply_preset(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        if "temperature" not in data and data.get("transform", "power") == "power":
-            return data
-        return {"transform": "rank", "temperature": 0.1, "smoothing": 1.0, **data}
+        tuned = "temperature" in data or data.get("transform", "power") != "power"
+        preset = data.get("preset") or ("paper" if tuned else "default")
+        return {**PRESETS.get(str(preset), {}), **data}
+
+    def size_per_level(self) -> Size:
+        return Size(saved=17, derived=36 if self.transform in ("power", "softmax") else 110)
 
     def learner_score(self) -> str:
         return self.score
@@ -124,3 +139,14 @@ class PLR(Adaptive):
 
     def level_scores(self) -> np.ndarray:
         return self.scores
+
+    def why_uniform(self) -> str | None:
+        scores = self.scores[self.seen]
+        if len(scores) and not scores.any():
+            return "every score is 0. Check the scores that you report, or choose another `score`"
+        if len(scores) and self.options.transform == "power" and scores.max() <= 0:
+            return (
+                "all scores are negative or 0, and the power transform counts those as 0. Set "
+                "`transform: rank`, or use a score that cannot be negative, such as value_l1"
+            )
+        return None

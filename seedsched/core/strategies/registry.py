@@ -11,23 +11,32 @@ import pydantic
 
 from seedsched.core.levels import Pool
 from seedsched.core.model import Model, keywords
-from seedsched.core.strategies.base import Context, Strategy, StrategyOptions
+from seedsched.core.strategies.inputs import Context
+from seedsched.core.strategies.options import StrategyOptions
+from seedsched.core.strategies.sampler import Sampler
 from seedsched.errors import ConfigError, suggest
 
 ENTRY_POINT_GROUP = "seedsched.strategies"
 _BUILT_IN = __name__.rpartition(".")[0] + "."
-_registered: dict[str, type[Strategy]] = {}
+_registered: dict[str, type[Sampler]] = {}
 
-S = TypeVar("S", bound=type[Strategy])
+S = TypeVar("S", bound=type[Sampler])
 
 
 def register_strategy(name: str) -> Callable[[S], S]:
-    """A class decorator that makes a strategy available to configs under `name`."""
+    """A class decorator that lets configs choose a `Strategy` subclass by name.
+
+    Args:
+        name: Lower-case letters, digits and underscores. A config then says `strategy: name`.
+
+    Raises:
+        ConfigError: The name is not valid or is a built-in one, or the class is no `Strategy`.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name):
         raise ConfigError(f"a strategy name is lower-case letters, digits and _, got {name!r}")
 
     def register(cls: S) -> S:
-        if not (isinstance(cls, type) and issubclass(cls, Strategy)):
+        if not (isinstance(cls, type) and issubclass(cls, Sampler)):
             raise ConfigError(f"strategy {name!r} must be a subclass of seedsched.Strategy")
         if name in _registered and name not in custom_strategies():
             raise ConfigError(f"{name!r} is a built-in strategy; choose another name")
@@ -37,15 +46,19 @@ def register_strategy(name: str) -> Callable[[S], S]:
     return register
 
 
-def strategies() -> dict[str, type[Strategy]]:
+def strategies() -> dict[str, type[Sampler]]:
     return dict(_registered)
 
 
-def custom_strategies() -> dict[str, type[Strategy]]:
+def custom_strategies() -> dict[str, type[Sampler]]:
     return {k: cls for k, cls in _registered.items() if not cls.__module__.startswith(_BUILT_IN)}
 
 
-def find(name: str) -> type[Strategy]:
+def built_in_names() -> set[str]:
+    return _registered.keys() - custom_strategies().keys()
+
+
+def find(name: str) -> type[Sampler]:
     if name not in _registered:
         installed = {point.name: point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
         if name not in installed:
@@ -84,7 +97,12 @@ class StrategyConfig(Model):
     def check_pools(self, pools: Sequence[Pool]) -> None:
         self.parsed().check_pools(pools)
 
-    def build(self, context: Context) -> Strategy:
+    def custom_names(self) -> list[str]:
+        """The names of the users' own strategies that this one is, or is made of."""
+        custom = custom_strategies()
+        return [name for name in (self.name, *self.parsed().inner_strategies()) if name in custom]
+
+    def build(self, context: Context) -> Sampler:
         return find(self.name)(self.parsed(), context)
 
     def learner_score(self) -> str | None:

@@ -7,7 +7,7 @@ import pydantic
 
 from seedsched.core.distributions import Distribution, Mixture, Uniform
 from seedsched.core.model import Real, Share
-from seedsched.core.strategies.base import Draws
+from seedsched.core.strategies.inputs import Draws
 from seedsched.core.strategies.plr import PLR, PLROptions
 from seedsched.core.strategies.registry import register_strategy
 
@@ -33,10 +33,10 @@ class RobustPLR(PLR):
         share = self._replay_share()
         if not share:
             return self.unseen
-        size, unseen = self.context.size, len(self.unseen)
-        new = min(1.0, 2 * unseen / max(1.0, (1 - share) * self.context.draws_per_round))
-        explore = Mixture([(new, self.unseen), (1 - new, Uniform(size))])
-        return Mixture([(share, self.cap(self.among_seen())), (1 - share, explore)])
+        new = self.unseen_share((1 - share) * self.context.draws_per_round)
+        anywhere = self.unstuck(Uniform(self.context.size))
+        explore = self.with_stuck(Mixture([(new, self.unstuck(self.unseen)), (1 - new, anywhere)]))
+        return Mixture([(share, self.cap(self.unstuck(self.among_seen()))), (1 - share, explore)])
 
     def replays(self, draws: Draws) -> np.ndarray:
         return draws.u < self._replay_share()

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from seedsched.core import sequence
 from seedsched.core.distributions import Distribution, Uniform
-from seedsched.core.strategies.base import Batch, Draws, FixedShape
+from seedsched.core.levels import Pool
+from seedsched.core.sizes import Size
+from seedsched.core.strategies.base import FixedShape
+from seedsched.core.strategies.inputs import Batch, Draws
+from seedsched.core.strategies.options import StrategyOptions
 from seedsched.core.strategies.registry import register_strategy
 
 
@@ -16,6 +22,10 @@ class RoundRobin(FixedShape):
 
     Lanes cannot see each other within a round, so some may meet; the next queue evens that out.
     """
+
+    class Options(StrategyOptions):
+        def state_size(self, pools: Sequence[Pool]) -> Size:
+            return Size(saved=8, derived=24).times(sum(pool.size for pool in pools))
 
     derived = ("queue",)
 
@@ -27,6 +37,8 @@ class RoundRobin(FixedShape):
 
     def update(self, batch: Batch) -> None:
         self.plays[batch.played] += batch.counts
+        # Or levels that are always abandoned would stay at the head of the queue.
+        np.add.at(self.plays, batch.abandoned[np.isin(batch.abandoned, self.context.stuck)], 1)
         self.rebuild()
 
     def distribution(self) -> Distribution:

@@ -9,11 +9,13 @@ import numpy as np
 import pydantic
 
 from seedsched.core import snapshot
-from seedsched.core.distributions import Distribution
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.model import Model, Share, Whole
-from seedsched.core.strategies.base import Batch, Context, Draws, Strategy, StrategyOptions
+from seedsched.core.sizes import Size
+from seedsched.core.strategies.inputs import Batch, Conditions, Context, Draws
+from seedsched.core.strategies.options import StrategyOptions
 from seedsched.core.strategies.registry import StrategyConfig, register_strategy
+from seedsched.core.strategies.sampler import Sampler, checked_draws
 from seedsched.errors import ConfigError, suggest
 
 
@@ -66,6 +68,17 @@ class StagesOptions(StrategyOptions):
     def replays_only(self) -> bool:
         return any(stage.strategy.parsed().replays_only() for stage in self.stages)
 
+    def state_size(self, pools: Sequence[Pool]) -> Size:
+        total = Size(0, 0)
+        for stage in self.stages:
+            inner = stage.strategy.parsed().state_size([pools[i] for i in stage.places(pools)])
+            numbering = Size(saved=0, derived=16).times(sum(pool.size for pool in pools))
+            total = total.plus(inner).plus(numbering)
+        return total
+
+    def inner_strategies(self) -> list[str]:
+        return [stage.strategy.name for stage in self.stages]
+
 
 class _Part:
     """One stage's strategy, which numbers only its own levels."""
@@ -78,38 +91,45 @@ class _Part:
         pools = LevelSet([context.levels.pools[i] for i in places])
         self.strategy = stage.strategy.build(Context(pools, context.seed, context.live))
 
-    def draw(self, u: np.ndarray) -> np.ndarray:
-        return self.levels[self.strategy.current().draw(u)]
-
-    def probabilities(self) -> np.ndarray:
-        result = np.zeros(len(self.numbers))
-        result[self.levels] = self.strategy.current().probabilities()
+    def spread(self, values: np.ndarray | None, elsewhere: float) -> np.ndarray | None:
+        """Turn one value for each of the stage's levels into one for each of the run's."""
+        if values is None:
+            return None
+        result = np.full(len(self.numbers), elsewhere)
+        result[self.levels] = values
         return result
 
 
 @register_strategy("stages")
-class Stages(Strategy):
-    """Later stages learn from the start, so they begin with what is known of their levels."""
+class Stages(Sampler):
+    """Later stages learn from the start, so they begin with what is known of their levels.
+
+    It inherits no defaults, so it cannot be built unless it forwards every method of `Sampler`.
+    """
 
     Options = StagesOptions
 
-    def setup(self) -> None:
-        self.parts = [_Part(stage, self.context) for stage in self.options.stages]
-        self.replays_only = self.options.replays_only()
-        self.steps = self.round = 0
+    def __init__(self, options: StagesOptions, context: Context) -> None:
+        self.options, self.context = options, context
+        self.parts = [_Part(stage, context) for stage in options.stages]
+        self.replays_only = options.replays_only()
+        self.stage = self.steps = self.round = 0
         self.successes = np.empty(0, np.int8)
 
-    def signals(self) -> set[str]:
-        until = self.options.stages[self.stage].until
-        gated = until is not None and until.success_rate is not None
-        return self.parts[self.stage].strategy.signals() | ({"success"} if gated else set())
+    @property
+    def _active(self) -> _Part:
+        return self.parts[self.stage]
+
+    def set_conditions(self, conditions: Conditions) -> None:
+        for part in self.parts[self.stage :]:
+            part.strategy.set_conditions(conditions.renumbered(part.numbers))
 
     def update(self, batch: Batch) -> None:
         self.steps += int(batch.lengths.sum(dtype=np.int64))
         for part in self.parts[self.stage :]:
             part.strategy.update(batch.renumbered(part.numbers))
         if until := self.options.stages[self.stage].until:
-            judged = (self.parts[self.stage].numbers[batch.levels] >= 0) & (batch.successes >= 0)
+            judged = (self._active.numbers[batch.levels] >= 0) & (batch.successes >= 0)
             # The whole batch counts: its end alone would be the last workers' episodes.
             keep = max(until.episodes, int(judged.sum()))
             self.successes = np.concatenate([self.successes, batch.successes[judged]])[-keep:]
@@ -135,21 +155,33 @@ class Stages(Strategy):
             self.stage += 1
             self.successes = self.successes[:0]
 
-    def distribution(self) -> Distribution:
-        part = self.parts[self.stage]
-        part.strategy.context.draws_per_round = self.context.draws_per_round
-        part.strategy.invalidate()
-        return part
-
     def draw(self, draws: Draws) -> np.ndarray:
-        self.current()
-        part = self.parts[self.stage]
-        return part.levels[part.strategy.draw(draws)]
+        part = self._active
+        return part.levels[
+            checked_draws(part.strategy.draw(draws), draws, len(part.levels), "stages")
+        ]
 
     def replays(self, draws: Draws) -> np.ndarray | None:
-        replays = self.parts[self.stage].strategy.replays(draws)
+        replays = self._active.strategy.replays(draws)
         # Beside a robust stage, the learner skips what is no replay; other stages train on all.
         return np.ones(len(draws.u), bool) if replays is None and self.replays_only else replays
+
+    def draw_probabilities(self) -> np.ndarray | None:
+        return self._active.spread(self._active.strategy.draw_probabilities(), 0.0)
+
+    def level_scores(self) -> np.ndarray | None:
+        return self._active.spread(self._active.strategy.level_scores(), np.nan)
+
+    def signals(self) -> set[str]:
+        until = self.options.stages[self.stage].until
+        gated = until is not None and until.success_rate is not None
+        return self._active.strategy.signals() | ({"success"} if gated else set())
+
+    def why_uniform(self) -> str | None:
+        return self._active.strategy.why_uniform()
+
+    def stage_number(self) -> int:
+        return self.stage
 
     def state_dict(self) -> dict[str, Any]:
         state = {key: getattr(self, key) for key in ("stage", "steps", "round", "successes")}
@@ -161,4 +193,3 @@ class Stages(Strategy):
         self.successes = state["successes"].astype(np.int8, casting="equiv").reshape(-1)
         for part, saved in zip(self.parts, state["parts"], strict=True):
             part.strategy.load_state_dict(saved)
-        self.invalidate()

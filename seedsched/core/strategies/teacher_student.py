@@ -8,8 +8,9 @@ import pydantic
 from seedsched.core.distributions import Distribution, Mixture, Uniform
 from seedsched.core.model import Share, Whole
 from seedsched.core.ranking import Ranked
+from seedsched.core.sizes import Size
 from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions
-from seedsched.core.strategies.base import Batch
+from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
 
 
@@ -20,6 +21,9 @@ class TeacherStudent(Adaptive):
     class Options(AdaptiveOptions):
         window: Whole = pydantic.Field(10, ge=2, le=100, description="Returns in the slope.")
         epsilon: Share = 0.1
+
+        def size_per_level(self) -> Size:
+            return Size(saved=9 + 8 * self.window, derived=100 + 16 * self.window)
 
     derived = ("steepest",)
 
@@ -59,3 +63,9 @@ class TeacherStudent(Adaptive):
     def among_seen(self) -> Distribution:
         epsilon = self.options.epsilon
         return Mixture([(1 - epsilon, self.steepest), (epsilon, Uniform(self.context.size))])
+
+    def why_uniform(self) -> str | None:
+        seen = self.seen
+        if not seen.any() or self.count[seen].min() < 2 or self.steepest.scores[seen].any():
+            return None
+        return "no level's return is changing. Check that the returns you report are the real ones"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from seedsched.core.distributions import Distribution, Uniform, permutation
-from seedsched.core.strategies.base import Draws, FixedShape
+from seedsched.core.strategies.base import FixedShape
+from seedsched.core.strategies.inputs import Draws
 from seedsched.core.strategies.registry import register_strategy
 
 

@@ -1,0 +1,35 @@
+"""A whole config file, with the command line's overrides."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from seedsched.config.curriculum import Config
+from seedsched.config.sections import read_sections
+from seedsched.config.train import TrainConfig
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    curriculum: Config
+    train: TrainConfig
+    folder: Path | None = field(default=None, compare=False)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> ConfigFile:
+        """Each override is `KEY=VALUE`, with a dotted key such as `train.config.lr`."""
+        return cls(*read_sections(Path(path), overrides, Config), Path(path).parent.resolve())
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> ConfigFile:
+        return cls(Config(**data["curriculum"]), TrainConfig(**data["train"]))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "curriculum": self.curriculum.to_dict(),
+            "train": self.train.model_dump(mode="json"),
+        }

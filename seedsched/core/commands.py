@@ -1,0 +1,120 @@
+"""The ways to change a run. `transaction.Keeper.transact` is what carries them out."""
+
+from __future__ import annotations
+
+import json
+import struct
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from seedsched.core.host import Host, Session
+from seedsched.core.reports import FRAGMENT, OUTCOME, Reports
+from seedsched.core.state import Advanced
+
+Result_co = TypeVar("Result_co", covariant=True)
+_COUNT = struct.Struct("<Q")
+
+
+class Command(Protocol[Result_co]):
+    kind: ClassVar[str]  # its name in a journal
+
+    @property
+    def size(self) -> int:
+        """The number of reports that it carries."""
+
+    def check(self, host: Host, ahead: int) -> None:
+        """Raise if it must be refused, given that `ahead` reports go first. Change nothing."""
+
+    def apply(self, host: Host) -> Result_co:
+        """Make the change. Given equal hosts, this must always do the same."""
+
+    def payload(self) -> bytes:
+        """All that `apply` needs, for a journal."""
+
+
+class Opened(NamedTuple):
+    round: int
+    ordinals: list[int]  # the next one of each lane
+
+
+class Accepted(NamedTuple):
+    round: int  # the one in which the reports arrived
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class OpenWorker:
+    session: Session
+    kind: ClassVar[str] = "open"
+    size: ClassVar[int] = 0
+
+    def check(self, host: Host, ahead: int) -> None:
+        host.check_open(self.session)
+
+    def apply(self, host: Host) -> Opened:
+        return Opened(*host.open_worker(self.session))
+
+    def payload(self) -> bytes:
+        return json.dumps(self.session).encode()
+
+
+@dataclass(frozen=True)
+class Report:
+    reports: Reports
+    epoch: str = ""  # empty skips the check that the run was not replaced
+    worker: int = 0
+    token: str = ""  # empty for a learner, which has no worker and sends only fragments
+    kind: ClassVar[str] = "report"
+
+    @property
+    def size(self) -> int:
+        return len(self.reports)
+
+    def check(self, host: Host, ahead: int) -> None:
+        if self.epoch:
+            host.check_epoch(self.epoch)
+        if self.token or len(self.reports.outcomes):
+            host.check_session(self.worker, self.token)
+        host.state.check(self.reports, ahead)
+
+    def apply(self, host: Host) -> Accepted:
+        return Accepted(host.state.round, host.state.accept(self.reports))
+
+    def payload(self) -> bytes:
+        outcomes, fragments = self.reports.outcomes, self.reports.fragments
+        return _COUNT.pack(len(outcomes)) + outcomes.tobytes() + fragments.tobytes()
+
+
+@dataclass(frozen=True)
+class Advance:
+    request_id: str = ""  # a retry repeats it, and then advances no further
+    kind: ClassVar[str] = "advance"
+    size: ClassVar[int] = 0
+
+    def check(self, host: Host, ahead: int) -> None:
+        """A round may always end."""
+
+    def apply(self, host: Host) -> Advanced:
+        return host.advance(self.request_id)
+
+    def payload(self) -> bytes:
+        return self.request_id.encode()
+
+
+class Entry(NamedTuple):
+    """A command as a journal stores it."""
+
+    kind: str
+    payload: bytes
+
+    def command(self) -> OpenWorker | Advance | Report:
+        if self.kind == OpenWorker.kind:
+            return OpenWorker(Session(*json.loads(self.payload)))
+        if self.kind == Advance.kind:
+            return Advance(self.payload.decode())
+        (count,) = _COUNT.unpack_from(self.payload)
+        outcomes = np.frombuffer(self.payload, OUTCOME, count, _COUNT.size)
+        fragments = np.frombuffer(self.payload, FRAGMENT, offset=_COUNT.size + outcomes.nbytes)
+        return Report(Reports(outcomes, fragments))

@@ -1,0 +1,92 @@
+"""Brings a run back from a snapshot, and from any journal entries that follow it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from seedsched.core import snapshot
+from seedsched.core.commands import Entry, OpenWorker, Report
+from seedsched.core.curriculum import Curriculum
+from seedsched.core.host import Host
+from seedsched.core.state import Builder, RunState
+from seedsched.core.strategies import StrategyConfig
+from seedsched.errors import ConfigError, SnapshotError
+
+
+def config_of(tree: dict[str, Any]) -> Curriculum:
+    """Raises `SnapshotError`. Its cause is a `ConfigError` if the strategy is not installed."""
+    with _as_damage():
+        try:
+            return Curriculum(**tree["config"])
+        except ConfigError as error:
+            raise SnapshotError(f"the snapshot's config cannot be used here: {error}") from error
+
+
+def load(
+    blob: bytes,
+    name: str = "",
+    epoch: str = "",
+    *,
+    handles: dict[str, Any] | None = None,
+    journal: Sequence[Entry] = (),
+    build: Builder = StrategyConfig.build,
+) -> Host:
+    """A daemon also passes the `Host.state_dict()` and the journal that it stored."""
+    tree = snapshot.decode(blob)
+    config = config_of(tree)
+    with _as_damage():
+        host = Host(name, RunState.load(config, tree, build), epoch)
+        if handles is not None:
+            host.load_state_dict(handles)
+        carried = [Entry(kind, data.tobytes()) for kind, data in tree.get(snapshot.JOURNAL, ())]
+        commands = [entry.command() for entry in (*carried, *journal)]
+        for command in commands:
+            if isinstance(command, Report):
+                command.reports.check(len(host.state.levels))
+        strategy_state = tree["strategy"]
+    with _as_strategy_fault(config) if host.state.custom else _as_damage():
+        host.state.start_strategy(strategy_state)
+        for command in commands:
+            command.apply(host)
+        host.state.check_strategy()
+    return host
+
+
+def with_journal(blob: bytes, journal: Sequence[Entry]) -> bytes:
+    """One snapshot that stands for both, made without running the strategy."""
+    changes = [entry for entry in journal if entry.kind != OpenWorker.kind]
+    if not changes:
+        return blob
+    carried = [[kind, np.frombuffer(payload, np.uint8)] for kind, payload in changes]
+    return snapshot.encode(snapshot.decode(blob) | {snapshot.JOURNAL: carried})
+
+
+@contextlib.contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except (SnapshotError, MemoryError):
+        raise
+    except Exception as error:  # the checksum holds, but the contents could be anything
+        raise snapshot.damaged(f"{type(error).__name__}: {error}") from error
+
+
+class StrategyFault(SnapshotError):
+    """The snapshot is whole, but a user's strategy fails on it."""
+
+
+@contextlib.contextmanager
+def _as_strategy_fault(config: Curriculum) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise StrategyFault(
+            f"the saved run is whole, but strategy {config.strategy.name!r} fails on it "
+            f"({type(error).__name__}: {error}). Fix the strategy, and load the run again"
+        ) from error

@@ -1,0 +1,142 @@
+"""Warns when a curriculum has turned uniform, or has collapsed onto levels that mislead it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from seedsched.core.levels import LevelSet
+from seedsched.core.statistics import Statistics
+
+_NAMED = 12  # levels in one warning
+_OUTLIER_RATIO = 5
+_REPEAT_AFTER = 16  # rounds, and then at doubling intervals
+
+
+class Picture(NamedTuple):
+    """A run as it stands. The arrays have one entry for each level."""
+
+    strategy: str
+    round: int
+    levels: LevelSet
+    statistics: Statistics
+    probabilities: np.ndarray
+    scores: np.ndarray
+    stuck: np.ndarray  # indices
+    why_uniform: str | None
+
+    def names(self, indices: np.ndarray) -> str:
+        more = f" and {len(indices) - _NAMED:,} more" if len(indices) > _NAMED else ""
+        return ", ".join(str(self.levels[i]) for i in indices[:_NAMED].tolist()) + more
+
+
+class Finding(NamedTuple):
+    key: str  # stays the same for as long as it is the same problem
+    text: str
+    patience: int = 0  # rounds that it must last before it is worth a warning
+
+
+def _stuck(run: Picture) -> Iterator[Finding]:
+    if len(run.stuck):
+        yield Finding(
+            f"stuck {len(run.stuck)}",
+            f"every recent episode on {len(run.stuck):,} level(s) was abandoned, so the strategy "
+            f"learns nothing about them: {run.names(run.stuck)}. They get "
+            f"{run.probabilities[run.stuck].sum():.0%} of the draws. Report such episodes with "
+            "the return that they reached, or remove those levels",
+        )
+
+
+def _never_reported(run: Picture) -> Iterator[Finding]:
+    silent = run.statistics.episodes == 0
+    silent[run.stuck] = False
+    count, share = int(silent.sum()), run.probabilities[silent].sum()
+    fair = count / len(silent)
+    if 0 < fair < 1 and share > max(0.2, min(2 * fair, (1 + fair) / 2)):
+        yield Finding(
+            f"never reported {count}",
+            f"{count:,} level(s) take {share:.0%} of the draws, but no episode on them has ever "
+            f"been reported: {run.names(np.flatnonzero(silent))}. Unless those episodes are still "
+            "running, a worker drops them: have it call worker.abandon()",
+            patience=32,  # a long episode can outlast twenty rounds
+        )
+
+
+def _uniform(run: Picture) -> Iterator[Finding]:
+    episodes = run.statistics.episodes.sum()
+    if run.why_uniform and episodes and (run.round >= 4 or episodes >= 100):
+        yield Finding("uniform", f"{run.strategy} acts like uniform sampling: {run.why_uniform}")
+
+
+def _outlier(run: Picture) -> Iterator[Finding]:
+    top = int(run.probabilities.argmax())
+    share, score, others = run.probabilities[top], run.scores[top], run.statistics.scored.copy()
+    if share < 0.3 or not others[top]:
+        return
+    others[top] = False
+    runner_up = run.scores[others].max(initial=0)
+    if others.sum() >= 3 and runner_up > 0 and score > _OUTLIER_RATIO * runner_up:
+        yield Finding(
+            f"outlier {top}",
+            f"one outlying score holds the run: {run.levels[top]} has {score:.3g} where the next "
+            f"level has {runner_up:.3g}, and takes {share:.0%} of the draws. Clip or normalise "
+            "the rewards, or set the strategy's max_probability",
+            patience=4,
+        )
+
+
+def _one_step(run: Picture) -> Iterator[Finding]:
+    episodes, steps = run.statistics.episodes, run.statistics.steps
+    short = np.flatnonzero((episodes >= 3) & (steps == episodes))
+    share = run.probabilities[short].sum()
+    # Where most levels are like that, as in a bandit task, it is by design.
+    if share >= 0.2 and len(short) < np.count_nonzero(steps > episodes):
+        likeliest = short[np.argsort(-run.probabilities[short], kind="stable")]
+        yield Finding(
+            "one step",
+            f"{len(short):,} level(s) that end on their first step take {share:.0%} of the draws, "
+            f"and teach nothing: {run.names(likeliest)}. "
+            "Leave them out by listing the pool's seeds",
+        )
+
+
+def _findings(run: Picture | None) -> list[Finding]:
+    checks = (_stuck, _never_reported, _uniform, _outlier, _one_step)
+    return [finding for check in checks for finding in check(run)] if run else []
+
+
+@dataclass
+class Watch:
+    """Remembers how long each problem has lasted. No snapshot holds this: it affects no draw."""
+
+    since: dict[str, int] = field(default_factory=dict)  # the round in which it was first found
+    warned: dict[str, int] = field(default_factory=dict)  # how old it was at its last warning
+    work: int = 0  # done by the run since the last look, in episodes
+
+    def end_round(
+        self, round: int, episodes: int, levels: int, picture: Callable[[], Picture | None]
+    ) -> list[str]:
+        """The warnings that are due as `round` begins."""
+        # A look costs O(levels), so a large run looks seldom enough to hide that cost.
+        self.work += episodes + 64
+        if round % 2 or 16 * self.work < levels:
+            return []
+        self.work, found = 0, _findings(picture())
+        self.since = {f.key: self.since.get(f.key, round) for f in found}
+        self.warned = {key: age for key, age in self.warned.items() if key in self.since}
+        warnings = []
+        for key, text, patience in found:
+            age = round - self.since[key]
+            if age >= (
+                max(_REPEAT_AFTER, 2 * self.warned[key]) if key in self.warned else patience
+            ):
+                self.warned[key] = age
+                warnings.append(text)
+        return warnings
+
+    def standing(self, picture: Picture | None) -> list[str]:
+        """The warnings that hold now, for status."""
+        return [f.text for f in _findings(picture) if not f.patience or f.key in self.warned]

@@ -1,0 +1,1 @@
+"""Engines play levels. Each follows `protocol.Engine`, and is found through `registry`."""

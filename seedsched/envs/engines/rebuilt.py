@@ -1,0 +1,114 @@
+"""Procgen that is built anew for each episode, where no state can be saved."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from seedsched.core import games
+from seedsched.core.levels import Level
+from seedsched.envs.engines import procgen_options
+from seedsched.envs.engines.procgen_library import Buffers, Instance
+from seedsched.envs.engines.procgen_options import ProcgenOptions
+from seedsched.errors import MissingDependencyError, missing_extra
+
+
+class _OneEpisode(gym.Env[np.ndarray, int]):
+    def __init__(self, level: Level, options: ProcgenOptions) -> None:
+        self.observation_space, self.action_space = procgen_options.spaces()
+        self._level, self._options = level, options
+        self._steps_left = games.time_limit(level.env_name, level.distribution_mode)
+
+    def _build(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def _act(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+        """The frame, the reward, whether the episode ended, and whether the level was solved."""
+        raise NotImplementedError
+
+    def reset(
+        self, *, seed: int | None = None, options: Any = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        self._frame = self._build()
+        return self._frame, {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        frame, reward, ended, solved = self._act(procgen_options.checked_actions(action, 1))
+        self._steps_left -= 1
+        if not ended:
+            self._frame = frame
+            return frame, reward, False, False, {}
+        truncated = (
+            self._steps_left <= 0 and not solved and not self._options.terminate_on_time_limit
+        )
+        return self._frame, reward, not truncated, truncated, {"success": solved}
+
+    def render(self) -> Any:
+        return self._frame.copy()
+
+
+class RebuiltProcgen(_OneEpisode):
+    """For `use_generated_assets`, under which Procgen's `get_state` aborts."""
+
+    def _build(self) -> np.ndarray:
+        self._buffers = Buffers(1)
+        self._instance = Instance(self._level, self._options.rendering(), self._buffers, range(1))
+        return self._buffers.frames[0].copy()
+
+    def _act(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+        out = self._buffers
+        out.actions[:] = action
+        self._instance.act()
+        return (
+            out.frames[0].copy(),
+            float(out.rewards[0]),
+            bool(out.ended[0]),
+            bool(out.completed[0]),
+        )
+
+    def close(self) -> None:
+        if hasattr(self, "_instance"):
+            self._instance.close()
+
+
+def import_envpool() -> Any:
+    try:
+        import envpool
+        import envpool.procgen
+    except ImportError as error:
+        if getattr(error, "name", None) == "envpool":
+            needs = "" if sys.version_info >= (3, 11) else " (it needs Python 3.11 or later)"
+            raise missing_extra(f"EnvPool{needs}", "envpool") from None
+        raise MissingDependencyError(
+            f"EnvPool's Procgen cannot be loaded: {error}. It needs the system's Qt 5; "
+            "on Debian or Ubuntu, run `apt-get install libqt5gui5`"
+        ) from None
+    return envpool
+
+
+class EnvPoolProcgen(_OneEpisode):
+    def _build(self) -> np.ndarray:
+        game, mode = self._level.env_name, self._level.distribution_mode or ""
+        self._pool = import_envpool().make_gymnasium(
+            f"{game.capitalize()}{mode.capitalize()}-v0",
+            num_envs=1,
+            num_threads=1,
+            num_levels=1,
+            start_level=self._level.start_level,
+            channel_first=False,
+            max_episode_steps=self._steps_left,
+            **self._options.rendering(),
+        )
+        return self._pool.reset()[0][0].copy()
+
+    def _act(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+        frames, rewards, terminated, truncated, info = self._pool.step(action.astype(np.int32))
+        ended, solved = terminated[0] or truncated[0], info["prev_level_complete"][0]
+        return frames[0].copy(), float(rewards[0]), bool(ended), bool(solved)
+
+    def close(self) -> None:
+        if hasattr(self, "_pool"):
+            self._pool.close()

@@ -1,0 +1,1 @@
+"""Run folders, evaluation, statistics and reports, for any trainer. No Ray or torch."""

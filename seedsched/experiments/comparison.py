@@ -1,0 +1,80 @@
+"""A comparison's trials, one for each strategy and seed, and the summary of their results."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from seedsched.config.config_file import ConfigFile
+from seedsched.config.train import EvaluationConfig
+from seedsched.errors import ConfigError
+from seedsched.experiments.results import Evaluation
+from seedsched.experiments.statistics import Summary, summarize
+from seedsched.storage import atomic
+
+_RESULT = "result.json"
+
+
+@dataclass(frozen=True)
+class Trial:
+    strategy: str
+    seed: int
+    file: ConfigFile
+    folder: Path
+
+    def result(self) -> float | None:
+        """The held-out mean, if this very config was already trained to its end."""
+        path = self.folder / _RESULT
+        saved = json.loads(path.read_text()) if path.exists() else {}
+        return saved["mean"] if saved.get("config") == self.file.to_dict() else None
+
+    def finish(self, evaluation: Evaluation, env_steps: int) -> None:
+        result = {"config": self.file.to_dict(), "env_steps": env_steps, **evaluation.to_dict()}
+        atomic.write_bytes(self.folder / _RESULT, json.dumps(result).encode())
+
+
+def load_arm(path: Path, strategy: str, seed: int, overrides: Sequence[str] = ()) -> ConfigFile:
+    """A strategy is a name, then any `:option=value`. The file's own keeps the file's options."""
+    base = ConfigFile.load(path, overrides)
+    name, *options = strategy.split(":")
+    changes = [f"curriculum.seed={seed}", f"train.config.seed={seed}"]
+    if name != base.curriculum.strategy.name:
+        changes.append(f"curriculum.strategy={json.dumps(name)}")
+    changes += [f"curriculum.strategy.{option}" for option in options]
+    if base.train.evaluation is None:
+        changes.append(f"train.evaluation.every={EvaluationConfig().every}")
+    return ConfigFile.load(path, [*overrides, *changes])
+
+
+def list_trials(
+    path: Path, strategies: Sequence[str], seeds: Sequence[int], out: Path, overrides: Sequence[str]
+) -> list[Trial]:
+    folders = [re.sub(r"[^\w.=-]+", "_", strategy) for strategy in strategies]
+    if not strategies or len(set(folders)) < len(folders):
+        raise ConfigError("--strategies should list each strategy once, such as uniform,plr")
+    return [
+        Trial(
+            strategy,
+            seed,
+            load_arm(path, strategy, seed, overrides),
+            out.absolute() / folder / f"seed_{seed}",
+        )
+        for seed in seeds
+        for strategy, folder in zip(strategies, folders, strict=True)
+    ]
+
+
+def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Summary]:
+    """Write `summary.json`, once every trial has its result."""
+    returns: dict[str, list[float]] = {}
+    for trial in trials:
+        mean = trial.result()
+        assert mean is not None
+        returns.setdefault(trial.strategy, []).append(mean)
+    summary, seeds = summarize(returns), sorted({trial.seed for trial in trials})
+    stored = {name: {**figures, "seeds": seeds} for name, figures in summary.items()}
+    atomic.write_bytes(out / "summary.json", json.dumps(stored, indent=1).encode())
+    return summary

@@ -1,0 +1,58 @@
+"""Decides whether a saved state can be resumed here, and what would differ."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from seedsched.config.train import Inexact
+from seedsched.core.model import differences
+from seedsched.envs.engines import registry
+from seedsched.errors import InexactError, SeedschedWarning, SnapshotError
+
+
+def check_curriculum(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    if changes := differences(saved["levels"], current["levels"], "levels"):
+        raise SnapshotError(
+            f"the level set changed since the checkpoint ({'; '.join(changes)}), so its "
+            "priorities and budget no longer hold. Restore the levels, or start a new run"
+        )
+    if changes := differences(saved, current):
+        raise SnapshotError(
+            f"the curriculum changed since the checkpoint ({'; '.join(changes)}). "
+            "Restore those settings, or start a new run"
+        )
+
+
+def engine_of(checkpoint: Mapping[str, Any]) -> str | None:
+    """The Procgen engine that a checkpoint was made on, from its manifest or its state."""
+    if named := registry.family(checkpoint["layout"]["engine"]):
+        return named
+    # The layout does not show what a user's own environment was built around, but `auto` takes
+    # EnvPool only where the makers' library is missing.
+    system = checkpoint["system"]
+    return "envpool" if "envpool" in system and "procgen" not in system else None
+
+
+def inexact(reasons: list[str], choice: Inexact | None, *, refuse_by_default: bool) -> None:
+    """Refuse or warn, as the user chose."""
+    if not reasons:
+        return
+    text = f"the run cannot equal the unbroken one: {'; '.join(reasons)}"
+    if choice == "refuse" or (choice is None and refuse_by_default):
+        raise InexactError(
+            f"{text}. To carry on all the same, pass --inexact allow, "
+            'or with_curriculum(..., inexact="allow")'
+        )
+    warnings.warn(f"{text}. Carrying on", SeedschedWarning, stacklevel=2)
+
+
+def warn_of_system(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    if changes := differences(saved, current):
+        warnings.warn(
+            "versions or hardware differ from the checkpoint's, so the results may not be equal "
+            f"bit for bit: {'; '.join(changes)}",
+            SeedschedWarning,
+            stacklevel=2,
+        )

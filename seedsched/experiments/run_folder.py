@@ -1,0 +1,176 @@
+"""The folder that `seedsched train` writes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from seedsched.config.config_file import ConfigFile
+from seedsched.errors import InvalidArgumentError, RunExistsError, SnapshotError, StorageError
+from seedsched.experiments import checkpoints
+from seedsched.experiments.results import Evaluation
+from seedsched.experiments.tables import CsvLog
+from seedsched.repro.fingerprints import FingerprintLog
+from seedsched.run.rows import Episode
+from seedsched.storage import atomic
+from seedsched.storage.locks import try_lock
+
+VERSION = 1
+EPISODE_COLUMNS = (
+    "round",
+    "worker",
+    "lane",
+    "env_name",
+    "distribution_mode",
+    "start_level",
+    "episode_return",
+    "length",
+    "success",
+    "score",
+    "env_steps",
+)
+PROGRESS_COLUMNS = (
+    "iteration",
+    "env_steps",
+    "episodes",
+    "mean_return",
+    "mean_score",
+    "coverage",
+    "effective_levels",
+    "top_probability",
+    "stage",
+)
+EVALUATION_COLUMNS = (
+    "iteration",
+    "env_steps",
+    "episodes",
+    "mean",
+    "low",
+    "high",
+    "normalized_return",
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.episodes = CsvLog(path / "episodes.csv", EPISODE_COLUMNS)
+        self.progress = CsvLog(path / "progress.csv", PROGRESS_COLUMNS)
+        self.evaluations = CsvLog(path / "evaluations.csv", EVALUATION_COLUMNS)
+        self._record = path / "run.json"
+        self._resumes = path / "resumes.json"
+
+    def holds_run(self) -> bool:
+        """A start that failed before its first iteration leaves nothing worth keeping."""
+        if checkpoints.in_folder(self.path):
+            return True
+        if not self._record.exists():
+            return self.episodes.path.exists() or self.progress.path.exists()
+        return self.progress.path.exists() and self.progress.path.read_bytes().count(b"\n") > 1
+
+    def record(self) -> dict[str, Any]:
+        try:
+            record = json.loads(self._record.read_text(encoding="utf-8"))
+            version, _ = int(record["version"]), record["config"]["curriculum"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise InvalidArgumentError(
+                f"{self.path} is not a run folder: it has no run.json"
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SnapshotError(f"{self._record} is damaged: {error!r}") from None
+        if version > VERSION:
+            raise SnapshotError(
+                f"{self.path} has format version {version}, and this seedsched reads up to "
+                f"{VERSION}; upgrade seedsched"
+            )
+        return record
+
+    def resumes(self) -> list[int]:
+        """The iterations from which the run was resumed."""
+        return json.loads(self._resumes.read_text()) if self._resumes.exists() else []
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other trainers out. A folder made here is removed if nothing was put in it."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = try_lock(self.path / ".lock")
+        except OSError as error:
+            raise StorageError(f"cannot write to {self.path}: {error.strerror}") from None
+        if lock is None:
+            raise RunExistsError(f"another `seedsched train` is writing to {self.path}")
+        try:
+            yield
+        finally:
+            if not self._record.exists():
+                (self.path / ".lock").unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    for folder in made:
+                        folder.rmdir()
+            lock.release()
+
+    def begin(
+        self, file: ConfigFile, run_name: str, iteration: int, system: dict[str, Any]
+    ) -> None:
+        """Make the folder as it was at the checkpoint of `iteration`, or empty for 0."""
+        config = file.to_dict()
+        record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
+        if file.train.make_env and file.folder:  # its module may be there, and a report needs it
+            record["config_folder"] = str(file.folder)
+        atomic.write_bytes(self._record, json.dumps(record, indent=1).encode())
+        if iteration:
+            resumes = sorted({*self.resumes(), iteration})
+            atomic.write_bytes(self._resumes, json.dumps(resumes).encode())
+        self.episodes.rewind(iteration - 1)
+        self.progress.rewind(iteration)
+        self.evaluations.rewind(iteration)
+        self.fingerprints = FingerprintLog(self.path, config, system=system)
+        self.fingerprints.rewind(iteration)
+        for draft in self.path.glob("checkpoints/.checkpoint_*"):
+            shutil.rmtree(draft)
+
+    def log_episodes(self, round: int, env_steps: int, episodes: Sequence[Episode]) -> None:
+        self.episodes.append(
+            (
+                round,
+                e.worker,
+                e.lane,
+                e.level.env_name,
+                e.level.distribution_mode,
+                e.level.start_level,
+                e.episode_return,
+                e.length,
+                None if e.success is None else int(e.success),
+                e.score,
+                env_steps,
+            )
+            for e in episodes
+        )
+
+    def log_progress(self, iteration: int, env_steps: int, metrics: Mapping[str, float]) -> None:
+        values = [metrics[column] for column in PROGRESS_COLUMNS[2:]]
+        self.progress.append(
+            [(iteration, env_steps, *(None if math.isnan(v) else v for v in values))]
+        )
+
+    def log_evaluation(self, iteration: int, env_steps: int, found: Evaluation) -> None:
+        low, high = found.interval or (None, None)
+        figures = (len(found.returns), found.mean, low, high, found.normalized_return)
+        self.evaluations.append([(iteration, env_steps, *figures)])
+
+    def next_checkpoint(self, iteration: int) -> Path:
+        """Where to save. The logs reach the disk first, so no checkpoint is ahead of them."""
+        for log in (self.episodes, self.progress, self.evaluations, self.fingerprints):
+            atomic.sync(log.path)
+        return self.path / "checkpoints" / f"checkpoint_{iteration:06d}"
+
+    def prune(self, keep: int | None) -> None:
+        for old in list(checkpoints.in_folder(self.path).values())[: -keep if keep else 0]:
+            # Renamed first, so that a crash cannot leave half a checkpoint under its name.
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))

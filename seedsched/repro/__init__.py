@@ -1,0 +1,1 @@
+"""What makes a run repeatable, and shows where two runs part."""

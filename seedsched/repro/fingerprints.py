@@ -1,0 +1,133 @@
+"""A log of what each iteration computed, so that `seedsched diff` can find where two runs part."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seedsched.core.digest import fingerprint
+from seedsched.core.model import differences
+from seedsched.errors import InvalidArgumentError, SnapshotError
+from seedsched.repro.determinism import describe_system
+from seedsched.repro.generators import generator_state
+from seedsched.storage import atomic
+
+__all__ = ["FingerprintLog", "compare", "fingerprint"]
+
+FILE_NAME = "fingerprints.jsonl"
+VERSION = 1
+# Causes before effects, within an iteration.
+COMPONENTS = (
+    "levels",
+    "observations",
+    "actions",
+    "weights",
+    "optimizer",
+    "normalizer",
+    "generators",
+)
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    """The header, then one entry an iteration. A last line that a crash cut short is left out."""
+    try:
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1]
+        entries = [json.loads(line) for line in lines]
+        version = entries[0]["version"]
+        if version <= VERSION and all(
+            isinstance(e["iteration"], int) and dict(e["fingerprints"]) for e in entries[1:]
+        ):
+            return entries
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"cannot read {path}: {error.strerror}. Is that a run folder?"
+        ) from None
+    except (ValueError, LookupError, TypeError) as error:
+        raise SnapshotError(f"{path} is damaged: {error!r}") from None
+    raise SnapshotError(f"{path} has format version {version}, or is damaged; upgrade seedsched")
+
+
+class FingerprintLog:
+    """Logs a hash of what each iteration computed, so that `seedsched diff` can compare two runs.
+
+        log = seedsched.FingerprintLog("runs/first")
+        log.log(iteration, actions=actions, weights=model, optimizer=optimizer)
+
+    Logging an iteration that the file already has, as a resumed run does, drops that line and
+    all later ones first.
+
+    Args:
+        folder: Where `fingerprints.jsonl` goes.
+        config: Any JSON that describes the run. `diff` shows where two differ.
+        system: The same for versions and hardware. By default, this machine's.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        config: Mapping[str, Any] | None = None,
+        *,
+        system: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.path = Path(folder) / FILE_NAME
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._header = {"version": VERSION, "config": config, "system": system or describe_system()}
+        self._last: int | None = None
+
+    def rewind(self, iteration: int) -> None:
+        """Keep only what was logged up to `iteration`."""
+        old = _read(self.path)[1:] if self.path.exists() else []
+        entries = [self._header, *(entry for entry in old if entry["iteration"] <= iteration)]
+        atomic.write_bytes(
+            self.path, "".join(json.dumps(e, default=str) + "\n" for e in entries).encode()
+        )
+        self._last = iteration
+
+    def log(self, iteration: int, **components: Any) -> dict[str, str]:
+        """Log arrays, tensors, or objects with `state_dict()`. The generators are added."""
+        components.setdefault("generators", generator_state())
+        return self.write(
+            iteration, {name: fingerprint(value) for name, value in components.items()}
+        )
+
+    def write(self, iteration: int, fingerprints: dict[str, str]) -> dict[str, str]:
+        """Log fingerprints that were already taken."""
+        if self._last is None or iteration <= self._last:
+            self.rewind(iteration - 1)
+        with open(self.path, "a", encoding="utf-8") as file:
+            file.write(
+                json.dumps({"iteration": int(iteration), "fingerprints": fingerprints}) + "\n"
+            )
+        self._last = iteration
+        return fingerprints
+
+
+@dataclass(frozen=True)
+class Comparison:
+    compared: int  # iterations that were equal
+    iteration: int | None  # the first that is not
+    components: list[str]  # those that differ there, causes first; empty if one run lacks it
+    only_in: str | None
+    config: list[str]
+    system: list[str]
+
+
+def compare(first: Path, second: Path) -> Comparison:
+    logs = [_read(folder if folder.is_file() else folder / FILE_NAME) for folder in (first, second)]
+    a, b = ({e["iteration"]: e["fingerprints"] for e in log[1:]} for log in logs)
+    config, system = (
+        differences(logs[0][0].get(k) or {}, logs[1][0].get(k) or {}) for k in ("config", "system")
+    )
+    for count, iteration in enumerate(sorted(a.keys() | b.keys())):
+        if iteration not in a or iteration not in b:
+            return Comparison(
+                count, iteration, [], str(first if iteration in a else second), config, system
+            )
+        x, y = a[iteration], b[iteration]
+        if names := [n for n in dict.fromkeys([*COMPONENTS, *x, *y]) if x.get(n) != y.get(n)]:
+            return Comparison(count, iteration, names, None, config, system)
+    return Comparison(len(a), None, [], None, config, system)

@@ -1,0 +1,85 @@
+"""The global random generators of Python, NumPy and, where it is loaded, torch."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from seedsched.run import arguments
+
+
+def generator_state() -> dict[str, Any]:
+    """Return the state of the global random generators of Python, NumPy and, if loaded, torch.
+
+    Put it in your checkpoint. It is plain data, which `torch.load` accepts with `weights_only`.
+    """
+    numpy: Any = np.random.get_state()
+    state = {
+        "kind": "generator set",
+        "version": 1,
+        "python": random.getstate(),
+        "numpy": (numpy[0], numpy[1].tobytes(), *numpy[2:]),
+    }
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state().numpy().tobytes()
+        if torch.cuda.is_initialized():
+            state["cuda"] = [s.numpy().tobytes() for s in torch.cuda.get_rng_state_all()]
+    return state
+
+
+def set_generator_state(state: dict[str, Any]) -> None:
+    """Restore the global generators from a `generator_state()`. Do this last in a resume."""
+    arguments.saved_state(state, "generator set", 1)
+    random.setstate(state["python"])
+    name, key, place, has_gauss, gauss = state["numpy"]
+    np.random.set_state((name, np.frombuffer(key, np.uint32), place, has_gauss, gauss))
+    if "torch" in state:
+        import torch
+
+        torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
+        for device, saved in enumerate(state.get("cuda", [])[: torch.cuda.device_count()]):
+            torch.cuda.set_rng_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8), device)
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and, if it is loaded, torch."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Whatever the block draws, the generators are afterwards as they were before."""
+    before = generator_state()
+    try:
+        yield
+    finally:
+        set_generator_state(before)
+
+
+class OwnGenerators:
+    """A private copy of the global generators, for code that can only use the global ones.
+
+    Inside `with`, the globals continue this copy. Whatever else runs in the process, such as a
+    second trainer or the user's own code, neither disturbs it nor is disturbed.
+    """
+
+    def __init__(self, seed: int) -> None:
+        with preserved():
+            seed_generators(seed)
+            self.state = generator_state()
+
+    def __enter__(self) -> None:
+        self._outside = generator_state()
+        set_generator_state(self.state)
+
+    def __exit__(self, *exception: object) -> None:
+        self.state = generator_state()
+        set_generator_state(self._outside)

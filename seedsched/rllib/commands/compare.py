@@ -1,0 +1,62 @@
+"""The loop behind `seedsched compare`: one Tune trial for each strategy and seed."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ray import tune
+from ray.tune.experiment import Trial as TuneTrial
+
+from seedsched.errors import SeedschedError
+from seedsched.experiments.comparison import Trial
+from seedsched.rllib.commands.train import Training
+from seedsched.rllib.local_ray import quiet_rllib, ray_session
+
+
+def _train(trial: Trial) -> float:
+    training = Training(trial.file, trial.folder, resume=True)
+    with training.running():
+        last = [step.evaluation for step in training.iterate()][-1:]
+        found = (last and last[0]) or training.evaluate()
+    trial.finish(found, training.env_steps)
+    return found.mean
+
+
+def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None) -> None:
+    """Train the trials that have no result yet. Each resumes from its own run folder."""
+    # Building each job here finds every mistake before any of them starts.
+    waiting = {f"{t.strategy} seed {t.seed}": t for t in trials if t.result() is None}
+    jobs = [Training(trial.file, trial.folder, resume=True) for trial in waiting.values()]
+    if not jobs:
+        return
+
+    def train(config: dict[str, str]) -> dict[str, float]:
+        quiet_rllib()
+        return {"held_out_return": _train(waiting[config["trial"]])}
+
+    with ray_session(ray_address, num_cpus=max(os.cpu_count() or 1, jobs[0].cpus())):
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tune-", dir=out.absolute()) as scratch:
+            results = tune.Tuner(
+                tune.with_resources(train, jobs[0].resources()),
+                param_space={"trial": tune.grid_search(list(waiting))},
+                run_config=tune.RunConfig("compare", scratch, verbose=0, callbacks=[_Announce()]),
+            ).fit()
+            if results.errors:
+                cause = getattr(results.errors[0], "cause", results.errors[0])
+                raise SeedschedError(
+                    f"{len(results.errors)} trial(s) failed, the first with: {cause!r}"
+                )
+    if any(trial.result() is None for trial in trials):  # Tune returns quietly after Ctrl-C
+        raise KeyboardInterrupt
+
+
+class _Announce(tune.Callback):
+    def on_trial_complete(
+        self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: object
+    ) -> None:
+        done = sum(each is trial or each.is_finished() for each in trials)
+        print(f"finished {trial.config['trial']} ({done} so far)", flush=True)

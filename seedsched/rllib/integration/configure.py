@@ -1,0 +1,213 @@
+"""`with_curriculum`, which changes an RLlib config so that it trains on a curriculum."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
+from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils import force_list
+from ray.tune.registry import get_trainable_cls
+
+from seedsched.config.curriculum import Config, ConfigLike
+from seedsched.config.pools import expand_pools
+from seedsched.config.train import EvaluationConfig, Inexact, TrainConfig
+from seedsched.core.games import GAMES
+from seedsched.core.limits import check_run_name
+from seedsched.core.strategies.registry import custom_strategies
+from seedsched.envs.engines.seeded import MakeEnv
+from seedsched.envs.recipe import Wrap
+from seedsched.errors import ConfigError, SeedschedWarning
+from seedsched.rllib import internals
+from seedsched.rllib.integration.extend import extend
+from seedsched.rllib.integration.models import CATALOGS
+from seedsched.rllib.integration.normalizers import ObservationNormalizer
+from seedsched.rllib.integration.plan import Options
+from seedsched.rllib.integration.subclasses import (
+    CurriculumAlgorithm,
+    CurriculumCallback,
+    CurriculumLearner,
+    CurriculumRunner,
+)
+from seedsched.rllib.integration.validate import PATIENCE
+
+
+def with_curriculum(
+    config: AlgorithmConfig,
+    curriculum: ConfigLike,
+    address: str | None = None,
+    *,
+    run_name: str | None = None,
+    model: Literal["small", "impala"] = "small",
+    normalize_observations: bool = False,
+    normalize_returns: bool = False,
+    make_env: MakeEnv | None = None,
+    wrap: Wrap | None = None,
+    evaluation_levels: Sequence[Any] | None = None,
+    threads: int = 1,
+    inexact: Inexact | None = None,
+    timeout: float = 60.0,
+    token_file: str | os.PathLike[str] | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
+) -> AlgorithmConfig:
+    """Have an RLlib config train on the levels of a curriculum, and return the config.
+
+        curriculum = {"levels": [{"env_name": "coinrun", "num_levels": 200}], "strategy": "plr"}
+        algorithm = with_curriculum(PPOConfig(), curriculum).build_algo()
+        print(algorithm.train()["curriculum"])
+
+    Call it after your other settings. The curriculum chooses the environment, so the config needs
+    none. Each iteration is one round, `algorithm.curriculum` is the `Run`, and checkpoints hold
+    all that an exact resume needs.
+
+    Args:
+        config: For RLlib's new API stack, with torch and one agent. It is changed in place,
+            unless it is frozen.
+        curriculum: A `Config`, its dict, or the path of a config file.
+        address: "host:port" of a shared daemon. Without it, the algorithm starts its own.
+        run_name: The run's name on the daemon. Under Tune, each trial adds to it.
+        model: The CNN for pixels: "small" for CPUs, or "impala" as in the Procgen papers. Your
+            own module or `conv_filters` take precedence.
+        normalize_observations: Standardise observations by running statistics.
+        normalize_returns: Divide rewards by the deviation of the discounted return, in the
+            learner. Reported returns stay in the game's own units.
+        make_env: A function from a `Level` to your own Gymnasium environment.
+        wrap: A function that puts your wrappers around each environment.
+        evaluation_levels: Pools to evaluate on. The default is levels outside the training pools.
+        threads: The learner's torch threads. More are faster, and give other bits.
+        inexact: What to do where a run cannot equal the unbroken one: "refuse", or "allow" with
+            a warning. By default, a changed layout is refused and the rest is allowed.
+        timeout: Seconds to wait for a daemon that does not answer.
+        token_file: A file with the shared daemon's token.
+        tls_ca: The certificate by which to trust the shared daemon.
+
+    Raises:
+        ConfigError: The curriculum or an option is not valid. `build_algo()` raises it for RLlib
+            settings that cannot work with the curriculum.
+    """
+    if not isinstance(config, AlgorithmConfig):
+        raise ConfigError(f"expected an RLlib config such as PPOConfig(), got {config!r:.60}")
+    internals.check_config(config)
+    curriculum = Config.of(curriculum)
+    evaluation = EvaluationConfig(levels=expand_pools(evaluation_levels, Path()))
+    checked = TrainConfig(model=model, threads=threads, inexact=inexact)
+    _warn_if_trained_on(evaluation, curriculum)
+    if internals.is_frozen(config):
+        config = config.copy(copy_frozen=False)
+
+    previous = getattr(config, "curriculum", None)
+    if config.seed is None or (previous and config.seed == previous["seed"] % 2**31):
+        config.seed = curriculum.seed % 2**31
+    config.curriculum = curriculum.to_dict()
+    config.curriculum_options = Options(
+        address=address,
+        run_name=run_name and check_run_name(run_name),
+        timeout=timeout,
+        token_file=os.path.abspath(token_file) if token_file else None,
+        tls_ca=os.path.abspath(tls_ca) if tls_ca else None,
+        make_env=make_env,
+        wrap=wrap,
+        normalize_returns=normalize_returns,
+        evaluation_levels=tuple(p.model_dump(exclude_none=True) for p in evaluation.levels or ())
+        or None,
+        threads=checked.threads,
+        inexact=checked.inexact,
+        strategies=custom_strategies(),
+    )
+    if curriculum.updates == "rounds":
+        vars(config).update(PATIENCE)
+
+    algorithm = config.algo_class
+    algorithm = get_trainable_cls(algorithm) if isinstance(algorithm, str) else algorithm
+    config.algo_class = algorithm and extend(algorithm, CurriculumAlgorithm)
+    config.env_runners(
+        env_runner_cls=extend(config.env_runner_cls or SingleAgentEnvRunner, CurriculumRunner)
+    )
+    config.learners(learner_class=extend(config.learner_class, CurriculumLearner))
+    callbacks = force_list(config.callbacks_class)
+    if not any(isinstance(cls, type) and issubclass(cls, CurriculumCallback) for cls in callbacks):
+        config.callbacks([CurriculumCallback, *callbacks])
+    _use_pixel_model(
+        config, checked.model, any(pool.env_name in GAMES for pool in curriculum.levels)
+    )
+    _add_preprocessing(config, normalize_observations)
+    return config
+
+
+def _warn_if_trained_on(evaluation: EvaluationConfig, curriculum: Config) -> None:
+    for pool in evaluation.levels or ():
+        trained = [p.start_levels() for p in curriculum.levels if p.game == pool.game]
+        if trained and (count := np.isin(pool.start_levels(), np.concatenate(trained)).sum()):
+            message = f"{count} evaluation level(s) of {pool.env_name} are also training levels"
+            warnings.warn(message, SeedschedWarning, stacklevel=3)
+
+
+def _use_pixel_model(config: AlgorithmConfig, model: str, procgen: bool) -> None:
+    """Give RLlib's default module our CNN for pixels. A module of the user's own is left alone."""
+    spec, model_config, _ = internals.user_choices(config)
+    spec = spec or RLModuleSpec()
+    if not isinstance(config, PPOConfig | IMPALAConfig | DQNConfig) or not isinstance(
+        spec, RLModuleSpec
+    ):
+        return
+    catalogs = [
+        extend(base, mixin) for base in (PPOCatalog, DQNCatalog) for mixin in CATALOGS.values()
+    ]
+    if spec.module_class is not None or spec.catalog_class not in (None, *catalogs):
+        return
+    base = DQNCatalog if isinstance(config, DQNConfig) else PPOCatalog
+    spec = dataclasses.replace(spec, catalog_class=extend(base, CATALOGS[model]))
+    # As in the Procgen papers, the policy and the value function share one CNN.
+    if procgen and isinstance(model_config, Mapping) and "vf_share_layers" not in model_config:
+        config.rl_module(model_config={**model_config, "vf_share_layers": True})
+    config.rl_module(rl_module_spec=spec)
+
+
+def _preprocessing(
+    own: Callable[..., ConnectorV2 | list[ConnectorV2]] | None,
+    flatten: bool,
+    normalize: bool,
+    env: gym.vector.VectorEnv[Any, Any, Any] | None = None,
+    spaces: Any = None,
+    device: torch.device | None = None,
+) -> list[ConnectorV2]:
+    """Our connectors, then the user's."""
+    space = env.single_observation_space if env else spaces[INPUT_ENV_SINGLE_SPACES][0]
+    ours = [FlattenObservations()] if flatten and not isinstance(space, gym.spaces.Box) else []
+    ours += [ObservationNormalizer()] if normalize else []
+    if own is None:
+        return ours
+    older_form = len(inspect.signature(own).parameters) == 1 and "*" not in str(
+        inspect.signature(own)
+    )
+    return ours + force_list(own(env) if older_form else own(env, spaces, device))
+
+
+def _add_preprocessing(config: AlgorithmConfig, normalize: bool) -> None:
+    """RLlib's default module takes only a Box, so with no connector of the user's, flatten."""
+    spec, _, own = internals.user_choices(config)
+    if getattr(own, "func", None) is _preprocessing:
+        own = own.args[0]
+    flatten = own is None and getattr(spec, "module_class", None) is None
+    config.env_runners(
+        env_to_module_connector=functools.partial(_preprocessing, own, flatten, normalize)
+    )

@@ -1,0 +1,174 @@
+"""What a curriculum adds to an algorithm: a run, and one round of it for each iteration."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.utils.typing import ResultDict
+
+from seedsched.core.digest import fingerprint
+from seedsched.core.sequence import derive
+from seedsched.envs.engines.procgen_files import places, wheels
+from seedsched.errors import InvalidArgumentError
+from seedsched.experiments import resume
+from seedsched.experiments.metrics import round_metrics
+from seedsched.repro.determinism import describe_system, make_deterministic
+from seedsched.repro.generators import OwnGenerators
+from seedsched.rllib import internals
+from seedsched.rllib.integration.group import on_learners, on_runners
+from seedsched.rllib.integration.job import Job
+from seedsched.rllib.integration.plan import Plan
+from seedsched.rllib.integration.policy import ConnectorStates, Policy
+from seedsched.rllib.integration.runner import RunnerPart
+from seedsched.run.rows import Episode
+
+_LIVE_SCORE_SECONDS = 0.2  # between two collections of a live learner's scores
+
+
+class DriverPart:
+    """The `seedsched` attribute of an algorithm. It is made once the runners and learners exist."""
+
+    def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
+        self.algorithm, self.plan = algorithm, plan
+        self.last_episodes: list[Episode] = []
+        self.generators = OwnGenerators(derive(plan.seed, "driver"))
+        self.stepping = False
+        self._scores_due = 0.0
+        self._down: set[int] = set()  # the runners that are known to have failed
+        if hasattr(algorithm.local_replay_buffer, "rng"):  # RLlib leaves it unseeded
+            algorithm.local_replay_buffer.rng = np.random.default_rng(derive(plan.seed, "replay"))
+        self.job = Job(plan.curriculum, plan.options, internals.trial_name(algorithm))
+
+    def bind_runners(self, indices: Iterable[int] | None = None) -> None:
+        """Give each env runner its worker of the run."""
+        run, engine = self.job.run, self.plan.options.engine
+        on_runners(self.algorithm.env_runner_group, lambda part: part.bind(run, engine), indices)
+
+    def step(self, stock: Callable[[], ResultDict]) -> ResultDict:
+        """Run one of RLlib's iterations, and end the round."""
+        make_deterministic(self.plan.options.threads)
+        self.stepping = True
+        try:
+            with self.generators:
+                result = stock()
+        finally:
+            self.stepping = False
+        self._forward_scores()
+        self.last_episodes = self.job.run.advance(episodes=True).episodes
+        return result | {
+            "curriculum": round_metrics(self.job.run.status(top=0), self.last_episodes),
+            "fingerprints": self._fingerprints(),
+        }
+
+    def after_training_step(self) -> None:
+        self.check_runners()
+        if self.plan.live and time.monotonic() >= self._scores_due:
+            self._forward_scores()
+            self._scores_due = time.monotonic() + _LIVE_SCORE_SECONDS
+
+    def _forward_scores(self) -> None:
+        learners = self.algorithm.learner_group
+        for fragments in on_learners(learners, lambda part: part.take_fragments()):
+            self.job.run.report_scores(fragments)
+
+    def check_runners(self) -> None:
+        """RLlib goes on without a runner that failed. Say so, or raise what stopped it."""
+        group = self.algorithm.env_runner_group
+        down = set(range(1, group.num_remote_workers() + 1)) - set(group.healthy_worker_ids())
+        for index in sorted(down - self._down):
+            for failure in on_runners(group, lambda part: part.failure, [index]).values():
+                if failure is not None:
+                    raise failure
+            reason = f"env runner {index} failed, and its running episodes are lost"
+            resume.inexact([reason], self.plan.options.inexact, refuse_by_default=False)
+        self._down = down
+
+    def welcome_back(self, restored: list[int]) -> None:
+        """Let the env runners that RLlib restarted play again."""
+        iteration = self.algorithm.iteration
+        self.bind_runners(restored)
+        on_runners(self.algorithm.env_runner_group, lambda part: part.reseed(iteration), restored)
+        self._down -= set(restored)
+
+    def pipelines(self) -> tuple[ConnectorPipelineV2, ConnectorPipelineV2]:
+        """The driver's env-to-module and module-to-env connectors."""
+        algorithm = self.algorithm
+        if algorithm.env_runner is not None:
+            return internals.pipelines(algorithm.env_runner)
+        return algorithm.env_to_module_connector, algorithm.module_to_env_connector
+
+    def connector_states(self) -> ConnectorStates:
+        """The state of the preprocessing, merged over all runners."""
+        inbound, outbound = self.pipelines()
+        return inbound.get_state(), outbound.get_state()
+
+    def _fingerprints(self) -> dict[str, str]:
+        runners, learners = self.algorithm.env_runner_group, self.algorithm.learner_group
+        parts = [
+            {
+                "levels": fingerprint(sorted((e.ticket, str(e.level)) for e in self.last_episodes)),
+                "normalizer": fingerprint(_hashable(self.connector_states())),
+                "generators": fingerprint(self.generators.state),
+            },
+            *on_runners(runners, lambda part: part.take_fingerprints()).values(),
+            *on_learners(learners, lambda part: part.fingerprints()),
+        ]
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {name: fingerprint([part[name] for part in parts if name in part]) for name in names}
+
+    def system(self, engine: str | None) -> dict[str, Any]:
+        """The learner's versions, hardware and numerical settings, for a job on `engine`."""
+        facts = on_learners(self.algorithm.learner_group, lambda _: describe_system())[0]
+        if self.plan.plays_procgen and engine != "envpool" and places.find():
+            facts.setdefault("procgen", wheels.VERSION)  # a fetched library is in no package
+        return facts
+
+    def policy(self, greedy: bool) -> Policy:
+        algorithm = self.algorithm
+        if algorithm.env_runner is None:
+            raise InvalidArgumentError("this needs create_local_env_runner=True")
+        if self.plan.live:  # asynchronous algorithms update remote runners alone
+            algorithm.env_runner_group.sync_weights(
+                from_worker_or_learner_group=algorithm.learner_group, inference_only=True
+            )
+        return algorithm.env_runner.seedsched.policy(greedy)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Prepare the runners that RLlib is about to evaluate on."""
+        algorithm = self.algorithm
+        with contextlib.ExitStack() as stack:
+            if algorithm.eval_env_runner_group is None and algorithm.env_runner is not None:
+                stack.enter_context(algorithm.env_runner.seedsched.lent_for_evaluation())
+            # RLlib leaves a local evaluation runner's filters empty, and others out of date.
+            if not self.plan.live and not algorithm.config.evaluation_parallel_to_training:
+                algorithm.env_runner_group.sync_env_runner_states(
+                    config=algorithm.config,
+                    env_to_module=algorithm.env_to_module_connector,
+                    module_to_env=algorithm.module_to_env_connector,
+                )
+            states, engine = self.connector_states(), self.plan.options.engine
+
+            def update(part: RunnerPart) -> None:
+                part.use_engine(engine)
+                part.load_connector_states(states)
+
+            on_runners(algorithm.eval_env_runner_group, update)
+            yield
+
+
+def _hashable(state: object) -> object:
+    """A connector's state, less the user's own objects that have no fingerprint."""
+    if isinstance(state, dict):
+        return {key: _hashable(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return [_hashable(value) for value in state]
+    with contextlib.suppress(InvalidArgumentError):
+        return fingerprint(state)
+    return None

@@ -1,0 +1,109 @@
+"""What a curriculum adds to each learner: scores, normalised returns, and their state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
+from ray.rllib.connectors.learner import AddOneTsToEpisodesAndTruncate, GeneralAdvantageEstimation
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner import Learner
+from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+from ray.rllib.utils.typing import ResultDict
+from torch import distributed
+
+from seedsched.core.digest import fingerprint
+from seedsched.core.sequence import derive
+from seedsched.errors import ConfigError
+from seedsched.repro.generators import OwnGenerators
+from seedsched.rllib import internals
+from seedsched.rllib.integration.normalizers import ReturnNormalizer
+from seedsched.rllib.integration.plan import Plan
+from seedsched.rllib.integration.scoring import NoteEpisodes, NothingToTrainOn, ScoreEpisodes
+from seedsched.scoring.chunks import ChunkScorer, Fragment
+
+
+class LearnerPart:
+    """The `seedsched` attribute of a learner. It is made once RLlib has built the learner."""
+
+    def __init__(self, learner: Learner, plan: Plan) -> None:
+        internals.check_learner(learner, isinstance(learner, PPOLearner))
+        self.learner = learner
+        grouped = distributed.is_available() and distributed.is_initialized()
+        self.rank: int = distributed.get_rank() if grouped else 0
+        self._generators = OwnGenerators(derive(plan.seed, "learner", self.rank))
+        self._scoring = _add_scoring(learner, plan)
+
+    def update(self, stock: Callable[[], ResultDict]) -> ResultDict:
+        """Run RLlib's own update, on this learner's generators."""
+        try:
+            with self._generators:
+                return stock()
+        except NothingToTrainOn:
+            return self.learner.metrics.reduce()
+
+    def take_fragments(self) -> list[Fragment]:
+        """Return the scores that were computed since the last call."""
+        fragments, self._scoring.fragments = self._scoring.fragments, []
+        return fragments
+
+    def fingerprints(self) -> dict[str, str]:
+        coefficients = internals.schedule_state(self.learner)["coefficients"]
+        return {
+            "weights": fingerprint(self.learner.module.get_state()),
+            "optimizer": fingerprint(internals.optimizer_states(self.learner), coefficients),
+            "normalizer": fingerprint(self._scoring.normalizer),
+            "generators": fingerprint(self._generators.state),
+        }
+
+    def _stateful(self) -> dict[str, ChunkScorer | ReturnNormalizer]:
+        scoring = self._scoring
+        parts = (("scorer", scoring.scorer), ("normalizer", scoring.normalizer))
+        return {name: part for name, part in parts if part is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **{name: part.state_dict() for name, part in self._stateful().items()},
+            "generators": self._generators.state,
+            "schedules": internals.schedule_state(self.learner),
+            "fragments": list(self._scoring.fragments),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            if name in state:
+                part.load_state_dict(state[name])
+        self._generators.state = state["generators"]
+        internals.load_schedule_state(self.learner, state["schedules"])
+        self._scoring.fragments = list(state["fragments"])
+
+
+def _add_scoring(learner: Learner, plan: Plan) -> ScoreEpisodes:
+    """Put our connectors in the learner's pipeline, if it trains on fresh episodes."""
+    pipeline, strategy = internals.learner_pipeline(learner), plan.curriculum.strategy
+    connectors = pipeline.connectors if pipeline else []
+    gae = next((c for c in connectors if isinstance(c, GeneralAdvantageEstimation)), None)
+    on_policy = any(isinstance(c, AddOneTsToEpisodesAndTruncate) for c in connectors)
+    critic = isinstance(learner.module[DEFAULT_MODULE_ID].unwrapped(), ValueFunctionAPI)
+    # With PPO the values are needed anyway, so scores come free, whatever the strategy.
+    score = strategy.learner_score() or ("value_l1" if gae else None)
+    normalize = plan.options.normalize_returns
+    if (score and not (on_policy and critic)) or (normalize and not on_policy):
+        raise ConfigError(
+            f"{strategy.name if score else 'normalize_returns'} needs a learner that builds "
+            "its own batches from fresh episodes and has a value function, such as PPO, APPO "
+            "or IMPALA with no aggregator actors. learnability works with any algorithm"
+        )
+    gamma, gae_lambda = learner.config.gamma, getattr(learner.config, "lambda_", 0.95)
+    scoring = ScoreEpisodes(
+        gae,
+        ChunkScorer(score, gamma, gae_lambda) if score else None,
+        ReturnNormalizer(gamma) if normalize else None,
+        strategy.parsed().replays_only(),
+    )
+    if on_policy:
+        place = connectors.index(gae) if gae else len(connectors)
+        connectors[place : place + 1] = [scoring]
+        connectors.insert(0, NoteEpisodes())
+    return scoring

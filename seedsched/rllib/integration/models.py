@@ -1,0 +1,132 @@
+"""Convolutional networks that take uint8 pixels, which keeps episodes a quarter of the size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import torch
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.models.base import ENCODER_OUT
+from ray.rllib.core.models.configs import ModelConfig
+from torch import nn
+
+from seedsched.rllib import internals
+
+
+def _scaled(pixels: torch.Tensor) -> torch.Tensor:
+    return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
+
+
+class _PixelNetwork(nn.Module):
+    """From (batch, height, width, channels), or a stack of such frames, to 256 features."""
+
+    features = 256
+
+    def __init__(self, shape: tuple[int, ...] = (64, 64, 3)) -> None:
+        super().__init__()
+        *stack, height, width, channels = shape
+        channels *= math.prod(stack)
+        self.convolutions = nn.Sequential(*self._layers(channels, min(height, width)), nn.ReLU())
+        with torch.no_grad():
+            size = self.convolutions(torch.zeros(1, channels, height, width)).numel()
+        self.dense = nn.Sequential(nn.Linear(size, self.features), nn.ReLU())
+
+    def _layers(self, channels: int, side: int) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        if pixels.ndim == 5:
+            pixels = pixels.permute(0, 2, 3, 1, 4).flatten(3)
+        return self.dense(self.convolutions(_scaled(pixels).permute(0, 3, 1, 2)).flatten(1))
+
+
+class SmallCNN(_PixelNetwork):
+    """Three convolutions, cheap enough to train on a CPU."""
+
+    def _layers(self, channels: int, side: int) -> list[nn.Module]:
+        patch = 4 if side >= 32 else 1  # a grid world has no pixels to spare
+        return [
+            nn.Conv2d(channels, 16, patch, patch),
+            nn.ReLU(),
+            nn.Conv2d(16, 32, 3, 2, 1),
+            nn.ReLU(),
+            nn.Conv2d(32, 32, 3, 2, 1),
+        ]
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        convolutions = [nn.Conv2d(width, width, 3, padding=1) for _ in range(2)]
+        super().__init__(nn.ReLU(), convolutions[0], nn.ReLU(), convolutions[1])
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features + super().forward(features)
+
+
+class ImpalaCNN(_PixelNetwork):
+    """The residual network of Espeholt et al., 2018, at the widths of the Procgen papers."""
+
+    def _layers(self, channels: int, side: int) -> list[nn.Module]:
+        layers: list[nn.Module] = []
+        for width in (16, 32, 32):
+            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
+            layers += [_Residual(width), _Residual(width)]
+            channels = width
+        return layers
+
+
+class _PixelEncoder(internals.TorchEncoder):
+    def __init__(self, config: _PixelEncoderConfig) -> None:
+        super().__init__(config)
+        self.net = config.own.build("torch") if config.own else config.network(config.input_dims)
+
+    def encode(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        if self.config.own:
+            return self.net({Columns.OBS: _scaled(inputs[Columns.OBS])})
+        return {ENCODER_OUT: self.net(inputs[Columns.OBS])}
+
+
+@dataclass
+class _PixelEncoderConfig(ModelConfig):
+    network: type[_PixelNetwork] = SmallCNN
+    own: ModelConfig | None = None  # RLlib's encoder for the user's `conv_filters`
+
+    @property
+    def output_dims(self) -> tuple[int, ...]:
+        return self.own.output_dims if self.own else (self.network.features,)
+
+    def build(self, framework: str) -> _PixelEncoder:
+        return _PixelEncoder(self)
+
+
+class SmallCatalog(internals.EncoderChoice):
+    """Mixed into an algorithm's catalog, so that its heads, LSTM and targets all still work."""
+
+    network: ClassVar[type[_PixelNetwork]] = SmallCNN
+
+    @classmethod
+    def encoder_config(
+        cls,
+        stock: Callable[..., ModelConfig],
+        observation_space: gym.Space[Any],
+        model_config_dict: dict[str, Any],
+        action_space: gym.Space[Any] | None,
+    ) -> ModelConfig:
+        shape = observation_space.shape or ()
+        if len(shape) not in (3, 4) or model_config_dict["use_lstm"]:
+            return stock(observation_space, model_config_dict, action_space)
+        own = model_config_dict.get("conv_filters") and stock(observation_space, model_config_dict)
+        config = _PixelEncoderConfig(network=cls.network, own=own)
+        config.input_dims = shape
+        return config
+
+
+class ImpalaCatalog(SmallCatalog):
+    network = ImpalaCNN
+
+
+CATALOGS = {"small": SmallCatalog, "impala": ImpalaCatalog}

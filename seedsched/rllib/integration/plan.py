@@ -1,0 +1,109 @@
+"""What `with_curriculum` stores on an RLlib config, and the typed form in which it is read."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+from seedsched.config import Config
+from seedsched.config.train import Inexact
+from seedsched.core.games import GAMES
+from seedsched.core.levels import LevelSet, Pool
+from seedsched.core.strategies import register_strategy
+from seedsched.core.strategies.sampler import Sampler
+from seedsched.envs.engines.seeded import MakeEnv
+from seedsched.envs.recipe import Recipe, Wrap
+from seedsched.errors import ConfigError
+from seedsched.experiments.arena import Arena
+from seedsched.rllib.integration import creators
+
+
+@dataclass(frozen=True, repr=False)
+class Options:
+    """Checkpoints pickle this, so a new field needs a plain default."""
+
+    address: str | None = None
+    run_name: str | None = None
+    timeout: float = 60.0
+    token_file: str | None = None
+    tls_ca: str | None = None
+    make_env: MakeEnv | None = None
+    wrap: Wrap | None = None
+    normalize_returns: bool = False
+    evaluation_levels: tuple[dict[str, Any], ...] | None = None
+    threads: int = 1
+    inexact: Inexact | None = None
+    strategies: dict[str, type[Sampler]] = field(default_factory=dict)
+    engine: str | None = None  # the Procgen engine that the job began on, and keeps to
+
+    def __repr__(self) -> str:
+        return "<seedsched options>"
+
+    def portable(self) -> Options:
+        """A copy that is tied to no daemon."""
+        return dataclasses.replace(self, address=None, run_name=None, token_file=None, tls_ca=None)
+
+
+class Plan:
+    """A config's curriculum and options. The driver, runners and learners each parse it once.
+
+    The config itself holds the curriculum as plain data, which Tune can log and vary.
+    """
+
+    def __init__(self, config: AlgorithmConfig) -> None:
+        if getattr(config, "curriculum_options", None) is None:
+            raise ConfigError(
+                "this RLlib config has no curriculum; pass it through with_curriculum()"
+            )
+        self.config = config
+        self.options: Options = config.curriculum_options
+        self.seed: int = config.curriculum["seed"] if config.seed is None else config.seed
+        self.live: bool = config.curriculum["updates"] == "live"
+        self.levels = LevelSet([Pool(**pool) for pool in config.curriculum["levels"]])
+        self.plays_procgen = any(pool.env_name in GAMES for pool in self.levels.pools)
+        chosen = self.options.evaluation_levels
+        self.evaluation_levels = LevelSet([Pool(**pool) for pool in chosen]) if chosen else None
+
+    @functools.cached_property
+    def curriculum(self) -> Config:
+        """Parsed when first needed, so that loading a policy registers no strategy."""
+        for name, strategy in self.options.strategies.items():
+            register_strategy(name)(strategy)
+        return Config.of(self.config.curriculum)
+
+    def prefer_engine(self, engine: str | None) -> None:
+        """Changes even a frozen config, because a checkpoint's engine is known only on restore."""
+        self.options = dataclasses.replace(self.options, engine=engine)
+        vars(self.config)["curriculum_options"] = self.options
+
+    def recipe(self, worker_index: int = 0) -> Recipe:
+        """How the env runner of this number makes its environments."""
+        config, options = self.config, self.options
+        make_env = creators.make_env_of(config, self.levels, worker_index)
+        if make_env is None:
+            # A remote runner keeps to its share of the cores: the other runners sample meanwhile.
+            threads = max(0, int(config.num_cpus_per_env_runner) - 1) if worker_index else None
+            return Recipe(
+                dict(config.env_config),
+                options.make_env,
+                options.wrap,
+                threads=threads,
+                preferred=options.engine,
+            )
+        if options.make_env is not None:
+            raise ConfigError("give either make_env or config.environment(...), not both")
+        return Recipe({}, make_env, options.wrap, reuse=True, preferred=options.engine)
+
+    def engine_name(self, preferred: str | None) -> str:
+        """The engine that the environments would get in this process."""
+        recipe = dataclasses.replace(self.recipe(), preferred=preferred)
+        with contextlib.closing(recipe.engine(self.levels.samples(), 1)) as engine:
+            return engine.name
+
+    def arena(self) -> Arena:
+        return Arena(self.recipe(), self.levels, self.evaluation_levels)

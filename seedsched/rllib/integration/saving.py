@@ -1,0 +1,145 @@
+"""Gathers all that an exact resume needs from a job's processes, and hands it back to them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypedDict
+
+import ray
+
+from seedsched.core import snapshot
+from seedsched.core.model import differences
+from seedsched.envs.engines import registry, selection
+from seedsched.errors import SnapshotError
+from seedsched.experiments import checkpoints, resume
+from seedsched.rllib import internals
+from seedsched.rllib.integration.driver import DriverPart
+from seedsched.rllib.integration.group import on_learners, on_runners
+from seedsched.rllib.integration.policy import ConnectorStates
+from seedsched.rllib.integration.runner import RunnerPart
+
+
+class Layout(TypedDict):
+    """What must be as before for the saved episodes to go on."""
+
+    num_env_runners: int
+    num_envs_per_env_runner: int
+    engine: str | None
+    learners: int
+
+
+class JobState(TypedDict):
+    version: int
+    layout: Layout
+    system: dict[str, Any]
+    runners: dict[int, bytes]
+    learners: list[dict[str, Any]]
+    connectors: ConnectorStates
+    generators: dict[str, Any]
+    iteration: int
+    snapshot: bytes
+
+
+def state_of(driver: DriverPart) -> JobState:
+    algorithm, options = driver.algorithm, driver.plan.options
+    if driver.stepping:
+        reason = "this checkpoint is taken within an iteration; save in on_train_result instead"
+        resume.inexact([reason], options.inexact, refuse_by_default=False)
+    return JobState(
+        version=checkpoints.VERSION,
+        layout=_layout(driver),
+        system=driver.system(options.engine),
+        runners=on_runners(algorithm.env_runner_group, lambda part: part.save()),
+        learners=on_learners(algorithm.learner_group, lambda part: part.state_dict()),
+        connectors=driver.connector_states(),
+        generators=driver.generators.state,
+        iteration=algorithm.iteration,
+        snapshot=driver.job.run.snapshot(),  # last: the runners have flushed by now
+    )
+
+
+@contextlib.contextmanager
+def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
+    """Goes around RLlib's own restore: refuses before it, and loads after its syncs."""
+    engine, layout = _engine_for(driver, state)
+    _check(driver, state, engine, layout)
+    algorithm = driver.algorithm
+    on_learners(algorithm.learner_group, lambda part: internals.accept_any_weights(part.learner))
+    for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group):
+        on_runners(group, lambda part: internals.accept_any_weights(part.runner))
+    yield
+    driver.job.restore(state["snapshot"])
+    driver.plan.prefer_engine(engine)
+    driver.bind_runners()
+    _load(driver, state, keep_episodes=state["layout"] == layout)
+
+
+def _layout(driver: DriverPart) -> Layout:
+    algorithm = driver.algorithm
+    engines = on_runners(algorithm.env_runner_group, lambda part: part.engine_name())
+    return Layout(
+        num_env_runners=algorithm.config.num_env_runners,
+        num_envs_per_env_runner=algorithm.config.num_envs_per_env_runner,
+        engine=next(filter(None, engines.values()), None),
+        learners=max(1, algorithm.config.num_learners),
+    )
+
+
+def _engine_for(driver: DriverPart, state: JobState) -> tuple[str | None, Layout]:
+    """The Procgen engine to resume on, and the layout that this job then has."""
+    if state["version"] > checkpoints.VERSION:
+        raise SnapshotError("this state is from a newer seedsched; upgrade seedsched")
+    plan, saved, layout = driver.plan, resume.engine_of(state), _layout(driver)
+    if saved == plan.options.engine or not plan.plays_procgen:
+        return plan.options.engine, layout
+    layout["engine"] = plan.engine_name(saved)
+    return registry.family(layout["engine"]) or saved, layout
+
+
+def _check(driver: DriverPart, state: JobState, engine: str | None, layout: Layout) -> None:
+    """Refuse, or warn of, whatever would make the resumed run differ from the unbroken one."""
+    plan = driver.plan
+    resume.check_curriculum(snapshot.decode(state["snapshot"])["config"], plan.curriculum.to_dict())
+    cure = selection.cure_for(resume.engine_of(state))
+    changes = [
+        f"{change}{cure if change.startswith('engine') else ''}, so running episodes start anew"
+        for change in differences(state["layout"], layout)
+    ]
+    resume.inexact(changes, plan.options.inexact, refuse_by_default=not plan.live)
+
+    reasons = []
+    if plan.live:
+        reasons += [
+            "with `updates: live`, results depend on timing, and running episodes start anew"
+        ]
+    if driver.algorithm.local_replay_buffer is not None:
+        reasons += ["RLlib does not save the replay buffer"]
+    if set(range(1, state["layout"]["num_env_runners"] + 1)) - set(state["runners"]):
+        reasons += ["an env runner was down when the checkpoint was taken"]
+    resume.inexact(reasons, plan.options.inexact, refuse_by_default=False)
+    resume.warn_of_system(state["system"], driver.system(engine))
+
+
+def _load(driver: DriverPart, state: JobState, keep_episodes: bool) -> None:
+    algorithm = driver.algorithm
+    driver.generators.state = state["generators"]
+    connectors, iteration, learners = state["connectors"], state["iteration"], state["learners"]
+    # Each runner fetches only its own state from Ray's object store.
+    saved = {i: ray.put(blob) for i, blob in state["runners"].items()} if keep_episodes else {}
+
+    def load_runner(part: RunnerPart) -> str | None:
+        if part.index in saved:
+            return part.load(ray.get(saved[part.index]))
+        part.load_connector_states(connectors)
+        part.reseed(iteration)
+        return None
+
+    problems = list(filter(None, on_runners(algorithm.env_runner_group, load_runner).values()))
+    for pipeline, pipeline_state in zip(driver.pipelines(), connectors, strict=True):
+        pipeline.set_state(pipeline_state)
+    on_learners(
+        algorithm.learner_group,
+        lambda part: part.load_state_dict(learners[part.rank % len(learners)]),
+    )
+    resume.inexact(problems[:1], driver.plan.options.inexact, refuse_by_default=True)

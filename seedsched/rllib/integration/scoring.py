@@ -1,0 +1,163 @@
+"""The learner's connectors: they normalise rewards, score episodes, and drop non-replays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import tree
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
+from seedsched.core.strategies.plr import POLICY_SCORES
+from seedsched.rllib.integration.normalizers import CLIP, ReturnNormalizer
+from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment
+
+Batch = dict[str, dict[str, torch.Tensor]]  # by module, then by column
+_KEY = "seedsched_chunks"
+
+
+class NothingToTrainOn(Exception):
+    """Under robust PLR, the batch held no replay."""
+
+
+class _Facts(NamedTuple):
+    ticket: int
+    level: int
+    replay: bool
+    first_step: int
+    steps: int
+    terminated: bool
+    ends: bool
+
+
+class NoteEpisodes(ConnectorV2):
+    """Runs first: later connectors add a step to every chunk, and mark it as truncated."""
+
+    def __call__(
+        self,
+        *,
+        batch: Batch,
+        episodes: list[SingleAgentEpisode],
+        shared_data: dict[str, Any],
+        **kwargs: Any,
+    ) -> Batch:
+        shared_data[_KEY] = [
+            _Facts(
+                int(info["ticket"]),
+                int(info["level_index"]),
+                bool(info["replay"]),
+                episode.t_started,
+                len(episode),
+                episode.is_terminated,
+                episode.is_done,
+            )
+            for episode in episodes
+            for info in [episode.get_infos(-1)]
+        ]
+        return batch
+
+
+@contextlib.contextmanager
+def _values_known(module: RLModule, values: torch.Tensor) -> Iterator[None]:
+    """Spare RLlib's GAE its own pass over the batch."""
+    module.compute_values = lambda batch, **kwargs: values
+    try:
+        yield
+    finally:
+        del module.compute_values
+
+
+class ScoreEpisodes(ConnectorV2):
+    """Runs last, in place of PPO's GAE connector, which it then calls.
+
+    RLlib keeps only standardised advantages, so the raw ones are computed here, from the same
+    rewards and values.
+    """
+
+    def __init__(
+        self,
+        gae: ConnectorV2 | None,
+        scorer: ChunkScorer | None,
+        normalizer: ReturnNormalizer | None,
+        replays_only: bool,
+    ) -> None:
+        super().__init__()
+        self.gae, self.scorer, self.normalizer = gae, scorer, normalizer
+        self.replays_only = replays_only
+        self.fragments: list[Fragment] = []
+
+    def __call__(
+        self,
+        *,
+        rl_module: RLModule,
+        batch: Batch,
+        episodes: list[SingleAgentEpisode],
+        shared_data: dict[str, Any],
+        **kwargs: Any,
+    ) -> Batch:
+        facts: list[_Facts] = shared_data[_KEY]
+        columns, module = batch[DEFAULT_MODULE_ID], rl_module[DEFAULT_MODULE_ID]
+        # A recurrent batch is (sequences, time), and each chunk starts a new sequence.
+        width = columns[Columns.REWARDS].shape[1] if columns[Columns.REWARDS].ndim == 2 else 1
+        rows = np.array([-(-len(episode) // width) for episode in episodes])
+        starts = ((np.cumsum(rows) - rows) * width).tolist()
+        spans = [slice(start, start + f.steps) for start, f in zip(starts, facts, strict=True)]
+
+        if self.normalizer is not None:
+            rewards = _flat(columns[Columns.REWARDS])
+            factor = self.normalizer.update(
+                [(f.ticket, rewards[s]) for f, s in zip(facts, spans, strict=True)]
+            )
+            columns[Columns.REWARDS] = (columns[Columns.REWARDS] * factor).clamp(-CLIP, CLIP)
+        if self.scorer is None and self.gae is None:
+            return batch
+        with torch.no_grad():
+            values = module.compute_values(columns)
+        if self.scorer is not None:
+            self.fragments += self.scorer.fragments(self._chunks(columns, values, facts, spans))
+
+        if self.replays_only:
+            episodes = [episode for episode, f in zip(episodes, facts, strict=True) if f.replay]
+            if not episodes:
+                raise NothingToTrainOn
+            kept = np.flatnonzero(np.repeat([f.replay for f in facts], rows))
+            batch[DEFAULT_MODULE_ID] = tree.map_structure(lambda column: column[kept], columns)
+            values = values[kept]
+        if self.gae is None:
+            return batch
+        with _values_known(module, values):
+            return self.gae(
+                rl_module=rl_module,
+                batch=batch,
+                episodes=episodes,
+                shared_data=shared_data,
+                **kwargs,
+            )
+
+    def _chunks(
+        self,
+        columns: dict[str, torch.Tensor],
+        values: torch.Tensor,
+        facts: list[_Facts],
+        spans: list[slice],
+    ) -> Iterator[Chunk]:
+        rewards, estimates, logits = _flat(columns[Columns.REWARDS]), _flat(values), None
+        if self.scorer is not None and self.scorer.score in POLICY_SCORES:
+            logits = _flat(columns[Columns.ACTION_DIST_INPUTS]).reshape(len(rewards), -1)
+        for f, span in zip(facts, spans, strict=True):
+            if f.steps:
+                # The row that RLlib added after the chunk holds the next state's value.
+                ahead = np.append(estimates[span], 0.0 if f.terminated else estimates[span.stop])
+                policy = None if logits is None else logits[span]
+                yield Chunk(f.ticket, f.level, f.first_step, rewards[span], ahead, policy, f.ends)
+
+
+def _flat(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().cpu().double().numpy().reshape(-1)

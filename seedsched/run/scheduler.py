@@ -1,0 +1,164 @@
+"""`Scheduler`: a run in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import threading
+from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+
+from seedsched.config.curriculum import Config, ConfigLike
+from seedsched.core import loading
+from seedsched.core.commands import Advance, OpenWorker, Report
+from seedsched.core.curriculum import Curriculum
+from seedsched.core.host import Host, Session, Status
+from seedsched.core.reports import Reports
+from seedsched.core.state import Advanced, Assigned, RunState
+from seedsched.core.transaction import Keeper
+from seedsched.errors import InvalidArgumentError
+from seedsched.run.handle import Run
+
+_PAGE = 1 << 16
+_ONE_PROCESS = (
+    "an in-process Scheduler and its workers cannot be used in another process, where reports "
+    "would be lost; use seedsched.serve() and Client.open_run()"
+)
+
+
+class Scheduler(Run):
+    """A run in this process, with no daemon. It gives the same levels as a daemon's run.
+
+        run = seedsched.Scheduler({"levels": [{"env_name": "maze", "num_levels": 200}]})
+        worker = run.worker(0)
+        assignment = worker.next_level()
+        worker.report(assignment, episode_return=10.0, length=57, score=0.4)
+        run.advance()
+
+    Threads may share it, but other processes may not: for those, use `seedsched.serve()`.
+
+    Args:
+        config: A `Config`, a mapping of its keys, or the path of a YAML file.
+
+    Raises:
+        ConfigError: The config, or the strategy that it names, is not valid.
+    """
+
+    def __init__(self, config: ConfigLike) -> None:
+        super().__init__(LocalLink(RunState.new(Config.of(config))))
+
+    @classmethod
+    def restore(cls, blob: bytes) -> Scheduler:
+        """Make a new scheduler from the bytes that `snapshot()` returned, here or on a daemon.
+
+        Raises:
+            SnapshotError: The bytes are damaged or too new, or the strategy is missing or fails.
+        """
+        scheduler = cls.__new__(cls)
+        Run.__init__(scheduler, LocalLink(loading.load(blob).state))
+        return scheduler
+
+    def __reduce__(self) -> Any:
+        return type(self).restore, (self.snapshot(),)
+
+
+def _refuse_to_send(scheduler: Scheduler) -> Any:
+    raise InvalidArgumentError(_ONE_PROCESS)
+
+
+# A pickle of a scheduler is a copy, which is what a checkpoint wants and a child process does not.
+ForkingPickler.register(Scheduler, _refuse_to_send)
+
+
+class LocalLink:
+    name = "local"
+
+    def __init__(self, state: RunState) -> None:
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+        self._adopt(state)
+
+    def _adopt(self, state: RunState) -> None:
+        self.epoch = secrets.token_hex(16)
+        self.levels, self.live = state.levels, state.live
+        self._keeper = Keeper(Host(self.name, state, self.epoch))
+
+    @property
+    def _host(self) -> Host:
+        return self._keeper.host
+
+    def __reduce__(self) -> Any:
+        raise InvalidArgumentError(_ONE_PROCESS)
+
+    def _held(self) -> contextlib.AbstractContextManager[Any]:
+        if os.getpid() != self._process:
+            raise InvalidArgumentError(_ONE_PROCESS)
+        return self._lock
+
+    def config(self) -> Curriculum:
+        with self._held():
+            return self._host.state.config
+
+    def revision(self, epoch: str, session: Session) -> int:
+        with self._held():
+            self._host.check_epoch(epoch)
+            self._host.check_session(session.worker, session.token)
+            return self._host.state.revision
+
+    def open_worker(self, session: Session) -> tuple[int, list[int]]:
+        with self._held():
+            return self._keeper.transact([OpenWorker(session)])[0]
+
+    def assign(
+        self,
+        epoch: str,
+        session: Session,
+        round: int,
+        lanes: list[int],
+        firsts: list[int],
+        counts: list[int],
+    ) -> Assigned:
+        with self._held():
+            self._host.check_epoch(epoch)
+            self._host.check_session(session.worker, session.token)
+            return self._host.assign(session, round, *np.array([lanes, firsts, counts], np.int64))
+
+    def report(
+        self, epoch: str, session: Session | None, reports: Reports
+    ) -> tuple[int, list[str]]:
+        worker, token = (session.worker, session.token) if session else (0, "")
+        with self._held():
+            return self._keeper.transact([Report(reports, epoch, worker, token)])[0]
+
+    def advance(self, episodes: bool) -> Advanced:
+        with self._held():
+            return self._keeper.transact([Advance()])[0]
+
+    def round(self) -> int:
+        with self._held():
+            return self._host.state.round
+
+    def status(self, top: int) -> Status:
+        with self._held():
+            return self._host.status(top)
+
+    def level_rows(self) -> Iterator[np.ndarray]:
+        for start in range(0, len(self.levels), _PAGE):
+            with self._held():
+                page = self._host.state.level_rows(
+                    np.arange(start, min(start + _PAGE, len(self.levels)))
+                )
+            yield page
+
+    def snapshot(self) -> bytes:
+        with self._held():
+            return self._host.state.snapshot()
+
+    def restore(self, blob: bytes) -> None:
+        state = loading.load(blob).state
+        with self._held():
+            self._adopt(state)

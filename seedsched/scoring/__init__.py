@@ -1,0 +1,1 @@
+"""Turns rollouts into the scores that Prioritized Level Replay ranks levels by."""

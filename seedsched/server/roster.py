@@ -1,0 +1,214 @@
+"""All the daemon's runs, by name. Each name has its own lock, so no run waits for another."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+import weakref
+from collections.abc import AsyncIterator, Callable
+
+from seedsched.core import limits, loading, snapshot
+from seedsched.core.commands import Accepted, Report
+from seedsched.core.curriculum import Curriculum
+from seedsched.core.host import Host, check_epoch
+from seedsched.core.state import RunState
+from seedsched.errors import LimitError, RunExistsError, RunNotFoundError, StorageError, suggest
+from seedsched.server import logs
+from seedsched.server.recovery import Recovery
+from seedsched.server.served import Facilities, Served
+from seedsched.storage import database
+
+_LOADING_SECONDS = 3  # how long a start waits for users' strategies before it serves the rest
+
+Waiting = tuple[Report, "asyncio.Future[Accepted]"]
+
+
+class _Gate(asyncio.Lock):
+    def __init__(self) -> None:
+        super().__init__()
+        self.reports: list[Waiting] = []  # to be committed together
+
+
+class Roster:
+    def __init__(self, facilities: Facilities) -> None:
+        self.served: dict[str, Served] = {}
+        self.loading: list[asyncio.Task[None]] = []
+        self._facilities, self._writer = facilities, facilities.writer
+        self._gates: weakref.WeakValueDictionary[str, _Gate] = weakref.WeakValueDictionary()
+        self._creating: set[Served] = set()
+
+    async def recover(self) -> None:
+        """Load the stored runs. Raises only if every one of them is damaged."""
+        damage = []
+        for name in self._writer.database.names() if self._writer else ():
+            assert self._writer is not None
+            run = self.served[name] = Served(name, self._facilities)
+            recovery = await asyncio.to_thread(Recovery, run, self._writer)
+            damage.append(recovery.damage)
+            if recovery.built_in:
+                await self._load(recovery)
+            else:
+                self.loading.append(asyncio.create_task(self._load(recovery)))
+        if damage and damage[0] is not None and all(damage):
+            raise damage[0]
+        if self.loading:
+            await asyncio.wait(self.loading, timeout=_LOADING_SECONDS)
+
+    async def _load(self, recovery: Recovery) -> None:
+        async with self._gate(recovery.run.name):
+            await asyncio.to_thread(recovery.load)
+
+    def _gate(self, name: str) -> _Gate:
+        gate = self._gates.get(name)
+        if gate is None:
+            gate = self._gates[limits.check_run_name(name)] = _Gate()
+        return gate
+
+    def find(self, name: str, epoch: str = "") -> Served:
+        """The run, even if it is set aside. An epoch that is given must be its current one."""
+        run = self.served.get(limits.check_run_name(name))
+        if run is None:
+            hint = suggest(name, self.served) if self.served else "it has no runs"
+            lost = "" if self._writer else " (without --state-dir, a restart forgets all runs)"
+            raise RunNotFoundError(f"the daemon has no run named {name!r}{lost}; {hint}")
+        if epoch:
+            check_epoch(name, run.glance.epoch, epoch)
+        return run
+
+    @contextlib.asynccontextmanager
+    async def hold(self, name: str, epoch: str = "", *, wait: bool = True) -> AsyncIterator[Served]:
+        """Lock a run that is being served. Without `wait`, raise if its strategy is busy."""
+        gate = self._gate(name)
+        while not wait and gate.locked():
+            run = self.find(name, epoch)
+            if run.busy:
+                raise StorageError(f"run {name!r} is busy: {run.busy}")
+            if not run.in_strategy:
+                break
+            await asyncio.sleep(0.05)
+        async with gate:
+            run = self.find(name, epoch)
+            run.check_served()
+            yield run
+
+    async def create(self, name: str, config: Curriculum) -> Served:
+        def build(run: Served) -> None:
+            run.reserve(config)
+            run.open(lambda build: Host(name, RunState.new(config, build), secrets.token_hex(16)))
+
+        async with self._gate(name):
+            if name not in self.served:
+                return await self._install(name, build, "run_created")
+            run = self.served[name]
+            run.check_served()
+            assert run.config is not None
+            if changes := await asyncio.to_thread(run.config.differences, config):
+                raise RunExistsError(
+                    f"run {name!r} exists with another config (existing -> given): "
+                    f"{'; '.join(changes[:8])}. Choose another name, or leave the config out"
+                )
+            return run
+
+    async def restore(
+        self, name: str, blob: bytes, epoch: str, replace: bool, old_epoch: str
+    ) -> Served:
+        epoch = epoch or secrets.token_hex(16)
+
+        def load(run: Served) -> None:
+            outline, saved_bytes = snapshot.outline(blob, strict=True)
+            run.reserve(loading.config_of(outline), saved_bytes, old)
+            run.open(lambda build: loading.load(blob, name, epoch, build=build))
+
+        async with self._gate(name):
+            old = self.served.get(name)
+            if old and old.glance.epoch == epoch:
+                return old
+            if old_epoch:
+                self.find(name, old_epoch)
+            if old and not replace:
+                raise RunExistsError(
+                    f"run {name!r} exists; choose another name, or ask to replace it"
+                )
+            return await self._install(name, load, "run_restored")
+
+    async def _install(self, name: str, fill: Callable[[Served], None], event: str) -> Served:
+        """Serve a new run under `name`, once `fill` has built it and it is on disk."""
+        old, run = self.served.get(name), Served(name, self._facilities)
+        if old is None and len(self.served) + len(self._creating) >= limits.MAX_RUNS:
+            raise LimitError(f"a daemon holds at most {limits.MAX_RUNS} runs; delete one first")
+        self._creating.add(run)
+        try:
+            await asyncio.to_thread(fill, run)
+            await asyncio.to_thread(run.save)
+        except BaseException:
+            run.close("it could not be created")
+            raise
+        finally:
+            self._creating.remove(run)
+        self.served[name] = run
+        if old is not None:
+            old.close("it was replaced")
+        logs.event(event, run=name, levels=run.glance.levels, round=run.glance.round)
+        return run
+
+    async def export(self, name: str, epoch: str) -> bytes:
+        run = self.find(name, epoch)
+        if not run.loaded:  # its strategy may hold the lock, and the disk has all of it
+            return await run.export()
+        async with self._gate(name):
+            return await self.find(name, epoch).export()
+
+    async def delete(self, name: str, epoch: str) -> None:
+        if (run := self.find(name, epoch)).in_strategy:  # it may never let go of the lock
+            run.close("it is being deleted")
+        async with self._gate(name):
+            run = self.find(name, epoch)
+            if self._writer:
+                await asyncio.to_thread(self._writer.commit, database.delete(name))
+            del self.served[name]
+            run.close("it was deleted")
+            logs.event("run_deleted", run=name)
+
+    async def report(self, name: str, report: Report) -> Accepted:
+        """Whoever gets the lock commits all the reports that queued up behind it."""
+        gate = self._gate(name)
+        answer: asyncio.Future[Accepted] = asyncio.get_running_loop().create_future()
+        gate.reports.append((report, answer))
+        async with gate:
+            if not answer.done():
+                group, gate.reports = gate.reports, []
+                await self._commit(name, group)
+        return answer.result()
+
+    async def _commit(self, name: str, group: list[Waiting]) -> None:
+        try:
+            run = self.find(name)
+            run.check_served()
+            results = await run.change([report for report, _ in group])
+        except Exception as error:
+            if len(group) == 1:
+                group[0][1].set_exception(error)
+                return
+            for member in group:  # one worker's mistake must not fail the others
+                await self._commit(name, [member])
+            return
+        for (report, answer), result in zip(group, results, strict=True):
+            if report.token:
+                run.activity.heard(report.worker, len(report.reports.outcomes))
+            run.log_warnings(result.warnings)
+            answer.set_result(result)
+
+    def any_in_strategy(self) -> bool:
+        return any(run.in_strategy for run in (*self.served.values(), *self._creating))
+
+    def stop_strategies(self) -> None:
+        for run in (*self.served.values(), *self._creating):
+            run.close("the daemon is stopping")
+
+    async def compact(self) -> None:
+        """Leave no journal behind, so that the next start, perhaps of a new release, is quick."""
+        for name, run in list(self.served.items()):
+            if run.entries and not self._gate(name).locked():
+                async with self._gate(name):
+                    await asyncio.to_thread(run.compact)

@@ -1,1 +1,0 @@
-"""Parts for any training loop: scores, generators, fingerprints and determinism."""

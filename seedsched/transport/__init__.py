@@ -1,0 +1,1 @@
+"""What both ends of gRPC share: addresses, tokens, errors and column codecs."""

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import cartpole
+
+import seedsched
+from seedsched.envs import LevelVectorEnv
+from seedsched.scoring.chunks import SCORES
+
+GAMMA, LAMBDA = 0.9, 0.8
+
+
+def expected_score(score, steps, best):
+    """From the definitions, for an episode's (reward, value, next value, logits, rollout)."""
+    rewards, values, following, logits, rollouts = map(np.array, zip(*steps, strict=True))
+    errors = rewards + GAMMA * following - values
+    gae = np.array(
+        [
+            sum(
+                (GAMMA * LAMBDA) ** (k - t) * errors[k]
+                for k in range(t, len(errors))
+                if rollouts[k] == rollouts[t]
+            )
+            for t in range(len(errors))
+        ]
+    )
+    p = np.sort(np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True))
+    return {
+        "value_l1": abs(gae),
+        "gae": gae,
+        "one_step_td_error": abs(errors),
+        "positive_value_loss": gae.clip(0),
+        "max_mc": best - values,
+        "policy_entropy": -(p * np.log(p)).sum(axis=1),
+        "least_confidence": 1 - p[:, -1],
+        "min_margin": 1 - (p[:, -1] - p[:, -2]),
+    }[score].mean()
+
+
+@given(
+    st.sampled_from(SCORES),
+    st.integers(1, 25),
+    st.sampled_from(["next_step", "same_step"]),
+    st.booleans(),
+)
+@pytest.mark.filterwarnings("ignore:.*ever been reported")  # an episode may last 40 rounds here
+def test_scores_follow_their_definitions_across_rollouts(score, length, autoreset, as_torch):
+    run = seedsched.Scheduler(cartpole(3, {"name": "plr", "score": score}))
+    envs, rng = LevelVectorEnv(run.worker(0, 1), autoreset_mode=autoreset), np.random.default_rng(0)
+    _, info = envs.reset()
+    value, skip, steps, best, state, checked = rng.random(1), False, [], {}, None, 0
+    for rollout in range(100 // length):
+        rows, expected = [], []
+        for _ in range(length):
+            logits, before = rng.normal(size=(1, 3)), info
+            _, reward, done, _, info = envs.step(rng.integers(2, size=1))
+            rows.append((before["ticket"], done, reward, value, logits, before["level_index"]))
+            following = rng.random(1)
+            if not skip:
+                steps.append(
+                    (reward[0], value[0], following[0] * (not done[0]), logits[0], rollout)
+                )
+            if done[0]:
+                level = before["level_index"][0]
+                best[level] = max(best.get(level, 0), len(steps))
+                expected.append(expected_score(score, steps, best[level]))
+                steps = []
+            value, skip = following, done[0] and autoreset == "next_step"
+        convert = torch.as_tensor if as_torch else np.asarray
+        names = ("tickets", "dones", "rewards", "values", "logits", "levels")
+        arrays = {
+            n: convert(np.array(c)) for n, c in zip(names, zip(*rows, strict=True), strict=True)
+        }
+        # A new scorer each time: its state alone must carry the unfinished episode.
+        scorer = seedsched.RolloutScorer(run, gamma=GAMMA, gae_lambda=LAMBDA, autoreset=autoreset)
+        if state:
+            scorer.load_state_dict(state)
+        scorer.report(**arrays, last_values=value)
+        state = scorer.state_dict()
+        assert [e.score for e in run.advance(episodes=True).episodes] == pytest.approx(expected)
+        checked += len(expected)
+    assert checked >= 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"values": np.full((3, 1), np.nan)}, "NaN"),
+        ({"values": np.zeros((2, 1))}, "last_values"),
+        ({"rewards": np.zeros((1, 2))}, "shape"),
+        ({"tickets": np.zeros((2, 1))}, "int64"),
+    ],
+)
+def test_bad_arrays_are_refused(change, message):
+    scorer = seedsched.RolloutScorer(seedsched.Scheduler(cartpole()), gamma=0.9, gae_lambda=0.9)
+    zeros = np.zeros((2, 1), int)
+    arrays = {"tickets": zeros, "dones": zeros, "rewards": zeros, "values": np.zeros((3, 1))}
+    with pytest.raises(seedsched.InvalidArgumentError, match=message):
+        scorer.report(**(arrays | change))
