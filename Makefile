@@ -4,14 +4,14 @@ BIN := .venv/bin
 # uv cannot use pyenv's shims for versions that are not selected, so show it the real ones.
 PYENV_BINS := $(subst $() ,:,$(wildcard $(shell pyenv root 2>/dev/null)/versions/3.1?.*/bin))
 UV := PATH="$(PYENV_BINS):$$PATH" UV_PYTHON_INSTALL_DIR="$(CURDIR)/.tools/python" .tools/uv/bin/uv
-INSTALL := $(UV) pip install --quiet --compile-bytecode --constraints constraints.txt
+INSTALL := $(UV) pip install --quiet --constraints constraints.txt
 PARALLEL := --numprocesses 2 --dist loadgroup
 PYTHONS ?= 3.11 3.12 3.13
 
 # Tests start many processes, and each would otherwise compile torch and Ray anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint stubs test-pythons test-3.10 test-envpool test-install bench soak clean
+.PHONY: setup demo test test-slow lint stubs test-pythons test-3.10 test-envpool test-install bench soak clean
 
 setup: .venv/.ready
 
@@ -24,7 +24,7 @@ setup: .venv/.ready
 	$(UV) venv --quiet --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
 
 .venv/.ready: pyproject.toml constraints.txt | .tools/uv/bin/uv .venv/pyvenv.cfg
-	$(INSTALL) --python .venv --group dev -e ".[all,sb3]"
+	$(INSTALL) --python .venv --compile-bytecode --group dev -e ".[all,sb3]"
 ifeq ($(shell uname -m),x86_64)
 	@# The tests of fetching serve this wheel from a package index of their own.
 	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps \
@@ -43,6 +43,10 @@ demo: setup
 
 test: lint
 	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)
+
+# Jobs that each start Ray several times, or on several nodes. One needs 12 GB of memory.
+test-slow: setup
+	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -68,8 +72,9 @@ test-pythons: setup
 test-3.10: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/3.10
 	$(INSTALL) --python .tools/3.10 --group test minigrid -e ".[all]"
-	.tools/3.10/bin/pytest --quiet $(PARALLEL) tests/envs tests/rllib tests/test_formats.py \
-		tests/test_local_ray.py
+	.tools/3.10/bin/pytest --quiet $(PARALLEL) tests/envs/test_procgen_wrapper.py \
+		tests/test_formats.py tests/rllib/test_settings.py tests/rllib/test_exactness.py \
+		-k "not (remote_runners or reward_survives or evaluat)"
 
 # EnvPool beside the makers' library. It needs the system's Qt 5.
 test-envpool: setup

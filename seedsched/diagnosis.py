@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-import loky
 from packaging.requirements import Requirement
 
 import seedsched
+from seedsched.cores import usable_cores
 from seedsched.errors import MissingDependencyError, SeedschedError
 from seedsched.repro.determinism import processor
 
@@ -38,7 +38,7 @@ def diagnose() -> Diagnosis:
         "python": f"{platform.python_version()}, {sys.executable}",
         "system": platform.platform(),
         "cpu": processor(),
-        "usable_cores": loky.cpu_count(),  # within the affinity mask and a container's quota
+        "usable_cores": usable_cores(),
     }
     _add_gpu(found)
     found.facts |= {package: _version(package) for package in _SHOWN}

@@ -6,7 +6,6 @@ RLlib is imported only when a checkpoint is opened.
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from seedsched.experiments.player import ROWS
@@ -31,16 +30,20 @@ def load_policy(path: str | os.PathLike[str], *, greedy: bool = False, seed: int
     Checkpoints hold pickles, so load only those that you trust.
 
     Args:
-        path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken.
+        path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken. It may
+            be a URI, such as s3://bucket/checkpoint.
         greedy: Take the most likely action. By default, actions are sampled.
         seed: Seeds the sampled actions.
 
     Raises:
         SnapshotError: The checkpoint is damaged, or needs code that cannot be imported.
     """
+    from seedsched.rllib.integration import filesystems
     from seedsched.rllib.integration.policy import Policy
 
-    return Policy.load(Path(path), greedy=greedy, seed=arguments.whole("seed", seed, 0, 2**63 - 1))
+    seed = arguments.whole("seed", seed, 0, 2**63 - 1)
+    with filesystems.reading(path, None) as folder:
+        return Policy.load(folder, greedy=greedy, seed=seed)
 
 
 def evaluate(
@@ -61,7 +64,8 @@ def evaluate(
     The same arguments always give the same returns.
 
     Args:
-        path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken.
+        path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken. It may
+            be a URI, such as s3://bucket/checkpoint.
         episodes: How many to play. The default is 100, or one for each level that you list.
         levels: "held_out", "train", a level file, ranges such as "0-9, 17", or a list of seeds,
             `Level`s or pools.

@@ -30,6 +30,7 @@ class CurriculumCallback(BaseCallback):
         self._run, self._advance_every = run, advance_every
         self._scorer: RolloutScorer | None = None
         self._steps: list[tuple[list[int], list[int], Any]] = []
+        self._raw_rewards: list[np.ndarray] = []  # under VecNormalize
         self._advanced_at = 0
 
     def _init_callback(self) -> None:
@@ -60,6 +61,8 @@ class CurriculumCallback(BaseCallback):
         if self._scorer is not None:
             tickets, levels = ([info[key] for info in infos] for key in ("ticket", "level_index"))
             self._steps.append((tickets, levels, self.locals["dones"].copy()))
+            if normalizer := self.model.get_vec_normalize_env():
+                self._raw_rewards.append(normalizer.get_original_reward())
         return True
 
     def _on_rollout_end(self) -> None:
@@ -74,7 +77,7 @@ class CurriculumCallback(BaseCallback):
             self.logger.record(f"curriculum/{name}", getattr(status, name))
 
     def _on_rollout_start(self) -> None:
-        self._steps = []
+        self._steps, self._raw_rewards = [], []
 
     def _score(self, scorer: RolloutScorer, buffer: Any) -> None:
         tickets, levels, dones = map(np.array, zip(*self._steps, strict=True))
@@ -93,6 +96,7 @@ class CurriculumCallback(BaseCallback):
             levels=levels,
             dones=dones,
             rewards=buffer.rewards,
+            raw_rewards=self._raw_rewards or None,
             values=buffer.values,
             last_values=self.locals["values"],
             logits=logits,

@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import forked
 import numpy as np
 import yaml
 
@@ -75,9 +76,12 @@ def probabilities(run):
 
 
 def cli(*arguments, check=True, **options):
-    done = subprocess.run(
-        [*SEEDSCHED, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
-    )
+    arguments = list(map(str, arguments))
+    if arguments[0] in forked.COMMANDS and set(options) <= {"cwd"}:
+        done = forked.run(arguments, **options)
+    else:
+        command = [*SEEDSCHED, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

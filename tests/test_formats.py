@@ -1,7 +1,9 @@
 """Whatever a release stored opens, whole, in this one. fixtures/make.py wrote the files."""
 
 import csv
+import json
 import pickle
+import re
 import shutil
 
 import pytest
@@ -68,3 +70,18 @@ def test_a_run_folder_with_its_checkpoint(release, tmp_path):
     assert (out / "episodes.csv").read_text().startswith((release / "run/episodes.csv").read_text())
     assert "equal over 2 iterations" in cli("diff", release / "run", out, check=False).stdout
     assert (out / "checkpoints/checkpoint_000003").is_dir()
+
+
+def test_a_version_1_run_goes_on_ignoring_the_retired_keys_that_it_ignored(tmp_path):
+    pytest.importorskip("ray")
+    plain, retired = (shutil.copytree(FIXTURES / "v1/run", tmp_path / name) for name in "ab")
+    record = json.loads((retired / "run.json").read_text())
+    record["config"]["train"]["config"]["sgd_minibatch_size"] = 16
+    (retired / "run.json").write_text(json.dumps(record))
+    resume = ("train", FIXTURES / "v1/run.yaml", "--resume", "--iterations", 3, "--out")
+
+    cli(*resume, plain)
+    done = cli(*resume, retired, "--set", "train.config.sgd_minibatch_size=16")
+
+    assert re.search("warning: .*sgd_minibatch_size", done.stderr)
+    assert "equal over 3 iterations" in cli("diff", plain, retired).stdout

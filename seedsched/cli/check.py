@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+import sys
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +21,9 @@ def check(
     loaded = ConfigFile.load(file, overrides or ())
     config, train = loaded.curriculum, loaded.train
     # Importing RLlib takes seconds, so it is asked only about what it alone can judge.
-    if train.model_fields_set & {"config", "algorithm", "make_env"} and _installed("ray", "torch"):
+    other_spaces = train.model_fields_set and any(p.env_name not in GAMES for p in config.levels)
+    rllibs = other_spaces or train.model_fields_set & {"config", "algorithm", "make_env"}
+    if rllibs and _installed("ray", "torch"):
         from seedsched.errors import MissingDependencyError
         from seedsched.rllib import local_ray
         from seedsched.rllib.commands.from_file import build_config
@@ -27,7 +31,8 @@ def check(
         local_ray.quiet_rllib()
         common.allow_local_imports()
         try:
-            build_config(loaded)
+            with contextlib.redirect_stdout(sys.stderr):  # an environment may print
+                build_config(loaded)
         except MissingDependencyError as error:
             common.warn(f"this machine cannot train it: {error}")
     elif (

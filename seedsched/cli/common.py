@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from seedsched.run.rows import LevelRow
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="FILE", help="A YAML config.")]
-Checkpoint = Annotated[Path, typer.Argument(metavar="PATH", help="A run folder or a checkpoint.")]
+Checkpoint = Annotated[
+    str, typer.Argument(metavar="PATH", help="A run folder or a checkpoint, or the URI of one.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest action, not a sample.")]
 Overrides = Annotated[
@@ -111,12 +113,13 @@ def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-def prepare_checkpoint(path: Path) -> None:
+def prepare_checkpoint(path: str) -> None:
     """Refuse a wrong path at once, then import RLlib, which takes seconds."""
     from seedsched.experiments import checkpoints
     from seedsched.rllib import local_ray
 
-    checkpoints.locate(path)
+    if "://" not in path:
+        checkpoints.locate(Path(path))
     allow_local_imports()
     import seedsched.rllib.integration  # noqa: F401
 

@@ -46,3 +46,8 @@ def evaluate(
     ):
         if value is not None:
             print(f"{label:<18} {value:.4g}")
+    if result.look_alikes:
+        print(
+            f"{result.look_alikes} of the {len(set(result.levels))} held-out levels start exactly "
+            "as a training level does"
+        )

@@ -1,14 +1,14 @@
 from __future__ import annotations
 
 import enum
-import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from seedsched.cli import common
+from seedsched.cli.stopping import StopRequest
 
 if TYPE_CHECKING:
     from seedsched.rllib.commands.train import Training
@@ -71,33 +71,20 @@ def train(
     with training.running(ray_address):
         if address:
             print(f"The run is {training.run_name!r} on {address}", file=sys.stderr)
-        stop = _StopRequest()
-        _iterate(training, stop)
-        if not training.finished:
-            print(
-                f"Stopped after iteration {training.iteration}. Continue with --resume",
-                file=sys.stderr,
-            )
-            raise typer.Exit(128 + stop.signal)
-        _summarise(training)
+        stop = StopRequest(local_ray.wait_for_loss)
+        try:
+            _iterate(training, stop)
+        finally:
+            stop.done()
+        if training.finished and training.saved:
+            _summarise(training)
+            return
+    point = f"from {training.checkpoint}" if training.checkpoint else "from the start"
+    print(f"Stopped. --resume continues {point}", file=sys.stderr)
+    raise typer.Exit(128 + stop.signal)
 
 
-class _StopRequest:
-    """The first Ctrl-C ends the run after its iteration, with a checkpoint; a second, at once."""
-
-    def __init__(self) -> None:
-        self.signal = 0
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._handle)
-
-    def _handle(self, number: int, frame: Any) -> None:
-        if self.signal:
-            raise KeyboardInterrupt
-        self.signal = number
-        print("\nStopping after this iteration. Ctrl-C again stops now.", file=sys.stderr)
-
-
-def _iterate(training: Training, stop: _StopRequest) -> None:
+def _iterate(training: Training, stop: StopRequest) -> None:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 

@@ -10,6 +10,7 @@ from typing import Any
 from seedsched.config.pools import expand_pools
 from seedsched.config.sections import read_sections
 from seedsched.core.curriculum import Curriculum
+from seedsched.core.levels import Level
 from seedsched.core.model import keywords
 
 
@@ -43,6 +44,10 @@ class Config(Curriculum):
     def load(cls, path: str | os.PathLike[str]) -> Config:
         """Read the `curriculum` section of a YAML file. Level files are found beside that file."""
         return read_sections(Path(path), (), Config)[0]
+
+    def held_out(self, count: int = 100) -> list[Level]:
+        """Return levels that are in no pool: those that `seedsched.evaluate` plays by default."""
+        return self.level_set().held_out(count)
 
     @classmethod
     def of(cls, value: ConfigLike) -> Config:

@@ -49,6 +49,14 @@ def read_sections(path: Path, overrides: Sequence[str], kind: type[C]) -> tuple[
         return curriculum, TrainConfig(**section)
 
 
+def _default_strategy(steps: list[str]) -> str | None:
+    """The strategy that stands at this path when the file names none; None if none does."""
+    if steps == ["curriculum", "strategy"]:
+        return "plr"
+    in_stage = steps[:3] == ["curriculum", "strategy", "stages"] and steps[4:] == ["strategy"]
+    return "uniform" if in_stage else None
+
+
 def _apply(data: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     steps = re.findall(r"[^.\[\]\s]+", key)
@@ -70,8 +78,8 @@ def _apply(data: dict[str, Any], override: str) -> None:
             place = int(step)
         elif not isinstance(node, dict):
             raise ConfigError(f"--set {override}: {'.'.join(steps[: depth - 1])} has no {step!r}")
-        elif step == "strategy" and not isinstance(node.get(step), dict):
-            node[step] = {"name": node.get(step, "plr")}
+        elif (default := _default_strategy(steps[:depth])) and not isinstance(node.get(step), dict):
+            node[step] = {"name": node.get(step) or default}
         elif node.get(step) is None:
             node[step] = {}
         if depth == len(steps):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pydantic
 
 from seedsched.core.levels import Pool
-from seedsched.core.model import Model, Whole
+from seedsched.core.model import Model, Real, Whole
 
 Inexact = Literal["refuse", "allow"]
 
@@ -26,6 +26,9 @@ class TrainConfig(Model):
     iterations: Whole | None = pydantic.Field(None, ge=1, description="Iterations in all.")
     total_steps: Whole | None = pydantic.Field(None, ge=1, description="Or environment steps.")
     checkpoint_every: Whole = pydantic.Field(10, ge=1)
+    checkpoint_minutes: Real | None = pydantic.Field(
+        None, gt=0, description="Also save once this long has passed since the last checkpoint."
+    )
     keep_checkpoints: Whole | None = pydantic.Field(None, ge=1, description="Prune older ones.")
     model: Literal["small", "impala"] = pydantic.Field("small", description="The CNN for pixels.")
     normalize_observations: bool = False

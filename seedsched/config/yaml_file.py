@@ -17,13 +17,21 @@ MAX_BYTES = 2 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 500_000  # with aliases written out
 
-_Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TAG, _UNTAGGED = "tag:yaml.org,2002:", "tag:yaml.org,2002:untagged"
+_TYPES = {"int": int, "float": float, "bool": bool, "null": type(None)}
 # YAML 1.1 reads 5e-4 as text, 010 as eight and 1:30 as ninety; nobody means that.
 _INT = re.compile(r"[-+]?[0-9][0-9_]{0,100}")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS |= {"yes": True, "no": False, "on": True, "off": False}
 _WORDS |= {".nan": float("nan"), ".inf": float("inf"), "-.inf": -float("inf")}
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+        """Leave plain scalars to `_scalar`, so that they can be told from tagged ones."""
+        plain = kind is yaml.ScalarNode and implicit[0]
+        return _UNTAGGED if plain else super().resolve(kind, value, implicit)
 
 
 class Document:
@@ -68,10 +76,11 @@ class Document:
         self._values += 1
         if depth > MAX_DEPTH or self._values > MAX_VALUES:
             raise self._error(line, "too large or too deeply nested once its aliases are expanded")
-        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+        tag = node.tag.removeprefix(_TAG)
+        if tag not in ("untagged", "str", "seq", "map", *_TYPES):
             raise self._error(line, f"the tag {node.tag} is not supported")
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else _scalar(node.value)
+            return self._value(node.value, tag, line)
         self.lines.setdefault(path, line)
         if isinstance(node, yaml.SequenceNode):
             return [self._build(n, f"{path}[{i}]", depth + 1) for i, n in enumerate(node.value)]
@@ -97,6 +106,14 @@ class Document:
                 self.lines[where] = line
                 own[key.value] = self._build(value, where, depth + 1)
         return inherited | own
+
+    def _value(self, text: str, tag: str, line: int) -> Any:
+        value = text if tag == "str" else _scalar(text)
+        if tag == "float" and type(value) is int:
+            return float(value)
+        if tag not in ("untagged", "str") and type(value) is not _TYPES.get(tag):
+            raise self._error(line, f"{text[:40]!r} does not fit its tag !!{tag}")
+        return value
 
     @contextlib.contextmanager
     def located(self, section: str = "") -> Iterator[None]:

@@ -120,6 +120,11 @@ class Pool(Model):
     def game(self) -> tuple[str, str | None]:
         return self.env_name, self.distribution_mode
 
+    def holds(self, start_level: int) -> bool:
+        if self.seeds is not None:
+            return start_level in self.seeds
+        return 0 <= start_level - (self.start_level or 0) < self.size
+
     def start_levels(self) -> np.ndarray:
         if self.seeds is not None:
             return np.array(self.seeds, dtype=np.int32)

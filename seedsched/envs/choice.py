@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from seedsched.core import games
-from seedsched.core.levels import Level
+from seedsched.core.levels import Level, one_of_each_game
 from seedsched.core.limits import MAX_START_LEVEL
-from seedsched.errors import ConfigError, InvalidArgumentError, suggest
+from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning, suggest
 from seedsched.run import arguments
 from seedsched.run.worker import Worker
 
@@ -16,36 +18,59 @@ _RESET_OPTIONS = ("start_level", "env_name", "distribution_mode", "level")
 
 class Choice:
     def __init__(
-        self, worker: Worker | None, env_name: str | None, mode: str | None, start_level: int | None
+        self,
+        worker: Worker | None,
+        env_name: str | None = None,
+        mode: str | None = None,
+        start_level: int | None = None,
+        levels: Iterable[Level | int] | None = None,
     ) -> None:
         self._has_worker, self._pinned = worker is not None, start_level is not None
-        if worker is None:
-            game = games.resolve(env_name or "coinrun", mode)
-            self.samples = [Level(*game, arguments.start_level(start_level or 0))]
+        self._repeats_on_purpose = self._pinned
+        self._in_turn: list[Level] = []
+        if worker is not None:
+            _check_worker(worker, (env_name, mode, start_level, levels))
+            self.samples = worker.levels.samples()
             return
-        if not isinstance(worker, Worker):
-            raise InvalidArgumentError(
-                f"expected what run.worker() returns, got {worker!r:.60}; "
-                "to play without a curriculum, pass env_name= instead"
+        game = games.resolve(env_name or "coinrun", mode)
+        self.samples = [Level(*game, arguments.start_level(start_level or 0))]
+        if levels is not None:
+            self._in_turn = list(dict.fromkeys(_checked(level, game) for level in levels))
+            if self._pinned or not self._in_turn:
+                raise ConfigError("levels needs at least one level, and no start_level beside it")
+            self._places = {level: place for place, level in enumerate(self._in_turn)}
+            self.samples = one_of_each_game(self._in_turn)
+
+    def following(self, last: Level | None, slot: int, slots: int) -> Level:
+        """What a slot with no worker plays after `last`, when it is told nothing."""
+        if self._in_turn:
+            place = self._places[last] + slots if last in self._places else slot
+            return self._in_turn[place % len(self._in_turn)]
+        if last is not None and not self._repeats_on_purpose:
+            self._repeats_on_purpose = True  # said once
+            warnings.warn(
+                f"this environment has no worker, so it plays {last} again and again. To play "
+                "held-out levels in turn, pass levels=run.config.held_out(100); to repeat one "
+                "level on purpose, pass start_level",
+                SeedschedWarning,
+                stacklevel=4,
             )
-        if (env_name, mode, start_level) != (None, None, None):
-            raise ConfigError(
-                "with a worker, the curriculum chooses the levels, within its budget; "
-                "set env_name, distribution_mode and start_level on its pools"
-            )
-        self.samples = worker.levels.samples()
+        return last or self.samples[0]
 
     def at_reset(
-        self, last: Level | None, seed: int | None, options: dict[str, Any] | None
+        self, last: Level | None, seed: int | None, options: dict[str, Any] | None, slot: int = 0
     ) -> Level | None:
-        """The level that `reset` was asked for; None leaves it to the worker."""
+        """The level that `reset` was asked for; None leaves it to the worker, or to `following`."""
         options = options or {}
         for key in options.keys() - set(_RESET_OPTIONS):
             raise InvalidArgumentError(
                 f"unknown reset option {key!r}; {suggest(key, _RESET_OPTIONS)}"
             )
-        if self._has_worker and not options:
+        if not options and (self._has_worker or seed is None):
             return None
+        if not options and self._in_turn:  # any seed starts the list over
+            return self.following(None, slot, 1)
+        self._repeats_on_purpose |= bool(options.keys() & {"level", "start_level"})
         base = options.get("level") or last or self.samples[0]
         number = base.start_level
         if seed is not None and not self._pinned and "level" not in options:
@@ -57,6 +82,26 @@ class Choice:
         if (game[0] in games.GAMES) != (self.samples[0].env_name in games.GAMES):
             raise InvalidArgumentError(f"this environment cannot play {game[0]}")
         return Level(*game, arguments.start_level(options.get("start_level", number)))
+
+
+def _check_worker(worker: object, chosen: tuple[object, ...]) -> None:
+    if not isinstance(worker, Worker):
+        raise InvalidArgumentError(
+            f"expected what run.worker() returns, got {worker!r:.60}; "
+            "to play without a curriculum, pass env_name= instead"
+        )
+    if any(value is not None for value in chosen):
+        raise ConfigError(
+            "with a worker, the curriculum chooses the levels, within its budget; "
+            "set env_name, distribution_mode and start_level on its pools"
+        )
+
+
+def _checked(level: Level | int, game: tuple[str, str | None]) -> Level:
+    """A bare seed is a level of `game`."""
+    if isinstance(level, Level):
+        game, level = games.resolve(level.env_name, level.distribution_mode), level.start_level
+    return Level(*game, arguments.start_level(level))
 
 
 def check_render_mode(render_mode: str | None) -> str | None:

@@ -11,6 +11,7 @@ import numpy as np
 from seedsched.core import games
 from seedsched.core.levels import Level
 from seedsched.core.reports import UNKNOWN
+from seedsched.envs.choice import Choice
 from seedsched.envs.engines import registry, selection
 from seedsched.envs.engines.protocol import Engine, Step
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedError, SnapshotError
@@ -44,13 +45,14 @@ class Lanes:
     def __init__(
         self,
         make_engine: Callable[[str | None], Engine],
+        choice: Choice,
         worker: Worker | None,
         numbers: Sequence[int],
     ) -> None:
         """`make_engine` takes the Procgen engine to prefer, or None for the usual one."""
         self._make_engine = make_engine
         self.engine = make_engine(None)
-        self.worker, self.numbers = worker, list(numbers)
+        self.choice, self.worker, self.numbers = choice, worker, list(numbers)
         self.assignments: list[Assignment | None] = [None] * len(numbers)
         self.playing = np.zeros(len(numbers), bool)
         self.returns = np.zeros(len(numbers))
@@ -64,20 +66,20 @@ class Lanes:
 
     def start(self, slot: int, level: Level | None = None) -> dict[str, Any]:
         """Begin an episode, abandoning one that runs. Returns the environment's own info."""
+        if self.closed:  # Stable-Baselines3's checker, for one, resets after a close
+            self.engine, self.closed = self._make_engine(registry.family(self.engine.name)), False
         assignment = self._assign(slot, level)
         info = self.engine.start(slot, assignment.level)
         self._set(slot, assignment, True, 0.0, 0)
         return info
 
     def _assign(self, slot: int, level: Level | None) -> Assignment:
-        """Without a worker and a level, the slot plays its last level again."""
-        if self.closed:
-            raise InvalidArgumentError("this environment was closed")
         last = self.assignments[slot]
         if self.worker is None:
             self.playing[slot] = False
-            level = level or (last and last.level)
-            assert level is not None
+            level = level or self.choice.following(
+                last.level if last else None, slot, len(self.numbers)
+            )
             return Assignment(level, NO_TICKET, slot, False, NO_TICKET)
         if level is not None:
             raise InvalidArgumentError(

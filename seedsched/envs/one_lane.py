@@ -8,7 +8,6 @@ import gymnasium as gym
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from seedsched.core.reports import UNKNOWN
-from seedsched.envs.choice import Choice
 from seedsched.envs.lanes import Lanes, ResetNeededError
 
 
@@ -16,8 +15,8 @@ class OneLaneEnv(gym.Env[Any, Any]):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
     plays_levels = True
 
-    def __init__(self, choice: Choice, lanes: Lanes, render_mode: str | None) -> None:
-        self._choice, self._lanes = choice, lanes
+    def __init__(self, lanes: Lanes, render_mode: str | None) -> None:
+        self._lanes = lanes
         self.worker, self.render_mode = lanes.worker, render_mode
         self.observation_space = lanes.engine.observation_space
         self.action_space = lanes.engine.action_space
@@ -37,7 +36,7 @@ class OneLaneEnv(gym.Env[Any, Any]):
         super().reset(seed=seed)
         last = self._lanes.assignments[0]
         own = self._lanes.start(
-            0, self._choice.at_reset(last.level if last else None, seed, options)
+            0, self._lanes.choice.at_reset(last.level if last else None, seed, options)
         )
         return self._lanes.engine.observe_lane(0), own | self._lanes.info(0)
 

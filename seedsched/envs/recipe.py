@@ -18,6 +18,7 @@ from seedsched.envs.engines.protocol import Engine
 from seedsched.envs.engines.seeded import MakeEnv, SeededEngine
 from seedsched.envs.lanes import Lanes
 from seedsched.envs.one_lane import OneLaneEnv
+from seedsched.envs.remade import REUSE_OPTION, Remade
 from seedsched.errors import ConfigError, MissingDependencyError
 from seedsched.run.worker import Worker
 
@@ -57,14 +58,12 @@ class Recipe:
             return self._seeded(f"{name}, wrapped", self._procgen, True, samples, lanes)
         return registry.find(name).build(samples, lanes, options)
 
-    def lanes(
-        self, samples: Sequence[Level], worker: Worker | None, numbers: Sequence[int]
-    ) -> Lanes:
+    def lanes(self, choice: Choice, worker: Worker | None, numbers: Sequence[int]) -> Lanes:
         def make_engine(preferred: str | None) -> Engine:
             recipe = dataclasses.replace(self, preferred=preferred or self.preferred)
-            return recipe.engine(samples, len(numbers))
+            return recipe.engine(choice.samples, len(numbers))
 
-        return Lanes(make_engine, worker, numbers)
+        return Lanes(make_engine, choice, worker, numbers)
 
     def _seeded(
         self, name: str, make: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int
@@ -79,14 +78,17 @@ class Recipe:
 
     def _procgen(self, level: Level) -> gym.Env[Any, Any]:
         """What a user's wrappers go around."""
-        choice = Choice(None, level.env_name, level.distribution_mode, None)
-        lanes = Recipe(self.options).lanes(choice.samples, None, [0])
-        return OneLaneEnv(choice, lanes, self.render_mode)
+        choice = Choice(None, level.env_name, level.distribution_mode, level.start_level)
+        lanes = Recipe(self.options).lanes(choice, None, [0])
+        return OneLaneEnv(lanes, self.render_mode)
 
     def _gymnasium(self, level: Level) -> gym.Env[Any, Any]:
-        rendering: Any = {"render_mode": self.render_mode} if self.render_mode else {}
+        options = dict(self.options)
+        if self.render_mode:
+            options["render_mode"] = self.render_mode
+        reuse = options.pop(REUSE_OPTION, False)
         try:
-            return gym.make(level.env_name, **(self.options | rendering))
+            env = gym.make(level.env_name, **options)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise MissingDependencyError(f"cannot make {level.env_name}: {error}") from None
         except gym.error.Error as error:
@@ -97,3 +99,5 @@ class Recipe:
         except TypeError as error:
             reason = str(error).partition(" was raised from")[0]
             raise ConfigError(f"{level.env_name} does not take these options: {reason}") from None
+        options["disable_env_checker"] = True  # the first was checked
+        return env if reuse else Remade(env, lambda: gym.make(level.env_name, **options))

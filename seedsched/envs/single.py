@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
+from seedsched.core.levels import Level
 from seedsched.envs.choice import Choice, check_render_mode
 from seedsched.envs.engines.seeded import MakeEnv
 from seedsched.envs.one_lane import OneLaneEnv
@@ -27,6 +29,8 @@ class LevelEnv(OneLaneEnv):
         wrap: A function that puts your wrappers around each environment. `state_dict()` then
             covers their state too.
         env_name, distribution_mode, start_level: What to play without a worker.
+        levels: Or `Level`s or seeds to play in turn, such as `run.config.held_out(100)`. A reset
+            with a seed starts the list over.
         render_mode: None, or "rgb_array".
         lane: Which of the worker's lanes to play. Give each environment its own.
         **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
@@ -42,13 +46,14 @@ class LevelEnv(OneLaneEnv):
         env_name: str | None = None,
         distribution_mode: str | None = None,
         start_level: int | None = None,
+        levels: Iterable[Level | int] | None = None,
         render_mode: str | None = None,
         **options: Any,
     ) -> None:
-        choice = Choice(worker, env_name, distribution_mode, start_level)
+        choice = Choice(worker, env_name, distribution_mode, start_level, levels)
         lane = arguments.whole("lane", lane, 0, worker.lanes - 1 if worker else 0)
         recipe = Recipe(options, make_env, wrap, render_mode=check_render_mode(render_mode))
-        super().__init__(choice, recipe.lanes(choice.samples, worker, [lane]), render_mode)
+        super().__init__(recipe.lanes(choice, worker, [lane]), render_mode)
         if worker is not None:
             # Tells Gymnasium's checker that equal reset seeds need not give equal episodes.
             self.spec = EnvSpec(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -39,9 +40,10 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         wrap: A function that puts your wrappers around each environment. `state_dict()` then
             covers their state too.
         env_name, distribution_mode, start_level: What to play without a worker.
+        levels: Or `Level`s or seeds to play in turn, such as `run.config.held_out(100)`. A reset
+            with a seed starts the list over.
         render_mode: None, or "rgb_array".
-        num_envs: The number of lanes without a worker. Each repeats its level, and `n` above may
-            be a list.
+        num_envs: The number of lanes without a worker. `n` above may then be a list.
         autoreset_mode: With "next_step", a lane starts its next level on the step after its
             episode ends, and ignores that step's action. With "same_step" it starts at once.
         **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
@@ -57,17 +59,18 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         env_name: str | None = None,
         distribution_mode: str | None = None,
         start_level: int | None = None,
+        levels: Iterable[Level | int] | None = None,
         render_mode: str | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         **options: Any,
     ) -> None:
-        self._choice = Choice(worker, env_name, distribution_mode, start_level)
+        choice = Choice(worker, env_name, distribution_mode, start_level, levels)
         if worker is not None and num_envs not in (None, worker.lanes):
             raise ConfigError(f"num_envs is {num_envs}, but the worker has {worker.lanes} lanes")
         count = worker.lanes if worker else arguments.whole("num_envs", num_envs or 1, 1, MAX_LANES)
         recipe = Recipe(options, make_env, wrap, render_mode=check_render_mode(render_mode))
         self.render_mode = render_mode
-        self._assemble(recipe.lanes(self._choice.samples, worker, range(count)), autoreset_mode)
+        self._assemble(recipe.lanes(choice, worker, range(count)), autoreset_mode)
 
     def _assemble(self, lanes: Lanes, autoreset_mode: AutoresetMode | str) -> None:
         known: dict[Any, AutoresetMode] = {**_MODES, **{mode: mode for mode in _MODES.values()}}
@@ -126,15 +129,15 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             self._each("reset_mask", True if mask is None else mask),
         )
         levels = {
-            slot: self._choice.at_reset(
-                self._last_level(slot), seeds[slot], {k: v[slot] for k, v in columns.items()}
+            slot: self._lanes.choice.at_reset(
+                self._last_level(slot), seeds[slot], {k: v[slot] for k, v in columns.items()}, slot
             )
             for slot in range(self.num_envs)
             if wanted[slot] or self._lanes.assignments[slot] is None
         }
         with self._batched():
             own = {slot: self._lanes.start(slot, level) for slot, level in levels.items()}
-        return self._lanes.engine.observe(), self._infos(own)
+        return self._observe(), self._infos(own)
 
     def _each(self, name: str, value: Any) -> list[Any]:
         if not isinstance(value, list | tuple | range | np.ndarray):
@@ -158,13 +161,10 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
                     final = own.get(slot, {}) | lanes.info(slot)
                     own[slot] = {"final_obs": lanes.engine.observe_lane(slot), "final_info": final}
                     own[slot] |= lanes.start(slot)
-        return (
-            lanes.engine.observe(),
-            step.rewards,
-            step.terminated,
-            step.truncated,
-            self._infos(own),
-        )
+        return self._observe(), step.rewards, step.terminated, step.truncated, self._infos(own)
+
+    def _observe(self) -> Any:
+        return self._lanes.engine.observe()
 
     def _infos(self, own: dict[int, dict[str, Any]]) -> dict[str, Any]:
         infos: dict[str, Any] = {}

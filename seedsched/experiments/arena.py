@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from seedsched.config.pools import expand_pools
 from seedsched.config.train import EvaluationConfig
 from seedsched.core import games
-from seedsched.core.levels import Level, LevelSet, Pool, game_label
+from seedsched.core.digest import fingerprint
+from seedsched.core.levels import Level, LevelSet, Pool, game_label, one_of_each_game
 from seedsched.envs.recipe import Recipe
 from seedsched.errors import InvalidArgumentError
+from seedsched.repro import generators
 from seedsched.run import arguments
 
 Levels = str | os.PathLike[str] | Iterable[int | Level | Pool | Mapping[str, Any]]
+_MOST_COMPARED = 10_000  # training levels; each must be built, which takes about a millisecond
 
 
 def spread(levels: LevelSet | list[Level], count: int) -> list[Level]:
@@ -39,8 +43,30 @@ class Arena:
             return self.training.held_out(count)
         return spread(self.evaluation, count)
 
-    def chosen(self, levels: Levels) -> list[Level]:
-        """The levels that a user listed. Bare seeds are played in each game and mode of the run."""
+    @property
+    def pools(self) -> list[Pool]:
+        return [*(self.evaluation.pools if self.evaluation else ()), *self.training.pools]
+
+    def look_alikes(self, levels: list[Level]) -> int | None:
+        """How many of `levels` start exactly as a training level does; None if too many to tell."""
+        if len(self.training) > _MOST_COMPARED:
+            return None
+        samples = one_of_each_game([*self.training.samples(), *levels])
+        recipe = replace(self.recipe, isolated=True)
+        with generators.preserved(), contextlib.closing(recipe.engine(samples, 1)) as engine:
+
+            def start(level: Level) -> str:
+                engine.start(0, level)
+                return fingerprint(level.env_name, engine.observe_lane(0))
+
+            trained_on = set(map(start, self.training))
+            return sum(start(level) in trained_on for level in set(levels))
+
+    def chosen(self, levels: Levels) -> tuple[list[Level], list[Pool]]:
+        """The levels that a user listed, and the pools among them.
+
+        Bare seeds are played in each game and mode of the run.
+        """
         if isinstance(levels, str | os.PathLike):
             ranges = isinstance(levels, str) and levels[:1].isdecimal()
             key = "seeds" if ranges and not os.path.exists(levels) else "file"
@@ -49,6 +75,7 @@ class Arena:
                 for name, mode in self.training.games
             ]
         chosen: list[Level] = []
+        listed: list[Pool] = []
         for item in levels:
             if isinstance(item, Level):
                 game = games.resolve(item.env_name, item.distribution_mode)
@@ -56,12 +83,13 @@ class Arena:
             elif isinstance(item, Pool | Mapping):
                 pools = EvaluationConfig(levels=expand_pools([item], Path())).levels
                 chosen += LevelSet(pools or ())
+                listed += pools or ()
             else:
                 seed = arguments.start_level(item)
                 chosen += [Level(*game, seed) for game in self.training.games]
         if not chosen:
             raise InvalidArgumentError("levels is empty; give at least one")
-        return chosen
+        return chosen, listed
 
     def level(self, start_level: int, env_name: str | None, mode: str | None) -> Level:
         """One level. Its game and mode may be left out where the run has only one."""

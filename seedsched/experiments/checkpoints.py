@@ -10,7 +10,7 @@ from typing import Any
 
 from seedsched.errors import InvalidArgumentError, SnapshotError
 
-VERSION = 1
+VERSION = 2  # version 1 lacks the hyperparameters, and the scale of the scorer's rewards
 FOLDER = "curriculum"
 MANIFEST = f"{FOLDER}/manifest.json"
 SNAPSHOT = f"{FOLDER}/scheduler.snapshot"

@@ -28,8 +28,10 @@ class Trial:
     def result(self) -> float | None:
         """The held-out mean, if this very config was already trained to its end."""
         path = self.folder / _RESULT
-        saved = json.loads(path.read_text()) if path.exists() else {}
-        return saved["mean"] if saved.get("config") == self.file.to_dict() else None
+        if not path.exists():
+            return None
+        saved = json.loads(path.read_text())
+        return saved["mean"] if ConfigFile.from_dict(saved["config"]) == self.file else None
 
     def finish(self, evaluation: Evaluation, env_steps: int) -> None:
         result = {"config": self.file.to_dict(), "env_steps": env_steps, **evaluation.to_dict()}

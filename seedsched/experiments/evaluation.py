@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
-from seedsched.core.levels import Level
+from seedsched.core.levels import Level, LevelSet, Pool
 from seedsched.experiments.arena import Arena, Levels, spread
 from seedsched.experiments.play import play
 from seedsched.experiments.player import ROWS, Player
@@ -21,20 +22,23 @@ def evaluate_player(
     levels: Levels = "held_out",
     num_envs: int = ROWS,
     gap: bool = True,
+    look_alikes: bool = True,
 ) -> Evaluation:
     """The arguments are those of `seedsched.evaluate`."""
 
-    def on(chosen: list[Level]) -> Evaluation:
+    def on(chosen: list[Level], pools: Sequence[Pool] = ()) -> Evaluation:
         played = play(player, arena.recipe, dict(enumerate(chosen)), num_envs)
-        return Evaluation.of(played, arena.training)
+        return Evaluation.of(played, LevelSet([*pools, *arena.pools]))
 
     named = levels.lower().replace("-", "_") if isinstance(levels, str) else None
     if named in ("train", "training"):
-        return on(spread(arena.training, episodes or _DEFAULT_EPISODES))
+        return on(spread(arena.training, episodes or _DEFAULT_EPISODES), arena.training.pools)
     if named != "held_out":
-        given = arena.chosen(levels)
-        return on(spread(given, episodes or len(given)))
+        given, pools = arena.chosen(levels)
+        return on(spread(given, episodes or len(given)), pools)
     result = on(arena.held_out(episodes or _DEFAULT_EPISODES))
+    if look_alikes:
+        result = dataclasses.replace(result, look_alikes=arena.look_alikes(result.levels))
     if not gap:
         return result
     train_mean = on(spread(arena.training, len(result.returns))).mean

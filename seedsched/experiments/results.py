@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from seedsched.core.games import published_returns
-from seedsched.core.levels import Level, LevelSet
+from seedsched.core.levels import Level, LevelSet, Pool
 from seedsched.experiments.statistics import mean_interval
+
+T = TypeVar("T")
 
 
 class Played(NamedTuple):
@@ -29,13 +32,15 @@ class Evaluation:
 
     Attributes:
         returns, lengths, successes, levels: One entry for each episode. A success is None where
-            the environment does not tell.
+            neither the pool's `success_return` nor the environment tells.
         mean: The mean return.
         interval: Student's 95% interval for the mean; None after a single episode.
         normalized_return: The mean return, scaled so that each game's known range runs from 0
             to 1. None if some game has no known range.
         train_mean: The mean return of as many episodes on training levels, if those were played.
         gap: `train_mean - mean`.
+        look_alikes: How many of the held-out levels start with the very observation of a training
+            level. None for other levels, and for a run of over 10,000.
     """
 
     returns: list[float]
@@ -47,14 +52,19 @@ class Evaluation:
     normalized_return: float | None
     train_mean: float | None = None
     gap: float | None = None
+    look_alikes: int | None = None
 
     @classmethod
     def of(cls, played: list[Played], training: LevelSet) -> Evaluation:
-        """Sum up the episodes. The pools of `training` may give their games' ranges of returns."""
+        """Sum up the episodes, by the `success_return` and `return_range` of these pools."""
         returns = [p.episode_return for p in played]
-        given = {pool.game: pool.return_range for pool in training.pools}
-        games = [(p.level.env_name, p.level.distribution_mode) for p in played]
-        bounds = [given.get(game) or published_returns(*game) for game in games]
+        pools = [_pools_for(p.level, training) for p in played]
+        bars = [_first(pool.success_return for pool in each) for each in pools]
+        bounds = [
+            _first(pool.return_range for pool in each)
+            or published_returns(p.level.env_name, p.level.distribution_mode)
+            for p, each in zip(played, pools, strict=True)
+        ]
         normalized = None
         if None not in bounds:
             low, high = np.array(bounds).T
@@ -62,7 +72,10 @@ class Evaluation:
         return cls(
             returns,
             [p.length for p in played],
-            [p.success for p in played],
+            [
+                p.success if bar is None else p.episode_return >= bar
+                for p, bar in zip(played, bars, strict=True)
+            ],
             [p.level for p in played],
             float(np.mean(returns)),
             mean_interval(returns),
@@ -72,3 +85,13 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes as plain data, ready for JSON."""
         return dataclasses.asdict(self)
+
+
+def _pools_for(level: Level, levels: LevelSet) -> list[Pool]:
+    """The pools of the level's game and mode, with any that hold the level itself first."""
+    of_game = [p for p in levels.pools if p.game == (level.env_name, level.distribution_mode)]
+    return sorted(of_game, key=lambda pool: not pool.holds(level.start_level))
+
+
+def _first(values: Iterable[T | None]) -> T | None:
+    return next((value for value in values if value is not None), None)

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from seedsched.config.config_file import ConfigFile
+from seedsched.core.digest import fingerprint
 from seedsched.errors import InvalidArgumentError, RunExistsError, SnapshotError, StorageError
 from seedsched.experiments import checkpoints
 from seedsched.experiments.results import Evaluation
 from seedsched.experiments.tables import CsvLog
 from seedsched.repro.fingerprints import FingerprintLog
 from seedsched.run.rows import Episode
-from seedsched.storage import atomic
-from seedsched.storage.locks import try_lock
+from seedsched.storage import atomic, locks
 
-VERSION = 1
+VERSION = 2  # version 1 lacks `place` and `applies_retired_keys`
 EPISODE_COLUMNS = (
     "round",
     "worker",
@@ -98,29 +98,39 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keeps other trainers out. A folder made here is removed if nothing was put in it."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = try_lock(self.path / ".lock")
-        except OSError as error:
-            raise StorageError(f"cannot write to {self.path}: {error.strerror}") from None
-        if lock is None:
-            raise RunExistsError(f"another `seedsched train` is writing to {self.path}")
-        try:
-            yield
-        finally:
-            if not self._record.exists():
-                (self.path / ".lock").unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    for folder in made:
-                        folder.rmdir()
-            lock.release()
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held = locks.hold_if_possible(self.path / ".lock", stack, wait=False)
+            except OSError as error:
+                raise StorageError(f"cannot write to {self.path}: {error.strerror}") from None
+            if not held:
+                raise RunExistsError(f"another `seedsched train` is writing to {self.path}")
+            try:
+                yield
+            finally:
+                if not self._record.exists():
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    with contextlib.suppress(OSError):
+                        for folder in made:
+                            folder.rmdir()
+
+    def place(self) -> str:
+        """Differs between this folder and any copy of it, even one mounted at the same path."""
+        return fingerprint(str(self.path.resolve()), self.path.stat().st_ino)
 
     def begin(
-        self, file: ConfigFile, run_name: str, iteration: int, system: dict[str, Any]
+        self,
+        file: ConfigFile,
+        run_name: str,
+        iteration: int,
+        system: dict[str, Any],
+        applies_retired_keys: bool = True,
     ) -> None:
         """Make the folder as it was at the checkpoint of `iteration`, or empty for 0."""
         config = file.to_dict()
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
+        record |= {"place": self.place(), "applies_retired_keys": applies_retired_keys}
         if file.train.make_env and file.folder:  # its module may be there, and a report needs it
             record["config_folder"] = str(file.folder)
         atomic.write_bytes(self._record, json.dumps(record, indent=1).encode())

@@ -27,6 +27,7 @@ from ray.rllib.core.learner import Learner
 from ray.rllib.core.models.base import Encoder
 from ray.rllib.core.models.configs import ModelConfig
 from ray.rllib.core.models.torch.base import TorchModel
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.tune.registry import ENV_CREATOR, _global_registry
@@ -55,6 +56,9 @@ _LEARNER = (
     "_weights_seq_no",
     "_lr_schedulers",
     "_grad_scalers",
+    "_make_module",
+    "_optimizer_lr_schedules",
+    "_set_optimizer_lr",
 )
 _PPO_LEARNER = ("curr_kl_coeffs_per_module", "entropy_coeff_schedulers_per_module")
 _CONFIG = (
@@ -158,6 +162,16 @@ def user_choices(config: AlgorithmConfig) -> tuple[Any, Any, Any]:
 
 def learner_pipeline(learner: Learner) -> ConnectorPipelineV2 | None:
     return learner._learner_connector
+
+
+def new_module(learner: Learner) -> MultiRLModule:
+    """A module like the learner's own, with newly drawn weights."""
+    return learner._make_module()
+
+
+def runner_seed(runner: SingleAgentEnvRunner, seed: int) -> int:
+    """The `_seed` that a runner gets from a config with this seed."""
+    return seed + (runner.worker_index or 0) + 10**6 * runner.config.in_evaluation
 
 
 def optimizer_states(learner: Learner) -> dict[str, Any]:
@@ -289,15 +303,25 @@ def schedule_state(learner: Learner) -> dict[str, Any]:
     }
 
 
-def load_schedule_state(learner: Learner, state: dict[str, Any]) -> None:
-    for key, tensor in _coefficients(learner).items():
-        if key in state["coefficients"]:
-            tensor.data = state["coefficients"][key].clone().to(tensor.device)
+def load_schedule_state(
+    learner: Learner, state: dict[str, Any], changed: set[str], steps: int
+) -> None:
+    """The `changed` settings keep the learner's own values, as of `steps` environment steps."""
+    for (kind, module), tensor in _coefficients(learner).items():
+        if (kind, module) in state["coefficients"] and f"{kind}_coeff" not in changed:
+            tensor.data = state["coefficients"][kind, module].clone().to(tensor.device)
+        elif kind == "kl":
+            tensor.data.fill_(learner.config.get_config_for_module(module).kl_coeff)
+        else:
+            learner.entropy_coeff_schedulers_per_module[module].update(timestep=steps)
     for name, optimizer in learner._named_optimizers.items():
         for group, saved in zip(
             optimizer.param_groups, state["optimizers"].get(name, ()), strict=False
         ):
             group.update(copy.deepcopy(saved))
+    new_rate = any(name == "lr" or name.endswith("_lr") for name in changed)
+    for optimizer, schedule in learner._optimizer_lr_schedules.items() if new_rate else ():
+        learner._set_optimizer_lr(optimizer, lr=schedule.update(timestep=steps))
     for key, schedule in _schedules(learner).items():
-        if key in state["schedules"]:
+        if key in state["schedules"] and not (new_rate and key[0] == "lr"):
             schedule.load_state_dict(state["schedules"][key])

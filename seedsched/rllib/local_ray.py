@@ -5,7 +5,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import queue
+import signal
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +17,7 @@ from typing import Any
 from seedsched.errors import ConfigError
 
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
+_ANSWER_SECONDS = 10
 
 
 def prepare(address: str | None = None) -> None:
@@ -56,8 +61,43 @@ def _home_without_probe() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None, **local_options: Any) -> Iterator[None]:
-    """Join the cluster at `address` or RAY_ADDRESS, or else start a private local one."""
+def _sigterm_blocked() -> Iterator[None]:
+    """The processes that start meanwhile, and their children, inherit the block for good."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def wait_for_loss() -> None:
+    """Return once Ray has lost a node, or has not answered for a few seconds."""
+    import ray
+
+    counts: queue.Queue[int] = queue.Queue()
+
+    def count_nodes() -> None:
+        # `ray.nodes()` blocks while the cluster is gone, and fails once this process has left it.
+        with contextlib.suppress(Exception):
+            while ray.is_initialized():
+                counts.put(sum(node["Alive"] for node in ray.nodes()))
+                time.sleep(0.5)
+
+    threading.Thread(target=count_nodes, daemon=True).start()
+    with contextlib.suppress(queue.Empty):
+        most = counts.get(timeout=_ANSWER_SECONDS)
+        while counts.get(timeout=_ANSWER_SECONDS) >= most:
+            pass
+
+
+@contextlib.contextmanager
+def ray_session(
+    address: str | None = None, *, shielded: bool = False, **local_options: Any
+) -> Iterator[None]:
+    """Join the cluster at `address` or RAY_ADDRESS, or else start a private local one.
+
+    A `shielded` local Ray outlives a SIGTERM to the whole job, so that you can still save.
+    """
     prepare(address)
     import ray
 
@@ -77,7 +117,8 @@ def ray_session(address: str | None = None, **local_options: Any) -> Iterator[No
             options = {"address": "local", "include_dashboard": False, **local_options}
         stack.callback(ray.shutdown)
         try:
-            ray.init(logging_level=logging.ERROR, **options)
+            with _sigterm_blocked() if shielded and not address else contextlib.nullcontext():
+                ray.init(logging_level=logging.ERROR, **options)
         except (ConnectionError, ValueError) as error:
             raise ConfigError(
                 f"cannot start or join Ray at {address or 'this machine'}: {error}"

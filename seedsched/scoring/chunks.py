@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import typing
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ class Chunk(NamedTuple):
     values: np.ndarray  # one more than rewards: the last is of the next state, 0 if terminal
     logits: np.ndarray | None
     ends: bool
+    raw_rewards: np.ndarray | None = None  # where `rewards` were normalised
 
 
 def td_errors(chunk: Chunk, gamma: float) -> np.ndarray:
@@ -55,24 +57,41 @@ class ChunkScorer:
         if score not in SCORES:
             raise ConfigError(f"unknown score {score!r}; {suggest(score, SCORES)}")
         self.score, self.gamma, self.gae_lambda = score, gamma, gae_lambda
-        # max_mc needs an episode's return, so its steps are held back until it ends.
+        # max_mc needs an episode's return, so its steps are held back until it ends. It keeps
+        # returns and values in raw units, because a normaliser's scale drifts.
         self._best: dict[int, float] = {}
         self._running: dict[int, tuple[int, float, float]] = {}  # slot -> ticket, return, values
+        self._scale: float | None = None  # of normalised rewards to raw ones, once it is known
 
     def fragments(self, chunks: Iterable[Chunk]) -> list[Fragment]:
-        if self.score == "max_mc":
-            found = [fragment for chunk in chunks if (fragment := self._max_mc(chunk))]
-        else:
-            found = [
-                (c.ticket, float(self._per_step(c).sum()), len(c.rewards), c.first_step)
-                for c in chunks
+        """A fragment's total is NaN or infinite where its chunk's numbers are."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            if self.score != "max_mc":
+                return [
+                    (c.ticket, float(self._per_step(c).sum()), len(c.rewards), c.first_step)
+                    for c in chunks
+                ]
+            chunks = list(chunks)
+            self._update_scale(chunks)
+            return [fragment for chunk in chunks if (fragment := self._max_mc(chunk))]
+
+    def _update_scale(self, chunks: list[Chunk]) -> None:
+        sizes = np.array(
+            [
+                (np.abs(chunk.rewards).sum(), np.abs(chunk.raw_rewards).sum())
+                for chunk in chunks
+                if chunk.raw_rewards is not None
             ]
-        if not np.isfinite([fragment[1] for fragment in found]).all():
-            raise InvalidArgumentError(
-                f"the {self.score} score is NaN or infinite: the rewards, values or logits are not "
-                "finite, so training has probably diverged"
-            )
-        return found
+        ).reshape(-1, 2)
+        scaled, raw = sizes[np.isfinite(sizes).all(axis=1)].sum(axis=0).tolist()
+        if scaled and raw:
+            if self._scale is None:  # all that is kept is 0, or in an unknown scale
+                self._best.clear()
+                self._running = {
+                    slot: (ticket, total * raw / scaled, values * raw / scaled)
+                    for slot, (ticket, total, values) in self._running.items()
+                }
+            self._scale = scaled / raw
 
     def _per_step(self, chunk: Chunk) -> np.ndarray:
         if self.score in POLICY_SCORES:
@@ -90,16 +109,30 @@ class ChunkScorer:
         ticket, total, values = self._running.pop(slot, (-1, 0.0, 0.0))
         if ticket != chunk.ticket:
             total = values = 0.0
-        total, values = total + float(chunk.rewards.sum()), values + float(chunk.values[:-1].sum())
+        scale = self._scale or 1.0
+        total += float((chunk.rewards if chunk.raw_rewards is None else chunk.raw_rewards).sum())
+        values += float(chunk.values[:-1].sum()) / scale
+        steps = chunk.first_step + len(chunk.rewards)
         if not chunk.ends:
             self._running[slot] = (chunk.ticket, total, values)
+        if not math.isfinite(total + values):
+            return chunk.ticket, math.nan, steps, 0
+        if not chunk.ends:
             return None
         best = self._best[chunk.level] = max(total, self._best.get(chunk.level, total))
-        steps = chunk.first_step + len(chunk.rewards)
-        return chunk.ticket, steps * best - values, steps, 0
+        return chunk.ticket, scale * (steps * best - values), steps, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": dict(self._best), "running": dict(self._running)}
+        return {"best": dict(self._best), "running": dict(self._running), "scale": self._scale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best, self._running = dict(state["best"]), dict(state["running"])
+        self._scale = state.get("scale")  # version 1 has none
+
+
+def check_finite(score: str, fragments: list[Fragment]) -> None:
+    if lanes := sorted({tickets.lane(f[0]) for f in fragments if not math.isfinite(f[1])}):
+        raise InvalidArgumentError(
+            f"the {score} score is NaN or infinite on lane(s) {lanes}: their rewards, values or "
+            "logits are not finite, so training has probably diverged"
+        )

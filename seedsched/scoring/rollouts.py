@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from seedsched.core.strategies.plr import POLICY_SCORES
 from seedsched.errors import InvalidArgumentError
 from seedsched.run import arguments
 from seedsched.run.handle import Run
-from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment
+from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment, check_finite
 
 
 def _array(name: str, value: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
@@ -75,6 +76,7 @@ class RolloutScorer:
         logits: Any = None,
         truncated: Any = None,
         levels: Any = None,
+        raw_rewards: Any = None,
     ) -> list[Fragment]:
         """Report one rollout. Arrays are NumPy or torch, shaped (steps, lanes).
 
@@ -82,7 +84,12 @@ class RolloutScorer:
         `rewards[t]` and `dones[t]` to what that action led to. `last_values` are of the
         observations after the last step, or pass `values` with one more row. With next-step
         autoreset, steps marked in `truncated` bootstrap from the final observation's value.
-        `levels` (from `info["level_index"]`) is needed by the max_mc score alone.
+        The max_mc score alone needs `levels` (from `info["level_index"]`), and, if you normalise
+        `rewards`, the `raw_rewards` too.
+
+        Raises:
+            InvalidArgumentError: An array has the wrong shape. Or an episode has a number that
+                is not finite; it then gets no score, and all the others still get theirs.
         """
         ids = _array("tickets", tickets, np.int64)
         if ids.ndim != 2 or (self._lanes and ids.shape[1] != len(self._lanes)):
@@ -105,6 +112,7 @@ class RolloutScorer:
         if truncated is not None and self._skips:
             terminal = ends & ~_array("truncated", truncated, bool, shape)
         indices = _array("levels", levels, np.int64, shape) if self.score == "max_mc" else ids
+        raw = None if raw_rewards is None else _array("raw_rewards", raw_rewards, float, shape)
 
         lanes_after, chunks = list(self._lanes or [(-1, 0, False)] * shape[1]), []
         for lane in range(shape[1]):
@@ -123,11 +131,13 @@ class RolloutScorer:
                         estimates,
                         None if policy is None else policy[start:stop, lane],
                         bool(ends[stop - 1, lane]),
+                        None if raw is None else raw[start:stop, lane],
                     )
                 )
         fragments = self._scorer.fragments(chunks)
-        self._run.report_scores(fragments)
+        self._run.report_scores(f for f in fragments if math.isfinite(f[1]))
         self._lanes = lanes_after
+        check_finite(self.score, fragments)
         return fragments
 
     @staticmethod
@@ -167,13 +177,13 @@ class RolloutScorer:
         """Return what is carried over to the next rollout, to put in your checkpoint."""
         return {
             "kind": "scorer",
-            "version": 1,
+            "version": 2,
             "lanes": self._lanes[:],
             **self._scorer.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a `state_dict()`."""
-        arguments.saved_state(state, "scorer", 1)
+        arguments.saved_state(state, "scorer", 2)
         self._scorer.load_state_dict(state)
         self._lanes = list(state["lanes"])

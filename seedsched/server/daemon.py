@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,7 @@ class Settings:
     max_memory: int | None = None  # bytes
     strategy_timeout: float = 30.0
     parent: int | None = None  # stop when this process is no longer the parent
+    scratch: bool = False  # and then delete `state_dir`
 
 
 def run(settings: Settings, ready: Callable[[str], None]) -> None:
@@ -71,6 +73,8 @@ def run(settings: Settings, ready: Callable[[str], None]) -> None:
     os.umask(0o077)
     with contextlib.ExitStack() as stack:
         asyncio.run(_serve(settings, ready, stack))
+    if settings.scratch and settings.state_dir and settings.parent != os.getppid():
+        shutil.rmtree(settings.state_dir, ignore_errors=True)
 
 
 async def _serve(

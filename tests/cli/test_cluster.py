@@ -54,6 +54,7 @@ def daemon_addresses(node):
     return [line.split()[3] for line in sockets if f"pid={pid}," in line]
 
 
+@pytest.mark.slow
 def test_two_nodes_with_a_cut_link_train_the_same_weights_as_one(tmp_path):
     file = write_yaml(
         tmp_path / "run.yaml",

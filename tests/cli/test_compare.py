@@ -56,6 +56,7 @@ def test_compare_trains_each_pair_and_resumes(file, tmp_path):
     assert json.loads((out / "uniform/seed_0/resumes.json").read_text()) == [2]
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_how_to_continue_and_writes_no_summary(file, tmp_path):
     out = tmp_path / "out"
     compare = ("compare", file, "--out", out, "--strategies", "uniform", "--seeds", 1)

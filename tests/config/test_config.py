@@ -9,13 +9,14 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT
+from support import ROOT, write_yaml
 
 import seedsched
 from seedsched import Config, ConfigError, Level
 from seedsched.config.config_file import ConfigFile
 from seedsched.config.named_function import NamedFunction
 from seedsched.config.schema import schema_text
+from seedsched.config.yaml_file import Document
 
 MAZE = {"env_name": "maze", "num_levels": 5}
 
@@ -214,3 +215,20 @@ def test_make_env_is_found_beside_the_config_in_any_process(tmp_path):
     for name, cause in [("beside:number", "not a function"), ("beside:mak", "cannot import")]:
         with pytest.raises(seedsched.ConfigError, match=cause):
             NamedFunction.checked(name, tmp_path)
+
+
+def test_a_tag_says_what_a_value_is():
+    text = "a: !!str 5\nb: !!float 5\nc: 5\nd: !!str no\ne: !!int '7'\n"
+    assert repr(Document(text, "it").data) == "{'a': '5', 'b': 5.0, 'c': 5, 'd': 'no', 'e': 7}"
+    with pytest.raises(seedsched.ConfigError, match="line 1: 'x' does not fit its tag"):
+        Document("a: !!int x\n", "it")
+
+
+def test_set_fills_in_a_strategys_name_only_where_a_strategy_stands(tmp_path):
+    stages = {"name": "stages", "stages": [{"pools": [0]}]}
+    pools = [{"env_name": "maze", "num_levels": 3}]
+    file = write_yaml(tmp_path / "run.yaml", curriculum={"levels": pools, "strategy": stages})
+    loaded = ConfigFile.load(file, ["train.config.env_config.strategy.depth=2"])
+    assert loaded.train.config == {"env_config": {"strategy": {"depth": 2}}}
+    with pytest.raises(seedsched.ConfigError, match="unknown key 'staleness'"):
+        ConfigFile.load(file, ["strategy.stages.0.strategy.staleness=0.2"])

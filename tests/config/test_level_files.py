@@ -35,11 +35,16 @@ def read(tmp_path):
         "3.000000000000000000e+00\n1.700000000000000000e+01\n18\n1_912\n",
         ",seed\n0,3.0\n1,17.0\n2,18.0\n3,1912.0\n",
         "   seed  note\n0     3     a\n1    17     b\n2    18     c\n3  1912     d\n",
-        'Level list, try 2;;\n;;\nNote;Start Level;x\n"a;b";3,0;1\n;17;2\n;;\nc;18;3\nd;1 912;4\n',
-        'sep=,\nLEVEL,note\n3,"two\nlines"\n17,\n18,\n"1,912",\n',
+        'Level list 2;;\n;;\nNote;Start Level;x\n"a;b";3,0;1\n;17;2\n;;\nc;18;3\nd;1\xa0912;4\n',
+        'sep=,\nLEVEL,note\n3,"two\nlines"\n17,\n18,\n"1912",\n',
         "| seed | note |\n|---|---|\n| 3 | a |\n| 17 | b |\n| 18 | c |\n| 1912 | d |\n",
         "env_name,distribution_mode,start_level\nmaze,easy,3\nmaze,hard,4\n"
         "miner,easy,3\nmaze,easy,17-18\nMaze,easy,1912\n",
+        "[3, 17, 18, 1912]",
+        '{"seeds": [3, "17-18", 1912], "notes": ["a"]}',
+        "seed\n3\n17\n18\n1\u202f912\n",
+        "name,seed\nlevel,3\nseed,17\n# a remark\nc,18\nd,1912\n",
+        "name,seed\na,3\nb,17\nSubtotal,20\nc,18\nd,1912\nSubtotal,1930\nTotal,1950\n",
         '{"levels": [{"start_level": 3}, {"start_level": 17}, {"seed": 18}, {"level": 1912}]}',
     ],
 )
@@ -70,8 +75,25 @@ def test_the_usual_forms_are_read(read, text):
         ("seed\n", "no levels"),
         ("PK\x03\x04", "save it as CSV"),
         ('{"a":' * 100_000, "nested"),
+        ("seeds\n101 102 103\n104\n", "line 2: which column .* several"),
+        ("seed,note\n101 102 103,a\n", "line 2: .*ambiguous"),
+        ('seed\n"101,102,103"\n104\n', "line 2: .*ambiguous"),
+        ("id,seed\n#1,3\n#2,17\n9,40\n", "line 2: is this row a comment"),
+        ("name,seed\na,3\nsum,17\nb,40\n", "line 3: is this a row of totals"),
+        ("3\n17\nseed\n40\n", "line 1: is this a title"),
+        ("level 3\n17\n", "line 1: is this a title"),
+        ("Training levels\n3 17\n18 40\n", "line 1: is this a title"),
+        ("1,2-5\n2,7-9\n", "line 1: which column"),
+        ("[[0, 3], [1, 17]]", "line 1: which column"),
+        ('seed,note\n3,"open\n17,b\n', "line 2: this quotation is never closed"),
+        ("env_name,seed\nmaze,3\nminer,5\n,6\n", "line 4: this table has several games"),
+        ('{"train": [1], "test": [2]}', "which list .* 'train', 'test'"),
+        ('{"seeds": [1], "seeds": [2]}', "repeats a key"),
+        ('{"seeds": [1, true]}', "not a level number"),
+        ("seed,note\n#REF!,a\n17,b\n", "line 2.*'#REF!' is not a level"),
+        ("3\n#N/A\n17\n", "line 2.*spreadsheet's error"),
     ],
-    ids=range(20),
+    ids=lambda value: value[:25],
 )
 def test_what_is_wrong_or_ambiguous_is_refused(read, text, message):
     with pytest.raises(ConfigError, match=f"levels.csv.*{message}"):
@@ -84,6 +106,8 @@ def test_a_row_of_totals_is_no_level(read):
 
 def test_a_column_can_be_named(read):
     assert read("seed,level\n0,3\n", column="Level") == [3]
+    assert read('{"train_seeds": [31, 32], "test_seeds": [70]}', column="train_seeds") == [31, 32]
+    assert read('{"levels": [{"id": 4, "seed": 9}]}', column="id") == [4]
 
 
 @settings(max_examples=200)

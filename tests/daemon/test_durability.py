@@ -187,3 +187,11 @@ def test_a_run_whose_strategy_is_gone_does_not_stop_the_others(state, tmp_path):
             client.open_run("own", config())
         client.delete_run("own")
         assert client.open_run("own", config()).round == 0
+
+
+def test_a_frozen_daemon_is_noticed_before_grpcs_own_minute():
+    with Served() as daemon, seedsched.Client(daemon.address, timeout=1) as client:
+        run = client.open_run("job", config())
+        daemon.process.send_signal(signal.SIGSTOP)
+        call = ThreadPoolExecutor().submit(run.advance)
+        assert isinstance(call.exception(timeout=55), seedsched.DaemonUnavailableError)

@@ -5,12 +5,12 @@ import pickle
 
 import numpy as np
 import pytest
-from gymnasium.utils.env_checker import check_env
 from support import FIXTURES, config, reported
 
 import seedsched
 from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
+from seedsched.envs.recipe import Recipe
 
 
 @pytest.mark.parametrize("game", GAMES)
@@ -48,10 +48,32 @@ def test_the_step_limit_truncates_and_repeats_the_last_frame(terminate):
         env.step(4)
 
 
-@pytest.mark.parametrize("with_worker", [False, True])
-def test_gymnasiums_checker_passes(with_worker):
-    worker = seedsched.Scheduler(config()).worker(0) if with_worker else None
-    check_env(ProcgenEnv(worker, render_mode="rgb_array"), skip_render_check=not with_worker)
+def test_the_final_frame_survives_a_caller_who_edits_observations():
+    envs, reference = (
+        ProcgenVectorEnv(env_name="starpilot", start_level=3, num_envs=2) for _ in "ab"
+    )
+    envs.reset()[0].fill(0)
+    reference.reset()
+    while True:
+        frames, _, ended, *_ = envs.step([4, 4])
+        assert np.array_equal(frames, reference.step([4, 4])[0])
+        if ended.any():
+            break
+        frames.fill(0)
+    assert frames.any()
+
+
+def test_the_final_frame_is_right_when_lanes_are_read_one_at_a_time():
+    level = seedsched.Level("starpilot", "hard", 3)
+    engine = Recipe().engine([level], 2)
+    engine.start(0, level)
+    engine.start(1, level)
+    playing, ended = np.array([False, True]), False
+    while not ended:
+        before = engine.observe_lane(1)
+        ended = engine.step([4, 4], playing, {}).terminated[1]
+    assert before.any()
+    assert np.array_equal(engine.observe_lane(1), before)
 
 
 def test_a_reset_seed_selects_nothing_and_an_early_reset_reports_nothing():

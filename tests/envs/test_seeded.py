@@ -99,3 +99,19 @@ def test_a_registered_engine_is_chosen_by_name(monkeypatch):
     assert (env.engine, env.reset()[0].shape) == ("poles", (4,))
     with pytest.raises(seedsched.ConfigError, match="did you mean 'poles'"):
         LevelEnv(env_name="maze", engine="pole")
+
+
+def test_a_babyai_level_does_not_depend_on_what_its_lane_played_before():
+    name = "minigrid:BabyAI-Synth-v0"
+
+    def levels_that_differ(**options):
+        run = seedsched.Scheduler(config(15, "round_robin", name, None))
+        env = LevelEnv(run.worker(0), **options)
+        played = [env.reset() for _ in range(15)]
+        return sum(
+            seedsched.fingerprint(observation)
+            != seedsched.fingerprint(gym.make(name).reset(seed=info["start_level"])[0])
+            for observation, info in played
+        )
+
+    assert levels_that_differ() == 0 < levels_that_differ(reuse_env=True)

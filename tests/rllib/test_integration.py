@@ -55,7 +55,7 @@ def test_ppo_trains_on_procgen_beside_the_users_callbacks():
         .evaluation(evaluation_interval=1, evaluation_duration=3)
     )
     with built(with_curriculum(base, config(6, game="starpilot"))) as algorithm:
-        daemon = psutil.Process(algorithm.seedsched.job.daemon.pid)
+        daemon = psutil.Process(algorithm.seedsched.job.daemon.current.pid)
         results = [algorithm.train() for _ in range(2)]
         rows = algorithm.curriculum.levels()
     trained = [level for in_evaluation, level in SEEN if not in_evaluation]
@@ -206,7 +206,7 @@ def test_a_killed_runner_is_replaced_and_an_outage_raises_in_the_driver():
             lambda: algorithm.train() and {e.worker for e in algorithm.last_episodes} == {1, 2}
         )
 
-        algorithm.seedsched.job.daemon.process.kill()
+        algorithm.seedsched.job.daemon.stop()
         with pytest.raises(seedsched.DaemonUnavailableError):
             algorithm.train()
 
@@ -238,7 +238,7 @@ def test_tune_gives_each_trial_a_run_and_restores_it(client, tmp_path):
                 raise RuntimeError("the trial dies")
 
     space = with_curriculum(
-        ppo().callbacks(CrashOnce), cartpole(), client.address, run_name="sweep"
+        ppo().callbacks(CrashOnce), cartpole(seed=0), client.address, run_name="sweep"
     )
     settings = tune.RunConfig(
         name="sweep",
@@ -333,3 +333,37 @@ def test_an_environment_that_does_not_replay_resumes_only_if_allowed(tmp_path):
         with pytest.warns(seedsched.SeedschedWarning, match="start anew"):
             algorithm.restore_from_path(tmp_path)
         assert algorithm.train()["curriculum"]["round"] == 2
+
+
+def test_the_jobs_own_daemon_is_started_again_and_the_weights_are_the_same():
+    def kill_the_daemon(**kwargs):
+        if pid := os.environ.pop("DOOMED", None):
+            os.kill(int(pid), signal.SIGKILL)
+
+    with built(with_curriculum(ppo(), cartpole())) as algorithm:
+        expected = trace(algorithm, 3)
+    base = ppo().callbacks(on_episode_end=kill_the_daemon)
+    with (
+        built(with_curriculum(base, cartpole())) as algorithm,
+        pytest.warns(seedsched.SeedschedWarning, match="status -9, and it was started again"),
+    ):
+        rows = trace(algorithm, 1)
+        os.environ["DOOMED"] = str(algorithm.seedsched.job.daemon.current.pid)
+        assert rows + trace(algorithm, 2) == expected
+
+
+def test_checkpoints_open_by_uri_and_by_relative_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    remote = "fsspec+memory://bucket/saved"
+    with built(with_curriculum(ppo(), cartpole())) as algorithm:
+        algorithm.save_to_path("saved")
+        algorithm.save_to_path(remote)
+    expected = seedsched.evaluate("saved", 2)
+    assert seedsched.evaluate((tmp_path / "saved").as_uri(), 2) == expected
+    assert seedsched.evaluate(remote, 2) == expected
+    assert seedsched.load_policy(remote)(np.zeros(4, np.float32)) in (0, 1)
+    with pytest.raises(seedsched.SeedschedError, match="cannot open"):
+        seedsched.evaluate("nowhere://saved")
+    restored = type(algorithm).from_checkpoint("saved")
+    assert restored.train()["curriculum"]["round"] == 1
+    restored.stop()

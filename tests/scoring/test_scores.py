@@ -99,3 +99,38 @@ def test_bad_arrays_are_refused(change, message):
     arrays = {"tickets": zeros, "dones": zeros, "rewards": zeros, "values": np.zeros((3, 1))}
     with pytest.raises(seedsched.InvalidArgumentError, match=message):
         scorer.report(**(arrays | change))
+
+
+def one_step_episodes(run, scorer, rewards, values, **arrays):
+    """Play an episode of one step on each lane, and score them."""
+    worker = run.worker(0, len(rewards))
+    assignments = [worker.next_level(lane) for lane in range(len(rewards))]
+    for assignment in assignments:
+        worker.report(assignment, 1.0, 1)
+    scorer.report(
+        tickets=[[assignment.ticket for assignment in assignments]],
+        levels=[[assignment.level_index for assignment in assignments]],
+        dones=[[True] * len(rewards)],
+        rewards=[rewards],
+        values=[values, values],
+        **arrays,
+    )
+
+
+@pytest.mark.parametrize("score", ["value_l1", "max_mc"])
+def test_a_nan_on_one_lane_costs_the_others_nothing(score):
+    run = seedsched.Scheduler(cartpole(1, {"name": "plr", "score": score}))
+    scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9, autoreset="same_step")
+    with pytest.raises(seedsched.InvalidArgumentError, match=r"lane\(s\) \[1\]"):
+        one_step_episodes(run, scorer, [1, np.nan, 1], [0.25, 0, 0.5])
+    one_step_episodes(run, scorer, [1, 1, 1], [0, 0, 0])
+    assert [e.score for e in run.advance(episodes=True).episodes] == [0.75, 1, None, 1, 0.5, 1]
+
+
+def test_max_mc_of_a_mastered_level_stays_zero_as_the_reward_scale_drifts():
+    run = seedsched.Scheduler(cartpole(1, {"name": "plr", "score": "max_mc"}))
+    scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9, autoreset="same_step")
+    for scaled in (3.0, 1.5, 0.8):
+        one_step_episodes(run, scorer, [scaled], [scaled], raw_rewards=[[10.0]])
+    scores = [episode.score for episode in run.advance(episodes=True).episodes]
+    assert scores == pytest.approx([0, 0, 0])

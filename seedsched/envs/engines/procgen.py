@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from seedsched.core import games
 from seedsched.core.digest import fingerprint
 from seedsched.core.levels import Level
+from seedsched.cores import usable_cores
 from seedsched.envs.engines import procgen_library, procgen_options
 from seedsched.envs.engines.fresh_states import FreshStates
 from seedsched.envs.engines.procgen_library import Buffers, Instance
@@ -27,9 +27,7 @@ def _shards(lanes: int, threads: int | None) -> list[range]:
     Procgen's own pool wakes the caller after every lane, and idles while one lane is restored.
     """
     if threads is None:
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-        threads = min(cores, 8, lanes // 8) - 1
+        threads = min(usable_cores(), 8, lanes // 8) - 1 if lanes >= 16 else 0
     count = max(1, min(threads + 1, lanes))
     return [range(lanes * i // count, lanes * (i + 1) // count) for i in range(count)]
 
@@ -65,8 +63,8 @@ class ProcgenEngine:
         self._current: dict[int, Instance] = {}
         self._levels: dict[int, Level] = {}
         self._steps_left = np.zeros(lanes, np.int64)
-        self._shown = self._buffers.frames.copy()
-        # Procgen resets itself inside an episode's last step, so there is no final frame.
+        # Procgen resets itself inside an episode's last step, so the frame before it stands in.
+        self._before = self._buffers.frames.copy()
         self._final: dict[int, np.ndarray] = {}
 
     def _put(self, lane: int, level: Level, state: bytes) -> None:
@@ -94,6 +92,7 @@ class ProcgenEngine:
     def step(self, actions: Any, playing: np.ndarray, starts: dict[int, Level]) -> Step:
         buffers = self._buffers
         buffers.actions[:] = actions
+        np.copyto(self._before, buffers.frames)
         for instance in self._threaded:
             instance.act()
         for lane in (0,) if self._together else playing.nonzero()[0].tolist():
@@ -106,7 +105,7 @@ class ProcgenEngine:
         ended = buffers.ended & playing
         truncated = np.zeros(self._lanes, bool)
         for lane in ended.nonzero()[0].tolist():
-            self._final[lane] = self._shown[lane].copy()
+            self._final[lane] = self._before[lane].copy()
             timed_out = self._steps_left[lane] <= 0 and not buffers.completed[lane]
             truncated[lane] = timed_out and not self._options.terminate_on_time_limit
         rewards = np.zeros(self._lanes)
@@ -114,16 +113,13 @@ class ProcgenEngine:
         return Step(rewards, ended ^ truncated, truncated, buffers.completed.copy(), {})
 
     def observe(self) -> np.ndarray:
-        self._shown = self._buffers.frames.copy()
+        frames = self._buffers.frames.copy()
         for lane, frame in self._final.items():
-            self._shown[lane] = frame
-        return self._shown
+            frames[lane] = frame
+        return frames
 
     def observe_lane(self, lane: int) -> np.ndarray:
-        frame = self.render(lane)
-        if self._lanes == 1:
-            self._shown = frame[None].copy()
-        return frame
+        return self.render(lane)
 
     def render(self, lane: int) -> np.ndarray:
         return self._final.get(lane, self._buffers.frames[lane]).copy()
@@ -156,8 +152,6 @@ class ProcgenEngine:
         self._steps_left[lane] = state["steps_left"]
         if state["final"] is not None:
             self._final[lane] = np.frombuffer(state["final"], np.uint8).reshape(FRAME)
-        self._shown = self._shown.copy()  # the caller holds the old one
-        self._shown[lane] = self.render(lane)
 
     def close(self) -> None:
         for instance in self._instances.values():

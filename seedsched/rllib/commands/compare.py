@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 
+from seedsched.cores import usable_cores
 from seedsched.errors import SeedschedError
 from seedsched.experiments.comparison import Trial
 from seedsched.rllib.commands.train import Training
@@ -37,7 +37,7 @@ def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None
         quiet_rllib()
         return {"held_out_return": _train(waiting[config["trial"]])}
 
-    with ray_session(ray_address, num_cpus=max(os.cpu_count() or 1, jobs[0].cpus())):
+    with ray_session(ray_address, num_cpus=max(usable_cores(), jobs[0].cpus())):
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".tune-", dir=out.absolute()) as scratch:
             results = tune.Tuner(

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 
 from ray.rllib.utils.typing import ResultDict
 from ray.tune import PlacementGroupFactory
-from tensorboardX import SummaryWriter
 
 from seedsched.client.client import Client
 from seedsched.config.config_file import ConfigFile
 from seedsched.core.limits import MAX_NAME_LENGTH
 from seedsched.core.model import differences
+from seedsched.cores import usable_cores
 from seedsched.errors import ConfigError, RunExistsError
 from seedsched.experiments import checkpoints, resume
+from seedsched.experiments.board import Board
 from seedsched.experiments.evaluation import evaluate_player
 from seedsched.experiments.results import Evaluation
 from seedsched.experiments.run_folder import RunFolder
@@ -31,11 +33,11 @@ _HARMLESS = (
     "iterations",
     "total_steps",
     "checkpoint_every",
+    "checkpoint_minutes",
     "keep_checkpoints",
     "evaluation",
     "inexact",
 )
-_STEPS = ("env_runners", "num_env_steps_sampled_lifetime")
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,15 @@ class Training:
         self.run_name = f"{label}-{secrets.token_hex(3)}"
         self.checkpoint: Path | None = None
         self._engine: str | None = None
+        self._applies_retired_keys = True
         self._inspect()
-        self.config = build_config(file, self._engine, address=address, run_name=self.run_name)
+        self.config = build_config(
+            file,
+            self._engine,
+            address,
+            self.run_name,
+            apply_retired_keys=self._applies_retired_keys,
+        )
 
     def _inspect(self) -> None:
         if not self.folder.holds_run():
@@ -78,8 +87,11 @@ class Training:
         )
         changes = [f"the config changed ({change})" for change in differences(old, new, "train")]
         resume.inexact(changes, self.file.train.inexact, refuse_by_default=True)
-        self.run_name = record["run_name"]
+        # A copy takes another name: on a shared daemon, the original may still be training.
+        if record.get("place") == self.folder.place():
+            self.run_name = record["run_name"]
         if found := checkpoints.in_folder(self.folder.path):
+            self._applies_retired_keys = record.get("applies_retired_keys", False)
             self.checkpoint = found[max(found)]
             self._engine = resume.engine_of(checkpoints.read_manifest(self.checkpoint))
 
@@ -103,17 +115,18 @@ class Training:
                     client.delete_run(self.run_name)
             # Ray would wait forever for more runners than there are cores; let them share.
             stack.enter_context(
-                ray_session(ray_address, num_cpus=max(os.cpu_count() or 1, self.cpus()))
+                ray_session(ray_address, shielded=True, num_cpus=max(usable_cores(), self.cpus()))
             )
             self.algorithm = self.config.build_algo()
             stack.callback(self.algorithm.stop)
             if self.checkpoint is not None:
                 self.algorithm.restore_from_path(self.checkpoint)
-            self.folder.begin(self.file, self.run_name, self.iteration, self.algorithm.system())
-            self.folder.prune(self.file.train.keep_checkpoints)
-            self._board = SummaryWriter(
-                str(self.folder.path / "tensorboard"), purge_step=self.env_steps + 1
+            system = self.algorithm.system()
+            self.folder.begin(
+                self.file, self.run_name, self.iteration, system, self._applies_retired_keys
             )
+            self.folder.prune(self.file.train.keep_checkpoints)
+            self._board = Board(self.folder.path / "tensorboard", self.env_steps + 1)
             stack.callback(self._board.close)
             yield
 
@@ -123,7 +136,7 @@ class Training:
 
     @property
     def env_steps(self) -> int:
-        return int(self.algorithm.metrics.peek(_STEPS, default=0))
+        return self.algorithm.seedsched.env_steps
 
     @property
     def finished(self) -> bool:
@@ -132,11 +145,19 @@ class Training:
             train.total_steps or math.inf
         )
 
+    @property
+    def saved(self) -> bool:
+        """Whether the current iteration has a checkpoint."""
+        return self.iteration in checkpoints.in_folder(self.folder.path)
+
     def iterate(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Progress]:
-        """Train to the end, or until `stopping()`. The last iteration is always checkpointed."""
-        train, stop = self.file.train, stopping()
+        """Train to the end, or until `stopping()`, and checkpoint the last iteration."""
+        train, stop, saved_at = self.file.train, stopping(), time.monotonic()
         while not (self.finished or stop):
+            lost = self.algorithm.seedsched.runners_lost
             result = self.algorithm.train()
+            if stopping() and self.algorithm.seedsched.runners_lost > lost:
+                return  # the signal reached the runners too; the last checkpoint is still exact
             due = train.evaluation is not None and self.iteration % train.evaluation.every == 0
             progress = Progress(
                 self.iteration,
@@ -146,17 +167,21 @@ class Training:
             )
             self._log(progress, result)
             stop = stopping()
-            if stop or self.finished or self.iteration % train.checkpoint_every == 0:
+            overdue = time.monotonic() - saved_at >= 60 * (train.checkpoint_minutes or math.inf)
+            if stop or overdue or self.finished or self.iteration % train.checkpoint_every == 0:
                 self.checkpoint = self.folder.next_checkpoint(self.iteration)
                 self.algorithm.save_to_path(self.checkpoint)
                 self.folder.prune(train.keep_checkpoints)
+                saved_at = time.monotonic()
             yield progress
 
     def evaluate(self) -> Evaluation:
         wanted = self.file.train.evaluation
         assert wanted is not None
         policy = self.algorithm.policy(greedy=wanted.greedy)
-        return evaluate_player(policy.player(), policy.arena, wanted.episodes, gap=False)
+        return evaluate_player(
+            policy.player(), policy.arena, wanted.episodes, gap=False, look_alikes=False
+        )
 
     def _log(self, progress: Progress, result: ResultDict) -> None:
         iteration, steps, found = progress.iteration, progress.env_steps, progress.evaluation
@@ -171,8 +196,5 @@ class Training:
         if found is not None:
             self.folder.log_evaluation(iteration, steps, found)
             scalars["evaluation/mean_return"] = found.mean
-        for tag, value in scalars.items():
-            with contextlib.suppress(TypeError, ValueError):  # some of RLlib's are not scalars
-                if math.isfinite(value):
-                    self._board.add_scalar(tag, float(value), steps)
-        self._board.flush()
+        numbers = {tag: value for tag, value in scalars.items() if isinstance(value, Real)}
+        self._board.log(steps, {tag: float(v) for tag, v in numbers.items() if math.isfinite(v)})

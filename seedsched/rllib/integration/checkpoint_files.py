@@ -9,7 +9,7 @@ import cloudpickle
 
 from seedsched.experiments import checkpoints
 from seedsched.rllib import internals
-from seedsched.rllib.integration.saving import JobState
+from seedsched.rllib.integration.saving import JobState, hyperparameters
 
 # Left out of the policy's config, so that evaluation works where the user's classes do not import.
 _ONLY_FOR_TRAINING = (
@@ -42,4 +42,7 @@ def read(checkpoint: Path) -> JobState:
     checkpoints.read_manifest(checkpoint)
     state: JobState = cloudpickle.loads((checkpoint / checkpoints.TRAINER).read_bytes())
     state["snapshot"] = (checkpoint / checkpoints.SNAPSHOT).read_bytes()
+    if state["version"] == 1:
+        config = cloudpickle.loads((checkpoint / checkpoints.POLICY).read_bytes())["config"]
+        state["hyperparameters"] = hyperparameters(config)
     return state

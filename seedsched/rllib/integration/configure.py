@@ -20,8 +20,9 @@ from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
+from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
 from ray.rllib.connectors.connector_v2 import ConnectorV2
-from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -38,6 +39,7 @@ from seedsched.envs.engines.seeded import MakeEnv
 from seedsched.envs.recipe import Wrap
 from seedsched.errors import ConfigError, SeedschedWarning
 from seedsched.rllib import internals
+from seedsched.rllib.integration import observations, retired, tuning
 from seedsched.rllib.integration.extend import extend
 from seedsched.rllib.integration.models import CATALOGS
 from seedsched.rllib.integration.normalizers import ObservationNormalizer
@@ -49,6 +51,13 @@ from seedsched.rllib.integration.subclasses import (
     CurriculumRunner,
 )
 from seedsched.rllib.integration.validate import PATIENCE
+
+_STOCK_CATALOGS = (
+    (PPOConfig, PPOCatalog),
+    (IMPALAConfig, PPOCatalog),
+    (DQNConfig, DQNCatalog),
+    (SACConfig, SACCatalog),
+)
 
 
 def with_curriculum(
@@ -82,7 +91,9 @@ def with_curriculum(
     Args:
         config: For RLlib's new API stack, with torch and one agent. It is changed in place,
             unless it is frozen.
-        curriculum: A `Config`, its dict, or the path of a config file.
+        curriculum: A `Config`, its dict, or the path of a config file. A dict may hold Tune's
+            `grid_search` and distributions. If neither it nor `config` has a seed, the seed is 0,
+            or under Tune a new one for each trial.
         address: "host:port" of a shared daemon. Without it, the algorithm starts its own.
         run_name: The run's name on the daemon. Under Tune, each trial adds to it.
         model: The CNN for pixels: "small" for CPUs, or "impala" as in the Procgen papers. Your
@@ -107,17 +118,19 @@ def with_curriculum(
     if not isinstance(config, AlgorithmConfig):
         raise ConfigError(f"expected an RLlib config such as PPOConfig(), got {config!r:.60}")
     internals.check_config(config)
-    curriculum = Config.of(curriculum)
+    stored, variants = tuning.stored_form(curriculum)
     evaluation = EvaluationConfig(levels=expand_pools(evaluation_levels, Path()))
     checked = TrainConfig(model=model, threads=threads, inexact=inexact)
-    _warn_if_trained_on(evaluation, curriculum)
+    _warn_if_trained_on(evaluation, variants[0])
+    _warn_of_retired_keys(config)
     if internals.is_frozen(config):
         config = config.copy(copy_frozen=False)
 
-    previous = getattr(config, "curriculum", None)
-    if config.seed is None or (previous and config.seed == previous["seed"] % 2**31):
-        config.seed = curriculum.seed % 2**31
-    config.curriculum = curriculum.to_dict()
+    previous = getattr(config, "curriculum", {}).get("seed")
+    if config.seed is None or (isinstance(previous, int) and config.seed == previous % 2**31):
+        # Without one, the seed is settled as the algorithm starts.
+        config.seed = stored["seed"] % 2**31 if isinstance(stored.get("seed"), int) else None
+    config.curriculum = stored
     config.curriculum_options = Options(
         address=address,
         run_name=run_name and check_run_name(run_name),
@@ -133,7 +146,7 @@ def with_curriculum(
         inexact=checked.inexact,
         strategies=custom_strategies(),
     )
-    if curriculum.updates == "rounds":
+    if any(variant.updates == "rounds" for variant in variants):
         vars(config).update(PATIENCE)
 
     algorithm = config.algo_class
@@ -147,10 +160,19 @@ def with_curriculum(
     if not any(isinstance(cls, type) and issubclass(cls, CurriculumCallback) for cls in callbacks):
         config.callbacks([CurriculumCallback, *callbacks])
     _use_pixel_model(
-        config, checked.model, any(pool.env_name in GAMES for pool in curriculum.levels)
+        config, checked.model, any(pool.env_name in GAMES for pool in variants[0].levels)
     )
     _add_preprocessing(config, normalize_observations)
     return config
+
+
+def _warn_of_retired_keys(config: AlgorithmConfig) -> None:
+    stock = next(cls for cls in type(config).__mro__ if cls.__module__.startswith("ray."))
+    defaults = stock()
+    own = {key: value for key, value in vars(config).items() if key in vars(defaults)}
+    if ignored := retired.ignored_in(own, defaults):
+        message = f"these settings have no effect on this run: {'; '.join(ignored)}"
+        warnings.warn(message, SeedschedWarning, stacklevel=3)
 
 
 def _warn_if_trained_on(evaluation: EvaluationConfig, curriculum: Config) -> None:
@@ -165,16 +187,12 @@ def _use_pixel_model(config: AlgorithmConfig, model: str, procgen: bool) -> None
     """Give RLlib's default module our CNN for pixels. A module of the user's own is left alone."""
     spec, model_config, _ = internals.user_choices(config)
     spec = spec or RLModuleSpec()
-    if not isinstance(config, PPOConfig | IMPALAConfig | DQNConfig) or not isinstance(
-        spec, RLModuleSpec
-    ):
+    base = next((stock for kind, stock in _STOCK_CATALOGS if isinstance(config, kind)), None)
+    if base is None or not isinstance(spec, RLModuleSpec):
         return
-    catalogs = [
-        extend(base, mixin) for base in (PPOCatalog, DQNCatalog) for mixin in CATALOGS.values()
-    ]
+    catalogs = [extend(base, mixin) for mixin in CATALOGS.values()]
     if spec.module_class is not None or spec.catalog_class not in (None, *catalogs):
         return
-    base = DQNCatalog if isinstance(config, DQNConfig) else PPOCatalog
     spec = dataclasses.replace(spec, catalog_class=extend(base, CATALOGS[model]))
     # As in the Procgen papers, the policy and the value function share one CNN.
     if procgen and isinstance(model_config, Mapping) and "vf_share_layers" not in model_config:
@@ -192,7 +210,7 @@ def _preprocessing(
 ) -> list[ConnectorV2]:
     """Our connectors, then the user's."""
     space = env.single_observation_space if env else spaces[INPUT_ENV_SINGLE_SPACES][0]
-    ours = [FlattenObservations()] if flatten and not isinstance(space, gym.spaces.Box) else []
+    ours = observations.connectors_for(space, normalize) if flatten else []
     ours += [ObservationNormalizer()] if normalize else []
     if own is None:
         return ours

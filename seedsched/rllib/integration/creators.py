@@ -11,6 +11,7 @@ from ray.rllib.env.env_context import EnvContext
 from seedsched.core.games import GAMES
 from seedsched.core.levels import Level, LevelSet
 from seedsched.envs.engines.seeded import MakeEnv
+from seedsched.envs.remade import REUSE_OPTION, Remade
 from seedsched.errors import ConfigError
 from seedsched.rllib import internals
 
@@ -26,17 +27,21 @@ def make_env_of(config: AlgorithmConfig, levels: LevelSet, worker_index: int) ->
             f"with register_env nor the curriculum's ({', '.join(sorted(names))}). Leave it out: "
             "the curriculum's levels choose the environment"
         )
-    context = EnvContext(config.env_config, worker_index, num_workers=config.num_env_runners)
+    options = dict(config.env_config)
+    reuse = options.pop(REUSE_OPTION, False)
+    context = EnvContext(options, worker_index, num_workers=config.num_env_runners)
 
     def make_env(level: Level) -> gym.Env[Any, Any]:
         env = creator(context)
-        inner = getattr(env, "unwrapped", None)
-        if level.env_name in GAMES and not getattr(inner, "plays_levels", False):
+        ours = getattr(getattr(env, "unwrapped", None), "plays_levels", False)
+        if level.env_name in GAMES and not ours:
             raise ConfigError(
                 f"the environment {config.env!r} cannot be told its level. Build it around "
                 "seedsched.envs.ProcgenEnv(), or pass your wrappers as with_curriculum(wrap=...)"
             )
-        return env
+        if ours or reuse or not isinstance(env, gym.Env):
+            return env
+        return Remade(env, lambda: creator(context))
 
     return make_env
 

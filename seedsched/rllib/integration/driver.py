@@ -21,6 +21,7 @@ from seedsched.experiments.metrics import round_metrics
 from seedsched.repro.determinism import describe_system, make_deterministic
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import internals
+from seedsched.rllib.integration import tuning
 from seedsched.rllib.integration.group import on_learners, on_runners
 from seedsched.rllib.integration.job import Job
 from seedsched.rllib.integration.plan import Plan
@@ -37,13 +38,35 @@ class DriverPart:
     def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
         self.algorithm, self.plan = algorithm, plan
         self.last_episodes: list[Episode] = []
+        self.trial_name = internals.trial_name(algorithm)
+        self.chose_seed = tuning.is_unseeded(plan.config)
+        if plan.config.seed is None:
+            self._seed_parts()
         self.generators = OwnGenerators(derive(plan.seed, "driver"))
         self.stepping = False
         self._scores_due = 0.0
         self._down: set[int] = set()  # the runners that are known to have failed
+        self.runners_lost = 0
         if hasattr(algorithm.local_replay_buffer, "rng"):  # RLlib leaves it unseeded
             algorithm.local_replay_buffer.rng = np.random.default_rng(derive(plan.seed, "replay"))
-        self.job = Job(plan.curriculum, plan.options, internals.trial_name(algorithm))
+        self.job = Job(plan.curriculum, plan.options, self.trial_name)
+
+    def _seed_parts(self) -> None:
+        """Start again from a seed. Under Tune, RLlib builds everything before seedsched runs."""
+        algorithm = self.algorithm
+        seed = self.plan.config.curriculum.get("seed", tuning.trial_seed(self.trial_name))
+        self.plan.use_seed(seed)
+        on_learners(algorithm.learner_group, lambda part: part.start_from(seed))
+        for group in filter(None, (algorithm.env_runner_group, algorithm.eval_env_runner_group)):
+            on_runners(group, lambda part: part.start_from(seed))
+            group.sync_weights(
+                from_worker_or_learner_group=algorithm.learner_group, inference_only=True
+            )
+
+    @property
+    def env_steps(self) -> int:
+        path = ("env_runners", "num_env_steps_sampled_lifetime")
+        return int(self.algorithm.metrics.peek(path, default=0))
 
     def bind_runners(self, indices: Iterable[int] | None = None) -> None:
         """Give each env runner its worker of the run."""
@@ -62,7 +85,8 @@ class DriverPart:
         self._forward_scores()
         self.last_episodes = self.job.run.advance(episodes=True).episodes
         return result | {
-            "curriculum": round_metrics(self.job.run.status(top=0), self.last_episodes),
+            "curriculum": round_metrics(self.job.run.status(top=0), self.last_episodes)
+            | {"seed": self.plan.seed},
             "fingerprints": self._fingerprints(),
         }
 
@@ -85,6 +109,7 @@ class DriverPart:
             for failure in on_runners(group, lambda part: part.failure, [index]).values():
                 if failure is not None:
                     raise failure
+            self.runners_lost += 1
             reason = f"env runner {index} failed, and its running episodes are lost"
             resume.inexact([reason], self.plan.options.inexact, refuse_by_default=False)
         self._down = down

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pyarrow.fs
 
+from seedsched.errors import InvalidArgumentError, StorageError
 from seedsched.experiments import checkpoints
 from seedsched.storage import atomic
 
@@ -22,7 +23,10 @@ def _resolve(
     """The file system, or None for the local one, and the path within it."""
     text = os.fspath(path)
     if filesystem is None and "://" in text:
-        filesystem, text = pyarrow.fs.FileSystem.from_uri(text)
+        try:
+            filesystem, text = pyarrow.fs.FileSystem.from_uri(text)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise InvalidArgumentError(f"cannot open {text}: {error}") from None
     if filesystem is None or isinstance(filesystem, pyarrow.fs.LocalFileSystem):
         return None, os.path.abspath(text)
     return filesystem, text
@@ -37,7 +41,10 @@ def reading(
         yield Path(text)
         return
     with tempfile.TemporaryDirectory() as copy:
-        pyarrow.fs.copy_files(text, copy, source_filesystem=filesystem)
+        try:
+            pyarrow.fs.copy_files(text, copy, source_filesystem=filesystem)
+        except OSError as error:
+            raise StorageError(f"cannot read {os.fspath(path)}: {error}") from None
         yield Path(copy)
 
 
@@ -49,7 +56,7 @@ def writing(
     filesystem, text = _resolve(path, filesystem)
     if filesystem is not None:
         with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder), text
+            yield Path(folder), os.fspath(path)
             pyarrow.fs.copy_files(folder, text, destination_filesystem=filesystem)
         return
     target = Path(text).resolve()

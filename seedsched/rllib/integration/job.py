@@ -7,15 +7,15 @@ import secrets
 import ray
 
 from seedsched.client.client import Client
-from seedsched.client.process import Daemon, serve
 from seedsched.config import Config
+from seedsched.rllib.integration.own_daemon import OwnDaemon
 from seedsched.rllib.integration.plan import Options
 from seedsched.transport import access
 
 
 class Job:
     def __init__(self, curriculum: Config, options: Options, trial_id: str | None) -> None:
-        self.daemon: Daemon | None = None
+        self.daemon: OwnDaemon | None = None
         if options.address is not None:
             self.client = Client(
                 options.address,
@@ -28,7 +28,7 @@ class Job:
             alone = sum(node["Alive"] for node in ray.nodes()) <= 1
             token = access.find_token() if alone else secrets.token_urlsafe(32)
             host = "127.0.0.1" if alone else ray.util.get_node_ip_address()
-            self.daemon = serve(access.join_address(host, 0), token=token)
+            self.daemon = OwnDaemon(access.join_address(host, 0), token)
             self.client = Client(
                 self.daemon.address, timeout=options.timeout, token=token, tls_ca=""
             )

@@ -9,7 +9,7 @@ from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
 from ray.rllib.connectors.learner import AddOneTsToEpisodesAndTruncate, GeneralAdvantageEstimation
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner import Learner
-from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+from ray.rllib.core.rl_module.apis import TargetNetworkAPI, ValueFunctionAPI
 from ray.rllib.utils.typing import ResultDict
 from torch import distributed
 
@@ -18,6 +18,7 @@ from seedsched.core.sequence import derive
 from seedsched.errors import ConfigError
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import internals
+from seedsched.rllib.integration.gradients import average_in_rank_order
 from seedsched.rllib.integration.normalizers import ReturnNormalizer
 from seedsched.rllib.integration.plan import Plan
 from seedsched.rllib.integration.scoring import NoteEpisodes, NothingToTrainOn, ScoreEpisodes
@@ -29,11 +30,23 @@ class LearnerPart:
 
     def __init__(self, learner: Learner, plan: Plan) -> None:
         internals.check_learner(learner, isinstance(learner, PPOLearner))
-        self.learner = learner
+        self.learner, self._plan = learner, plan
         grouped = distributed.is_available() and distributed.is_initialized()
         self.rank: int = distributed.get_rank() if grouped else 0
         self._generators = OwnGenerators(derive(plan.seed, "learner", self.rank))
         self._scoring = _add_scoring(learner, plan)
+        average_in_rank_order(learner)
+
+    def start_from(self, seed: int) -> None:
+        """Be as a learner that was built with this seed, first weights included."""
+        self._plan.use_seed(seed)
+        self._generators = OwnGenerators(derive(self._plan.seed, "learner", self.rank))
+        with OwnGenerators(self._plan.seed):
+            fresh = internals.new_module(self.learner)
+        for name, module in fresh.items():
+            if isinstance(module, TargetNetworkAPI):
+                module.make_target_networks()
+            self.learner.module[name].unwrapped().load_state_dict(module.state_dict())
 
     def update(self, stock: Callable[[], ResultDict]) -> ResultDict:
         """Run RLlib's own update, on this learner's generators."""
@@ -70,12 +83,13 @@ class LearnerPart:
             "fragments": list(self._scoring.fragments),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], changed: set[str], steps: int) -> None:
+        """The `changed` settings keep this config's values, as of `steps` environment steps."""
         for name, part in self._stateful().items():
             if name in state:
                 part.load_state_dict(state[name])
         self._generators.state = state["generators"]
-        internals.load_schedule_state(self.learner, state["schedules"])
+        internals.load_schedule_state(self.learner, state["schedules"], changed, steps)
         self._scoring.fragments = list(state["fragments"])
 
 
@@ -101,6 +115,8 @@ def _add_scoring(learner: Learner, plan: Plan) -> ScoreEpisodes:
         ChunkScorer(score, gamma, gae_lambda) if score else None,
         ReturnNormalizer(gamma) if normalize else None,
         strategy.parsed().replays_only(),
+        # Asynchronous learners do not update in step, so they cannot wait for each other.
+        in_step=isinstance(learner, PPOLearner) and learner.config.num_learners > 1,
     )
     if on_policy:
         place = connectors.index(gae) if gae else len(connectors)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import gymnasium as gym
+import numpy as np
 import torch
+from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.models.base import ENCODER_OUT
 from ray.rllib.core.models.configs import ModelConfig
@@ -117,7 +119,9 @@ class SmallCatalog(internals.EncoderChoice):
         action_space: gym.Space[Any] | None,
     ) -> ModelConfig:
         shape = observation_space.shape or ()
-        if len(shape) not in (3, 4) or model_config_dict["use_lstm"]:
+        # SAC's stored runs on pictures of floats hold RLlib's own CNN.
+        sac_on_floats = issubclass(cls, SACCatalog) and observation_space.dtype != np.uint8
+        if len(shape) not in (3, 4) or model_config_dict["use_lstm"] or sac_on_floats:
             return stock(observation_space, model_config_dict, action_space)
         own = model_config_dict.get("conv_filters") and stock(observation_space, model_config_dict)
         config = _PixelEncoderConfig(network=cls.network, own=own)

@@ -6,11 +6,13 @@ import contextlib
 import dataclasses
 import functools
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from seedsched.config import Config
+from seedsched.config.pools import expand_pools
 from seedsched.config.train import Inexact
 from seedsched.core.games import GAMES
 from seedsched.core.levels import LevelSet, Pool
@@ -20,7 +22,7 @@ from seedsched.envs.engines.seeded import MakeEnv
 from seedsched.envs.recipe import Recipe, Wrap
 from seedsched.errors import ConfigError
 from seedsched.experiments.arena import Arena
-from seedsched.rllib.integration import creators
+from seedsched.rllib.integration import creators, tuning
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,12 +64,21 @@ class Plan:
             )
         self.config = config
         self.options: Options = config.curriculum_options
-        self.seed: int = config.curriculum["seed"] if config.seed is None else config.seed
-        self.live: bool = config.curriculum["updates"] == "live"
-        self.levels = LevelSet([Pool(**pool) for pool in config.curriculum["levels"]])
+        self.live: bool = config.curriculum.get("updates") == "live"
+        pools = expand_pools(config.curriculum["levels"], Path())  # Tune may have chosen them
+        self.levels = LevelSet([Pool(**pool) for pool in pools])
         self.plays_procgen = any(pool.env_name in GAMES for pool in self.levels.pools)
         chosen = self.options.evaluation_levels
         self.evaluation_levels = LevelSet([Pool(**pool) for pool in chosen]) if chosen else None
+
+    @property
+    def seed(self) -> int:
+        given = self.config.seed
+        return self.config.curriculum.get("seed", 0) if given is None else given
+
+    def use_seed(self, seed: int) -> None:
+        tuning.record_seed(self.config, seed)
+        vars(self).pop("curriculum", None)
 
     @functools.cached_property
     def curriculum(self) -> Config:

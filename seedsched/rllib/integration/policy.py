@@ -19,6 +19,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils.spaces.space_utils import unbatch
 from ray.rllib.utils.typing import StateDict
 
 from seedsched.core.sequence import derive
@@ -188,10 +189,12 @@ class Policy:
                 output[Columns.ACTION_DIST_INPUTS], list(playing.values())
             )
         output = self._outbound(batch=output, **call)
-        actions = output.pop(Columns.ACTIONS_FOR_ENV, output[Columns.ACTIONS])
+        # Actions alone come as one batch, nested as their space is.
+        actions = unbatch(output.pop(Columns.ACTIONS_FOR_ENV, output[Columns.ACTIONS]))
+        output[Columns.ACTIONS] = unbatch(output[Columns.ACTIONS])
         for row, playthrough in enumerate(playing.values()):
             playthrough.decision = {key: column[row] for key, column in output.items()}
-        return list(actions)
+        return actions
 
     def _draw_actions(self, inputs: torch.Tensor, playing: list[Playthrough]) -> Any:
         space = self.action_space

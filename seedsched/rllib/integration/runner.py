@@ -213,6 +213,14 @@ class RunnerPart:
             internals.load_rollout_state(self.runner, state["rollout"])
         return None
 
+    def start_from(self, seed: int) -> None:
+        """Be as a runner that was built with this seed."""
+        self.plan.use_seed(seed)
+        # A recurrent critic keeps its first weights here: RLlib never sends it the learner's.
+        with OwnGenerators(internals.runner_seed(self.runner, self.plan.config.seed)):
+            self.runner.make_module()
+        self._generators = OwnGenerators(derive(self.plan.seed, "runner", self.index))
+
     def reseed(self, iteration: int) -> None:
         """Give a runner with no saved state new generators, so it does not repeat its draws."""
         self._generators = OwnGenerators(derive(self.plan.seed, "runner", self.index, iteration))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
 import ray
 
-from seedsched.core import snapshot
+from seedsched.core import loading, snapshot
 from seedsched.core.model import differences
 from seedsched.envs.engines import registry, selection
 from seedsched.errors import SnapshotError
@@ -39,6 +39,13 @@ class JobState(TypedDict):
     generators: dict[str, Any]
     iteration: int
     snapshot: bytes
+    hyperparameters: dict[str, Any]  # missing from version 1 states that were kept in memory
+
+
+def hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a restore would overwrite with the values that they had reached."""
+    names = ("lr", "actor_lr", "critic_lr", "alpha_lr", "kl_coeff", "entropy_coeff")
+    return {name: settings.get(name) for name in names}
 
 
 def state_of(driver: DriverPart) -> JobState:
@@ -55,6 +62,7 @@ def state_of(driver: DriverPart) -> JobState:
         connectors=driver.connector_states(),
         generators=driver.generators.state,
         iteration=algorithm.iteration,
+        hyperparameters=hyperparameters(vars(algorithm.config)),
         snapshot=driver.job.run.snapshot(),  # last: the runners have flushed by now
     )
 
@@ -63,16 +71,44 @@ def state_of(driver: DriverPart) -> JobState:
 def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
     """Goes around RLlib's own restore: refuses before it, and loads after its syncs."""
     engine, layout = _engine_for(driver, state)
+    run_state, seed = _run_to_restore(driver, state["snapshot"])
     _check(driver, state, engine, layout)
     algorithm = driver.algorithm
     on_learners(algorithm.learner_group, lambda part: internals.accept_any_weights(part.learner))
     for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group):
         on_runners(group, lambda part: internals.accept_any_weights(part.runner))
     yield
-    driver.job.restore(state["snapshot"])
+    driver.job.restore(run_state)
+    if driver.chose_seed:
+        driver.plan.use_seed(seed)
     driver.plan.prefer_engine(engine)
     driver.bind_runners()
     _load(driver, state, keep_episodes=state["layout"] == layout)
+
+
+def _run_to_restore(driver: DriverPart, blob: bytes) -> tuple[bytes, int]:
+    """The saved run, with any options of its strategy that the user or PBT changed; its seed."""
+    tree, now = snapshot.decode(blob), driver.plan.curriculum.to_dict()
+    saved = tree["config"]
+    if driver.chose_seed or driver.trial_name:  # PBT hands one trial another's checkpoint
+        now["seed"] = saved["seed"]
+    changes = differences(saved["strategy"], now["strategy"], "strategy")
+    if saved["strategy"]["name"] == now["strategy"]["name"]:
+        saved["strategy"] = now["strategy"]
+    resume.check_curriculum(saved, now)
+    if not changes:
+        return blob, saved["seed"]
+    blob = snapshot.encode(tree)
+    try:
+        loading.load(blob)
+    except SnapshotError:
+        raise SnapshotError(
+            f"the strategy's saved state does not fit its new options ({'; '.join(changes)}). "
+            "Restore those options, or start a new run"
+        ) from None
+    if driver.trial_name is None:
+        resume.inexact(changes, driver.plan.options.inexact, refuse_by_default=False)
+    return blob, saved["seed"]
 
 
 def _layout(driver: DriverPart) -> Layout:
@@ -100,7 +136,6 @@ def _engine_for(driver: DriverPart, state: JobState) -> tuple[str | None, Layout
 def _check(driver: DriverPart, state: JobState, engine: str | None, layout: Layout) -> None:
     """Refuse, or warn of, whatever would make the resumed run differ from the unbroken one."""
     plan = driver.plan
-    resume.check_curriculum(snapshot.decode(state["snapshot"])["config"], plan.curriculum.to_dict())
     cure = selection.cure_for(resume.engine_of(state))
     changes = [
         f"{change}{cure if change.startswith('engine') else ''}, so running episodes start anew"
@@ -138,8 +173,10 @@ def _load(driver: DriverPart, state: JobState, keep_episodes: bool) -> None:
     problems = list(filter(None, on_runners(algorithm.env_runner_group, load_runner).values()))
     for pipeline, pipeline_state in zip(driver.pipelines(), connectors, strict=True):
         pipeline.set_state(pipeline_state)
+    now, steps = hyperparameters(vars(algorithm.config)), driver.env_steps
+    changed = {name for name, old in state.get("hyperparameters", now).items() if old != now[name]}
     on_learners(
         algorithm.learner_group,
-        lambda part: part.load_state_dict(learners[part.rank % len(learners)]),
+        lambda part: part.load_state_dict(learners[part.rank % len(learners)], changed, steps),
     )
     resume.inexact(problems[:1], driver.plan.options.inexact, refuse_by_default=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,10 +15,11 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from torch import distributed
 
 from seedsched.core.strategies.plr import POLICY_SCORES
 from seedsched.rllib.integration.normalizers import CLIP, ReturnNormalizer
-from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment
+from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment, check_finite
 
 Batch = dict[str, dict[str, torch.Tensor]]  # by module, then by column
 _KEY = "seedsched_chunks"
@@ -87,10 +89,12 @@ class ScoreEpisodes(ConnectorV2):
         scorer: ChunkScorer | None,
         normalizer: ReturnNormalizer | None,
         replays_only: bool,
+        in_step: bool = False,
     ) -> None:
+        """`in_step` says that other learners get the rest of each batch at the same time."""
         super().__init__()
         self.gae, self.scorer, self.normalizer = gae, scorer, normalizer
-        self.replays_only = replays_only
+        self.replays_only, self.in_step = replays_only, in_step
         self.fragments: list[Fragment] = []
 
     def __call__(
@@ -103,25 +107,26 @@ class ScoreEpisodes(ConnectorV2):
         **kwargs: Any,
     ) -> Batch:
         facts: list[_Facts] = shared_data[_KEY]
-        columns, module = batch[DEFAULT_MODULE_ID], rl_module[DEFAULT_MODULE_ID]
+        columns, module = batch[DEFAULT_MODULE_ID], rl_module[DEFAULT_MODULE_ID].unwrapped()
         # A recurrent batch is (sequences, time), and each chunk starts a new sequence.
         width = columns[Columns.REWARDS].shape[1] if columns[Columns.REWARDS].ndim == 2 else 1
         rows = np.array([-(-len(episode) // width) for episode in episodes])
         starts = ((np.cumsum(rows) - rows) * width).tolist()
         spans = [slice(start, start + f.steps) for start, f in zip(starts, facts, strict=True)]
 
+        raw = None
         if self.normalizer is not None:
-            rewards = _flat(columns[Columns.REWARDS])
-            factor = self.normalizer.update(
-                [(f.ticket, rewards[s]) for f, s in zip(facts, spans, strict=True)]
-            )
+            raw = _flat(columns[Columns.REWARDS])
+            factor = self.normalizer.update(self._stretches(raw, facts, spans))
             columns[Columns.REWARDS] = (columns[Columns.REWARDS] * factor).clamp(-CLIP, CLIP)
         if self.scorer is None and self.gae is None:
             return batch
         with torch.no_grad():
             values = module.compute_values(columns)
         if self.scorer is not None:
-            self.fragments += self.scorer.fragments(self._chunks(columns, values, facts, spans))
+            fragments = self.scorer.fragments(self._chunks(columns, values, raw, facts, spans))
+            check_finite(self.scorer.score, fragments)
+            self.fragments += fragments
 
         if self.replays_only:
             episodes = [episode for episode, f in zip(episodes, facts, strict=True) if f.replay]
@@ -141,10 +146,23 @@ class ScoreEpisodes(ConnectorV2):
                 **kwargs,
             )
 
+    def _stretches(
+        self, rewards: np.ndarray, facts: list[_Facts], spans: list[slice]
+    ) -> list[tuple[int, np.ndarray]]:
+        """The tickets and rewards of the whole batch, so that all learners keep one normaliser."""
+        found = [(f.ticket, f.first_step, rewards[s]) for f, s in zip(facts, spans, strict=True)]
+        if self.in_step:
+            shares = [found] * distributed.get_world_size()
+            distributed.all_gather_object(shares, found)
+            # RLlib deals the episodes out by length, and cuts some in two.
+            found = sorted(itertools.chain(*shares), key=lambda stretch: stretch[:2])
+        return [(ticket, stretch) for ticket, _, stretch in found]
+
     def _chunks(
         self,
         columns: dict[str, torch.Tensor],
         values: torch.Tensor,
+        raw: np.ndarray | None,
         facts: list[_Facts],
         spans: list[slice],
     ) -> Iterator[Chunk]:
@@ -156,7 +174,10 @@ class ScoreEpisodes(ConnectorV2):
                 # The row that RLlib added after the chunk holds the next state's value.
                 ahead = np.append(estimates[span], 0.0 if f.terminated else estimates[span.stop])
                 policy = None if logits is None else logits[span]
-                yield Chunk(f.ticket, f.level, f.first_step, rewards[span], ahead, policy, f.ends)
+                unscaled = None if raw is None else raw[span]
+                yield Chunk(
+                    f.ticket, f.level, f.first_step, rewards[span], ahead, policy, f.ends, unscaled
+                )
 
 
 def _flat(tensor: torch.Tensor) -> np.ndarray:

@@ -73,6 +73,15 @@ def checked_plan(config: AlgorithmConfig) -> Plan:
 class CurriculumAlgorithm(Algorithm):
     seedsched: DriverPart
 
+    @classmethod
+    def from_checkpoint(
+        cls, path: str | os.PathLike[str], filesystem: FileSystem | None = None, **kwargs: Any
+    ) -> Algorithm:
+        """RLlib's own takes no relative path."""
+        if filesystem is None and isinstance(path, str | os.PathLike) and os.path.exists(path):
+            path = os.path.abspath(path)
+        return super().from_checkpoint(path, filesystem, **kwargs)
+
     @property
     def curriculum(self) -> Run:
         """The run that this algorithm's levels come from."""

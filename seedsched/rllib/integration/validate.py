@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
+from typing import Any
+
 import gymnasium as gym
+import numpy as np
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.utils.spaces.space_utils import flatten_space
 
 from seedsched.core.strategies.plr import POLICY_SCORES
-from seedsched.errors import ConfigError
+from seedsched.errors import ConfigError, SeedschedWarning
+from seedsched.rllib import internals
+from seedsched.rllib.integration.observations import left_out
 from seedsched.rllib.integration.plan import Plan
 
 FOREVER = 30 * 24 * 3600.0
@@ -23,6 +31,45 @@ PATIENCE = {
 }
 
 
+def _check_spaces(plan: Plan, observations: gym.Space[Any], actions: gym.Space[Any]) -> None:
+    """These limits are those of RLlib's default modules. A user's own may have none."""
+    spec, _, connector = internals.user_choices(plan.config)
+    if getattr(spec, "module_class", None) is not None:
+        return
+    if problem := _problem_with(actions, plan.config):
+        raise ConfigError(
+            f"the actions are {actions!s:.200}, but {problem}. Choose another algorithm, or change "
+            "them with a wrapper in make_env, such as gymnasium.wrappers.TransformAction"
+        )
+    flattened = getattr(connector, "args", (None, False))[1]
+    if flattened and (parts := list(filter(None, left_out(observations)))):
+        warnings.warn(
+            f"the network does not see the observation's {', '.join(parts)}, which is no array of "
+            "numbers. To use it, encode it with a wrapper in make_env",
+            SeedschedWarning,
+            stacklevel=2,
+        )
+
+
+def _problem_with(actions: gym.Space[Any], config: AlgorithmConfig) -> str | None:
+    if isinstance(config, DQNConfig) and not isinstance(actions, gym.spaces.Discrete):
+        return "DQN needs Discrete ones"
+    if isinstance(config, SACConfig) and not isinstance(
+        actions, gym.spaces.Box | gym.spaces.Discrete
+    ):
+        return "SAC needs a Box or a Discrete"
+    for part in flatten_space(actions):
+        if np.any(getattr(part, "start", 0)):
+            return "RLlib numbers actions from 0"
+        if isinstance(part, gym.spaces.MultiDiscrete | gym.spaces.Box) and len(part.shape) != 1:
+            return "RLlib needs arrays of one dimension"
+        if isinstance(part, gym.spaces.Box) and part.low.dtype.kind != "f":
+            return "RLlib takes whole numbers only as Discrete or MultiDiscrete"
+        if not isinstance(part, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+            return f"RLlib has no distribution for {type(part).__name__}"
+    return None
+
+
 def check_plan(plan: Plan) -> str:
     """Raise `ConfigError`, or return the name of the engine that plays the levels."""
     config, strategy, rounds = plan.config, plan.curriculum.strategy, not plan.live
@@ -31,6 +78,7 @@ def check_plan(plan: Plan) -> str:
     # One engine over both finds evaluation levels that the policy could not play.
     engine = plan.recipe().engine([*plan.levels.samples(), *evaluated], 1)
     engine.close()
+    _check_spaces(plan, engine.observation_space, engine.action_space)
     late = [key for key, value in PATIENCE.items() if rounds and getattr(config, key) != value]
     problems = {
         "a curriculum needs RLlib's new API stack, torch and a single agent": config.is_multi_agent

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import filecmp
 import os
 import shutil
@@ -13,7 +14,7 @@ import pydantic
 
 from seedsched.envs.engines.procgen_files import download, places, wheels
 from seedsched.errors import ConfigError, MissingDependencyError
-from seedsched.storage import atomic
+from seedsched.storage import atomic, locks
 
 FETCH_SETTING = "SEEDSCHED_PROCGEN_FETCH"
 _SCRATCH = ".procgen-draft-"
@@ -47,12 +48,11 @@ def find_or_fetch() -> places.Files:
 
 def install(store: Path, wheel: Path | None = None) -> places.Files:
     """Unpack `wheel` into `store`, or else a fetched wheel, unless a whole copy is there."""
-    import filelock
-
     wheels.for_this_machine()
     try:
         store.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(store / ".procgen.lock"):
+        with contextlib.ExitStack() as stack:
+            locks.hold_if_possible(store / ".procgen.lock", stack, wait=True)
             # Another process may have finished while this one waited.
             if wheel is not None or not places.whole_copy(store):
                 _add_copy(store, wheel)

@@ -1,0 +1,64 @@
+"""Environments as other libraries use them: in their checkers, and in their evaluators."""
+
+import warnings
+
+import pytest
+from gymnasium.utils.env_checker import check_env
+from support import cartpole, config
+
+import seedsched
+from seedsched.envs import LevelEnv, ProcgenEnv, ProcgenVectorEnv
+
+ENVIRONMENTS = {
+    "worker": lambda **kw: ProcgenEnv(seedsched.Scheduler(config()).worker(0), **kw),
+    "gymnasium_id": lambda **kw: LevelEnv(seedsched.Scheduler(cartpole()).worker(0)),
+    "one_level": lambda **kw: ProcgenEnv(env_name="maze", start_level=3, **kw),
+    "in_turn": lambda **kw: ProcgenEnv(levels=config().held_out(5), **kw),
+    "seeds_in_turn": lambda **kw: LevelEnv(env_name="Acrobot-v1", levels=range(5)),
+    "no_level": lambda **kw: ProcgenEnv(**kw),
+}
+
+
+@pytest.mark.filterwarnings("ignore:this environment has no worker")
+@pytest.mark.parametrize("kind", ENVIRONMENTS)
+@pytest.mark.parametrize("render_mode", [None, "rgb_array"])
+def test_the_checkers_pass_with_every_check_on(kind, render_mode):
+    check_env(ENVIRONMENTS[kind](render_mode=render_mode), skip_render_check=False)
+    sb3 = pytest.importorskip("stable_baselines3.common.env_checker")
+    sb3.check_env(ENVIRONMENTS[kind](render_mode=render_mode), skip_render_check=False)
+
+
+def test_repeating_a_level_that_nobody_chose_is_said_once():
+    env = ProcgenEnv(env_name="heist")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [env.reset()[1]["start_level"] for _ in range(4)] == [0] * 4
+    [warning] = caught
+    assert "levels=run.config.held_out" in str(warning.message)
+    chosen = ProcgenEnv(env_name="heist", start_level=0)
+    assert [chosen.reset()[1]["start_level"] for _ in range(4)] == [0] * 4
+
+
+def test_listed_levels_are_played_in_turn_and_a_seed_starts_them_over():
+    env = ProcgenEnv(env_name="maze", levels=[5, 9, 2])
+    seeds = [None, None, None, None, None, 77, None]
+    assert [env.reset(seed=seed)[1]["start_level"] for seed in seeds] == [5, 9, 2, 5, 9, 5, 9]
+    envs = ProcgenVectorEnv(env_name="maze", levels=range(10, 16), num_envs=2)
+    played = [envs.reset()[1]["start_level"].tolist() for _ in range(4)]
+    assert played == [[10, 11], [12, 13], [14, 15], [10, 11]]
+
+
+def test_stable_baselines_evaluates_each_held_out_level():
+    sb3 = pytest.importorskip("stable_baselines3")
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    levels, played = cartpole().held_out(6), set()
+    env = LevelEnv(levels=levels)
+    evaluate_policy(
+        sb3.PPO("MlpPolicy", env, device="cpu"),
+        env,
+        n_eval_episodes=6,
+        callback=lambda scope, _: played.add(scope["info"]["start_level"]),
+        warn=False,
+    )
+    assert played == {level.start_level for level in levels}
