@@ -73,14 +73,14 @@ test-3.10: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/3.10
 	$(INSTALL) --python .tools/3.10 --group test minigrid -e ".[all]"
 	.tools/3.10/bin/pytest --quiet $(PARALLEL) tests/envs/test_procgen_wrapper.py \
-		tests/test_formats.py tests/rllib/test_settings.py tests/rllib/test_exactness.py \
-		-k "not (remote_runners or reward_survives or evaluat)"
+		tests/test_formats.py tests/storage tests/rllib/test_settings.py tests/rllib/test_exactness.py \
+		-k "not (reward_survives or evaluat)"
 
 # EnvPool beside the makers' library. It needs the system's Qt 5.
 test-envpool: setup
 	$(UV) venv --quiet --allow-existing --python 3.11 .tools/envpool
 	$(INSTALL) --python .tools/envpool --group test -e ".[all,envpool]"
-	.tools/envpool/bin/pytest --quiet $(PARALLEL) tests/envs/test_envpool.py
+	.tools/envpool/bin/pytest --quiet $(PARALLEL) tests/envs/test_envpool.py $(PYTEST_ARGS)
 
 # The main job from a wheel and from a git URL, in new environments outside the checkout.
 test-install: setup

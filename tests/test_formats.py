@@ -72,6 +72,7 @@ def test_a_run_folder_with_its_checkpoint(release, tmp_path):
     assert (out / "checkpoints/checkpoint_000003").is_dir()
 
 
+@pytest.mark.slow
 def test_a_version_1_run_goes_on_ignoring_the_retired_keys_that_it_ignored(tmp_path):
     pytest.importorskip("ray")
     plain, retired = (shutil.copytree(FIXTURES / "v1/run", tmp_path / name) for name in "ab")

@@ -46,6 +46,7 @@ def output_of(script, prefix=(), env=None):
     return done.stdout.split()
 
 
+@pytest.mark.slow
 def test_ray_starts_twice_in_one_process_and_leaves_the_home_folder_alone(tmp_path):
     if not can_isolate():
         pytest.skip("needs the right to make a network namespace")

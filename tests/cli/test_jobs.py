@@ -101,6 +101,7 @@ def test_a_resumed_copy_leaves_the_live_original_alone(file, client, tmp_path):
     not shutil.which("unshare") or subprocess.call(["unshare", "--mount", "true"]),
     reason="needs the right to make a mount namespace",
 )
+@pytest.mark.slow
 def test_a_full_disk_gets_one_message(file, tmp_path):
     (tmp_path / "disk").mkdir()
     small = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=40k none disk && exec "$@"']

@@ -92,6 +92,7 @@ def test_all_games_play_as_on_procgen(machine, library):
     assert all(equal == played and float(pixels) < 0.1 for equal, played, pixels in found)
 
 
+@pytest.mark.slow
 def test_a_job_on_arm_is_told_once_and_resumes_exactly_beside_the_library(tmp_path, library):
     arm, intel = Machine(tmp_path / "arm", processor="aarch64"), Machine(tmp_path / "intel")
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
@@ -147,6 +148,7 @@ with local_ray.ray_session():
 
 
 @pytest.mark.parametrize("kind", ["no creator", "own creator"])
+@pytest.mark.slow
 def test_rllibs_own_ways_to_restore_stay_on_it(machine, library, kind):
     [unbroken] = re.findall("RESULT.*", machine.run("-c", OWN_SCRIPT, kind).stdout)
     resumed = re.findall("RESULT.*", machine.run("-c", OWN_SCRIPT, kind, **library).stdout)

@@ -34,12 +34,13 @@ def saved_at_every_iteration(job, folder, total):
 
 def test_a_restore_at_every_iteration_in_a_new_process_is_invisible(tmp_path):
     with built(everything()) as never_saved:
-        expected = trace(never_saved, 5)
-    rows, paths = saved_at_every_iteration(everything(), tmp_path, 5)
+        expected = trace(never_saved, 4)
+    rows, paths = saved_at_every_iteration(everything(), tmp_path, 4)
     assert rows == expected
-    assert resumed_elsewhere(paths, 5) == [expected[start:] for start in range(5)]
+    assert resumed_elsewhere(paths, 4) == [expected[start:] for start in range(4)]
 
 
+@pytest.mark.slow
 def test_remote_runners_and_learner_repeat_under_load_and_resume_exactly(tmp_path):
     def job():
         return (

@@ -193,6 +193,7 @@ def test_an_outcome_strategy_works_with_dqn():
         assert algorithm.train()["curriculum"]["episodes"] > 0
 
 
+@pytest.mark.slow
 def test_a_killed_runner_is_replaced_and_an_outage_raises_in_the_driver():
     with built(with_curriculum(ppo(runners=2), cartpole(), timeout=2)) as algorithm:
         algorithm.train()
@@ -226,6 +227,7 @@ def test_a_checkpoint_restores_into_a_new_run_and_not_the_live_one(client, tmp_p
     assert client.open_run("live job").round == 3
 
 
+@pytest.mark.slow
 def test_tune_gives_each_trial_a_run_and_restores_it(client, tmp_path):
     class CrashOnce(RLlibCallback):
         def on_train_result(self, *, algorithm, **kwargs):
