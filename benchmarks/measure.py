@@ -68,7 +68,8 @@ def play_rollout(worker, each=EACH):
     with worker.rollout():
         for _ in range(each):
             for lane in range(worker.lanes):
-                worker.report(worker.next_level(lane), 1.0, 100, random.random())
+                value = random.random()
+                worker.report(worker.next_level(lane), value, 100, value)
     return each * worker.lanes
 
 

@@ -28,6 +28,7 @@ for size in SIZES:
     contenders["dense PLR", size] = peer(DensePLR, size)
     contenders["Syllabus", size] = peer(Syllabus, size)
 for size in (SIZES[0], SIZES[-1]):
+    contenders["frontier", size] = ours(size, "frontier")
     for temperature in (0.1, 1):
         contenders[temperature, size] = ours(size, {"name": "plr", "temperature": temperature})
 rates = in_turns(contenders, 7)
@@ -43,6 +44,9 @@ report(
     "cost at a million levels against 200",
     ratios(rates["seedsched", 200], rates["seedsched", 10**6]),
 )
+small, large = (rates["frontier", size] for size in (200, 10**6))
+report("frontier: cost against plr at 200 levels", ratios(rates["seedsched", 200], small))
+report("frontier: cost at a million levels against 200", ratios(small, large))
 for temperature in (0.1, 1):
     label, small, large = (
         f"by rank at {temperature}",

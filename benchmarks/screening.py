@@ -1,4 +1,4 @@
-"""Screen many strategies quickly, with a small PPO in place of RLlib.
+"""Train the small PPO of curricula.py on one config file, and print every run.
 
 python benchmarks/screening.py examples/compare.yaml uniform plr:temperature=1 --seeds 8
 
@@ -9,10 +9,9 @@ return after each quarter of training.
 import argparse
 from pathlib import Path
 
-import torch
-from grid_task import GridTask
-from procgen_task import ProcgenTask
-from small_ppo import train
+from suite.ppo import train
+from suite.procgen_task import ProcgenTask
+from suite.tasks import on_grids
 
 from seedsched.config.config_file import ConfigFile
 from seedsched.experiments.comparison import load_arm
@@ -25,9 +24,8 @@ parser.add_argument("--first-seed", type=int, default=100)
 parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
 args = parser.parse_args()
 
-torch.set_num_threads(1)
 file = ConfigFile.load(args.file, args.set)
-task = GridTask(file) if file.train.make_env else ProcgenTask(file)
+task = on_grids(file) if file.train.make_env else ProcgenTask(file)
 for seed in range(args.first_seed, args.first_seed + args.seeds):
     for arm in args.strategies:
         returns = train(load_arm(args.file, arm, seed, args.set), task)

@@ -52,7 +52,8 @@ with local_ray.ray_session(num_cpus=8):
     from seedsched.rllib.commands.from_file import build_config
 
     file = ConfigFile.load(
-        Path(__file__).parents[1] / "examples/demo.yaml", ["levels.0.num_levels=200"]
+        Path(__file__).parents[1] / "examples/demo.yaml",
+        ["levels.0.num_levels=200", "strategy=plr"],
     )
     ours = build_config(file)
     native = PPOConfig().update_from_dict(file.train.config).environment(NativeProcgen)

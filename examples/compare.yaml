@@ -1,9 +1,10 @@
 # MiniGrid's rooms, where the few levels that a beginner can win are 2% of all. See docs/evidence.md.
-#   seedsched compare examples/compare.yaml --strategies uniform,plr --seeds 5 --out runs/compare
+#   seedsched compare examples/compare.yaml --seeds 5 --out runs/compare
 curriculum:
   levels:
     - {env_name: MiniGrid-MultiRoom-N2-S4-v0, num_levels: 4, success_return: 0.01}      # 2 rooms
     - {env_name: MiniGrid-MultiRoom-N4-S5-v0, num_levels: 196, success_return: 0.01}    # 6 rooms
+  strategy: frontier
 train:
   make_env: minigrid_env:make_rooms
   iterations: 80

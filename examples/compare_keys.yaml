@@ -1,11 +1,12 @@
 # MiniGrid's DoorKey in four sizes. See docs/evidence.md.
-#   seedsched compare examples/compare_keys.yaml --strategies uniform,plr --out runs/keys
+#   seedsched compare examples/compare_keys.yaml --out runs/keys
 curriculum:
   levels:
     - {env_name: MiniGrid-DoorKey-5x5-v0, num_levels: 50, success_return: 0.01}
     - {env_name: MiniGrid-DoorKey-6x6-v0, num_levels: 50, success_return: 0.01}
     - {env_name: MiniGrid-DoorKey-8x8-v0, num_levels: 50, success_return: 0.01}
     - {env_name: MiniGrid-DoorKey-16x16-v0, num_levels: 50, success_return: 0.01}
+  strategy: frontier
 train:
   make_env: minigrid_env:make_keys
   iterations: 80

@@ -1,11 +1,12 @@
 # MiniGrid's lava crossings, from one river to five. See docs/evidence.md.
-#   seedsched compare examples/compare_lava.yaml --strategies uniform,plr --out runs/lava
+#   seedsched compare examples/compare_lava.yaml --out runs/lava
 curriculum:
   levels:
     - {env_name: MiniGrid-LavaCrossingS9N1-v0, num_levels: 50, success_return: 0.01}
     - {env_name: MiniGrid-LavaCrossingS9N2-v0, num_levels: 50, success_return: 0.01}
     - {env_name: MiniGrid-LavaCrossingS9N3-v0, num_levels: 50, success_return: 0.01}
     - {env_name: MiniGrid-LavaCrossingS11N5-v0, num_levels: 50, success_return: 0.01}
+  strategy: frontier
 train:
   make_env: minigrid_env:make_env
   iterations: 80

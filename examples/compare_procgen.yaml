@@ -1,8 +1,9 @@
 # 200 easy levels of Procgen, sized for a CPU. See docs/evidence.md.
-#   seedsched compare examples/compare_procgen.yaml --strategies uniform,plr --out runs/procgen
+#   seedsched compare examples/compare_procgen.yaml --out runs/procgen
 curriculum:
   levels:
     - {env_name: coinrun, distribution_mode: easy, num_levels: 200}
+  strategy: frontier
 train:
   iterations: 400
   checkpoint_every: 100

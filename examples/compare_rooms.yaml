@@ -1,10 +1,11 @@
 # MiniGrid's rooms: a few short levels among many long ones. See docs/evidence.md.
-#   seedsched compare examples/compare_rooms.yaml --strategies uniform,plr --out runs/rooms
+#   seedsched compare examples/compare_rooms.yaml --out runs/rooms
 curriculum:
   levels:
     - {env_name: MiniGrid-MultiRoom-N2-S4-v0, num_levels: 20, success_return: 0.01}    # 2 rooms
     - {env_name: MiniGrid-MultiRoom-N4-S5-v1, num_levels: 90, success_return: 0.01}    # 4 rooms
     - {env_name: MiniGrid-MultiRoom-N4-S5-v0, num_levels: 90, success_return: 0.01}    # 6 rooms
+  strategy: frontier
 train:
   make_env: minigrid_env:make_rooms
   iterations: 80

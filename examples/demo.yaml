@@ -2,7 +2,7 @@
 curriculum:
   levels:
     - {env_name: starpilot, distribution_mode: easy, start_level: 0, num_levels: 50}
-  strategy: plr
+  strategy: frontier
 train:
   iterations: 20
   checkpoint_every: 10

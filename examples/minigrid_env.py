@@ -60,7 +60,7 @@ if __name__ == "__main__":
         {"env_name": f"MiniGrid-{task}-v0", "num_levels": 10, "success_return": 0.01}
         for task in ("Empty-Random-5x5", "LavaGapS7")
     ]
-    run = seedsched.Scheduler(seedsched.Config(levels=pools, strategy="learnability"))
+    run = seedsched.Scheduler(seedsched.Config(levels=pools, strategy="frontier"))
     env, rng = LevelEnv(run.worker(0), make_env), np.random.default_rng(0)
     for _ in range(10):
         for _ in range(20):

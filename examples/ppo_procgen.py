@@ -1,4 +1,4 @@
-"""PPO on Procgen with Prioritized Level Replay, in one file, with exact resume.
+"""PPO on Procgen with a curriculum, in one file, with exact resume.
 
 python examples/ppo_procgen.py --out runs/ppo --iterations 100
 
@@ -23,6 +23,7 @@ parser.add_argument("--iterations", type=int, default=100)
 parser.add_argument("--game", default="starpilot")
 parser.add_argument("--lanes", type=int, default=32)
 parser.add_argument("--steps", type=int, default=128)
+parser.add_argument("--strategy", default="frontier", help="plr also uses the scores")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 GAMMA, LAMBDA, CLIP, EPOCHS, MINIBATCHES = 0.999, 0.95, 0.2, 2, 8
@@ -32,7 +33,7 @@ seed_generators(args.seed)
 
 # The curriculum. For a daemon, open the run with seedsched.Client(address).open_run(name, config).
 pool = {"env_name": args.game, "distribution_mode": "easy", "num_levels": 200}
-config = seedsched.Config(levels=[pool], strategy="plr", seed=args.seed)
+config = seedsched.Config(levels=[pool], strategy=args.strategy, seed=args.seed)
 run = seedsched.Scheduler(config)
 worker = run.worker(0, lanes=args.lanes)
 envs = ProcgenVectorEnv(worker, use_backgrounds=False, terminate_on_time_limit=True)

@@ -28,7 +28,7 @@ make_deterministic(threads=1)
 seed_generators(0)
 
 config = seedsched.Config(
-    levels=[{"env_name": "Pendulum-v1", "num_levels": 20}], strategy="teacher_student"
+    levels=[{"env_name": "Pendulum-v1", "num_levels": 20}], strategy="frontier"
 )
 run = seedsched.Scheduler(config)
 env = LevelEnv(run.worker(0))

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO with Prioritized Level Replay, in its own vector environments.
+"""Stable-Baselines3's PPO with a curriculum, in its own vector environments.
 
 python examples/sb3_ppo.py --steps 100000
 """
@@ -21,7 +21,7 @@ if __name__ == "__main__":
 
     pool = {"env_name": "starpilot", "distribution_mode": "easy", "num_levels": 200}
     with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
-        run = client.open_run("sb3", seedsched.Config(levels=[pool], strategy="plr"))
+        run = client.open_run("sb3", seedsched.Config(levels=[pool], strategy="frontier"))
         worker = run.worker(0, lanes=args.lanes)
         # Each process gets a copy of the worker, and plays one lane of it.
         envs = SubprocVecEnv(
@@ -31,4 +31,4 @@ if __name__ == "__main__":
         model.learn(args.steps, CurriculumCallback(run))
         envs.close()
         for row in run.status(top=3).top_levels:
-            print(f"{row.level}: {row.episodes} episodes, score {row.score:.3f}")
+            print(f"{row.level}: {row.episodes} episodes, mean return {row.mean_return}")

@@ -51,7 +51,7 @@ class CurriculumCallback(BaseCallback):
         elif strategy.learner_score():
             raise ConfigError(
                 f"{strategy.name} needs scores, which only an on-policy model gives; "
-                "learnability and teacher_student work with any"
+                "frontier works with any"
             )
 
     def _on_step(self) -> bool:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -18,7 +19,10 @@ def example(name, *arguments):
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
-    [("ppo_procgen.py", ["--lanes", 4, "--steps", 50]), ("sac_pendulum.py", ["--steps", 130])],
+    [
+        ("ppo_procgen.py", ["--lanes", 4, "--steps", 50, "--strategy", "plr"]),
+        pytest.param("sac_pendulum.py", ["--steps", 130], marks=pytest.mark.slow),
+    ],
     ids=["ppo", "sac"],
 )
 def test_a_hand_written_loop_resumes_exactly(tmp_path, name, sizes):
@@ -29,7 +33,8 @@ def test_a_hand_written_loop_resumes_exactly(tmp_path, name, sizes):
 
 
 def test_minigrid_favours_the_levels_that_are_sometimes_solved():
-    assert example("minigrid_env.py").startswith("MiniGrid-Empty-Random-5x5-v0")
+    rates = re.findall(r"solved (\d+)%", example("minigrid_env.py"))
+    assert [0 < int(rate) < 100 for rate in rates] == [True] * 3
 
 
 def test_stable_baselines_trains_in_subprocesses():

@@ -3,19 +3,26 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from seedsched.cli import common
+
+if TYPE_CHECKING:
+    from seedsched.experiments.summary import Comparison
 
 
 def compare(
     file: common.ConfigPath,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a run folder for each trial.")],
     strategies: Annotated[
-        str, typer.Option(help="Names, each with any :option=value.")
-    ] = "uniform,plr",
+        str | None,
+        typer.Option(
+            help="Names, each with any :option=value. [default: uniform,frontier if the file uses "
+            "frontier, or else uniform,plr]"
+        ),
+    ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each strategy.")] = 5,
     first_seed: Annotated[int, typer.Option(min=0)] = 0,
     overrides: common.Overrides = None,
@@ -28,10 +35,14 @@ def compare(
     common.allow_local_imports()
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each run has its own logs
     os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # its banner names a scratch folder
+    from seedsched.config.config_file import ConfigFile
     from seedsched.experiments import comparison
     from seedsched.rllib.commands.compare import train_all
 
     local_ray.quiet_rllib()
+    if strategies is None:
+        own = ConfigFile.load(file, overrides or ()).curriculum.strategy.name
+        strategies = "uniform,frontier" if own == "frontier" else "uniform,plr"
     names = [name.strip() for name in strategies.split(",") if name.strip()]
     trials = comparison.list_trials(
         file, names, range(first_seed, first_seed + seeds), out, overrides or ()
@@ -45,7 +56,11 @@ def compare(
             file=sys.stderr,
         )
         raise
-    summary = comparison.write_summary(trials, out)
+    _show(comparison.write_summary(trials, out), seeds)
+    common.show(f"Wrote {out / 'summary.json'}. Next: seedsched report {out}")
+
+
+def _show(summary: dict[str, Comparison], seeds: int) -> None:
     interval = "{:.3g} to {:.3g}" if seeds > 1 else "-"  # one seed would look certain
     rows = (
         (
@@ -55,10 +70,25 @@ def compare(
             common.number(found["iqm"]),
             interval.format(*found["iqm_interval"]),
             common.number(found["probability_of_beating_uniform"], ".0%"),
+            common.number(found["worst_tenth"]),
         )
         for name, found in summary.items()
     )
     columns = ["strategy", "held-out mean", "95% interval", "IQM", "95% interval", "beats uniform"]
-    common.show(
-        common.table(columns, rows), f"Wrote {out / 'summary.json'}. Next: seedsched report {out}"
-    )
+    common.show(common.table([*columns, "worst tenth"], rows))
+
+    pools = next(iter(summary.values()))["pools"]  # every trial plays the same levels
+    if len(pools) > 1:
+        pool_rows = (
+            (
+                pool,
+                name,
+                common.number(found["pools"][pool]["mean"]),
+                interval.format(*found["pools"][pool]["mean_interval"]),
+                common.number(found["pools"][pool]["worst_tenth"]),
+            )
+            for pool in pools
+            for name, found in summary.items()
+        )
+        columns = ["pool", "strategy", "held-out mean", "95% interval", "worst tenth"]
+        common.show("", common.table(columns, pool_rows))

@@ -40,6 +40,7 @@ def evaluate(
     )
     print(f"mean return        {result.mean:.4g}{interval}, over {len(result.returns)} episodes")
     for label, value in (
+        ("worst tenth", result.worst_tenth),
         ("normalised return", result.normalized_return),
         ("on training levels", result.train_mean),
         ("train-test gap", result.gap),
@@ -51,3 +52,15 @@ def evaluate(
             f"{result.look_alikes} of the {len(set(result.levels))} held-out levels start exactly "
             "as a training level does"
         )
+    if len(result.pools) > 1:
+        rows = (
+            (
+                name,
+                pool.episodes,
+                common.number(pool.mean, ".4g"),
+                common.number(pool.worst_tenth, ".4g"),
+                common.number(pool.success_rate, ".0%"),
+            )
+            for name, pool in result.pools.items()
+        )
+        common.show("", common.table(["pool", "episodes", "mean", "worst tenth", "solved"], rows))

@@ -7,12 +7,9 @@ curriculum:
     # - {env_name: coinrun, distribution_mode: hard, seeds: [3, 17, 912]}
     # - {env_name: maze, distribution_mode: easy, file: levels.csv}
     # - {env_name: CartPole-v1, num_levels: 200}
-  # Or uniform, learnability, learning_progress, teacher_student, robust_plr, round_robin, ...
-  strategy:
-    name: plr
-    # A level's share grows with its score squared. For the paper's sharper ranking, add:
-    # preset: paper
-    staleness: 0.1             # the share of draws for levels that were not played for long
+  # frontier favours the levels on which the agent does well some of the time, but not yet always.
+  # Others are uniform, plr, learnability, ... Options go beside the name: {name: plr, preset: paper}
+  strategy: frontier
   updates: rounds              # `live` for asynchronous algorithms, which cannot be exact
   seed: 0                      # also seeds RLlib
 

@@ -165,11 +165,11 @@ class Unseen:
         return self.tree.leaves[self.place] / len(self)
 
 
-class Members:
-    """Uniform over a set of levels that grows."""
+class Proportional:
+    """In proportion to weights that change through `tree`: O(log levels) an update or a draw."""
 
-    def __init__(self, members: np.ndarray) -> None:
-        self.tree = SumTree(members.astype(np.int32))
+    def __init__(self, weights: np.ndarray) -> None:
+        self.tree = SumTree(weights)
 
     def draw(self, u: np.ndarray) -> np.ndarray:
         return self.tree.find(u)
@@ -183,7 +183,7 @@ class Staleness:
 
     def __init__(self, last_played: np.ndarray) -> None:
         self.last = SumTree(last_played)
-        self.seen = Members(last_played > 0)
+        self.seen = Proportional((last_played > 0).astype(np.int32))
         self.clock = int(last_played.max())
 
     @property

@@ -10,7 +10,7 @@ _CURES = {
     "score": "no scores, so it cannot favour any level and acts like uniform. Pass score= to "
     "worker.report(), cover every step of each episode with run.report_score() (or a "
     "RolloutScorer whose autoreset matches the environment's), or choose a strategy that needs "
-    "none, such as learnability",
+    "none, such as frontier",
     "success": "no episode with a known success, so it cannot tell which levels are solved. "
     "Pass success= to worker.report(), or set success_return on the pool",
 }

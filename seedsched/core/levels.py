@@ -120,6 +120,10 @@ class Pool(Model):
     def game(self) -> tuple[str, str | None]:
         return self.env_name, self.distribution_mode
 
+    @property
+    def first_seed(self) -> int:
+        return self.seeds[0] if self.seeds else self.start_level or 0
+
     def holds(self, start_level: int) -> bool:
         if self.seeds is not None:
             return start_level in self.seeds

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from seedsched.config.config_file import ConfigFile
 from seedsched.config.train import EvaluationConfig
+from seedsched.core.levels import Level, LevelSet
 from seedsched.errors import ConfigError
-from seedsched.experiments.results import Evaluation
-from seedsched.experiments.statistics import Summary, summarize
+from seedsched.experiments.results import Evaluation, Played
+from seedsched.experiments.summary import Comparison, compare
 from seedsched.storage import atomic
 
 _RESULT = "result.json"
@@ -25,13 +26,22 @@ class Trial:
     file: ConfigFile
     folder: Path
 
-    def result(self) -> float | None:
-        """The held-out mean, if this very config was already trained to its end."""
+    def result(self) -> Evaluation | None:
+        """The last held-out evaluation, if this very config was already trained to its end."""
         path = self.folder / _RESULT
         if not path.exists():
             return None
         saved = json.loads(path.read_text())
-        return saved["mean"] if ConfigFile.from_dict(saved["config"]) == self.file else None
+        if ConfigFile.from_dict(saved["config"]) != self.file:
+            return None
+        # Summed up anew, because a version 1 folder has the episodes but not every figure.
+        levels = [Level(**level) for level in saved["levels"]]
+        episodes = zip(levels, saved["returns"], saved["lengths"], saved["successes"], strict=True)
+        chosen = self.file.train.evaluation and self.file.train.evaluation.levels
+        return Evaluation.of(
+            [Played(number, *episode) for number, episode in enumerate(episodes)],
+            LevelSet([*(chosen or ()), *self.file.curriculum.levels]),
+        )
 
     def finish(self, evaluation: Evaluation, env_steps: int) -> None:
         result = {"config": self.file.to_dict(), "env_steps": env_steps, **evaluation.to_dict()}
@@ -69,14 +79,14 @@ def list_trials(
     ]
 
 
-def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Summary]:
+def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Comparison]:
     """Write `summary.json`, once every trial has its result."""
-    returns: dict[str, list[float]] = {}
+    results: dict[str, list[Evaluation]] = {}
     for trial in trials:
-        mean = trial.result()
-        assert mean is not None
-        returns.setdefault(trial.strategy, []).append(mean)
-    summary, seeds = summarize(returns), sorted({trial.seed for trial in trials})
+        result = trial.result()
+        assert result is not None
+        results.setdefault(trial.strategy, []).append(result)
+    summary, seeds = compare(results), sorted({trial.seed for trial in trials})
     stored = {name: {**figures, "seeds": seeds} for name, figures in summary.items()}
     atomic.write_bytes(out / "summary.json", json.dumps(stored, indent=1).encode())
     return summary

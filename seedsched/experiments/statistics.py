@@ -14,7 +14,7 @@ _RESAMPLES = 10_000
 
 
 class Summary(TypedDict):
-    """One strategy's entry in `summary.json`."""
+    """One strategy's held-out returns, one for each seed, and their statistics."""
 
     returns: list[float]
     mean: float
@@ -43,7 +43,7 @@ def _interquartile_mean(values: np.ndarray, axis: int = -1) -> np.ndarray:
     return stats.trim_mean(values, 0.25, axis=axis)
 
 
-def _bootstrap(values: np.ndarray, statistic: Callable[..., np.ndarray]) -> list[float]:
+def bootstrap_interval(values: np.ndarray, statistic: Callable[..., np.ndarray]) -> list[float]:
     from scipy import stats
 
     if len(values) < 2:
@@ -74,9 +74,9 @@ def summarize(
         summary[name] = Summary(
             returns=values.tolist(),
             mean=float(values.mean()),
-            mean_interval=_bootstrap(values, np.mean),
+            mean_interval=bootstrap_interval(values, np.mean),
             iqm=float(_interquartile_mean(values)),
-            iqm_interval=_bootstrap(values, _interquartile_mean),
+            iqm_interval=bootstrap_interval(values, _interquartile_mean),
             probability_of_beating_uniform=(
                 _beats(values, returns[baseline]) if comparable else None
             ),

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 
@@ -24,7 +25,7 @@ def file(tmp_path):
     settings = {"num_env_runners": 0, "train_batch_size_per_learner": 128, "num_epochs": 1}
     return write_yaml(
         tmp_path / "run.yaml",
-        curriculum={"levels": [{"env_name": "CartPole-v1", "num_levels": 5}]},
+        curriculum={"levels": [{"env_name": f"CartPole-v{n}", "num_levels": 5} for n in (0, 1)]},
         train={
             "total_steps": 500,
             "checkpoint_every": 2,
@@ -48,6 +49,17 @@ def test_compare_trains_each_pair_and_resumes(file, tmp_path):
     ]
     assert results[0]["levels"] == results[1]["levels"]
     assert results[0]["config"]["curriculum"]["strategy"]["temperature"] == 1
+    returns = results[1]["returns"]  # the pools take turns
+    assert summary["uniform"]["worst_tenth"] == min(returns)
+    assert summary["uniform"]["pools"]["CartPole-v1"]["mean"] == sum(returns[1::2]) / 2
+    assert "worst tenth" in table
+    assert table.count("CartPole-v0") == 2
+    shown = cli("evaluate", out / "uniform/seed_0", "--episodes", 4).stdout
+    assert re.search(rf"worst tenth +{min(returns):g}\n", shown)
+    assert re.search(rf"CartPole-v1 +2 +{sum(returns[1::2]) / 2:g} ", shown)
+
+    del results[0]["pools"], results[0]["worst_tenth"]  # as in a version 1 folder
+    (out / "plr_temperature=1/seed_0/result.json").write_text(json.dumps(results[0]))
 
     (out / "uniform/seed_0/result.json").unlink()
     shutil.rmtree(out / "uniform/seed_0/checkpoints/checkpoint_000004")

@@ -164,7 +164,7 @@ def test_any_text_is_a_config_or_a_config_error(tmp_path, pieces):
 def test_overrides():
     changes = [
         "train.config.lr=1e-3",
-        "strategy.temperature=1",
+        "strategy.window=5",
         "levels[0].env_name=maze",
         "total_steps=9",
     ]
@@ -174,7 +174,7 @@ def test_overrides():
         None,
         9,
     )
-    assert (file.curriculum.strategy.temperature, file.curriculum.levels[0].env_name) == (1, "maze")
+    assert (file.curriculum.strategy.window, file.curriculum.levels[0].env_name) == (5, "maze")
     for bad in ("lr", "lr=1", "levels.5.env_name=maze"):
         with pytest.raises(ConfigError, match="--set"):
             ConfigFile.load(ROOT / "examples/demo.yaml", [bad])

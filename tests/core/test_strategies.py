@@ -46,6 +46,7 @@ STAGES = [
 CASES = {
     "uniform": ("uniform", None),
     "round_robin": ("round_robin", None),
+    "frontier": ("frontier", "edge"),
     "plr": ("plr", "edge"),
     "plr_capped": ({"name": "plr", "temperature": 0.1, "max_probability": 0.1}, "edge"),
     "plr_rank": ({"name": "plr", "temperature": 0.1}, "edge"),

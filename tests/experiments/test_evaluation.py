@@ -9,6 +9,7 @@ from seedsched.envs import ProcgenEnv
 from seedsched.envs.recipe import Recipe
 from seedsched.experiments.arena import Arena
 from seedsched.experiments.evaluation import evaluate_player
+from seedsched.experiments.results import Evaluation, Played
 
 
 class Still:
@@ -55,3 +56,44 @@ def test_held_out_mazes_that_equal_a_training_maze_are_counted():
     expected = sum(first_frame(level) in training for level in held_out)
     assert arena(curriculum).look_alikes(held_out) == expected > 0
     assert evaluate_player(Still(), arena(config(5, game="starpilot")), 3).look_alikes == 0
+
+
+def summed_up(returns, *pools):
+    """`returns` maps each episode's game and seed to its return."""
+    played = [
+        Played(number, seedsched.Level(game, "hard", seed), value, 1, None)
+        for number, (game, seed, value) in enumerate(returns)
+    ]
+    return Evaluation.of(played, LevelSet([Pool(**pool) for pool in pools]))
+
+
+MAZES = {"env_name": "maze", "num_levels": 10}
+
+
+@pytest.mark.parametrize(("levels", "expected"), [(1, 0), (10, 0), (11, 0.5), (30, 1)])
+def test_the_worst_tenth_is_rounded_up_to_whole_levels(levels, expected):
+    returns = [("maze", 100 + n, n) for n in reversed(range(levels))]
+    assert summed_up(returns, MAZES).worst_tenth == expected
+
+
+def test_a_level_played_twice_counts_once_in_the_worst_tenth():
+    returns = [("maze", 100, 0), ("maze", 100, 10), ("maze", 101, 4), ("maze", 101, 4)]
+    assert summed_up(returns, MAZES).worst_tenth == 4
+
+
+def test_each_pool_gets_its_own_figures():
+    heists = {"env_name": "heist", "num_levels": 5, "name": "locks", "success_return": 5}
+    returns = [("maze", 100, 1), ("heist", 100, 0), ("maze", 101, 3), ("heist", 101, 10)]
+    assert summed_up(returns, MAZES, heists).to_dict()["pools"] == {
+        "maze hard": {"episodes": 2, "mean": 2, "worst_tenth": 1, "success_rate": None},
+        "locks": {"episodes": 2, "mean": 5, "worst_tenth": 0, "success_rate": 0.5},
+    }
+
+
+def test_pools_of_one_game_are_told_apart_by_their_own_levels_alone():
+    later = {**MAZES, "start_level": 50}
+    returns = [("maze", 3, 1), ("maze", 55, 2), ("maze", 999, 3)]
+    unnamed = summed_up(returns, MAZES, later).pools
+    assert list(unnamed) == ["maze hard from 0", "maze hard from 50", "maze hard"]
+    named = summed_up(returns, {**MAZES, "name": "a"}, {**later, "name": "b"}).pools
+    assert {name: pool.mean for name, pool in named.items()} == {"a": 1, "b": 2, "a + b": 3}

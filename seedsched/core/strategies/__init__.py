@@ -2,6 +2,7 @@
 
 from seedsched.core.strategies import (  # noqa: F401
     fixed_weights,
+    frontier,
     learnability,
     learning_progress,
     plr,

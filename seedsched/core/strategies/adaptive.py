@@ -108,5 +108,5 @@ def why_successes_are_no_guide(rates: np.ndarray) -> str | None:
     which, change = ("no", "lower") if rates.max() == 0 else ("every", "higher")
     return (
         f"{which} episode has succeeded. Set a {change} success_return on the pool, or choose a "
-        "strategy that needs no successes, such as plr"
+        "strategy that needs no successes, such as frontier"
     )

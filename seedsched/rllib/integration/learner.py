@@ -107,7 +107,7 @@ def _add_scoring(learner: Learner, plan: Plan) -> ScoreEpisodes:
         raise ConfigError(
             f"{strategy.name if score else 'normalize_returns'} needs a learner that builds "
             "its own batches from fresh episodes and has a value function, such as PPO, APPO "
-            "or IMPALA with no aggregator actors. learnability works with any algorithm"
+            "or IMPALA with no aggregator actors. frontier works with any algorithm"
         )
     gamma, gae_lambda = learner.config.gamma, getattr(learner.config, "lambda_", 0.95)
     scoring = ScoreEpisodes(

@@ -87,8 +87,7 @@ def check_plan(plan: Plan) -> str:
         "this algorithm samples while it learns, so it has no rounds; set `updates: live`": rounds
         and isinstance(config, IMPALAConfig),
         f"{strategy.name} needs scores, which an algorithm with a replay buffer does not give; "
-        "learnability works with any algorithm": score
-        and isinstance(config, DQNConfig | SACConfig),
+        "frontier works with any algorithm": score and isinstance(config, DQNConfig | SACConfig),
         "evaluation plays a fixed list of levels, so evaluation_duration cannot be 'auto'": (
             config.evaluation_duration == "auto"
         ),

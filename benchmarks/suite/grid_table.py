@@ -1,7 +1,6 @@
 """MiniGrid levels as a table of states. MiniGrid itself plays each move the first time."""
 
 import numpy as np
-import torch
 
 LOST, WON, _UNTRIED = -1, -2, -3
 _CAPACITY = 2_000_000  # pages are taken only as they are filled
@@ -12,7 +11,7 @@ class GridTable:
         self._envs = [make_env(level) for level in levels]
         self.actions = int(self._envs[0].action_space.n)
         self.limit = self._envs[0].unwrapped.max_steps
-        self.observations = torch.empty(_CAPACITY, *self._envs[0].observation_space.shape)
+        self.observations = np.empty((_CAPACITY, *self._envs[0].observation_space.shape), "f4")
         self._moves = np.full((_CAPACITY, self.actions), _UNTRIED)
         self._numbers, self._places, self._doors, self._keys, firsts = {}, [], [], [], []
         for index, (env, level) in enumerate(zip(self._envs, levels, strict=True)):
@@ -29,7 +28,7 @@ class GridTable:
         place = (index, tuple(grid.agent_pos), grid.agent_dir, grid.carrying, *states)
         if place not in self._numbers:
             self._numbers[place] = len(self._places)
-            self.observations[len(self._places)] = torch.from_numpy(observation)
+            self.observations[len(self._places)] = observation
             self._places.append(place)
         return self._numbers[place]
 

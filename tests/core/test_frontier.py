@@ -1,0 +1,148 @@
+"""`frontier`, against learners that are simulated from returns and lengths alone."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import cartpole, play, probabilities
+
+import seedsched
+
+
+def outcome(episode_return, length=50):
+    return {"episode_return": float(episode_return), "length": length}
+
+
+def contest(rng, chance, prize=1.0):
+    """A win ends the episode early, as reaching a goal does."""
+    won = rng.random() < chance
+    return outcome(prize * won, int(rng.integers(10, 40)) if won else 100)
+
+
+def trained(result, curriculum=None, rounds=40, lanes=32):
+    run, rng = seedsched.Scheduler(curriculum or cartpole(40, "frontier")), np.random.default_rng(0)
+    play(run, [run.worker(0, lanes)], rounds, result=lambda a: result(a.level_index, rng))
+    return run
+
+
+def three_kinds(level, rng):
+    """Levels 0 to 3 are on the frontier. Of the others, half are solved and half hopeless."""
+    return contest(rng, 0.4 if level < 4 else level % 2)
+
+
+@pytest.mark.parametrize("updates", ["rounds", "live"])
+@pytest.mark.parametrize("lanes", [5, 32])
+def test_it_favours_the_frontier_and_starves_no_level(updates, lanes):
+    run = trained(three_kinds, cartpole(40, "frontier", updates=updates), lanes=lanes)
+    assert probabilities(run)[:4].sum() > 0.6
+    assert probabilities(run).min() >= 0.15 / 40
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e6, 0), (3, -1000)])
+def test_the_unit_and_origin_of_returns_do_not_matter(scale, offset):
+    def converted(level, rng):
+        found = three_kinds(level, rng)
+        return outcome(scale * found["episode_return"] + offset, found["length"])
+
+    expected = probabilities(trained(three_kinds, rounds=10))
+    assert probabilities(trained(converted, rounds=10)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_games_are_compared_on_one_scale(declared):
+    prizes = {"CartPole-v1": 1.0, "Acrobot-v1": 500.0}
+    pools = [
+        {"env_name": name, "num_levels": 20, "return_range": (0, prize) if declared else None}
+        for name, prize in prizes.items()
+    ]
+
+    def result(level, rng):
+        return contest(rng, 0.5 * (level % 20 < 5), [*prizes.values()][level // 20])
+
+    shares = probabilities(trained(result, {"levels": pools, "strategy": "frontier"}))
+    assert shares[:5].sum() == pytest.approx(shares[20:25].sum(), rel=0.3)
+
+
+@pytest.mark.parametrize("outlier", [1e9, -1e9])
+@pytest.mark.parametrize("times", [1, 10**6], ids=["once", "always"])
+@pytest.mark.parametrize("after", [0, 3])
+def test_an_outlying_return_changes_little(outlier, times, after):
+    visits = Counter()
+
+    def result(level, rng):
+        visits[level] += 1
+        wild = level == 10 and after < visits[level] <= after + times
+        return outcome(outlier) if wild else three_kinds(level, rng)
+
+    shares = probabilities(trained(result))
+    assert shares[:4].sum() > 0.55
+    assert shares[10] < 0.1
+
+
+@pytest.mark.parametrize("lengths", [(50, 51), (5, 100)], ids=["fixed", "varied"])
+def test_levels_of_pure_chance_get_less_than_their_share(lengths):
+    def result(level, rng):
+        tossed = outcome(rng.random() < 0.5, int(rng.integers(*lengths)))
+        return tossed if level >= 30 else three_kinds(level, rng)
+
+    shares = probabilities(trained(result, rounds=60))
+    assert shares[30:].sum() < 10 / 40 < shares[:4].sum()
+
+
+def test_progress_is_found_where_all_episodes_are_equally_long():
+    practice = Counter()
+
+    def result(level, rng):
+        practice[level] += 1
+        chance = min(0.6, practice[level] / 100) if level < 4 else 0.5 * (level < 8)
+        return outcome(rng.random() < chance)
+
+    shares = probabilities(trained(result, rounds=60))
+    assert shares[:4].sum() > 2 * shares[4:8].sum()
+
+
+def test_levels_that_vary_are_favoured_while_nothing_better_is_known():
+    run = trained(lambda level, rng: outcome(rng.random() < (0.5 if level < 4 else level % 2)))
+    assert probabilities(run)[:4].sum() > 0.35
+
+
+def test_dense_rewards_on_levels_that_are_all_alike_stay_near_uniform():
+    steps = iter(range(10**6))
+    run = trained(lambda level, rng: outcome(next(steps) / 200 + rng.normal(0, 2)))
+    assert run.status().effective_levels > 0.9 * 40
+
+
+def test_a_few_varying_levels_among_many_that_were_seen_once_take_few_draws():
+    run = trained(lambda _, rng: contest(rng, 0.5), cartpole(5000, "frontier"), 9, lanes=512)
+    assert run.status().coverage == 1
+    assert run.status().effective_levels > 4000
+
+
+def test_a_million_levels_are_explored_without_repeats_and_it_says_so():
+    run, rng = seedsched.Scheduler(cartpole(10**6, "frontier")), np.random.default_rng(0)
+    played = play(run, [run.worker(0, 512)], rounds=12, result=lambda _: contest(rng, 0.5))
+    assert len({assignment.level for assignment in played}) > 0.99 * len(played)
+    assert any("still unplayed" in warning for warning in run.status().warnings)
+
+
+@pytest.mark.parametrize("step", [0, 0.1])
+def test_it_says_why_it_has_turned_uniform(step):
+    with pytest.warns(seedsched.SeedschedWarning, match="like uniform.*no level's return varies"):
+        run = trained(lambda level, rng: outcome(step * level))
+    assert run.status().effective_levels == pytest.approx(40)
+
+
+@pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning", "error::RuntimeWarning")
+@given(
+    st.lists(st.tuples(st.floats(-1e100, 1e100), st.integers(1, 10**6)), min_size=1, max_size=40),
+    st.integers(1, 5),
+    st.integers(1, 4),
+)
+def test_any_returns_give_a_distribution_with_its_uniform_share(episodes, levels, each):
+    run = seedsched.Scheduler(cartpole(levels, "frontier"))
+    outcomes = (outcome(*episode) for episode in episodes * 20)
+    play(run, [run.worker(0)], max(20, len(episodes)) // each, each, lambda _: next(outcomes))
+    assert probabilities(run).sum() == pytest.approx(1)
+    assert probabilities(run).min() >= 0.149 / levels
