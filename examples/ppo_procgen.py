@@ -1,14 +1,14 @@
-"""PPO on Procgen with a curriculum, in one file, with exact resume.
+"""PPO on Procgen with a curriculum, in one file, with exact resume and evaluation.
 
 python examples/ppo_procgen.py --out runs/ppo --iterations 100
 
 Stop it at any time and run it again: it continues, and ends with the same weights.
+`seedsched report runs/ppo` shows what it did.
 """
 
 import argparse
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -25,20 +25,19 @@ parser.add_argument("--lanes", type=int, default=32)
 parser.add_argument("--steps", type=int, default=128)
 parser.add_argument("--strategy", default="frontier", help="plr also uses the scores")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--episodes", type=int, default=100, help="of the last evaluation")
 args = parser.parse_args()
 GAMMA, LAMBDA, CLIP, EPOCHS, MINIBATCHES = 0.999, 0.95, 0.2, 2, 8
+OPTIONS = {"use_backgrounds": False}
 
 make_deterministic(threads=1)
 seed_generators(args.seed)
 
 # The curriculum. For a daemon, open the run with seedsched.Client(address).open_run(name, config).
 pool = {"env_name": args.game, "distribution_mode": "easy", "num_levels": 200}
-config = seedsched.Config(levels=[pool], strategy=args.strategy, seed=args.seed)
-run = seedsched.Scheduler(config)
-worker = run.worker(0, lanes=args.lanes)
-envs = ProcgenVectorEnv(worker, use_backgrounds=False, terminate_on_time_limit=True)
-scorer = seedsched.RolloutScorer(run, gamma=GAMMA, gae_lambda=LAMBDA)
-log = seedsched.FingerprintLog(args.out, config.to_dict())
+run = seedsched.Scheduler(seedsched.Config(levels=[pool], strategy=args.strategy, seed=args.seed))
+envs = ProcgenVectorEnv(run.worker(0, args.lanes), autoreset_mode="same_step", **OPTIONS)
+log = seedsched.RunLog(args.out, run, env_config=OPTIONS)
 
 network = nn.Sequential(
     *(nn.Conv2d(3, 16, 4, 4), nn.ReLU()),
@@ -51,74 +50,46 @@ optimizer = torch.optim.Adam(network.parameters(), lr=5e-4, eps=1e-5)
 
 
 def forward(pixels):
-    output = network(pixels.permute(0, 3, 1, 2) / 255)
+    output = network(torch.as_tensor(pixels).permute(0, 3, 1, 2) / 255)
     return torch.distributions.Categorical(logits=output[:, :-1]), output[:, -1]
 
 
 # Everything with state. The run comes first: loading it lets its worker rejoin.
-parts = {"run": run, "envs": envs, "scorer": scorer, "network": network, "optimizer": optimizer}
+parts = {"run": run, "envs": envs, "network": network, "optimizer": optimizer}
 checkpoint = args.out / "checkpoint.pt"
 if checkpoint.exists():
     saved = torch.load(checkpoint)
     for name, part in parts.items():
         part.load_state_dict(saved[name])
     seedsched.set_generator_state(saved["generators"])
-    first, observation, ticket, resetting = saved["loop"]
+    pixels = saved["pixels"]
 else:
-    pixels, info = envs.reset()
-    observation, ticket = torch.as_tensor(pixels), torch.as_tensor(info["ticket"])
-    first, resetting = 1, torch.zeros(args.lanes, dtype=torch.bool)
+    pixels, _ = envs.reset()
 
-for iteration in range(first, args.iterations + 1):
-    # Play. The step after an episode's end only starts the next level, so it is not trained on.
+while run.round < args.iterations:
+    # Play.
     rows = []
-    with worker.rollout(), torch.no_grad():
+    with envs.worker.rollout(), torch.no_grad():
         for _ in range(args.steps):
-            policy, value = forward(observation)
+            policy, value = forward(pixels)
             action = policy.sample()
-            pixels, reward, done, _, info = envs.step(action.numpy())
-            reward, done = torch.as_tensor(reward).float(), torch.as_tensor(done)
-            rows.append(
-                (
-                    observation,
-                    action,
-                    policy.log_prob(action),
-                    value,
-                    reward,
-                    done,
-                    ticket,
-                    ~resetting,
-                )
-            )
-            observation, ticket, resetting = (
-                torch.as_tensor(pixels),
-                torch.as_tensor(info["ticket"]),
-                done,
-            )
-        last_value = forward(observation)[1]
-    observations, actions, log_probs, values, rewards, dones, tickets, real = map(
-        torch.stack, zip(*rows, strict=True)
-    )
-
-    # Tell the curriculum how much there was to learn, and begin its next round.
-    scorer.report(
-        tickets=tickets, dones=dones, rewards=rewards, values=values, last_values=last_value
-    )
-    episodes = run.advance(episodes=True).episodes
+            row = [pixels, action, policy.log_prob(action), value]
+            pixels, reward, terminated, truncated, _ = envs.step(action.numpy())
+            rows.append(map(torch.as_tensor, [*row, reward, terminated | truncated]))
+        last_value = forward(pixels)[1]
+    *batch, values, rewards, dones = map(torch.stack, zip(*rows, strict=True))
+    envs.report_values(values, last_value, gamma=GAMMA, gae_lambda=LAMBDA)
 
     # Learn.
     advantages, running, ahead = torch.zeros_like(values), 0, last_value
     for t in reversed(range(args.steps)):
         running = rewards[t] - values[t] + GAMMA * ~dones[t] * (ahead + LAMBDA * running)
         advantages[t], ahead = running, values[t]
-    batch = [
-        column[real]
-        for column in (observations, actions, log_probs, advantages, advantages + values)
-    ]
+    batch = [column.flatten(0, 1) for column in (*batch, advantages, advantages + values)]
     for _ in range(EPOCHS):
         for chosen in torch.randperm(len(batch[0])).chunk(MINIBATCHES):
-            pixels, action, old_log_prob, advantage, target = (column[chosen] for column in batch)
-            policy, value = forward(pixels)
+            frames, action, old_log_prob, advantage, target = (column[chosen] for column in batch)
+            policy, value = forward(frames)
             ratio = (policy.log_prob(action) - old_log_prob).exp()
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
             gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
@@ -128,22 +99,18 @@ for iteration in range(first, args.iterations + 1):
             nn.utils.clip_grad_norm_(network.parameters(), 0.5)
             optimizer.step()
 
-    # Record. Renaming a finished file keeps the old checkpoint if the process dies meanwhile.
-    levels = [episode.level for episode in episodes]
-    log.log(
-        iteration,
-        levels=levels,
-        observations=observations,
-        actions=actions,
-        weights=network,
-        optimizer=optimizer,
-    )
+    # End the round and save. Renaming keeps the old checkpoint if the process dies meanwhile.
+    hashed = {"observations": batch[0], "weights": network, "optimizer": optimizer}
+    episodes = log.advance(new_steps=values.numel(), fingerprints=hashed).episodes
     saved = {name: part.state_dict() for name, part in parts.items()}
-    saved |= {
-        "generators": seedsched.generator_state(),
-        "loop": (iteration + 1, observation, ticket, resetting),
-    }
+    saved |= {"generators": seedsched.generator_state(), "pixels": torch.as_tensor(pixels)}
     torch.save(saved, args.out / "draft.pt")
     (args.out / "draft.pt").replace(checkpoint)
-    mean = f"{np.mean([e.episode_return for e in episodes]):.2f}" if episodes else "-"
-    print(f"iteration {iteration}: {len(episodes)} episodes, mean return {mean}")
+    mean = torch.tensor([episode.episode_return for episode in episodes]).mean()
+    print(f"iteration {run.round}: {len(episodes)} episodes, mean return {mean:.2f}")
+
+result = seedsched.evaluate(
+    lambda frames: forward(frames)[0].sample(), args.episodes, config=run.config, env_config=OPTIONS
+)
+log.evaluation(result)
+print(f"held-out return {result.mean:.2f}")

@@ -2,7 +2,7 @@
 
 python examples/sac_pendulum.py --out runs/sac --iterations 50
 
-A level is a reset seed of Pendulum. teacher_student needs only returns, so it suits any learner.
+A level is a reset seed of Pendulum. frontier needs only returns, so it suits any learner.
 """
 
 import argparse
@@ -27,12 +27,10 @@ GAMMA, TAU, BATCH, CAPACITY, TARGET_ENTROPY = 0.99, 0.005, 128, 50_000, -1.0
 make_deterministic(threads=1)
 seed_generators(0)
 
-config = seedsched.Config(
-    levels=[{"env_name": "Pendulum-v1", "num_levels": 20}], strategy="frontier"
-)
-run = seedsched.Scheduler(config)
+pool = {"env_name": "Pendulum-v1", "num_levels": 20}
+run = seedsched.Scheduler(seedsched.Config(levels=[pool], strategy="frontier"))
 env = LevelEnv(run.worker(0))
-log = seedsched.FingerprintLog(args.out, config.to_dict())
+log = seedsched.RunLog(args.out, run)
 
 
 def mlp(inputs, outputs):
@@ -88,16 +86,11 @@ if checkpoint.exists():
     for name, part in parts.items():
         part.load_state_dict(saved[name])
     seedsched.set_generator_state(saved["generators"])
-    first, observation, buffer, stored = saved["loop"]
+    observation, buffer, stored = saved["loop"]
 else:
-    first, observation, buffer, stored = (
-        1,
-        torch.as_tensor(env.reset()[0]),
-        torch.zeros(CAPACITY, 9),
-        0,
-    )
+    observation, buffer, stored = torch.as_tensor(env.reset()[0]), torch.zeros(CAPACITY, 9), 0
 
-for iteration in range(first, args.iterations + 1):
+while run.round < args.iterations:
     for _ in range(args.steps):
         action = act(observation)[0].detach()
         following, reward, terminated, truncated, _ = env.step(2 * action.numpy())
@@ -108,23 +101,12 @@ for iteration in range(first, args.iterations + 1):
         observation = torch.as_tensor(env.reset()[0] if terminated or truncated else following)
         if stored >= BATCH:
             learn(buffer[torch.randint(min(stored, CAPACITY), (BATCH,))])
-    episodes = run.advance(episodes=True).episodes
 
-    log.log(
-        iteration,
-        levels=episodes,
-        observations=buffer,
-        weights=[learned, targets],
-        optimizer=optimizers,
-    )
+    hashed = {"observations": buffer, "weights": [learned, targets], "optimizer": optimizers}
+    episodes = log.advance(stored, fingerprints=hashed).episodes
     saved = {name: part.state_dict() for name, part in parts.items()}
-    saved |= {
-        "generators": seedsched.generator_state(),
-        "loop": (iteration + 1, observation, buffer, stored),
-    }
+    saved |= {"generators": seedsched.generator_state(), "loop": (observation, buffer, stored)}
     torch.save(saved, args.out / "draft.pt")
     (args.out / "draft.pt").replace(checkpoint)
-    returns = [round(episode.episode_return) for episode in episodes]
-    print(
-        f"iteration {iteration}: returns {returns}, alpha {entropy['log_alpha'].exp().item():.3f}"
-    )
+    returns, alpha = [round(e.episode_return) for e in episodes], entropy["log_alpha"].exp().item()
+    print(f"iteration {run.round}: returns {returns}, alpha {alpha:.3f}")

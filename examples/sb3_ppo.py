@@ -1,34 +1,39 @@
-"""Stable-Baselines3's PPO with a curriculum, in its own vector environments.
+"""Stable-Baselines3's PPO with a curriculum, exact resume and evaluation.
 
-python examples/sb3_ppo.py --steps 100000
+python examples/sb3_ppo.py --out runs/sb3 --steps 100000
+
+Stop it at any time and run it again: it continues, and ends with the same weights.
 """
 
 import argparse
-import functools
+from pathlib import Path
 
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecMonitor
+from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
 import seedsched
-from seedsched.envs import ProcgenEnv
-from seedsched.sb3 import CurriculumCallback
+from seedsched import sb3
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100_000)
-    parser.add_argument("--lanes", type=int, default=8)
-    args = parser.parse_args()
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--out", type=Path, default="runs/sb3")
+parser.add_argument("--steps", type=int, default=100_000)
+parser.add_argument("--lanes", type=int, default=8)
+parser.add_argument("--episodes", type=int, default=100, help="of the last evaluation")
+args = parser.parse_args()
 
-    pool = {"env_name": "starpilot", "distribution_mode": "easy", "num_levels": 200}
-    with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
-        run = client.open_run("sb3", seedsched.Config(levels=[pool], strategy="frontier"))
-        worker = run.worker(0, lanes=args.lanes)
-        # Each process gets a copy of the worker, and plays one lane of it.
-        envs = SubprocVecEnv(
-            [functools.partial(ProcgenEnv, worker, lane) for lane in range(args.lanes)]
-        )
-        model = PPO("CnnPolicy", VecMonitor(envs), n_steps=128, n_epochs=2, seed=0, verbose=1)
-        model.learn(args.steps, CurriculumCallback(run))
-        envs.close()
-        for row in run.status(top=3).top_levels:
-            print(f"{row.level}: {row.episodes} episodes, mean return {row.mean_return}")
+pool = {"env_name": "starpilot", "distribution_mode": "easy", "num_levels": 200}
+run = seedsched.Scheduler(seedsched.Config(levels=[pool], strategy="frontier"))
+envs = VecNormalize(VecMonitor(sb3.ProcgenVecEnv(run.worker(0, args.lanes))), norm_obs=False)
+model = PPO("CnnPolicy", envs, n_steps=128, n_epochs=2, seed=0, verbose=1)
+log, checkpoint = seedsched.RunLog(args.out, run), args.out / "model.zip"
+if checkpoint.exists():
+    sb3.load(model, checkpoint)
+
+callback = sb3.CurriculumCallback(run, log=log, checkpoint=checkpoint)
+model.learn(args.steps - model.num_timesteps, callback, reset_num_timesteps=False)
+
+result = seedsched.evaluate(model.predict, args.episodes, config=run.config, recurrent=True)
+log.evaluation(result)
+print(f"held-out return {result.mean:.2f}")
+for row in run.status(top=3).top_levels:
+    print(f"{row.level}: {row.episodes} episodes, mean return {row.mean_return}")

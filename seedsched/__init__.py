@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from seedsched.core.levels import Level
     from seedsched.core.strategies import Strategy, StrategyOptions, register_strategy
     from seedsched.evaluation import Evaluation, evaluate, load_policy
+    from seedsched.experiments.run_log import RunLog
     from seedsched.repro.fingerprints import FingerprintLog, fingerprint
     from seedsched.repro.generators import generator_state, set_generator_state
     from seedsched.run.handle import Run
@@ -53,6 +54,7 @@ _HOMES = {
     "Level": "core.levels",
     "RolloutScorer": "scoring.rollouts",
     "Run": "run.handle",
+    "RunLog": "experiments.run_log",
     "Scheduler": "run.scheduler",
     "Strategy": "core.strategies",
     "StrategyOptions": "core.strategies",
@@ -86,6 +88,7 @@ __all__ = [
     "RolloutScorer",
     "Run",
     "RunExistsError",
+    "RunLog",
     "RunNotFoundError",
     "Scheduler",
     "SeedschedError",

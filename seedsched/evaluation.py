@@ -1,4 +1,4 @@
-"""`seedsched.evaluate` and `seedsched.load_policy`, which open a trainer's checkpoint.
+"""`seedsched.evaluate` and `seedsched.load_policy`.
 
 RLlib is imported only when a checkpoint is opened.
 """
@@ -6,13 +6,18 @@ RLlib is imported only when a checkpoint is opened.
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from seedsched.experiments.player import ROWS
+from seedsched.config.curriculum import Config, ConfigLike
+from seedsched.errors import InvalidArgumentError
+from seedsched.experiments.player import ROWS, Player
 from seedsched.experiments.results import Evaluation
 from seedsched.run import arguments
 
 if TYPE_CHECKING:
+    from seedsched.envs.engines.seeded import MakeEnv
+    from seedsched.envs.recipe import Wrap
     from seedsched.experiments.arena import Levels
     from seedsched.rllib.integration.policy import Policy
 
@@ -47,7 +52,7 @@ def load_policy(path: str | os.PathLike[str], *, greedy: bool = False, seed: int
 
 
 def evaluate(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Callable[..., Any],
     episodes: int | None = None,
     *,
     levels: Levels = "held_out",
@@ -55,34 +60,73 @@ def evaluate(
     seed: int = 0,
     num_envs: int = ROWS,
     gap: bool = True,
+    config: ConfigLike | None = None,
+    recurrent: bool = False,
+    env_config: Mapping[str, Any] | None = None,
+    make_env: MakeEnv | None = None,
+    wrap: Wrap | None = None,
 ) -> Evaluation:
-    """Play a checkpoint's policy, by default on levels that it never trained on.
+    """Play a checkpoint's policy, or any function, by default on levels that it never trained on.
 
         result = seedsched.evaluate("runs/mine", episodes=200)
+        result = seedsched.evaluate(lambda frames: agent.act(frames), config=run.config)
         print(result.mean, result.interval, result.gap)
 
-    The same arguments always give the same returns.
+    The same arguments always give the same returns. The global random generators are seeded for
+    the evaluation and put back after it, so evaluating does not change a training run.
 
     Args:
         path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken. It may
-            be a URI, such as s3://bucket/checkpoint.
+            be a URI, such as s3://bucket/checkpoint. Or a function from a NumPy batch of 16
+            observations to 16 actions. An episode keeps its row; idle rows' actions are ignored.
         episodes: How many to play. The default is 100, or one for each level that you list.
         levels: "held_out", "train", a level file, ranges such as "0-9, 17", or a list of seeds,
             `Level`s or pools.
-        greedy: Take the most likely action. By default, actions are sampled.
+        greedy: Take a checkpoint's most likely action. By default, actions are sampled.
         seed: Seeds the sampled actions.
-        num_envs: Episodes played side by side, at most 16. It changes only the speed.
+        num_envs: Episodes played side by side, at most 16. It changes only the speed, and, for a
+            function that samples, which random numbers an episode gets.
         gap: With held-out levels, play as many episodes on training levels too, to fill in
             `train_mean` and `gap`.
+        config: For a function: the curriculum that it trained on, such as `run.config`.
+        recurrent: The function is `(observations, state, starts) -> (actions, state)`, as
+            Stable-Baselines3's `model.predict` is. `state` is None at first, and `starts` marks
+            the rows in which an episode begins.
+        env_config: For a function: the options that its environments had in training, such as
+            `{"use_backgrounds": False}`.
+        make_env, wrap: For a function: as for `seedsched.envs.LevelEnv`.
     """
     count = None if episodes is None else arguments.whole("episodes", episodes, 1, 10**7)
     num_envs = arguments.whole("num_envs", num_envs, 1)
-    policy = load_policy(path, greedy=greedy, seed=seed)
+    player: Player
+    if callable(path) and not hasattr(path, "arena"):  # which a loaded `Policy` has
+        if config is None:
+            raise InvalidArgumentError("pass config=run.config, which says what is held out")
+        if greedy:
+            raise InvalidArgumentError("a function chooses its own actions, so leave out `greedy`")
+        from seedsched.envs.recipe import Recipe
+        from seedsched.experiments.arena import Arena
+        from seedsched.experiments.function_player import FunctionPlayer
+
+        arena = Arena(Recipe(dict(env_config or {}), make_env, wrap), Config.of(config).level_set())
+        seed = arguments.whole("seed", seed, 0, 2**63 - 1)
+        player = FunctionPlayer(path, arena, recurrent=recurrent, seed=seed)
+    elif not isinstance(path, str | os.PathLike):
+        raise InvalidArgumentError(
+            "evaluate takes the path of a checkpoint, or a function from a batch of observations "
+            f"to actions, such as `model.predict` with recurrent=True; got {path!r:.60}"
+        )
+    elif recurrent or any(x is not None for x in (config, env_config, make_env, wrap)):
+        raise InvalidArgumentError(
+            "config, recurrent, env_config, make_env and wrap are for a policy function; "
+            "a checkpoint has its own"
+        )
+    else:
+        policy = load_policy(path, greedy=greedy, seed=seed)
+        player, arena = policy.player(), policy.arena
     from seedsched.experiments.evaluation import evaluate_player
 
-    return evaluate_player(
-        policy.player(), policy.arena, count, levels=levels, num_envs=num_envs, gap=gap
-    )
+    return evaluate_player(player, arena, count, levels=levels, num_envs=num_envs, gap=gap)
 
 
 def __getattr__(name: str) -> type[Policy]:

@@ -1,7 +1,8 @@
-"""Runs a command in a fork of a process that has imported RLlib, which saves ten seconds."""
+"""Runs a command or script in a fork of a process that has imported RLlib, to save ten seconds."""
 
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -12,25 +13,38 @@ _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(["ray.rllib.algorithms.ppo", "torch._dynamo", "scipy.stats"])
 
 
-def _command(arguments, folder, variables, outputs):
+def _command(script, arguments, folder, variables, outputs):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
     sys.argv = ["seedsched", *arguments]
-    from seedsched.cli.main import main
+    if script:
+        runpy.run_path(str(script), run_name="__main__")
+    else:
+        from seedsched.cli.main import main
 
-    main()
+        main()
 
 
-def run(arguments, cwd="."):
+def run_together(commands, cwd=".", script=None):
     with tempfile.TemporaryDirectory() as scratch:
-        outputs = [Path(scratch, name) for name in ("stdout", "stderr")]
-        job = _server.Process(
-            target=_command, args=(arguments, os.path.abspath(cwd), dict(os.environ), outputs)
-        )
-        job.start()
-        job.join(600)
-        job.kill()
-        return subprocess.CompletedProcess(arguments, job.exitcode, *map(Path.read_text, outputs))
+        started = []
+        for number, arguments in enumerate(commands):
+            outputs = [Path(scratch, f"{name}{number}") for name in ("stdout", "stderr")]
+            given = (script, arguments, os.path.abspath(cwd), dict(os.environ), outputs)
+            job = _server.Process(target=_command, args=given)
+            job.start()
+            started.append((arguments, job, outputs))
+        for _, job, _ in started:
+            job.join(600)
+            job.kill()
+        return [
+            subprocess.CompletedProcess(arguments, job.exitcode, *map(Path.read_text, outputs))
+            for arguments, job, outputs in started
+        ]
+
+
+def run(arguments, cwd=".", script=None):
+    return run_together([arguments], cwd, script)[0]

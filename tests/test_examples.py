@@ -1,18 +1,17 @@
+import os
 import re
 import subprocess
 import sys
 
-import numpy as np
+import forked
 import pytest
-from support import ROOT, cartpole, cli
+from support import NO_WAY_OUT, ROOT, can_isolate, cli
 
-import seedsched
-from seedsched.envs import LevelEnv
+DDP = ROOT / "examples/ddp_cartpole.py"
 
 
 def example(name, *arguments):
-    command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    done = forked.run(list(map(str, arguments)), script=ROOT / "examples" / name)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -20,7 +19,7 @@ def example(name, *arguments):
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
-        ("ppo_procgen.py", ["--lanes", 4, "--steps", 50, "--strategy", "plr"]),
+        ("ppo_procgen.py", ["--lanes", 4, "--steps", 50, "--strategy", "plr", "--episodes", 2]),
         pytest.param("sac_pendulum.py", ["--steps", 130], marks=pytest.mark.slow),
     ],
     ids=["ppo", "sac"],
@@ -28,7 +27,8 @@ def example(name, *arguments):
 def test_a_hand_written_loop_resumes_exactly(tmp_path, name, sizes):
     whole = example(name, "--out", tmp_path / "whole", "--iterations", 4, *sizes)
     parts = [example(name, "--out", tmp_path / "parts", "--iterations", n, *sizes) for n in (2, 4)]
-    assert "".join(parts) == whole
+    assert parts[1].startswith("iteration 3")
+    assert whole.endswith(parts[1])
     assert "equal over 4 iterations" in cli("diff", tmp_path / "whole", tmp_path / "parts").stdout
 
 
@@ -37,38 +37,41 @@ def test_minigrid_favours_the_levels_that_are_sometimes_solved():
     assert [0 < int(rate) < 100 for rate in rates] == [True] * 3
 
 
-def test_stable_baselines_trains_in_subprocesses():
-    output = example("sb3_ppo.py", "--steps", 512, "--lanes", 2)
-    assert "effective_levels" in output
-    assert "starpilot easy" in output
+def test_stable_baselines_resumes_exactly(tmp_path):
+    def train(name, steps):
+        sizes = ("--steps", steps, "--lanes", 1, "--episodes", 2)
+        return example("sb3_ppo.py", "--out", tmp_path / name, *sizes)
+
+    whole, _, resumed = train("whole", 256), train("parts", 128), train("parts", 256)
+    assert "effective_levels" in whole
+    assert whole.partition("held-out return")[2] == resumed.partition("held-out return")[2] != ""
+    assert "equal over 2 iterations" in cli("diff", tmp_path / "whole", tmp_path / "parts").stdout
 
 
-def test_stable_baselines_scores_are_its_own_advantages():
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.vec_env import DummyVecEnv
+def test_two_ranks_resume_exactly(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
-    from seedsched.sb3 import CurriculumCallback
+    def train(name, iterations):
+        """The ranks meet through a file, because torch's TCP store asks the DNS about its peers."""
+        meeting = f"file://{tmp_path}/{name}{iterations}?world_size=2&rank="
+        common = ["--out", f"{tmp_path}/{name}/ddp", "--iterations", str(iterations)]
+        commands = [[*common, "--strategy", "plr", "--init-method", meeting + r] for r in "01"]
+        first, second = forked.run_together(commands, script=DDP)
+        assert first.returncode == second.returncode == 0, first.stderr + second.stderr
+        assert "Warning" not in first.stderr + second.stderr
+        return first.stdout
 
-    class Noting(CurriculumCallback):
-        def _on_rollout_end(self):
-            for (tickets, _, _), row in zip(
-                self._steps, self.model.rollout_buffer.advantages, strict=True
-            ):
-                for ticket, advantage in zip(tickets, row, strict=True):
-                    advantages.setdefault(ticket, []).append(abs(advantage))
-            super()._on_rollout_end()
+    assert train("parts", 2) + train("parts", 5) == train("whole", 5)
+    folders = (tmp_path / "whole/ddp", tmp_path / "parts/ddp")
+    assert "equal over 5 iterations" in cli("diff", *folders).stdout
+    rows = (folders[1] / "episodes.csv").read_text().splitlines()[1:]
+    assert {row.split(",")[1] for row in rows} == {"0", "1"}
 
-    class Recording(seedsched.Scheduler):
-        def advance(self):
-            episodes.extend(super().advance(episodes=True).episodes)
 
-    advantages, episodes, run = {}, [], Recording(cartpole())
-    worker = run.worker(0, 2)
-    envs = DummyVecEnv(
-        [lambda lane=lane: LevelEnv(worker, lane=lane, max_episode_steps=20) for lane in range(2)]
-    )
-    PPO("MlpPolicy", envs, n_steps=32, n_epochs=1, seed=0, device="cpu").learn(256, Noting(run))
-    assert len(episodes) > 8
-    assert [e.score for e in episodes] == pytest.approx(
-        [np.mean(advantages[e.ticket]) for e in episodes], rel=1e-4
-    )
+@pytest.mark.slow
+@pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
+def test_torchrun_starts_the_ranks(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command = [*NO_WAY_OUT, *torchrun, DDP, "--out", tmp_path, "--iterations", "2"]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    assert "iteration 2" in subprocess.check_output(command, env=variables, text=True, timeout=600)

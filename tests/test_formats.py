@@ -86,3 +86,39 @@ def test_a_version_1_run_goes_on_ignoring_the_retired_keys_that_it_ignored(tmp_p
 
     assert re.search("warning: .*sgd_minibatch_size", done.stderr)
     assert "equal over 3 iterations" in cli("diff", plain, retired).stdout
+
+
+def test_a_drop_ins_state_with_its_unscored_steps():
+    pytest.importorskip("gymnasium")
+    from seedsched.compat import ProcgenEnv
+
+    saved = pickle.loads((FIXTURES / "trainers_v1/drop_in.pkl").read_bytes())
+    venv = ProcgenEnv(1, "starpilot", num_levels=3, rand_seed=1, strategy="plr")
+    venv.load_state_dict(saved["state"])
+    venv.report_values([[1.0]] * 151)
+    scores = [episode.score for episode in venv.run.advance(episodes=True).episodes]
+    assert scores == pytest.approx(saved["scores"])
+    assert scores
+
+
+@pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")  # of other versions
+def test_a_stable_baselines_checkpoint_with_its_run_folder(tmp_path):
+    baselines = pytest.importorskip("stable_baselines3")
+    from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
+
+    from seedsched import sb3
+
+    saved = FIXTURES / "trainers_v1"
+    out = shutil.copytree(saved / "run", tmp_path / "run")
+    run = seedsched.Scheduler({"levels": [{"env_name": "CartPole-v1", "num_levels": 5}]})
+    envs = VecNormalize(VecMonitor(sb3.LevelVecEnv(run.worker(0, 2))))
+    model = baselines.A2C("MlpPolicy", envs, n_steps=32, policy_kwargs={"net_arch": [2]})
+
+    sb3.load(model, saved / "model.zip")
+
+    result = seedsched.evaluate(model.predict, 2, config=run.config, recurrent=True)
+    assert json.loads(cli("report", out, "--json").stdout)["plr"]["returns"] == [result.mean]
+    with seedsched.RunLog(out, run) as log:
+        model.learn(64, sb3.CurriculumCallback(run, log=log), reset_num_timesteps=False)
+    assert (model.num_timesteps, run.round) == (192, 3)
+    assert "equal over 2 iterations" in cli("diff", saved / "run", out, check=False).stdout

@@ -59,11 +59,13 @@ def test_rays_private_names_are_in_one_module():
 
 
 def test_every_public_call_has_help():
+    import seedsched.compat
     import seedsched.envs
     import seedsched.rllib
+    import seedsched.sb3
 
     missing = []
-    for module in (seedsched, seedsched.envs, seedsched.rllib):
+    for module in (seedsched, seedsched.envs, seedsched.rllib, seedsched.compat, seedsched.sb3):
         for name in module.__all__:
             value = getattr(module, name)
             members = vars(value).items() if inspect.isclass(value) else ()

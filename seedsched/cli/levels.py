@@ -48,8 +48,7 @@ def levels(
         elif run or address:
             raise seedsched.InvalidArgumentError("give either PATH or a daemon's run, not both")
         else:
-            file = path if path.is_file() else checkpoints.locate(path) / checkpoints.SNAPSHOT
-            source = seedsched.Scheduler.restore(file.read_bytes())
+            source = seedsched.Scheduler.restore(checkpoints.snapshot_in(path).read_bytes())
         header = [*(field.name for field in dataclasses.fields(seedsched.Level)), *_COLUMNS]
         rows = (
             [

@@ -12,13 +12,25 @@ def report(
     folders: Annotated[
         list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The HTML file. [default: report.html]")
+    ] = None,
+    json: Annotated[
+        bool,
+        typer.Option("--json", help="Print the comparison's figures. Writes HTML only with -o."),
+    ] = False,
 ) -> None:
     """Write one HTML file that shows and compares runs, and works offline."""
-    from seedsched.experiments.report import write_report
+    from seedsched.experiments.report import compare_folders, write_report
+    from seedsched.experiments.report.folders import run_folders, warn_of_unlike_runs
 
     common.allow_local_imports()
-    write_report(folders, output)
-    print(f"Wrote {output}")
+    warn_of_unlike_runs(run_folders(folders))
+    if json:
+        common.print_json(compare_folders(folders))
+        if output is not None:
+            write_report(folders, output)
+    else:
+        output = output or Path("report.html")
+        write_report(folders, output)
+        print(f"Wrote {output}")

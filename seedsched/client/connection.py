@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import time
@@ -79,6 +80,12 @@ class Connection:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._forget_channel()
+
+    def without_token(self) -> Connection:
+        """A copy that looks for its token in the token file or the environment."""
+        twin = copy.copy(self)
+        twin._token = None
+        return twin
 
     def _leave_parent(self) -> None:
         if self._process != os.getpid():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import secrets
 from collections.abc import Iterator
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from seedsched.client.connection import Connection
+from seedsched.core import snapshot
 from seedsched.core.curriculum import Curriculum
-from seedsched.core.host import Session, Status
+from seedsched.core.digest import fingerprint
+from seedsched.core.host import Session, Status, check_epoch
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.reports import Reports
 from seedsched.core.state import Advanced, Assigned
@@ -25,7 +28,9 @@ def import_run(
 ) -> pb.Run:
     if not isinstance(blob, bytes | bytearray | memoryview):
         raise SnapshotError(f"a snapshot is bytes, got {type(blob).__name__}")
-    epoch = secrets.token_hex(16)
+    # Handles of one epoch that load the same bytes, as the ranks of a job do, ask for the same new
+    # epoch. The daemon takes all but the first for retries, so none of them fences off another.
+    epoch = fingerprint(old_epoch, bytes(blob)) if old_epoch else secrets.token_hex(16)
 
     def pieces() -> Iterator[pb.ImportRunRequest]:
         yield pb.ImportRunRequest(run=name, new_epoch=epoch, replace=replace, epoch=old_epoch)
@@ -105,11 +110,13 @@ class RemoteLink:
         response = self._connection.call("ReportResults", request)
         return response.round, list(response.warnings)
 
-    def advance(self, episodes: bool) -> Advanced:
+    def advance(self, episodes: bool, round: int | None = None) -> Advanced:
         request = pb.AdvanceRoundRequest(
             run=self.name,
             epoch=self.epoch,
-            request_id=secrets.token_hex(16),
+            # A daemon too old to know `round` still ends it once, because it knows the id.
+            request_id=secrets.token_hex(16) if round is None else f"round {round}",
+            round=round,
             include_episodes=episodes,
         )
         got = self._connection.call("AdvanceRound", request)
@@ -137,4 +144,14 @@ class RemoteLink:
         )
 
     def restore(self, blob: bytes) -> None:
-        self.epoch = import_run(self._connection, self.name, blob, True, self.epoch).epoch
+        run = import_run(self._connection, self.name, blob, True, self.epoch)
+        saved = snapshot.decode(blob)
+        if run.round != saved["round"]:  # another handle loaded it, and went on
+            check_epoch(self.name, run.epoch, self.epoch)
+        self.epoch = run.epoch
+        self._settings["seed"] = saved["config"]["seed"]  # all that a restore may change in it
+
+    def without_token(self) -> RemoteLink:
+        twin = copy.copy(self)
+        twin._connection = self._connection.without_token()
+        return twin

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 PILE_UP = 10_000  # waiting outcomes before anyone is told to advance
 
 _CURES = {
-    "score": "no scores, so it cannot favour any level and acts like uniform. Pass score= to "
-    "worker.report(), cover every step of each episode with run.report_score() (or a "
-    "RolloutScorer whose autoreset matches the environment's), or choose a strategy that needs "
-    "none, such as frontier",
+    "score": "no scores, so it cannot favour any level and acts like uniform. Call the "
+    "environment's report_values() after each rollout, pass score= to worker.report(), cover every "
+    "step of each episode with run.report_score() or a RolloutScorer, or choose a strategy that "
+    "needs none, such as frontier",
     "success": "no episode with a known success, so it cannot tell which levels are solved. "
     "Pass success= to worker.report(), or set success_return on the pool",
 }

@@ -47,7 +47,8 @@ def check_epoch(name: str, current: str, quoted: str) -> None:
     if quoted != current:
         raise FencedError(
             f"run {name!r} was restored or replaced after this handle was opened, "
-            "so the call was refused; open the run and its workers again"
+            "so the call was refused; open the run and its workers again. To resume, load the "
+            "run's state first, and then each environment's"
         )
 
 
@@ -123,6 +124,19 @@ class Host:
         if round != self.state.round:
             firsts = np.zeros_like(firsts)
         return self.state.assign(session.worker, lanes, firsts, counts)
+
+    def already_ended(self, round: int) -> Advanced | None:
+        """What to tell a caller who asks to end `round`; None if that is the current one."""
+        now = self.state.round
+        if round > now:
+            raise InvalidArgumentError(
+                f"round {round} cannot end, because run {self.name!r} is only in round {now}. "
+                "Rounds count from 0: pass the value that run.round had during the rollout"
+            )
+        if round == now:
+            return None
+        just_ended = round + 1 == self._last.round == now
+        return self._last if just_ended else Advanced(now, np.empty(0, OUTCOME), [])
 
     def advance(self, request_id: str) -> Advanced:
         """End the round, unless an earlier try of this request already did."""

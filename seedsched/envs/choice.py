@@ -41,6 +41,10 @@ class Choice:
             self._places = {level: place for place, level in enumerate(self._in_turn)}
             self.samples = one_of_each_game(self._in_turn)
 
+    @property
+    def has_list(self) -> bool:
+        return bool(self._in_turn)
+
     def following(self, last: Level | None, slot: int, slots: int) -> Level:
         """What a slot with no worker plays after `last`, when it is told nothing."""
         if self._in_turn:

@@ -16,9 +16,10 @@ from seedsched.envs.engines import registry, selection
 from seedsched.envs.engines.protocol import Engine, Step
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedError, SnapshotError
 from seedsched.run import arguments
+from seedsched.run.pickling import PicklesNoToken
 from seedsched.run.worker import Assignment, Worker
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # version 1 lacks a vector environment's `steps`
 NO_TICKET = -1
 _FACTS = {
     "env_name": object,
@@ -39,7 +40,7 @@ def _facts(assignment: Assignment) -> tuple[Any, ...]:
     return level.env_name, level.distribution_mode, level.start_level, ticket, index, replay
 
 
-class Lanes:
+class Lanes(PicklesNoToken):
     """Slot i of the engine plays lane `numbers[i]` of the worker, if there is a worker."""
 
     def __init__(

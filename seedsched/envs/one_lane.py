@@ -9,6 +9,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from seedsched.core.reports import UNKNOWN
 from seedsched.envs.lanes import Lanes, ResetNeededError
+from seedsched.run.worker import Worker
 
 
 class OneLaneEnv(gym.Env[Any, Any]):
@@ -16,10 +17,14 @@ class OneLaneEnv(gym.Env[Any, Any]):
     plays_levels = True
 
     def __init__(self, lanes: Lanes, render_mode: str | None) -> None:
-        self._lanes = lanes
-        self.worker, self.render_mode = lanes.worker, render_mode
+        self._lanes, self.render_mode = lanes, render_mode
         self.observation_space = lanes.engine.observation_space
         self.action_space = lanes.engine.action_space
+
+    @property
+    def worker(self) -> Worker | None:
+        """The worker whose lane this is; None without a curriculum."""
+        return self._lanes.worker
 
     @property
     def engine(self) -> str:

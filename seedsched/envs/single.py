@@ -53,13 +53,14 @@ class LevelEnv(OneLaneEnv):
         choice = Choice(worker, env_name, distribution_mode, start_level, levels)
         lane = arguments.whole("lane", lane, 0, worker.lanes - 1 if worker else 0)
         recipe = Recipe(options, make_env, wrap, render_mode=check_render_mode(render_mode))
-        super().__init__(recipe.lanes(choice, worker, [lane]), render_mode)
+        lanes = recipe.lanes(choice, worker, [lane])
+        super().__init__(lanes, render_mode)
         if worker is not None:
             # Tells Gymnasium's checker that equal reset seeds need not give equal episodes.
             self.spec = EnvSpec(
                 "seedsched/Curriculum-v0",
                 lambda render_mode=render_mode, **_: LevelEnv(
-                    worker, make_env, lane=lane, wrap=wrap, render_mode=render_mode, **options
+                    lanes.worker, make_env, lane=lane, wrap=wrap, render_mode=render_mode, **options
                 ),
                 nondeterministic=True,
             )

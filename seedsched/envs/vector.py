@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike
 
 from seedsched.core.levels import Level
 from seedsched.core.limits import MAX_LANES
 from seedsched.core.reports import UNKNOWN
 from seedsched.envs.choice import Choice, check_render_mode
 from seedsched.envs.engines.seeded import MakeEnv
-from seedsched.envs.lanes import Lanes, ResetNeededError
+from seedsched.envs.lanes import STATE_VERSION, Lanes, ResetNeededError
 from seedsched.envs.recipe import Recipe, Wrap
+from seedsched.envs.steps import StepMemory
 from seedsched.errors import ConfigError, InvalidArgumentError
 from seedsched.run import arguments
+from seedsched.run.handle import run_of
 from seedsched.run.worker import Worker
 
 _MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}
@@ -81,6 +84,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             )
         self._lanes, self.num_envs = lanes, len(lanes.numbers)
         self._same_step = known[autoreset_mode] is AutoresetMode.SAME_STEP
+        self._steps = StepMemory(self.num_envs, self._same_step) if lanes.worker else None
         self.metadata = {
             "render_modes": ["rgb_array"],
             "render_fps": 15,
@@ -100,6 +104,11 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
     def worker(self) -> Worker | None:
         """The worker whose lanes these are; None without a curriculum."""
         return self._lanes.worker
+
+    @property
+    def plays_in_turn(self) -> bool:
+        """Whether it was given a list of `levels`."""
+        return self._lanes.choice.has_list
 
     @property
     def envs(self) -> list[Any]:
@@ -135,6 +144,8 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             for slot in range(self.num_envs)
             if wanted[slot] or self._lanes.assignments[slot] is None
         }
+        if self._steps and len(levels) == self.num_envs:
+            self._steps.clear()
         with self._batched():
             own = {slot: self._lanes.start(slot, level) for slot, level in levels.items()}
         return self._observe(), self._infos(own)
@@ -153,6 +164,8 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             raise ResetNeededError("no episode is running; call reset() first")
         with self._batched():
             step, ended = lanes.step(actions)
+            if self._steps:
+                self._steps.add(lanes, step)
             own = step.infos
             for slot in ended:
                 if step.successes[slot] != UNKNOWN:
@@ -162,6 +175,45 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
                     own[slot] = {"final_obs": lanes.engine.observe_lane(slot), "final_info": final}
                     own[slot] |= lanes.start(slot)
         return self._observe(), step.rewards, step.terminated, step.truncated, self._infos(own)
+
+    def report_values(
+        self,
+        values: ArrayLike | None = None,
+        last_values: ArrayLike | None = None,
+        *,
+        gamma: float = 0.999,
+        gae_lambda: float = 0.95,
+        rewards: ArrayLike | None = None,
+        logits: ArrayLike | None = None,
+    ) -> None:
+        """Score the steps since the last call or `reset()`, for a strategy such as `plr`.
+
+        Call it after each rollout, before `run.advance()`. Under Gymnasium's vector wrappers, call
+        it on `envs.unwrapped`. Arrays are NumPy or torch.
+
+        Args:
+            values: The critic's value of each observation that was acted on: (steps, lanes).
+            last_values: Those of the observations after the last step. Or leave this out, and
+                give `values` one more row.
+            gamma, gae_lambda: Those of your trainer's advantage estimate.
+            rewards: What the critic is trained on, if you normalise or clip the rewards.
+            logits: The policy's, shaped (steps, lanes, actions). Only the policy scores need them.
+
+        Raises:
+            InvalidArgumentError: An array has the wrong shape, and nothing was reported. Or an
+                episode has a number that is not finite, and only the others were scored.
+        """
+        if self._steps is None or self.worker is None:
+            raise InvalidArgumentError("this environment has no curriculum to report values to")
+        self._steps.report(
+            run_of(self.worker),
+            values,
+            last_values,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            rewards=rewards,
+            logits=logits,
+        )
 
     def _observe(self) -> Any:
         return self._lanes.engine.observe()
@@ -182,11 +234,15 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that `load_state_dict` needs to continue every episode, even half way."""
-        return self._lanes.state_dict()
+        steps = {"steps": self._steps.state_dict()} if self._steps else {}
+        return self._lanes.state_dict() | steps
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a `state_dict()`. Load the run's own state first."""
+        arguments.saved_state(state, "environment", STATE_VERSION)
+        steps = self._steps and self._steps.loaded(state.get("steps"))
         self._lanes.load_state_dict(state)
+        self._steps = steps
 
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self, "_lanes"):

@@ -14,6 +14,7 @@ VERSION = 2  # version 1 lacks the hyperparameters, and the scale of the scorer'
 FOLDER = "curriculum"
 MANIFEST = f"{FOLDER}/manifest.json"
 SNAPSHOT = f"{FOLDER}/scheduler.snapshot"
+LOOSE_SNAPSHOT = "scheduler.snapshot"  # in the folder of a script, which has no checkpoints
 TRAINER = f"{FOLDER}/trainer.pkl"
 POLICY = f"{FOLDER}/policy.pkl"
 
@@ -73,4 +74,15 @@ def locate(path: Path) -> Path:
         return path
     if found := in_folder(path):
         return found[max(found)]
+    if (path / LOOSE_SNAPSHOT).exists():
+        raise InvalidArgumentError(
+            f"{path} is the log of a script of your own, so it holds no policy. In that script, "
+            "call seedsched.evaluate(policy, config=run.config)"
+        )
     raise InvalidArgumentError(f"{path} holds no checkpoint; give a run folder or a checkpoint")
+
+
+def snapshot_in(path: Path) -> Path:
+    """The file with the latest state of the run, given a snapshot, a checkpoint or a run folder."""
+    files = (file for file in (path, path / LOOSE_SNAPSHOT) if file.is_file())
+    return next(files, None) or locate(path) / SNAPSHOT

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from seedsched.config.config_file import ConfigFile
 from seedsched.config.train import EvaluationConfig
-from seedsched.core.levels import Level, LevelSet
+from seedsched.core.levels import Level, LevelSet, Pool
 from seedsched.errors import ConfigError
-from seedsched.experiments.results import Evaluation, Played
+from seedsched.experiments.results import Evaluation, Figures, Played
+from seedsched.experiments.run_folder import RunFolder
 from seedsched.experiments.summary import Comparison, compare
 from seedsched.storage import atomic
 
@@ -28,24 +29,35 @@ class Trial:
 
     def result(self) -> Evaluation | None:
         """The last held-out evaluation, if this very config was already trained to its end."""
-        path = self.folder / _RESULT
-        if not path.exists():
-            return None
-        saved = json.loads(path.read_text())
-        if ConfigFile.from_dict(saved["config"]) != self.file:
-            return None
-        # Summed up anew, because a version 1 folder has the episodes but not every figure.
-        levels = [Level(**level) for level in saved["levels"]]
-        episodes = zip(levels, saved["returns"], saved["lengths"], saved["successes"], strict=True)
-        chosen = self.file.train.evaluation and self.file.train.evaluation.levels
-        return Evaluation.of(
-            [Played(number, *episode) for number, episode in enumerate(episodes)],
-            LevelSet([*(chosen or ()), *self.file.curriculum.levels]),
-        )
+        return _result(self.folder, self.file)
 
     def finish(self, evaluation: Evaluation, env_steps: int) -> None:
         result = {"config": self.file.to_dict(), "env_steps": env_steps, **evaluation.to_dict()}
         atomic.write_bytes(self.folder / _RESULT, json.dumps(result).encode())
+
+
+def _result(folder: Path, file: ConfigFile | None) -> Evaluation | None:
+    """What `Trial.finish` stored, unless that was for a config other than `file`."""
+    if not (folder / _RESULT).exists():
+        return None
+    saved = json.loads((folder / _RESULT).read_text())
+    if file is not None and ConfigFile.from_dict(saved["config"]) != file:
+        return None
+    # Summed up anew, because a version 1 folder has the episodes but not every figure.
+    levels = [Level(**level) for level in saved["levels"]]
+    episodes = zip(levels, saved["returns"], saved["lengths"], saved["successes"], strict=True)
+    chosen = (saved["config"]["train"]["evaluation"] or {}).get("levels") or []
+    pools = [Pool(**pool) for pool in (*chosen, *saved["config"]["curriculum"]["levels"])]
+    return Evaluation.of([Played(n, *each) for n, each in enumerate(episodes)], LevelSet(pools))
+
+
+def last_figures(folder: RunFolder) -> Figures | None:
+    """A finished trial's result, or else the last evaluation that the folder's logs have."""
+    path = folder.path / _RESULT
+    steps = json.loads(path.read_text())["env_steps"] if path.exists() else -1
+    if steps >= max(folder.steps_logged(), default=0) and (found := _result(folder.path, None)):
+        return Figures(found.mean, found.worst_tenth, found.pools)
+    return folder.last_evaluation()
 
 
 def load_arm(path: Path, strategy: str, seed: int, overrides: Sequence[str] = ()) -> ConfigFile:
@@ -81,12 +93,11 @@ def list_trials(
 
 def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Comparison]:
     """Write `summary.json`, once every trial has its result."""
-    results: dict[str, list[Evaluation]] = {}
+    runs: dict[str, list[tuple[int, Figures]]] = {}
     for trial in trials:
-        result = trial.result()
-        assert result is not None
-        results.setdefault(trial.strategy, []).append(result)
-    summary, seeds = compare(results), sorted({trial.seed for trial in trials})
-    stored = {name: {**figures, "seeds": seeds} for name, figures in summary.items()}
-    atomic.write_bytes(out / "summary.json", json.dumps(stored, indent=1).encode())
+        figures = last_figures(RunFolder(trial.folder))
+        assert figures is not None
+        runs.setdefault(trial.strategy, []).append((trial.seed, figures))
+    summary = compare(runs)
+    atomic.write_bytes(out / "summary.json", json.dumps(summary, indent=1).encode())
     return summary

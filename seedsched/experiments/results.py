@@ -46,6 +46,14 @@ class PoolResult:
         )
 
 
+class Figures(NamedTuple):
+    """The part of an `Evaluation` that runs are compared by."""
+
+    mean: float
+    worst_tenth: float  # NaN if it is not known
+    pools: dict[str, PoolResult]
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """The result of `seedsched.evaluate`.

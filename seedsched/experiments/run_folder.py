@@ -1,8 +1,9 @@
-"""The folder that `seedsched train` writes."""
+"""The files of a run folder."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import math
 import shutil
@@ -14,13 +15,15 @@ from seedsched.config.config_file import ConfigFile
 from seedsched.core.digest import fingerprint
 from seedsched.errors import InvalidArgumentError, RunExistsError, SnapshotError, StorageError
 from seedsched.experiments import checkpoints
-from seedsched.experiments.results import Evaluation
-from seedsched.experiments.tables import CsvLog
+from seedsched.experiments.results import Evaluation, Figures, PoolResult
+from seedsched.experiments.tables import CsvLog, text_of
+from seedsched.repro import fingerprints
 from seedsched.repro.fingerprints import FingerprintLog
+from seedsched.run.handle import Run
 from seedsched.run.rows import Episode
 from seedsched.storage import atomic, locks
 
-VERSION = 2  # version 1 lacks `place` and `applies_retired_keys`
+VERSION = 2  # version 1 lacks pools.csv, `place`, `applies_retired_keys` and `own_script`
 EPISODE_COLUMNS = (
     "round",
     "worker",
@@ -54,14 +57,20 @@ EVALUATION_COLUMNS = (
     "high",
     "normalized_return",
 )
+# Each evaluation has a row with no pool, for all its episodes, and then one for each pool.
+POOL_COLUMNS = ("iteration", "pool", "episodes", "mean", "worst_tenth", "success_rate")
 
 
 class RunFolder:
+    """The folder of `seedsched train`, which locks it, calls `begin` and saves checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.episodes = CsvLog(path / "episodes.csv", EPISODE_COLUMNS)
         self.progress = CsvLog(path / "progress.csv", PROGRESS_COLUMNS)
         self.evaluations = CsvLog(path / "evaluations.csv", EVALUATION_COLUMNS)
+        self.pools = CsvLog(path / "pools.csv", POOL_COLUMNS)
+        self._logs = (self.episodes, self.progress, self.evaluations, self.pools)
         self._record = path / "run.json"
         self._resumes = path / "resumes.json"
 
@@ -105,7 +114,7 @@ class RunFolder:
             except OSError as error:
                 raise StorageError(f"cannot write to {self.path}: {error.strerror}") from None
             if not held:
-                raise RunExistsError(f"another `seedsched train` is writing to {self.path}")
+                raise RunExistsError(f"another trainer is writing to {self.path}")
             try:
                 yield
             finally:
@@ -126,11 +135,16 @@ class RunFolder:
         iteration: int,
         system: dict[str, Any],
         applies_retired_keys: bool = True,
+        script_settings: dict[str, object] | None = None,
     ) -> None:
         """Make the folder as it was at the checkpoint of `iteration`, or empty for 0."""
         config = file.to_dict()
+        if script_settings is not None:
+            config["train"] = {"config": config["train"]["config"]}  # no other key applies
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
         record |= {"place": self.place(), "applies_retired_keys": applies_retired_keys}
+        if script_settings is not None:
+            record["own_script"] = True
         if file.train.make_env and file.folder:  # its module may be there, and a report needs it
             record["config_folder"] = str(file.folder)
         atomic.write_bytes(self._record, json.dumps(record, indent=1).encode())
@@ -139,11 +153,56 @@ class RunFolder:
             atomic.write_bytes(self._resumes, json.dumps(resumes).encode())
         self.episodes.rewind(iteration - 1)
         self.progress.rewind(iteration)
-        self.evaluations.rewind(iteration)
-        self.fingerprints = FingerprintLog(self.path, config, system=system)
+        self.evaluations.rewind(iteration or -1)
+        self.pools.rewind(iteration or -1)
+        described = config | ({"settings": script_settings} if script_settings else {})
+        self.fingerprints = FingerprintLog(self.path, described, system=system)
         self.fingerprints.rewind(iteration)
         for draft in self.path.glob("checkpoints/.checkpoint_*"):
             shutil.rmtree(draft)
+
+    # `RunLog` calls these four. They have work to do only in the folder of a user's script.
+
+    def check_open(self) -> None:
+        """Raise if the folder may no longer be written."""
+
+    def continue_from(self, iteration: int, run: Run) -> None:
+        """Drop what is later than `iteration`, unless `begin` has."""
+
+    def keep(self, run: Run, levels: int) -> None:
+        """Store the run's state, unless checkpoints do."""
+
+    def close(self) -> None:
+        """Release the lock, unless whoever called `locked` will."""
+
+    def own_files(self) -> list[Path]:
+        """Those that seedsched wrote, the checkpoints apart. Users may keep others beside them."""
+        names = (fingerprints.FILE_NAME, checkpoints.LOOSE_SNAPSHOT, "tensorboard")
+        paths = [*(log.path for log in self._logs), *(self.path / name for name in names)]
+        return [path for path in (*paths, self._resumes, self._record) if path.exists()]
+
+    def steps_logged(self) -> list[int]:
+        """The environment steps at the end of each iteration."""
+        with _reading(self.progress):
+            return [int(row["env_steps"]) for row in self.progress.read()]
+
+    def last_evaluation(self) -> Figures | None:
+        with _reading(self.evaluations):
+            if not (rows := self.evaluations.read()):
+                return None
+            iteration, mean = rows[-1]["iteration"], float(rows[-1]["mean"])
+        with _reading(self.pools):
+            pools = {
+                text_of(row["pool"]): PoolResult(
+                    int(row["episodes"]),
+                    float(row["mean"]),
+                    float(row["worst_tenth"]),
+                    float(row["success_rate"]) if row["success_rate"] else None,
+                )
+                for row in self.pools.read()
+                if row["iteration"] == iteration
+            }
+        return Figures(mean, pools.pop("").worst_tenth if "" in pools else math.nan, pools)
 
     def log_episodes(self, round: int, env_steps: int, episodes: Sequence[Episode]) -> None:
         self.episodes.append(
@@ -172,15 +231,30 @@ class RunFolder:
     def log_evaluation(self, iteration: int, env_steps: int, found: Evaluation) -> None:
         low, high = found.interval or (None, None)
         figures = (len(found.returns), found.mean, low, high, found.normalized_return)
+        for log in (self.evaluations, self.pools):
+            log.rewind(iteration - 1)  # a resumed script may evaluate once more
         self.evaluations.append([(iteration, env_steps, *figures)])
+        whole = PoolResult(len(found.returns), found.mean, found.worst_tenth, None)
+        self.pools.append(
+            (iteration, " ".join(name.splitlines()), *dataclasses.astuple(result))
+            for name, result in {"": whole, **found.pools}.items()
+        )
 
     def next_checkpoint(self, iteration: int) -> Path:
         """Where to save. The logs reach the disk first, so no checkpoint is ahead of them."""
-        for log in (self.episodes, self.progress, self.evaluations, self.fingerprints):
-            atomic.sync(log.path)
+        for path in (*(log.path for log in self._logs), self.fingerprints.path):
+            atomic.sync(path)
         return self.path / "checkpoints" / f"checkpoint_{iteration:06d}"
 
     def prune(self, keep: int | None) -> None:
         for old in list(checkpoints.in_folder(self.path).values())[: -keep if keep else 0]:
             # Renamed first, so that a crash cannot leave half a checkpoint under its name.
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))
+
+
+@contextlib.contextmanager
+def _reading(log: CsvLog) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SnapshotError(f"{log.path} was edited or damaged: {error!r}") from None

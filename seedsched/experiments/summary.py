@@ -7,11 +7,11 @@ from typing import TypedDict
 
 import numpy as np
 
-from seedsched.experiments.results import Evaluation, PoolResult
+from seedsched.experiments.results import Figures, PoolResult
 from seedsched.experiments.statistics import Summary, bootstrap_interval, summarize
 
 
-class Figures(TypedDict):
+class PoolSummary(TypedDict):
     mean: float
     mean_interval: list[float]
     worst_tenth: float
@@ -19,16 +19,17 @@ class Figures(TypedDict):
 
 
 class Comparison(Summary):
-    """One strategy's entry."""
+    """One strategy's entry. It has no worst tenth if the folder of one of its runs has none."""
 
-    worst_tenth: float
-    worst_tenth_interval: list[float]
-    pools: dict[str, Figures]
+    worst_tenth: float | None
+    worst_tenth_interval: list[float] | None
+    pools: dict[str, PoolSummary]
+    seeds: list[int]
 
 
-def _figures(results: Sequence[Evaluation | PoolResult]) -> Figures:
+def _pool_summary(results: Sequence[PoolResult]) -> PoolSummary:
     means, tails = np.array([(result.mean, result.worst_tenth) for result in results]).T
-    return Figures(
+    return PoolSummary(
         mean=float(means.mean()),
         mean_interval=bootstrap_interval(means, np.mean),
         worst_tenth=float(tails.mean()),
@@ -36,17 +37,23 @@ def _figures(results: Sequence[Evaluation | PoolResult]) -> Figures:
     )
 
 
-def compare(evaluations: Mapping[str, Sequence[Evaluation]]) -> dict[str, Comparison]:
-    """`evaluations` has, for each strategy, one for each seed."""
-    summaries = summarize({name: [e.mean for e in each] for name, each in evaluations.items()})
+def compare(runs: Mapping[str, Sequence[tuple[int, Figures]]]) -> dict[str, Comparison]:
+    """`runs` has, for each strategy, the seed and the last evaluation of each of its runs."""
+    by_seed = {name: sorted(each, key=lambda run: run[0]) for name, each in runs.items()}
+    summaries = summarize({name: [f.mean for _, f in each] for name, each in by_seed.items()})
     compared = {}
-    for name, each in evaluations.items():
-        overall = _figures(each)
-        pools = dict.fromkeys(pool for evaluation in each for pool in evaluation.pools)
+    for name, each in by_seed.items():
+        tails = np.array([figures.worst_tenth for _, figures in each])
+        known = not np.isnan(tails).any()
+        pools: dict[str, list[PoolResult]] = {}
+        for _, figures in each:
+            for pool, result in figures.pools.items():
+                pools.setdefault(pool, []).append(result)
         compared[name] = Comparison(
             **summaries[name],
-            worst_tenth=overall["worst_tenth"],
-            worst_tenth_interval=overall["worst_tenth_interval"],
-            pools={p: _figures([e.pools[p] for e in each if p in e.pools]) for p in pools},
+            worst_tenth=float(tails.mean()) if known else None,
+            worst_tenth_interval=bootstrap_interval(tails, np.mean) if known else None,
+            pools={pool: _pool_summary(results) for pool, results in pools.items()},
+            seeds=[seed for seed, _ in each],
         )
     return compared

@@ -17,6 +17,11 @@ def _cell(value: Any) -> Any:
     return value
 
 
+def text_of(cell: str) -> str:
+    """The text that was written as `cell`."""
+    return cell[1:] if _cell(cell[1:]) == cell else cell
+
+
 def write_rows(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
     csv.writer(file, lineterminator="\n").writerows(map(_cell, row) for row in rows)
 
@@ -44,6 +49,11 @@ class CsvLog:
             file.truncate(end)
         if not end:
             self.append([self.columns])
+
+    def read(self) -> list[dict[str, str]]:
+        """The rows, if there is a file, without a last one that is still being written."""
+        text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
+        return list(csv.DictReader(text.split("\n")[:-1]))
 
     def append(self, rows: Iterable[Sequence[Any]]) -> None:
         with open(self.path, "a", encoding="utf-8", newline="") as file:

@@ -17,6 +17,10 @@ from seedsched.run.link import Link, warn
 from seedsched.run.worker import ADVANCED_IN_ROLLOUT, Assignment, Worker, holds_reports
 
 _BATCH = 1 << 16
+_ADVANCED_TWICE = (
+    "another handle has advanced this run since this one last did, so a training iteration takes "
+    "more than one round. With several ranks, call run.advance(round=iteration) on each"
+)
 
 
 class Run:
@@ -33,6 +37,8 @@ class Run:
 
     A call that changes the run applies whole or not at all. If one raises, it can be made again.
     """
+
+    _began: tuple[str, int] | None = None  # the epoch and round that its last `advance` began
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -65,20 +71,31 @@ class Run:
         """
         return Worker(self._link, worker, lanes)
 
-    def advance(self, *, episodes: bool = False) -> rows.RoundSummary:
+    def advance(self, *, episodes: bool = False, round: int | None = None) -> rows.RoundSummary:
         """End the round: the strategy learns from the reports, and later draws follow it.
 
         Call this once per training iteration, after every `with worker.rollout()` block has ended.
 
         Args:
             episodes: Whether to list the round's episodes in the result, ordered by ticket.
+            round: The round to end, counted from 0. If it has already ended, nothing changes, so
+                every rank of a job may make this call once all have finished their rollouts.
+                Until the next round ends, each gets the same result.
 
         Returns:
             The new `round`, the `episodes`, and the `warnings` that were also issued.
+
+        Raises:
+            InvalidArgumentError: `round` has not begun yet.
         """
+        if round is not None:
+            round = arguments.whole("round", round, 0, 2**62)
         if not self._link.live and holds_reports(self._link):
             warn(self.name, [ADVANCED_IN_ROLLOUT])
-        result = self._link.advance(episodes)
+        result = self._link.advance(episodes, round)
+        before, self._began = self._began, (self._link.epoch, result.round)
+        if round is None and before and before[0] == self._link.epoch and not self._link.live:
+            warn(self.name, [_ADVANCED_TWICE] if result.round > before[1] + 1 else [])
         warn(self.name, result.warnings)
         played = (
             rows.episodes(result.outcomes, result.round - 1, self._link.levels) if episodes else []
@@ -144,11 +161,16 @@ class Run:
         """Return `snapshot()` in a dict, to put in your checkpoint. Save the environments first."""
         return {"kind": "run", "version": 1, "snapshot": self.snapshot()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], *, any_seed: bool = False) -> None:
         """Roll this run back, or forward, to a `state_dict()` of a run with the same config.
 
         Its workers raise `FencedError` until they, or their environments, load their own state.
-        Other handles of the run must be opened again.
+        Other handles of the run must be opened again, or else load the same state: several ranks
+        may each make this call, if all have opened the run and its workers before the first does.
+
+        Args:
+            state: What `state_dict()` returned.
+            any_seed: Accept a state whose config has another seed, and take that seed.
 
         Raises:
             SnapshotError: The state is damaged, or its config differs from this run's.
@@ -157,8 +179,16 @@ class Run:
         if "snapshot" not in state:
             raise SnapshotError("this run state is damaged: it has no snapshot")
         saved = snapshot.decode(state["snapshot"]).get("config")
-        if changes := differences(saved, self._link.config().to_dict()):
+        current = self._link.config().to_dict()
+        if any_seed and isinstance(saved, dict):
+            current["seed"] = saved.get("seed")
+        if changes := differences(saved, current):
             raise SnapshotError(
                 "the saved run has another config (saved -> this run): " + "; ".join(changes)
             )
         self._link.restore(state["snapshot"])
+
+
+def run_of(worker: Worker) -> Run:
+    """A handle of the run that `worker` belongs to."""
+    return Run(worker._link)

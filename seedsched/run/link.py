@@ -46,7 +46,7 @@ class Link(Protocol):
     ) -> tuple[int, list[str]]:
         """The round in which the reports were taken, and warnings."""
 
-    def advance(self, episodes: bool) -> Advanced: ...
+    def advance(self, episodes: bool, round: int | None = None) -> Advanced: ...
 
     def round(self) -> int: ...
 
@@ -57,6 +57,9 @@ class Link(Protocol):
     def snapshot(self) -> bytes: ...
 
     def restore(self, blob: bytes) -> None: ...
+
+    def without_token(self) -> Link:
+        """This link, or a copy of it, whose pickle holds no token."""
 
 
 def warn(name: str, messages: Iterable[str]) -> None:

@@ -134,9 +134,10 @@ class LocalLink:
         with self._held():
             return self._keeper.transact([Report(reports, epoch, worker, token)])[0]
 
-    def advance(self, episodes: bool) -> Advanced:
+    def advance(self, episodes: bool, round: int | None = None) -> Advanced:
         with self._held():
-            return self._keeper.transact([Advance()])[0]
+            ended = None if round is None else self._host.already_ended(round)
+            return ended or self._keeper.transact([Advance()])[0]
 
     def round(self) -> int:
         with self._held():
@@ -162,3 +163,6 @@ class LocalLink:
         state = loading.load(blob).state
         with self._held():
             self._adopt(state)
+
+    def without_token(self) -> LocalLink:
+        return self

@@ -8,6 +8,7 @@ import os
 import secrets
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ ADVANCED_IN_ROLLOUT = (
 _LAST_ORDINAL = MAX_DRAWS_PER_LANE - 1
 _BATCH = 1 << 14  # reports in one call
 _LEVELS_KEPT = 1 << 14
+_LENGTHS_KEPT = 1 << 12
 _workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
 
 
@@ -97,6 +99,7 @@ class Worker:
         self._lock = threading.RLock()
         self._depth = _Depth()
         self._unsent: list[tuple[int, int, int, float, float, int]] = []
+        self._lengths: deque[tuple[int, int]] = deque(maxlen=_LENGTHS_KEPT)  # by ticket
         self._known: dict[int, Level] = {}
         self._ready: dict[int, list[tuple[int, int, bool]]] = {}  # prefetched, last first
         self._revision: int | None = None
@@ -111,6 +114,7 @@ class Worker:
         self._usual = [0] * self.lanes  # draws of each lane in the round before
         self._copied = False
         self._unsent.clear()
+        self._lengths.clear()
         self._drop_prefetched()
 
     def _drop_prefetched(self) -> None:
@@ -263,6 +267,7 @@ class Worker:
             if lane < self.lanes and ticket & _LAST_ORDINAL >= self._ordinals[lane]:
                 self._skip_past(ticket, lane)
             self._unsent.append((ticket, index, length, episode_return, score, success))
+            self._lengths.append((ticket, length))
             if not self._depth.rollouts:
                 self.flush()
             elif len(self._unsent) >= _BATCH:
@@ -355,6 +360,16 @@ class Worker:
 def holds_reports(link: Link) -> bool:
     """Whether this thread is in a rollout of that run, with reports that were not yet sent."""
     return any(w._link is link and w._depth.rollouts and w._unsent for w in _all_workers())
+
+
+def reported_lengths(link: Link) -> dict[int, int]:
+    """By ticket, the lengths of the last episodes that this process reported to that run."""
+    lengths: dict[int, int] = {}
+    for worker in _all_workers():
+        if worker._link is link:
+            with worker._lock:
+                lengths |= {ticket: n for ticket, n in worker._lengths if n != ABANDONED}
+    return lengths
 
 
 def _all_workers() -> list[Worker]:

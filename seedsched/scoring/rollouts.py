@@ -2,39 +2,48 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from typing import Any, Literal
+import enum
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from seedsched.core.strategies.plr import POLICY_SCORES
 from seedsched.errors import InvalidArgumentError
 from seedsched.run import arguments
 from seedsched.run.handle import Run
-from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment, check_finite
+from seedsched.run.pickling import PicklesNoToken
+from seedsched.run.worker import reported_lengths
+from seedsched.scoring import stretches
+from seedsched.scoring.chunks import ChunkScorer, Fragment, check_finite
+from seedsched.scoring.signals import Signals, array
+from seedsched.scoring.stretches import Stretch
+
+# Whether the step after an episode's end belongs to no episode. The capitalised names are the
+# values of Gymnasium's AutoresetMode.
+_SKIPS = {
+    "next_step": True,
+    "NextStep": True,
+    "same_step": False,
+    "SameStep": False,
+    "Disabled": False,
+}
+Lane = tuple[int, int, bool]  # its ticket, that episode's steps so far, and whether it just ended
 
 
-def _array(name: str, value: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    if value is None:
-        raise InvalidArgumentError(f"this score needs `{name}`")
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = (value.double() if value.is_floating_point() else value).numpy()
-    elif isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
-        value = [_array(name, row, None) for row in value]
-    array = np.asarray(value)
-    if name == "tickets" and array.dtype.kind not in "iu":
-        raise InvalidArgumentError("tickets must be int64: a float cannot hold one exactly")
-    if shape is not None:
-        if array.shape not in (shape, (*shape, 1)):
-            raise InvalidArgumentError(f"{name} should have the shape {shape}, got {array.shape}")
-        array = array.reshape(shape)
-    return array.astype(dtype or array.dtype)
+class _Rows(NamedTuple):
+    """One lane's column of each array."""
+
+    tickets: list[int]
+    levels: list[int]
+    dones: list[bool]
+    terminals: list[bool]
 
 
-class RolloutScorer:
+class RolloutScorer(PicklesNoToken):
     """Computes each episode's score from your rollout's arrays, and reports it to the run.
+
+    seedsched's vector environments do this with less to get wrong: see their `report_values`.
+    This class is for environments in other processes, or of your own making.
 
     Call `report` after each rollout, before `run.advance()`. An episode that is still running is
     carried over to the next rollout.
@@ -43,8 +52,10 @@ class RolloutScorer:
         run: The run that the episodes belong to.
         gamma, gae_lambda: Those of your trainer's advantage estimate.
         score: Which score to compute, such as "value_l1". By default, the strategy's.
-        autoreset: How the environment resets. With "next_step", Gymnasium's default, the step
-            after an episode's end belongs to no episode. With "same_step", every step counts.
+        autoreset_mode: The environment's, as a string or as Gymnasium's `AutoresetMode`. With
+            "next_step", the default, the step after an episode's end belongs to no episode. With
+            "same_step", every step counts.
+        autoreset: Another name for `autoreset_mode`.
     """
 
     def __init__(
@@ -54,29 +65,34 @@ class RolloutScorer:
         gamma: float,
         gae_lambda: float,
         score: str | None = None,
-        autoreset: Literal["next_step", "same_step"] = "next_step",
+        autoreset_mode: str | enum.Enum | None = None,
+        autoreset: str | enum.Enum | None = None,
     ) -> None:
-        if autoreset not in ("next_step", "same_step"):
+        given = [mode for mode in (autoreset_mode, autoreset) if mode is not None]
+        skips = {_SKIPS.get(str(getattr(mode, "value", mode))) for mode in given or ["next_step"]}
+        if skips not in ({True}, {False}):
             raise InvalidArgumentError(
-                f"autoreset is 'next_step' or 'same_step', got {autoreset!r}"
+                "autoreset_mode is either 'next_step' or 'same_step', got "
+                + " and ".join(map(repr, given))
             )
-        self._run, self._skips = run, autoreset == "next_step"
-        self.score = score or run.config.strategy.learner_score() or "value_l1"
+        self._run, self._skips = run, True in skips
+        self.score = score or stretches.default_score(run)
         self._scorer = ChunkScorer(self.score, gamma, gae_lambda)
-        self._lanes: list[tuple[int, int, bool]] = []  # ticket, steps so far, whether it just ended
+        self._lanes: list[Lane] = []
+        self._whole: set[int] = set()  # running episodes whose first step is sure to have been seen
 
     def report(
         self,
         *,
-        tickets: Any,
-        dones: Any,
-        rewards: Any = None,
-        values: Any = None,
-        last_values: Any = None,
-        logits: Any = None,
-        truncated: Any = None,
-        levels: Any = None,
-        raw_rewards: Any = None,
+        tickets: ArrayLike,
+        dones: ArrayLike,
+        rewards: ArrayLike | None = None,
+        values: ArrayLike | None = None,
+        last_values: ArrayLike | None = None,
+        logits: ArrayLike | None = None,
+        truncated: ArrayLike | None = None,
+        levels: ArrayLike | None = None,
+        raw_rewards: ArrayLike | None = None,
     ) -> list[Fragment]:
         """Report one rollout. Arrays are NumPy or torch, shaped (steps, lanes).
 
@@ -88,90 +104,93 @@ class RolloutScorer:
         `rewards`, the `raw_rewards` too.
 
         Raises:
-            InvalidArgumentError: An array has the wrong shape. Or an episode has a number that
-                is not finite; it then gets no score, and all the others still get theirs.
+            InvalidArgumentError: An array has the wrong shape, or `dones` and `tickets` are a
+                step apart. Or an episode has a number that is not finite; it then gets no score,
+                and all the others still get theirs.
         """
-        ids = _array("tickets", tickets, np.int64)
+        ids = self._tickets(tickets)
+        ends = terminal = array("dones", dones, bool, ids.shape)
+        signals = Signals.read(
+            self.score,
+            ids.shape,
+            rewards=rewards,
+            values=values,
+            last_values=last_values,
+            logits=logits,
+            raw_rewards=raw_rewards,
+        )
+        if truncated is not None and self._skips:
+            terminal = ends & ~array("truncated", truncated, bool, ids.shape)
+        indices = array("levels", levels, np.int64, ids.shape) if self.score == "max_mc" else ids
+
+        found, lanes_after, lengths = [], [], reported_lengths(self._run._link)
+        for lane, before in enumerate(self._lanes or [(-1, 0, False)] * ids.shape[1]):
+            rows = _Rows(*(column[:, lane].tolist() for column in (ids, indices, ends, terminal)))
+            own, after = self._split(lane, rows, before, lengths)
+            found += own
+            lanes_after.append(after)
+        fragments = stretches.report(self._run, self._scorer, found, signals)
+        self._lanes = lanes_after
+        check_finite(self.score, fragments)
+        return fragments
+
+    def _tickets(self, tickets: ArrayLike) -> np.ndarray:
+        ids = array("tickets", tickets, None)
+        if ids.dtype.kind not in "iu":
+            raise InvalidArgumentError("tickets must be int64: a float cannot hold one exactly")
         if ids.ndim != 2 or (self._lanes and ids.shape[1] != len(self._lanes)):
             lanes = len(self._lanes) or "lanes"
             raise InvalidArgumentError(
                 f"tickets should have the shape (steps, {lanes}), got {ids.shape}"
             )
-        shape, ends = ids.shape, _array("dones", dones, bool, ids.shape)
-        policy, gains, worth = None, np.zeros(shape), np.zeros((shape[0] + 1, shape[1]))
-        if self.score in POLICY_SCORES:
-            policy = _array("logits", logits, np.float64)
-            if policy.ndim != 3 or policy.shape[:2] != shape:
-                raise InvalidArgumentError(f"logits should have the shape {(*shape, 'actions')}")
-        else:
-            gains, worth = (
-                _array("rewards", rewards, np.float64, shape),
-                self._values(values, last_values, shape),
-            )
-        terminal = ends
-        if truncated is not None and self._skips:
-            terminal = ends & ~_array("truncated", truncated, bool, shape)
-        indices = _array("levels", levels, np.int64, shape) if self.score == "max_mc" else ids
-        raw = None if raw_rewards is None else _array("raw_rewards", raw_rewards, float, shape)
+        return ids.astype(np.int64)
 
-        lanes_after, chunks = list(self._lanes or [(-1, 0, False)] * shape[1]), []
-        for lane in range(shape[1]):
-            for start, stop, first in self._stretches(
-                ids[:, lane], ends[:, lane], lanes_after, lane
-            ):
-                estimates = worth[start : stop + 1, lane].copy()
-                if terminal[stop - 1, lane]:
-                    estimates[-1] = 0.0
-                chunks.append(
-                    Chunk(
-                        int(ids[start, lane]),
-                        int(indices[start, lane]),
-                        first,
-                        gains[start:stop, lane],
-                        estimates,
-                        None if policy is None else policy[start:stop, lane],
-                        bool(ends[stop - 1, lane]),
-                        None if raw is None else raw[start:stop, lane],
-                    )
-                )
-        fragments = self._scorer.fragments(chunks)
-        self._run.report_scores(f for f in fragments if math.isfinite(f[1]))
-        self._lanes = lanes_after
-        check_finite(self.score, fragments)
-        return fragments
-
-    @staticmethod
-    def _values(values: Any, last_values: Any, shape: tuple[int, ...]) -> np.ndarray:
-        given = _array("values", values, np.float64)
-        if last_values is None:
-            if len(given) == shape[0]:
-                raise InvalidArgumentError(
-                    "pass last_values, or values with one row more than rewards"
-                )
-            return _array("values", given, np.float64, (shape[0] + 1, shape[1]))
-        last = _array(
-            "last_values", _array("last_values", last_values, None).reshape(-1), None, shape[1:]
-        )
-        return np.vstack([_array("values", given, np.float64, shape), last])
-
-    def _stretches(
-        self, ids: np.ndarray, ends: np.ndarray, lanes: list[tuple[int, int, bool]], lane: int
-    ) -> Iterator[tuple[int, int, int]]:
-        """Start row, stop row and first step of each stretch of one episode; updates `lanes`."""
-        ticket, steps, ended = lanes[lane]
-        rows, done, row = ids.tolist(), ends.tolist(), 0
-        while row < len(rows):
-            if ended and self._skips:
-                ended, row = False, row + 1
+    def _split(
+        self, lane: int, rows: _Rows, before: Lane, lengths: dict[int, int]
+    ) -> tuple[list[Stretch], Lane]:
+        """A lane's stretches, and its state after them. `lengths` has those that were reported."""
+        (ticket, steps, ended), row = before, 0
+        found: list[Stretch] = []
+        skipping = ended and self._skips
+        while row < len(rows.tickets):
+            if skipping:
+                if rows.dones[row]:
+                    raise self._a_step_off(lane, row, "a step that only resets is marked done")
+                skipping, row = False, row + 1
                 continue
-            if rows[row] != ticket:
-                ticket, steps = rows[row], 0
+            if rows.tickets[row] != ticket:
+                self._whole.discard(ticket)
+                ticket, steps = rows.tickets[row], 0
+                if found and found[-1].ends:
+                    self._whole.add(ticket)
+            elif ended:
+                raise self._a_step_off(lane, row, "an episode's ticket goes on after its done")
             stop = row + 1
-            while stop < len(rows) and not done[stop - 1] and rows[stop] == ticket:
+            while (
+                stop < len(rows.tickets)
+                and not rows.dones[stop - 1]
+                and rows.tickets[stop] == ticket
+            ):
                 stop += 1
-            yield row, stop, steps
-            steps, ended, row = steps + stop - row, done[stop - 1], stop
-        lanes[lane] = (ticket, steps, ended)
+            ended, terminal = rows.dones[stop - 1], rows.terminals[stop - 1]
+            found.append(Stretch(lane, row, stop, ticket, rows.levels[row], steps, ended, terminal))
+            steps += stop - row
+            # One step short may be honest: a scorer can start late, or miss a reset.
+            extra = steps - lengths.get(ticket, steps)
+            if ended and (extra == 1 or (extra == -1 and ticket in self._whole)):
+                fault = f"an episode of {lengths[ticket]} steps has {steps} rows"
+                raise self._a_step_off(lane, stop - 1, fault)
+            skipping, row = ended and self._skips, stop
+        return found, (ticket, steps, skipping if self._skips else ended)
+
+    def _a_step_off(self, lane: int, row: int, fault: str) -> InvalidArgumentError:
+        mode = "next_step" if self._skips else "same_step"
+        return InvalidArgumentError(
+            f"dones and tickets are a step off: in row {row} of lane {lane}, {fault}. tickets[t] "
+            "must be read before step t, and dones[t] must be what step t returned (CleanRL's "
+            f"dones are of the step before). Check too that autoreset_mode is {mode!r} on the "
+            "environment, as it is here. envs.report_values() needs none of these"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return what is carried over to the next rollout, to put in your checkpoint."""
@@ -186,4 +205,4 @@ class RolloutScorer:
         """Continue from a `state_dict()`."""
         arguments.saved_state(state, "scorer", 2)
         self._scorer.load_state_dict(state)
-        self._lanes = list(state["lanes"])
+        self._lanes, self._whole = list(state["lanes"]), set()

@@ -148,10 +148,14 @@ class Service:
     async def AdvanceRound(self, request: pb.AdvanceRoundRequest) -> pb.AdvanceRoundResponse:
         request_id = _short(request.request_id, "request_id")
         async with self._roster.hold(request.run, request.epoch) as run:
-            [result] = await run.change([Advance(request_id)])
-            run.activity.advanced()
-            run.log_warnings(result.warnings)
-            logs.event("round_advanced", logging.DEBUG, run=request.run, round=result.round)
+            result = None
+            if request.HasField("round"):
+                result = await run.read(lambda host: host.already_ended(request.round))
+            if result is None:
+                [result] = await run.change([Advance(request_id)])
+                run.activity.advanced()
+                run.log_warnings(result.warnings)
+                logs.event("round_advanced", logging.DEBUG, run=request.run, round=result.round)
         episodes = columns.encode_outcomes(result.outcomes) if request.include_episodes else None
         return pb.AdvanceRoundResponse(
             round=result.round, warnings=result.warnings, episodes=episodes

@@ -250,16 +250,18 @@ class ReportResultsResponse(_message.Message):
     def __init__(self, round: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class AdvanceRoundRequest(_message.Message):
-    __slots__ = ("run", "epoch", "request_id", "include_episodes")
+    __slots__ = ("run", "epoch", "request_id", "include_episodes", "round")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     request_id: str
     include_episodes: bool
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., include_episodes: bool = ...) -> None: ...
+    round: int
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., include_episodes: bool = ..., round: _Optional[int] = ...) -> None: ...
 
 class AdvanceRoundResponse(_message.Message):
     __slots__ = ("round", "warnings", "episodes")

@@ -134,3 +134,45 @@ def test_max_mc_of_a_mastered_level_stays_zero_as_the_reward_scale_drifts():
         one_step_episodes(run, scorer, [scaled], [scaled], raw_rewards=[[10.0]])
     scores = [episode.score for episode in run.advance(episodes=True).episodes]
     assert scores == pytest.approx([0, 0, 0])
+
+
+def scored_rollouts(mode, mistake=None, told=None, steps=16):
+    """The scores of six rollouts that go to a RolloutScorer, perhaps with a porting mistake."""
+    run = seedsched.Scheduler(cartpole())
+    envs = LevelVectorEnv(run.worker(0, 3), autoreset_mode=mode)
+    told = told or envs.metadata["autoreset_mode"]
+    scorer = seedsched.RolloutScorer(run, gamma=GAMMA, gae_lambda=LAMBDA, autoreset_mode=told)
+    (_, info), rng, done, scores = envs.reset(), np.random.default_rng(0), np.zeros(3, bool), []
+    for _ in range(96 // steps):
+        rows = []
+        for _ in range(steps):
+            ticket, done_before = info["ticket"], done
+            _, reward, done, _, info = envs.step(rng.integers(2, size=3))
+            ticket = info["ticket"] if mistake == "tickets after the step" else ticket
+            rows.append((ticket, reward, done_before if mistake == "dones before it" else done))
+        tickets, rewards, dones = map(np.array, zip(*rows, strict=True))
+        scorer.report(tickets=tickets, rewards=rewards, dones=dones, values=np.ones((steps + 1, 3)))
+        scores += [episode.score for episode in run.advance(episodes=True).episodes]
+    return scores
+
+
+@pytest.mark.parametrize("steps", [5, 16, 96])
+@pytest.mark.parametrize(
+    ("mode", "mistake", "told"),
+    [
+        ("same_step", "dones before it", None),
+        ("same_step", "tickets after the step", None),
+        ("same_step", None, "next_step"),
+        ("next_step", "dones before it", None),
+        ("next_step", None, "same_step"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")  # of rounds with no episode
+def test_arrays_that_are_a_step_off_are_refused(mode, mistake, told, steps):
+    assert None not in scored_rollouts(mode, steps=steps)
+    with pytest.raises(seedsched.InvalidArgumentError, match=r"a step off.*report_values"):
+        scored_rollouts(mode, mistake, told, steps)
+
+
+def test_with_next_step_autoreset_tickets_may_be_read_after_the_step():
+    assert scored_rollouts("next_step", "tickets after the step") == scored_rollouts("next_step")

@@ -12,11 +12,12 @@ import numpy as np
 from seedsched.core import games
 from seedsched.core.digest import fingerprint
 from seedsched.core.levels import Level
+from seedsched.core.model import differences
 from seedsched.cores import usable_cores
 from seedsched.envs.engines import procgen_library, procgen_options
 from seedsched.envs.engines.fresh_states import FreshStates
 from seedsched.envs.engines.procgen_library import Buffers, Instance
-from seedsched.envs.engines.procgen_options import FRAME, ProcgenOptions
+from seedsched.envs.engines.procgen_options import FRAME, LARGE_FRAME, ProcgenOptions
 from seedsched.envs.engines.protocol import Step
 from seedsched.errors import InvalidArgumentError
 
@@ -60,6 +61,7 @@ class ProcgenEngine:
         self._shard_of = [shard for shard in shards for _ in shard]
         self._instances: dict[tuple[str, range], Instance] = {}
         self._threaded: list[Instance] = []
+        self._painters: dict[str, tuple[Instance, np.ndarray]] = {}
         self._current: dict[int, Instance] = {}
         self._levels: dict[int, Level] = {}
         self._steps_left = np.zeros(lanes, np.int64)
@@ -124,6 +126,18 @@ class ProcgenEngine:
     def render(self, lane: int) -> np.ndarray:
         return self._final.get(lane, self._buffers.frames[lane]).copy()
 
+    def large_picture(self, lane: int) -> np.ndarray:
+        """The lane as Procgen draws it for people. Drawing it while stepping would be slow."""
+        level = self._levels[lane]
+        if _kind(level) not in self._painters:
+            canvas = np.zeros((1, *LARGE_FRAME), np.uint8)
+            painter = Instance(level, self._options.rendering(), Buffers(1), range(1), 0, canvas)
+            self._painters[_kind(level)] = painter, canvas
+        painter, canvas = self._painters[_kind(level)]
+        painter.set_state(0, self._current[lane].get_state(lane))
+        painter.wait()
+        return canvas[0].copy()
+
     def views(self) -> list[Any]:
         return [
             SimpleNamespace(render=functools.partial(self.render, i)) for i in range(self._lanes)
@@ -142,8 +156,8 @@ class ProcgenEngine:
     def check(self, level: Level, state: dict[str, Any]) -> None:
         if fingerprint(level, state["state"]) != state["checksum"]:
             raise ValueError(f"Procgen's state is cut short, altered, or not of {level}")
-        if state["rendering"] != self._options.rendering():
-            raise ValueError(f"it was saved with other rendering options: {state['rendering']}")
+        if changes := differences(state["rendering"], self._options.rendering()):
+            raise ValueError(f"it was saved with other rendering options ({'; '.join(changes)})")
         if state["final"] is not None and len(state["final"]) != np.prod(FRAME):
             raise ValueError("the final frame has the wrong size")
 
@@ -157,5 +171,6 @@ class ProcgenEngine:
         for instance in self._instances.values():
             instance.close()
         self._instances.clear()
+        self._painters.clear()
         self._threaded.clear()
         self._current.clear()

@@ -137,7 +137,10 @@ class Instance:
         buffers: Buffers,
         lanes: range,
         threads: int = 0,
+        pictures: np.ndarray | None = None,
     ) -> None:
+        """With `pictures`, each `wait()` also draws every lane there, at 512 pixels a side."""
+        self._pictures = pictures
         self._library, assets = load()
         self._first = lanes.start
         settings: dict[str, Any] = {
@@ -148,6 +151,7 @@ class Instance:
             "num_actions": ACTIONS,
             "num_threads": threads,
             "resource_root": assets,
+            "render_human": pictures is not None,
             **rendering,
         }
         values = [
@@ -166,7 +170,8 @@ class Instance:
         )
 
         frames, actions = _pointers(lanes, buffers.frames), _pointers(lanes, buffers.actions)
-        infos = _pointers(lanes, buffers.previous_seeds, buffers.completed, buffers.seeds)
+        large = () if pictures is None else (pictures,)
+        infos = _pointers(lanes, buffers.previous_seeds, buffers.completed, buffers.seeds, *large)
         fields = (
             frames,
             buffers.rewards[lanes.start :],

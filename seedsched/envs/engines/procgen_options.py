@@ -12,7 +12,7 @@ import pydantic
 from seedsched.core.model import Model, Whole
 from seedsched.errors import InvalidArgumentError
 
-FRAME = (64, 64, 3)
+FRAME, LARGE_FRAME = (64, 64, 3), (512, 512, 3)
 ACTIONS = 15
 _VALID = frozenset(range(ACTIONS))
 _RENDERING = (

@@ -11,6 +11,7 @@ try:
 except ImportError as error:
     raise missing_extra(f"{error.name}, which reports need,", "report") from None
 
+from seedsched.experiments.report.comparing import compare_folders
 from seedsched.experiments.report.page import write_report
 
-__all__ = ["write_report"]
+__all__ = ["compare_folders", "write_report"]

@@ -13,10 +13,10 @@ import pandas as pd
 
 from seedsched.config.named_function import NamedFunction
 from seedsched.core import loading
-from seedsched.core.levels import Level, LevelSet, Pool, game_label
-from seedsched.core.strategies import StrategyConfig
-from seedsched.errors import ConfigError, SnapshotError
+from seedsched.core.levels import Level, LevelSet, Pool
+from seedsched.errors import SnapshotError
 from seedsched.experiments import checkpoints
+from seedsched.experiments.report import folders
 from seedsched.experiments.run_folder import RunFolder
 from seedsched.experiments.tables import CsvLog
 
@@ -42,20 +42,11 @@ class RunData:
     @property
     def strategy(self) -> str:
         """The strategy's name, with the options that a user would have to give."""
-        full = needed = self.config["curriculum"]["strategy"]
-        options = [key for key in full if key != "name"]
-        for option in options * 2:  # twice, because a default may depend on another option
-            fewer = {key: value for key, value in needed.items() if key != option}
-            with contextlib.suppress(ConfigError):  # a required option, or an unknown strategy
-                if StrategyConfig(**fewer).model_dump(mode="json") == full:
-                    needed = fewer
-        return " ".join([full["name"], *(f"{k}={v}" for k, v in needed.items() if k != "name")])
+        return " ".join(folders.strategy_words(self.config["curriculum"]["strategy"]))
 
     @property
     def games(self) -> str:
-        return f"{len(self.levels):,} levels of " + ", ".join(
-            game_label(*g) for g in self.levels.games
-        )
+        return folders.levels_label(self.levels)
 
 
 def _read(log: CsvLog, **dtypes: Any) -> pd.DataFrame:
@@ -151,8 +142,7 @@ def _probabilities(folder: Path, wanted: list[Level]) -> list[float]:
     """At the last checkpoint; NaN if there is none, or if its strategy is not installed here."""
     found: dict[Level, float] = {}
     with contextlib.suppress(SnapshotError, OSError, ValueError):
-        saved = checkpoints.in_folder(folder)
-        state = loading.load((saved[max(saved)] / checkpoints.SNAPSHOT).read_bytes()).state
+        state = loading.load(checkpoints.snapshot_in(folder).read_bytes()).state
         indices = np.flatnonzero(
             np.isin(state.levels.start_levels(), [level.start_level for level in wanted])
         )

@@ -13,26 +13,12 @@ import jinja2
 import numpy as np
 from plotly.offline import get_plotlyjs
 
-from seedsched.errors import InvalidArgumentError
 from seedsched.experiments.report import data, figures
 from seedsched.experiments.report.data import RunData
+from seedsched.experiments.report.folders import run_folders
 from seedsched.experiments.report.pictures import Pictures
 from seedsched.experiments.statistics import mean_interval
 from seedsched.storage import atomic
-
-
-def _run_folders(paths: Sequence[Path]) -> list[Path]:
-    """A folder that `compare` wrote stands for all the runs in it."""
-    found: dict[Path, None] = {}
-    for path in paths:
-        inside = [*path.glob("*/run.json"), *path.glob("*/*/run.json")]
-        whole = (path / "run.json").exists() or not inside
-        found |= dict.fromkeys(
-            p.resolve() for p in ([path] if whole else sorted(f.parent for f in inside))
-        )
-    if not found:
-        raise InvalidArgumentError("give at least one run folder")
-    return list(found)
 
 
 def _groups(runs: list[RunData]) -> dict[str, list[RunData]]:
@@ -61,7 +47,7 @@ def _final(columns: list[Any]) -> str:
 
 
 def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str]) -> None:
-    paths = _run_folders([Path(folder) for folder in folders])
+    paths = run_folders(folders)
     base = os.path.commonpath([path.parent for path in paths])
     runs = [data.load(path, os.path.relpath(path, base)) for path in paths]
     groups, pictures = _groups(runs), Pictures()

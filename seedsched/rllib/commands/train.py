@@ -21,10 +21,10 @@ from seedsched.core.model import differences
 from seedsched.cores import usable_cores
 from seedsched.errors import ConfigError, RunExistsError
 from seedsched.experiments import checkpoints, resume
-from seedsched.experiments.board import Board
 from seedsched.experiments.evaluation import evaluate_player
 from seedsched.experiments.results import Evaluation
 from seedsched.experiments.run_folder import RunFolder
+from seedsched.experiments.run_log import RunLog
 from seedsched.rllib.commands.from_file import build_config
 from seedsched.rllib.local_ray import ray_session
 
@@ -80,6 +80,8 @@ class Training:
                 "or choose another --out"
             )
         record, now = self.folder.record(), self.file.to_dict()
+        if record.get("own_script"):
+            raise RunExistsError(f"{self.folder.path} is a script's own log; choose another --out")
         before = ConfigFile.from_dict(record["config"]).to_dict()
         resume.check_curriculum(before["curriculum"], now["curriculum"])
         old, new = (
@@ -126,8 +128,7 @@ class Training:
                 self.file, self.run_name, self.iteration, system, self._applies_retired_keys
             )
             self.folder.prune(self.file.train.keep_checkpoints)
-            self._board = Board(self.folder.path / "tensorboard", self.env_steps + 1)
-            stack.callback(self._board.close)
+            self._log = stack.enter_context(RunLog(self.folder, self.algorithm.curriculum))
             yield
 
     @property
@@ -165,7 +166,7 @@ class Training:
                 result["curriculum"],
                 self.evaluate() if due else None,
             )
-            self._log(progress, result)
+            self._write(progress, result)
             stop = stopping()
             overdue = time.monotonic() - saved_at >= 60 * (train.checkpoint_minutes or math.inf)
             if stop or overdue or self.finished or self.iteration % train.checkpoint_every == 0:
@@ -183,18 +184,15 @@ class Training:
             policy.player(), policy.arena, wanted.episodes, gap=False, look_alikes=False
         )
 
-    def _log(self, progress: Progress, result: ResultDict) -> None:
-        iteration, steps, found = progress.iteration, progress.env_steps, progress.evaluation
-        self.folder.log_episodes(iteration - 1, steps, self.algorithm.last_episodes)
-        self.folder.log_progress(iteration, steps, progress.metrics)
-        self.folder.fingerprints.write(iteration, result["fingerprints"])
-        scalars = {f"curriculum/{name}": value for name, value in progress.metrics.items()}
-        scalars |= {
-            f"learner/{k}": v
-            for k, v in result.get("learners", {}).get("default_policy", {}).items()
-        }
-        if found is not None:
-            self.folder.log_evaluation(iteration, steps, found)
-            scalars["evaluation/mean_return"] = found.mean
-        numbers = {tag: value for tag, value in scalars.items() if isinstance(value, Real)}
-        self._board.log(steps, {tag: float(v) for tag, v in numbers.items() if math.isfinite(v)})
+    def _write(self, progress: Progress, result: ResultDict) -> None:
+        learner = result.get("learners", {}).get("default_policy", {})
+        self._log.write(
+            progress.iteration,
+            progress.env_steps,
+            self.algorithm.last_episodes,
+            progress.metrics,
+            result["fingerprints"],
+            {f"learner/{name}": float(x) for name, x in learner.items() if isinstance(x, Real)},
+        )
+        if progress.evaluation is not None:
+            self._log.evaluation(progress.evaluation, iteration=progress.iteration)

@@ -1,0 +1,222 @@
+"""`procgen.ProcgenEnv`'s interface, over a curriculum."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seedsched.compat import spaces
+from seedsched.compat.levels import Asked, Strategy, Unlimited
+from seedsched.compat.rounds import Rounds, RoundsLog
+from seedsched.compat.vector import ProcgenStyleVector
+from seedsched.core.limits import MAX_LANES, MAX_START_LEVEL
+from seedsched.envs.choice import Choice, check_render_mode
+from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning, SnapshotError
+from seedsched.experiments.run_log import RunLog
+from seedsched.run import arguments
+from seedsched.run.handle import Run
+from seedsched.run.pickling import PicklesNoToken
+from seedsched.run.scheduler import Scheduler
+from seedsched.run.worker import Worker
+
+Observations = dict[str, np.ndarray]
+StepResult = tuple[Observations, np.ndarray, np.ndarray, list[dict[str, Any]]]
+_KIND, _VERSION = "compat.ProcgenEnv", 1
+# Arguments of Procgen's that are accepted only while they are off.
+_UNSUPPORTED = ("use_sequential_levels", "debug", "debug_mode", "resource_root")
+
+
+class ProcgenEnv(PicklesNoToken):
+    """`procgen.ProcgenEnv`, with its `num_levels` levels scheduled by a curriculum.
+
+        from seedsched.compat import ProcgenEnv  # was: from procgen import ProcgenEnv
+        venv = ProcgenEnv(num_envs=64, env_name="coinrun", num_levels=200, rand_seed=1)
+
+    It has the same observations, infos and methods, and ends its rounds by itself.
+
+    Args:
+        num_envs, env_name, start_level, distribution_mode, render_mode: As in Procgen.
+        num_levels: The training levels. 0, the default, plays unlimited levels with no curriculum.
+        rand_seed: The curriculum's seed. By default a random one, as in Procgen.
+        strategy: A name, or a mapping with `name` and options. The default is "frontier". One
+            that needs scores, such as "plr", also needs `report_values` after each rollout.
+        steps_per_round: Calls of `step` in a round: best, your rollout's length. With None, you
+            end the rounds yourself, with `venv.run.advance()`, or with `out`, `venv.log.advance()`.
+        run: A run to join, such as a daemon's. Its config then chooses the levels.
+        worker: The number to join it with. Give each process its own.
+        out: A folder for `seedsched report`, `levels`, `diff` and TensorBoard.
+        **options: Procgen's others, such as `use_backgrounds`.
+
+    Attributes:
+        run, worker: The curriculum, and this environment's handle of it. None for unlimited levels.
+        log: The `RunLog` that writes to `out`, or None.
+    """
+
+    metadata = {  # noqa: RUF012
+        "render.modes": ["human", "rgb_array"],
+        "video.frames_per_second": 15,
+        "render_modes": ["rgb_array"],
+        "render_fps": 15,
+    }
+    reward_range, spec = (-np.inf, np.inf), None
+
+    def __init__(
+        self,
+        num_envs: int,
+        env_name: str,
+        *,
+        num_levels: int | None = None,
+        start_level: int | None = None,
+        distribution_mode: str | None = None,
+        rand_seed: int | None = None,
+        render_mode: str | None = None,
+        strategy: Strategy | None = None,
+        steps_per_round: int | None = 256,
+        run: Run | None = None,
+        worker: int = 0,
+        out: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self.num_envs = arguments.whole("num_envs", num_envs, 1, MAX_LANES)
+        self.render_mode = check_render_mode(render_mode)
+        self.observation_space = spaces.observation_space()
+        self.action_space = spaces.action_space()
+        for name in _UNSUPPORTED:
+            if options.pop(name, None):
+                raise ConfigError(f"seedsched does not support Procgen's {name}; remove it")
+        if num_levels is not None:
+            num_levels = arguments.whole("num_levels", num_levels, 0, MAX_START_LEVEL)
+        if steps_per_round is not None:
+            steps_per_round = arguments.whole("steps_per_round", steps_per_round, 1)
+        asked = Asked(env_name, distribution_mode, num_levels, start_level).without_exploration()
+        self._any_seed = rand_seed is None and run is None
+        seed = secrets.randbits(31) if rand_seed is None else _seed(rand_seed)
+
+        if run is not None:
+            asked.check_against(run.config, strategy, None if rand_seed is None else seed)
+        elif asked.num_levels:
+            run = Scheduler(asked.config(strategy or "frontier", seed))
+        elif strategy is not None or out is not None:
+            raise ConfigError(
+                "num_levels=0 plays unlimited levels with no curriculum, so it takes no strategy "
+                "or out. To train with a curriculum, set num_levels, such as 200"
+            )
+        self.run = run
+        self.worker: Worker | None = None
+        self.log: RunLog | None = None
+        self._rounds: Rounds | None = None
+        self._unlimited: Unlimited | None = None
+        if run is None:
+            self._unlimited = Unlimited(asked, seed, self.num_envs)
+            options = {"cache_bytes": 0, **options}  # no level comes twice
+            self._envs = ProcgenStyleVector(self._unlimited, None, self.num_envs, options)
+        else:
+            self._rounds = rounds = Rounds(run, steps_per_round)
+            self.log = rounds.log = None if out is None else RoundsLog(out, rounds, options)
+            self.worker = rounds.worker = run.worker(worker, self.num_envs)
+            self._envs = ProcgenStyleVector(
+                Choice(self.worker), self.worker, self.num_envs, options
+            )
+        self._actions: np.ndarray | None = None
+        self._just_loaded = False
+        self._envs.reset()
+
+    @property
+    def unwrapped(self) -> ProcgenEnv:
+        """This environment, as `gym`'s wrappers expect."""
+        return self
+
+    def seed(self, seed: int | None = None) -> list[None]:
+        """Do nothing. Trainers call this, but only `rand_seed` seeds Procgen."""
+        return [None] * self.num_envs
+
+    def reset(self) -> Observations:
+        """Return the current observations. As in Procgen, this restarts no episode."""
+        if not self._envs.just_began() and not self._just_loaded:
+            warnings.warn("reset() restarts no episode, as in Procgen", SeedschedWarning, 2)
+        return {"rgb": self._envs.frames()}
+
+    def step_async(self, actions: ArrayLike) -> None:
+        """Take the actions for `step_wait`: one from 0 to 14 for each environment."""
+        self._actions = np.asarray(actions).astype(np.int32)
+
+    def step_wait(self) -> StepResult:
+        """Return observations, rewards, dones and infos. A lane that is done starts a new level."""
+        if self._actions is None:
+            raise InvalidArgumentError("call step_async(actions) before each step_wait()")
+        actions, self._actions, self._just_loaded = self._actions, None, False
+        infos: Any
+        frames, rewards, terminated, truncated, infos = self._envs.step(actions)
+        if self._rounds:
+            self._rounds.stepped()
+        if self.render_mode is not None:
+            for lane, info in enumerate(infos):
+                info["rgb"] = self._envs.large_picture(lane)
+        return {"rgb": frames}, rewards.astype(np.float32), terminated | truncated, infos
+
+    def step(self, actions: ArrayLike) -> StepResult:
+        """`step_async`, then `step_wait`."""
+        self.step_async(actions)
+        return self.step_wait()
+
+    def report_values(
+        self, values: ArrayLike | None = None, last_values: ArrayLike | None = None, **more: Any
+    ) -> None:
+        """Score the steps since the last call, as `ProcgenVectorEnv.report_values` does.
+
+        Its keywords are `gamma`, `gae_lambda`, `rewards` (if you normalise them) and `logits`.
+        """
+        self._envs.report_values(values, last_values, **more)
+        if self._rounds:
+            self._rounds.end_if_due()
+
+    def render(self, mode: str = "human") -> np.ndarray | None:
+        """With "rgb_array", return the first environment's picture; large with `render_mode`."""
+        if mode != "rgb_array":
+            return None
+        return self._envs.large_picture(0) if self.render_mode else self._envs.frames()[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the episodes and the curriculum as plain data, to put in your checkpoint."""
+        state = {"kind": _KIND, "version": _VERSION, "envs": self._envs.state_dict()}
+        if self._unlimited:
+            return state | {"seed": self._unlimited.seed, "episodes": self._unlimited.episodes[:]}
+        assert self.run and self._rounds
+        rounds = {"round": self._rounds.current, "steps": self._rounds.steps}
+        return state | rounds | {"run": self.run.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a `state_dict()`. `reset()` then returns the observations to act on."""
+        arguments.saved_state(state, _KIND, _VERSION)
+        if ("run" in state) != (self.run is not None):
+            raise SnapshotError("only one of this environment and that state has num_levels=0")
+        if len(state["envs"]["slots"]) != self.num_envs:  # found before the run is changed
+            raise SnapshotError(f"the state has num_envs={len(state['envs']['slots'])}")
+        if self.run is not None:
+            self.run.load_state_dict(state["run"], any_seed=self._any_seed)
+        self._envs.load_state_dict(state["envs"])
+        if self._unlimited:
+            self._unlimited.seed, self._unlimited.episodes = state["seed"], state["episodes"][:]
+        if self._rounds:
+            self._rounds.current, self._rounds.steps = state["round"], state["steps"]
+        self._actions, self._just_loaded = None, True
+
+    def close(self) -> None:
+        """Free the environments. The episodes of an unfinished round still reach `out`."""
+        if self._rounds and self._rounds.steps and self.log and isinstance(self.run, Scheduler):
+            self._rounds.current = self.run.round
+            self._rounds.end()
+        self._rounds = None
+        if self.log:
+            self.log.close()
+        self._envs.close()
+
+
+def _seed(rand_seed: int) -> int:
+    """Procgen takes any 32-bit number, negative ones too."""
+    return arguments.whole("rand_seed", rand_seed, -(2**31), 2**32 - 1) % 2**32

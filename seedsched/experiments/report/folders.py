@@ -1,0 +1,67 @@
+"""Finds the run folders that a report covers, and names the experiment that each belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from seedsched.core.levels import LevelSet, game_label
+from seedsched.core.strategies import StrategyConfig
+from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning
+from seedsched.experiments.run_folder import RunFolder
+
+
+def run_folders(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
+    """A folder that `compare` wrote stands for all the runs in it."""
+    found: dict[Path, None] = {}
+    for path in map(Path, paths):
+        inside = sorted(
+            file.parent for file in (*path.glob("*/run.json"), *path.glob("*/*/run.json"))
+        )
+        outermost = [folder for folder in inside if folder.parent not in inside]
+        whole = (path / "run.json").exists() or not inside
+        found |= dict.fromkeys(folder.resolve() for folder in ([path] if whole else outermost))
+    if not found:
+        raise InvalidArgumentError("give at least one run folder")
+    return list(found)
+
+
+def warn_of_unlike_runs(paths: Sequence[Path]) -> None:
+    """Runs on the same levels get compared, and a leftover trial among them would skew that."""
+    first: dict[str, tuple[Path, dict[str, object], int]] = {}
+    seeds: dict[str, Path] = {}
+    faults = []
+    for path in paths:
+        folder = RunFolder(path)
+        config, steps = folder.record()["config"], max(folder.steps_logged(), default=0)
+        options = config["train"]["config"].get("env_config", {})
+        other, its_options, its_steps = first.setdefault(
+            str(config["curriculum"]["levels"]), (path, options, steps)
+        )
+        if options != its_options:
+            faults.append(f"{other} and {path} have different env_config")
+        if max(steps, its_steps) > 1.25 * min(steps, its_steps):
+            faults.append(f"{other} took {its_steps:,} steps, and {path} {steps:,}")
+        if (twin := seeds.setdefault(str(config["curriculum"]), path)) != path:
+            faults.append(f"{twin} and {path} have the same strategy and seed")
+    if faults:
+        message = f"these runs may not be comparable: {'; '.join(faults[:3])}"
+        warnings.warn(message, SeedschedWarning, stacklevel=2)
+
+
+def strategy_words(full: Mapping[str, object]) -> list[str]:
+    """A strategy's name, then `option=value` for each option that a user would have to give."""
+    needed, options = full, [key for key in full if key != "name"]
+    for option in options * 2:  # twice, because a default may depend on another option
+        fewer = {key: value for key, value in needed.items() if key != option}
+        with contextlib.suppress(ConfigError):  # a required option, or an unknown strategy
+            if StrategyConfig(**fewer).model_dump(mode="json") == full:
+                needed = fewer
+    return [str(full["name"]), *(f"{k}={v}" for k, v in needed.items() if k != "name")]
+
+
+def levels_label(levels: LevelSet) -> str:
+    return f"{len(levels):,} levels of " + ", ".join(game_label(*game) for game in levels.games)

@@ -1,0 +1,146 @@
+"""The callback that scores a Stable-Baselines3 model's rollouts and ends its rounds."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import obs_as_tensor
+
+from seedsched.core.strategies.plr import POLICY_SCORES
+from seedsched.errors import ConfigError
+from seedsched.experiments.run_log import RunLog
+from seedsched.run import arguments
+from seedsched.run.handle import Run
+from seedsched.run.pickling import PicklesNoToken
+from seedsched.sb3 import saving
+from seedsched.sb3.scorers import scorer_of
+from seedsched.scoring.rollouts import RolloutScorer
+
+
+class CurriculumCallback(PicklesNoToken, BaseCallback):
+    """Scores each rollout and advances the round: `model.learn(n, CurriculumCallback(run))`.
+
+    The model's environment is a `ProcgenVecEnv` or `LevelVecEnv` of `run`, or one of
+    Stable-Baselines3's own that holds `seedsched.envs.ProcgenEnv`s or `LevelEnv`s.
+
+    Args:
+        run: The run that the environments play.
+        advance_every: An off-policy model has no rollouts to score, and ends a round after this
+            many environment steps.
+        log: A `seedsched.RunLog` of the run, to write each round to.
+        checkpoint: A file for `seedsched.sb3.save`. It is written between rollouts, and at the end.
+        checkpoint_every: The rollouts from one such checkpoint to the next.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        advance_every: int = 2048,
+        *,
+        log: RunLog | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 10,
+    ) -> None:
+        super().__init__()
+        self._run, self._advance_every, self._log = run, advance_every, log
+        self._checkpoint = checkpoint
+        self._checkpoint_every = arguments.whole("checkpoint_every", checkpoint_every, 1)
+        self._scorer: RolloutScorer | None = None
+        self._steps: list[tuple[list[int], list[int], Any]] = []
+        self._raw_rewards: list[np.ndarray] = []  # under VecNormalize
+        self._new_steps = self._rollouts = 0  # since the last round ended; since the last save
+        self._in_rollout = False
+
+    def _init_callback(self) -> None:
+        strategy = self._run.config.strategy
+        if strategy.parsed().replays_only():
+            raise ConfigError("robust_plr needs a learner that can skip episodes; use plr")
+        discrete = isinstance(self.model.action_space, gym.spaces.Discrete)
+        if strategy.learner_score() in POLICY_SCORES and not discrete:
+            raise ConfigError(f"the {strategy.learner_score()} score needs a Discrete action space")
+        if hasattr(self.model, "rollout_buffer"):
+            self._scorer = scorer_of(self.model, self._run)
+        elif strategy.learner_score():
+            raise ConfigError(
+                f"{strategy.name} needs scores, which only an on-policy model gives; "
+                "frontier works with any"
+            )
+        if self._checkpoint is not None:
+            saving.curriculum_of(self.model)
+            if self.model.use_sde:  # its noise is drawn before any callback can save
+                raise ConfigError(
+                    "with use_sde, a checkpoint during learn() would not resume exactly; "
+                    "call seedsched.sb3.save between calls of learn()"
+                )
+
+    def _on_rollout_start(self) -> None:
+        if self._rollouts >= self._checkpoint_every:
+            self._save()
+        self._steps, self._raw_rewards, self._in_rollout = [], [], True
+
+    def _on_step(self) -> bool:
+        infos = self.locals["infos"]  # at an episode's end, these are still that episode's
+        if "ticket" not in infos[0]:
+            raise ConfigError(
+                "the model's environments are not from seedsched.sb3 or seedsched.envs; "
+                "see docs/stable-baselines3.md"
+            )
+        self._new_steps += len(infos)
+        if self._scorer is not None:
+            tickets, levels = ([info[key] for info in infos] for key in ("ticket", "level_index"))
+            self._steps.append((tickets, levels, self.locals["dones"].copy()))
+            if normalizer := self.model.get_vec_normalize_env():
+                self._raw_rewards.append(normalizer.get_original_reward())
+        return True
+
+    def _on_rollout_end(self) -> None:
+        self._rollouts, self._in_rollout = self._rollouts + 1, False
+        if self._scorer is not None:
+            self._score(self._scorer, self.model.rollout_buffer)
+        elif self._new_steps < self._advance_every:
+            return
+        if self._log is None:
+            self._run.advance()
+        else:
+            weights = {"weights": self.model.policy}
+            self._log.advance(new_steps=self._new_steps, fingerprints=weights)
+        self._new_steps, status = 0, self._run.status(top=0)
+        for name in ("round", "coverage", "effective_levels", "top_probability"):
+            self.logger.record(f"curriculum/{name}", getattr(status, name))
+
+    def _on_training_end(self) -> None:
+        if self._rollouts and not self._in_rollout:  # another callback may have cut one short
+            self._save()
+
+    def _save(self) -> None:
+        if self._checkpoint is not None:
+            saving.save(self.model, self._checkpoint)
+        self._rollouts = 0
+
+    def _score(self, scorer: RolloutScorer, buffer: RolloutBuffer) -> None:
+        tickets, levels, dones = map(np.array, zip(*self._steps, strict=True))
+        # The buffer's rewards already include the bootstrap of truncated episodes.
+        scorer.report(
+            tickets=tickets,
+            levels=levels,
+            dones=dones,
+            rewards=buffer.rewards,
+            raw_rewards=self._raw_rewards or None,
+            values=buffer.values,
+            last_values=self.locals["values"],
+            logits=self._logits(buffer) if scorer.score in POLICY_SCORES else None,
+        )
+
+    def _logits(self, buffer: RolloutBuffer) -> list[torch.Tensor]:
+        rows = buffer.observations
+        if isinstance(rows, dict):
+            rows = [{key: rows[key][step] for key in rows} for step in range(buffer.buffer_size)]
+        with torch.no_grad():
+            batches = (obs_as_tensor(row, self.model.device) for row in rows)
+            return [self.model.policy.get_distribution(b).distribution.logits for b in batches]

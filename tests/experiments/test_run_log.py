@@ -1,0 +1,139 @@
+"""A script's own run folder, and the commands that read it."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from support import cartpole, cli, refused
+from tensorboardX.proto.event_pb2 import Event
+
+import seedsched
+from seedsched.envs import LevelVectorEnv
+
+
+def lean(observations):
+    return (observations[:, 2] > 0).astype(int)
+
+
+class Script:
+    def __init__(self, folder, run=None, **settings):
+        self.run = run or seedsched.Scheduler(cartpole(5, **{"strategy": "frontier", **settings}))
+        self.envs = LevelVectorEnv(self.run.worker(0, 2))
+        self.log = seedsched.RunLog(folder, self.run, settings={"lr": 0.1})
+        self.envs.reset()
+
+    def train(self, until):
+        while (round := self.run.round) < until:
+            for actions in np.random.default_rng(round).integers(2, size=(50, 2)):
+                self.envs.step(actions)
+            self.log.advance(env_steps=100 * (round + 1), scalars={"loss": round})
+            if round % 2:
+                self.log.evaluation(seedsched.evaluate(lean, 4, config=self.run.config, gap=False))
+        return self
+
+    def save(self):
+        return self.envs.state_dict(), self.run.state_dict()
+
+    def load(self, saved):
+        self.run.load_state_dict(saved[1])
+        self.envs.load_state_dict(saved[0])
+        return self
+
+
+def column(path, name):
+    return [row[name] for row in csv.DictReader(path.read_text().splitlines())]
+
+
+def on_the_board(folder, tag):
+    """What TensorBoard shows: a restart at a step drops the points from that step on."""
+    points = []
+    for path in sorted((folder / "tensorboard").iterdir()):
+        data = path.read_bytes()
+        while data:  # a length, its checksum, the event, its checksum
+            length = int.from_bytes(data[:8], "little")
+            event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+            if event.HasField("session_log"):
+                points = [point for point in points if point[0] < event.step]
+            points += [(event.step, v.simple_value) for v in event.summary.value if v.tag == tag]
+    return points
+
+
+@pytest.mark.parametrize("new_process", [True, False], ids=["resumed", "rolled_back"])
+def test_a_resumed_log_has_no_doubled_rows(backend, tmp_path, new_process):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    Script(whole).train(6).log.close()
+    script = Script(parts, backend.open(cartpole(5, "frontier"))).train(2)
+    saved = script.save()
+    script.train(5)
+    if new_process:
+        script = Script(parts, backend.open(cartpole(5, "frontier")))
+    script.load(saved).train(6).log.close()
+
+    for name in ("episodes.csv", "progress.csv", "evaluations.csv", "pools.csv"):
+        assert (parts / name).read_text() == (whole / name).read_text()
+    assert column(parts / "evaluations.csv", "env_steps") == ["200", "400", "600"]
+    assert on_the_board(parts, "loss") == [(100 * (round + 1), round) for round in range(6)]
+    assert "equal over 6 iterations" in cli("diff", whole, parts).stdout
+
+
+def test_the_steps_may_be_a_total_or_a_rounds_own(tmp_path):
+    log = seedsched.RunLog(tmp_path, seedsched.Scheduler(cartpole(strategy="uniform")))
+    for steps in ({"env_steps": 64}, {"env_steps": 64}, {"new_steps": 100}, {"env_steps": 500}):
+        log.advance(**steps)
+    with pytest.raises(seedsched.InvalidArgumentError, match="new_steps"):
+        log.advance(env_steps=400)
+    assert column(tmp_path / "progress.csv", "env_steps") == ["64", "128", "228", "500"]
+
+
+def test_an_earlier_run_is_never_overwritten(tmp_path):
+    Script(tmp_path).train(3).log.close()
+    rows = (tmp_path / "episodes.csv").read_text()
+    with pytest.raises(seedsched.RunExistsError, match="another curriculum"):
+        Script(tmp_path, strategy="uniform")
+    with pytest.warns(seedsched.SeedschedWarning, match="moved to earlier_1"):
+        Script(tmp_path).train(1)
+    assert (tmp_path / "earlier_1/episodes.csv").read_text() == rows
+    assert column(tmp_path / "progress.csv", "iteration") == ["1"]
+
+
+def test_the_commands_read_and_compare_such_folders(tmp_path):
+    for strategy in ("uniform", "frontier"):
+        for seed in range(2):
+            script = Script(tmp_path / f"runs/{strategy}{seed}", strategy=strategy, seed=seed)
+            script.train(2).log.close()
+    last = tmp_path / "runs/frontier1"
+
+    done = cli("report", tmp_path / "runs", "--json", "-o", tmp_path / "report.html")
+
+    figures = json.loads(done.stdout)
+    assert figures.keys() == {"uniform", "frontier"}
+    assert figures["frontier"]["returns"][1] == float(column(last / "evaluations.csv", "mean")[-1])
+    assert "CartPole-v1" in (tmp_path / "report.html").read_text()
+    listed = list(csv.DictReader(cli("levels", last).stdout.splitlines()))
+    assert [int(row["episodes"]) for row in listed] == [r.episodes for r in script.run.levels()]
+    assert "seed" in cli("diff", tmp_path / "runs/frontier0", last, check=False).stdout
+    assert "seedsched.evaluate" in refused("evaluate", last)
+
+
+def test_a_comparison_needs_an_evaluation(tmp_path):
+    Script(tmp_path).train(1).log.close()
+    assert "log.evaluation" in refused("report", tmp_path, "--json")
+
+
+def test_runs_that_are_unlike_are_not_compared_in_silence(tmp_path):
+    Script(tmp_path / "long").train(4).log.close()
+    Script(tmp_path / "short").train(2).log.close()
+    warning = cli("report", tmp_path, "--json").stderr
+    assert "took 400 steps" in warning
+    assert "the same strategy and seed" in warning
+
+
+def test_return_on_training_levels_is_not_logged_as_held_out(tmp_path):
+    script = Script(tmp_path).train(1)
+    result = seedsched.evaluate(lean, 2, config=script.run.config, levels="train")
+    with pytest.raises(seedsched.InvalidArgumentError, match="training levels"):
+        script.log.evaluation(result)
+    script.log.scalars({"train_return": result.mean})
+    script.log.close()
+    assert on_the_board(tmp_path, "train_return") == [(100, result.mean)]

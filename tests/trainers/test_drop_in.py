@@ -1,0 +1,143 @@
+"""`seedsched.compat.ProcgenEnv`. tests/envs/test_procgen_wrapper.py compares it with Procgen's."""
+
+import pickle
+
+import gymnasium
+import numpy as np
+import pytest
+from support import cli, config
+
+import seedsched
+from seedsched.compat import ProcgenEnv
+
+GAME = {"env_name": "starpilot", "distribution_mode": "easy"}
+
+
+def drop_in(**changes):
+    return ProcgenEnv(**{"num_envs": 4, "num_levels": 6, "rand_seed": 1, **GAME, **changes})
+
+
+def rollout(venv, steps, seed=0):
+    rng = np.random.default_rng(seed)
+    return [venv.step(rng.integers(15, size=venv.num_envs)) for _ in range(steps)]
+
+
+def levels_in(results):
+    return {int(info["level_seed"]) for *_, infos in results for info in infos}
+
+
+def test_it_keeps_to_its_levels_and_ends_rounds_by_itself():
+    venv = drop_in(start_level=40, steps_per_round=100)
+    results = rollout(venv, 350)
+    assert levels_in(results) == set(range(40, 46))
+    assert (venv.run.round, venv.run.config.strategy.name) == (3, "frontier")
+    ended = sum(dones.sum() for _, _, dones, _ in results[:300])
+    assert venv.run.status().episodes == ended > 6
+
+
+def test_the_seed_decides_and_is_random_by_default():
+    def played(**changes):
+        return seedsched.fingerprint(drop_in(num_levels=1000, **changes).reset())
+
+    assert played() == played() != played(rand_seed=2)
+    assert played(rand_seed=None) != played(rand_seed=None)
+
+
+def test_zero_levels_are_unlimited_with_no_curriculum():
+    venv = drop_in(num_levels=0)
+    results = rollout(venv, 300)
+    assert venv.run is None
+    assert len(levels_in(results)) == 4 + sum(dones.sum() for _, _, dones, _ in results) > 10
+
+
+@pytest.mark.parametrize("changes", [{}, {"num_levels": 0}, {"rand_seed": None}], ids=str)
+def test_it_resumes_exactly_in_the_middle_of_a_round(changes):
+    whole, resumed = (drop_in(steps_per_round=100, **changes) for _ in range(2))
+    frames = rollout(whole, 130)[-1][0]
+    resumed.load_state_dict(pickle.loads(pickle.dumps(whole.state_dict())))
+    np.testing.assert_equal(resumed.reset(), frames)
+    np.testing.assert_equal(rollout(resumed, 250), rollout(whole, 250))
+    assert whole.run is None or resumed.run.snapshot() == whole.run.snapshot()
+
+
+def test_a_round_of_plr_waits_for_its_values():
+    venv = drop_in(strategy="plr", steps_per_round=40)
+    for round in range(2):
+        rollout(venv, 150)
+        assert venv.run.round == round
+        venv.report_values(np.ones((150, 4)), np.ones(4))
+    assert venv.run.round == 2
+    assert all(row.scored for row in venv.run.levels() if row.episodes)
+
+
+def test_it_writes_a_run_folder_without_doubled_rows(tmp_path):
+    whole, first = (drop_in(steps_per_round=100, out=tmp_path / name) for name in "ab")
+    for venv in (whole, first):
+        rollout(venv, 100)
+    saved = first.state_dict()
+    rollout(first, 200, seed=9)  # lost in a crash
+    resumed = drop_in(steps_per_round=100, out=tmp_path / "b")
+    resumed.load_state_dict(saved)
+    for venv in (whole, resumed):
+        rollout(venv, 230)
+        venv.close()
+    for name in ("episodes.csv", "progress.csv"):
+        assert (tmp_path / "a" / name).read_text() == (tmp_path / "b" / name).read_text()
+    assert (tmp_path / "a/progress.csv").read_text().splitlines()[-1].startswith("4,1320,")
+    assert "starpilot" in cli("levels", tmp_path / "a").stdout
+
+
+def test_processes_that_join_a_daemons_run_end_each_round_once(client):
+    run = client.open_run("joined", config(6, "frontier", "starpilot"))
+    joined = [
+        ProcgenEnv(2, **GAME, run=client.open_run("joined"), worker=number, steps_per_round=100)
+        for number in range(2)
+    ]
+    for _ in range(3):
+        for venv in joined:
+            assert levels_in(rollout(venv, 100)) <= set(range(6))
+    assert run.round == 3
+    with pytest.raises(seedsched.ConfigError, match="num_levels is 200, and the run's is 6"):
+        drop_in(run=run, num_levels=200)
+    client.delete_run("joined")
+
+
+def test_stable_baselines_wrappers_take_it():
+    from stable_baselines3.common.vec_env import VecExtractDictObs, VecMonitor
+
+    with pytest.warns(UserWarning, match="render_mode"):  # as for Procgen's own
+        venv = VecMonitor(VecExtractDictObs(drop_in(), "rgb"))
+    assert isinstance(venv.action_space, gymnasium.spaces.Discrete)
+    assert venv.reset()[0] in venv.observation_space
+    assert any("episode" in info for *_, infos in rollout(venv, 200) for info in infos)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"env_name": "starpilt"}, "starpilot"),
+        ({"use_sequential_levels": True}, "does not support"),
+        ({"use_background": False}, "use_backgrounds"),
+        ({"num_levels": 0, "strategy": "plr"}, "no curriculum"),
+        ({"num_levels": -1}, "num_levels"),
+        ({"distribution_mode": "exploration"}, "exploration"),
+        ({"steps_per_round": 0}, "steps_per_round"),
+    ],
+    ids=str,
+)
+def test_mistakes_are_named(changes, message):
+    with pytest.raises(seedsched.SeedschedError, match=message):
+        drop_in(**changes)
+
+
+def test_the_log_counts_the_steps_of_rounds_that_the_script_ends(tmp_path):
+    venv = drop_in(steps_per_round=None, out=tmp_path / "own")
+    for _ in range(2):
+        rollout(venv, 30)
+        venv.log.advance(scalars={"loss": 1.0})
+    assert venv.log._folder.steps_logged() == [120, 240]
+    venv.run.advance()
+    with pytest.warns(seedsched.SeedschedWarning, match="in place of run.advance"):
+        venv.log.advance()
+    with pytest.raises(seedsched.InvalidArgumentError, match=r"venv\.log\.scalars"):
+        drop_in(out=tmp_path / "automatic").log.advance(scalars={"loss": 1.0})

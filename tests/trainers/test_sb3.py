@@ -1,0 +1,170 @@
+import functools
+import pickle
+import zipfile
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from support import cartpole, config
+
+import seedsched
+from seedsched import sb3
+from seedsched.envs import LevelEnv, ProcgenEnv
+from seedsched.scoring.chunks import SCORES
+
+SMALL = {"n_steps": 32, "device": "cpu", "policy_kwargs": {"net_arch": [8]}}
+
+
+def in_a_dict(env):
+    space = gym.spaces.Dict({"state": env.observation_space})
+    return gym.wrappers.TransformObservation(env, lambda state: {"state": state}, space)
+
+
+def build(run, algorithm=PPO, wrap=None, seed=0):
+    envs = sb3.LevelVecEnv(run.worker(0, 2), wrap=wrap, max_episode_steps=25)
+    envs = vec_env.VecNormalize(vec_env.VecFrameStack(vec_env.VecMonitor(envs), 2))
+    return algorithm("MultiInputPolicy" if wrap else "MlpPolicy", envs, seed=seed, **SMALL)
+
+
+def ending(model, run):
+    scale = model.get_vec_normalize_env().ret_rms.var
+    return seedsched.fingerprint(model.policy), run.snapshot(), scale, model.num_timesteps
+
+
+def test_the_vec_env_plays_what_stable_baselines_own_would():
+    ours, theirs = (seedsched.Scheduler(config(5, game="starpilot")).worker(0, 2) for _ in "ab")
+    batched = sb3.ProcgenVecEnv(ours)
+    dummy = vec_env.DummyVecEnv([functools.partial(ProcgenEnv, theirs, lane) for lane in range(2)])
+    np.testing.assert_equal(batched.reset(), dummy.reset())
+    ends = 0
+    for actions in np.random.default_rng(0).integers(15, size=(200, 2)):
+        result = batched.step(actions)
+        np.testing.assert_equal(result, dummy.step(actions))
+        ends += result[2].sum()
+    assert ends > 1
+
+
+@pytest.mark.parametrize(("algorithm", "wrap"), [(PPO, None), (A2C, in_a_dict)], ids=["ppo", "a2c"])
+def test_training_resumes_exactly(backend, tmp_path, algorithm, wrap):
+    class Crashing(sb3.CurriculumCallback):
+        def _on_step(self):
+            return super()._on_step() and self.num_timesteps < 300
+
+    whole = build(run := seedsched.Scheduler(cartpole(5)), algorithm, wrap)
+    expected = ending(whole.learn(448, sb3.CurriculumCallback(run)), run)
+    path = tmp_path / "model.zip"
+    first = build(run := backend.open(cartpole(5)), algorithm, wrap)
+    first.learn(448, Crashing(run, checkpoint=path, checkpoint_every=3))
+    with pytest.raises(seedsched.InexactError, match="middle of a rollout"):
+        sb3.save(first, path)
+
+    assert algorithm.load(path).num_timesteps == 192
+    resumed = build(run := backend.open(cartpole(5)), algorithm, wrap, seed=7)
+    sb3.load(resumed, path)
+    resumed.learn(448 - 192, sb3.CurriculumCallback(run), reset_num_timesteps=False)
+
+    assert ending(resumed, run) == expected
+
+
+def test_a_file_that_does_not_fit_is_refused(tmp_path):
+    model = build(run := seedsched.Scheduler(cartpole()))
+    sb3.save(model.learn(64, sb3.CurriculumCallback(run)), tmp_path / "ours.zip")
+    model.save(tmp_path / "plain.zip")
+    with pytest.raises(seedsched.SnapshotError, match=r"not from seedsched\.sb3\.save"):
+        sb3.load(model, tmp_path / "plain.zip")
+    bare = PPO("MlpPolicy", sb3.LevelVecEnv(seedsched.Scheduler(cartpole()).worker(0, 2)), **SMALL)
+    with pytest.raises(seedsched.SnapshotError, match="VecNormalize"):
+        sb3.load(bare, tmp_path / "ours.zip")
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_dict_observations_work_with_every_score(score):
+    run = seedsched.Scheduler(cartpole(3, {"name": "plr", "score": score}))
+    build(run, A2C, in_a_dict).learn(128, sb3.CurriculumCallback(run))
+    assert all(row.scored for row in run.levels())
+
+
+def test_no_saved_file_holds_the_token_and_training_goes_on(tmp_path):
+    token = "a-token-that-must-stay-secret"
+    with seedsched.serve(token=token) as daemon:
+        run = seedsched.Client(daemon.address, token=token).open_run("secret", cartpole())
+        model, callback = build(run), sb3.CurriculumCallback(run)
+        unused = pickle.dumps(callback)
+        model.learn(64, callback)
+        normalizer = model.get_vec_normalize_env()
+        normalizer.save(tmp_path / "normalizer.pkl")
+        sb3.save(model, tmp_path / "model.zip")
+        with zipfile.ZipFile(tmp_path / "model.zip") as files:
+            saved = [files.read(name) for name in files.namelist()]
+        scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9)
+        saved += [unused, *map(cloudpickle.dumps, (scorer, normalizer.unwrapped))]
+        assert not any(token.encode() in blob for blob in saved)
+        assert b"seedsched" not in (tmp_path / "normalizer.pkl").read_bytes()
+
+        earlier = run.status().episodes
+        model.set_env(vec_env.VecNormalize.load(tmp_path / "normalizer.pkl", normalizer.venv))
+        model.learn(64, callback)
+        assert run.round == 2
+        assert all(row.scored for row in run.levels() if row.episodes)
+        assert run.status().episodes > earlier
+
+
+def test_its_own_subprocesses_play_a_daemons_run(client):
+    run = client.open_run("subprocesses", cartpole())
+    worker = run.worker(0, 2)
+    envs = vec_env.SubprocVecEnv([functools.partial(LevelEnv, worker, lane=n) for n in range(2)])
+    PPO("MlpPolicy", envs, **SMALL).learn(128, sb3.CurriculumCallback(run))
+    envs.close()
+    assert run.round == 2
+    assert any(row.scored for row in run.levels())
+    client.delete_run("subprocesses")
+
+
+def test_an_off_policy_model_ends_rounds_by_steps():
+    run = seedsched.Scheduler(cartpole(5, "frontier"))
+    model = DQN("MlpPolicy", sb3.LevelVecEnv(run.worker(0, 2)), buffer_size=500, device="cpu")
+    model.learn(256, sb3.CurriculumCallback(run, advance_every=64))
+    assert run.round == 4
+
+
+def test_its_evaluator_plays_the_same_held_out_levels_each_time():
+    model = PPO("MlpPolicy", "CartPole-v1", seed=0, **SMALL)
+    held_out, seen = cartpole().held_out(6), []
+    envs = vec_env.VecMonitor(sb3.LevelVecEnv(levels=held_out, num_envs=2))
+
+    def note(local, _):
+        seen.extend([local["info"]["start_level"]] if local["done"] else [])
+
+    for _ in range(2):
+        evaluate_policy(model, envs, n_eval_episodes=6, callback=note)
+    assert sorted(seen[:6]) == sorted(seen[6:]) == sorted(level.start_level for level in held_out)
+
+
+def test_the_scores_are_its_own_advantages():
+    class Noting(sb3.CurriculumCallback):
+        def _on_rollout_end(self):
+            for (tickets, _, _), row in zip(
+                self._steps, self.model.rollout_buffer.advantages, strict=True
+            ):
+                for ticket, advantage in zip(tickets, row, strict=True):
+                    advantages.setdefault(ticket, []).append(abs(advantage))
+            super()._on_rollout_end()
+
+    class Recording(seedsched.Scheduler):
+        def advance(self):
+            episodes.extend(super().advance(episodes=True).episodes)
+
+    advantages, episodes, run = {}, [], Recording(cartpole())
+    worker = run.worker(0, 2)
+    envs = vec_env.DummyVecEnv(
+        [lambda lane=lane: LevelEnv(worker, lane=lane, max_episode_steps=20) for lane in range(2)]
+    )
+    PPO("MlpPolicy", envs, n_steps=32, n_epochs=1, seed=0, device="cpu").learn(256, Noting(run))
+    assert len(episodes) > 8
+    assert [e.score for e in episodes] == pytest.approx(
+        [np.mean(advantages[e.ticket]) for e in episodes], rel=1e-4
+    )
