@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from seedsched.client.client import Client
     from seedsched.client.process import Daemon, serve
     from seedsched.config import Config
-    from seedsched.core.levels import Level
+    from seedsched.core.levels import Level, Task
     from seedsched.core.strategies import Strategy, StrategyOptions, register_strategy
     from seedsched.evaluation import Evaluation, evaluate, load_policy
     from seedsched.experiments.run_log import RunLog
@@ -58,6 +58,7 @@ _HOMES = {
     "Scheduler": "run.scheduler",
     "Strategy": "core.strategies",
     "StrategyOptions": "core.strategies",
+    "Task": "core.level",
     "Worker": "run.worker",
     "evaluate": "evaluation",
     "fingerprint": "repro.fingerprints",
@@ -97,6 +98,7 @@ __all__ = [
     "StorageError",
     "Strategy",
     "StrategyOptions",
+    "Task",
     "Worker",
     "evaluate",
     "fingerprint",

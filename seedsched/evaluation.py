@@ -6,11 +6,12 @@ RLlib is imported only when a checkpoint is opened.
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from seedsched.config.curriculum import Config, ConfigLike
-from seedsched.errors import InvalidArgumentError
+from seedsched.errors import InvalidArgumentError, SeedschedWarning
 from seedsched.experiments.player import ROWS, Player
 from seedsched.experiments.results import Evaluation
 from seedsched.run import arguments
@@ -126,6 +127,12 @@ def evaluate(
         player, arena = policy.player(), policy.arena
     from seedsched.experiments.evaluation import evaluate_player
 
+    if isinstance(levels, str) and levels == "held_out" and arena.evaluation is None:
+        for name in arena.training.without_held_out_tasks():
+            message = (
+                f"{name} has no held_out_tasks, so this plays its training tasks, with new seeds"
+            )
+            warnings.warn(message, SeedschedWarning, stacklevel=2)
     return evaluate_player(player, arena, count, levels=levels, num_envs=num_envs, gap=gap)
 
 

@@ -8,9 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-COMMANDS = ("check", "train", "evaluate", "replay", "compare")
+COMMANDS = ("check", "train", "evaluate", "replay", "compare", "report")
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["ray.rllib.algorithms.ppo", "torch._dynamo", "scipy.stats"])
+_server.set_forkserver_preload(
+    ["ray.rllib.algorithms.ppo", "torch._dynamo", "scipy.stats", "plotly.graph_objects"]
+)
 
 
 def _command(script, arguments, folder, variables, outputs):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forked
 import pytest
 from support import ROOT
 
@@ -57,8 +58,10 @@ def test_the_readmes_commands_end_in_a_report(folder):
     "page", [page for page in PAGES if samples(page, "python")], ids=lambda page: page.name
 )
 def test_python_samples_run(page, folder):
-    (folder / "sample.py").write_text("\n".join(samples(page, "python")))
-    run([sys.executable, "-W", "error::UserWarning:__main__", "sample.py"], folder)
+    strict = 'import warnings; warnings.filterwarnings("error", "", UserWarning, "__main__")'
+    (folder / "sample.py").write_text("\n".join([strict, *samples(page, "python")]))
+    done = forked.run([], folder, script="sample.py")
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

@@ -122,3 +122,23 @@ def test_a_stable_baselines_checkpoint_with_its_run_folder(tmp_path):
         model.learn(64, sb3.CurriculumCallback(run, log=log), reset_num_timesteps=False)
     assert (model.num_timesteps, run.round) == (192, 3)
     assert "equal over 2 iterations" in cli("diff", saved / "run", out, check=False).stdout
+
+
+def test_a_steered_run(tmp_path):
+    saved = FIXTURES / "steered_v3"
+    with seedsched.serve(state_dir=shutil.copytree(saved / "daemon", tmp_path / "state")) as daemon:
+        for run in (
+            seedsched.Scheduler.restore((saved / "scheduler.snapshot").read_bytes()),
+            seedsched.Client(daemon.address).open_run("fixture"),
+        ):
+            run.advance()
+            assert [
+                (row.level.params["g"], row.episodes, row.probes, row.metrics["tilt"], row.columns)
+                for row in run.levels(retired=True)
+            ] == [
+                (2, 0, 1, None, {"prior": 0.2}),
+                (3, 1, 0, 0.25, {"prior": 0.3}),
+                (1, 1, 0, 0.5, {}),
+            ]
+            worker = run.worker(0, 2)
+            assert [worker.next_level(lane).level.name for lane in range(2)] == ["c", "b"]

@@ -1,13 +1,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib.util
 import sys
 import textwrap
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from seedsched.cli import common
+
+if TYPE_CHECKING:
+    from seedsched.core.levels import Pool
 
 
 def check(
@@ -42,13 +46,16 @@ def check(
     ):
         from seedsched.envs.recipe import Recipe
 
-        Recipe().engine(config.level_set().samples(), 1).close()
+        Recipe().engine(config.level_set().trial_levels(), 1).close()
 
+    if not (train.evaluation and train.evaluation.levels):
+        for name in config.level_set().without_held_out_tasks():
+            common.warn(
+                f"{name} has no held_out_tasks, so evaluation plays its training tasks with new "
+                "seeds, and says nothing of tasks that the agent has not seen"
+            )
     if json:
-        fields = ("env_name", "distribution_mode", "start_level")
-        levels = [
-            {field: getattr(level, field) for field in fields} for level in config.level_set()
-        ]
+        levels = [dataclasses.asdict(level) for level in config.level_set()]
         common.print_json(config.to_dict() | {"levels": levels})
         return
     count = sum(pool.size for pool in config.levels)
@@ -62,10 +69,24 @@ def check(
             listed = textwrap.shorten(", ".join(options) or "no options", 1000)
             print(f"  {label}{strategy['name']}: {listed}")
     for pool in config.levels:
-        seeds = pool.start_levels()
-        print(
-            f"  {game_label(*pool.game)}: {pool.size} levels, from {seeds.min()} to {seeds.max()}"
-        )
+        print(f"  {game_label(*pool.game)}: {_describe(pool)}")
+    if config.metrics:
+        print(f"  metrics: {', '.join(config.metrics)}")
+
+
+def _describe(pool: Pool) -> str:
+    def names(tasks: Iterable[dict[str, Any]]) -> str:
+        return textwrap.shorten(", ".join(task["name"] for task in tasks), 200, placeholder=" ...")
+
+    seeds = pool.start_levels()
+    parts = [f"{pool.size} levels, from {seeds.min()} to {seeds.max()}"]
+    if pool.tasks:
+        parts = [f"{pool.size} tasks ({names(pool.tasks)})"]
+    if pool.held_out_tasks:
+        parts.append(f"held out: {names(pool.held_out_tasks)}")
+    for name, cells in (pool.columns or {}).items():
+        parts.append(f"column {name} ({'text' if str in map(type, cells) else 'numbers'})")
+    return "; ".join(parts)
 
 
 def _strategies(strategy: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -19,8 +19,8 @@ def compare(
     strategies: Annotated[
         str | None,
         typer.Option(
-            help="Names, each with any :option=value. [default: uniform,frontier if the file uses "
-            "frontier, or else uniform,plr]"
+            help="Names or module:Class, each with any :option=value. [default: uniform, and the "
+            "file's own if that is frontier or a class, or else plr]"
         ),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each strategy.")] = 5,
@@ -42,7 +42,7 @@ def compare(
     local_ray.quiet_rllib()
     if strategies is None:
         own = ConfigFile.load(file, overrides or ()).curriculum.strategy.name
-        strategies = "uniform,frontier" if own == "frontier" else "uniform,plr"
+        strategies = f"uniform,{own}" if own == "frontier" or ":" in own else "uniform,plr"
     names = [name.strip() for name in strategies.split(",") if name.strip()]
     trials = comparison.list_trials(
         file, names, range(first_seed, first_seed + seeds), out, overrides or ()

@@ -16,7 +16,7 @@ def evaluate(
         int | None, typer.Option(min=1, help="[default: 100, or one for each level given]")
     ] = None,
     levels: Annotated[
-        str, typer.Option(help="held_out, train, a level file, or seeds such as 0-9,17.")
+        str, typer.Option(help="held_out, train, a level file, seeds such as 0-9,17, or tasks.")
     ] = "held_out",
     greedy: common.Greedy = False,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the sampled actions.")] = 0,

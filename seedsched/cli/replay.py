@@ -11,7 +11,7 @@ from seedsched.cli import common
 def replay(
     path: common.Checkpoint,
     level: Annotated[
-        int, typer.Option("--level", "--start-level", min=0, help="The level's start_level.")
+        str, typer.Option("--level", "--start-level", help="A start_level, or a task's name.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The GIF file.")] = Path(
         "replay.gif"

@@ -102,6 +102,8 @@ def _describe(run: RunStatus) -> list[Any]:
         f"{run.episodes_per_second or 0:,.1f} episodes a second, {len(run.workers)} workers",
         f"coverage {run.coverage:.0%} ({run.levels_seen:,} of {run.levels:,} levels), "
         f"{run.effective_levels:,.1f} effective levels",
+        *run.steering(),
+        *([f"{run.probes:,} probes, which are not counted as episodes"] if run.probes else []),
         *(f"warning: {warning}" for warning in run.warnings),
         *([common.table(["worker", "lanes", "last heard"], workers)] if workers else []),
         *([f"and {more} more workers, heard since"] if more else []),

@@ -28,6 +28,14 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue from the last checkpoint.")
     ] = False,
+    start_from: Annotated[
+        Path | None,
+        typer.Option(
+            "--from",
+            metavar="PATH",
+            help="Begin with the weights and level statistics of this run folder or checkpoint.",
+        ),
+    ] = None,
     address: Annotated[
         str | None,
         typer.Option(metavar="HOST:PORT", help="Use this daemon, not one of the job's own."),
@@ -60,7 +68,7 @@ def train(
     from seedsched.rllib.commands.train import Training
 
     local_ray.quiet_rllib()
-    training = Training(loaded, out, resume=resume, address=address)
+    training = Training(loaded, out, resume=resume, address=address, start_from=start_from)
     if resume:
         start = (
             f"from {training.checkpoint}"
@@ -68,6 +76,8 @@ def train(
             else "from the start: there is no checkpoint"
         )
         print(f"Resuming {start}", file=sys.stderr)
+    if training.start_from and not training.checkpoint:
+        print(f"Starting from {training.start_from}", file=sys.stderr)
     with training.running(ray_address):
         if address:
             print(f"The run is {training.run_name!r} on {address}", file=sys.stderr)
@@ -115,10 +125,13 @@ def _summarise(training: Training) -> None:
 
     run = training.algorithm.curriculum
     status = run.status(top=0)
+    swept = training.folder.sweep_steps()
+    apart = f", and {swept:,} more in sweeps" if swept else ""
     common.show(
-        f"Trained {training.iteration} iterations ({training.env_steps:,} steps). "
+        f"Trained {training.iteration} iterations ({training.env_steps:,} steps{apart}). "
         f"Checkpoint: {training.checkpoint}",
-        f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels. "
+        f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels"
+        f"{', with those of the run before' if training.start_from else ''}. "
         "The most favoured levels:",
         common.level_table(heapq.nlargest(8, run.iter_levels(), key=lambda row: row.episodes)),
     )

@@ -14,7 +14,7 @@ from seedsched.core.limits import check_run_name
 from seedsched.errors import RunNotFoundError, StorageError
 from seedsched.run import arguments
 from seedsched.run.handle import Run
-from seedsched.run.rows import RunStatus, run_status
+from seedsched.run.rows import Naming, RunStatus, run_status
 from seedsched.transport import access, columns
 from seedsched.v1 import scheduler_pb2 as pb
 
@@ -86,7 +86,8 @@ class Client:
                 to attach to a run that must already exist.
 
         Raises:
-            RunExistsError: The run exists with another config.
+            RunExistsError: The run exists with another config. If it was reconfigured, the config
+                that it began with still fits.
             RunNotFoundError: There is no such run, and no config was given.
             LimitError: The daemon has no room for the run.
         """
@@ -132,9 +133,9 @@ class Client:
             run=check_run_name(name), include_status=True, top_levels=top, no_wait=not wait
         )
         found = self._connection.call("GetRun", request)
-        return run_status(
-            name, columns.decode_status(found), columns.named_levels(found.status.top_levels)
-        )
+        levels = columns.named_levels(found.status)
+        metrics = columns.metric_names(found.status.top_levels)
+        return run_status(name, columns.decode_status(found), Naming(levels, metrics))
 
     def delete_run(self, name: str) -> None:
         """Delete a run with all its state. Raises `RunNotFoundError` if there is none."""

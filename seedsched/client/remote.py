@@ -5,19 +5,23 @@ from __future__ import annotations
 import copy
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
 from seedsched.client.connection import Connection
 from seedsched.core import snapshot
+from seedsched.core.catalog import Catalog
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.digest import fingerprint
-from seedsched.core.host import Session, Status, check_epoch
+from seedsched.core.host import Session, check_epoch
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.reports import Reports
 from seedsched.core.state import Advanced, Assigned
+from seedsched.core.status import Status
+from seedsched.core.steering import ALL_LANES
+from seedsched.core.steering_commands import Pin, Probe, Reconfigure, SetWeights, Steer
 from seedsched.errors import SnapshotError
 from seedsched.transport import columns
 from seedsched.v1 import scheduler_pb2 as pb
@@ -41,21 +45,36 @@ def import_run(
 
 
 class RemoteLink:
+    in_process = False
+
     def __init__(self, connection: Connection, name: str, epoch: str = "") -> None:
         self._connection = connection
         self.name, self.epoch = name, epoch
-        found = self._get(include_config=True)
+        self._fetch_config()
+
+    def _fetch_config(self) -> None:
+        found = self._get(include_config=True, tracks_levels=True)
         self.epoch, self.live = found.run.epoch, found.run.updates == "live"
         # Only the pools are parsed: a worker need not have the run's strategy installed.
-        self._settings = json.loads(found.config_json)
-        self.levels = LevelSet([Pool(**pool) for pool in self._settings.pop("levels")])
+        settings = json.loads(found.config_json)
+        levels = LevelSet([Pool(**pool) for pool in settings.pop("levels")])
+        self.catalog = Catalog.of(settings, levels, json.loads(found.catalog_json or "{}"))
+        self._settings = settings | {"levels": levels.pools}
+
+    def _follow(self, generation: int) -> None:
+        if generation > self.catalog.generation:
+            self._fetch_config()
+
+    def synced(self) -> Catalog:
+        self._follow(self._get().run.generation)
+        return self.catalog
 
     def _get(self, **parts: Any) -> pb.GetRunResponse:
         request = pb.GetRunRequest(run=self.name, epoch=self.epoch, **parts)
         return self._connection.call("GetRun", request)
 
     def config(self) -> Curriculum:
-        return Curriculum(levels=self.levels.pools, **self._settings)
+        return Curriculum(**self._settings)
 
     def revision(self, epoch: str, session: Session) -> None:
         return None
@@ -89,23 +108,25 @@ class RemoteLink:
             lanes=lanes,
             first_ordinals=firsts,
             counts=counts,
+            tracks_levels=True,
         )
         got = self._connection.call("AssignLevels", request)
-        replays = columns.array(got.replays, bool)
-        return Assigned(got.round, columns.array(got.tickets), columns.array(got.levels), replays)
+        self._follow(got.generation)
+        tickets, levels = columns.array(got.tickets), columns.array(got.levels)
+        return Assigned(got.round, tickets, levels, columns.array(got.replays, bool))
 
     def report(
-        self, epoch: str, session: Session | None, reports: Reports
+        self, epoch: str, session: Session | None, reports: Reports, begun: Collection[int] = ()
     ) -> tuple[int, list[str]]:
+        outcomes, fragments, metrics = reports.outcomes, reports.fragments, self.catalog.metrics
         request = pb.ReportResultsRequest(
             run=self.name,
             epoch=epoch,
             worker=session.worker if session else 0,
             session=session.token if session else "",
-            outcomes=columns.encode_outcomes(reports.outcomes) if len(reports.outcomes) else None,
-            fragments=columns.encode_fragments(reports.fragments)
-            if len(reports.fragments)
-            else None,
+            outcomes=columns.encode_outcomes(outcomes, metrics) if len(outcomes) else None,
+            fragments=columns.encode_fragments(fragments) if len(fragments) else None,
+            begun_levels=begun,
         )
         response = self._connection.call("ReportResults", request)
         return response.round, list(response.warnings)
@@ -120,18 +141,47 @@ class RemoteLink:
             include_episodes=episodes,
         )
         got = self._connection.call("AdvanceRound", request)
-        return Advanced(got.round, columns.decode_outcomes(got.episodes), list(got.warnings))
+        self._follow(got.generation)
+        outcomes = columns.decode_outcomes(got.episodes, self.catalog.metrics)
+        return Advanced(got.round, outcomes, list(got.warnings))
+
+    def steer(self, command: Steer) -> list[str]:
+        method, request = self._request_for(command)
+        request.run, request.epoch = self.name, self.epoch
+        request.request_id = secrets.token_hex(16)
+        return list(self._connection.call(method, request).warnings)
+
+    def _request_for(self, command: Steer) -> tuple[str, Any]:
+        if isinstance(command, Pin):
+            lane, levels = None if command.lane == ALL_LANES else command.lane, command.levels
+            return "PinLevels", pb.PinLevelsRequest(
+                worker=command.worker, lane=lane, levels=levels.tolist()
+            )
+        if isinstance(command, SetWeights):
+            return "SetWeights", pb.SetWeightsRequest(
+                levels=command.levels.tolist(), weights=command.weights.tolist()
+            )
+        if isinstance(command, Probe):
+            outcomes = columns.encode_outcomes(command.outcomes, self.catalog.metrics)
+            return "ReportProbes", pb.ReportProbesRequest(outcomes=outcomes)
+        assert isinstance(command, Reconfigure)
+        return "ReconfigureRun", pb.ReconfigureRunRequest(config_json=json.dumps(command.changes))
 
     def round(self) -> int:
         return self._get().run.round
 
     def status(self, top: int) -> Status:
-        return columns.decode_status(self._get(include_status=True, top_levels=top))
+        found = self._get(include_status=True, top_levels=top)
+        self._follow(found.run.generation)
+        return columns.decode_status(found)
 
-    def level_rows(self) -> Iterator[np.ndarray]:
-        request = pb.ListLevelsRequest(run=self.name, epoch=self.epoch, page_size=1 << 15)
+    def level_rows(self, retired: bool) -> Iterator[np.ndarray]:
+        request = pb.ListLevelsRequest(
+            run=self.name, epoch=self.epoch, page_size=1 << 15, include_retired=retired
+        )
         while True:
             page = self._connection.call("ListLevels", request)
+            self._follow(page.generation)
             yield columns.decode_rows(page.rows)
             if not page.next_page_token:
                 return
@@ -145,11 +195,10 @@ class RemoteLink:
 
     def restore(self, blob: bytes) -> None:
         run = import_run(self._connection, self.name, blob, True, self.epoch)
-        saved = snapshot.decode(blob)
-        if run.round != saved["round"]:  # another handle loaded it, and went on
+        if run.round != snapshot.outline(blob)[0]["round"]:  # another handle loaded it, and went on
             check_epoch(self.name, run.epoch, self.epoch)
         self.epoch = run.epoch
-        self._settings["seed"] = saved["config"]["seed"]  # all that a restore may change in it
+        self._fetch_config()
 
     def without_token(self) -> RemoteLink:
         twin = copy.copy(self)

@@ -22,12 +22,15 @@ class Rounds(PicklesNoToken):
     def __init__(self, run: Run, length: int | None) -> None:
         self.run, self.length = run, length
         self.log: RoundsLog | None = None
-        self._wait = _LONGEST_WAIT if run.config.strategy.learner_score() else 0
+        self._wait, self._generation = 0, -1
         self._live = run.config.updates == "live"
         self.current, self.steps = run.round, 0
 
     def stepped(self) -> None:
         self.steps += 1
+        if self._generation != self.run._link.catalog.generation:
+            self._wait = _LONGEST_WAIT if self.run.config.strategy.learner_score() else 0
+            self._generation = self.run._link.catalog.generation
         self.end_if_due(self._wait)  # scores come after the rollout's last step
 
     def end_if_due(self, wait: int = 0) -> None:

@@ -29,7 +29,10 @@ class ConfigFile:
         return cls(Config(**data["curriculum"]), TrainConfig(**data["train"]))
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "curriculum": self.curriculum.to_dict(),
-            "train": self.train.model_dump(mode="json"),
-        }
+        train = self.train.model_dump(mode="json", exclude=None if self.train.sweep else {"sweep"})
+        # Keys that earlier releases lacked are left out while unused, so that their runs compare.
+        for pool in (train["evaluation"] or {}).get("levels") or ():
+            for key in ("tasks", "held_out_tasks", "columns"):
+                if pool[key] is None:
+                    del pool[key]
+        return {"curriculum": self.curriculum.to_dict(), "train": train}

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from seedsched.config import level_table
 from seedsched.config.level_table import COLUMNS, Cell, Game, LineError, column_name
@@ -16,16 +17,28 @@ from seedsched.core.limits import MAX_LEVELS
 from seedsched.errors import ConfigError
 
 MAX_BYTES = 128 << 20
+_NO_CELLS: dict[str, str] = {}
 _TITLE = re.compile(r"\W*[^\W\d_]{2}")  # starts with a word, so it is no mistyped number
 _LEVELS_IN_TITLE = re.compile(r"(?i)^\W*(seed|level)s?\W*[0-9]+\W*$|[:=]\W*[0-9]+ *[-,; ] *[0-9]")
 
 
+class Table(NamedTuple):
+    seeds: list[int]
+    rows: list[dict[str, str]]  # for each seed, the other cells of its row
+    delimiter: str
+
+
 def read_levels(path: Path, game: Game, column: str | None = None) -> list[int]:
+    return read_table(path, game, column).seeds
+
+
+def read_table(path: Path, game: Game, column: str | None = None) -> Table:
     """The file's seeds in order. Rows that name another game or mode are left out."""
     seeds: dict[int, int] = {}  # each with its line
-    line = 1
+    line, rows = 1, []
     try:
-        for line, text in _cells(read_text(path, MAX_BYTES), game, column):
+        cells, delimiter = _cells(read_text(path, MAX_BYTES), game, column)
+        for line, text, row in cells:
             found = parse_seeds(text)
             if len(seeds) + len(found) > MAX_LEVELS:
                 raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
@@ -33,25 +46,26 @@ def read_levels(path: Path, game: Game, column: str | None = None) -> list[int]:
                 if seed in seeds:
                     raise ValueError(f"level {seed} is listed twice (first on line {seeds[seed]})")
                 seeds[seed] = line
+                rows.append(row)
     except ValueError as error:
         line = error.line if isinstance(error, LineError) else line
         raise ConfigError(f"{path}, line {line}: {error}") from None
     if not seeds:
         raise ConfigError(f"{path} lists no levels of {game_label(*game)}")
-    return list(seeds)
+    return Table(list(seeds), rows, delimiter)
 
 
-def _cells(text: str, game: Game, column: str | None) -> Iterator[Cell]:
+def _cells(text: str, game: Game, column: str | None) -> tuple[Iterator[Cell], str]:
     wanted = (column_name(column),) if column else COLUMNS
     if re.match(r"\s*(\[\s*)?\{", text):
-        return _json(text, game, wanted)
+        return _json(text, game, wanted), ","
     lines = text.split("\n")
     header = level_table.find_header(lines, wanted)
     if header is None and column:
         raise ValueError(f"no column is named {column!r}")
     if header is not None and len(header.names) > 1:
-        return level_table.cells(lines, header, wanted, game)
-    return _list(lines, header.line if header else 0)
+        return level_table.cells(lines, header, wanted, game), header.delimiter
+    return _list(lines, header.line if header else 0), ","
 
 
 def _list(lines: list[str], header_line: int) -> Iterator[Cell]:
@@ -83,7 +97,7 @@ def _list(lines: list[str], header_line: int) -> Iterator[Cell]:
                 f"which column holds the levels, or is {text[:40]!r} several of them? Put one on "
                 "each line, or all in one row; or head a table's column with seed or level",
             )
-        yield from ((line, token) for token in map(clean, tokens) if token)
+        yield from ((line, token, _NO_CELLS) for token in map(clean, tokens) if token)
 
 
 def _is_one_row(texts: list[str]) -> bool:
@@ -111,7 +125,7 @@ def _json(text: str, game: Game, wanted: tuple[str, ...]) -> Iterator[Cell]:
         raise LineError(error.lineno, f"this is not valid JSON: {error.msg}") from None
     for item in _named_list(data, wanted) if isinstance(data, dict) else data:
         if not isinstance(item, dict):
-            yield 1, str(item)
+            yield 1, str(item), _NO_CELLS
             continue
         keys = [key for key in item if column_name(key) in wanted]
         keys = keys or [key for key in item if column_name(key) in COLUMNS and _holds(data, wanted)]
@@ -119,7 +133,9 @@ def _json(text: str, game: Game, wanted: tuple[str, ...]) -> Iterator[Cell]:
             raise ValueError(f"each object needs exactly one of these keys: {', '.join(wanted)}")
         named = {column_name(key): str(value or "").lower() for key, value in item.items()}
         if all(named.get(key, value) == value for key, value in level_table.game_columns(game)):
-            yield 1, str(item[keys[0]])
+            skipped = {column_name(keys[0]), *dict(level_table.game_columns(game))}
+            row = {column_name(key): "" if x is None else str(x) for key, x in item.items()}
+            yield 1, str(item[keys[0]]), {key: row[key] for key in row if key not in skipped}
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -12,10 +12,10 @@ from seedsched.config.seeds import FORMULA_ERROR, clean, is_seed, parse_seeds
 
 COLUMNS = ("seed", "seeds", "level", "levels", "start_level", "level_seed")
 _HEADER_WITHIN = 50  # lines that are not empty
-_TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum):?")
+TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum):?")
 
 Game = tuple[str, str | None]
-Cell = tuple[int, str]  # line number, text
+Cell = tuple[int, str, dict[str, str]]  # line number, text, and by name the rest of its row
 
 
 class LineError(ValueError):
@@ -34,12 +34,17 @@ def column_name(cell: str) -> str:
     return re.sub(r"[\s_-]+", "_", clean(cell).strip("# ").lower())
 
 
+def is_index(name: str) -> bool:
+    """Whether pandas or a spreadsheet wrote the column by itself."""
+    return not name or name.startswith("unnamed:")
+
+
 def game_columns(game: Game) -> list[tuple[str, str]]:
     """The columns that can limit a row to one game and mode, and their values for `game`."""
     return [("env_name", game[0].lower()), ("distribution_mode", game[1] or "")]
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def split(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
         return line.split()
     return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
@@ -63,12 +68,12 @@ def find_header(lines: list[str], wanted: tuple[str, ...]) -> Header | None:
 
 
 def _has_level(line: str, header: Header, wanted: tuple[str, ...]) -> bool:
-    pairs = zip(header.names, _split(line, header.delimiter), strict=False)
+    pairs = zip(header.names, split(line, header.delimiter), strict=False)
     return any(name in wanted and clean(cell)[:1].isdecimal() for name, cell in pairs)
 
 
 def _as_header(number: int, line: str, below: list[str], wanted: tuple[str, ...]) -> Header | None:
-    splits = sorted(((d, _split(line, d)) for d in "\t;,|"), key=lambda split: -len(split[1]))
+    splits = sorted(((d, split(line, d)) for d in "\t;,|"), key=lambda split: -len(split[1]))
     for delimiter, cells in splits:
         names = list(map(column_name, cells))
         if set(names) & set(wanted):
@@ -76,19 +81,19 @@ def _as_header(number: int, line: str, below: list[str], wanted: tuple[str, ...]
     names = list(map(column_name, line.split()))
     if len(splits[0][1]) > 1 or line.lstrip().startswith("#") or not set(names) & set(wanted):
         return None
-    rows = [row for row in map(str.split, below) if any(cell[0].isdecimal() for cell in row)][:2]
-    if not rows or re.search("[,;]| - ", " ".join(rows[-1])):
+    firsts = [row for row in map(str.split, below) if any(cell[0].isdecimal() for cell in row)][:2]
+    if not firsts or re.search("[,;]| - ", " ".join(firsts[-1])):
         return None
     # pandas prints an index before each row, and no name for it.
-    indexed = [row[0] for row in rows] in (["0", "1"], ["1", "2"])
-    if {len(row) for row in rows} not in ({len(names)}, {len(names) + indexed}):
+    indexed = [row[0] for row in firsts] in (["0", "1"], ["1", "2"])
+    if {len(row) for row in firsts} not in ({len(names)}, {len(names) + indexed}):
         return None
-    if {"seeds", "levels"} & set(names) and all(is_seed(cell) for row in rows for cell in row):
+    if {"seeds", "levels"} & set(names) and all(is_seed(cell) for row in firsts for cell in row):
         raise LineError(number, "is this a title, or a table's header? Put # before a title")
     return Header(number, " ", names)
 
 
-def _rows(lines: list[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+def rows(lines: list[str], header: Header) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, each with the line on which it ends."""
     delimiter, below = header.delimiter, (line + "\n" for line in lines[header.line :])
     table = csv.reader(below, delimiter=delimiter, skipinitialspace=True)
@@ -115,8 +120,10 @@ def cells(lines: list[str], header: Header, wanted: tuple[str, ...], game: Game)
         )
     place = names.index(matches[0])
     filters = [(names.index(key), clean(text)) for key, text in game_columns(game) if key in names]
+    skipped = {names[place], *dict(game_columns(game))}
+    others = {i: name for i, name in enumerate(names) if name not in skipped and not is_index(name)}
     totals, blank_game, other_game = _Totals(), None, False
-    for line, row in _rows(lines, header):
+    for line, row in rows(lines, header):
         if header.delimiter == " " and len(row) == len(names) + 1:
             row = row[1:]
         level = row[place] if place < len(row) else ""
@@ -131,7 +138,7 @@ def cells(lines: list[str], header: Header, wanted: tuple[str, ...], game: Game)
             other_game = True
         else:
             blank_game = blank_game or (line if any(c != v for c, v in given) else None)
-            yield line, level
+            yield line, level, {name: row[i] for i, name in others.items() if i < len(row)}
     if blank_game and other_game:
         raise LineError(blank_game, "this table has several games or modes; fill in this row's")
 
@@ -152,7 +159,7 @@ class _Totals:
 
     def is_total(self, row: list[str], level: str, line: int) -> bool:
         value = parse_seeds(level)[0] if is_seed(level) else None
-        if not _TOTAL.fullmatch(next(filter(None, row))):
+        if not TOTAL.fullmatch(next(filter(None, row))):
             self.count, self.sum = self.count + 1, self.sum + (value or 0)
             return False
         if value not in (None, self.count, self.sum, self.sum - self.sum_at_last_total):

@@ -48,6 +48,10 @@ def schema() -> dict[str, Any]:
     ]
     pool["file"] = {"type": "string", "description": "A level list, relative to this file."}
     pool["column"] = {"type": "string", "description": "Which column of the file holds the levels."}
+    for key in ("tasks", "held_out_tasks"):
+        pool[key]["anyOf"][0] = {"type": "array", "items": {"type": ["object", "string"]}}
+        pool[f"{key}_file"] = {"type": "string", "description": "A table with a column `name`."}
+    pool["columns"]["anyOf"].append({"type": "array", "items": {"type": "string"}})
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "seedsched config",

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from seedsched.config.pools import expand_pools
-from seedsched.config.train import TrainConfig
+from seedsched.config.strategy_classes import load_classes
+from seedsched.config.train import TrainConfig, check_sweep
 from seedsched.config.yaml_file import Document
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.model import keywords
@@ -40,13 +41,17 @@ def read_sections(path: Path, overrides: Sequence[str], kind: type[C]) -> tuple[
         section = keywords(data["curriculum"], "curriculum")
         if "levels" in section:
             section["levels"] = expand_pools(section["levels"], folder)
+        load_classes(section.get("strategy"), folder)
         curriculum = kind(**section)
     with document.located("train"):
         section = keywords(data.get("train") or {}, "train")
         evaluation = section.get("evaluation")
         if isinstance(evaluation, dict) and "levels" in evaluation:
             evaluation["levels"] = expand_pools(evaluation["levels"], folder)
-        return curriculum, TrainConfig(**section)
+        train = TrainConfig(**section)
+    if train.sweep:
+        check_sweep(curriculum.strategy)
+    return curriculum, train
 
 
 def _default_strategy(steps: list[str]) -> str | None:

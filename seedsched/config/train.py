@@ -8,8 +8,23 @@ import pydantic
 
 from seedsched.core.levels import Pool
 from seedsched.core.model import Model, Real, Whole
+from seedsched.core.strategies import StrategyConfig, registry
+from seedsched.errors import ConfigError
 
 Inexact = Literal["refuse", "allow"]
+_DEAF = {"uniform", "round_robin", "fixed_weights", "plr", "robust_plr"}  # to unscored probes
+
+
+def hears_sweeps(name: str) -> bool:
+    return name not in _DEAF
+
+
+def check_sweep(strategy: StrategyConfig) -> None:
+    if not any(map(hears_sweeps, set(registry.names_in(strategy.model_dump())) - {"stages"})):
+        raise ConfigError(
+            f"train.sweep: {strategy.name} would learn nothing from it. Remove it, or choose a "
+            "strategy that reads returns or successes, such as frontier or learnability"
+        )
 
 
 class EvaluationConfig(Model):
@@ -19,6 +34,22 @@ class EvaluationConfig(Model):
         None, min_length=1, description="Pools to play in place of the held-out levels."
     )
     greedy: bool = pydantic.Field(False, description="Take the likeliest action, not a sample.")
+
+    @pydantic.field_validator("levels")
+    @classmethod
+    def _no_columns(cls, pools: tuple[Pool, ...] | None) -> tuple[Pool, ...] | None:
+        """Only a strategy reads those."""
+        return pools and tuple(
+            p.model_copy(update={"columns": None}) if p.columns else p for p in pools
+        )
+
+
+class SweepConfig(Model):
+    every: Whole = pydantic.Field(10, ge=1, description="Iterations between sweeps.")
+    levels: Whole = pydantic.Field(
+        1000, ge=1, le=100_000, description="The most in one sweep. The next goes on from there."
+    )
+    episodes: Whole = pydantic.Field(1, ge=1, le=100, description="On each of those levels.")
 
 
 class TrainConfig(Model):
@@ -43,6 +74,9 @@ class TrainConfig(Model):
         description="module:function, from a level to your own environment.",
     )
     evaluation: EvaluationConfig | None = None
+    sweep: SweepConfig | None = pydantic.Field(
+        None, description="Play the training levels now and then, only to inform the strategy."
+    )
     config: dict[str, Any] = pydantic.Field({}, description="RLlib's AlgorithmConfig keys.")
 
     @pydantic.model_validator(mode="after")

@@ -40,6 +40,10 @@ class Abandons:
         stuck = [level for level, streak in self._streaks.items() if streak == STUCK_AFTER]
         self.stuck = np.array(sorted(stuck), np.int64)
 
+    def levels(self) -> list[int]:
+        """Those whose last episode was abandoned."""
+        return list(self._streaks)
+
     def copy(self) -> Abandons:
         twin = copy.copy(self)
         twin._streaks = self._streaks.copy()

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import json
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from seedsched.core.host import Host, Session
-from seedsched.core.reports import FRAGMENT, OUTCOME, Reports
+from seedsched.core.reports import FRAGMENT, OUTCOME, Reports, metric_count, with_metrics
 from seedsched.core.state import Advanced
+from seedsched.core.steering_commands import JOURNALED, Steer
+from seedsched.core.strategies.inputs import no_levels
 
 Result_co = TypeVar("Result_co", covariant=True)
-_COUNT = struct.Struct("<Q")
+_COUNT = struct.Struct("<II")  # of outcomes, and of their metrics
 
 
 class Command(Protocol[Result_co]):
@@ -66,6 +68,7 @@ class Report:
     epoch: str = ""  # empty skips the check that the run was not replaced
     worker: int = 0
     token: str = ""  # empty for a learner, which has no worker and sends only fragments
+    begun: np.ndarray = field(default_factory=no_levels)  # for `Host.note_begun`; no journal has it
     kind: ClassVar[str] = "report"
 
     @property
@@ -80,11 +83,13 @@ class Report:
         host.state.check(self.reports, ahead)
 
     def apply(self, host: Host) -> Accepted:
+        host.note_begun(self.begun)
         return Accepted(host.state.round, host.state.accept(self.reports))
 
     def payload(self) -> bytes:
         outcomes, fragments = self.reports.outcomes, self.reports.fragments
-        return _COUNT.pack(len(outcomes)) + outcomes.tobytes() + fragments.tobytes()
+        counts = _COUNT.pack(len(outcomes), metric_count(outcomes))
+        return counts + outcomes.tobytes() + fragments.tobytes()
 
 
 @dataclass(frozen=True)
@@ -109,12 +114,14 @@ class Entry(NamedTuple):
     kind: str
     payload: bytes
 
-    def command(self) -> OpenWorker | Advance | Report:
+    def command(self) -> OpenWorker | Advance | Report | Steer:
+        if self.kind in JOURNALED:
+            return JOURNALED[self.kind].from_payload(self.payload)
         if self.kind == OpenWorker.kind:
             return OpenWorker(Session(*json.loads(self.payload)))
         if self.kind == Advance.kind:
             return Advance(self.payload.decode())
-        (count,) = _COUNT.unpack_from(self.payload)
-        outcomes = np.frombuffer(self.payload, OUTCOME, count, _COUNT.size)
+        count, metrics = _COUNT.unpack_from(self.payload)
+        outcomes = np.frombuffer(self.payload, with_metrics(OUTCOME, metrics), count, _COUNT.size)
         fragments = np.frombuffer(self.payload, FRAGMENT, offset=_COUNT.size + outcomes.nbytes)
         return Report(Reports(outcomes, fragments))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any, Literal
 
 import pydantic
 
+from seedsched.core import limits, plain
+from seedsched.core.digest import fingerprint
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.limits import MAX_LEVELS, MAX_POOLS, MAX_SNAPSHOT_BYTES
 from seedsched.core.model import Model, Whole, differences
@@ -32,6 +35,20 @@ class Curriculum(Model):
     ticket_rounds: Whole = pydantic.Field(
         1000, ge=1, le=30_000, description="Rounds after which an unreported ticket expires."
     )
+    metrics: tuple[str, ...] = pydantic.Field(
+        (), description="Figures that episodes report: keys of an environment's last info."
+    )
+
+    @pydantic.field_validator("metrics", mode="before")
+    @classmethod
+    def _plain_metrics(cls, names: Any) -> Any:
+        names = [names] if isinstance(names, str) else names or ()
+        if not isinstance(names, list | tuple):
+            return names
+        names = [plain.name("a metric's name", name) for name in names]
+        if len(set(names)) < len(names) or len(names) > limits.MAX_METRICS:
+            raise ValueError(f"name each metric once, and at most {limits.MAX_METRICS}")
+        return names
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Curriculum:
@@ -50,6 +67,12 @@ class Curriculum(Model):
         names = [pool.name for pool in self.levels if pool.name is not None]
         if len(set(names)) < len(names):
             raise ValueError(f"two pools are named {max(names, key=names.count)!r}")
+        plain.check_tasks(self._tasks())
+        if not plain.columns_fit([pool.columns for pool in self.levels if pool.columns]):
+            raise ValueError(
+                f"a run's pools may have {limits.MAX_COLUMNS} columns, with "
+                f"{limits.MAX_COLUMN_BYTES >> 20} MiB of JSON in all; name fewer under `columns`"
+            )
         self.level_set().check_distinct()
         try:
             self.strategy.check_pools(self.levels)
@@ -63,12 +86,17 @@ class Curriculum(Model):
             )
         return self
 
+    def _tasks(self) -> list[plain.TaskEntry]:
+        return [t for pool in self.levels for t in (pool.tasks or ()) + (pool.held_out_tasks or ())]
+
     def state_size(self) -> Size:
         """The bytes that a run of this curriculum holds once all its levels have been played."""
         levels = sum(pool.size for pool in self.levels)
         listed = sum(len(pool.seeds or ()) for pool in self.levels)
-        own = Size(saved=BYTES_PER_LEVEL, derived=12).times(levels)
+        own = Size(saved=BYTES_PER_LEVEL + 16 * len(self.metrics), derived=13).times(levels)
         seeds = Size(saved=11, derived=48).times(listed)  # as JSON, and as Python's integers
+        data = len(json.dumps([self._tasks(), [pool.columns for pool in self.levels]]))
+        own = own.plus(Size(saved=1, derived=10).times(data))
         return own.plus(seeds).plus(self.strategy.parsed().state_size(self.levels))
 
     def level_set(self) -> LevelSet:
@@ -76,15 +104,44 @@ class Curriculum(Model):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data with defaults filled in, so that it means the same in later releases."""
-        data = self.model_dump(mode="json", exclude={"levels"})
-        pools = [pool.model_dump(mode="json", exclude_none=True) for pool in self.levels]
-        return {"levels": pools, **data}
+        left_out = {"levels"} if self.metrics else {"levels", "metrics"}  # as earlier releases did
+        data = self.model_dump(mode="json", exclude=left_out)
+        return {"levels": [pool.to_dict() for pool in self.levels], **data}
 
     def differences(self, other: Curriculum) -> list[str]:
-        return differences(self.to_dict(), other.to_dict())
+        return config_differences(self.to_dict(), other.to_dict())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Curriculum) and self.to_dict() == other.to_dict()
+        return isinstance(other, Curriculum) and not self.differences(other)
 
     def __hash__(self) -> int:
         return hash((self.seed, self.budget, self.updates))
+
+
+def without_columns(config: dict[str, Any]) -> dict[str, Any]:
+    pools = [{k: v for k, v in pool.items() if k != "columns"} for pool in config["levels"]]
+    return config | {"levels": pools}
+
+
+def config_differences(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """Earlier releases kept no columns of a level table, so a config with none matches any."""
+    if all(any("columns" in pool for pool in config["levels"]) for config in (saved, given)):
+        return differences(saved, given)
+    return differences(without_columns(saved), without_columns(given))
+
+
+def lineage(config: dict[str, Any]) -> str:
+    """A run keeps this of its first config, so that the script that began it still fits it."""
+    return fingerprint(json.dumps(without_columns(config) | {"seed": 0}, sort_keys=True))
+
+
+def mismatches(
+    saved: dict[str, Any], given: dict[str, Any], saved_origin: str = "", given_origin: str = ""
+) -> list[str]:
+    """`config_differences`, but none between the configs that one run has had in turn."""
+    related = (saved_origin or given_origin) and (saved_origin or lineage(saved)) == (
+        given_origin or lineage(given)
+    )
+    if related:  # the fingerprints leave the seed out
+        return differences(saved["seed"], given["seed"], "seed")
+    return config_differences(saved, given)

@@ -39,7 +39,9 @@ def feed(digest: Any, value: Any) -> None:
         for item in value:
             feed(digest, item)
     elif dataclasses.is_dataclass(value):
-        feed(digest, [getattr(value, field.name) for field in dataclasses.fields(value)])
+        # A field that was added later counts only when it is used, so that old fingerprints hold.
+        items = [(getattr(value, f.name), "added" in f.metadata) for f in dataclasses.fields(value)]
+        feed(digest, [item for item, added in items if not added or item])
     elif hasattr(value, "state_dict"):
         feed(digest, value.state_dict())
     else:

@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seedsched.core import health, limits
-from seedsched.core.reports import OUTCOME, from_bytes, to_bytes
+from seedsched.core import limits
+from seedsched.core.reports import OUTCOME, from_bytes, metric_count, to_bytes, with_metrics
 from seedsched.core.state import Advanced, Assigned, RunState
+from seedsched.core.status import Status, status_of
 from seedsched.errors import FencedError, InvalidArgumentError, LimitError
 
 _FENCED_KEPT = 8
 _ADVANCES_KEPT = 64
+_REQUESTS_KEPT = 1024
 
 
 class Session(NamedTuple):
@@ -26,21 +28,6 @@ class Session(NamedTuple):
     worker: int
     lanes: int
     token: str
-
-
-class Status(NamedTuple):
-    round: int
-    levels: int
-    seen: int
-    episodes: int
-    pending: int
-    effective_levels: float
-    top_probability: float
-    stage: int
-    top: np.ndarray  # level rows, most likely first
-    workers: list[tuple[int, int, float | None]]  # number, lanes, seconds since last heard
-    warnings: list[str]
-    episodes_per_second: float | None = None
 
 
 def check_epoch(name: str, current: str, quoted: str) -> None:
@@ -61,6 +48,11 @@ class Host:
         self._fenced: dict[int, list[str]] = {}
         self._advances: dict[str, int] = {}
         self._last = Advanced(state.round, np.empty(0, OUTCOME), [])
+        self.answered: dict[str, list[str]] = {}  # the warnings of steering calls, by request id
+        self._levels_at_open: dict[int, int] = {}  # by worker
+        # The levels that workers are known to have begun. This is a hint, which copies share and
+        # nothing stores: it keeps `reconfigure` from taking a level in flight for an unused one.
+        self.begun = np.zeros(len(state.catalog.ever), bool)
 
     def without_strategy(self) -> Host:
         """An independent copy, whose state needs `start_strategy` before it can be used."""
@@ -68,6 +60,7 @@ class Host:
         twin.state = self.state.without_strategy()
         twin.sessions, twin._advances = self.sessions.copy(), self._advances.copy()
         twin._fenced = copy.deepcopy(self._fenced)
+        twin.answered, twin._levels_at_open = self.answered.copy(), self._levels_at_open.copy()
         return twin
 
     def check_epoch(self, epoch: str) -> None:
@@ -105,6 +98,8 @@ class Host:
         if old is not None and old.token != session.token:
             fenced = self._fenced.setdefault(session.worker, [])
             fenced[:] = [*fenced, old.token][-_FENCED_KEPT:]
+        if old != session:
+            self._levels_at_open[session.worker] = len(self.state.catalog.ever)
         self.sessions[session.worker] = session
         return self.state.round, self.state.next_ordinals(session.worker, session.lanes)
 
@@ -115,15 +110,40 @@ class Host:
         lanes: np.ndarray,
         firsts: np.ndarray,
         counts: np.ndarray,
+        tracks_levels: bool = True,
     ) -> Assigned:
-        """Draw levels. If the caller's `round` is over, start from ordinal 0 of this one."""
+        """Draw levels. If the caller's `round` is over, start from ordinal 0 of this one.
+
+        A caller that `tracks_levels` follows changes of the config, and will say which draws after
+        the first it begins.
+        """
         if not len(lanes) == len(firsts) == len(counts):
             raise InvalidArgumentError("lanes, first_ordinals and counts differ in length")
         if lanes.max(initial=0) >= session.lanes:
             raise InvalidArgumentError(f"worker {session.worker} has {session.lanes} lanes")
         if round != self.state.round:
             firsts = np.zeros_like(firsts)
-        return self.state.assign(session.worker, lanes, firsts, counts)
+        got = self.state.assign(session.worker, lanes, firsts, counts)
+        known = self._levels_at_open.get(session.worker, len(self.begun))
+        if not tracks_levels and got.levels.max(initial=0) >= known:
+            raise FencedError(
+                f"run {self.name!r} was given new levels after this worker was opened, and its "
+                "client is too old to follow that; open the run and its workers again"
+            )
+        self.begun[got.levels[:1] if tracks_levels else got.levels] = True
+        return got
+
+    def note_begun(self, numbers: np.ndarray) -> None:
+        if len(numbers):
+            self.begun[numbers[(numbers >= 0) & (numbers < len(self.begun))]] = True
+
+    def answer(self, request_id: str, warnings: list[str]) -> list[str]:
+        """Remember a steering call, so that its retry changes nothing."""
+        if request_id:
+            self.answered[request_id] = warnings
+            if len(self.answered) > _REQUESTS_KEPT:
+                del self.answered[next(iter(self.answered))]
+        return warnings
 
     def already_ended(self, round: int) -> Advanced | None:
         """What to tell a caller who asks to end `round`; None if that is the current one."""
@@ -152,30 +172,7 @@ class Host:
         return self._last
 
     def status(self, top: int) -> Status:
-        state = self.state
-        probabilities = state.probabilities()
-        likely = probabilities[probabilities > 0]
-        count = min(max(top, 1), len(probabilities))
-        bar = np.partition(probabilities, -count)[-count]
-        above, level = np.flatnonzero(probabilities > bar), np.flatnonzero(probabilities == bar)
-        best = np.r_[above[np.argsort(-probabilities[above], kind="stable")], level][:count]
-        peak = float(probabilities[best[0]])
-        return Status(
-            round=state.round,
-            levels=len(state.levels),
-            seen=int(np.count_nonzero(state.statistics.episodes)),
-            episodes=state.episodes,
-            pending=state.pending,
-            effective_levels=float(np.exp(-(likely * np.log(likely)).sum())),
-            top_probability=peak,
-            stage=state.strategy.stage_number(),
-            top=state.level_rows(best[:top]),
-            workers=[(s.worker, s.lanes, None) for s in sorted(self.sessions.values())],
-            warnings=[
-                *state.warnings(),
-                *health.concentrated(state.levels[int(best[0])], peak, len(state.levels)),
-            ],
-        )
+        return status_of(self.state, top, {s.worker: s.lanes for s in self.sessions.values()})
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -184,6 +181,9 @@ class Host:
             "fenced": list(self._fenced.items()),
             "advances": self._advances,
             "last": [self._last.round, to_bytes(self._last.outcomes), self._last.warnings],
+            "last_metrics": metric_count(self._last.outcomes),
+            "answered": list(self.answered.items()),
+            "levels_at_open": list(self._levels_at_open.items()),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -192,4 +192,9 @@ class Host:
         self._fenced = dict(saved["fenced"])
         self._advances = saved["advances"]
         round, outcomes, warnings = saved["last"]
-        self._last = Advanced(round, from_bytes(outcomes, OUTCOME), warnings)
+        # Version 1 of the daemon's state lacks the rest.
+        dtype = with_metrics(OUTCOME, saved.get("last_metrics", 0))
+        self._last = Advanced(round, from_bytes(outcomes, dtype), warnings)
+        self.answered = dict(saved.get("answered", ()))
+        self._levels_at_open = dict.fromkeys(self.sessions, len(self.begun))
+        self._levels_at_open.update(saved.get("levels_at_open", ()))

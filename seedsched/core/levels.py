@@ -1,143 +1,23 @@
-"""Levels, pools, and the numbering of all levels in a run."""
+"""The levels of a list of pools, in order."""
 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pydantic
 
-from seedsched.core import games
-from seedsched.core.limits import MAX_LEVELS, MAX_START_LEVEL
-from seedsched.core.model import Model, Real, Whole
-from seedsched.errors import ConfigError
+from seedsched.core import plain
+from seedsched.core.level import Level, Task, game_label, one_of_each_game
+from seedsched.core.limits import MAX_START_LEVEL
+from seedsched.core.pool import Pool
+
+__all__ = ["HELD_OUT_START", "Level", "LevelSet", "Pool", "Task", "game_label", "one_of_each_game"]
 
 HELD_OUT_START = 1_000_000_000
-
-
-@dataclass(frozen=True, slots=True)
-class Level:
-    """One level, named as Procgen names it: `Level("coinrun", "easy", 17)`.
-
-    Attributes:
-        env_name: A Procgen game, or a Gymnasium id.
-        distribution_mode: Procgen's "easy", "hard", "extreme" or "memory". None for a Gymnasium id.
-        start_level: Procgen's level seed. For a Gymnasium id, the seed that `reset` gets.
-    """
-
-    env_name: str
-    distribution_mode: str | None
-    start_level: int
-
-    def __str__(self) -> str:
-        return f"{game_label(self.env_name, self.distribution_mode)} {self.start_level}"
-
-
-def game_label(env_name: str, mode: str | None) -> str:
-    return f"{env_name} {mode}" if mode else env_name
-
-
-def one_of_each_game(levels: Iterable[Level]) -> list[Level]:
-    return list({(level.env_name, level.distribution_mode): level for level in levels}.values())
-
-
-class Pool(Model):
-    """A range or list of levels of one game and mode."""
-
-    refused_keys: ClassVar[Mapping[str, str]] = {
-        "use_sequential_levels": "it adds 997 to the seed at each level's end, "
-        "which leaves the budget; remove it",
-    }
-
-    env_name: str = pydantic.Field(description="A Procgen game, or a Gymnasium id.")
-    distribution_mode: str | None = pydantic.Field(
-        None, description="easy, hard, extreme or memory. Procgen's default is hard."
-    )
-    start_level: Whole | None = pydantic.Field(None, description="The first seed; 0 by default.")
-    num_levels: Whole | None = pydantic.Field(None, description="How many consecutive seeds.")
-    seeds: tuple[int, ...] | None = pydantic.Field(None, description="A list instead of a range.")
-    name: str | None = pydantic.Field(None, description="What `stages` calls this pool.")
-    return_range: tuple[Real, Real] | None = pydantic.Field(
-        None, description="Lowest and highest return, to compare environments on one scale."
-    )
-    success_return: Real | None = pydantic.Field(
-        None, description="An episode succeeds when its return is at least this."
-    )
-
-    @pydantic.field_validator("seeds", mode="before")
-    @classmethod
-    def _plain_seeds(cls, seeds: Any) -> Any:
-        if isinstance(seeds, np.ndarray):
-            seeds = seeds.tolist()
-        if isinstance(seeds, list | tuple | range):
-            if len(seeds) > MAX_LEVELS:
-                raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
-            if bool in set(map(type, seeds)):
-                raise ValueError("should be whole numbers, not true or false")
-        return sorted(seeds) if isinstance(seeds, set | frozenset) else seeds
-
-    @pydantic.model_validator(mode="after")
-    def _check(self) -> Pool:
-        try:
-            name, mode = games.resolve(self.env_name, self.distribution_mode)
-        except ConfigError as error:
-            raise ValueError(str(error)) from None
-        self.__dict__.update(env_name=name, distribution_mode=mode)
-        if self.seeds is None:
-            if self.num_levels is None:
-                raise ValueError("say which levels: give num_levels, seeds or file")
-            if self.num_levels < 1:
-                raise ValueError(
-                    f"num_levels is {self.num_levels}, but must be at least 1 "
-                    "(to Procgen, 0 means unlimited levels, which leaves the budget)"
-                )
-            self.__dict__["start_level"] = low = self.start_level or 0
-            high = low + self.num_levels - 1
-        else:
-            if self.num_levels is not None or self.start_level is not None:
-                raise ValueError("give either seeds or start_level and num_levels, not both")
-            if not self.seeds:
-                raise ValueError("seeds is empty; list at least one level")
-            low, high = min(self.seeds), max(self.seeds)
-        if low < 0 or high > MAX_START_LEVEL:
-            raise ValueError(
-                f"level {low if low < 0 else high} is out of range: "
-                f"a start_level is from 0 to {MAX_START_LEVEL}"
-            )
-        if self.return_range and not self.return_range[1] - self.return_range[0] >= 1e-9:
-            raise ValueError("return_range should be [lowest, highest], with lowest < highest")
-        return self
-
-    @property
-    def size(self) -> int:
-        return len(self.seeds) if self.seeds is not None else self.num_levels or 0
-
-    @property
-    def game(self) -> tuple[str, str | None]:
-        return self.env_name, self.distribution_mode
-
-    @property
-    def first_seed(self) -> int:
-        return self.seeds[0] if self.seeds else self.start_level or 0
-
-    def holds(self, start_level: int) -> bool:
-        if self.seeds is not None:
-            return start_level in self.seeds
-        return 0 <= start_level - (self.start_level or 0) < self.size
-
-    def start_levels(self) -> np.ndarray:
-        if self.seeds is not None:
-            return np.array(self.seeds, dtype=np.int32)
-        return np.arange(self.size, dtype=np.int32) + np.int32(self.start_level or 0)
-
-    def returns(self) -> tuple[float, float] | None:
-        """Bounds for comparing returns. Extreme and memory borrow those of hard."""
-        mode = "easy" if self.distribution_mode == "easy" else "hard"
-        return self.return_range or games.published_returns(self.env_name, mode)
+_TRIED = 100  # tasks
 
 
 class LevelSet(Sequence[Level]):
@@ -147,6 +27,9 @@ class LevelSet(Sequence[Level]):
         self.pools = tuple(pools)
         self.offsets = [0, *itertools.accumulate(pool.size for pool in pools)]
         self.games = list(dict.fromkeys(pool.game for pool in pools))
+        self.has_tasks = any(pool.tasks for pool in pools)
+        self.column_names = list(dict.fromkeys(key for p in pools for key in p.columns or ()))
+        self._listed: dict[int, dict[int, int]] = {}  # by pool, the place of each of its seeds
 
     def __len__(self) -> int:
         return self.offsets[-1]
@@ -156,17 +39,90 @@ class LevelSet(Sequence[Level]):
             raise IndexError(index)
         number = bisect.bisect_right(self.offsets, index) - 1
         pool, place = self.pools[number], index - self.offsets[number]
+        if pool.tasks:
+            return pool.task(pool.tasks[place])
         seed = pool.seeds[place] if pool.seeds else (pool.start_level or 0) + place
         return Level(pool.env_name, pool.distribution_mode, seed)
 
     def __iter__(self) -> Iterator[Level]:
         for pool in self.pools:
-            for seed in pool.start_levels().tolist():
-                yield Level(pool.env_name, pool.distribution_mode, seed)
+            if pool.tasks:
+                yield from map(pool.task, pool.tasks)
+            else:
+                yield from (Level(*pool.game, seed) for seed in pool.start_levels().tolist())
+
+    def tasks(self) -> list[Task]:
+        return [pool.task(entry) for pool in self.pools for entry in pool.tasks or ()]
+
+    def held_out_tasks(self) -> list[Task]:
+        return [pool.task(entry) for pool in self.pools for entry in pool.held_out_tasks or ()]
+
+    @functools.cached_property
+    def task_indices(self) -> dict[str, int]:
+        """By name."""
+        return {
+            entry["name"]: offset + place
+            for pool, offset in zip(self.pools, self.offsets, strict=False)
+            for place, entry in enumerate(pool.tasks or ())
+        }
+
+    def index_of(self, level: Level) -> int:
+        """-1 if it is in no pool."""
+        if level.name is not None:
+            index = self.task_indices.get(level.name, -1)
+            return index if index >= 0 and self[index] == level else -1
+        for number, pool in enumerate(self.pools):
+            if pool.tasks or pool.game != (level.env_name, level.distribution_mode):
+                continue
+            place = level.start_level - pool.first_seed
+            if pool.seeds:
+                if number not in self._listed:
+                    self._listed[number] = {seed: i for i, seed in enumerate(pool.seeds)}
+                place = self._listed[number].get(level.start_level, -1)
+            if 0 <= place < pool.size:
+                return self.offsets[number] + place
+        return -1
+
+    def find(self, other: LevelSet) -> np.ndarray:
+        """`index_of` for every level of `other`."""
+        games = {game: n for n, game in enumerate(dict.fromkeys([*self.games, *other.games]))}
+        names = dict.fromkeys([*self.task_indices, *other.task_indices])
+        tasks = {name: n for n, name in enumerate(names, MAX_START_LEVEL + 1)}
+
+        def keys(pool: Pool) -> np.ndarray:
+            own = [tasks[entry["name"]] for entry in pool.tasks or ()] or pool.start_levels()
+            return games[pool.game] << 32 | np.array(own, np.int64)
+
+        mine, theirs = (np.concatenate([*map(keys, each.pools)]) for each in (self, other))
+        order = np.argsort(mine, kind="stable")
+        nearest = order[np.searchsorted(mine[order], theirs).clip(max=len(mine) - 1)]
+        return np.where(mine[nearest] == theirs, nearest, -1)
+
+    def columns_of(self, index: int) -> dict[str, plain.Cell]:
+        number = bisect.bisect_right(self.offsets, index) - 1
+        place = index - self.offsets[number]
+        return {key: cells[place] for key, cells in (self.pools[number].columns or {}).items()}
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """Floats with NaN for blanks, or else text with "" for blanks."""
+        arrays = {}
+        for key in self.column_names:
+            cells = [x for p in self.pools for x in (p.columns or {}).get(key, [None] * p.size)]
+            if any(isinstance(cell, str) for cell in cells):
+                arrays[key] = np.array(
+                    ["" if cell is None else str(cell) for cell in cells], object
+                )
+            else:
+                arrays[key] = np.array(cells, float)
+        return arrays
 
     def samples(self) -> list[Level]:
         """One level of each game and mode."""
         return one_of_each_game(self[offset] for offset in self.offsets[:-1])
+
+    def trial_levels(self) -> list[Level]:
+        """What to build before a run starts, so that a task's wrong parameter is found then."""
+        return [*self.samples(), *self.tasks()[:_TRIED], *self.held_out_tasks()[:_TRIED]]
 
     def pool_of(self, indices: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, indices, side="right") - 1
@@ -176,9 +132,15 @@ class LevelSet(Sequence[Level]):
 
     def check_distinct(self) -> None:
         """Raise ValueError, naming the first level that is listed twice."""
+        names: set[str] = set()
+        for pool in self.pools:
+            for entry in (*(pool.tasks or ()), *(pool.held_out_tasks or ())):
+                if entry["name"] in names:
+                    raise ValueError(f"two tasks are named {entry['name']!r}; rename or remove one")
+                names.add(entry["name"])
         for game in self.games:
-            members = {i: p for i, p in enumerate(self.pools) if p.game == game}
-            if len(members) == 1 and next(iter(members.values())).seeds is None:
+            members = {i: p for i, p in enumerate(self.pools) if p.game == game and not p.tasks}
+            if len(members) <= 1 and not any(pool.seeds for pool in members.values()):
                 continue
             seeds = np.sort(np.concatenate([p.start_levels() for p in members.values()]))
             repeats = seeds[1:][seeds[1:] == seeds[:-1]]
@@ -195,13 +157,31 @@ class LevelSet(Sequence[Level]):
                 )
 
     def held_out(self, count: int) -> list[Level]:
-        """Levels in no pool of their game, in any mode. Games and modes take turns."""
-        each = -(-count // len(self.games))
-        free = {}
-        for name in {name for name, _ in self.games}:
-            used = np.concatenate([p.start_levels() for p in self.pools if p.env_name == name])
-            used = used[used >= HELD_OUT_START]
-            candidates = np.arange(HELD_OUT_START, HELD_OUT_START + each + len(used))
-            free[name] = candidates[~np.isin(candidates, used)].tolist()
-        turns = itertools.product(range(each), self.games)
-        return [Level(*game, free[game[0]][i]) for i, game in itertools.islice(turns, count)]
+        """Levels in no pool of their game, in any mode. Games and modes take turns.
+
+        An environment with tasks gives its held-out ones, or else its training ones, in turn and
+        with seeds that training never uses.
+        """
+        kinds = list(dict.fromkeys((pool.game, bool(pool.tasks)) for pool in self.pools))
+        each = -(-count // len(kinds))
+        lists = [
+            self._held_out_tasks(game[0], each) if named else self._held_out_seeds(game, each)
+            for game, named in kinds
+        ]
+        return [level for turn in zip(*lists, strict=True) for level in turn][:count]
+
+    def _held_out_seeds(self, game: tuple[str, str | None], count: int) -> list[Level]:
+        used = np.concatenate([p.start_levels() for p in self.pools if p.env_name == game[0]])
+        used = used[used >= HELD_OUT_START]
+        candidates = np.arange(HELD_OUT_START, HELD_OUT_START + count + len(used))
+        return [Level(*game, n) for n in candidates[~np.isin(candidates, used)][:count].tolist()]
+
+    def _held_out_tasks(self, env_name: str, count: int) -> list[Level]:
+        own = LevelSet([pool for pool in self.pools if pool.env_name == env_name])
+        tasks = own.held_out_tasks() or own.tasks()
+        return [tasks[i % len(tasks)].seeded(HELD_OUT_START + i) for i in range(count)]
+
+    def without_held_out_tasks(self) -> list[str]:
+        """The environments that have tasks, but none to evaluate on."""
+        covered = {pool.env_name for pool in self.pools if pool.held_out_tasks}
+        return sorted({pool.env_name for pool in self.pools if pool.tasks} - covered)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from seedsched.core import snapshot
-from seedsched.core.commands import Entry, OpenWorker, Report
+from seedsched.core import snapshot, stored
+from seedsched.core.catalog import Catalog
+from seedsched.core.commands import Advance, Entry, OpenWorker, Report
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Host
 from seedsched.core.state import Builder, RunState
@@ -39,14 +40,14 @@ def load(
     tree = snapshot.decode(blob)
     config = config_of(tree)
     with _as_damage():
-        host = Host(name, RunState.load(config, tree, build), epoch)
+        host = Host(name, _without_strategy(config, tree, build), epoch)
         if handles is not None:
             host.load_state_dict(handles)
         carried = [Entry(kind, data.tobytes()) for kind, data in tree.get(snapshot.JOURNAL, ())]
         commands = [entry.command() for entry in (*carried, *journal)]
         for command in commands:
             if isinstance(command, Report):
-                command.reports.check(len(host.state.levels))
+                command.reports.check(len(host.state.catalog.ever), len(config.metrics))
         strategy_state = tree["strategy"]
     with _as_strategy_fault(config) if host.state.custom else _as_damage():
         host.state.start_strategy(strategy_state)
@@ -56,13 +57,42 @@ def load(
     return host
 
 
+def load_to_read(blob: bytes) -> RunState:
+    """A run to look at, even if its strategy's class is missing here."""
+    try:
+        return load(blob).state
+    except SnapshotError as error:
+        tree = snapshot.decode(blob)
+        if not isinstance(error.__cause__, ConfigError) or snapshot.JOURNAL in tree:
+            raise
+    with _as_damage():
+        config = Curriculum(**tree["config"] | {"strategy": "uniform"})
+        state = _without_strategy(config, tree, StrategyConfig.build)
+        state.start_strategy(None)
+        saved = tree.get(snapshot.EXTENSIONS, {}).get("probabilities")
+        unknown = np.full(len(state.levels), np.nan)
+        state.shares = unknown if saved is None else snapshot.like(saved, unknown, "probabilities")
+    state.stands_in = True
+    return state
+
+
+def _without_strategy(config: Curriculum, tree: dict[str, Any], build: Builder) -> RunState:
+    catalog = Catalog.of(tree["config"], config.level_set(), stored.history_in(tree))
+    state = RunState(config, build, catalog)
+    stored.fill(state, tree)
+    return state
+
+
 def with_journal(blob: bytes, journal: Sequence[Entry]) -> bytes:
     """One snapshot that stands for both, made without running the strategy."""
     changes = [entry for entry in journal if entry.kind != OpenWorker.kind]
     if not changes:
         return blob
     carried = [[kind, np.frombuffer(payload, np.uint8)] for kind, payload in changes]
-    return snapshot.encode(snapshot.decode(blob) | {snapshot.JOURNAL: carried})
+    tree = snapshot.decode(blob) | {snapshot.JOURNAL: carried}
+    if any(entry.kind not in (Report.kind, Advance.kind) for entry in changes):
+        tree.setdefault(snapshot.EXTENSIONS, {})  # an earlier release must refuse it
+    return snapshot.encode(tree)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,29 @@ OUTCOME = np.dtype(
 FRAGMENT = np.dtype([("ticket", "<i8"), ("first_step", "<i4"), ("steps", "<i4"), ("total", "<f8")])
 
 
+def with_metrics(dtype: np.dtype, count: int) -> np.dtype:
+    """The records of a run with `count` metrics. NaN stands for one that was not reported."""
+    return np.dtype([*dtype.descr, ("metrics", "<f8", (count,))]) if count else dtype
+
+
+def metric_count(records: np.ndarray) -> int:
+    return records["metrics"].shape[1] if "metrics" in (records.dtype.names or ()) else 0
+
+
+def widened(outcomes: np.ndarray, count: int) -> np.ndarray:
+    """With room for `count` metrics. Metrics are only ever added at the end."""
+    known = metric_count(outcomes)
+    if known >= count:
+        return outcomes
+    wide = np.empty(len(outcomes), with_metrics(OUTCOME, count))
+    for name in OUTCOME.names or ():
+        wide[name] = outcomes[name]
+    wide["metrics"] = np.nan
+    if known:
+        wide["metrics"][:, :known] = outcomes["metrics"]
+    return wide
+
+
 @dataclass(frozen=True)
 class Reports:
     outcomes: np.ndarray = field(default_factory=lambda: np.empty(0, OUTCOME))
@@ -33,7 +56,7 @@ class Reports:
     def __len__(self) -> int:
         return len(self.outcomes) + len(self.fragments)
 
-    def check(self, num_levels: int) -> None:
+    def check(self, num_levels: int, num_metrics: int = 0) -> None:
         outcomes, fragments = self.outcomes, self.fragments
         rules = {}
         if len(outcomes):
@@ -46,6 +69,11 @@ class Reports:
                 "a score is not finite": not (abs(score) > MAX_MAGNITUDE).any(),
                 "success is not true, false or unknown": (outcomes["success"] >= UNKNOWN).all()
                 and outcomes["success"].max() <= 1,
+            }
+        if count := metric_count(outcomes):
+            rules |= {
+                "there are more metrics than the config declares": count <= num_metrics,
+                "a metric is not finite": not (abs(outcomes["metrics"]) > MAX_MAGNITUDE).any(),
             }
         if len(fragments):
             rules |= {

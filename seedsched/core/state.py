@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from seedsched.core import health, limits, sequence, snapshot, tickets
+from seedsched.core import folding, health, limits, sequence, snapshot, stored, tickets
 from seedsched.core.abandons import Abandons
+from seedsched.core.catalog import Catalog
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.distributions import checked_weights
 from seedsched.core.ledger import Ledger, Settled
-from seedsched.core.reports import FRAGMENT, OUTCOME, Reports, from_bytes, to_bytes
+from seedsched.core.levels import LevelSet
+from seedsched.core.reports import FRAGMENT, Reports
 from seedsched.core.statistics import Statistics
+from seedsched.core.steering import Steering
 from seedsched.core.strategies import StrategyConfig
-from seedsched.core.strategies.inputs import Batch, Conditions, Context, Draws
+from seedsched.core.strategies.inheritance import Past
+from seedsched.core.strategies.inputs import Batch, Conditions, Context, Draws, no_levels
 from seedsched.core.strategies.sampler import Sampler, checked_draws
+from seedsched.core.waiting import Waiting
 from seedsched.core.watch import Picture, Watch
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError, SnapshotError
 
 # A live run turns the round by itself after this many reports, which bounds the ledger.
 LIVE_ROUND = 4096
-# The most episodes of a live run that wait to be returned by `advance()`.
-LIVE_LOG = 1 << 18
-# The most that one report adds to a snapshot: itself, and its entries in the ledger.
-_REPORT_BYTES = OUTCOME.itemsize + 56
+_LEDGER_BYTES = 56  # the most that one report adds to the ledger
 
 Builder = Callable[[StrategyConfig, Context], Sampler]
 
@@ -35,7 +36,7 @@ Builder = Callable[[StrategyConfig, Context], Sampler]
 class Assigned(NamedTuple):
     round: int
     tickets: np.ndarray
-    levels: np.ndarray
+    levels: np.ndarray  # their numbers in the catalog
     replays: np.ndarray
 
 
@@ -46,38 +47,49 @@ class Advanced(NamedTuple):
 
 
 class RunState:
-    """Make one with `new` or `load`, and change it only through `transaction.Keeper`.
+    """Make one with `new` or `loading.load`, and change it only through `transaction.Keeper`.
 
     A method that raises may leave it half changed.
     """
 
     strategy: Sampler  # set by `start_strategy`
 
-    def __init__(self, config: Curriculum, build: Builder) -> None:
-        self.config = config
-        self.levels = config.level_set()
+    def __init__(self, config: Curriculum, build: Builder, catalog: Catalog | None = None) -> None:
+        catalog = catalog or Catalog(config.level_set(), config.seed, config.metrics)
         self.live = config.updates == "live"
-        self.custom = bool(config.strategy.custom_names())  # whether a user's code takes part
         self._build = build
-        self.custom_bytes = 0  # of such a strategy's state, when it was last checked
-        self._level_bytes = config.state_size().saved
-        self.statistics = Statistics(len(self.levels))
+        self.custom_bytes = 0  # of a user's strategy's state, when it was last checked
+        self.stands_in = False  # whether the strategy is missing, so that the run can only be read
+        self.statistics = Statistics(len(catalog.ever))
+        self.waiting = Waiting()
         self.ledger = Ledger(config.ticket_rounds)
         self.abandons = Abandons()
+        self.steering = Steering()
+        self.spent = no_levels()  # levels that had been trained on when they were retired
         self.health = health.Health()
         self.watch = Watch()
         self.starved_rounds = 0  # in a row without what the strategy needs
-        self._draws_per_round = 0
+        self.draws_per_round = 0
         self.round = 0
         self.episodes = 0
         self.revision = 0  # changes whenever a draw might
-        self._outcomes = bytearray()  # waiting for `advance()`; in a live run, already applied
-        self._fragments = bytearray()
-        self._live_reports = 0
+        self.live_reports = 0
         self._offset = (-1, 0)
-        self._probabilities: np.ndarray | None = None
-        thresholds = [pool.success_return for pool in config.levels]
-        self._thresholds = np.array(thresholds, float) if set(thresholds) != {None} else None
+        self.shares: np.ndarray | None = None  # the strategy's probabilities, once asked for
+        self.adopt(config, catalog)
+
+    def adopt(self, config: Curriculum, catalog: Catalog) -> None:
+        """Set all that follows from the config, apart from the strategy."""
+        self.config, self.catalog, self.levels = config, catalog, catalog.current
+        self.custom = bool(config.strategy.custom_names())  # whether a user's code takes part
+        retired = len(catalog.ever) - len(self.levels)
+        self._level_bytes = config.state_size().saved + retired * (64 + 16 * len(config.metrics))
+        self._level_bytes += 11 * len(catalog.ever) * catalog.renumbered
+        known = self.statistics.metric_sums.shape[1]
+        metrics = [i if i < known else -1 for i in range(len(config.metrics))]
+        self.statistics = self.statistics.with_metrics(metrics)
+        self.waiting.widen(len(metrics))
+        self._judges = any(p.success_return is not None for p in config.levels + catalog.ever.pools)
 
     @classmethod
     def new(cls, config: Curriculum, build: Builder = StrategyConfig.build) -> RunState:
@@ -87,27 +99,41 @@ class RunState:
             state.check_strategy()
         return state
 
+    def new_strategy(self, levels: LevelSet | None = None) -> Sampler:
+        context = Context(levels or self.levels, self.config.seed, self.live)
+        return self._build(self.config.strategy, context)
+
     def start_strategy(self, saved: dict[str, Any] | None) -> None:
-        context = Context(self.levels, self.config.seed, self.live)
-        self.strategy = self._build(self.config.strategy, context)
+        self.strategy = self.new_strategy()
         if saved is not None:
-            self.strategy.set_conditions(Conditions(self._draws_per_round, self.abandons.stuck))
+            self.strategy.set_conditions(self._conditions())
             self.strategy.load_state_dict(saved)
+
+    def take_over(self, past: Past) -> None:
+        """Start the config's strategy anew, in a run that has a past."""
+        self.strategy, self.custom_bytes = self.new_strategy(), 0
+        self._changed()
+        self.strategy.inherit(past)
+        self._changed()
+        if past.predecessor is None:
+            self.health.rounds_without_score = self.health.rounds_without_success = 0
+            if self.round:
+                self.strategy.begin_round(self.round)
 
     def without_strategy(self) -> RunState:
         """An independent copy, which needs `start_strategy` before it can be used."""
         twin = copy.copy(self)
         vars(twin).pop("strategy", None)
         twin.ledger, twin.abandons = self.ledger.copy(), self.abandons.copy()
-        for name in ("statistics", "health", "watch", "_outcomes", "_fragments"):
+        for name in ("statistics", "health", "watch", "waiting"):
             setattr(twin, name, copy.deepcopy(getattr(self, name)))
-        twin._probabilities = None
+        twin.shares = self.shares if self.custom else None  # a snapshot may need those
         return twin
 
     def check_strategy(self) -> None:
         """Raise unless the strategy, as it stands, can be drawn from, shown and saved."""
         self.assign(0, np.array([0]), np.array([0]), np.array([8]))
-        self.starved_rounds = self.health.starved_rounds(self.strategy.signals())
+        self.starved_rounds = self.health.starved_rounds(self._signals())
         if not self.custom:
             return
         self._known_probabilities()
@@ -124,13 +150,34 @@ class RunState:
 
     def _saved_bytes(self) -> int:
         """The most that a snapshot's payload can take, now or after the next advance."""
-        waiting = _REPORT_BYTES * (len(self._outcomes) // OUTCOME.itemsize) + len(self._fragments)
-        kept = self.ledger.saved_bytes() + 16 * len(self.abandons)
-        return self._level_bytes + self.custom_bytes + waiting + kept
+        waiting = self.waiting.saved_bytes + _LEDGER_BYTES * self.waiting.outcome_count
+        kept = self.ledger.saved_bytes() + 16 * len(self.abandons) + self.steering.saved_bytes
+        extra = self.statistics.probes.nbytes + 8 * len(self.levels) * self.custom
+        return self._level_bytes + self.custom_bytes + waiting + kept + extra
 
     @property
     def pending(self) -> int:
-        return 0 if self.live else len(self._outcomes) // OUTCOME.itemsize
+        return 0 if self.live else self.waiting.outcome_count
+
+    def trained(self) -> np.ndarray:
+        """By number, whether a level is known to have been trained on."""
+        trained = self.statistics.episodes > 0
+        for levels in (
+            self.spent,
+            self.abandons.levels(),
+            self.waiting.reports().outcomes["level"],
+        ):
+            trained[levels] = True
+        return trained
+
+    def retired(self) -> np.ndarray:
+        """The numbers of the levels that left the pools, but still count toward the budget."""
+        numbers = self.catalog.retired()
+        return numbers[self.trained()[numbers]] if len(numbers) else numbers
+
+    def steer(self, steering: Steering) -> None:
+        self.steering = steering
+        self.revision += 1
 
     def assign(
         self, worker: int, lanes: np.ndarray, firsts: np.ndarray, counts: np.ndarray
@@ -152,15 +199,19 @@ class RunState:
         name = self.config.strategy.name
         levels = checked_draws(self.strategy.draw(draws), draws, len(self.levels), name)
         replays = self.strategy.replays(draws)
+        if self.steering:
+            levels, steered = self.steering.redirect(draws, levels)
+            # Under robust_plr the flag says whether to train, and a user's choice is trained on.
+            replays = None if replays is None else replays | steered
+        numbers = self.catalog.numbers(levels)
         if replays is None:
-            replays = self.statistics.episodes[levels] > 0
-        return Assigned(
-            self.round, tickets.pack(self.round, worker, lanes, ordinals), levels, replays
-        )
+            replays = self.statistics.episodes[numbers] > 0
+        drawn = tickets.pack(self.round, worker, lanes, ordinals)
+        return Assigned(self.round, drawn, numbers, replays)
 
     def next_ordinals(self, worker: int, lanes: int) -> list[int]:
         """For each lane, one past the highest ordinal of this round that was reported on."""
-        held = self._held()
+        held = self.waiting.reports()
         known = np.concatenate(
             [
                 held.outcomes["ticket"],
@@ -175,23 +226,25 @@ class RunState:
         np.maximum.at(ordinals, tickets.lane(known), tickets.ordinal(known) + 1)
         return ordinals.tolist()
 
-    def check(self, reports: Reports, ahead: int = 0) -> None:
+    def check(self, reports: Reports, ahead: int = 0, tickets_count: bool = True) -> None:
         """Raise unless `accept` can take these reports, once it has taken `ahead` others."""
-        reports.check(len(self.levels))
-        for records in (reports.outcomes, reports.fragments):
+        reports.check(len(self.catalog.ever), len(self.config.metrics))
+        for records in (reports.outcomes, reports.fragments) if tickets_count else ():
             if len(records) and tickets.age(records["ticket"], self.round).max() > self.round:
                 raise InvalidArgumentError(
                     f"a ticket is from a later round than this run's ({self.round}): "
                     "it belongs to another run, or was drawn before the run was rolled back"
                 )
-        fragments = self.ledger.fragment_count + len(self._fragments) // FRAGMENT.itemsize
-        for waiting, new in ((self.pending, reports.outcomes), (fragments, reports.fragments)):
+        fragments = self.ledger.fragment_count + len(self.waiting.fragments) // FRAGMENT.itemsize
+        outcomes = self.pending + self.waiting.probe_count
+        for waiting, new in ((outcomes, reports.outcomes), (fragments, reports.fragments)):
             if len(new) and waiting + ahead + len(new) > limits.MAX_PENDING:
                 raise LimitError(
                     f"at most {limits.MAX_PENDING:,} reports may be pending; "
                     "call run.advance() to fold them in"
                 )
-        if self._saved_bytes() + (ahead + len(reports)) * _REPORT_BYTES > limits.MAX_SNAPSHOT_BYTES:
+        each = self.waiting.dtype.itemsize + _LEDGER_BYTES
+        if self._saved_bytes() + (ahead + len(reports)) * each > limits.MAX_SNAPSHOT_BYTES:
             raise LimitError(
                 "with these reports the run could not be saved: a snapshot holds at most "
                 f"{limits.MAX_SNAPSHOT_BYTES:,} bytes. Call run.advance() more often"
@@ -200,44 +253,40 @@ class RunState:
     def accept(self, reports: Reports) -> list[str]:
         """Take checked reports, and return warnings."""
         if not self.live:
-            self._outcomes += reports.outcomes.tobytes()
-            self._fragments += reports.fragments.tobytes()
+            self.waiting.add(reports)
             return self.health.piled_up(self.pending)
         closed = len(self.ledger.closed)
-        settled = self._fold(reports)
-        self._outcomes += settled.outcomes.tobytes()
-        del self._outcomes[: -LIVE_LOG * OUTCOME.itemsize]
-        if len(settled.late_tickets) and self._outcomes:
-            log = np.frombuffer(self._outcomes, OUTCOME)
-            rows = np.flatnonzero(np.isin(log["ticket"], settled.late_tickets))
-            places = np.searchsorted(settled.late_tickets, log["ticket"][rows])
-            log["score"][rows] = settled.late_scores[places]
-        self._live_reports += len(self.ledger.closed) - closed  # a retry adds nothing
-        return self._next_round() if self._live_reports >= LIVE_ROUND else []
+        settled = self._fold(Reports(self.waiting.fitted(reports.outcomes), reports.fragments))
+        self.waiting.log(settled)
+        self.live_reports += len(self.ledger.closed) - closed  # a retry adds nothing
+        return self._next_round() if self.live_reports >= LIVE_ROUND else []
+
+    def accept_probes(self, probes: np.ndarray) -> None:
+        """Take checked outcomes that were not trained on. Their tickets mean nothing."""
+        self.waiting.add_probes(probes)
+        if self.live:
+            self._fold(Reports(self.waiting.fitted(probes[:0])))
 
     def advance(self) -> Advanced:
-        held = self._held()
+        held = self.waiting.take_reports()
         outcomes = held.outcomes if self.live else self._fold(held).outcomes
-        self._outcomes, self._fragments = bytearray(), bytearray()
         warnings = self._next_round()
         return Advanced(self.round, outcomes, warnings)
 
-    def _held(self) -> Reports:
-        return Reports(
-            np.frombuffer(bytes(self._outcomes), OUTCOME),
-            np.frombuffer(bytes(self._fragments), FRAGMENT),
-        )
-
     def _fold(self, reports: Reports) -> Settled:
-        settled = self.ledger.settle(reports, self.round)
-        outcomes = settled.outcomes
-        if self._thresholds is not None:
-            bar = self._thresholds[self.levels.pool_of(outcomes["level"])]
-            reached = outcomes["episode_return"] >= bar
-            outcomes["success"] = np.where(np.isnan(bar), outcomes["success"], reached)
-        batch = Batch.of(outcomes, settled.late_levels, settled.late_scores, settled.abandoned)
+        settled, probes = self.ledger.settle(reports, self.round), self.waiting.take_probes()
+        outcomes, metrics = settled.outcomes, self.config.metrics
+        if self._judges:
+            folding.judge(outcomes, self.catalog)
+            folding.judge(probes, self.catalog)
+        late = settled.late_levels, settled.late_scores
+        batch = Batch.of(outcomes, *late, settled.abandoned, metrics)
         self.abandons.update(batch)
         self.statistics.update(batch)
+        if len(probes):
+            self.statistics.count_probes(probes["level"])
+        if len(probes) or self.catalog.renumbered:
+            batch = folding.strategy_batch(settled, probes, self.catalog)
         self.episodes += len(outcomes)
         self.health.episodes += len(outcomes)
         self.health.expired += settled.expired
@@ -247,16 +296,16 @@ class RunState:
         self.health.fragments += settled.fragments
         # In a live run, the draws that share one distribution are those of one episode a lane.
         if len(outcomes):
-            self._draws_per_round = len(self.ledger.latest if self.live else outcomes)
+            self.draws_per_round = len(self.ledger.latest if self.live else outcomes)
         self._changed()
         self.strategy.update(batch)
         return settled
 
     def _next_round(self) -> list[str]:
         self.round += 1
-        self._live_reports = 0
+        self.live_reports = 0
         self.ledger.expire(self.round)
-        episodes, signals = self.health.episodes, self.strategy.signals()
+        episodes, signals = self.health.episodes, self._signals()
         warnings = self.health.end_round(self.config.strategy.name, signals)
         self.starved_rounds = self.health.starved_rounds(signals)
         self._changed()
@@ -265,21 +314,33 @@ class RunState:
             self.round, episodes, len(self.levels), self._picture
         )
 
+    def _signals(self) -> set[str]:
+        """A strategy that the user's weights override lacks nothing."""
+        return set() if self.steering.overrides else self.strategy.signals()
+
+    def _conditions(self) -> Conditions:
+        stuck = self.catalog.places(self.abandons.stuck)
+        stuck = np.sort(stuck[stuck >= 0]) if self.catalog.renumbered else stuck
+        return Conditions(self.draws_per_round, stuck)
+
     def _changed(self) -> None:
         self.revision += 1
-        self._probabilities = None
-        self.strategy.set_conditions(Conditions(self._draws_per_round, self.abandons.stuck))
+        self.shares = None
+        self.strategy.set_conditions(self._conditions())
 
     def _known_probabilities(self) -> np.ndarray | None:
-        if self._probabilities is None:
+        if self.shares is None:
             found = self.strategy.draw_probabilities()
             if self.custom and found is not None:
                 source = f"the distribution of strategy {self.config.strategy.name!r}"
                 found = checked_weights(found, self.levels, source)
-            self._probabilities = found
-        return self._probabilities
+            self.shares = found
+        return self.shares
 
     def probabilities(self) -> np.ndarray:
+        """By place, for a lane that is not pinned."""
+        if self.steering.overrides:
+            return self.steering.probabilities(len(self.levels))
         found = self._known_probabilities()
         if found is None:
             raise ConfigError(
@@ -287,89 +348,51 @@ class RunState:
             )
         return found
 
-    def _scores(self, levels: np.ndarray | slice) -> np.ndarray:
-        own, last = self.strategy.level_scores(), self.statistics.score[levels]
+    def _scores(self, numbers: np.ndarray) -> np.ndarray:
+        own, last = self.strategy.level_scores(), self.statistics.score[numbers]
         if own is None:
             return last
-        own = np.asarray(own, float)[levels]
-        return np.where(np.isnan(own), last, own)
+        places = self.catalog.places(numbers)
+        own = np.asarray(own, float)[places]
+        return np.where(np.isnan(own) | (places < 0), last, own)
 
-    def level_rows(self, levels: np.ndarray) -> np.ndarray:
-        return self.statistics.rows(levels, self._scores(levels), self.probabilities()[levels])
+    def level_rows(self, numbers: np.ndarray, with_probabilities: bool = True) -> np.ndarray:
+        places = self.catalog.places(numbers)
+        shares = self.probabilities()[places] if with_probabilities else np.nan
+        return self.statistics.rows(numbers, self._scores(numbers), np.where(places < 0, 0, shares))
 
-    def _picture(self) -> Picture | None:
-        probabilities = self._known_probabilities()
-        if probabilities is None:
-            return None
+    def listing(self, start: int, count: int, retired: bool) -> tuple[np.ndarray, int]:
+        """The rows of a page of `run.levels()`, and how many rows all pages have."""
+        extra, size = self.retired() if retired else no_levels(), len(self.levels)
+        page = np.arange(start, min(start + count, size + len(extra)))
+        numbers = np.r_[self.catalog.numbers(page[page < size]), extra[page[page >= size] - size]]
+        return self.level_rows(numbers), size + len(extra)
+
+    def _picture(self) -> Picture:
+        numbers, statistics = self.catalog.numbers(np.arange(len(self.levels))), self.statistics
+        # While the user steers, the strategy's own faults do not show in the draws.
+        probabilities = None if self.steering else self._known_probabilities()
         # A strategy that gets no scores at all has a warning of its own.
-        starved = "score" in self.strategy.signals() and not self.statistics.scored.any()
+        starved = "score" in self._signals() and not statistics.scored.any()
         return Picture(
-            self.config.strategy.name,
+            self.config,
             self.round,
             self.levels,
-            self.statistics,
-            probabilities,
-            self._scores(slice(None)),
-            self.abandons.stuck,
-            None if starved else self.strategy.why_uniform(),
+            statistics.taken(numbers) if self.catalog.renumbered else statistics,
+            no_levels() if probabilities is None else probabilities,
+            self._scores(numbers),
+            self._conditions().stuck,
+            None if starved or probabilities is None else self.strategy.why_uniform(),
+            len(self.retired()),
         )
 
     def warnings(self) -> list[str]:
         """Those that hold now."""
         return [
-            *self.health.starved(self.config.strategy.name, self.strategy.signals()),
+            *self.health.starved(self.config.strategy.name, self._signals()),
             *self.health.piled_up(self.pending),
             *self.watch.standing(self._picture()),
         ]
 
     def snapshot(self) -> bytes:
-        held = self._held()
-        outcomes, fragments = held.outcomes, held.fragments
-        if not self.live:  # equal states give equal bytes, whatever arrived first or twice
-            outcomes = outcomes[np.unique(outcomes["ticket"], return_index=True)[1]]
-            keys = fragments[["ticket", "first_step"]]
-            fragments = fragments[np.unique(keys, return_index=True)[1]]
-        return snapshot.encode(
-            {
-                "config": self.config.to_dict(),
-                "round": self.round,
-                "episodes": self.episodes,
-                "live_reports": self._live_reports,
-                "draws_per_round": self._draws_per_round,
-                "outcomes": to_bytes(outcomes),
-                "fragments": to_bytes(fragments),
-                "health": dataclasses.asdict(self.health),
-                "ledger": self.ledger.state_dict(),
-                "statistics": self.statistics.state_dict(),
-                "strategy": snapshot.keeping_scalars(self.strategy.state_dict()),
-                **({"abandons": self.abandons.to_array()} if self.abandons else {}),
-            }
-        )
-
-    @classmethod
-    def load(cls, config: Curriculum, tree: dict[str, Any], build: Builder) -> RunState:
-        """All of a decoded snapshot but the strategy's state, which `start_strategy` takes."""
-        state = cls(config, build)
-        state._load(tree)
-        return state
-
-    def _load(self, tree: dict[str, Any]) -> None:
-        self.round, self.episodes, self._live_reports, self._draws_per_round = (
-            snapshot.like(tree[key], 0, key)
-            for key in ("round", "episodes", "live_reports", "draws_per_round")
-        )
-        if self.round >= 1 << 40:
-            raise ValueError("the round is out of range")
-        held = Reports(
-            from_bytes(tree["outcomes"], OUTCOME), from_bytes(tree["fragments"], FRAGMENT)
-        )
-        held.check(len(self.levels))
-        self._outcomes += held.outcomes.tobytes()
-        self._fragments += held.fragments.tobytes()
-        self.health = health.Health(
-            **{k: snapshot.like(v, 0, k) for k, v in tree["health"].items()}
-        )
-        self.ledger.load_state_dict(tree["ledger"], len(self.levels))
-        self.statistics.load_state_dict(tree["statistics"])
-        if "abandons" in tree:
-            self.abandons.load(tree["abandons"], len(self.levels))
+        return snapshot.encode(stored.tree_of(self))

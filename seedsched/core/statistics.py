@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from seedsched.core import snapshot
+from seedsched.core.reports import with_metrics
 from seedsched.core.strategies.inputs import Batch
 
 LEVEL_ROW = np.dtype(
@@ -18,12 +21,15 @@ LEVEL_ROW = np.dtype(
         ("mean_return", "<f8"),
         ("mean_length", "<f8"),
         ("success_rate", "<f8"),
+        ("probes", "<i8"),
     ]
 )
 
 
 class Statistics:
-    def __init__(self, size: int) -> None:
+    """Each array has an entry for each level that the run has ever had."""
+
+    def __init__(self, size: int, metrics: int = 0) -> None:
         self.episodes = np.zeros(size, np.int64)
         self.steps = np.zeros(size, np.int64)
         self.return_sum = np.zeros(size)
@@ -31,6 +37,29 @@ class Statistics:
         self.successes = np.zeros(size, np.uint32)
         self.score = np.zeros(size)
         self.scored = np.zeros(size, bool)
+        # These three are empty, and are not saved, in a run that has no use for them.
+        self.metric_sums = np.zeros((size, metrics))
+        self.metric_counts = np.zeros((size, metrics), np.int64)
+        self.probes = np.zeros(0, np.int64)
+
+    def taken(self, levels: np.ndarray, metrics: Sequence[int] | None = None) -> Statistics:
+        """A copy with these levels and metrics, in this order. -1 gives a new one."""
+        twin = copy.copy(self)
+        for name, array in vars(self).items():
+            if len(array):
+                setattr(twin, name, _take(array, levels))
+        return twin if metrics is None else twin.with_metrics(metrics)
+
+    def with_metrics(self, metrics: Sequence[int]) -> Statistics:
+        twin, chosen = copy.copy(self), np.array(metrics, np.int64)
+        twin.metric_sums = _take(self.metric_sums.T, chosen).T.copy()
+        twin.metric_counts = _take(self.metric_counts.T, chosen).T.copy()
+        return twin
+
+    def count_probes(self, levels: np.ndarray) -> None:
+        if not len(self.probes):
+            self.probes = np.zeros(len(self.episodes), np.int64)
+        np.add.at(self.probes, levels, 1)
 
     def update(self, batch: Batch) -> None:
         levels = batch.played
@@ -41,9 +70,14 @@ class Statistics:
         self.successes[levels] += batch.total(batch.successes > 0).astype(np.uint32)
         self.score[batch.scored] = batch.scores
         self.scored[batch.scored] = True
+        for column, values in enumerate(batch.metrics.values()):
+            self.metric_sums[levels, column] += batch.total(np.nan_to_num(values))
+            self.metric_counts[levels, column] += batch.total(~np.isnan(values)).astype(np.int64)
 
     def rows(self, levels: np.ndarray, scores: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-        rows = np.empty(len(levels), LEVEL_ROW)
+        metrics = self.metric_sums.shape[1]
+        rows = np.empty(len(levels), with_metrics(LEVEL_ROW, metrics))
+        rows["probes"] = self.probes[levels] if len(self.probes) else 0
         rows["level"], rows["episodes"] = levels, self.episodes[levels]
         rows["score"] = np.where(self.scored[levels], scores, np.nan)
         rows["probability"] = probabilities
@@ -51,11 +85,21 @@ class Statistics:
             rows["mean_return"] = self.return_sum[levels] / rows["episodes"]
             rows["mean_length"] = self.steps[levels] / rows["episodes"]
             rows["success_rate"] = self.successes[levels] / self.judged[levels]
+            if metrics:
+                rows["metrics"] = self.metric_sums[levels] / self.metric_counts[levels]
         return rows
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {name: array for name, array in vars(self).items() if array.size}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "probes" in state:
+            self.count_probes(np.empty(0, np.int64))
         for name, template in self.state_dict().items():
             setattr(self, name, snapshot.like(state[name], template, name))
+
+
+def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    taken = np.zeros((len(rows), *array.shape[1:]), array.dtype)
+    taken[rows >= 0] = array[rows[rows >= 0]]
+    return taken

@@ -78,9 +78,10 @@ class Keeper:
             self.drop_savepoint()
             self._savepoint = _Savepoint(host)
 
-        self._host, revision, renewed = None, host.state.revision, None
+        self._host, revision, catalog, renewed = None, host.state.revision, host.state.catalog, None
         results = [command.apply(host) for command in commands]
-        if host.state.custom and host.state.revision != revision:
+        reconfigured = host.state.catalog is not catalog
+        if reconfigured or (host.state.custom and host.state.revision != revision):
             host.state.check_strategy()
             # A rebuild must not have to run a user's `update` again: it may be what just failed.
             renewed = _Savepoint(host)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from seedsched.core.curriculum import Curriculum
 from seedsched.core.levels import LevelSet
 from seedsched.core.statistics import Statistics
 
@@ -19,14 +20,15 @@ _REPEAT_AFTER = 16  # rounds, and then at doubling intervals
 class Picture(NamedTuple):
     """A run as it stands. The arrays have one entry for each level."""
 
-    strategy: str
+    config: Curriculum
     round: int
     levels: LevelSet
     statistics: Statistics
-    probabilities: np.ndarray
+    probabilities: np.ndarray  # empty if they are not known
     scores: np.ndarray
     stuck: np.ndarray  # indices
     why_uniform: str | None
+    retired: int  # levels that were trained on, and have left the pools
 
     def names(self, indices: np.ndarray) -> str:
         more = f" and {len(indices) - _NAMED:,} more" if len(indices) > _NAMED else ""
@@ -68,7 +70,8 @@ def _never_reported(run: Picture) -> Iterator[Finding]:
 def _uniform(run: Picture) -> Iterator[Finding]:
     episodes = run.statistics.episodes.sum()
     if run.why_uniform and episodes and (run.round >= 4 or episodes >= 100):
-        yield Finding("uniform", f"{run.strategy} acts like uniform sampling: {run.why_uniform}")
+        name = run.config.strategy.name
+        yield Finding("uniform", f"{name} acts like uniform sampling: {run.why_uniform}")
 
 
 def _outlier(run: Picture) -> Iterator[Finding]:
@@ -103,9 +106,31 @@ def _one_step(run: Picture) -> Iterator[Finding]:
         )
 
 
-def _findings(run: Picture | None) -> list[Finding]:
-    checks = (_stuck, _never_reported, _uniform, _outlier, _one_step)
-    return [finding for check in checks for finding in check(run)] if run else []
+def _silent_metrics(run: Picture) -> Iterator[Finding]:
+    counts = run.statistics.metric_counts.sum(axis=0)
+    silent = [name for name, count in zip(run.config.metrics, counts, strict=True) if not count]
+    if silent and run.statistics.episodes.any():
+        yield Finding(
+            f"metrics {silent}",
+            f"no episode has reported {', '.join(silent)}, which the config's `metrics` declares. "
+            "Put it in the environment's last info, or pass metrics= to worker.report()",
+        )
+
+
+def _over_budget(run: Picture) -> Iterator[Finding]:
+    if (total := len(run.levels) + run.retired) > (run.config.budget or 0):
+        yield Finding(
+            f"budget {total}",
+            f"the pools and the retired levels come to {total:,}, over the budget of "
+            f"{run.config.budget:,}: episodes ended on levels that were retired as never played. "
+            "Reconfigure with fewer levels, or raise `budget`",
+        )
+
+
+def _findings(run: Picture) -> list[Finding]:
+    of_draws = (_stuck, _never_reported, _uniform, _outlier, _one_step)
+    checks = (*(of_draws if len(run.probabilities) else ()), _silent_metrics, _over_budget)
+    return [finding for check in checks for finding in check(run)]
 
 
 @dataclass
@@ -117,7 +142,7 @@ class Watch:
     work: int = 0  # done by the run since the last look, in episodes
 
     def end_round(
-        self, round: int, episodes: int, levels: int, picture: Callable[[], Picture | None]
+        self, round: int, episodes: int, levels: int, picture: Callable[[], Picture]
     ) -> list[str]:
         """The warnings that are due as `round` begins."""
         # A look costs O(levels), so a large run looks seldom enough to hide that cost.
@@ -137,6 +162,6 @@ class Watch:
                 warnings.append(text)
         return warnings
 
-    def standing(self, picture: Picture | None) -> list[str]:
+    def standing(self, picture: Picture) -> list[str]:
         """The warnings that hold now, for status."""
         return [f.text for f in _findings(picture) if not f.patience or f.key in self.warned]

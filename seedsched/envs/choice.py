@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from seedsched.core import games
-from seedsched.core.levels import Level, one_of_each_game
+from seedsched.core.levels import Level, Task, one_of_each_game
 from seedsched.core.limits import MAX_START_LEVEL
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning, suggest
 from seedsched.run import arguments
@@ -35,10 +35,11 @@ class Choice:
         game = games.resolve(env_name or "coinrun", mode)
         self.samples = [Level(*game, arguments.start_level(start_level or 0))]
         if levels is not None:
-            self._in_turn = list(dict.fromkeys(_checked(level, game) for level in levels))
+            checked = (_checked(level, game) for level in levels)
+            self._in_turn = list({_key(level): level for level in checked}.values())
             if self._pinned or not self._in_turn:
                 raise ConfigError("levels needs at least one level, and no start_level beside it")
-            self._places = {level: place for place, level in enumerate(self._in_turn)}
+            self._places = {_key(level): place for place, level in enumerate(self._in_turn)}
             self.samples = one_of_each_game(self._in_turn)
 
     @property
@@ -48,7 +49,8 @@ class Choice:
     def following(self, last: Level | None, slot: int, slots: int) -> Level:
         """What a slot with no worker plays after `last`, when it is told nothing."""
         if self._in_turn:
-            place = self._places[last] + slots if last in self._places else slot
+            before = self._places.get(_key(last)) if last else None
+            place = slot if before is None else before + slots
             return self._in_turn[place % len(self._in_turn)]
         if last is not None and not self._repeats_on_purpose:
             self._repeats_on_purpose = True  # said once
@@ -79,6 +81,8 @@ class Choice:
         number = base.start_level
         if seed is not None and not self._pinned and "level" not in options:
             number = seed % (MAX_START_LEVEL + 1)
+        if isinstance(base, Task) and "env_name" not in options:
+            return base.seeded(arguments.start_level(options.get("start_level", number)))
         game = games.resolve(
             str(options.get("env_name", base.env_name)),
             options.get("distribution_mode", base.distribution_mode),
@@ -101,8 +105,15 @@ def _check_worker(worker: object, chosen: tuple[object, ...]) -> None:
         )
 
 
+def _key(level: Level) -> tuple[Level, int]:
+    """Tasks are equal whatever their seeds, and a list may have one task with several."""
+    return level, level.start_level
+
+
 def _checked(level: Level | int, game: tuple[str, str | None]) -> Level:
     """A bare seed is a level of `game`."""
+    if isinstance(level, Task):
+        return level
     if isinstance(level, Level):
         game, level = games.resolve(level.env_name, level.distribution_mode), level.start_level
     return Level(*game, arguments.start_level(level))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from seedsched.core import games
-from seedsched.core.levels import Level
+from seedsched.core.levels import Level, Task
 from seedsched.core.reports import UNKNOWN
 from seedsched.envs.choice import Choice
 from seedsched.envs.engines import registry, selection
@@ -19,7 +19,7 @@ from seedsched.run import arguments
 from seedsched.run.pickling import PicklesNoToken
 from seedsched.run.worker import Assignment, Worker
 
-STATE_VERSION = 2  # version 1 lacks a vector environment's `steps`
+STATE_VERSION = 2  # version 1 lacks a vector environment's `steps`, and a slot's task
 NO_TICKET = -1
 _FACTS = {
     "env_name": object,
@@ -40,26 +40,56 @@ def _facts(assignment: Assignment) -> tuple[Any, ...]:
     return level.env_name, level.distribution_mode, level.start_level, ticket, index, replay
 
 
+def declared_metrics(info: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Those that an episode's last info holds. NaN there stands for a missing one."""
+    return {name: info[name] for name in names if name in info and np.all(info[name] == info[name])}
+
+
+def _saved_level(saved: Mapping[str, Any]) -> Level:
+    game = games.resolve(saved["env_name"], saved["distribution_mode"])
+    seed = arguments.start_level(saved["start_level"])
+    return (
+        Task(*game, seed, saved["task"], saved["params"]) if "task" in saved else Level(*game, seed)
+    )
+
+
 class Lanes(PicklesNoToken):
     """Slot i of the engine plays lane `numbers[i]` of the worker, if there is a worker."""
 
     def __init__(
         self,
-        make_engine: Callable[[str | None], Engine],
+        make_engine: Callable[[str | None, Sequence[Level]], Engine],
         choice: Choice,
         worker: Worker | None,
         numbers: Sequence[int],
     ) -> None:
-        """`make_engine` takes the Procgen engine to prefer, or None for the usual one."""
+        """`make_engine` takes the Procgen engine to prefer, if any, and a level of each game."""
         self._make_engine = make_engine
-        self.engine = make_engine(None)
+        self._samples = {(x.env_name, x.distribution_mode): x for x in choice.samples}
+        self.engine = self._new_engine(None)
         self.choice, self.worker, self.numbers = choice, worker, list(numbers)
         self.assignments: list[Assignment | None] = [None] * len(numbers)
         self.playing = np.zeros(len(numbers), bool)
         self.returns = np.zeros(len(numbers))
         self.lengths = np.zeros(len(numbers), np.int64)
         self.facts = {key: np.zeros(len(numbers), dtype) for key, dtype in _FACTS.items()}
+        self.level_numbers = np.zeros(len(numbers), np.int64)  # which outlast a `reconfigure`
         self.closed = False
+
+    def _new_engine(self, preferred: str | None) -> Engine:
+        return self._make_engine(preferred, list(self._samples.values()))
+
+    def _make_room_for(self, level: Level) -> None:
+        """Procgen's engine is built for its games, and `reconfigure` may have added one."""
+        game = (level.env_name, level.distribution_mode)
+        if game in self._samples or level.env_name not in games.GAMES or self.worker is None:
+            return
+        self._samples[game] = level
+        old, self.engine = self.engine, self._new_engine(registry.family(self.engine.name))
+        for slot, assignment in enumerate(self.assignments):
+            if assignment is not None:
+                self.engine.load(slot, assignment.level, old.save(slot))
+        old.close()
 
     def forget_episodes(self) -> None:
         self.assignments = [None] * len(self.numbers)
@@ -68,7 +98,7 @@ class Lanes(PicklesNoToken):
     def start(self, slot: int, level: Level | None = None) -> dict[str, Any]:
         """Begin an episode, abandoning one that runs. Returns the environment's own info."""
         if self.closed:  # Stable-Baselines3's checker, for one, resets after a close
-            self.engine, self.closed = self._make_engine(registry.family(self.engine.name)), False
+            self.engine, self.closed = self._new_engine(registry.family(self.engine.name)), False
         assignment = self._assign(slot, level)
         info = self.engine.start(slot, assignment.level)
         self._set(slot, assignment, True, 0.0, 0)
@@ -90,20 +120,32 @@ class Lanes(PicklesNoToken):
         if last and self.playing[slot]:
             self.playing[slot] = False
             self.worker.abandon(last)
-        return self.worker.next_level(self.numbers[slot])
+        assignment = self.worker.next_level(self.numbers[slot])
+        self._make_room_for(assignment.level)
+        return assignment
 
     def _set(
         self, slot: int, assignment: Assignment, playing: bool, total: float, length: int
     ) -> None:
         self.assignments[slot] = assignment
         self.playing[slot], self.returns[slot], self.lengths[slot] = playing, total, length
-        for column, value in zip(self.facts.values(), _facts(assignment), strict=True):
-            column[slot] = value
+        for key, value in zip(_FACTS, _facts(assignment), strict=True):
+            self.facts[key][slot] = value
+        if assignment.level.name is not None or "task" in self.facts:
+            tasks = self.facts.setdefault("task", np.full(len(self.numbers), None, object))
+            tasks[slot] = assignment.level.name
+        if self.worker is not None:
+            self.level_numbers[slot] = self.worker.number_of(assignment)
 
     def info(self, slot: int) -> dict[str, Any]:
         assignment = self.assignments[slot]
         assert assignment is not None
-        return dict(zip(_FACTS, _facts(assignment), strict=True))
+        info = dict(zip(_FACTS, _facts(assignment), strict=True))
+        if assignment.level.name is not None:
+            info["task"] = assignment.level.name
+        if self.worker is not None and self.level_numbers[slot] != assignment.level_index:
+            info["level_number"] = int(self.level_numbers[slot])  # max_mc keeps records by that
+        return info
 
     def step(self, actions: Any) -> tuple[Step, list[int]]:
         """Step the playing slots and start the others. Also returns the slots that ended."""
@@ -126,6 +168,7 @@ class Lanes(PicklesNoToken):
                 float(self.returns[slot]),
                 int(self.lengths[slot]),
                 success=None if success == UNKNOWN else bool(success),
+                metrics=declared_metrics(step.infos.get(slot, {}), self.worker.metrics),
             )
         return step, ended
 
@@ -133,6 +176,7 @@ class Lanes(PicklesNoToken):
         slots = [
             {
                 **self.info(slot),
+                **({"params": dict(assignment.level.params)} if assignment.level.name else {}),
                 "playing": bool(self.playing[slot]),
                 "episode_return": float(self.returns[slot]),
                 "length": int(self.lengths[slot]),
@@ -166,7 +210,11 @@ class Lanes(PicklesNoToken):
             self.engine.close()
             self.engine = engine
         self.forget_episodes()
+        for _, assignment, *_ in loads:
+            self._make_room_for(assignment.level)
         for slot, assignment, progress, saved in loads:
+            if self.worker is not None:
+                self.worker.resume(assignment)
             self.engine.load(slot, assignment.level, saved)
             self._set(slot, assignment, *progress)
 
@@ -175,7 +223,7 @@ class Lanes(PicklesNoToken):
         wanted, current = registry.family(saved), registry.family(self.engine.name)
         if wanted is None or current in (None, wanted):
             return self.engine
-        return self._make_engine(wanted)
+        return self._new_engine(wanted)
 
     def _check(
         self, state: dict[str, Any], engine: Engine
@@ -194,15 +242,18 @@ class Lanes(PicklesNoToken):
         for slot, saved in enumerate(state["slots"]):
             if saved is None:
                 continue
-            game = games.resolve(saved["env_name"], saved["distribution_mode"])
-            level = Level(*game, arguments.start_level(saved["start_level"]))
-            index = int(saved["level_index"])
-            if self.worker is not None and self.worker.levels[index] != level:
-                raise ValueError(f"{level} is not in this run, or not in the same place")
-            engine.check(level, saved["engine"])
+            level, index = _saved_level(saved), int(saved["level_index"])
             assignment = Assignment(
                 level, int(saved["ticket"]), self.numbers[slot], bool(saved["replay"]), index
             )
+            if self.worker is not None:
+                try:
+                    self.worker.number_of(assignment)
+                except InvalidArgumentError:
+                    raise ValueError(
+                        f"{level} is not in this run, or not in the same place"
+                    ) from None
+            engine.check(level, saved["engine"])
             progress = (
                 bool(saved["playing"]),
                 float(saved["episode_return"]),

@@ -59,9 +59,9 @@ class Recipe:
         return registry.find(name).build(samples, lanes, options)
 
     def lanes(self, choice: Choice, worker: Worker | None, numbers: Sequence[int]) -> Lanes:
-        def make_engine(preferred: str | None) -> Engine:
+        def make_engine(preferred: str | None, samples: Sequence[Level]) -> Engine:
             recipe = dataclasses.replace(self, preferred=preferred or self.preferred)
-            return recipe.engine(choice.samples, len(numbers))
+            return recipe.engine(samples, len(numbers))
 
         return Lanes(make_engine, choice, worker, numbers)
 
@@ -83,7 +83,7 @@ class Recipe:
         return OneLaneEnv(lanes, self.render_mode)
 
     def _gymnasium(self, level: Level) -> gym.Env[Any, Any]:
-        options = dict(self.options)
+        options = {**self.options, **level.params}
         if self.render_mode:
             options["render_mode"] = self.render_mode
         reuse = options.pop(REUSE_OPTION, False)
@@ -97,7 +97,10 @@ class Recipe:
                 "write the id as 'package:Name-v0'"
             ) from None
         except TypeError as error:
+            task = f"task {level.name!r}: " if level.name else ""
             reason = str(error).partition(" was raised from")[0]
-            raise ConfigError(f"{level.env_name} does not take these options: {reason}") from None
+            raise ConfigError(
+                f"{task}{level.env_name} does not take these options: {reason}"
+            ) from None
         options["disable_env_checker"] = True  # the first was checked
         return env if reuse else Remade(env, lambda: gym.make(level.env_name, **options))

@@ -50,7 +50,7 @@ class StepMemory:
             self._rows.clear()
             return
         row = self._row
-        row["ticket"], row["level"] = lanes.facts["ticket"], lanes.facts["level_index"]
+        row["ticket"], row["level"] = lanes.facts["ticket"], lanes.level_numbers
         row["length"], row["reward"], row["ends"] = lanes.lengths, step.rewards, ~lanes.playing
         # With same-step autoreset the critic never sees the final observation of a cut episode.
         row["terminal"] = row["ends"] if self._same_step else step.terminated

@@ -13,21 +13,24 @@ from seedsched.config.pools import expand_pools
 from seedsched.config.train import EvaluationConfig
 from seedsched.core import games
 from seedsched.core.digest import fingerprint
-from seedsched.core.levels import Level, LevelSet, Pool, game_label, one_of_each_game
+from seedsched.core.levels import Level, LevelSet, Pool, Task, game_label, one_of_each_game
 from seedsched.envs.recipe import Recipe
-from seedsched.errors import InvalidArgumentError
+from seedsched.errors import InvalidArgumentError, suggest
 from seedsched.repro import generators
 from seedsched.run import arguments
 
-Levels = str | os.PathLike[str] | Iterable[int | Level | Pool | Mapping[str, Any]]
+Levels = str | os.PathLike[str] | Iterable[int | str | Level | Pool | Mapping[str, Any]]
 _MOST_COMPARED = 10_000  # training levels; each must be built, which takes about a millisecond
 
 
 def spread(levels: LevelSet | list[Level], count: int) -> list[Level]:
     """`count` levels: evenly spaced if there are more, in turn if there are fewer."""
-    if count >= len(levels):
-        return [levels[i % len(levels)] for i in range(count)]
-    return [levels[i * len(levels) // count] for i in range(count)]
+    size = len(levels)
+    chosen = [levels[i % size if count >= size else i * size // count] for i in range(count)]
+    for i, level in enumerate(chosen):
+        if isinstance(level, Task) and (i >= size or not level.start_level):
+            chosen[i] = level.seeded(level.start_level + i)  # each episode starts elsewhere
+    return chosen
 
 
 @dataclass(frozen=True)
@@ -67,17 +70,24 @@ class Arena:
 
         Bare seeds are played in each game and mode of the run.
         """
+        tasks = self._tasks()
+        if isinstance(levels, str) and tasks and not os.path.exists(levels):
+            names = [levels] if levels in tasks else levels.split(",")
+            if not levels[:1].isdecimal() or names[0].strip() in tasks:
+                levels = [self._task(name.strip()) for name in names]
         if isinstance(levels, str | os.PathLike):
             ranges = isinstance(levels, str) and levels[:1].isdecimal()
             key = "seeds" if ranges and not os.path.exists(levels) else "file"
             levels = [
                 {"env_name": name, "distribution_mode": mode, key: levels}
-                for name, mode in self.training.games
+                for name, mode in self._seeded_games()
             ]
         chosen: list[Level] = []
         listed: list[Pool] = []
         for item in levels:
-            if isinstance(item, Level):
+            if isinstance(item, Task) or (isinstance(item, str) and tasks):
+                chosen.append(item if isinstance(item, Task) else self._task(item))
+            elif isinstance(item, Level):
                 game = games.resolve(item.env_name, item.distribution_mode)
                 chosen.append(Level(*game, arguments.start_level(item.start_level)))
             elif isinstance(item, Pool | Mapping):
@@ -86,15 +96,36 @@ class Arena:
                 listed += pools or ()
             else:
                 seed = arguments.start_level(item)
-                chosen += [Level(*game, seed) for game in self.training.games]
+                chosen += [Level(*game, seed) for game in self._seeded_games()]
         if not chosen:
             raise InvalidArgumentError("levels is empty; give at least one")
         return chosen, listed
 
-    def level(self, start_level: int, env_name: str | None, mode: str | None) -> Level:
-        """One level. Its game and mode may be left out where the run has only one."""
+    def _tasks(self) -> dict[str, Task]:
+        levels = LevelSet(self.pools)
+        return {task.name: task for task in (*levels.tasks(), *levels.held_out_tasks())}
+
+    def _task(self, name: str) -> Task:
+        if name not in (tasks := self._tasks()):
+            hint = suggest(name, tasks) if tasks else "it has none"
+            raise InvalidArgumentError(f"the run has no task named {name!r:.100}; {hint}")
+        return tasks[name]
+
+    def _seeded_games(self) -> list[tuple[str, str | None]]:
+        if found := dict.fromkeys(pool.game for pool in self.training.pools if not pool.tasks):
+            return list(found)
+        raise InvalidArgumentError("this run's levels are tasks, so give their names, not seeds")
+
+    def level(self, start_level: int | str, env_name: str | None, mode: str | None) -> Level:
+        """One level, or a task by name. Game and mode may be left out where the run has one."""
+        if isinstance(start_level, str):
+            if start_level in self._tasks() or not start_level.isdecimal():
+                return self._task(start_level)
+            start_level = int(start_level)
         fitting = [
-            game for game in self.training.games if (env_name or game[0]).lower() == game[0].lower()
+            game
+            for game in self._seeded_games()
+            if (env_name or game[0]).lower() == game[0].lower()
         ]
         options = {games.resolve(name, mode or its_mode) for name, its_mode in fitting}
         if not fitting:

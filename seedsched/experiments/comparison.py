@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seedsched.config.config_file import ConfigFile
-from seedsched.config.train import EvaluationConfig
-from seedsched.core.levels import Level, LevelSet, Pool
+from seedsched.config.train import EvaluationConfig, hears_sweeps
+from seedsched.core.level import level_from
+from seedsched.core.levels import LevelSet, Pool
 from seedsched.errors import ConfigError
 from seedsched.experiments.results import Evaluation, Figures, Played
 from seedsched.experiments.run_folder import RunFolder
@@ -44,7 +45,7 @@ def _result(folder: Path, file: ConfigFile | None) -> Evaluation | None:
     if file is not None and ConfigFile.from_dict(saved["config"]) != file:
         return None
     # Summed up anew, because a version 1 folder has the episodes but not every figure.
-    levels = [Level(**level) for level in saved["levels"]]
+    levels = map(level_from, saved["levels"])
     episodes = zip(levels, saved["returns"], saved["lengths"], saved["successes"], strict=True)
     chosen = (saved["config"]["train"]["evaluation"] or {}).get("levels") or []
     pools = [Pool(**pool) for pool in (*chosen, *saved["config"]["curriculum"]["levels"])]
@@ -64,10 +65,14 @@ def load_arm(path: Path, strategy: str, seed: int, overrides: Sequence[str] = ()
     """A strategy is a name, then any `:option=value`. The file's own keeps the file's options."""
     base = ConfigFile.load(path, overrides)
     name, *options = strategy.split(":")
+    if options and "=" not in options[0]:  # module:Class
+        name = f"{name}:{options.pop(0)}"
     changes = [f"curriculum.seed={seed}", f"train.config.seed={seed}"]
     if name != base.curriculum.strategy.name:
         changes.append(f"curriculum.strategy={json.dumps(name)}")
     changes += [f"curriculum.strategy.{option}" for option in options]
+    if base.train.sweep and not hears_sweeps(name):  # it would change nothing in this arm
+        changes.append("train.sweep=null")
     if base.train.evaluation is None:
         changes.append(f"train.evaluation.every={EvaluationConfig().every}")
     return ConfigFile.load(path, [*overrides, *changes])

@@ -88,9 +88,10 @@ class _Table:
 
     def _facts(self, seat: Seat) -> dict[str, str | int | None]:
         level = self.levels[seat.number]
-        return {
-            key: getattr(level, key) for key in ("env_name", "distribution_mode", "start_level")
-        }
+        keys = ("env_name", "distribution_mode", "start_level")
+        return {key: getattr(level, key) for key in keys} | (
+            {"task": level.name} if level.name else {}
+        )
 
     def _step(self) -> Iterator[Played]:
         space, filler = self.engine.action_space, self.actions[next(iter(self.seats))]
@@ -113,4 +114,5 @@ class _Table:
                 del self.seats[lane]
                 success = None if step.successes[lane] == UNKNOWN else bool(step.successes[lane])
                 level = self.levels[seat.number]
-                yield Played(seat.number, level, self.returns[lane], self.lengths[lane], success)
+                totals = self.returns[lane], self.lengths[lane]
+                yield Played(seat.number, level, *totals, success, sight.info)

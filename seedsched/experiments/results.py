@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +26,7 @@ class Played(NamedTuple):
     episode_return: float
     length: int
     success: bool | None
+    last_info: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Evaluation:
             whole level. A level that was played more than once counts once, with its mean.
         pools: `episodes`, `mean`, `worst_tenth` and `success_rate` for each pool, by its name or
             else its game. A level that is in no pool counts for the pools of its game and mode.
+            Each task has an entry of its own.
     """
 
     returns: list[float]
@@ -137,7 +139,10 @@ def _by_pool(played: list[Played], pools: list[list[Pool]]) -> dict[str, PoolRes
     groups: dict[tuple[str, int | None], list[Played]] = defaultdict(list)
     for episode, candidates in zip(played, pools, strict=True):
         level = episode.level
-        held = bool(candidates) and candidates[0].holds(level.start_level)
+        if level.name is not None:
+            groups[level.name, None].append(episode)
+            continue
+        held = bool(candidates) and candidates[0].holds(level)
         names = dict.fromkeys(pool.name for pool in (candidates[:1] if held else candidates))
         label = " + ".join(filter(None, names)) if all(names) else ""
         label = label or game_label(level.env_name, level.distribution_mode)
@@ -154,7 +159,7 @@ def _by_pool(played: list[Played], pools: list[list[Pool]]) -> dict[str, PoolRes
 def _pools_for(level: Level, levels: LevelSet) -> list[Pool]:
     """The pools of the level's game and mode, with any that hold the level itself first."""
     of_game = [p for p in levels.pools if p.game == (level.env_name, level.distribution_mode)]
-    return sorted(of_game, key=lambda pool: not pool.holds(level.start_level))
+    return sorted(of_game, key=lambda pool: not pool.holds(level))
 
 
 def _first(values: Iterable[T | None]) -> T | None:

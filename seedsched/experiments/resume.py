@@ -7,22 +7,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from seedsched.config.train import Inexact
+from seedsched.core.curriculum import mismatches
 from seedsched.core.model import differences
 from seedsched.envs.engines import registry
 from seedsched.errors import InexactError, SeedschedWarning, SnapshotError
 
+_ANEW = "or start a new run, which `seedsched train --from` can begin with these weights"
 
-def check_curriculum(saved: dict[str, Any], current: dict[str, Any]) -> None:
-    if changes := differences(saved["levels"], current["levels"], "levels"):
+
+def check_curriculum(saved: dict[str, Any], current: dict[str, Any], origin: str = "") -> None:
+    """`origin` is that of the saved run's catalog, if the run was reconfigured."""
+    if not (changes := mismatches(saved, current, origin)):
+        return
+    if of_levels := [change for change in changes if change.startswith("levels")]:
         raise SnapshotError(
-            f"the level set changed since the checkpoint ({'; '.join(changes)}), so its "
-            "priorities and budget no longer hold. Restore the levels, or start a new run"
+            f"the level set changed since the checkpoint ({'; '.join(of_levels)}), so its "
+            f"priorities and budget no longer hold. Restore the levels, {_ANEW}"
         )
-    if changes := differences(saved, current):
-        raise SnapshotError(
-            f"the curriculum changed since the checkpoint ({'; '.join(changes)}). "
-            "Restore those settings, or start a new run"
-        )
+    raise SnapshotError(
+        f"the curriculum changed since the checkpoint ({'; '.join(changes)}). "
+        f"Restore those settings, {_ANEW}"
+    )
 
 
 def engine_of(checkpoint: Mapping[str, Any]) -> str | None:

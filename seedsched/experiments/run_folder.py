@@ -15,15 +15,17 @@ from seedsched.config.config_file import ConfigFile
 from seedsched.core.digest import fingerprint
 from seedsched.errors import InvalidArgumentError, RunExistsError, SnapshotError, StorageError
 from seedsched.experiments import checkpoints
-from seedsched.experiments.results import Evaluation, Figures, PoolResult
-from seedsched.experiments.tables import CsvLog, text_of
+from seedsched.experiments.results import Evaluation, Figures, Played, PoolResult
+from seedsched.experiments.tables import CsvLog, heading, text_of
 from seedsched.repro import fingerprints
 from seedsched.repro.fingerprints import FingerprintLog
 from seedsched.run.handle import Run
 from seedsched.run.rows import Episode
 from seedsched.storage import atomic, locks
 
-VERSION = 2  # version 1 lacks pools.csv, `place`, `applies_retired_keys` and `own_script`
+# Version 1 lacks pools.csv, steering.csv, sweeps.csv, the columns of tasks and metrics, and all
+# that run.json has after `system`.
+VERSION = 2
 EPISODE_COLUMNS = (
     "round",
     "worker",
@@ -59,6 +61,8 @@ EVALUATION_COLUMNS = (
 )
 # Each evaluation has a row with no pool, for all its episodes, and then one for each pool.
 POOL_COLUMNS = ("iteration", "pool", "episodes", "mean", "worst_tenth", "success_rate")
+STEERING_COLUMNS = ("iteration", "env_steps", "in_force")  # a row for each change
+SWEEP_COLUMNS = ("iteration", "episodes", "steps", "mean_return")
 
 
 class RunFolder:
@@ -71,6 +75,10 @@ class RunFolder:
         self.evaluations = CsvLog(path / "evaluations.csv", EVALUATION_COLUMNS)
         self.pools = CsvLog(path / "pools.csv", POOL_COLUMNS)
         self._logs = (self.episodes, self.progress, self.evaluations, self.pools)
+        # These two exist only in a run that has use for them.
+        self.steering = CsvLog(path / "steering.csv", STEERING_COLUMNS)
+        self.sweeps = CsvLog(path / "sweeps.csv", SWEEP_COLUMNS)
+        self._in_force = ""
         self._record = path / "run.json"
         self._resumes = path / "resumes.json"
 
@@ -136,13 +144,18 @@ class RunFolder:
         system: dict[str, Any],
         applies_retired_keys: bool = True,
         script_settings: dict[str, object] | None = None,
+        lineage: Mapping[str, str] | None = None,
     ) -> None:
-        """Make the folder as it was at the checkpoint of `iteration`, or empty for 0."""
+        """Make the folder as it was at the checkpoint of `iteration`, or empty for 0.
+
+        `lineage` has the checkpoint that the run was `started_from`, or its catalog's `origin`.
+        """
         config = file.to_dict()
         if script_settings is not None:
             config["train"] = {"config": config["train"]["config"]}  # no other key applies
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
         record |= {"place": self.place(), "applies_retired_keys": applies_retired_keys}
+        record |= lineage or {}
         if script_settings is not None:
             record["own_script"] = True
         if file.train.make_env and file.folder:  # its module may be there, and a report needs it
@@ -155,11 +168,17 @@ class RunFolder:
         self.progress.rewind(iteration)
         self.evaluations.rewind(iteration or -1)
         self.pools.rewind(iteration or -1)
+        for log in self._optional_logs():
+            log.rewind(iteration)
+        self._in_force = text_of(["", *(row["in_force"] for row in self.steering.read())][-1])
         described = config | ({"settings": script_settings} if script_settings else {})
         self.fingerprints = FingerprintLog(self.path, described, system=system)
         self.fingerprints.rewind(iteration)
         for draft in self.path.glob("checkpoints/.checkpoint_*"):
             shutil.rmtree(draft)
+
+    def _optional_logs(self) -> list[CsvLog]:
+        return [log for log in (self.steering, self.sweeps) if log.path.exists()]
 
     # `RunLog` calls these four. They have work to do only in the folder of a user's script.
 
@@ -178,7 +197,8 @@ class RunFolder:
     def own_files(self) -> list[Path]:
         """Those that seedsched wrote, the checkpoints apart. Users may keep others beside them."""
         names = (fingerprints.FILE_NAME, checkpoints.LOOSE_SNAPSHOT, "tensorboard")
-        paths = [*(log.path for log in self._logs), *(self.path / name for name in names)]
+        logs = (*self._logs, *self._optional_logs())
+        paths = [*(log.path for log in logs), *(self.path / name for name in names)]
         return [path for path in (*paths, self._resumes, self._record) if path.exists()]
 
     def steps_logged(self) -> list[int]:
@@ -205,6 +225,8 @@ class RunFolder:
         return Figures(mean, pools.pop("").worst_tenth if "" in pools else math.nan, pools)
 
     def log_episodes(self, round: int, env_steps: int, episodes: Sequence[Episode]) -> None:
+        own = [_own_cells(episode) for episode in episodes]
+        extra = self.episodes.widen([key for cells in own for key in cells])[len(EPISODE_COLUMNS) :]
         self.episodes.append(
             (
                 round,
@@ -218,9 +240,27 @@ class RunFolder:
                 None if e.success is None else int(e.success),
                 e.score,
                 env_steps,
+                *map(cells.get, extra),
             )
-            for e in episodes
+            for e, cells in zip(episodes, own, strict=True)
         )
+
+    def log_steering(self, iteration: int, env_steps: int, lines: Sequence[str]) -> None:
+        if (text := "; ".join(lines)) != self._in_force:
+            self.steering.rewind(iteration - 1)  # which makes the file
+            self.steering.append([(iteration, env_steps, text)])
+            self._in_force = text
+
+    def log_sweep(self, iteration: int, played: Sequence[Played]) -> int:
+        """Returns the steps of all sweeps so far."""
+        mean = sum(p.episode_return for p in played) / len(played)
+        self.sweeps.rewind(iteration - 1)
+        self.sweeps.append([(iteration, len(played), sum(p.length for p in played), mean)])
+        return self.sweep_steps()
+
+    def sweep_steps(self) -> int:
+        with _reading(self.sweeps):
+            return sum(int(row["steps"]) for row in self.sweeps.read())
 
     def log_progress(self, iteration: int, env_steps: int, metrics: Mapping[str, float]) -> None:
         values = [metrics[column] for column in PROGRESS_COLUMNS[2:]]
@@ -242,7 +282,8 @@ class RunFolder:
 
     def next_checkpoint(self, iteration: int) -> Path:
         """Where to save. The logs reach the disk first, so no checkpoint is ahead of them."""
-        for path in (*(log.path for log in self._logs), self.fingerprints.path):
+        logs = (*self._logs, *self._optional_logs())
+        for path in (*(log.path for log in logs), self.fingerprints.path):
             atomic.sync(path)
         return self.path / "checkpoints" / f"checkpoint_{iteration:06d}"
 
@@ -250,6 +291,12 @@ class RunFolder:
         for old in list(checkpoints.in_folder(self.path).values())[: -keep if keep else 0]:
             # Renamed first, so that a crash cannot leave half a checkpoint under its name.
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))
+
+
+def _own_cells(episode: Episode) -> dict[str, object]:
+    taken = (*EPISODE_COLUMNS, "task")
+    cells: dict[str, object] = {"task": episode.level.name} if episode.level.name else {}
+    return cells | {heading(name, "metric", taken): x for name, x in episode.metrics.items()}
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import SupportsFloat
 
 from seedsched.core.digest import fingerprint
+from seedsched.core.levels import HELD_OUT_START
 from seedsched.errors import InvalidArgumentError, SeedschedWarning
 from seedsched.experiments.board import Board
 from seedsched.experiments.metrics import round_metrics
@@ -19,7 +20,7 @@ from seedsched.experiments.script_folder import ScriptFolder
 from seedsched.run import arguments
 from seedsched.run.handle import Run
 from seedsched.run.pickling import PicklesNoToken
-from seedsched.run.rows import Episode, RoundSummary
+from seedsched.run.rows import Episode, RoundSummary, RunStatus
 
 _MOST_STEPS = 2**62
 
@@ -111,7 +112,7 @@ class RunLog(PicklesNoToken):
         hashes.setdefault("levels", fingerprint(played))
         status = self._run.status(top=0)
         metrics = round_metrics(status, summary.episodes)
-        self.write(summary.round, total, summary.episodes, metrics, hashes, numbers)
+        self.write(summary.round, total, summary.episodes, metrics, hashes, numbers, status)
         self._folder.keep(self._run, status.levels)
         return summary
 
@@ -140,6 +141,7 @@ class RunLog(PicklesNoToken):
         metrics: Mapping[str, float],
         fingerprints: dict[str, str],
         scalars: Mapping[str, float],
+        status: RunStatus | None = None,
     ) -> None:
         """Write one iteration's rows. This is for an adapter whose trainer ends rounds by itself.
 
@@ -149,6 +151,7 @@ class RunLog(PicklesNoToken):
         board = self._continue_from(iteration - 1)
         self._folder.log_episodes(iteration - 1, env_steps, episodes)
         self._folder.log_progress(iteration, env_steps, metrics)
+        self._folder.log_steering(iteration, env_steps, (status or self._run.status(0)).steering())
         self._folder.fingerprints.write(iteration, fingerprints)
         figures = {f"curriculum/{name}": value for name, value in metrics.items()} | dict(scalars)
         board.log(env_steps, {tag: x for tag, x in figures.items() if math.isfinite(x)})
@@ -172,10 +175,13 @@ class RunLog(PicklesNoToken):
         self._folder.log_evaluation(iteration, self._total, result)
         board.log(self._total, {"evaluation/mean_return": result.mean})
 
-    def scalars(self, scalars: Mapping[str, SupportsFloat]) -> None:
-        """Write figures to TensorBoard, at the steps of the last round that ended."""
+    def scalars(self, scalars: Mapping[str, SupportsFloat], iteration: int | None = None) -> None:
+        """Write figures to TensorBoard, at the steps of the last round that ended.
+
+        `iteration` is only for those who call `write`.
+        """
         numbers = {name: _number(name, value) for name, value in scalars.items()}
-        board = self._continue_from(self._run.round)
+        board = self._continue_from(self._run.round if iteration is None else iteration)
         board.log(self._total, {tag: x for tag, x in numbers.items() if math.isfinite(x)})
 
     def _warn_of_gap(self, round: int, unwritten: bool = False) -> None:
@@ -211,10 +217,11 @@ class RunLog(PicklesNoToken):
 
 
 def _refuse_training_levels(result: Evaluation, run: Run) -> None:
-    pools = run._link.levels.pools
+    levels = run._link.catalog.ever
+    # Tasks with no held-out list are evaluated on themselves, but with seeds of their own.
     if all(
-        any(p.game == (x.env_name, x.distribution_mode) and p.holds(x.start_level) for p in pools)
-        for x in result.levels
+        levels.index_of(level) >= 0 and not (level.name and level.start_level >= HELD_OUT_START)
+        for level in result.levels
     ):
         raise InvalidArgumentError(
             "this evaluation played training levels, and the report would take it for held-out "

@@ -12,8 +12,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from seedsched.config.config_file import ConfigFile
+from seedsched.config.curriculum import Config
 from seedsched.config.train import TrainConfig
-from seedsched.core.model import differences
+from seedsched.core.curriculum import mismatches
 from seedsched.errors import RunExistsError, SeedschedWarning, StorageError
 from seedsched.experiments import checkpoints
 from seedsched.experiments.run_folder import RunFolder
@@ -50,7 +51,7 @@ class ScriptFolder(RunFolder):
         if not record.get("own_script"):
             raise RunExistsError(f"{self.path} holds a run of `seedsched train`; choose another")
         before = record["config"]["curriculum"] | ({"seed": now["seed"]} if any_seed else {})
-        if changes := differences(before, now):
+        if changes := mismatches(before, now, record.get("origin", ""), run._link.catalog.origin):
             raise RunExistsError(
                 f"{self.path} holds a run with another curriculum ({'; '.join(changes)}); "
                 "choose another folder"
@@ -64,8 +65,19 @@ class ScriptFolder(RunFolder):
         self._check_same(run, any_seed=not iteration)
         if not iteration and self.holds_run():
             self._set_aside()
-        file = ConfigFile(run.config, self._train)
-        self.begin(file, run.name, iteration, describe_system(), script_settings=self._settings)
+        config, origin = run.config, run._link.catalog.origin
+        if origin and self.holds_run():  # the folder goes on describing the run as it began
+            record = self.record()
+            config, origin = Config(**record["config"]["curriculum"]), record.get("origin", "")
+        file = ConfigFile(config, self._train)
+        self.begin(
+            file,
+            run.name,
+            iteration,
+            describe_system(),
+            script_settings=self._settings,
+            lineage={"origin": origin} if origin else None,
+        )
 
     def _set_aside(self) -> None:
         """A job may restart before its first checkpoint. But the name may also be a slip."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import csv
+import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from seedsched.errors import SnapshotError
+from seedsched.storage import atomic
 
 
 def _cell(value: Any) -> Any:
@@ -20,6 +22,11 @@ def _cell(value: Any) -> Any:
 def text_of(cell: str) -> str:
     """The text that was written as `cell`."""
     return cell[1:] if _cell(cell[1:]) == cell else cell
+
+
+def heading(name: str, kind: str, taken: Sequence[str]) -> str:
+    """That of a user's own column. It gets a prefix only if it would repeat another."""
+    return f"{kind}_{name}" if name in taken else name
 
 
 def write_rows(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
@@ -49,6 +56,20 @@ class CsvLog:
             file.truncate(end)
         if not end:
             self.append([self.columns])
+
+    def widen(self, columns: Sequence[str]) -> list[str]:
+        """Add any of these columns that the file lacks, and return all that it then has."""
+        with open(self.path, encoding="utf-8", newline="") as file:
+            table = csv.reader(file)
+            header = list(map(text_of, next(table)))
+            if new := [column for column in dict.fromkeys(columns) if column not in header]:
+                header += new
+                text = io.StringIO()
+                write_rows(text, [header])
+                csv.writer(text, lineterminator="\n").writerows(r + [""] * len(new) for r in table)
+        if new:
+            atomic.write_bytes(self.path, text.getvalue().encode())
+        return header
 
     def read(self) -> list[dict[str, str]]:
         """The rows, if there is a file, without a last one that is still being written."""

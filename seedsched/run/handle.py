@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from seedsched.config import Config
-from seedsched.core import snapshot
-from seedsched.core.model import differences
+from seedsched.config.strategy_classes import adopt_imported
+from seedsched.core import snapshot, stored
+from seedsched.core.curriculum import mismatches
 from seedsched.core.reports import FRAGMENT, Reports
 from seedsched.errors import SnapshotError
 from seedsched.run import arguments, rows
 from seedsched.run.link import Link, warn
+from seedsched.run.steerable import Steerable
 from seedsched.run.worker import ADVANCED_IN_ROLLOUT, Assignment, Worker, holds_reports
 
 _BATCH = 1 << 16
@@ -23,7 +25,7 @@ _ADVANCED_TWICE = (
 )
 
 
-class Run:
+class Run(Steerable):
     """One curriculum in progress. Get it from `Scheduler(config)` or `Client.open_run()`.
 
     Training goes in *rounds*. Within a round, workers draw levels from a fixed distribution and
@@ -44,7 +46,7 @@ class Run:
         self._link = link
 
     def __repr__(self) -> str:
-        return f"<seedsched run {self.name!r} of {len(self._link.levels)} levels>"
+        return f"<seedsched run {self.name!r} of {len(self._link.catalog.current)} levels>"
 
     @property
     def name(self) -> str:
@@ -54,6 +56,7 @@ class Run:
     @property
     def config(self) -> Config:
         """The run's curriculum, with every default filled in."""
+        self._link.synced()
         return Config.of(self._link.config())
 
     @property
@@ -97,9 +100,8 @@ class Run:
         if round is None and before and before[0] == self._link.epoch and not self._link.live:
             warn(self.name, [_ADVANCED_TWICE] if result.round > before[1] + 1 else [])
         warn(self.name, result.warnings)
-        played = (
-            rows.episodes(result.outcomes, result.round - 1, self._link.levels) if episodes else []
-        )
+        catalog = self._link.catalog
+        played = rows.episodes(result.outcomes, result.round - 1, catalog) if episodes else []
         return rows.RoundSummary(result.round, played, result.warnings)
 
     def report_score(
@@ -136,19 +138,22 @@ class Run:
             reports = Reports(fragments=records[start : start + _BATCH])
             warn(self.name, self._link.report(self._link.epoch, None, reports)[1])
 
-    def levels(self) -> list[rows.LevelRow]:
-        """Every level with its statistics, in the order of the config."""
-        return list(self.iter_levels())
+    def levels(self, *, retired: bool = False) -> list[rows.LevelRow]:
+        """Every level with its statistics, in the order of the config.
 
-    def iter_levels(self) -> Iterator[rows.LevelRow]:
+        With `retired`, those follow that were trained on before `reconfigure` took them out.
+        """
+        return list(self.iter_levels(retired=retired))
+
+    def iter_levels(self, *, retired: bool = False) -> Iterator[rows.LevelRow]:
         """`levels()` a page at a time, for runs too large to hold as objects."""
-        for page in self._link.level_rows():
-            yield from rows.level_rows(page, self._link.levels)
+        for page in self._link.level_rows(retired):
+            yield from rows.level_rows(page, rows.Naming.of(self._link.catalog))
 
     def status(self, top: int = 10) -> rows.RunStatus:
         """Return the run's progress, its workers, its warnings and its `top` likeliest levels."""
         status = self._link.status(arguments.whole("top", top, 0, 10_000))
-        return rows.run_status(self.name, status, self._link.levels)
+        return rows.run_status(self.name, status, rows.Naming.of(self._link.catalog))
 
     def snapshot(self) -> bytes:
         """Return the run's whole state, with the reports that wait for the next `advance()`.
@@ -164,6 +169,8 @@ class Run:
     def load_state_dict(self, state: dict[str, Any], *, any_seed: bool = False) -> None:
         """Roll this run back, or forward, to a `state_dict()` of a run with the same config.
 
+        If either run was reconfigured, it is the configs that they began with that must match.
+
         Its workers raise `FencedError` until they, or their environments, load their own state.
         Other handles of the run must be opened again, or else load the same state: several ranks
         may each make this call, if all have opened the run and its workers before the first does.
@@ -178,14 +185,19 @@ class Run:
         arguments.saved_state(state, "run", 1)
         if "snapshot" not in state:
             raise SnapshotError("this run state is damaged: it has no snapshot")
-        saved = snapshot.decode(state["snapshot"]).get("config")
-        current = self._link.config().to_dict()
-        if any_seed and isinstance(saved, dict):
-            current["seed"] = saved.get("seed")
-        if changes := differences(saved, current):
+        tree, _ = snapshot.outline(state["snapshot"])
+        origin, current = self._link.catalog.origin, self._link.config().to_dict()
+        try:
+            saved, saved_origin = tree["config"], stored.history_in(tree).get("origin", "")
+            current["seed"] = saved["seed"] if any_seed else current["seed"]
+            changes = mismatches(saved, current, saved_origin, origin)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise snapshot.damaged(repr(error)) from None
+        if changes:
             raise SnapshotError(
                 "the saved run has another config (saved -> this run): " + "; ".join(changes)
             )
+        adopt_imported(saved.get("strategy"))
         self._link.restore(state["snapshot"])
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
 
+from seedsched.core.catalog import Catalog
 from seedsched.core.curriculum import Curriculum
-from seedsched.core.host import Session, Status
-from seedsched.core.levels import LevelSet
+from seedsched.core.host import Session
 from seedsched.core.reports import Reports
 from seedsched.core.state import Advanced, Assigned
+from seedsched.core.status import Status
+from seedsched.core.steering_commands import Steer
 from seedsched.errors import SeedschedWarning
 
 
@@ -21,10 +23,15 @@ class Link(Protocol):
 
     name: str
     epoch: str
-    levels: LevelSet
+    catalog: Catalog  # it knows every level that an answer has mentioned
     live: bool
+    in_process: bool
 
-    def config(self) -> Curriculum: ...
+    def synced(self) -> Catalog:
+        """The catalog, after asking whether another handle has reconfigured the run."""
+
+    def config(self) -> Curriculum:
+        """That of `catalog`."""
 
     def revision(self, epoch: str, session: Session) -> int | None:
         """A number that changes whenever a draw might; None if asking would cost a call."""
@@ -42,17 +49,20 @@ class Link(Protocol):
     ) -> Assigned: ...
 
     def report(
-        self, epoch: str, session: Session | None, reports: Reports
+        self, epoch: str, session: Session | None, reports: Reports, begun: Collection[int] = ()
     ) -> tuple[int, list[str]]:
         """The round in which the reports were taken, and warnings."""
 
     def advance(self, episodes: bool, round: int | None = None) -> Advanced: ...
 
+    def steer(self, command: Steer) -> list[str]:
+        """Returns warnings."""
+
     def round(self) -> int: ...
 
     def status(self, top: int) -> Status: ...
 
-    def level_rows(self) -> Iterator[np.ndarray]: ...
+    def level_rows(self, retired: bool) -> Iterator[np.ndarray]: ...
 
     def snapshot(self) -> bytes: ...
 

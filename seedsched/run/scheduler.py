@@ -6,19 +6,23 @@ import contextlib
 import os
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 
 from seedsched.config.curriculum import Config, ConfigLike
-from seedsched.core import loading
+from seedsched.config.strategy_classes import adopt_imported
+from seedsched.core import loading, snapshot
+from seedsched.core.catalog import Catalog
 from seedsched.core.commands import Advance, OpenWorker, Report
 from seedsched.core.curriculum import Curriculum
-from seedsched.core.host import Host, Session, Status
+from seedsched.core.host import Host, Session
 from seedsched.core.reports import Reports
 from seedsched.core.state import Advanced, Assigned, RunState
+from seedsched.core.status import Status
+from seedsched.core.steering_commands import Steer
 from seedsched.core.transaction import Keeper
 from seedsched.errors import InvalidArgumentError
 from seedsched.run.handle import Run
@@ -58,12 +62,23 @@ class Scheduler(Run):
         Raises:
             SnapshotError: The bytes are damaged or too new, or the strategy is missing or fails.
         """
+        config = snapshot.outline(blob)[0].get("config")
+        adopt_imported(config.get("strategy") if isinstance(config, dict) else None)
+        return cls._of(loading.load(blob).state)
+
+    @classmethod
+    def _of(cls, state: RunState) -> Scheduler:
         scheduler = cls.__new__(cls)
-        Run.__init__(scheduler, LocalLink(loading.load(blob).state))
+        Run.__init__(scheduler, LocalLink(state))
         return scheduler
 
     def __reduce__(self) -> Any:
         return type(self).restore, (self.snapshot(),)
+
+
+def open_to_read(blob: bytes) -> Run:
+    """A saved run to list and show, even if its strategy's class is missing here."""
+    return Scheduler._of(loading.load_to_read(blob))
 
 
 def _refuse_to_send(scheduler: Scheduler) -> Any:
@@ -75,7 +90,7 @@ ForkingPickler.register(Scheduler, _refuse_to_send)
 
 
 class LocalLink:
-    name = "local"
+    name, in_process = "local", True
 
     def __init__(self, state: RunState) -> None:
         self._lock = threading.Lock()
@@ -84,7 +99,7 @@ class LocalLink:
 
     def _adopt(self, state: RunState) -> None:
         self.epoch = secrets.token_hex(16)
-        self.levels, self.live = state.levels, state.live
+        self.catalog, self.live = state.catalog, state.live
         self._keeper = Keeper(Host(self.name, state, self.epoch))
 
     @property
@@ -98,6 +113,9 @@ class LocalLink:
         if os.getpid() != self._process:
             raise InvalidArgumentError(_ONE_PROCESS)
         return self._lock
+
+    def synced(self) -> Catalog:
+        return self.catalog
 
     def config(self) -> Curriculum:
         with self._held():
@@ -128,11 +146,21 @@ class LocalLink:
             return self._host.assign(session, round, *np.array([lanes, firsts, counts], np.int64))
 
     def report(
-        self, epoch: str, session: Session | None, reports: Reports
+        self, epoch: str, session: Session | None, reports: Reports, begun: Collection[int] = ()
     ) -> tuple[int, list[str]]:
         worker, token = (session.worker, session.token) if session else (0, "")
         with self._held():
+            if begun and epoch == self.epoch:
+                self._host.begun[list(begun)] = True
+                if not len(reports):
+                    return self._host.state.round, []
             return self._keeper.transact([Report(reports, epoch, worker, token)])[0]
+
+    def steer(self, command: Steer) -> list[str]:
+        with self._held():
+            [warnings] = self._keeper.transact([command])
+            self.catalog = self._host.state.catalog
+            return warnings
 
     def advance(self, episodes: bool, round: int | None = None) -> Advanced:
         with self._held():
@@ -147,13 +175,13 @@ class LocalLink:
         with self._held():
             return self._host.status(top)
 
-    def level_rows(self) -> Iterator[np.ndarray]:
-        for start in range(0, len(self.levels), _PAGE):
+    def level_rows(self, retired: bool) -> Iterator[np.ndarray]:
+        start, total = 0, 1
+        while start < total:
             with self._held():
-                page = self._host.state.level_rows(
-                    np.arange(start, min(start + _PAGE, len(self.levels)))
-                )
+                page, total = self._host.state.listing(start, _PAGE, retired)
             yield page
+            start += _PAGE
 
     def snapshot(self) -> bytes:
         with self._held():

@@ -8,34 +8,27 @@ import os
 import secrets
 import threading
 import weakref
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from seedsched.core import tickets
 from seedsched.core.host import Session
-from seedsched.core.levels import Level, LevelSet
-from seedsched.core.limits import (
-    MAX_DRAWS_PER_CALL,
-    MAX_DRAWS_PER_LANE,
-    MAX_MAGNITUDE,
-    MAX_STEPS,
-)
-from seedsched.core.reports import ABANDONED, OUTCOME, UNKNOWN, Reports
+from seedsched.core.levels import Level, LevelSet, Task
+from seedsched.core.limits import MAX_DRAWS_PER_CALL, MAX_DRAWS_PER_LANE
+from seedsched.core.reports import ABANDONED, UNKNOWN, Reports
 from seedsched.errors import FencedError, InvalidArgumentError, SnapshotError
-from seedsched.run import arguments
+from seedsched.run import arguments, outcomes
 from seedsched.run.link import Link, warn
+from seedsched.run.outbox import BATCH, Outbox
 
 ADVANCED_IN_ROLLOUT = (
     "advance() was called while a rollout was open, so the results depend on timing. "
     "Leave every `with worker.rollout()` block first"
 )
 _LAST_ORDINAL = MAX_DRAWS_PER_LANE - 1
-_BATCH = 1 << 14  # reports in one call
 _LEVELS_KEPT = 1 << 14
-_LENGTHS_KEPT = 1 << 12
 _workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
 
 
@@ -47,7 +40,7 @@ class Assignment(NamedTuple):
         ticket: A number that identifies this episode within the run. It fits an int64.
         lane: The lane that asked for it.
         replay: Whether the level was played before. Under `robust_plr`, whether to train on it.
-        level_index: The level's place in `run.levels()`.
+        level_index: The level's place in `run.levels()`, when it was drawn.
     """
 
     level: Level
@@ -91,16 +84,21 @@ class Worker:
 
     @property
     def levels(self) -> LevelSet:
-        """All levels of the run."""
-        return self._link.levels
+        """The levels of the run's pools."""
+        return self._link.catalog.current
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The names of the metrics that the run's config declares."""
+        return self._link.catalog.metrics
 
     def _start_process(self) -> None:
         """Make the state that belongs to one process."""
         self._lock = threading.RLock()
         self._depth = _Depth()
-        self._unsent: list[tuple[int, int, int, float, float, int]] = []
-        self._lengths: deque[tuple[int, int]] = deque(maxlen=_LENGTHS_KEPT)  # by ticket
-        self._known: dict[int, Level] = {}
+        self._outbox = Outbox()
+        self._known: dict[int, tuple[Level, int]] = {}  # by number, each level and its place
+        self._known_from = self._link.catalog
         self._ready: dict[int, list[tuple[int, int, bool]]] = {}  # prefetched, last first
         self._revision: int | None = None
         self._confirmed = False  # whether this rollout has learned the round
@@ -113,8 +111,7 @@ class Worker:
         self._session, self._epoch = session, self._link.epoch
         self._usual = [0] * self.lanes  # draws of each lane in the round before
         self._copied = False
-        self._unsent.clear()
-        self._lengths.clear()
+        self._outbox = Outbox()
         self._drop_prefetched()
 
     def _drop_prefetched(self) -> None:
@@ -152,17 +149,44 @@ class Worker:
             if not (self._confirmed and self._depth.rollouts):
                 self._check_prefetched()
             ready = self._ready.get(lane) or self._fetch(lane)
-            ticket, index, replay = ready.pop()
+            ticket, number, replay = ready.pop()
             self._ordinals[lane] += 1
-            return Assignment(
-                self._known.get(index) or self._level(index), ticket, lane, replay, index
-            )
+            level, place = self._known.get(number) or self._level(number)
+            if type(level) is Task:
+                level = self._known_from.played(level, ticket)
+            if not replay:
+                self._outbox.begun.add(number)
+            return Assignment(level, ticket, lane, replay, place)
 
-    def _level(self, index: int) -> Level:
+    def _level(self, number: int) -> tuple[Level, int]:
         if len(self._known) >= _LEVELS_KEPT:
             self._known.clear()
-        level = self._known[index] = self._link.levels[index]
-        return level
+        catalog = self._known_from
+        place = int(catalog.places(np.array(number))) if catalog.renumbered else number
+        found = self._known[number] = catalog.ever[number], place
+        return found
+
+    def number_of(self, assignment: Assignment) -> int:
+        """Return the number that the assignment's level keeps, even if the run is reconfigured.
+
+        Until then it is the `level_index`.
+        """
+        level, index = assignment.level, assignment.level_index
+        known = self._known.get(index)
+        if known is not None and (known[0] is level or known[0] == level):
+            return index
+        for catalog in (lambda: self._link.catalog, self._link.synced):
+            levels = catalog().ever
+            if 0 <= index < len(levels) and levels[index] == level:
+                return index
+            if self._link.catalog.generation and (number := levels.index_of(level)) >= 0:
+                return number
+        raise InvalidArgumentError(f"the assignment of {level} is not from this run")
+
+    def resume(self, assignment: Assignment) -> None:
+        """Say that an episode from a checkpoint is running again. The environments call this."""
+        with self._lock:
+            self._outbox.begun.add(self.number_of(assignment))
 
     def _catch_up(self) -> None:
         if self._epoch == self._link.epoch:  # otherwise the next call says why it is refused
@@ -186,6 +210,9 @@ class Worker:
         got = self._link.assign(
             self._epoch, self._session, self._round, list(wants), firsts, counts
         )
+        if self._known_from is not self._link.catalog:
+            self._known_from = self._link.catalog
+            self._known.clear()
         if got.round != self._round:
             self._usual, self._ordinals = self._ordinals, [0] * self.lanes
             self._round = got.round
@@ -220,6 +247,7 @@ class Worker:
         length: int,
         score: float | None = None,
         success: bool | None = None,
+        metrics: Mapping[str, float] | None = None,
     ) -> None:
         """Report how an episode ended. Reporting one assignment twice counts once.
 
@@ -230,48 +258,38 @@ class Worker:
             score: How much there is to learn on the level, for `plr`. Leave it out if
                 `Run.report_score` or a `RolloutScorer` supplies it later.
             success: Whether the agent solved the level, if that is known.
+            metrics: Numbers of your own, by the names that the config's `metrics` declares.
 
         Raises:
             InvalidArgumentError: A number is not finite, or the assignment is of another run.
         """
-        if type(episode_return) is not float or not abs(episode_return) <= MAX_MAGNITUDE:
-            episode_return = arguments.finite("episode_return", episode_return)
-        if type(length) is not int or not 0 <= length <= MAX_STEPS:
-            length = arguments.whole("length", length)
-        if score is None:
-            score = math.nan
-        elif type(score) is not float or not abs(score) <= MAX_MAGNITUDE:
-            score = arguments.finite("score", score)
-        if success is not None and success not in (True, False):
-            raise InvalidArgumentError(f"success must be True, False or None, got {success!r:.60}")
-        self._send(
-            assignment, length, episode_return, score, UNKNOWN if success is None else int(success)
-        )
+        outcome, values = outcomes.checked(episode_return, length, score, success), None
+        if metrics:
+            if not set(metrics) <= set(self.metrics):
+                self._link.synced()  # another handle may just have declared it
+            values = outcomes.checked_metrics(metrics, self.metrics)
+        self._send(assignment, outcome, values)
 
     def abandon(self, assignment: Assignment) -> None:
         """Give up an episode that will not end. It counts as not played, and gets no score."""
-        self._send(assignment, ABANDONED, 0.0, math.nan, UNKNOWN)
+        self._send(assignment, (ABANDONED, 0.0, math.nan, UNKNOWN))
 
     def _send(
-        self, assignment: Assignment, length: int, episode_return: float, score: float, success: int
+        self, assignment: Assignment, outcome: outcomes.Outcome, metrics: list[float] | None = None
     ) -> None:
         if type(assignment) is not Assignment:
             raise InvalidArgumentError(f"pass what next_level() returned, got {assignment!r:.60}")
-        level, ticket, lane, _, index = assignment
-        if self._known.get(index) is not level and not (
-            0 <= index < len(self.levels) and self.levels[index] == level
-        ):
-            raise InvalidArgumentError(f"the assignment of {level} is not from this run")
+        _, ticket, lane, _, _ = assignment
+        number = self.number_of(assignment)
         with self._lock:
             # A ticket from before a restore must not be handed out again.
             if lane < self.lanes and ticket & _LAST_ORDINAL >= self._ordinals[lane]:
                 self._skip_past(ticket, lane)
-            self._unsent.append((ticket, index, length, episode_return, score, success))
-            self._lengths.append((ticket, length))
+            self._outbox.add(ticket, number, outcome, metrics)
             if not self._depth.rollouts:
                 self.flush()
-            elif len(self._unsent) >= _BATCH:
-                self._deliver()
+            elif len(self._outbox.unsent) >= BATCH:
+                self._outbox.deliver(self._report)
 
     def _skip_past(self, ticket: int, lane: int) -> None:
         if ticket & ~_LAST_ORDINAL == tickets.pack(self._round, self.number, lane, 0):
@@ -282,30 +300,17 @@ class Worker:
         """Send the batched reports. If that fails, they are kept for the next flush."""
         with self._lock:
             try:
-                self._deliver()
+                self._outbox.deliver(self._report)
+                if self._outbox.begun:
+                    with contextlib.suppress(FencedError):  # no report is lost by that
+                        self._link.report(self._epoch, self._session, Reports(), self._outbox.begun)
+                    self._outbox.begun.clear()
             finally:
                 self._confirmed = False
 
-    def _deliver(self) -> None:
-        size, refusal = _BATCH, None
-        while self._unsent:
-            batch = self._unsent[:size]
-            try:
-                self._report(Reports(np.array(batch, OUTCOME)))
-            except FencedError:
-                self._unsent.clear()  # no retry could succeed
-                raise
-            except InvalidArgumentError as error:
-                if len(batch) > 1:  # narrow it down, so that the valid reports still count
-                    size = len(batch) // 2
-                    continue
-                refusal, size = error, _BATCH
-            del self._unsent[: len(batch)]
-        if refusal is not None:
-            raise refusal
-
     def _report(self, reports: Reports) -> None:
-        round, warnings = self._link.report(self._epoch, self._session, reports)
+        round, warnings = self._link.report(self._epoch, self._session, reports, self._outbox.begun)
+        self._outbox.begun.clear()
         if self._confirmed and round != self._round and not self._link.live:
             self._drop_prefetched()
             warnings = [*warnings, ADVANCED_IN_ROLLOUT]
@@ -359,7 +364,18 @@ class Worker:
 
 def holds_reports(link: Link) -> bool:
     """Whether this thread is in a rollout of that run, with reports that were not yet sent."""
-    return any(w._link is link and w._depth.rollouts and w._unsent for w in _all_workers())
+    return any(w._link is link and w._depth.rollouts and w._outbox.unsent for w in _all_workers())
+
+
+def in_rollout(link: Link) -> bool:
+    """Whether this thread is in a rollout of that run."""
+    return any(worker._link is link and worker._depth.rollouts for worker in _all_workers())
+
+
+def flush_workers(link: Link) -> None:
+    for worker in _all_workers():
+        if worker._link is link and worker._epoch == link.epoch:
+            worker.flush()
 
 
 def reported_lengths(link: Link) -> dict[int, int]:
@@ -368,7 +384,7 @@ def reported_lengths(link: Link) -> dict[int, int]:
     for worker in _all_workers():
         if worker._link is link:
             with worker._lock:
-                lengths |= {ticket: n for ticket, n in worker._lengths if n != ABANDONED}
+                lengths |= {ticket: n for ticket, n in worker._outbox.lengths if n != ABANDONED}
     return lengths
 
 

@@ -58,7 +58,7 @@ class CurriculumCallback(PicklesNoToken, BaseCallback):
         self._in_rollout = False
 
     def _init_callback(self) -> None:
-        strategy = self._run.config.strategy
+        strategy, self._generation = self._run.config.strategy, self._run._link.catalog.generation
         if strategy.parsed().replays_only():
             raise ConfigError("robust_plr needs a learner that can skip episodes; use plr")
         discrete = isinstance(self.model.action_space, gym.spaces.Discrete)
@@ -80,6 +80,8 @@ class CurriculumCallback(PicklesNoToken, BaseCallback):
                 )
 
     def _on_rollout_start(self) -> None:
+        if self._run._link.catalog.generation != self._generation:
+            self._init_callback()  # the new strategy may need what this model cannot give
         if self._rollouts >= self._checkpoint_every:
             self._save()
         self._steps, self._raw_rewards, self._in_rollout = [], [], True
@@ -93,7 +95,8 @@ class CurriculumCallback(PicklesNoToken, BaseCallback):
             )
         self._new_steps += len(infos)
         if self._scorer is not None:
-            tickets, levels = ([info[key] for info in infos] for key in ("ticket", "level_index"))
+            tickets = [info["ticket"] for info in infos]
+            levels = [info.get("level_number", info["level_index"]) for info in infos]
             self._steps.append((tickets, levels, self.locals["dones"].copy()))
             if normalizer := self.model.get_vec_normalize_env():
                 self._raw_rewards.append(normalizer.get_original_reward())

@@ -30,6 +30,11 @@ _SKIPS = {
 Lane = tuple[int, int, bool]  # its ticket, that episode's steps so far, and whether it just ended
 
 
+def _version(run: Run) -> tuple[str, int]:
+    """Changes whenever the run's config may have."""
+    return run._link.epoch, run._link.catalog.generation
+
+
 class _Rows(NamedTuple):
     """One lane's column of each array."""
 
@@ -76,10 +81,18 @@ class RolloutScorer(PicklesNoToken):
                 + " and ".join(map(repr, given))
             )
         self._run, self._skips = run, True in skips
-        self.score = score or stretches.default_score(run)
-        self._scorer = ChunkScorer(self.score, gamma, gae_lambda)
+        self._chosen_under = None if score else _version(run)
+        self._scorer = ChunkScorer(score or stretches.default_score(run), gamma, gae_lambda)
         self._lanes: list[Lane] = []
         self._whole: set[int] = set()  # running episodes whose first step is sure to have been seen
+
+    @property
+    def score(self) -> str:
+        """The score that it computes. If the strategy chose that, it follows a `reconfigure`."""
+        if self._chosen_under not in (None, _version(self._run)):
+            self._scorer.score = stretches.default_score(self._run)
+            self._chosen_under = _version(self._run)
+        return self._scorer.score
 
     def report(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 
-from seedsched.core.host import Status
+from seedsched.core.status import Status
 
 _WINDOW = 60
 _SILENT = 600  # seconds with reports waiting and no advance, before status says so

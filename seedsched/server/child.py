@@ -8,7 +8,7 @@ import os
 import pickle
 import sys
 
-from seedsched.core.strategies import register_strategy
+from seedsched.core.strategies import registry
 from seedsched.errors import SeedschedError
 from seedsched.server import daemon, logs
 
@@ -24,7 +24,7 @@ def main() -> None:
     logs.configure(as_json=False, level=logging.ERROR)
     try:
         for name, cls in strategies.items():
-            register_strategy(name)(cls)
+            registry.add(name, cls)
         daemon.run(daemon.Settings(**settings, parent=parent), lambda at: _answer(address=at))
     except SeedschedError as error:
         _answer(error=str(error), kind=type(error).__name__)

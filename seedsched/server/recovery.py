@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
 
-from seedsched.core import loading, snapshot
+from seedsched.core import loading, snapshot, stored
 from seedsched.core.strategies import registry
 from seedsched.errors import SnapshotError, StorageError
 from seedsched.server import logs
@@ -33,15 +32,18 @@ class Recovery:
         self._stored = writer.read(self.run.name)
         self._handles = snapshot.decode(self._stored.handles)
         self._outline, self._saved_bytes = snapshot.outline(self._stored.snapshot)
-        config = self.run.stored_config = self._outline["config"]
-        self.built_in = _strategy_names(config["strategy"]) <= registry.built_in_names()
+        config, history = self._outline["config"], stored.history_in(self._outline)
+        self.run.described = lambda: (config, history)
+        self.built_in = set(registry.names_in(config["strategy"])) <= registry.built_in_names()
         self.run.glance = Glance(
             self._handles["epoch"],
             self._outline["round"],
-            sum(pool.get("num_levels") or len(pool["seeds"]) for pool in config["levels"]),
+            sum(p.get("num_levels") or len(p.get("seeds") or p["tasks"]) for p in config["levels"]),
             self._outline["episodes"],
             config["strategy"]["name"],
             config["updates"],
+            generation=history.get("generation", 0),
+            metrics=tuple(config.get("metrics", ())),
         )
 
     def load(self) -> None:
@@ -68,8 +70,3 @@ class Recovery:
         self.run.load_failure = str(error) or type(error).__name__
         self.run.close(self.run.load_failure)
         logs.event("run_unusable", logging.ERROR, run=self.run.name, error=self.run.load_failure)
-
-
-def _strategy_names(strategy: dict[str, Any]) -> set[str]:
-    stages = strategy["stages"] if strategy["name"] == "stages" else ()
-    return {strategy["name"], *(stage["strategy"]["name"] for stage in stages)}

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 
 from seedsched.core import limits, loading, snapshot
 from seedsched.core.commands import Accepted, Report
-from seedsched.core.curriculum import Curriculum
+from seedsched.core.curriculum import Curriculum, mismatches
 from seedsched.core.host import Host, check_epoch
 from seedsched.core.state import RunState
 from seedsched.errors import LimitError, RunExistsError, RunNotFoundError, StorageError, suggest
@@ -103,7 +103,11 @@ class Roster:
             run = self.served[name]
             run.check_served()
             assert run.config is not None
-            if changes := await asyncio.to_thread(run.config.differences, config):
+            known, origin = run.config, run.namer.catalog.origin
+            changes = await asyncio.to_thread(
+                lambda: mismatches(known.to_dict(), config.to_dict(), origin)
+            )
+            if changes:
                 raise RunExistsError(
                     f"run {name!r} exists with another config (existing -> given): "
                     f"{'; '.join(changes[:8])}. Choose another name, or leave the config out"

@@ -14,7 +14,9 @@ from seedsched.core.commands import Command, Entry
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Host
 from seedsched.core.state import Builder
-from seedsched.core.strategies import StrategyConfig
+from seedsched.core.steering_commands import Reconfigure
+from seedsched.core.strategies import Context, StrategyConfig
+from seedsched.core.strategies.sampler import Sampler
 from seedsched.core.transaction import Keeper
 from seedsched.errors import ConfigError, DaemonError, StorageError
 from seedsched.server import logs
@@ -34,6 +36,7 @@ JOURNAL_BYTES = 2 << 20
 JOURNAL_ENTRIES = 2000
 BUSY_SECONDS = 2  # in one call, after which a strategy is listed as busy
 _PROCESS_BYTES = 64 << 20
+_RETIRED_BYTES = 96  # that a level keeps once it has left the pools
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Glance(NamedTuple):
     fragments: int = 0
     workers: int = 0
     starved_rounds: int = 0
+    generation: int = 0
+    metrics: tuple[str, ...] = ()
 
 
 class Served:
@@ -68,7 +73,8 @@ class Served:
         self.glance = Glance()
         self.activity = Activity()
         self.config: Curriculum | None = None
-        self.stored_config: dict[str, Any] | None = None  # until, or unless, the run is loaded
+        # Gives the config and the catalog's history as JSON, even for a run that is not loaded.
+        self.described: Callable[[], tuple[dict[str, Any], dict[str, Any]]] | None = None
         self.load_failure: str | None = None
         self.strategy_failure: str | None = None  # that of the last change, which was undone
         self.snapshot_bytes = self.journal_bytes = self.entries = 0
@@ -118,12 +124,21 @@ class Served:
     def open(self, make_host: Callable[[Builder], Host]) -> None:
         """Build or load the run, after `reserve`. This blocks, so call it in a thread."""
         with self._turn():
-            host = make_host(self._process.build if self._custom else StrategyConfig.build)
+            host = make_host(self._build)
         self._claim_growth(host)
-        self.namer = Namer(host.state.levels)
-        self.config, self.stored_config = host.state.config, None
-        self._look(host)
+        self._describe(host)
         self._keeper = Keeper(host)
+
+    def _build(self, config: StrategyConfig, context: Context) -> Sampler:
+        return (self._process.build if config.custom_names() else StrategyConfig.build)(
+            config, context
+        )
+
+    def _describe(self, host: Host) -> None:
+        config, catalog = host.state.config, host.state.catalog
+        self.namer, self.config = Namer(catalog), config
+        self.described = lambda: (config.to_dict(), catalog.history())
+        self._look(host)
 
     def close(self, reason: str) -> None:
         self._process.stop(reason)
@@ -150,6 +165,8 @@ class Served:
             state.ledger.fragment_count,
             len(host.sessions),
             state.starved_rounds,
+            state.catalog.generation,
+            state.config.metrics,
         )
 
     async def read(self, work: Callable[[Host], T], size: int = 0) -> T:
@@ -160,7 +177,8 @@ class Served:
 
     async def _compute(self, work: Callable[[], T], size: int, blocks: bool = False) -> T:
         """Whatever might take long goes to a thread, so that it does not hold up other runs."""
-        largest = max(self.glance.levels, self.glance.pending, self.glance.fragments, size)
+        levels = len(self.namer.catalog.ever)
+        largest = max(levels, self.glance.pending, self.glance.fragments, size)
         if largest < SMALL and not (blocks or self._custom):
             return work()
         was_served = not self.set_aside
@@ -201,6 +219,32 @@ class Served:
             self.compact()
         return results
 
+    async def reconfigure(self, command: Reconfigure) -> list[str]:
+        return await self._compute(lambda: self._reconfigure(command), 0, blocks=True)
+
+    def _reconfigure(self, command: Reconfigure) -> list[str]:
+        """A snapshot takes the journal's place, so what is stored always begins with its config."""
+        assert self._keeper is not None
+        host = self._keeper.host
+        if command.request_id in host.answered:
+            return host.answered[command.request_id]
+        config, size = command.validate(host.state), len(host.state.catalog.ever)
+
+        def store(_: Sequence[Command[object]]) -> None:
+            self._claim_growth(host)
+            self._store(host)
+
+        try:
+            self.reserve(config, config.state_size().saved + size * _RETIRED_BYTES)
+            [warnings] = self._keeper.transact([command], store)
+        finally:
+            state = self._keeper.host.state
+            retired = len(state.catalog.ever) - len(state.levels)
+            self.reserve(state.config, state.config.state_size().saved + retired * _RETIRED_BYTES)
+        self.strategy_failure = None
+        self._describe(host)
+        return warnings
+
     def _append(self, entries: list[Entry]) -> None:
         if self._writer:
             numbered = enumerate(entries, self.entries)
@@ -210,9 +254,13 @@ class Served:
 
     def save(self) -> None:
         """Replace what is stored of the run with a new snapshot. This blocks."""
-        if self._writer and self._keeper:
+        if self._keeper:
+            self._store(self._keeper.host)
+
+    def _store(self, host: Host) -> None:
+        if self._writer:
             with self._turn():
-                statements, size = database.save(self._keeper.host)
+                statements, size = database.save(host)
                 self._writer.commit(statements)
             self.snapshot_bytes, self.journal_bytes, self.entries = size, 0, 0
             self._next_try = 0

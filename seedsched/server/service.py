@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import json
 import logging
-
-import numpy as np
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from seedsched.core import limits
 from seedsched.core.commands import Advance, OpenWorker, Report
-from seedsched.core.curriculum import Curriculum
+from seedsched.core.curriculum import Curriculum, without_columns
 from seedsched.core.host import Host, Session
+from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.model import keywords
 from seedsched.core.reports import Reports
 from seedsched.core.state import Assigned
+from seedsched.core.steering import ALL_LANES
+from seedsched.core.steering_commands import Pin, Probe, Reconfigure, SetWeights, Steer
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError
 from seedsched.server import logs
 from seedsched.server.roster import Roster
@@ -25,6 +29,9 @@ from seedsched.v1 import scheduler_pb2 as pb
 _MAX_PAGE = 1 << 16
 _MAX_TOP = 10_000
 _MAX_CONFIG_PARTS = 200_000  # lists and mappings; 64 stages of 1,024 pools have far fewer
+SteeringRequest: TypeAlias = (
+    "pb.PinLevelsRequest | pb.SetWeightsRequest | pb.ReconfigureRunRequest | pb.ReportProbesRequest"
+)
 
 
 def _summary(run: Served) -> pb.Run:
@@ -40,6 +47,7 @@ def _summary(run: Served) -> pb.Run:
         updates=glance.updates,
         fault=(run.set_aside or run.busy or loading or run.strategy_failure or "")[:2000],
         set_aside=bool(run.set_aside),
+        generation=glance.generation,
     )
 
 
@@ -49,7 +57,7 @@ def _short(value: str, name: str) -> str:
     return value
 
 
-def _parse_config(text: str) -> Curriculum:
+def _parse_keys(text: str) -> dict[str, Any]:
     # Parsing holds up every run, and takes thirty times the memory of text like "[{},{},...".
     if text.count("[") + text.count("{") > _MAX_CONFIG_PARTS:
         raise LimitError(
@@ -59,7 +67,15 @@ def _parse_config(text: str) -> Curriculum:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"config_json is not valid JSON: {error}") from None
-    return Curriculum(**keywords(data, "config_json"))
+    return keywords(data, "config_json")
+
+
+def _by_number(config: dict[str, Any], history: dict[str, Any]) -> dict[str, Any]:
+    """The config for a client of an earlier release, which takes a number for an index in it."""
+    if not history.get("pools"):
+        return without_columns(config)
+    total = len(LevelSet([Pool(**pool) for pool in history["pools"]]))
+    return config | {"levels": history["pools"], "budget": max(total, config["budget"])}
 
 
 class Service:
@@ -67,13 +83,13 @@ class Service:
         self._roster = roster
 
     async def CreateRun(self, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
-        config = await asyncio.to_thread(_parse_config, request.config_json)
+        config = await asyncio.to_thread(lambda: Curriculum(**_parse_keys(request.config_json)))
         return pb.CreateRunResponse(run=_summary(await self._roster.create(request.run, config)))
 
     async def GetRun(self, request: pb.GetRunRequest) -> pb.GetRunResponse:
         run = self._roster.find(request.run, request.epoch)
         # A run that is set aside gives its config too: a client needs that to open and export it.
-        known = run.config or run.stored_config if request.include_config else None
+        known = run.described if request.include_config else None
         if not request.include_status and (known or (run.loaded and not run.set_aside)):
             return await self._describe(run, request)
         async with self._roster.hold(request.run, request.epoch, wait=not request.no_wait) as run:
@@ -90,10 +106,16 @@ class Service:
     async def _describe(self, run: Served, request: pb.GetRunRequest) -> pb.GetRunResponse:
         response = pb.GetRunResponse(run=_summary(run))
         if request.include_config:
-            stored, config = run.stored_config, run.config
-            response.config_json = await asyncio.to_thread(
-                lambda: json.dumps(config.to_dict() if config else stored)
-            )
+            described = run.described
+            assert described is not None
+
+            def spell_out() -> None:
+                config, history = described()
+                shown = config if request.tracks_levels else _by_number(config, history)
+                response.config_json = json.dumps(shown)
+                response.catalog_json = json.dumps(history) if history else ""
+
+            await asyncio.to_thread(spell_out)
         return response
 
     async def ListRuns(self, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
@@ -123,7 +145,7 @@ class Service:
 
         def assign(host: Host) -> Assigned:
             session = host.check_session(request.worker, request.session)
-            return host.assign(session, request.round, lanes, firsts, counts)
+            return host.assign(session, request.round, lanes, firsts, counts, request.tracks_levels)
 
         async with self._roster.hold(request.run, request.epoch) as run:
             got = await run.read(assign, int(counts.sum()))
@@ -133,17 +155,28 @@ class Service:
             tickets=got.tickets.tolist(),
             levels=got.levels.tolist(),
             replays=got.replays.tolist(),
-            names=run.namer(got.levels),
+            names=run.namer(got.levels, got.tickets),
+            generation=run.glance.generation,
         )
 
     async def ReportResults(self, request: pb.ReportResultsRequest) -> pb.ReportResultsResponse:
+        metrics = self._metrics(request.run) if request.outcomes.metrics else ()
         reports = Reports(
-            columns.decode_outcomes(request.outcomes), columns.decode_fragments(request.fragments)
+            columns.decode_outcomes(request.outcomes, metrics),
+            columns.decode_fragments(request.fragments),
         )
+        begun = columns.array(request.begun_levels)
+        if len(begun) and not len(reports):  # nothing to store
+            async with self._roster.hold(request.run, request.epoch) as run:
+                await run.read(lambda host: host.note_begun(begun))
+                return pb.ReportResultsResponse(round=run.glance.round)
         round, warnings = await self._roster.report(
-            request.run, Report(reports, request.epoch, request.worker, request.session)
+            request.run, Report(reports, request.epoch, request.worker, request.session, begun)
         )
         return pb.ReportResultsResponse(round=round, warnings=warnings)
+
+    def _metrics(self, name: str) -> Sequence[str]:
+        return self._roster.find(name).glance.metrics
 
     async def AdvanceRound(self, request: pb.AdvanceRoundRequest) -> pb.AdvanceRoundResponse:
         request_id = _short(request.request_id, "request_id")
@@ -156,23 +189,58 @@ class Service:
                 run.activity.advanced()
                 run.log_warnings(result.warnings)
                 logs.event("round_advanced", logging.DEBUG, run=request.run, round=result.round)
-        episodes = columns.encode_outcomes(result.outcomes) if request.include_episodes else None
-        return pb.AdvanceRoundResponse(
-            round=result.round, warnings=result.warnings, episodes=episodes
+        response = pb.AdvanceRoundResponse(
+            round=result.round, warnings=result.warnings, generation=run.glance.generation
         )
+        if request.include_episodes:
+            response.episodes.CopyFrom(columns.encode_outcomes(result.outcomes, run.glance.metrics))
+        return response
+
+    async def PinLevels(self, request: pb.PinLevelsRequest) -> pb.PinLevelsResponse:
+        lane = request.lane if request.HasField("lane") else ALL_LANES
+        command = Pin(request.worker, lane, columns.array(request.levels))
+        return pb.PinLevelsResponse(warnings=await self._steer(request, command))
+
+    async def SetWeights(self, request: pb.SetWeightsRequest) -> pb.SetWeightsResponse:
+        command = SetWeights(columns.array(request.levels), columns.array(request.weights, float))
+        return pb.SetWeightsResponse(warnings=await self._steer(request, command))
+
+    async def ReconfigureRun(self, request: pb.ReconfigureRunRequest) -> pb.ReconfigureRunResponse:
+        command = Reconfigure(await asyncio.to_thread(_parse_keys, request.config_json))
+        return pb.ReconfigureRunResponse(warnings=await self._steer(request, command))
+
+    async def ReportProbes(self, request: pb.ReportProbesRequest) -> pb.ReportProbesResponse:
+        request.outcomes.tickets[:] = [0] * len(request.outcomes.levels)
+        command = Probe(columns.decode_outcomes(request.outcomes, self._metrics(request.run)))
+        return pb.ReportProbesResponse(warnings=await self._steer(request, command))
+
+    async def _steer(self, request: SteeringRequest, command: Steer) -> list[str]:
+        command = dataclasses.replace(command, request_id=_short(request.request_id, "request_id"))
+        async with self._roster.hold(request.run, request.epoch) as run:
+            if isinstance(command, Reconfigure):
+                warnings = await run.reconfigure(command)
+            else:
+                [warnings] = await run.change([command])
+        level = logging.INFO if isinstance(command, Reconfigure) else logging.DEBUG
+        logs.event("run_steered", level, run=request.run, change=command.kind)
+        return warnings
 
     async def ListLevels(self, request: pb.ListLevelsRequest) -> pb.ListLevelsResponse:
         token = request.page_token or "0"
         if not (token.isascii() and token.isdecimal() and len(token) < 10):
             raise InvalidArgumentError("page_token is not one that ListLevels returned")
-        async with self._roster.hold(request.run, request.epoch) as run:
-            total = run.glance.levels
-            end = min(int(token) + min(request.page_size or 1000, _MAX_PAGE), total)
-            page = np.arange(int(token), end)
-            rows = await run.read(
-                lambda host: columns.encode_rows(host.state.level_rows(page), run.namer)
+        start, size = int(token), min(request.page_size or 1000, _MAX_PAGE)
+
+        def page(host: Host) -> pb.ListLevelsResponse:
+            rows, total = host.state.listing(start, size, request.include_retired)
+            return pb.ListLevelsResponse(
+                rows=columns.encode_rows(rows, run.namer),
+                next_page_token=str(start + size) if start + size < total else "",
+                generation=host.state.catalog.generation,
             )
-        return pb.ListLevelsResponse(rows=rows, next_page_token=str(end) if end < total else "")
+
+        async with self._roster.hold(request.run, request.epoch) as run:
+            return await run.read(page)
 
     async def ExportRun(self, request: pb.ExportRunRequest) -> bytes:
         return await self._roster.export(request.run, request.epoch)

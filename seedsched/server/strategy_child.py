@@ -11,22 +11,18 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from seedsched.core import snapshot
-from seedsched.core.strategies import Context, StrategyConfig, register_strategy
+from seedsched.core.strategies import Context, StrategyConfig, registry
 from seedsched.errors import ConfigError, DaemonError, SeedschedError
 
 
 class _Strategy:
-    def __init__(self, pickled_classes: bytes) -> None:
-        self._pickled_classes: bytes | None = pickled_classes
-        self._name = ""
+    _name = ""
 
-    def _build(self, config: dict[str, Any], context: Context) -> None:
+    def _build(self, classes: dict[str, bytes], config: dict[str, Any], context: Context) -> None:
         self._name, self._levels = config["name"], context.size
-        if self._pickled_classes is not None:
-            # They come from the daemon's own registry, never from a client.
-            for name, cls in pickle.loads(self._pickled_classes).items():
-                register_strategy(name)(cls)
-            self._pickled_classes = None
+        # They come from the daemon's own registry, never from a client.
+        for name in classes.keys() - registry.strategies().keys():
+            registry.add(name, pickle.loads(classes[name]))
         self._sampler = StrategyConfig(**config).build(context)
 
     def _state_dict(self) -> dict[str, Any]:
@@ -70,8 +66,7 @@ def main() -> None:
     # A service manager signals every process at once, and the daemon needs this one to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with contextlib.suppress(EOFError, OSError):  # the daemon is gone
-        timeout, pickled_classes = pipe.recv()
-        strategy = _Strategy(pickled_classes)
+        timeout, strategy = pipe.recv(), _Strategy()
         while True:
             calls = pipe.recv()
             # If the daemon is killed while this hangs, the kernel ends this process too.

@@ -13,6 +13,7 @@ import cloudpickle
 import numpy as np
 
 from seedsched.core.strategies import StrategyConfig, registry
+from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch, Conditions, Context, Draws
 from seedsched.core.strategies.sampler import Sampler
 from seedsched.errors import StorageError
@@ -46,8 +47,6 @@ class StrategyProcess:
         return _RemoteSampler(self, config, context)
 
     def _start(self) -> subprocess.Popen[bytes]:
-        classes = {name: registry.find(name) for name in self._config.custom_names()}
-        greeting = (self.timeout, cloudpickle.dumps(classes))
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
             self._child = subprocess.Popen(
@@ -58,7 +57,7 @@ class StrategyProcess:
                 close_fds=False,  # or an open gRPC channel can abort the child (grpc/grpc#43055)
                 start_new_session=True,  # Ctrl-C is for the daemon, which then drains
             )
-        self._pipe.send(greeting)
+        self._pipe.send(self.timeout)
         return self._child
 
     def call(self, calls: list[Call]) -> Any:
@@ -106,7 +105,8 @@ class _RemoteSampler(Sampler):
         self._process = process
         self._state: dict[str, Any] | None = None
         # Calls with no result wait for the next one that has, so a rollback needs no process.
-        self._waiting: list[Call] = [("build", (config.model_dump(mode="json"), context))]
+        classes = {name: cloudpickle.dumps(registry.find(name)) for name in config.custom_names()}
+        self._waiting: list[Call] = [("build", (classes, config.model_dump(mode="json"), context))]
 
     def _ask(self, method: str, *arguments: object) -> Any:
         result = self._process.call([*self._waiting, (method, arguments)])
@@ -153,3 +153,7 @@ class _RemoteSampler(Sampler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = state
         self._waiting.append(("load_state_dict", (state,)))
+
+    def inherit(self, past: Past) -> None:
+        self._state = None
+        self._ask("inherit", past)

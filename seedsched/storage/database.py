@@ -17,7 +17,7 @@ from seedsched.errors import StorageError
 from seedsched.storage import atomic
 from seedsched.storage.locks import try_lock
 
-VERSION = 1
+VERSION = 2  # version 1 has the same tables, but its journals hold no steering and no metrics
 FILE_NAME = "seedsched.db"
 _APPLICATION_ID = 0x53454544
 _PIECE = 16 << 20  # SQLite caps one value at 1 GB
@@ -93,6 +93,8 @@ class Database:
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
             self._db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
+            if self._db.execute("PRAGMA user_version").fetchone()[0] < VERSION:
+                self._db.execute(f"PRAGMA user_version = {VERSION}")
 
     def _create(self) -> None:
         """Built under another name, so that an empty or partial file always means damage."""

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+import json
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
 
-from seedsched.core.host import Status
-from seedsched.core.levels import Level, LevelSet
+from seedsched.core.catalog import Catalog
+from seedsched.core.level import Level, Task
 from seedsched.core.limits import MAX_PENDING, MAX_STEPS
-from seedsched.core.reports import FRAGMENT, OUTCOME, UNKNOWN
+from seedsched.core.reports import FRAGMENT, OUTCOME, UNKNOWN, metric_count, with_metrics
 from seedsched.core.statistics import LEVEL_ROW
+from seedsched.core.status import Status
+from seedsched.core.steering import ALL_LANES, Pinned
 from seedsched.errors import InvalidArgumentError, LimitError
 from seedsched.v1 import scheduler_pb2 as pb
 
@@ -64,18 +67,42 @@ def _records(message: Any, fields: dict[str, str], dtype: np.dtype) -> np.ndarra
     return records
 
 
-def encode_outcomes(outcomes: np.ndarray) -> pb.Outcomes:
+def _encode_metrics(records: np.ndarray, names: Sequence[str]) -> list[pb.MetricColumn]:
+    return [
+        pb.MetricColumn(name=name, values=records["metrics"][:, i].tolist())
+        for i, name in enumerate(names[: metric_count(records)])
+    ]
+
+
+def _decode_metrics(
+    records: np.ndarray, columns: Sequence[pb.MetricColumn], names: Sequence[str]
+) -> None:
+    if metric_count(records):
+        records["metrics"] = np.nan
+    for column in columns:
+        if column.name not in names:
+            raise InvalidArgumentError(
+                f"the metric {column.name!r:.60} is not declared under `metrics` in the config"
+            )
+        _fits(column.values, len(records), column.name)
+        records["metrics"][:, names.index(column.name)] = array(column.values, np.float64)
+
+
+def encode_outcomes(outcomes: np.ndarray, metrics: Sequence[str] = ()) -> pb.Outcomes:
     has_scores = ~np.isnan(outcomes["score"])
     return pb.Outcomes(
         **_lists(outcomes, _OUTCOME),
         scores=np.where(has_scores, outcomes["score"], 0.0).tolist() if has_scores.any() else None,
         has_scores=None if has_scores.all() or not has_scores.any() else has_scores.tolist(),
         successes=outcomes["success"].tolist(),
+        metrics=_encode_metrics(outcomes, metrics),
     )
 
 
-def decode_outcomes(message: pb.Outcomes) -> np.ndarray:
-    outcomes = _records(message, _OUTCOME, OUTCOME)
+def decode_outcomes(message: pb.Outcomes, metrics: Sequence[str] = ()) -> np.ndarray:
+    """`metrics` are the names that the config declares."""
+    outcomes = _records(message, _OUTCOME, with_metrics(OUTCOME, len(metrics)))
+    _decode_metrics(outcomes, message.metrics, metrics)
     outcomes["score"], outcomes["success"] = np.nan, UNKNOWN
     if message.scores or message.has_scores:
         _fits(message.scores, len(outcomes), "scores")
@@ -104,33 +131,61 @@ def decode_fragments(message: pb.Fragments) -> np.ndarray:
 class Namer:
     """Spells out levels for callers that do not hold the config."""
 
-    def __init__(self, levels: LevelSet) -> None:
-        self._levels = levels
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog, levels = catalog, catalog.ever
         self._start_levels = levels.start_levels()
         self._game_of_pool = np.array([levels.games.index(pool.game) for pool in levels.pools])
         self._games = [pb.Game(env_name=n, distribution_mode=m or "") for n, m in levels.games]
+        entries = (entry for pool in levels.pools for entry in pool.tasks or ())
+        self._tasks = {levels.task_indices[e["name"]]: json.dumps(e) for e in entries}
 
-    def __call__(self, indices: np.ndarray) -> pb.LevelNames:
+    def __call__(self, numbers: np.ndarray, tickets: np.ndarray | None = None) -> pb.LevelNames:
+        seeds = self._start_levels[numbers].tolist()
+        tasks = [self._tasks.get(number, "") for number in numbers.tolist()] if self._tasks else []
+        for i, task in enumerate(tasks):
+            if task and tickets is not None:
+                seeds[i] = self.catalog.reset_seed(int(tickets[i]))
         return pb.LevelNames(
             games=self._games,
-            game_indices=self._game_of_pool[self._levels.pool_of(indices)].tolist(),
-            start_levels=self._start_levels[indices].tolist(),
+            game_indices=self._game_of_pool[self.catalog.ever.pool_of(numbers)].tolist(),
+            start_levels=seeds,
+            tasks_json=tasks,
         )
 
 
 def encode_rows(rows: np.ndarray, namer: Namer) -> pb.LevelRows:
-    return pb.LevelRows(**_lists(rows, _ROW), names=namer(rows["level"]))
+    return pb.LevelRows(
+        **_lists(rows, _ROW),
+        names=namer(rows["level"]),
+        probes=rows["probes"].tolist() if rows["probes"].any() else None,
+        metrics=_encode_metrics(rows, namer.catalog.metrics),
+    )
+
+
+def metric_names(message: pb.LevelRows) -> list[str]:
+    return [column.name for column in message.metrics]
 
 
 def decode_rows(message: pb.LevelRows) -> np.ndarray:
-    return _records(message, _ROW, LEVEL_ROW)
+    rows = _records(message, _ROW, with_metrics(LEVEL_ROW, len(message.metrics)))
+    rows["probes"] = array(message.probes) if message.probes else 0
+    _decode_metrics(rows, message.metrics, metric_names(message))
+    return rows
 
 
-def named_levels(message: pb.LevelRows) -> dict[int, Level]:
-    names = message.names
-    games = [(game.env_name, game.distribution_mode or None) for game in names.games]
-    entries = zip(message.levels, names.game_indices, names.start_levels, strict=True)
-    return {index: Level(*games[game], seed) for index, game, seed in entries}
+def named_levels(status: pb.RunStatus) -> dict[int, Level]:
+    """By number, every level that a status mentions."""
+    found: dict[int, Level] = {}
+    mentions = [(status.top_levels.levels, status.top_levels.names)]
+    for numbers, names in mentions + [(pin.levels, pin.names) for pin in status.pins]:
+        for i, number in enumerate(numbers):
+            game = names.games[names.game_indices[i]]
+            if names.tasks_json and (params := json.loads(names.tasks_json[i] or "{}")):
+                found[number] = Task(game.env_name, None, 0, params.pop("name"), params)
+            else:
+                mode = game.distribution_mode or None
+                found[number] = Level(game.env_name, mode, names.start_levels[i])
+    return found
 
 
 def encode_status(status: Status, namer: Namer) -> pb.RunStatus:
@@ -147,6 +202,20 @@ def encode_status(status: Status, namer: Namer) -> pb.RunStatus:
             for worker, lanes, heard in status.workers
         ],
         warnings=status.warnings,
+        budget=status.budget,
+        retired=status.retired,
+        probes=status.probes,
+        weighted_levels=status.weighted,
+        pins=[
+            pb.PinStatus(
+                worker=pin.worker,
+                lane=None if pin.lane == ALL_LANES else pin.lane,
+                levels=pin.levels.tolist(),
+                names=namer(pin.levels),
+                total=pin.total,
+            )
+            for pin in status.pins
+        ],
     )
 
 
@@ -167,5 +236,15 @@ def decode_status(response: pb.GetRunResponse) -> Status:
             for w in status.workers
         ],
         warnings=list(status.warnings),
+        strategy=run.strategy,
+        generation=run.generation,
+        budget=status.budget,
+        retired=status.retired,
+        probes=status.probes,
+        weighted=status.weighted_levels,
+        pins=[
+            Pinned(p.worker, p.lane if p.HasField("lane") else ALL_LANES, array(p.levels), p.total)
+            for p in status.pins
+        ],
         episodes_per_second=status.episodes_per_second,
     )

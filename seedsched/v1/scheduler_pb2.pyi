@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Run(_message.Message):
-    __slots__ = ("name", "epoch", "round", "levels", "episodes", "strategy", "updates", "fault", "set_aside")
+    __slots__ = ("name", "epoch", "round", "levels", "episodes", "strategy", "updates", "fault", "set_aside", "generation")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Run(_message.Message):
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
     SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     name: str
     epoch: str
     round: int
@@ -25,7 +26,8 @@ class Run(_message.Message):
     updates: str
     fault: str
     set_aside: bool
-    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[str] = ..., round: _Optional[int] = ..., levels: _Optional[int] = ..., episodes: _Optional[int] = ..., strategy: _Optional[str] = ..., updates: _Optional[str] = ..., fault: _Optional[str] = ..., set_aside: bool = ...) -> None: ...
+    generation: int
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[str] = ..., round: _Optional[int] = ..., levels: _Optional[int] = ..., episodes: _Optional[int] = ..., strategy: _Optional[str] = ..., updates: _Optional[str] = ..., fault: _Optional[str] = ..., set_aside: bool = ..., generation: _Optional[int] = ...) -> None: ...
 
 class CreateRunRequest(_message.Message):
     __slots__ = ("run", "config_json")
@@ -42,33 +44,37 @@ class CreateRunResponse(_message.Message):
     def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ...) -> None: ...
 
 class GetRunRequest(_message.Message):
-    __slots__ = ("run", "epoch", "include_config", "include_status", "top_levels", "no_wait")
+    __slots__ = ("run", "epoch", "include_config", "include_status", "top_levels", "no_wait", "tracks_levels")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_CONFIG_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_STATUS_FIELD_NUMBER: _ClassVar[int]
     TOP_LEVELS_FIELD_NUMBER: _ClassVar[int]
     NO_WAIT_FIELD_NUMBER: _ClassVar[int]
+    TRACKS_LEVELS_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     include_config: bool
     include_status: bool
     top_levels: int
     no_wait: bool
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ..., no_wait: bool = ...) -> None: ...
+    tracks_levels: bool
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ..., no_wait: bool = ..., tracks_levels: bool = ...) -> None: ...
 
 class GetRunResponse(_message.Message):
-    __slots__ = ("run", "config_json", "status")
+    __slots__ = ("run", "config_json", "status", "catalog_json")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_JSON_FIELD_NUMBER: _ClassVar[int]
     run: Run
     config_json: str
     status: RunStatus
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ...) -> None: ...
+    catalog_json: str
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ..., catalog_json: _Optional[str] = ...) -> None: ...
 
 class RunStatus(_message.Message):
-    __slots__ = ("levels_seen", "pending", "effective_levels", "top_probability", "stage", "episodes_per_second", "top_levels", "workers", "warnings")
+    __slots__ = ("levels_seen", "pending", "effective_levels", "top_probability", "stage", "episodes_per_second", "top_levels", "workers", "warnings", "budget", "retired", "probes", "weighted_levels", "pins")
     LEVELS_SEEN_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
     EFFECTIVE_LEVELS_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +84,11 @@ class RunStatus(_message.Message):
     TOP_LEVELS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_FIELD_NUMBER: _ClassVar[int]
+    PROBES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTED_LEVELS_FIELD_NUMBER: _ClassVar[int]
+    PINS_FIELD_NUMBER: _ClassVar[int]
     levels_seen: int
     pending: int
     effective_levels: float
@@ -87,7 +98,26 @@ class RunStatus(_message.Message):
     top_levels: LevelRows
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, levels_seen: _Optional[int] = ..., pending: _Optional[int] = ..., effective_levels: _Optional[float] = ..., top_probability: _Optional[float] = ..., stage: _Optional[int] = ..., episodes_per_second: _Optional[float] = ..., top_levels: _Optional[_Union[LevelRows, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    budget: int
+    retired: int
+    probes: int
+    weighted_levels: int
+    pins: _containers.RepeatedCompositeFieldContainer[PinStatus]
+    def __init__(self, levels_seen: _Optional[int] = ..., pending: _Optional[int] = ..., effective_levels: _Optional[float] = ..., top_probability: _Optional[float] = ..., stage: _Optional[int] = ..., episodes_per_second: _Optional[float] = ..., top_levels: _Optional[_Union[LevelRows, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., budget: _Optional[int] = ..., retired: _Optional[int] = ..., probes: _Optional[int] = ..., weighted_levels: _Optional[int] = ..., pins: _Optional[_Iterable[_Union[PinStatus, _Mapping]]] = ...) -> None: ...
+
+class PinStatus(_message.Message):
+    __slots__ = ("worker", "lane", "levels", "names", "total")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    worker: int
+    lane: int
+    levels: _containers.RepeatedScalarFieldContainer[int]
+    names: LevelNames
+    total: int
+    def __init__(self, worker: _Optional[int] = ..., lane: _Optional[int] = ..., levels: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ..., total: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("worker", "lanes", "last_heard_seconds")
@@ -144,7 +174,7 @@ class OpenWorkerResponse(_message.Message):
     def __init__(self, round: _Optional[int] = ..., next_ordinals: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AssignLevelsRequest(_message.Message):
-    __slots__ = ("run", "epoch", "worker", "session", "round", "lanes", "first_ordinals", "counts")
+    __slots__ = ("run", "epoch", "worker", "session", "round", "lanes", "first_ordinals", "counts", "tracks_levels")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +183,7 @@ class AssignLevelsRequest(_message.Message):
     LANES_FIELD_NUMBER: _ClassVar[int]
     FIRST_ORDINALS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    TRACKS_LEVELS_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     worker: int
@@ -161,31 +192,36 @@ class AssignLevelsRequest(_message.Message):
     lanes: _containers.RepeatedScalarFieldContainer[int]
     first_ordinals: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., round: _Optional[int] = ..., lanes: _Optional[_Iterable[int]] = ..., first_ordinals: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ...) -> None: ...
+    tracks_levels: bool
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., round: _Optional[int] = ..., lanes: _Optional[_Iterable[int]] = ..., first_ordinals: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tracks_levels: bool = ...) -> None: ...
 
 class AssignLevelsResponse(_message.Message):
-    __slots__ = ("round", "tickets", "levels", "replays", "names")
+    __slots__ = ("round", "tickets", "levels", "replays", "names", "generation")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     LEVELS_FIELD_NUMBER: _ClassVar[int]
     REPLAYS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     round: int
     tickets: _containers.RepeatedScalarFieldContainer[int]
     levels: _containers.RepeatedScalarFieldContainer[int]
     replays: _containers.RepeatedScalarFieldContainer[bool]
     names: LevelNames
-    def __init__(self, round: _Optional[int] = ..., tickets: _Optional[_Iterable[int]] = ..., levels: _Optional[_Iterable[int]] = ..., replays: _Optional[_Iterable[bool]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ...) -> None: ...
+    generation: int
+    def __init__(self, round: _Optional[int] = ..., tickets: _Optional[_Iterable[int]] = ..., levels: _Optional[_Iterable[int]] = ..., replays: _Optional[_Iterable[bool]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class LevelNames(_message.Message):
-    __slots__ = ("games", "game_indices", "start_levels")
+    __slots__ = ("games", "game_indices", "start_levels", "tasks_json")
     GAMES_FIELD_NUMBER: _ClassVar[int]
     GAME_INDICES_FIELD_NUMBER: _ClassVar[int]
     START_LEVELS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_JSON_FIELD_NUMBER: _ClassVar[int]
     games: _containers.RepeatedCompositeFieldContainer[Game]
     game_indices: _containers.RepeatedScalarFieldContainer[int]
     start_levels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, games: _Optional[_Iterable[_Union[Game, _Mapping]]] = ..., game_indices: _Optional[_Iterable[int]] = ..., start_levels: _Optional[_Iterable[int]] = ...) -> None: ...
+    tasks_json: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, games: _Optional[_Iterable[_Union[Game, _Mapping]]] = ..., game_indices: _Optional[_Iterable[int]] = ..., start_levels: _Optional[_Iterable[int]] = ..., tasks_json: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Game(_message.Message):
     __slots__ = ("env_name", "distribution_mode")
@@ -196,7 +232,7 @@ class Game(_message.Message):
     def __init__(self, env_name: _Optional[str] = ..., distribution_mode: _Optional[str] = ...) -> None: ...
 
 class Outcomes(_message.Message):
-    __slots__ = ("tickets", "levels", "returns", "lengths", "scores", "has_scores", "successes")
+    __slots__ = ("tickets", "levels", "returns", "lengths", "scores", "has_scores", "successes", "metrics")
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     LEVELS_FIELD_NUMBER: _ClassVar[int]
     RETURNS_FIELD_NUMBER: _ClassVar[int]
@@ -204,6 +240,7 @@ class Outcomes(_message.Message):
     SCORES_FIELD_NUMBER: _ClassVar[int]
     HAS_SCORES_FIELD_NUMBER: _ClassVar[int]
     SUCCESSES_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
     tickets: _containers.RepeatedScalarFieldContainer[int]
     levels: _containers.RepeatedScalarFieldContainer[int]
     returns: _containers.RepeatedScalarFieldContainer[float]
@@ -211,7 +248,16 @@ class Outcomes(_message.Message):
     scores: _containers.RepeatedScalarFieldContainer[float]
     has_scores: _containers.RepeatedScalarFieldContainer[bool]
     successes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, tickets: _Optional[_Iterable[int]] = ..., levels: _Optional[_Iterable[int]] = ..., returns: _Optional[_Iterable[float]] = ..., lengths: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., has_scores: _Optional[_Iterable[bool]] = ..., successes: _Optional[_Iterable[int]] = ...) -> None: ...
+    metrics: _containers.RepeatedCompositeFieldContainer[MetricColumn]
+    def __init__(self, tickets: _Optional[_Iterable[int]] = ..., levels: _Optional[_Iterable[int]] = ..., returns: _Optional[_Iterable[float]] = ..., lengths: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., has_scores: _Optional[_Iterable[bool]] = ..., successes: _Optional[_Iterable[int]] = ..., metrics: _Optional[_Iterable[_Union[MetricColumn, _Mapping]]] = ...) -> None: ...
+
+class MetricColumn(_message.Message):
+    __slots__ = ("name", "values")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Fragments(_message.Message):
     __slots__ = ("tickets", "first_steps", "steps", "totals")
@@ -226,20 +272,22 @@ class Fragments(_message.Message):
     def __init__(self, tickets: _Optional[_Iterable[int]] = ..., first_steps: _Optional[_Iterable[int]] = ..., steps: _Optional[_Iterable[int]] = ..., totals: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportResultsRequest(_message.Message):
-    __slots__ = ("run", "epoch", "worker", "session", "outcomes", "fragments")
+    __slots__ = ("run", "epoch", "worker", "session", "outcomes", "fragments", "begun_levels")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
     FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_LEVELS_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     worker: int
     session: str
     outcomes: Outcomes
     fragments: Fragments
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., outcomes: _Optional[_Union[Outcomes, _Mapping]] = ..., fragments: _Optional[_Union[Fragments, _Mapping]] = ...) -> None: ...
+    begun_levels: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., outcomes: _Optional[_Union[Outcomes, _Mapping]] = ..., fragments: _Optional[_Union[Fragments, _Mapping]] = ..., begun_levels: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReportResultsResponse(_message.Message):
     __slots__ = ("round", "warnings")
@@ -264,37 +312,121 @@ class AdvanceRoundRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., include_episodes: bool = ..., round: _Optional[int] = ...) -> None: ...
 
 class AdvanceRoundResponse(_message.Message):
-    __slots__ = ("round", "warnings", "episodes")
+    __slots__ = ("round", "warnings", "episodes", "generation")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     round: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
     episodes: Outcomes
-    def __init__(self, round: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., episodes: _Optional[_Union[Outcomes, _Mapping]] = ...) -> None: ...
+    generation: int
+    def __init__(self, round: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., episodes: _Optional[_Union[Outcomes, _Mapping]] = ..., generation: _Optional[int] = ...) -> None: ...
+
+class PinLevelsRequest(_message.Message):
+    __slots__ = ("run", "epoch", "request_id", "worker", "lane", "levels")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    request_id: str
+    worker: int
+    lane: int
+    levels: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., worker: _Optional[int] = ..., lane: _Optional[int] = ..., levels: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PinLevelsResponse(_message.Message):
+    __slots__ = ("warnings",)
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SetWeightsRequest(_message.Message):
+    __slots__ = ("run", "epoch", "request_id", "levels", "weights")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    request_id: str
+    levels: _containers.RepeatedScalarFieldContainer[int]
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., levels: _Optional[_Iterable[int]] = ..., weights: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class SetWeightsResponse(_message.Message):
+    __slots__ = ("warnings",)
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ReconfigureRunRequest(_message.Message):
+    __slots__ = ("run", "epoch", "request_id", "config_json")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    request_id: str
+    config_json: str
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., config_json: _Optional[str] = ...) -> None: ...
+
+class ReconfigureRunResponse(_message.Message):
+    __slots__ = ("warnings",)
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ReportProbesRequest(_message.Message):
+    __slots__ = ("run", "epoch", "request_id", "outcomes")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    request_id: str
+    outcomes: Outcomes
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., outcomes: _Optional[_Union[Outcomes, _Mapping]] = ...) -> None: ...
+
+class ReportProbesResponse(_message.Message):
+    __slots__ = ("warnings",)
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListLevelsRequest(_message.Message):
-    __slots__ = ("run", "epoch", "page_size", "page_token")
+    __slots__ = ("run", "epoch", "page_size", "page_token", "include_retired")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_RETIRED_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     page_size: int
     page_token: str
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    include_retired: bool
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., include_retired: bool = ...) -> None: ...
 
 class ListLevelsResponse(_message.Message):
-    __slots__ = ("rows", "next_page_token")
+    __slots__ = ("rows", "next_page_token", "generation")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     rows: LevelRows
     next_page_token: str
-    def __init__(self, rows: _Optional[_Union[LevelRows, _Mapping]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+    generation: int
+    def __init__(self, rows: _Optional[_Union[LevelRows, _Mapping]] = ..., next_page_token: _Optional[str] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class LevelRows(_message.Message):
-    __slots__ = ("levels", "names", "episodes", "scores", "probabilities", "mean_returns", "mean_lengths", "success_rates")
+    __slots__ = ("levels", "names", "episodes", "scores", "probabilities", "mean_returns", "mean_lengths", "success_rates", "probes", "metrics")
     LEVELS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
@@ -303,6 +435,8 @@ class LevelRows(_message.Message):
     MEAN_RETURNS_FIELD_NUMBER: _ClassVar[int]
     MEAN_LENGTHS_FIELD_NUMBER: _ClassVar[int]
     SUCCESS_RATES_FIELD_NUMBER: _ClassVar[int]
+    PROBES_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
     levels: _containers.RepeatedScalarFieldContainer[int]
     names: LevelNames
     episodes: _containers.RepeatedScalarFieldContainer[int]
@@ -311,7 +445,9 @@ class LevelRows(_message.Message):
     mean_returns: _containers.RepeatedScalarFieldContainer[float]
     mean_lengths: _containers.RepeatedScalarFieldContainer[float]
     success_rates: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, levels: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ..., episodes: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., probabilities: _Optional[_Iterable[float]] = ..., mean_returns: _Optional[_Iterable[float]] = ..., mean_lengths: _Optional[_Iterable[float]] = ..., success_rates: _Optional[_Iterable[float]] = ...) -> None: ...
+    probes: _containers.RepeatedScalarFieldContainer[int]
+    metrics: _containers.RepeatedCompositeFieldContainer[MetricColumn]
+    def __init__(self, levels: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ..., episodes: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., probabilities: _Optional[_Iterable[float]] = ..., mean_returns: _Optional[_Iterable[float]] = ..., mean_lengths: _Optional[_Iterable[float]] = ..., success_rates: _Optional[_Iterable[float]] = ..., probes: _Optional[_Iterable[int]] = ..., metrics: _Optional[_Iterable[_Union[MetricColumn, _Mapping]]] = ...) -> None: ...
 
 class ExportRunRequest(_message.Message):
     __slots__ = ("run", "epoch")

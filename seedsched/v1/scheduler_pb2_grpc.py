@@ -33,6 +33,9 @@ class SchedulerServiceStub(object):
     retry with the same request. A call that changes a run is on disk before it is answered, if the
     daemon has a state folder.
 
+    A level is quoted by its number, which it keeps for the life of the run. That is its index in the
+    config, until ReconfigureRun retires or reorders levels. ListLevels gives the numbers.
+
     Batches are columns: repeated fields of equal length, where entry i of each describes item i.
 
     A daemon with a token expects the metadata "authorization: Bearer TOKEN".
@@ -94,6 +97,26 @@ class SchedulerServiceStub(object):
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundRequest.SerializeToString,
                 response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundResponse.FromString,
                 _registered_method=True)
+        self.PinLevels = channel.unary_unary(
+                '/seedsched.v1.SchedulerService/PinLevels',
+                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.PinLevelsRequest.SerializeToString,
+                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.PinLevelsResponse.FromString,
+                _registered_method=True)
+        self.SetWeights = channel.unary_unary(
+                '/seedsched.v1.SchedulerService/SetWeights',
+                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.SetWeightsRequest.SerializeToString,
+                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.SetWeightsResponse.FromString,
+                _registered_method=True)
+        self.ReconfigureRun = channel.unary_unary(
+                '/seedsched.v1.SchedulerService/ReconfigureRun',
+                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ReconfigureRunRequest.SerializeToString,
+                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ReconfigureRunResponse.FromString,
+                _registered_method=True)
+        self.ReportProbes = channel.unary_unary(
+                '/seedsched.v1.SchedulerService/ReportProbes',
+                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ReportProbesRequest.SerializeToString,
+                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ReportProbesResponse.FromString,
+                _registered_method=True)
         self.ListLevels = channel.unary_unary(
                 '/seedsched.v1.SchedulerService/ListLevels',
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ListLevelsRequest.SerializeToString,
@@ -118,6 +141,9 @@ class SchedulerServiceServicer(object):
     once, AssignLevels before its episodes and ReportResults after them. Every call is safe to
     retry with the same request. A call that changes a run is on disk before it is answered, if the
     daemon has a state folder.
+
+    A level is quoted by its number, which it keeps for the life of the run. That is its index in the
+    config, until ReconfigureRun retires or reorders levels. ListLevels gives the numbers.
 
     Batches are columns: repeated fields of equal length, where entry i of each describes item i.
 
@@ -190,6 +216,34 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PinLevels(self, request, context):
+        """Has a worker or a lane play only the given levels, or lifts that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetWeights(self, request, context):
+        """Draws by the given weights in place of the strategy's, or hands back to it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReconfigureRun(self, request, context):
+        """Changes the strategy, its options or the pools, and keeps what the run has learned.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportProbes(self, request, context):
+        """Tells the strategy of episodes that were not trained on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListLevels(self, request, context):
         """Lists levels with their statistics, in the order of the config.
         """
@@ -254,6 +308,26 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundRequest.FromString,
                     response_serializer=seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundResponse.SerializeToString,
             ),
+            'PinLevels': grpc.unary_unary_rpc_method_handler(
+                    servicer.PinLevels,
+                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.PinLevelsRequest.FromString,
+                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.PinLevelsResponse.SerializeToString,
+            ),
+            'SetWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetWeights,
+                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.SetWeightsRequest.FromString,
+                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.SetWeightsResponse.SerializeToString,
+            ),
+            'ReconfigureRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReconfigureRun,
+                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ReconfigureRunRequest.FromString,
+                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.ReconfigureRunResponse.SerializeToString,
+            ),
+            'ReportProbes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportProbes,
+                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ReportProbesRequest.FromString,
+                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.ReportProbesResponse.SerializeToString,
+            ),
             'ListLevels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListLevels,
                     request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ListLevelsRequest.FromString,
@@ -284,6 +358,9 @@ class SchedulerService(object):
     once, AssignLevels before its episodes and ReportResults after them. Every call is safe to
     retry with the same request. A call that changes a run is on disk before it is answered, if the
     daemon has a state folder.
+
+    A level is quoted by its number, which it keeps for the life of the run. That is its index in the
+    config, until ReconfigureRun retires or reorders levels. ListLevels gives the numbers.
 
     Batches are columns: repeated fields of equal length, where entry i of each describes item i.
 
@@ -506,6 +583,114 @@ class SchedulerService(object):
             '/seedsched.v1.SchedulerService/AdvanceRound',
             seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundRequest.SerializeToString,
             seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PinLevels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedsched.v1.SchedulerService/PinLevels',
+            seedsched_dot_v1_dot_scheduler__pb2.PinLevelsRequest.SerializeToString,
+            seedsched_dot_v1_dot_scheduler__pb2.PinLevelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedsched.v1.SchedulerService/SetWeights',
+            seedsched_dot_v1_dot_scheduler__pb2.SetWeightsRequest.SerializeToString,
+            seedsched_dot_v1_dot_scheduler__pb2.SetWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReconfigureRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedsched.v1.SchedulerService/ReconfigureRun',
+            seedsched_dot_v1_dot_scheduler__pb2.ReconfigureRunRequest.SerializeToString,
+            seedsched_dot_v1_dot_scheduler__pb2.ReconfigureRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportProbes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedsched.v1.SchedulerService/ReportProbes',
+            seedsched_dot_v1_dot_scheduler__pb2.ReportProbesRequest.SerializeToString,
+            seedsched_dot_v1_dot_scheduler__pb2.ReportProbesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -110,7 +110,8 @@ def messages(descriptor, size):
         }
         value = scalars.get(field.name, by_type.get(field.type, edges | st.just(2**32 - 1)))
         if field.message_type:
-            value = st.none() | messages(field.message_type, size)
+            value = messages(field.message_type, size)
+            value = value if field.is_repeated else st.none() | value
         if field.is_repeated:
             value = st.lists(value, min_size=size, max_size=size) | st.lists(
                 value, min_size=size, max_size=size + 1

@@ -112,7 +112,7 @@ def test_a_damaged_or_foreign_state_never_reaches_procgen():
     cut, foreign = env.state_dict(), env.state_dict()
     cut["slots"][0]["engine"]["state"] = cut["slots"][0]["engine"]["state"][:100]
     foreign["slots"][0]["engine"] = other.state_dict()["slots"][0]["engine"]
-    for state in (cut, foreign, {}, env.state_dict() | {"version": 2}):
+    for state in (cut, foreign, {}, env.state_dict() | {"version": 99}):
         with pytest.raises(seedsched.SnapshotError):
             env.load_state_dict(state)
     assert env.step(0)[4]["env_name"] == "maze"

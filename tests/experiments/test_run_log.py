@@ -137,3 +137,21 @@ def test_return_on_training_levels_is_not_logged_as_held_out(tmp_path):
     script.log.scalars({"train_return": result.mean})
     script.log.close()
     assert on_the_board(tmp_path, "train_return") == [(100, result.mean)]
+
+
+def test_a_steered_run_resumes_in_its_folder_and_the_report_says_what_was_in_force(tmp_path):
+    script = Script(tmp_path).train(1)
+    script.run.reconfigure({"strategy": "uniform", "metrics": []})
+    script.run.pin(0, [3])
+    saved = script.train(2).save()
+    script = Script(tmp_path).load(saved).train(3)
+    script.run.pin(0, None)
+    script.train(4).log.close()
+
+    done = cli("report", tmp_path, "--json", "-o", tmp_path / "report.html")
+
+    assert column(tmp_path / "steering.csv", "iteration") == ["2", "4"]
+    assert list(json.loads(done.stdout)) == ["frontier, then steered"]
+    assert (
+        "pinned to CartPole-v1 3; reconfigured to uniform" in (tmp_path / "report.html").read_text()
+    )

@@ -176,3 +176,12 @@ def test_arrays_that_are_a_step_off_are_refused(mode, mistake, told, steps):
 
 def test_with_next_step_autoreset_tickets_may_be_read_after_the_step():
     assert scored_rollouts("next_step", "tickets after the step") == scored_rollouts("next_step")
+
+
+def test_a_scorer_follows_the_strategy_unless_its_score_was_named():
+    run = seedsched.Scheduler(cartpole())
+    own, named = (
+        seedsched.RolloutScorer(run, gamma=1, gae_lambda=1, score=s) for s in (None, "gae")
+    )
+    run.reconfigure({"strategy": {"name": "plr", "score": "max_mc"}})
+    assert (own.score, named.score) == ("max_mc", "gae")

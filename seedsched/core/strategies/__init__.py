@@ -13,6 +13,7 @@ from seedsched.core.strategies import (  # noqa: F401
     uniform,
 )
 from seedsched.core.strategies.base import Strategy
+from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch, Context, Draws
 from seedsched.core.strategies.options import StrategyOptions
 from seedsched.core.strategies.registry import StrategyConfig, register_strategy
@@ -21,6 +22,7 @@ __all__ = [
     "Batch",
     "Context",
     "Draws",
+    "Past",
     "Strategy",
     "StrategyConfig",
     "StrategyOptions",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pydantic
@@ -21,6 +21,7 @@ from seedsched.core.levels import Pool
 from seedsched.core.model import Real
 from seedsched.core.sizes import Size
 from seedsched.core.strategies.base import FixedShape
+from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.options import StrategyOptions
 
@@ -50,6 +51,9 @@ class Adaptive(FixedShape):
 
     def rebuild(self) -> None:
         self.unseen = Unseen(self.seen, self.context.seed)
+
+    def estimate(self, past: Past) -> dict[str, Any]:
+        return {"seen": past.episodes > 0}
 
     def update(self, batch: Batch) -> None:
         first_time = batch.played[~self.seen[batch.played]]

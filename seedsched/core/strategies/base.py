@@ -9,6 +9,7 @@ import numpy as np
 
 from seedsched.core import snapshot
 from seedsched.core.distributions import Distribution, Uniform, Weighted, checked_weights
+from seedsched.core.strategies.inheritance import Past, carried
 from seedsched.core.strategies.inputs import Batch, Conditions, Context, Draws
 from seedsched.core.strategies.options import StrategyOptions
 from seedsched.core.strategies.sampler import Sampler
@@ -102,6 +103,16 @@ class SamplerDefaults(Sampler):
         self.invalidate()
         self.rebuild()
 
+    def inherit(self, past: Past) -> None:
+        """Take over after `reconfigure` or `train --from`. It is called after `setup`.
+
+        By default, what the same strategy had learned is kept, and arrays and lists with an entry
+        for each level follow their levels. Override this if you keep level indices, or to start
+        from the run's statistics.
+        """
+        if past.predecessor is not None:
+            self.load_state_dict(carried(past.predecessor, self.state_dict()))
+
 
 class Strategy(SamplerDefaults):
     """Your own rule for choosing levels. Define `setup`, `update` and `weights`.
@@ -129,7 +140,8 @@ class Strategy(SamplerDefaults):
         Options: Set this to a subclass of `StrategyOptions` to take options from the config.
         needs: Set this to "score" or "success", and the run warns when none arrives.
         options: The config's options, as an instance of `Options`.
-        context: Facts about the run. `context.size` is its number of levels.
+        context: Facts about the run. `context.size` is its number of levels, `context.levels` has
+            them, and `context.columns` has the other columns of their table.
     """
 
     Options: ClassVar[type[StrategyOptions]] = StrategyOptions
@@ -152,6 +164,14 @@ class FixedShape(Strategy):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         fresh = self.state_dict()
         super().load_state_dict({k: snapshot.like(state[k], v, k) for k, v in fresh.items()})
+
+    def estimate(self, past: Past) -> dict[str, Any]:
+        """The parts of the state that can be guessed from the run's statistics."""
+        return {}
+
+    def inherit(self, past: Past) -> None:
+        state = self.state_dict() | self.estimate(past)
+        self.load_state_dict(carried(past.predecessor, state) if past.predecessor else state)
 
 
 def _refilled_views(fresh: dict[str, Any], saved: dict[str, Any]) -> dict[str, np.ndarray]:

@@ -10,6 +10,7 @@ from seedsched.core.model import Share, Whole
 from seedsched.core.sizes import Size
 from seedsched.core.strategies import chance
 from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions
+from seedsched.core.strategies.inheritance import Past, carried
 from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
 from seedsched.core.strategies.return_bounds import ReturnBounds
@@ -57,6 +58,14 @@ class Frontier(Adaptive):
         self.claim_tree, self.by_grant = SumTree(self.claims), Proportional(self.grants)
         self.claims, self.grants = self.claim_tree.leaves, self.by_grant.tree.leaves  # shared
         self.known_tree = SumTree(_known(self.recent[0]))
+
+    def inherit(self, past: Past) -> None:
+        state = self.state_dict() | self.estimate(past)
+        if before := past.predecessor:
+            self.bounds.take_over(before, before.state["records"], before.state["holders"])
+            bounds = {"records": self.bounds.records, "holders": self.bounds.holders}
+            state = carried(before, state, last_axis=True) | bounds
+        self.load_state_dict(state)
 
     def learn(self, batch: Batch, first_time: np.ndarray) -> None:
         levels = batch.played

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,6 +41,7 @@ class Context:
     Attributes:
         size: The number of levels.
         levels: The levels themselves: `levels[i]` is the `Level` of index i.
+        columns: By name, an array with the pools' `columns`: floats with NaN for blanks, or text.
         seed: The curriculum's seed.
         live: Whether the run has `updates: live`.
         draws_per_round: How many episodes ended in the last round that had any; 0 before it.
@@ -55,6 +58,10 @@ class Context:
         bounds = np.array([pool.returns() or (0.0, 1.0) for pool in levels.pools], float)
         mixed = len({pool.env_name for pool in levels.pools}) > 1
         self._spans = bounds[:, 1] - bounds[:, 0] if mixed else None
+
+    @functools.cached_property
+    def columns(self) -> dict[str, np.ndarray]:
+        return self.levels.columns()
 
     def common_scale(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
         """In a run that mixes games, divide each level's value by its game's range of returns."""
@@ -74,6 +81,9 @@ class Batch:
         scored: The distinct levels that got scores, possibly for episodes of earlier batches.
         scores: The mean of the new scores of each level in `scored`.
         abandoned: The level of each episode that was given up. These are in no other field.
+        metrics: By the names that the config declares, one value for each episode. It is NaN where
+            the episode did not report it.
+        probes: For each episode, whether it came from `report_probe`, and so was not trained on.
     """
 
     levels: np.ndarray
@@ -86,6 +96,12 @@ class Batch:
     scored: np.ndarray
     scores: np.ndarray
     abandoned: np.ndarray = field(default_factory=no_levels)
+    metrics: dict[str, np.ndarray] = field(default_factory=dict)
+    probes: np.ndarray = field(default_factory=no_levels)
+
+    def __post_init__(self) -> None:
+        if not len(self.probes):
+            object.__setattr__(self, "probes", np.zeros(len(self.levels), bool))
 
     @classmethod
     def of(
@@ -94,8 +110,13 @@ class Batch:
         late_levels: np.ndarray,
         late_scores: np.ndarray,
         abandoned: np.ndarray | None = None,
+        metrics: Sequence[str] = (),
+        probes: int = 0,
     ) -> Batch:
-        """Group outcome records by level. Late scores are for episodes of earlier batches."""
+        """Group outcome records by level. Late scores are for episodes of earlier batches.
+
+        The first `probes` records are probes.
+        """
         levels = outcomes["level"].astype(np.int64)
         played, groups = np.unique(levels, return_inverse=True)
         counts = np.bincount(groups, minlength=len(played))
@@ -118,11 +139,35 @@ class Batch:
             scored,
             scores,
             no_levels() if abandoned is None else abandoned,
+            {name: outcomes["metrics"][:, i].copy() for i, name in enumerate(metrics)},
+            np.arange(len(levels)) < probes,
         )
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Given one value for each episode, return their sum for each level in `played`."""
         return np.bincount(self.groups, values, len(self.played))
+
+    def without_probes(self) -> Batch:
+        """Return the episodes that were trained on. The scores stay, those of probes included."""
+        if not self.probes.any():
+            return self
+        kept = ~self.probes
+        played, groups, counts = np.unique(
+            self.levels[kept], return_inverse=True, return_counts=True
+        )
+        return Batch(
+            levels=self.levels[kept],
+            returns=self.returns[kept],
+            lengths=self.lengths[kept],
+            successes=self.successes[kept],
+            played=played,
+            groups=groups,
+            counts=counts,
+            scored=self.scored,
+            scores=self.scores,
+            abandoned=self.abandoned,
+            metrics={name: values[kept] for name, values in self.metrics.items()},
+        )
 
     def renumbered(self, numbers: np.ndarray) -> Batch:
         """Keep only the episodes on a subset of the levels, numbered as `renumber` does."""
@@ -138,6 +183,8 @@ class Batch:
             numbers[self.scored[scored]],
             self.scores[scored],
             renumber(self.abandoned, numbers),
+            {name: values[kept] for name, values in self.metrics.items()},
+            self.probes[kept],
         )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pydantic
 
@@ -10,6 +12,7 @@ from seedsched.core.model import Share, Whole
 from seedsched.core.ranking import Ranked
 from seedsched.core.sizes import Size
 from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions, why_successes_are_no_guide
+from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
 
@@ -38,6 +41,11 @@ class Learnability(Adaptive):
         super().rebuild()
         k = self.options.k or max(1, self.context.size // 10)
         self.top = Ranked(self._priorities(slice(None)), self.seen, lambda rank: (rank <= k) * 1.0)
+
+    def estimate(self, past: Past) -> dict[str, Any]:
+        tries = np.minimum(past.episodes, self.options.window) * np.isfinite(past.success_rates)
+        known = {"tries": tries * 1.0, "wins": tries * np.nan_to_num(past.success_rates)}
+        return super().estimate(past) | known
 
     def _priorities(self, levels: np.ndarray | slice) -> np.ndarray:
         p = self.wins[levels] / np.maximum(self.tries[levels], 1e-300)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pydantic
 
@@ -9,6 +11,7 @@ from seedsched.core.distributions import Distribution, Weighted
 from seedsched.core.model import Real
 from seedsched.core.sizes import Size
 from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions, why_successes_are_no_guide
+from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
 
@@ -31,6 +34,10 @@ class LearningProgress(Adaptive):
         self.fast = np.zeros(self.context.size)
         self.slow = np.zeros(self.context.size)
         self.judged = np.zeros(self.context.size, bool)
+
+    def estimate(self, past: Past) -> dict[str, Any]:
+        rates, judged = np.nan_to_num(past.success_rates), np.isfinite(past.success_rates)
+        return super().estimate(past) | {"fast": rates, "slow": rates.copy(), "judged": judged}
 
     def learn(self, batch: Batch, first_time: np.ndarray) -> None:
         tries = batch.total(batch.successes >= 0)

@@ -12,6 +12,7 @@ from seedsched.core.model import Real, Share, Whole
 from seedsched.core.ranking import Ranked
 from seedsched.core.sizes import Size
 from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions
+from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
 
@@ -101,6 +102,14 @@ class PLR(Adaptive):
             self.by_score = LogWeighted(np.where(self.seen, priorities, -np.inf))
         else:
             self.by_score = Ranked(priorities, self.seen, self._rank_weights)
+
+    def estimate(self, past: Past) -> dict[str, Any]:
+        equally_stale = (past.episodes > 0).astype(np.int64)
+        known = {"scores": np.nan_to_num(past.scores), "last_played": equally_stale}
+        return super().estimate(past) | known
+
+    def update(self, batch: Batch) -> None:
+        super().update(batch.without_probes())  # one with no score would only hide its level
 
     def _priorities(self, levels: np.ndarray) -> np.ndarray:
         options, scores = self.options, self.scores[levels]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -35,15 +35,27 @@ def register_strategy(name: str) -> Callable[[S], S]:
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name):
         raise ConfigError(f"a strategy name is lower-case letters, digits and _, got {name!r}")
 
-    def register(cls: S) -> S:
-        if not (isinstance(cls, type) and issubclass(cls, Sampler)):
-            raise ConfigError(f"strategy {name!r} must be a subclass of seedsched.Strategy")
-        if name in _registered and name not in custom_strategies():
-            raise ConfigError(f"{name!r} is a built-in strategy; choose another name")
-        _registered[name] = cls
-        return cls
+    return lambda cls: add(name, cls)
 
-    return register
+
+def add(name: str, cls: S) -> S:
+    """Also for a name of the form `module:Class`."""
+    if not (isinstance(cls, type) and issubclass(cls, Sampler)):
+        raise ConfigError(f"strategy {name!r} must be a subclass of seedsched.Strategy")
+    if name in _registered and name not in custom_strategies():
+        raise ConfigError(f"{name!r} is a built-in strategy; choose another name")
+    _registered[name] = cls
+    return cls
+
+
+def names_in(strategy: object) -> list[str]:
+    """The names in a strategy that is still plain data, those of its stages included."""
+    if not isinstance(strategy, Mapping):
+        return [strategy.strip()] if isinstance(strategy, str) else []
+    stages = strategy.get("stages") if strategy.get("name") == "stages" else ()
+    stages = stages if isinstance(stages, list | tuple) else ()
+    inner = [stage.get("strategy") for stage in stages if isinstance(stage, Mapping)]
+    return [name for each in (strategy.get("name"), *inner) for name in names_in(each)]
 
 
 def strategies() -> dict[str, type[Sampler]]:
@@ -51,7 +63,11 @@ def strategies() -> dict[str, type[Sampler]]:
 
 
 def custom_strategies() -> dict[str, type[Sampler]]:
-    return {k: cls for k, cls in _registered.items() if not cls.__module__.startswith(_BUILT_IN)}
+    return {
+        name: cls
+        for name, cls in _registered.items()
+        if ":" in name or not cls.__module__.startswith(_BUILT_IN)
+    }
 
 
 def built_in_names() -> set[str]:
@@ -59,10 +75,17 @@ def built_in_names() -> set[str]:
 
 
 def find(name: str) -> type[Sampler]:
+    if ":" in name and name not in _registered:
+        raise ConfigError(
+            f"unknown strategy {name[:100]!r}: it was not loaded here, and no name from a client "
+            "or a snapshot is ever imported. Load a config that names it before seedsched.serve() "
+            "or a restore, or give that config to `seedsched serve --config`"
+        )
     if name not in _registered:
         installed = {point.name: point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
         if name not in installed:
             hint = suggest(name, {*_registered, *installed})
+            hint = "a class of your own is written module:Class" if "." in name else hint
             raise ConfigError(f"unknown strategy {name[:100]!r}; {hint}")
         try:
             register_strategy(name)(installed[name].load())
@@ -86,7 +109,8 @@ class StrategyConfig(Model):
             options = {"name": data} if isinstance(data, str) else keywords(data, "it")
             if "name" not in options:
                 raise ConfigError("say which strategy: the key `name` is missing")
-            name = str(options.pop("name")).strip().lower().replace("-", "_")
+            name = str(options.pop("name")).strip()
+            name = name if ":" in name else name.lower().replace("-", "_")
             return {"name": name, **find(name).Options(**options).model_dump(mode="json")}
         except ConfigError as error:
             raise ValueError(str(error)) from None

@@ -6,6 +6,7 @@ import numpy as np
 
 from seedsched.core.levels import LevelSet
 from seedsched.core.limits import MAX_MAGNITUDE
+from seedsched.core.strategies.inheritance import Predecessor
 
 _HOLDERS = 3  # a bound counts once this many levels have reached it
 _NO_RECORD = -2 * MAX_MAGNITUDE
@@ -17,12 +18,24 @@ class ReturnBounds:
     def __init__(self, levels: LevelSet) -> None:
         self._levels = levels
         keys = [(pool.env_name, pool.return_range) for pool in levels.pools]
-        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        self._groups = numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         self._group_of_pool = np.array([numbers[key] for key in keys])
         self._declared = [declared for _, declared in numbers]
         # For each group, the best records of distinct levels, best first. The lows are negated.
         self.records = np.full((len(numbers), 2, _HOLDERS), _NO_RECORD)
         self.holders = np.full(self.records.shape, -1)
+
+    def take_over(self, before: Predecessor, records: np.ndarray, holders: np.ndarray) -> None:
+        """Keep the records of the environments that stay. Those of retired levels still hold."""
+        kept = np.flatnonzero(before.places >= 0)
+        places = -2 - np.arange(len(before.levels))  # distinct, and of no level
+        places[before.places[kept]] = kept
+        # A holder that was retired earlier moves out of that range.
+        earlier = np.where(holders == -1, -1, holders - len(places))
+        holders = np.where(holders >= 0, places[holders.clip(0)], earlier)
+        for key, old in ReturnBounds(before.levels)._groups.items():
+            if (group := self._groups.get(key)) is not None:
+                self.records[group], self.holders[group] = records[old], holders[old]
 
     def observe(self, levels: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Take in these episodes, and return the lower and the upper bound for each."""

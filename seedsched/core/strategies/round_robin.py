@@ -11,6 +11,7 @@ from seedsched.core.distributions import Distribution, Uniform
 from seedsched.core.levels import Pool
 from seedsched.core.sizes import Size
 from seedsched.core.strategies.base import FixedShape
+from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch, Draws
 from seedsched.core.strategies.options import StrategyOptions
 from seedsched.core.strategies.registry import register_strategy
@@ -35,7 +36,15 @@ class RoundRobin(FixedShape):
     def rebuild(self) -> None:
         self.queue = np.argsort(self.plays, kind="stable")
 
+    def inherit(self, past: Past) -> None:
+        """A new level joins the least played, and does not take every turn to catch up."""
+        super().inherit(past)
+        if past.predecessor and (kept := past.predecessor.places >= 0).any():
+            self.plays[~kept] = self.plays[kept].min()
+            self.rebuild()
+
     def update(self, batch: Batch) -> None:
+        batch = batch.without_probes()
         self.plays[batch.played] += batch.counts
         # Or levels that are always abandoned would stay at the head of the queue.
         np.add.at(self.plays, batch.abandoned[np.isin(batch.abandoned, self.context.stuck)], 1)

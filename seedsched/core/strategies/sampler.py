@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch, Conditions, Context, Draws
 from seedsched.core.strategies.options import StrategyOptions
 from seedsched.errors import ConfigError
@@ -76,6 +77,10 @@ class Sampler(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a `state_dict()`. It is called once, on a new instance."""
+
+    @abstractmethod
+    def inherit(self, past: Past) -> None:
+        """Take over a run that has already begun. It is called in place of `load_state_dict`."""
 
 
 def checked_draws(drawn: np.ndarray, draws: Draws, size: int, name: str) -> np.ndarray:

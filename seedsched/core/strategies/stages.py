@@ -12,6 +12,7 @@ from seedsched.core import snapshot
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.model import Model, Share, Whole
 from seedsched.core.sizes import Size
+from seedsched.core.strategies.inheritance import Past, Predecessor
 from seedsched.core.strategies.inputs import Batch, Conditions, Context, Draws
 from seedsched.core.strategies.options import StrategyOptions
 from seedsched.core.strategies.registry import StrategyConfig, register_strategy
@@ -43,6 +44,12 @@ class Stage(Model):
             if isinstance(pool, int) and not 0 <= pool < len(pools):
                 raise ConfigError(f"there is no pool {pool}; they count from 0 to {len(pools) - 1}")
         return sorted({names[pool] if isinstance(pool, str) else pool for pool in self.pools})
+
+    def levels(self, levels: LevelSet) -> tuple[LevelSet, np.ndarray]:
+        """Its own pools, and the indices that their levels have in the run."""
+        places, offsets = self.places(levels.pools), levels.offsets
+        indices = np.concatenate([np.arange(offsets[i], offsets[i + 1]) for i in places])
+        return LevelSet([levels.pools[i] for i in places]), indices
 
 
 class StagesOptions(StrategyOptions):
@@ -84,11 +91,9 @@ class _Part:
     """One stage's strategy, which numbers only its own levels."""
 
     def __init__(self, stage: Stage, context: Context) -> None:
-        places, offsets = stage.places(context.levels.pools), context.levels.offsets
-        self.levels = np.concatenate([np.arange(offsets[i], offsets[i + 1]) for i in places])
+        pools, self.levels = stage.levels(context.levels)
         self.numbers = np.full(context.size, -1)
         self.numbers[self.levels] = np.arange(len(self.levels))
-        pools = LevelSet([context.levels.pools[i] for i in places])
         self.strategy = stage.strategy.build(Context(pools, context.seed, context.live))
 
     def spread(self, values: np.ndarray | None, elsewhere: float) -> np.ndarray | None:
@@ -125,9 +130,10 @@ class Stages(Sampler):
             part.strategy.set_conditions(conditions.renumbered(part.numbers))
 
     def update(self, batch: Batch) -> None:
-        self.steps += int(batch.lengths.sum(dtype=np.int64))
         for part in self.parts[self.stage :]:
             part.strategy.update(batch.renumbered(part.numbers))
+        batch = batch.without_probes()
+        self.steps += int(batch.lengths.sum(dtype=np.int64))
         if until := self.options.stages[self.stage].until:
             judged = (self._active.numbers[batch.levels] >= 0) & (batch.successes >= 0)
             # The whole batch counts: its end alone would be the last workers' episodes.
@@ -193,3 +199,27 @@ class Stages(Sampler):
         self.successes = state["successes"].astype(np.int8, casting="equiv").reshape(-1)
         for part, saved in zip(self.parts, state["parts"], strict=True):
             part.strategy.load_state_dict(saved)
+
+    def inherit(self, past: Past) -> None:
+        self.round, self.steps = past.round, past.steps
+        for number, part in enumerate(self.parts):
+            part.strategy.inherit(past.among(part.levels, self._predecessor(past, number)))
+        if before := past.predecessor:
+            self.stage = min(before.state["stage"], len(self.parts) - 1)
+            self.successes = before.state["successes"]
+        self._unlock()
+
+    def _predecessor(self, past: Past, number: int) -> Predecessor | None:
+        """That of one stage: the stage of its number before, if that had the same strategy."""
+        before = past.predecessor
+        if before is None or number >= len(before.options["stages"]):
+            return None
+        saved = before.options["stages"][number]
+        if saved["strategy"]["name"] != self.options.stages[number].strategy.name:
+            return None
+        pools, indices = Stage(pools=saved["pools"]).levels(before.levels)
+        inside = np.full(len(before.levels) + 1, -1)  # the last entry is for a new level's -1
+        inside[indices] = np.arange(len(indices))
+        state, blank = before.state["parts"][number], before.blank["parts"][number]
+        places = inside[before.places[self.parts[number].levels]]
+        return Predecessor(saved["strategy"], pools, state, blank, places)

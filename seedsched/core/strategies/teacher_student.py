@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pydantic
 
@@ -10,6 +12,7 @@ from seedsched.core.model import Share, Whole
 from seedsched.core.ranking import Ranked
 from seedsched.core.sizes import Size
 from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions
+from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
 
@@ -37,6 +40,15 @@ class TeacherStudent(Adaptive):
         slopes = np.zeros(self.context.size)
         slopes[self.seen] = self._slopes(np.flatnonzero(self.seen))
         self.steepest = Ranked(slopes, self.seen, lambda rank: (rank == 1) * 1.0)
+
+    def estimate(self, past: Past) -> dict[str, Any]:
+        recent = np.zeros_like(self.recent)
+        recent[:, 0] = np.nan_to_num(past.mean_returns)
+        return super().estimate(past) | {"recent": recent, "count": past.episodes.clip(max=1)}
+
+    def inherit(self, past: Past) -> None:
+        fits = past.predecessor and past.predecessor.options["window"] == self.options.window
+        super().inherit(past if fits else past.alone())
 
     def _slopes(self, levels: np.ndarray) -> np.ndarray:
         window, count = self.options.window, self.count[levels, None]

@@ -37,8 +37,8 @@ class SeededEngine:
         for level, other in zip(samples, spaces, strict=True):
             if other != spaces[0]:
                 raise ConfigError(
-                    f"{samples[0].env_name} and {level.env_name} have different observation or "
-                    "action spaces, so one run cannot mix them"
+                    f"{samples[0].name or samples[0].env_name} and {level.name or level.env_name} "
+                    "have different observation or action spaces, so one run cannot mix them"
                 )
         self.observation_space, self.action_space = spaces[0]
         self._batch_actions = batch_space(self.action_space, lanes)
@@ -46,16 +46,17 @@ class SeededEngine:
         self._returns = np.zeros(lanes)
 
     def _env(self, lane: int, level: Level) -> gym.Env[Any, Any]:
-        key = (lane, (level.env_name, level.distribution_mode) if self._reuse else None)
+        reuse = self._reuse and level.name is None  # a task's environment is made for its params
+        key = (lane, (level.env_name, level.distribution_mode) if reuse else None)
         old = self._kept.get(key)
-        if old is not None and self._reuse:
+        if old is not None and reuse:
             return old
         env = self._make_env(level)
         if not isinstance(env, gym.Env):
             raise ConfigError(f"expected a Gymnasium environment for {level}, got {env!r:.80}")
         if any(env is other for place, other in self._kept.items() if place[0] != lane):
             raise ConfigError("make_env returned one environment for two lanes; make a new one")
-        if self._reuse:
+        if reuse:
             _warn_of_running_statistics(env)
         if old is not None and old is not env:
             old.close()

@@ -28,6 +28,7 @@ def compare_folders(paths: Sequence[str | os.PathLike[str]]) -> dict[str, Compar
             continue
         levels = folders.levels_label(LevelSet([Pool(**pool) for pool in curriculum["levels"]]))
         strategy = ":".join(folders.strategy_words(curriculum["strategy"]))
+        strategy += folders.STEERED * bool(folder.steering.read())
         experiments[levels].setdefault(strategy, []).append((curriculum["seed"], figures))
     if unevaluated:
         message = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import io
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,16 +14,20 @@ import pandas as pd
 
 from seedsched.config.named_function import NamedFunction
 from seedsched.core import loading
-from seedsched.core.levels import Level, LevelSet, Pool
+from seedsched.core.levels import Level, LevelSet, Pool, Task
+from seedsched.core.state import RunState
 from seedsched.errors import SnapshotError
 from seedsched.experiments import checkpoints
 from seedsched.experiments.report import folders
 from seedsched.experiments.run_folder import RunFolder
-from seedsched.experiments.tables import CsvLog
+from seedsched.experiments.tables import CsvLog, text_of
+from seedsched.run import rows
 
 TIME_BINS = 200
 HEAT_ROWS = 200
 TABLE_ROWS = 300
+STEERING_ROWS = 20
+_TASK = 1 << 62  # set in the key of a level that is a task
 
 
 @dataclass
@@ -38,11 +43,16 @@ class RunData:
     heat: pd.DataFrame  # share of episodes, by level and time
     table: pd.DataFrame
     levels_played: int
+    levels_ever: int  # with those that are retired
+    own_columns: list[str]  # the user's: each entry of `table["own"]` has a value for each
+    steering: list[tuple[int, str]]  # the last changes, by environment steps
+    sweep_steps: int
 
     @property
     def strategy(self) -> str:
         """The strategy's name, with the options that a user would have to give."""
-        return " ".join(folders.strategy_words(self.config["curriculum"]["strategy"]))
+        words = folders.strategy_words(self.config["curriculum"]["strategy"])
+        return " ".join(words) + folders.STEERED * bool(self.steering)
 
     @property
     def games(self) -> str:
@@ -54,9 +64,9 @@ def _read(log: CsvLog, **dtypes: Any) -> pd.DataFrame:
         data = log.path.read_bytes()
         whole = io.BytesIO(data[: data.rfind(b"\n") + 1])  # a live run may be in mid-line
         types = dict.fromkeys(log.columns, "float64") | dtypes
-        return pd.read_csv(
-            whole, dtype=types, usecols=log.columns, keep_default_na=False, na_values=[""]
-        )
+        header = next(csv.reader([data.partition(b"\n")[0].decode()]), [])
+        used = [*log.columns, *(dtypes.keys() & set(header) - set(log.columns))]
+        return pd.read_csv(whole, dtype=types, usecols=used, keep_default_na=False, na_values=[""])
     except (OSError, ValueError) as error:
         raise SnapshotError(f"cannot read {log.path}: {error}") from None
 
@@ -67,13 +77,23 @@ def load(path: Path, name: str) -> RunData:
     config = record["config"]
     make_env = config["train"].get("make_env")
     levels = LevelSet([Pool(**pool) for pool in config["curriculum"]["levels"]])
-    episodes = _read(folder.episodes, env_name="category", distribution_mode="category")
+    state = _last_state(path)
+    ever = state.catalog.ever if state else levels
+    texts = dict.fromkeys(("env_name", "distribution_mode", "task"), "category")
+    episodes = _read(folder.episodes, **texts)
     # One integer for each level groups far faster than three columns.
     names, modes = episodes["env_name"].cat, episodes["distribution_mode"].cat
     keys = (names.codes.to_numpy(np.int64) << 8 | modes.codes.to_numpy(np.int64) + 1) << 32
     episodes["level"] = keys | episodes["start_level"].to_numpy(np.int64)
+    if "task" in episodes:
+        codes = episodes["task"].cat.codes.to_numpy(np.int64)
+        episodes["level"] = np.where(codes >= 0, _TASK | codes, episodes["level"])
 
     def level_of(key: int) -> Level:
+        if key & _TASK:
+            task = text_of(episodes["task"].cat.categories[key ^ _TASK])
+            known = ever.task_indices.get(task)
+            return Task("", None, 0, task) if known is None else ever[known]
         mode = [None, *modes.categories][key >> 32 & 255]
         return Level(names.categories[key >> 40].removeprefix("'"), mode, key & 2**32 - 1)
 
@@ -84,7 +104,9 @@ def load(path: Path, name: str) -> RunData:
     curve = episodes.groupby("bin").agg(
         env_steps=("env_steps", "max"), mean_return=("episode_return", "mean"), new=("first", "sum")
     )
-    curve["coverage"] = curve["new"].cumsum() / len(levels)
+    size = len(state.levels) + len(state.retired()) if state else len(levels)
+    size = max(size, int(curve["new"].sum()))
+    curve["coverage"] = curve["new"].cumsum() / size
 
     table = episodes.groupby("level").agg(
         episodes=("round", "size"),
@@ -99,10 +121,14 @@ def load(path: Path, name: str) -> RunData:
     heat.columns = curve["env_steps"][heat.columns]
     played, table = len(table), _most_telling(table)
     table["level"] = [level_of(key) for key in table.index]
-    table["probability"] = _probabilities(path, list(table["level"]))
+    known = _rows_of(state, list(table["level"]))
+    table["probability"] = [row.probability if row else np.nan for row in known]
+    own = [*state.config.metrics, *state.levels.column_names] if state else []
+    table["own"] = [_own_cells(state, row) for row in known]
 
     steps = _read(folder.progress).set_index("iteration")["env_steps"]
     resumed = [int(steps[iteration]) for iteration in folder.resumes() if iteration in steps]
+    changes = folder.steering.read()
     return RunData(
         name,
         config,
@@ -115,6 +141,10 @@ def load(path: Path, name: str) -> RunData:
         heat,
         table,
         played,
+        size,
+        own,
+        [(int(r["env_steps"]), text_of(r["in_force"])) for r in changes[-STEERING_ROWS:]],
+        folder.sweep_steps(),
     )
 
 
@@ -138,13 +168,24 @@ def _most_telling(table: pd.DataFrame) -> pd.DataFrame:
     return table.sort_values("episodes", ascending=False, kind="stable")
 
 
-def _probabilities(folder: Path, wanted: list[Level]) -> list[float]:
-    """At the last checkpoint; NaN if there is none, or if its strategy is not installed here."""
-    found: dict[Level, float] = {}
+def _last_state(folder: Path) -> RunState | None:
+    """The run at its last checkpoint, if it has one."""
     with contextlib.suppress(SnapshotError, OSError, ValueError):
-        state = loading.load(checkpoints.snapshot_in(folder).read_bytes()).state
-        indices = np.flatnonzero(
-            np.isin(state.levels.start_levels(), [level.start_level for level in wanted])
-        )
-        found = {state.levels[i]: state.probabilities()[i] for i in indices.tolist()}
-    return [found.get(level, np.nan) for level in wanted]
+        return loading.load_to_read(checkpoints.snapshot_in(folder).read_bytes())
+    return None
+
+
+def _rows_of(state: RunState | None, levels: list[Level]) -> list[rows.LevelRow | None]:
+    if state is None:
+        return [None] * len(levels)
+    numbers = np.array([state.catalog.ever.index_of(level) for level in levels], np.int64)
+    found = rows.level_rows(state.level_rows(numbers.clip(0)), rows.Naming.of(state.catalog))
+    return [row if number >= 0 else None for number, row in zip(numbers, found, strict=True)]
+
+
+def _own_cells(state: RunState | None, row: rows.LevelRow | None) -> list[float | str]:
+    if state is None:
+        return []
+    metrics, columns = (row.metrics, row.columns) if row else ({}, {})
+    cells = [*map(metrics.get, state.config.metrics), *map(columns.get, state.levels.column_names)]
+    return [np.nan if cell is None else cell for cell in cells]

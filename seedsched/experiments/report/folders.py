@@ -13,6 +13,8 @@ from seedsched.core.strategies import StrategyConfig
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning
 from seedsched.experiments.run_folder import RunFolder
 
+STEERED = ", then steered"  # such a run is no sample of the strategy that it began with
+
 
 def run_folders(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
     """A folder that `compare` wrote stands for all the runs in it."""
@@ -45,7 +47,9 @@ def warn_of_unlike_runs(paths: Sequence[Path]) -> None:
             faults.append(f"{other} and {path} have different env_config")
         if max(steps, its_steps) > 1.25 * min(steps, its_steps):
             faults.append(f"{other} took {its_steps:,} steps, and {path} {steps:,}")
-        if (twin := seeds.setdefault(str(config["curriculum"]), path)) != path:
+        if (
+            twin := seeds.setdefault(str([config["curriculum"], folder.steering.read()]), path)
+        ) != path:
             faults.append(f"{twin} and {path} have the same strategy and seed")
     if faults:
         message = f"these runs may not be comparable: {'; '.join(faults[:3])}"
@@ -64,4 +68,5 @@ def strategy_words(full: Mapping[str, object]) -> list[str]:
 
 
 def levels_label(levels: LevelSet) -> str:
-    return f"{len(levels):,} levels of " + ", ".join(game_label(*game) for game in levels.games)
+    kind = "tasks" if all(pool.tasks for pool in levels.pools) else "levels"
+    return f"{len(levels):,} {kind} of " + ", ".join(game_label(*game) for game in levels.games)

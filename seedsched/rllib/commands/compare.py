@@ -9,6 +9,7 @@ from pathlib import Path
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 
+from seedsched.config.strategy_classes import packed_classes
 from seedsched.cores import usable_cores
 from seedsched.errors import SeedschedError
 from seedsched.experiments.comparison import Trial
@@ -33,8 +34,12 @@ def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None
     if not jobs:
         return
 
+    classes = packed_classes()
+
     def train(config: dict[str, str]) -> dict[str, float]:
         quiet_rllib()
+        for packed in classes:
+            packed.register()
         return {"held_out_return": _train(waiting[config["trial"]])}
 
     with ray_session(ray_address, num_cpus=max(usable_cores(), jobs[0].cpus())):

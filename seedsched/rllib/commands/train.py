@@ -10,22 +10,27 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from ray.rllib.utils.typing import ResultDict
 from ray.tune import PlacementGroupFactory
 
 from seedsched.client.client import Client
 from seedsched.config.config_file import ConfigFile
+from seedsched.config.train import SweepConfig
 from seedsched.core.limits import MAX_NAME_LENGTH
 from seedsched.core.model import differences
+from seedsched.core.sequence import derive
 from seedsched.cores import usable_cores
-from seedsched.errors import ConfigError, RunExistsError
+from seedsched.errors import ConfigError, RunExistsError, SeedschedError
 from seedsched.experiments import checkpoints, resume
 from seedsched.experiments.evaluation import evaluate_player
 from seedsched.experiments.results import Evaluation
 from seedsched.experiments.run_folder import RunFolder
 from seedsched.experiments.run_log import RunLog
+from seedsched.experiments.sweep import sweep
 from seedsched.rllib.commands.from_file import build_config
+from seedsched.rllib.integration import warm_start
 from seedsched.rllib.local_ray import ray_session
 
 # These may change on resume: the weights do not depend on them.
@@ -52,7 +57,13 @@ class Training:
     """Checks everything that can be checked on creation; `running()` then starts the processes."""
 
     def __init__(
-        self, file: ConfigFile, out: Path, *, resume: bool = False, address: str | None = None
+        self,
+        file: ConfigFile,
+        out: Path,
+        *,
+        resume: bool = False,
+        address: str | None = None,
+        start_from: Path | None = None,
     ) -> None:
         if file.train.iterations is None and file.train.total_steps is None:
             raise ConfigError("say how long to train: set train.iterations, or pass --iterations")
@@ -62,7 +73,11 @@ class Training:
         self.checkpoint: Path | None = None
         self._engine: str | None = None
         self._applies_retired_keys = True
+        self.start_from = start_from
         self._inspect()
+        if self.start_from is not None and self.checkpoint is None:
+            self.start_from = checkpoints.locate(self.start_from).absolute()
+            checkpoints.read_manifest(self.start_from)
         self.config = build_config(
             file,
             self._engine,
@@ -73,6 +88,9 @@ class Training:
 
     def _inspect(self) -> None:
         if not self.folder.holds_run():
+            if self._resume and self.start_from is None:
+                with contextlib.suppress(SeedschedError):  # it may have failed in its first round
+                    self._keep_start(self.folder.record())
             return
         if not self._resume:
             raise RunExistsError(
@@ -89,6 +107,7 @@ class Training:
         )
         changes = [f"the config changed ({change})" for change in differences(old, new, "train")]
         resume.inexact(changes, self.file.train.inexact, refuse_by_default=True)
+        self._keep_start(record)
         # A copy takes another name: on a shared daemon, the original may still be training.
         if record.get("place") == self.folder.place():
             self.run_name = record["run_name"]
@@ -96,6 +115,16 @@ class Training:
             self._applies_retired_keys = record.get("applies_retired_keys", False)
             self.checkpoint = found[max(found)]
             self._engine = resume.engine_of(checkpoints.read_manifest(self.checkpoint))
+
+    def _keep_start(self, record: dict[str, Any]) -> None:
+        """A job that is started again begins from the same checkpoint, even if its run went on."""
+        if "started_from" in record:
+            self.start_from = Path(record["started_from"])
+        elif self.start_from is not None:
+            raise RunExistsError(
+                f"{self.folder.path} holds a run that did not start --from another; leave that "
+                "out to resume it, or choose another --out"
+            )
 
     def resources(self) -> PlacementGroupFactory:
         """What the job asks of Ray."""
@@ -123,9 +152,15 @@ class Training:
             stack.callback(self.algorithm.stop)
             if self.checkpoint is not None:
                 self.algorithm.restore_from_path(self.checkpoint)
-            system = self.algorithm.system()
+            elif self.start_from is not None:
+                warm_start.start_from(self.algorithm.seedsched, self.start_from)
             self.folder.begin(
-                self.file, self.run_name, self.iteration, system, self._applies_retired_keys
+                self.file,
+                self.run_name,
+                self.iteration,
+                self.algorithm.system(),
+                self._applies_retired_keys,
+                lineage={"started_from": str(self.start_from)} if self.start_from else None,
             )
             self.folder.prune(self.file.train.keep_checkpoints)
             self._log = stack.enter_context(RunLog(self.folder, self.algorithm.curriculum))
@@ -167,6 +202,8 @@ class Training:
                 self.evaluate() if due else None,
             )
             self._write(progress, result)
+            if train.sweep and self.iteration % train.sweep.every == 0:
+                self._sweep(train.sweep)
             stop = stopping()
             overdue = time.monotonic() - saved_at >= 60 * (train.checkpoint_minutes or math.inf)
             if stop or overdue or self.finished or self.iteration % train.checkpoint_every == 0:
@@ -182,6 +219,16 @@ class Training:
         policy = self.algorithm.policy(greedy=wanted.greedy)
         return evaluate_player(
             policy.player(), policy.arena, wanted.episodes, gap=False, look_alikes=False
+        )
+
+    def _sweep(self, wanted: SweepConfig) -> None:
+        number, policy = self.iteration // wanted.every - 1, self.algorithm.policy()
+        policy.seed = derive(self.file.curriculum.seed, "sweep", number)
+        played = sweep(
+            policy.player(), policy.arena.recipe, self.algorithm.curriculum, wanted, number
+        )
+        self._log.scalars(
+            {"sweep/steps": self.folder.log_sweep(self.iteration, played)}, self.iteration
         )
 
     def _write(self, progress: Progress, result: ResultDict) -> None:

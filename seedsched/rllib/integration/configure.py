@@ -31,8 +31,10 @@ from ray.tune.registry import get_trainable_cls
 
 from seedsched.config.curriculum import Config, ConfigLike
 from seedsched.config.pools import expand_pools
+from seedsched.config.strategy_classes import packed_classes
 from seedsched.config.train import EvaluationConfig, Inexact, TrainConfig
 from seedsched.core.games import GAMES
+from seedsched.core.levels import LevelSet
 from seedsched.core.limits import check_run_name
 from seedsched.core.strategies.registry import custom_strategies
 from seedsched.envs.engines.seeded import MakeEnv
@@ -140,11 +142,11 @@ def with_curriculum(
         make_env=make_env,
         wrap=wrap,
         normalize_returns=normalize_returns,
-        evaluation_levels=tuple(p.model_dump(exclude_none=True) for p in evaluation.levels or ())
-        or None,
+        evaluation_levels=tuple(p.to_dict() for p in evaluation.levels or ()) or None,
         threads=checked.threads,
         inexact=checked.inexact,
-        strategies=custom_strategies(),
+        strategies={name: cls for name, cls in custom_strategies().items() if ":" not in name},
+        classes=packed_classes(),
     )
     if any(variant.updates == "rounds" for variant in variants):
         vars(config).update(PATIENCE)
@@ -177,8 +179,7 @@ def _warn_of_retired_keys(config: AlgorithmConfig) -> None:
 
 def _warn_if_trained_on(evaluation: EvaluationConfig, curriculum: Config) -> None:
     for pool in evaluation.levels or ():
-        trained = [p.start_levels() for p in curriculum.levels if p.game == pool.game]
-        if trained and (count := np.isin(pool.start_levels(), np.concatenate(trained)).sum()):
+        if count := np.count_nonzero(curriculum.level_set().find(LevelSet([pool])) >= 0):
             message = f"{count} evaluation level(s) of {pool.env_name} are also training levels"
             warnings.warn(message, SeedschedWarning, stacklevel=3)
 

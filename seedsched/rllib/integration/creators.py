@@ -29,9 +29,10 @@ def make_env_of(config: AlgorithmConfig, levels: LevelSet, worker_index: int) ->
         )
     options = dict(config.env_config)
     reuse = options.pop(REUSE_OPTION, False)
-    context = EnvContext(options, worker_index, num_workers=config.num_env_runners)
 
     def make_env(level: Level) -> gym.Env[Any, Any]:
+        own = {**options, **level.params}
+        context = EnvContext(own, worker_index, num_workers=config.num_env_runners)
         env = creator(context)
         ours = getattr(getattr(env, "unwrapped", None), "plays_levels", False)
         if level.env_name in GAMES and not ours:

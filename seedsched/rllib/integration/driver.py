@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -27,6 +28,7 @@ from seedsched.rllib.integration.job import Job
 from seedsched.rllib.integration.plan import Plan
 from seedsched.rllib.integration.policy import ConnectorStates, Policy
 from seedsched.rllib.integration.runner import RunnerPart
+from seedsched.rllib.integration.validate import check_plan
 from seedsched.run.rows import Episode
 
 _LIVE_SCORE_SECONDS = 0.2  # between two collections of a live learner's scores
@@ -50,6 +52,19 @@ class DriverPart:
         if hasattr(algorithm.local_replay_buffer, "rng"):  # RLlib leaves it unseeded
             algorithm.local_replay_buffer.rng = np.random.default_rng(derive(plan.seed, "replay"))
         self.job = Job(plan.curriculum, plan.options, self.trial_name)
+        self._followed = (self.job.run._link.epoch, 0)  # the catalog's generation, in that epoch
+
+    def follow_run(self) -> None:
+        """Have the learners compute what the run's strategy now needs, after a `reconfigure`."""
+        link, before = self.job.run._link, self._followed
+        now = (link.epoch, link.synced().generation)
+        if now != before and (now[1] or before[1]):
+            curriculum = self.job.run.config
+            check_plan(self.plan.following(curriculum))
+            strategy = curriculum.strategy
+            needs = strategy.learner_score(), strategy.parsed().replays_only()
+            on_learners(self.algorithm.learner_group, lambda part: part.use_score(*needs))
+        self._followed = now
 
     def _seed_parts(self) -> None:
         """Start again from a seed. Under Tune, RLlib builds everything before seedsched runs."""
@@ -76,6 +91,7 @@ class DriverPart:
     def step(self, stock: Callable[[], ResultDict]) -> ResultDict:
         """Run one of RLlib's iterations, and end the round."""
         make_deterministic(self.plan.options.threads)
+        self.follow_run()
         self.stepping = True
         try:
             with self.generators:
@@ -162,7 +178,11 @@ class DriverPart:
             algorithm.env_runner_group.sync_weights(
                 from_worker_or_learner_group=algorithm.learner_group, inference_only=True
             )
-        return algorithm.env_runner.seedsched.policy(greedy)
+        policy = algorithm.env_runner.seedsched.policy(greedy)
+        policy.arena = dataclasses.replace(
+            policy.arena, training=self.job.run._link.synced().current
+        )
+        return policy
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

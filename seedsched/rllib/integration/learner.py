@@ -24,6 +24,11 @@ from seedsched.rllib.integration.plan import Plan
 from seedsched.rllib.integration.scoring import NoteEpisodes, NothingToTrainOn, ScoreEpisodes
 from seedsched.scoring.chunks import ChunkScorer, Fragment
 
+_NEEDS_A_CRITIC = (
+    "needs a learner that builds its own batches from fresh episodes and has a value function, "
+    "such as PPO, APPO or IMPALA with no aggregator actors. frontier works with any algorithm"
+)
+
 
 class LearnerPart:
     """The `seedsched` attribute of a learner. It is made once RLlib has built the learner."""
@@ -34,7 +39,7 @@ class LearnerPart:
         grouped = distributed.is_available() and distributed.is_initialized()
         self.rank: int = distributed.get_rank() if grouped else 0
         self._generators = OwnGenerators(derive(plan.seed, "learner", self.rank))
-        self._scoring = _add_scoring(learner, plan)
+        self._scoring, self._can_score = _add_scoring(learner, plan)
         average_in_rank_order(learner)
 
     def start_from(self, seed: int) -> None:
@@ -55,6 +60,17 @@ class LearnerPart:
                 return stock()
         except NothingToTrainOn:
             return self.learner.metrics.reduce()
+
+    def use_score(self, score: str | None, replays_only: bool) -> None:
+        """Follow a strategy that the run was reconfigured to."""
+        scoring, old = self._scoring, self._scoring.scorer
+        score = score or ("value_l1" if scoring.gae else None)
+        if score and not self._can_score:
+            raise ConfigError(f"the new strategy {_NEEDS_A_CRITIC}")
+        scoring.scorer = _scorer(self.learner, score)
+        if scoring.scorer and old:
+            scoring.scorer.load_state_dict(old.state_dict())
+        scoring.replays_only = replays_only
 
     def take_fragments(self) -> list[Fragment]:
         """Return the scores that were computed since the last call."""
@@ -93,8 +109,16 @@ class LearnerPart:
         self._scoring.fragments = list(state["fragments"])
 
 
-def _add_scoring(learner: Learner, plan: Plan) -> ScoreEpisodes:
-    """Put our connectors in the learner's pipeline, if it trains on fresh episodes."""
+def _scorer(learner: Learner, score: str | None) -> ChunkScorer | None:
+    config = learner.config
+    return ChunkScorer(score, config.gamma, getattr(config, "lambda_", 0.95)) if score else None
+
+
+def _add_scoring(learner: Learner, plan: Plan) -> tuple[ScoreEpisodes, bool]:
+    """Put our connectors in the learner's pipeline, if it trains on fresh episodes.
+
+    Also returns whether the learner can compute scores.
+    """
     pipeline, strategy = internals.learner_pipeline(learner), plan.curriculum.strategy
     connectors = pipeline.connectors if pipeline else []
     gae = next((c for c in connectors if isinstance(c, GeneralAdvantageEstimation)), None)
@@ -104,16 +128,11 @@ def _add_scoring(learner: Learner, plan: Plan) -> ScoreEpisodes:
     score = strategy.learner_score() or ("value_l1" if gae else None)
     normalize = plan.options.normalize_returns
     if (score and not (on_policy and critic)) or (normalize and not on_policy):
-        raise ConfigError(
-            f"{strategy.name if score else 'normalize_returns'} needs a learner that builds "
-            "its own batches from fresh episodes and has a value function, such as PPO, APPO "
-            "or IMPALA with no aggregator actors. frontier works with any algorithm"
-        )
-    gamma, gae_lambda = learner.config.gamma, getattr(learner.config, "lambda_", 0.95)
+        raise ConfigError(f"{strategy.name if score else 'normalize_returns'} {_NEEDS_A_CRITIC}")
     scoring = ScoreEpisodes(
         gae,
-        ChunkScorer(score, gamma, gae_lambda) if score else None,
-        ReturnNormalizer(gamma) if normalize else None,
+        _scorer(learner, score),
+        ReturnNormalizer(learner.config.gamma) if normalize else None,
         strategy.parsed().replays_only(),
         # Asynchronous learners do not update in step, so they cannot wait for each other.
         in_step=isinstance(learner, PPOLearner) and learner.config.num_learners > 1,
@@ -122,4 +141,4 @@ def _add_scoring(learner: Learner, plan: Plan) -> ScoreEpisodes:
         place = connectors.index(gae) if gae else len(connectors)
         connectors[place : place + 1] = [scoring]
         connectors.insert(0, NoteEpisodes())
-    return scoring
+    return scoring, on_policy and critic

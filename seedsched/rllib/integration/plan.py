@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from seedsched.config import Config
 from seedsched.config.pools import expand_pools
+from seedsched.config.strategy_classes import Packed
 from seedsched.config.train import Inexact
 from seedsched.core.games import GAMES
 from seedsched.core.levels import LevelSet, Pool
@@ -42,6 +44,7 @@ class Options:
     inexact: Inexact | None = None
     strategies: dict[str, type[Sampler]] = field(default_factory=dict)
     engine: str | None = None  # the Procgen engine that the job began on, and keeps to
+    classes: tuple[Packed, ...] = ()  # the strategies that are named `module:Class`
 
     def __repr__(self) -> str:
         return "<seedsched options>"
@@ -85,7 +88,15 @@ class Plan:
         """Parsed when first needed, so that loading a policy registers no strategy."""
         for name, strategy in self.options.strategies.items():
             register_strategy(name)(strategy)
+        for packed in self.options.classes:
+            packed.register()
         return Config.of(self.config.curriculum)
+
+    def following(self, curriculum: Config) -> Plan:
+        """This plan as it would be with the config that the run was reconfigured to."""
+        twin = copy.copy(self)
+        twin.curriculum, twin.levels = curriculum, curriculum.level_set()
+        return twin
 
     def prefer_engine(self, engine: str | None) -> None:
         """Changes even a frozen config, because a checkpoint's engine is known only on restore."""

@@ -35,6 +35,7 @@ from seedsched.rllib.integration.plan import Plan
 ConnectorStates = tuple[StateDict, StateDict]  # of the env-to-module and module-to-env pipelines
 EpisodeCallback = Callable[[str, int, SingleAgentEpisode], None]  # RLlib's name, the lane, episode
 
+MODULE_FOLDER = f"learner_group/learner/rl_module/{DEFAULT_MODULE_ID}"  # in a checkpoint
 _CUT_AT = 512  # steps of an episode kept in memory
 _LOOKBACK = 64
 
@@ -118,9 +119,7 @@ class Policy:
         try:
             saved = cloudpickle.loads((checkpoint / checkpoints.POLICY).read_bytes())
             with generators.preserved():  # building a module draws its first weights
-                module = RLModule.from_checkpoint(
-                    str(checkpoint / "learner_group/learner/rl_module" / DEFAULT_MODULE_ID)
-                )
+                module = RLModule.from_checkpoint(str(checkpoint / MODULE_FOLDER))
         except (ImportError, AttributeError) as error:
             raise SnapshotError(
                 f"{checkpoint} needs code that cannot be imported here: {error}. "

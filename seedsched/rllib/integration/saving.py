@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import ray
 
-from seedsched.core import loading, snapshot
+from seedsched.core import loading, snapshot, stored
 from seedsched.core.model import differences
 from seedsched.envs.engines import registry, selection
 from seedsched.errors import SnapshotError
@@ -82,6 +82,7 @@ def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
     if driver.chose_seed:
         driver.plan.use_seed(seed)
     driver.plan.prefer_engine(engine)
+    driver.follow_run()
     driver.bind_runners()
     _load(driver, state, keep_episodes=state["layout"] == layout)
 
@@ -92,6 +93,9 @@ def _run_to_restore(driver: DriverPart, blob: bytes) -> tuple[bytes, int]:
     saved = tree["config"]
     if driver.chose_seed or driver.trial_name:  # PBT hands one trial another's checkpoint
         now["seed"] = saved["seed"]
+    if origin := stored.history_in(tree).get("origin"):  # it was reconfigured, and stays so
+        resume.check_curriculum(saved, now, origin)
+        return blob, saved["seed"]
     changes = differences(saved["strategy"], now["strategy"], "strategy")
     if saved["strategy"]["name"] == now["strategy"]["name"]:
         saved["strategy"] = now["strategy"]

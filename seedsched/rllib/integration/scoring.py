@@ -53,7 +53,7 @@ class NoteEpisodes(ConnectorV2):
         shared_data[_KEY] = [
             _Facts(
                 int(info["ticket"]),
-                int(info["level_index"]),
+                int(info.get("level_number", info["level_index"])),
                 bool(info["replay"]),
                 episode.t_started,
                 len(episode),

@@ -74,9 +74,9 @@ def check_plan(plan: Plan) -> str:
     """Raise `ConfigError`, or return the name of the engine that plays the levels."""
     config, strategy, rounds = plan.config, plan.curriculum.strategy, not plan.live
     score = strategy.learner_score()
-    evaluated = plan.evaluation_levels.samples() if plan.evaluation_levels else []
+    evaluated = plan.evaluation_levels.trial_levels() if plan.evaluation_levels else []
     # One engine over both finds evaluation levels that the policy could not play.
-    engine = plan.recipe().engine([*plan.levels.samples(), *evaluated], 1)
+    engine = plan.recipe().engine([*plan.levels.trial_levels(), *evaluated], 1)
     engine.close()
     _check_spaces(plan, engine.observation_space, engine.action_space)
     late = [key for key, value in PATIENCE.items() if rounds and getattr(config, key) != value]

@@ -1,0 +1,138 @@
+"""What users set from outside, over the strategy's head: pins and weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seedsched.core import limits
+from seedsched.core.distributions import Weighted
+from seedsched.core.strategies.inputs import Draws, no_levels, renumber
+from seedsched.errors import ConfigError, InvalidArgumentError, LimitError
+
+ALL_LANES = -1
+
+
+class Pinned(NamedTuple):
+    worker: int
+    lane: int
+    levels: np.ndarray
+    total: int  # `levels` may be only the first few
+
+
+@dataclass(frozen=True)
+class Steering:
+    """It never changes: each method returns a new one. Levels are places in the config."""
+
+    pins: Mapping[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by worker and lane
+    weighted: np.ndarray = field(default_factory=no_levels)  # sorted; empty if the strategy rules
+    weights: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    def __bool__(self) -> bool:
+        return bool(self.pins) or self.overrides
+
+    @property
+    def overrides(self) -> bool:
+        return len(self.weighted) > 0
+
+    @functools.cached_property
+    def _by_weight(self) -> Weighted:
+        return Weighted(self.weights)
+
+    @functools.cached_property
+    def saved_bytes(self) -> int:
+        return 16 * len(self.weighted) + sum(24 + 8 * len(pin) for pin in self.pins.values())
+
+    def with_pin(self, worker: int, lane: int, levels: np.ndarray) -> Steering:
+        """No levels lift the pin. Lifting a worker's lifts those of its lanes too."""
+        if not (0 <= worker < limits.MAX_WORKERS and ALL_LANES <= lane < limits.MAX_LANES):
+            raise InvalidArgumentError(
+                f"a worker is from 0 to {limits.MAX_WORKERS - 1}, and a lane from 0 to "
+                f"{limits.MAX_LANES - 1}"
+            )
+        if len(levels):
+            pins = {**self.pins, (worker, lane): np.unique(levels)}
+        else:
+            pins = {
+                key: pin
+                for key, pin in self.pins.items()
+                if key[0] != worker or lane not in (ALL_LANES, key[1])
+            }
+        if len(pins) > limits.MAX_PINS or sum(map(len, pins.values())) > limits.MAX_PINNED:
+            raise LimitError(
+                f"a run holds at most {limits.MAX_PINS:,} pins, with {limits.MAX_PINNED:,} levels "
+                "in all; lift some"
+            )
+        return dataclasses.replace(self, pins=pins)
+
+    def with_weights(self, levels: np.ndarray, weights: np.ndarray) -> Steering:
+        """No levels hand the choice back to the strategy."""
+        if len(levels) != len(weights) or len(np.unique(levels)) < len(levels):
+            raise InvalidArgumentError("give each level once, and one weight for each")
+        if not (np.isfinite(weights) & (weights >= 0)).all() or (len(levels) and not weights.any()):
+            raise InvalidArgumentError("weights must be finite, not negative, and not all 0")
+        kept = np.argsort(levels)
+        kept = kept[weights[kept] > 0]
+        return Steering(self.pins, levels[kept], weights[kept])
+
+    def redirect(self, draws: Draws, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The levels to play in place of the strategy's `chosen`, and which draws were steered."""
+        levels = self.weighted[self._by_weight.draw(draws.u)] if self.overrides else chosen.copy()
+        steered = np.full(len(levels), self.overrides)
+        for lane in (ALL_LANES, *set(draws.lanes.tolist())) if self.pins else ():
+            if (pin := self.pins.get((draws.worker, lane))) is not None:
+                mine = (draws.lanes == lane) | (lane == ALL_LANES)
+                levels[mine], steered[mine] = pin[(draws.u[mine] * len(pin)).astype(np.int64)], True
+        return levels, steered
+
+    def probabilities(self, size: int) -> np.ndarray:
+        """Of a draw on a lane that is not pinned, while it `overrides`."""
+        return np.bincount(self.weighted, self._by_weight.probabilities(), size)
+
+    def renumbered(self, places: np.ndarray) -> Steering:
+        """`places` gives each level its place in the next config, or -1 if it is retired."""
+        pins = {key: np.sort(renumber(pin, places)) for key, pin in self.pins.items()}
+        for (worker, _), pin in pins.items():
+            if not len(pin):
+                raise ConfigError(
+                    f"worker {worker} is pinned to levels that would all be retired. First pin it "
+                    f"to others, or lift that with run.pin(worker={worker}, levels=None)"
+                )
+        kept = places[self.weighted] >= 0
+        if self.overrides and not kept.any():
+            raise ConfigError(
+                "every level that set_weights favours would be retired. First call "
+                "run.set_weights(None)"
+            )
+        return Steering(pins).with_weights(places[self.weighted][kept], self.weights[kept])
+
+    def listed(self, most: int) -> list[Pinned]:
+        return [Pinned(*key, pin[:most], len(pin)) for key, pin in sorted(self.pins.items())]
+
+    def state_dict(self) -> dict[str, Any]:
+        pins = self.listed(limits.MAX_PINNED)
+        return {
+            "pins": np.array([(p.worker, p.lane, p.total) for p in pins], np.int64).reshape(-1, 3),
+            "pinned": np.concatenate([no_levels(), *(pin.levels for pin in pins)]),
+            "weighted": self.weighted,
+            "weights": self.weights,
+        }
+
+    @classmethod
+    def load(cls, state: dict[str, Any], size: int) -> Steering:
+        rows, pinned, weighted = (
+            state[key].astype(np.int64, casting="equiv") for key in ("pins", "pinned", "weighted")
+        )
+        levels, counts = np.r_[pinned, weighted], rows[:, 2]
+        if ((levels < 0) | (levels >= size)).any() or (counts < 1).any():
+            raise ValueError("a pin or a weight is on a level outside the run")
+        if counts.sum() != len(pinned) or len(rows) > limits.MAX_PINS:
+            raise ValueError("the pins do not add up")
+        keys = [(worker, lane) for worker, lane, _ in rows.tolist()]
+        pins = dict(zip(keys, np.split(pinned, np.cumsum(counts)), strict=False))
+        return cls(pins).with_weights(weighted, state["weights"].astype(float, casting="equiv"))

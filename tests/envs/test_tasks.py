@@ -1,0 +1,130 @@
+"""Pools of named tasks."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import seedsched
+from seedsched.envs import LevelEnv, LevelVectorEnv
+
+TASKS = [{"name": "moon", "g": 1.6}, {"name": "earth", "g": 9.8}]
+POOL = {"env_name": "Pendulum-v1", "tasks": TASKS, "held_out_tasks": [{"name": "mars", "g": 3.7}]}
+
+
+def planets(**settings):
+    return seedsched.Config(**{"levels": [POOL], "strategy": "uniform", **settings})
+
+
+def starts(run, count=8):
+    env = LevelEnv(run.worker(0), max_episode_steps=1)
+    found = []
+    for _ in range(count):
+        observation, info = env.reset()
+        found.append((info["task"], env._lanes.engine.views()[0].unwrapped.g, *observation))
+        env.step(np.zeros(1))
+    return found
+
+
+def test_each_episode_has_its_tasks_parameters_and_a_new_seed(backend):
+    run = backend.open(planets())
+    found = starts(run)
+    assert {start[:2] for start in found} == {("moon", 1.6), ("earth", 9.8)}
+    assert len(set(found)) == 8
+    assert found == starts(seedsched.Scheduler(planets()))
+    assert not set(found) & set(starts(seedsched.Scheduler(planets(seed=1))))
+
+    episodes = run.advance(episodes=True).episodes
+    first = episodes[0].level
+    again = gym.make("Pendulum-v1", **first.params).reset(seed=first.start_level)[0]
+    assert found[0] == (first.name, first.params["g"], *again)
+    assert [(str(row.level), row.episodes) for row in run.levels()] == [("moon", 4), ("earth", 4)]
+
+
+def test_a_daemon_names_tasks_to_a_client_without_the_config(client):
+    run = client.open_run("named", planets())
+    run.pin(0, ["earth"])
+    status = client.status("named")
+    assert status.steering() == ["worker 0 is pinned to earth"]
+    assert status.top_levels[0].level.params == {"g": 1.6}
+    with pytest.raises(seedsched.InvalidArgumentError, match="no task named 'mars'"):
+        run.pin(0, ["mars"])
+    client.delete_run("named")
+
+
+def test_episodes_resume_half_way_and_report_the_metrics_of_their_last_info():
+    class Counting(gym.Wrapper):
+        def step(self, action):
+            *result, info = self.env.step(action)
+            return *result, info | {"gravity": self.unwrapped.g, "other": "text"}
+
+    def start():
+        run = seedsched.Scheduler(planets(metrics=["gravity"]))
+        make_env = lambda level: Counting(gym.make(level.env_name, 7, **level.params))  # noqa: E731
+        return run, LevelVectorEnv(run.worker(0, 3), make_env)
+
+    def steps(envs):
+        return [envs.step(np.ones((3, 1), np.float32))[:4] for _ in range(12)]
+
+    (run, envs), (twin, twins_envs) = start(), start()
+    envs.reset()
+    steps(envs)
+    saved = envs.state_dict()
+    twin.load_state_dict(run.state_dict())
+    twins_envs.load_state_dict(saved)
+    np.testing.assert_equal(steps(twins_envs), steps(envs))
+    run.advance()
+    assert [row.metrics["gravity"] for row in run.levels()] == pytest.approx([1.6, 9.8])
+
+
+def evaluate(config, **options):
+    def idle(observations):
+        return np.zeros((16, 1), np.float32)
+
+    return seedsched.evaluate(
+        idle, 4, config=config, env_config={"max_episode_steps": 3}, **options
+    )
+
+
+def test_evaluation_plays_the_held_out_tasks_from_different_starts():
+    result = evaluate(planets())
+    assert (list(result.pools), len(set(result.returns))) == (["mars"], 4)
+    assert list(evaluate(planets(), levels="train").pools) == ["moon", "earth"]
+    assert len(set(evaluate(planets(), levels="moon").returns)) == 4
+    envs = LevelVectorEnv(levels=planets().held_out(4), num_envs=4)
+    assert len(np.unique(envs.reset()[0], axis=0)) == 4
+
+
+def test_with_no_held_out_tasks_evaluation_says_that_it_plays_the_training_ones():
+    with pytest.warns(seedsched.SeedschedWarning, match="no held_out_tasks"):
+        result = evaluate(planets(levels=[{"env_name": "Pendulum-v1", "tasks": TASKS}]))
+    assert list(result.pools) == ["moon", "earth"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tasks": [{"g": 1}]}, "needs a `name`"),
+        ({"tasks": [{"name": "mars"}]}, "two tasks are named 'mars'"),
+        ({"tasks": [{"name": "a", "g": float("nan")}]}, "finite"),
+        ({"tasks": [{"name": "a", "g": object()}]}, "parameters are numbers"),
+        ({"tasks": [{"name": "a", "g": {"$array": 1}}]}, r"start with \$"),
+        ({"tasks": [{"name": "a", "g": [[[[[[1]]]]]]}]}, "nested"),
+        ({"tasks": [{"name": "a", "g": "x" * 3_000_000}]}, "limited to"),
+        ({"tasks": [f"task {n}" for n in range(10_001)]}, "limited to 10,000"),
+        ({"num_levels": 3}, "either tasks or seeds"),
+        ({"env_name": "maze"}, "take no tasks"),
+        ({"columns": ["prior"]}, "no task has 'prior'"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_tasks_are_plain_data_within_limits(changes, message):
+    with pytest.raises(seedsched.ConfigError, match=message):
+        planets(levels=[POOL | changes])
+
+
+def test_a_task_cannot_change_under_its_name():
+    run = seedsched.Scheduler(planets(budget=3))
+    run.reconfigure({"levels": [POOL | {"tasks": [{"name": "io", "g": 1.8}, TASKS[1]]}]})
+    with pytest.raises(seedsched.ConfigError, match="new name"):
+        run.reconfigure({"levels": [POOL | {"tasks": [{"name": "moon", "g": 2}]}]})
+    assert {start[:2] for start in starts(run)} == {("io", 1.8), ("earth", 9.8)}
