@@ -11,7 +11,7 @@ PYTHONS ?= 3.11 3.12 3.13
 # Tests start many processes, and each would otherwise compile torch and Ray anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow lint stubs test-pythons test-3.10 test-envpool test-install bench soak clean
+.PHONY: setup demo test test-long test-slow lint stubs test-pythons test-3.10 test-envpool test-install bench soak clean
 
 setup: .venv/.ready
 
@@ -42,7 +42,11 @@ demo: setup
 	$(BIN)/seedsched train examples/demo.yaml --out runs/demo
 
 test: lint
-	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not long and not slow" $(PYTEST_ARGS)
+
+# Whole training jobs, of half a minute or more each.
+test-long: setup
+	$(BIN)/pytest $(PARALLEL) -m "long and not slow" $(PYTEST_ARGS)
 
 # Jobs that each start Ray several times, or on several nodes. One needs 12 GB of memory.
 test-slow: setup

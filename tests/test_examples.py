@@ -37,6 +37,7 @@ def test_minigrid_favours_the_levels_that_are_sometimes_solved():
     assert [0 < int(rate) < 100 for rate in rates] == [True] * 3
 
 
+@pytest.mark.long
 def test_stable_baselines_resumes_exactly(tmp_path):
     def train(name, steps):
         sizes = ("--steps", steps, "--lanes", 1, "--episodes", 2)

@@ -35,6 +35,7 @@ def file(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_compare_trains_each_pair_and_resumes(file, tmp_path):
     out = tmp_path / "out"
     compare = ("compare", file, "--seeds", 1, "--out", out, "--strategies")

@@ -127,6 +127,7 @@ def test_seeds_are_grouped_by_strategy_with_intervals(browser, tmp_path):
     assert last.find_element(By.CSS_SELECTOR, ".hm image")
 
 
+@pytest.mark.long
 def test_a_million_episodes_make_a_small_page(browser, tmp_path):
     path = simulated_run(tmp_path / "large", config(10**6, "uniform", "maze"), rounds=0)
     rng = np.random.default_rng(0)
@@ -154,7 +155,7 @@ def test_a_run_with_no_episodes_and_a_folder_with_no_run(browser, tmp_path):
 )
 def test_a_label_has_only_the_options_that_matter(given, label):
     config = {"curriculum": {"strategy": StrategyConfig(name="plr", **given).model_dump()}}
-    assert RunData.strategy.fget(SimpleNamespace(config=config)) == label
+    assert RunData.strategy.fget(SimpleNamespace(steering=[], config=config)) == label
 
 
 def test_levels_are_drawn_by_a_make_env_from_beside_the_config(browser, tmp_path):
