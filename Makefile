@@ -63,12 +63,14 @@ lint: setup
 stubs: setup
 	scripts/stubs
 
-# The core, the daemon and the client, with no extras, on later Pythons.
+# The core, the daemon and the client, with no extras, on the newest Python. On 3.12, which lies
+# between two that are tested in full, only what crosses a process or a file.
 test-pythons: setup
 	for version in 3.12 3.13; do \
+		[ $$version = 3.12 ] && inside= || inside="tests/core tests/runs tests/config"; \
 		$(UV) venv --quiet --allow-existing --python $$version .tools/$$version && \
 		$(UV) pip install --quiet --python .tools/$$version --group test -e . && \
-		.tools/$$version/bin/pytest --quiet $(PARALLEL) tests/core tests/runs tests/config \
+		.tools/$$version/bin/pytest --quiet $(PARALLEL) $$inside \
 			tests/daemon/test_handles.py tests/test_formats.py || exit 1; \
 	done
 

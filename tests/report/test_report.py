@@ -127,7 +127,7 @@ def test_seeds_are_grouped_by_strategy_with_intervals(browser, tmp_path):
     assert last.find_element(By.CSS_SELECTOR, ".hm image")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_million_episodes_make_a_small_page(browser, tmp_path):
     path = simulated_run(tmp_path / "large", config(10**6, "uniform", "maze"), rounds=0)
     rng = np.random.default_rng(0)

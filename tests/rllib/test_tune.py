@@ -24,7 +24,7 @@ def fit(space, folder, iterations, **search):
     return list(results)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_each_sample_gets_a_recorded_seed_that_repeats_it(tmp_path):
     results = fit(with_curriculum(ppo(), {"levels": LEVELS}), tmp_path, 2, num_samples=2)
     seeds = [result.metrics["curriculum"]["seed"] for result in results]

@@ -8,7 +8,6 @@ from support import config, play, probabilities, result_of
 
 import seedsched
 from seedsched.core import snapshot
-from seedsched.envs import ProcgenVectorEnv
 
 STAGES = {
     "name": "stages",
@@ -144,6 +143,9 @@ def test_other_handles_follow(client):
 
 
 def test_environments_follow_to_another_game_and_resume_there():
+    pytest.importorskip("gymnasium")
+    from seedsched.envs import ProcgenVectorEnv
+
     def start():
         run = seedsched.Scheduler(config(4, "frontier", "starpilot", budget=8))
         return run, ProcgenVectorEnv(run.worker(0, 4))
