@@ -12,6 +12,7 @@ from seedsched.core.strategies import StrategyConfig, registry
 from seedsched.errors import ConfigError
 
 Inexact = Literal["refuse", "allow"]
+ModelName = Literal["small", "impala", "impoola", "tiny"]
 _DEAF = {"uniform", "round_robin", "fixed_weights", "plr", "robust_plr"}  # to unscored probes
 
 
@@ -61,7 +62,7 @@ class TrainConfig(Model):
         None, gt=0, description="Also save once this long has passed since the last checkpoint."
     )
     keep_checkpoints: Whole | None = pydantic.Field(None, ge=1, description="Prune older ones.")
-    model: Literal["small", "impala"] = pydantic.Field("small", description="The CNN for pixels.")
+    model: ModelName = pydantic.Field("small", description="The CNN for pixels.")
     normalize_observations: bool = False
     normalize_returns: bool = False
     threads: Whole = pydantic.Field(1, ge=1, le=1024, description="The learner's CPU threads.")

@@ -111,6 +111,7 @@ def minigrid(level):
     ("curriculum", "model_config", "options"),
     [
         (config(4, game="starpilot"), {"use_lstm": True, "max_seq_len": 8}, {"model": "impala"}),
+        (config(4, game="starpilot"), {}, {"model": "tiny"}),
         (config(4, game="starpilot"), {"conv_filters": [[8, 8, 8]]}, {}),
         (config(4, game="starpilot"), {}, {"wrap": grey}),
         (
@@ -120,7 +121,7 @@ def minigrid(level):
         ),
         (cartpole(4, {"name": "plr", "score": "min_margin"}), {}, {}),
     ],
-    ids=["impala_lstm", "own_filters", "wrapped_procgen", "minigrid", "policy_score"],
+    ids=["impala_lstm", "tiny", "own_filters", "wrapped_procgen", "minigrid", "policy_score"],
 )
 def test_models_and_environments_train_and_roll_back(curriculum, model_config, options, tmp_path):
     base = ppo(lanes=1, batch=80, num_epochs=1).rl_module(model_config=model_config)

@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -32,7 +32,7 @@ from ray.tune.registry import get_trainable_cls
 from seedsched.config.curriculum import Config, ConfigLike
 from seedsched.config.pools import expand_pools
 from seedsched.config.strategy_classes import packed_classes
-from seedsched.config.train import EvaluationConfig, Inexact, TrainConfig
+from seedsched.config.train import EvaluationConfig, Inexact, ModelName, TrainConfig
 from seedsched.core.games import GAMES
 from seedsched.core.levels import LevelSet
 from seedsched.core.limits import check_run_name
@@ -68,7 +68,7 @@ def with_curriculum(
     address: str | None = None,
     *,
     run_name: str | None = None,
-    model: Literal["small", "impala"] = "small",
+    model: ModelName = "small",
     normalize_observations: bool = False,
     normalize_returns: bool = False,
     make_env: MakeEnv | None = None,
@@ -98,7 +98,8 @@ def with_curriculum(
             or under Tune a new one for each trial.
         address: "host:port" of a shared daemon. Without it, the algorithm starts its own.
         run_name: The run's name on the daemon. Under Tune, each trial adds to it.
-        model: The CNN for pixels: "small" for CPUs, or "impala" as in the Procgen papers. Your
+        model: The CNN for pixels: "small" for CPUs, "impala" as in the Procgen papers, "impoola"
+            for that with global average pooling, or "tiny" for monochrome Procgen on a CPU. Your
             own module or `conv_filters` take precedence.
         normalize_observations: Standardise observations by running statistics.
         normalize_returns: Divide rewards by the deviation of the discounted return, in the

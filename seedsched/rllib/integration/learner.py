@@ -136,6 +136,7 @@ def _add_scoring(learner: Learner, plan: Plan) -> tuple[ScoreEpisodes, bool]:
         strategy.parsed().replays_only(),
         # Asynchronous learners do not update in step, so they cannot wait for each other.
         in_step=isinstance(learner, PPOLearner) and learner.config.num_learners > 1,
+        minibatch=learner.config.minibatch_size,
     )
     if on_policy:
         place = connectors.index(gae) if gae else len(connectors)

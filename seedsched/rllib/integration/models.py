@@ -16,6 +16,7 @@ from ray.rllib.core.models.base import ENCODER_OUT
 from ray.rllib.core.models.configs import ModelConfig
 from torch import nn
 
+from seedsched.errors import ConfigError
 from seedsched.rllib import internals
 
 
@@ -23,8 +24,31 @@ def _scaled(pixels: torch.Tensor) -> torch.Tensor:
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
 
 
+class _Patches(nn.Conv2d):
+    """A convolution whose windows do not overlap. It runs as a dense layer, which is faster."""
+
+    def __init__(self, channels: int, features: int, side: int) -> None:
+        super().__init__(channels, features, side, side)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Takes bytes too, which are cheaper to rearrange. It then scales the weights instead."""
+        (count, channels, height, width), side = images.shape, self.stride[0]
+        rows, columns = height // side, width // side
+        pixels = images.permute(0, 2, 3, 1)[:, : rows * side, : columns * side]
+        patches = pixels.reshape(count, rows, side, columns, side * channels).transpose(2, 3)
+        weight = self.weight.permute(0, 2, 3, 1).flatten(1)
+        weight = weight / 255 if images.dtype == torch.uint8 else weight
+        output = nn.functional.linear(patches.flatten(3).float(), weight, self.bias)
+        return output.permute(0, 3, 1, 2)
+
+
+class _EverySecondPixel(nn.Module):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return images[:, :, ::2, ::2]
+
+
 class _PixelNetwork(nn.Module):
-    """From (batch, height, width, channels), or a stack of such frames, to 256 features."""
+    """From (batch, height, width, channels), or a stack of such frames, to `features` numbers."""
 
     features = 256
 
@@ -43,7 +67,9 @@ class _PixelNetwork(nn.Module):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         if pixels.ndim == 5:
             pixels = pixels.permute(0, 2, 3, 1, 4).flatten(3)
-        return self.dense(self.convolutions(_scaled(pixels).permute(0, 3, 1, 2)).flatten(1))
+        if not isinstance(self.convolutions[0], _Patches | _EverySecondPixel):
+            pixels = _scaled(pixels)
+        return self.dense(self.convolutions(pixels.permute(0, 3, 1, 2)).flatten(1))
 
 
 class SmallCNN(_PixelNetwork):
@@ -52,12 +78,32 @@ class SmallCNN(_PixelNetwork):
     def _layers(self, channels: int, side: int) -> list[nn.Module]:
         patch = 4 if side >= 32 else 1  # a grid world has no pixels to spare
         return [
-            nn.Conv2d(channels, 16, patch, patch),
+            _Patches(channels, 16, patch),
             nn.ReLU(),
             nn.Conv2d(16, 32, 3, 2, 1),
             nn.ReLU(),
             nn.Conv2d(32, 32, 3, 2, 1),
         ]
+
+
+class TinyCNN(_PixelNetwork):
+    """Two layers on patches of every second pixel: enough for Procgen's monochrome assets."""
+
+    features = 128
+
+    def __init__(self, shape: tuple[int, ...] = (64, 64, 3)) -> None:
+        super().__init__(shape)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                nn.init.zeros_(layer.bias)
+
+    def _layers(self, channels: int, side: int) -> list[nn.Module]:
+        if side < 32:
+            raise ConfigError(
+                f"the tiny model needs pictures of 32 pixels a side or more, not {side}; use small"
+            )
+        return [_EverySecondPixel(), _Patches(channels, 24, 4), nn.ReLU(), _Patches(24, 48, 2)]
 
 
 class _Residual(nn.Sequential):
@@ -79,6 +125,20 @@ class ImpalaCNN(_PixelNetwork):
             layers += [_Residual(width), _Residual(width)]
             channels = width
         return layers
+
+
+class ImpoolaCNN(ImpalaCNN):
+    """That network with global average pooling before its dense layer (Trumpp et al., 2025)."""
+
+    def _layers(self, channels: int, side: int) -> list[nn.Module]:
+        return [*super()._layers(channels, side), nn.ReLU(), _GlobalMean()]
+
+
+class _GlobalMean(nn.Module):
+    """torch lists the gradient of its adaptive pooling as not deterministic on a GPU."""
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features.mean((2, 3))
 
 
 class _PixelEncoder(internals.TorchEncoder):
@@ -133,4 +193,17 @@ class ImpalaCatalog(SmallCatalog):
     network = ImpalaCNN
 
 
-CATALOGS = {"small": SmallCatalog, "impala": ImpalaCatalog}
+class ImpoolaCatalog(SmallCatalog):
+    network = ImpoolaCNN
+
+
+class TinyCatalog(SmallCatalog):
+    network = TinyCNN
+
+
+CATALOGS = {
+    "small": SmallCatalog,
+    "impala": ImpalaCatalog,
+    "impoola": ImpoolaCatalog,
+    "tiny": TinyCatalog,
+}

@@ -66,7 +66,7 @@ _OPTIMISER = "RLlib now uses Adam, with torch's defaults; another optimiser need
 _TIME_LIMIT = "limit episodes in the environment: env_config.max_episode_steps, for a Gymnasium id"
 _TORCH = "seedsched trains with torch; remove it"
 _OFFLINE = "a curriculum neither reads nor writes offline data; remove it"
-_NETWORK = "use train.model (small or impala) for pixels, and model_config for the rest"
+_NETWORK = "use train.model for pixels, and model_config for the rest"
 
 # Keys with no clear successor, and what to do instead.
 ADVICE = {

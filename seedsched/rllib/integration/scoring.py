@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment, check_finite
 
 Batch = dict[str, dict[str, torch.Tensor]]  # by module, then by column
 _KEY = "seedsched_chunks"
+_LARGE_BATCH = 1 << 22  # numbers in all its observations
+_SLICE = 512  # steps, where the learner has no minibatches
 
 
 class NothingToTrainOn(Exception):
@@ -66,6 +69,22 @@ class NoteEpisodes(ConnectorV2):
         return batch
 
 
+def _values(module: RLModule, columns: dict[str, Any], rows: int) -> torch.Tensor:
+    """A batch of pictures goes through in slices, so that it needs no more memory than training."""
+    if sum(part.numel() for part in tree.flatten(columns[Columns.OBS])) < _LARGE_BATCH:
+        return module.compute_values(columns)
+    total = len(columns[Columns.REWARDS])
+
+    def cut(start: int, column: Any) -> Any:
+        if isinstance(column, dict | tuple):
+            return tree.map_structure(functools.partial(cut, start), column)
+        by_row = isinstance(column, torch.Tensor | np.ndarray | list) and len(column) == total
+        return column[start : start + rows] if by_row else column
+
+    slices = ({k: cut(start, x) for k, x in columns.items()} for start in range(0, total, rows))
+    return torch.cat([module.compute_values(part) for part in slices])
+
+
 @contextlib.contextmanager
 def _values_known(module: RLModule, values: torch.Tensor) -> Iterator[None]:
     """Spare RLlib's GAE its own pass over the batch."""
@@ -90,11 +109,13 @@ class ScoreEpisodes(ConnectorV2):
         normalizer: ReturnNormalizer | None,
         replays_only: bool,
         in_step: bool = False,
+        minibatch: int | None = None,
     ) -> None:
         """`in_step` says that other learners get the rest of each batch at the same time."""
         super().__init__()
         self.gae, self.scorer, self.normalizer = gae, scorer, normalizer
         self.replays_only, self.in_step = replays_only, in_step
+        self.minibatch = minibatch
         self.fragments: list[Fragment] = []
 
     def __call__(
@@ -122,7 +143,7 @@ class ScoreEpisodes(ConnectorV2):
         if self.scorer is None and self.gae is None:
             return batch
         with torch.no_grad():
-            values = module.compute_values(columns)
+            values = _values(module, columns, max(1, (self.minibatch or _SLICE) // width))
         if self.scorer is not None:
             fragments = self.scorer.fragments(self._chunks(columns, values, raw, facts, spans))
             check_finite(self.scorer.score, fragments)
