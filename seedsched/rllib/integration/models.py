@@ -31,14 +31,13 @@ class _Patches(nn.Conv2d):
         super().__init__(channels, features, side, side)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        """Takes bytes too, which are cheaper to rearrange. It then scales the weights instead."""
+        """Takes bytes too, which are cheaper to rearrange than floats."""
         (count, channels, height, width), side = images.shape, self.stride[0]
         rows, columns = height // side, width // side
         pixels = images.permute(0, 2, 3, 1)[:, : rows * side, : columns * side]
         patches = pixels.reshape(count, rows, side, columns, side * channels).transpose(2, 3)
         weight = self.weight.permute(0, 2, 3, 1).flatten(1)
-        weight = weight / 255 if images.dtype == torch.uint8 else weight
-        output = nn.functional.linear(patches.flatten(3).float(), weight, self.bias)
+        output = nn.functional.linear(_scaled(patches.flatten(3)), weight, self.bias)
         return output.permute(0, 3, 1, 2)
 
 
