@@ -30,6 +30,7 @@ from ray.rllib.core.models.torch.base import TorchModel
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from seedsched.errors import MissingDependencyError
@@ -57,6 +58,7 @@ _LEARNER = (
     "_lr_schedulers",
     "_grad_scalers",
     "_make_module",
+    "_update",
     "_optimizer_lr_schedules",
     "_set_optimizer_lr",
 )
@@ -69,6 +71,7 @@ _CONFIG = (
     "_is_frozen",
 )
 LEARNER_CLASS_KEY = "_learner_class"  # in a config's `get_state()`
+FEATURES = "seedsched_features"  # a column: what the CNN made of each step, in the env runner
 _LARGE_OBSERVATION = 1024  # bytes
 
 
@@ -164,6 +167,16 @@ def learner_pipeline(learner: Learner) -> ConnectorPipelineV2 | None:
     return learner._learner_connector
 
 
+def before_each_minibatch(learner: Learner, change: Callable[[dict[str, Any]], None]) -> None:
+    stock = learner._update
+
+    def update(minibatch: dict[str, Any]) -> tuple[Any, ...]:
+        change(minibatch)
+        return stock(minibatch)
+
+    learner._update = update
+
+
 def new_module(learner: Learner) -> MultiRLModule:
     """A module like the learner's own, with newly drawn weights."""
     return learner._make_module()
@@ -180,6 +193,11 @@ def optimizer_states(learner: Learner) -> dict[str, Any]:
 
 def pipelines(runner: SingleAgentEnvRunner) -> tuple[ConnectorPipelineV2, ConnectorPipelineV2]:
     return runner._env_to_module, runner._module_to_env
+
+
+def note_batch_order(shared_data: dict[str, Any], episodes: list[SingleAgentEpisode]) -> None:
+    """As RLlib's batching connector does, for those that split the batch again."""
+    shared_data["memorized_map_structure"] = [episode.id_ for episode in episodes]
 
 
 def callbacks(runner: SingleAgentEnvRunner) -> list[RLlibCallback]:
@@ -224,14 +242,22 @@ class _Blank:
         return np.broadcast_to, self._arguments
 
 
+def _blanked(column: InfiniteLookbackBuffer, from_bytes: int = 0) -> InfiniteLookbackBuffer:
+    if not isinstance(column.data, np.ndarray) or column.data[:1].nbytes < from_bytes:
+        return column
+    slim = copy.copy(column)
+    slim.data = _Blank(column.data)
+    return slim
+
+
 def _without_pixels(chunk: SingleAgentEpisode) -> SingleAgentEpisode:
     """Past chunks are kept for their lengths and returns; their frames would be gigabytes."""
-    frames = chunk.observations.data
-    if not isinstance(frames, np.ndarray) or frames[0].nbytes < _LARGE_OBSERVATION:
-        return chunk
     slim = copy.copy(chunk)
-    slim.observations = copy.copy(chunk.observations)
-    slim.observations.data = _Blank(frames)
+    slim.observations = _blanked(chunk.observations, _LARGE_OBSERVATION)
+    slim.extra_model_outputs = {
+        name: _blanked(column) if name == FEATURES else column
+        for name, column in chunk.extra_model_outputs.items()
+    }
     return slim
 
 

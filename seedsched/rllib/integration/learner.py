@@ -18,10 +18,13 @@ from seedsched.core.sequence import derive
 from seedsched.errors import ConfigError
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import internals
+from seedsched.rllib.integration.frames import SetFramesAside
 from seedsched.rllib.integration.gradients import average_in_rank_order
+from seedsched.rllib.integration.heap import keep_freed_memory
 from seedsched.rllib.integration.normalizers import ReturnNormalizer
 from seedsched.rllib.integration.plan import Plan
 from seedsched.rllib.integration.scoring import NoteEpisodes, NothingToTrainOn, ScoreEpisodes
+from seedsched.rllib.integration.values import sees_what_runners_saw
 from seedsched.scoring.chunks import ChunkScorer, Fragment
 
 _NEEDS_A_CRITIC = (
@@ -40,7 +43,13 @@ class LearnerPart:
         self.rank: int = distributed.get_rank() if grouped else 0
         self._generators = OwnGenerators(derive(plan.seed, "learner", self.rank))
         self._scoring, self._can_score = _add_scoring(learner, plan)
+        self._aside = SetFramesAside()
+        pipeline = internals.learner_pipeline(learner)
+        if pipeline and self._scoring.gae and isinstance(learner, PPOLearner):
+            pipeline.connectors.append(self._aside)
+            internals.before_each_minibatch(learner, self._aside.put_back)
         average_in_rank_order(learner)
+        keep_freed_memory()
 
     def start_from(self, seed: int) -> None:
         """Be as a learner that was built with this seed, first weights included."""
@@ -60,6 +69,8 @@ class LearnerPart:
                 return stock()
         except NothingToTrainOn:
             return self.learner.metrics.reduce()
+        finally:
+            self._aside.frames = None
 
     def use_score(self, score: str | None, replays_only: bool) -> None:
         """Follow a strategy that the run was reconfigured to."""
@@ -137,6 +148,7 @@ def _add_scoring(learner: Learner, plan: Plan) -> tuple[ScoreEpisodes, bool]:
         # Asynchronous learners do not update in step, so they cannot wait for each other.
         in_step=isinstance(learner, PPOLearner) and learner.config.num_learners > 1,
         minibatch=learner.config.minibatch_size,
+        trust_features=sees_what_runners_saw(connectors),
     )
     if on_policy:
         place = connectors.index(gae) if gae else len(connectors)

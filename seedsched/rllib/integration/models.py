@@ -18,27 +18,15 @@ from torch import nn
 
 from seedsched.errors import ConfigError
 from seedsched.rllib import internals
+from seedsched.rllib.integration.convolutions import Halving, Patches, PixelPatches
 
 
 def _scaled(pixels: torch.Tensor) -> torch.Tensor:
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
 
 
-class _Patches(nn.Conv2d):
-    """A convolution whose windows do not overlap. It runs as a dense layer, which is faster."""
-
-    def __init__(self, channels: int, features: int, side: int) -> None:
-        super().__init__(channels, features, side, side)
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        """Takes bytes too, which are cheaper to rearrange than floats."""
-        (count, channels, height, width), side = images.shape, self.stride[0]
-        rows, columns = height // side, width // side
-        pixels = images.permute(0, 2, 3, 1)[:, : rows * side, : columns * side]
-        patches = pixels.reshape(count, rows, side, columns, side * channels).transpose(2, 3)
-        weight = self.weight.permute(0, 2, 3, 1).flatten(1)
-        output = nn.functional.linear(_scaled(patches.flatten(3)), weight, self.bias)
-        return output.permute(0, 3, 1, 2)
+def _relu() -> nn.ReLU:
+    return nn.ReLU(inplace=True)
 
 
 class _EverySecondPixel(nn.Module):
@@ -46,7 +34,7 @@ class _EverySecondPixel(nn.Module):
         return images[:, :, ::2, ::2]
 
 
-class _PixelNetwork(nn.Module):
+class PixelNetwork(nn.Module):
     """From (batch, height, width, channels), or a stack of such frames, to `features` numbers."""
 
     features = 256
@@ -55,7 +43,7 @@ class _PixelNetwork(nn.Module):
         super().__init__()
         *stack, height, width, channels = shape
         channels *= math.prod(stack)
-        self.convolutions = nn.Sequential(*self._layers(channels, min(height, width)), nn.ReLU())
+        self.convolutions = nn.Sequential(*self._layers(channels, min(height, width)), _relu())
         with torch.no_grad():
             size = self.convolutions(torch.zeros(1, channels, height, width)).numel()
         self.dense = nn.Sequential(nn.Linear(size, self.features), nn.ReLU())
@@ -66,26 +54,26 @@ class _PixelNetwork(nn.Module):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         if pixels.ndim == 5:
             pixels = pixels.permute(0, 2, 3, 1, 4).flatten(3)
-        if not isinstance(self.convolutions[0], _Patches | _EverySecondPixel):
+        if not isinstance(self.convolutions[0], PixelPatches | _EverySecondPixel):
             pixels = _scaled(pixels)
         return self.dense(self.convolutions(pixels.permute(0, 3, 1, 2)).flatten(1))
 
 
-class SmallCNN(_PixelNetwork):
+class SmallCNN(PixelNetwork):
     """Three convolutions, cheap enough to train on a CPU."""
 
     def _layers(self, channels: int, side: int) -> list[nn.Module]:
         patch = 4 if side >= 32 else 1  # a grid world has no pixels to spare
         return [
-            _Patches(channels, 16, patch),
-            nn.ReLU(),
-            nn.Conv2d(16, 32, 3, 2, 1),
-            nn.ReLU(),
+            PixelPatches(channels, 16, patch),
+            _relu(),
+            Halving(16, 32),
+            _relu(),
             nn.Conv2d(32, 32, 3, 2, 1),
         ]
 
 
-class TinyCNN(_PixelNetwork):
+class TinyCNN(PixelNetwork):
     """Two layers on patches of every second pixel: enough for Procgen's monochrome assets."""
 
     features = 128
@@ -102,19 +90,19 @@ class TinyCNN(_PixelNetwork):
             raise ConfigError(
                 f"the tiny model needs pictures of 32 pixels a side or more, not {side}; use small"
             )
-        return [_EverySecondPixel(), _Patches(channels, 24, 4), nn.ReLU(), _Patches(24, 48, 2)]
+        return [_EverySecondPixel(), PixelPatches(channels, 24, 4), _relu(), Patches(24, 48, 2)]
 
 
 class _Residual(nn.Sequential):
     def __init__(self, width: int) -> None:
         convolutions = [nn.Conv2d(width, width, 3, padding=1) for _ in range(2)]
-        super().__init__(nn.ReLU(), convolutions[0], nn.ReLU(), convolutions[1])
+        super().__init__(nn.ReLU(), convolutions[0], _relu(), convolutions[1])
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return features + super().forward(features)
 
 
-class ImpalaCNN(_PixelNetwork):
+class ImpalaCNN(PixelNetwork):
     """The residual network of Espeholt et al., 2018, at the widths of the Procgen papers."""
 
     def _layers(self, channels: int, side: int) -> list[nn.Module]:
@@ -153,7 +141,7 @@ class _PixelEncoder(internals.TorchEncoder):
 
 @dataclass
 class _PixelEncoderConfig(ModelConfig):
-    network: type[_PixelNetwork] = SmallCNN
+    network: type[PixelNetwork] = SmallCNN
     own: ModelConfig | None = None  # RLlib's encoder for the user's `conv_filters`
 
     @property
@@ -167,7 +155,7 @@ class _PixelEncoderConfig(ModelConfig):
 class SmallCatalog(internals.EncoderChoice):
     """Mixed into an algorithm's catalog, so that its heads, LSTM and targets all still work."""
 
-    network: ClassVar[type[_PixelNetwork]] = SmallCNN
+    network: ClassVar[type[PixelNetwork]] = SmallCNN
 
     @classmethod
     def encoder_config(

@@ -26,6 +26,7 @@ from seedsched.rllib import internals
 from seedsched.rllib.integration.environment import RunnerEnv
 from seedsched.rllib.integration.plan import Plan
 from seedsched.rllib.integration.policy import ConnectorStates, Policy
+from seedsched.rllib.integration.shortcuts import shortcuts
 from seedsched.run.handle import Run
 from seedsched.run.worker import Worker
 
@@ -111,7 +112,7 @@ class RunnerPart:
                 "restarted, call with_curriculum() after config.callbacks(...)"
             )
         try:
-            with self._generators, self._worker.rollout():
+            with self._generators, self._worker.rollout(), shortcuts(self.runner):
                 episodes = stock()
         except Exception as error:
             # RLlib wraps whatever an environment's step raises.

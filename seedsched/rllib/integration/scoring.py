@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,12 +17,13 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from torch import distributed
 
 from seedsched.core.strategies.plr import POLICY_SCORES
+from seedsched.rllib.integration import values as critic
 from seedsched.rllib.integration.normalizers import CLIP, ReturnNormalizer
+from seedsched.rllib.internals import FEATURES
 from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment, check_finite
 
 Batch = dict[str, dict[str, torch.Tensor]]  # by module, then by column
 _KEY = "seedsched_chunks"
-_LARGE_BATCH = 1 << 22  # numbers in all its observations
 _SLICE = 512  # steps, where the learner has no minibatches
 
 
@@ -69,32 +68,6 @@ class NoteEpisodes(ConnectorV2):
         return batch
 
 
-def _values(module: RLModule, columns: dict[str, Any], rows: int) -> torch.Tensor:
-    """A batch of pictures goes through in slices, so that it needs no more memory than training."""
-    if sum(part.numel() for part in tree.flatten(columns[Columns.OBS])) < _LARGE_BATCH:
-        return module.compute_values(columns)
-    total = len(columns[Columns.REWARDS])
-
-    def cut(start: int, column: Any) -> Any:
-        if isinstance(column, dict | tuple):
-            return tree.map_structure(functools.partial(cut, start), column)
-        by_row = isinstance(column, torch.Tensor | np.ndarray | list) and len(column) == total
-        return column[start : start + rows] if by_row else column
-
-    slices = ({k: cut(start, x) for k, x in columns.items()} for start in range(0, total, rows))
-    return torch.cat([module.compute_values(part) for part in slices])
-
-
-@contextlib.contextmanager
-def _values_known(module: RLModule, values: torch.Tensor) -> Iterator[None]:
-    """Spare RLlib's GAE its own pass over the batch."""
-    module.compute_values = lambda batch, **kwargs: values
-    try:
-        yield
-    finally:
-        del module.compute_values
-
-
 class ScoreEpisodes(ConnectorV2):
     """Runs last, in place of PPO's GAE connector, which it then calls.
 
@@ -110,12 +83,13 @@ class ScoreEpisodes(ConnectorV2):
         replays_only: bool,
         in_step: bool = False,
         minibatch: int | None = None,
+        trust_features: bool = False,
     ) -> None:
         """`in_step` says that other learners get the rest of each batch at the same time."""
         super().__init__()
         self.gae, self.scorer, self.normalizer = gae, scorer, normalizer
         self.replays_only, self.in_step = replays_only, in_step
-        self.minibatch = minibatch
+        self.minibatch, self.trust_features = minibatch, trust_features
         self.fragments: list[Fragment] = []
 
     def __call__(
@@ -135,7 +109,7 @@ class ScoreEpisodes(ConnectorV2):
         starts = ((np.cumsum(rows) - rows) * width).tolist()
         spans = [slice(start, start + f.steps) for start, f in zip(starts, facts, strict=True)]
 
-        raw = None
+        raw, features = None, columns.pop(FEATURES, None)
         if self.normalizer is not None:
             raw = _flat(columns[Columns.REWARDS])
             factor = self.normalizer.update(self._stretches(raw, facts, spans))
@@ -143,7 +117,11 @@ class ScoreEpisodes(ConnectorV2):
         if self.scorer is None and self.gae is None:
             return batch
         with torch.no_grad():
-            values = _values(module, columns, max(1, (self.minibatch or _SLICE) // width))
+            at_once = max(1, (self.minibatch or _SLICE) // width)
+            if features is not None and self.trust_features:
+                values = critic.from_features(module, columns, features, at_once)
+            else:
+                values = critic.in_slices(module, columns, at_once)
         if self.scorer is not None:
             fragments = self.scorer.fragments(self._chunks(columns, values, raw, facts, spans))
             check_finite(self.scorer.score, fragments)
@@ -158,7 +136,7 @@ class ScoreEpisodes(ConnectorV2):
             values = values[kept]
         if self.gae is None:
             return batch
-        with _values_known(module, values):
+        with critic.known(module, values):
             return self.gae(
                 rl_module=rl_module,
                 batch=batch,

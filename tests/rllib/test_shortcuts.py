@@ -1,0 +1,78 @@
+"""What makes an iteration cheaper than RLlib's own must not change what it computes."""
+
+import contextlib
+
+import pytest
+import torch
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from rllib_support import built, ppo, trace
+from support import cartpole, config
+
+from seedsched.rllib import with_curriculum
+from seedsched.rllib.integration import frames, runner, values
+
+
+def starpilot(base):
+    return with_curriculum(base, config(4, game="starpilot"), model="tiny")
+
+
+class Dim(ConnectorV2):
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in episodes:
+            episode.observations.data = episode.observations.data // 2
+        return batch
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda: with_curriculum(ppo(), cartpole()),
+        lambda: starpilot(ppo().rl_module(model_config={"vf_share_layers": False})),
+    ],
+    ids=["vectors", "pictures"],
+)
+def test_training_has_the_same_bits_without_them(monkeypatch, job):
+    with built(job()) as algorithm:
+        shortened = trace(algorithm, 2)
+    monkeypatch.setattr(runner, "shortcuts", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(frames.SetFramesAside, "__call__", lambda _, batch, **kwargs: batch)
+    with built(job()) as algorithm:
+        assert trace(algorithm, 2) == shortened
+
+
+@pytest.mark.parametrize(
+    ("change", "way"),
+    [
+        (lambda base: base, "from_features"),
+        (lambda base: base.learners(learner_connector=lambda *spaces: Dim()), "in_slices"),
+        (lambda base: base.rl_module(model_config={"vf_share_layers": False}), "in_slices"),
+        (
+            lambda base: base.rl_module(model_config={"use_lstm": True, "max_seq_len": 8}),
+            "in_slices",
+        ),
+    ],
+    ids=["one CNN", "a connector that changes the pictures", "two CNNs", "recurrent"],
+)
+def test_values_are_those_of_the_whole_batch_and_take_a_minibatch_at_most(monkeypatch, change, way):
+    def watched(module, columns, *more):
+        whole, stock, seen = module.compute_values(columns), module.compute_values, []
+
+        def counting(part, embeddings=None):
+            seen.append(part["obs"].shape[:-3].numel() if embeddings is None else 0)
+            return stock(part, embeddings)
+
+        module.compute_values = counting
+        found = cheap(module, columns, *more)
+        del module.compute_values
+        torch.testing.assert_close(found, whole, atol=1e-4, rtol=1e-4)
+        sizes.append(seen)
+        return found
+
+    cheap, sizes = getattr(values, way), []
+    monkeypatch.setattr(values, way, watched)
+    with built(starpilot(change(ppo(batch=360, num_epochs=1)))) as algorithm:
+        algorithm.train()
+        algorithm.train()  # the runner must have the learner's new weights
+    assert len(sizes) == 2
+    assert max(sizes[1]) <= 40
+    assert (sum(sizes[1]) < 40) == (way == "from_features")
