@@ -21,8 +21,8 @@ def rate(work):
 def in_turns(contenders, repeats):
     rates = {name: [] for name in contenders}
     for _ in range(repeats):
-        for name, work in contenders.items():
-            rates[name].append(rate(work))
+        for name in random.sample(list(contenders), len(contenders)):
+            rates[name].append(rate(contenders[name]))
     return rates
 
 
@@ -69,7 +69,7 @@ def play_rollout(worker, each=EACH):
         for _ in range(each):
             for lane in range(worker.lanes):
                 value = random.random()
-                worker.report(worker.next_level(lane), value, 100, value)
+                worker.report(worker.next_level(lane), value, 100, value, value > 0.5)
     return each * worker.lanes
 
 

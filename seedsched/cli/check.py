@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from seedsched.cli import common
+from seedsched.errors import ConfigError, MissingDependencyError
 
 if TYPE_CHECKING:
     from seedsched.core.levels import Pool
@@ -24,11 +25,12 @@ def check(
 
     loaded = ConfigFile.load(file, overrides or ())
     config, train = loaded.curriculum, loaded.train
+    if reason := config.why_slow():  # such a run still opens, and warns
+        raise ConfigError(f"{file}: strategy: {reason}")
     # Importing RLlib takes seconds, so it is asked only about what it alone can judge.
     other_spaces = train.model_fields_set and any(p.env_name not in GAMES for p in config.levels)
     rllibs = other_spaces or train.model_fields_set & {"config", "algorithm", "make_env"}
     if rllibs and _installed("ray", "torch"):
-        from seedsched.errors import MissingDependencyError
         from seedsched.rllib import local_ray
         from seedsched.rllib.commands.from_file import build_config
 

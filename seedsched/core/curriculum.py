@@ -99,6 +99,10 @@ class Curriculum(Model):
         own = own.plus(Size(saved=1, derived=10).times(data))
         return own.plus(seeds).plus(self.strategy.parsed().state_size(self.levels))
 
+    def why_slow(self) -> str | None:
+        """The cause and the cure, if the strategy's options are slow on so many levels."""
+        return self.strategy.parsed().why_slow(self.levels, self.updates == "live")
+
     def level_set(self) -> LevelSet:
         return LevelSet(self.levels)
 

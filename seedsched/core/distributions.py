@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -141,6 +141,29 @@ class Excluding:
 def _scrambled(u: np.ndarray) -> np.ndarray:
     """New quantiles that depend only on the old ones, yet are unrelated to them."""
     return np.array([derive(quantile.hex()) >> 11 for quantile in u.tolist()]) * 2.0**-53
+
+
+class Thinned:
+    """Another distribution, whose draws are each kept with a chance, or else made again.
+
+    The chances are computed only for the levels that come up. They must not be small on average.
+    """
+
+    def __init__(self, inner: Distribution, chances: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.inner, self.chances = inner, chances
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        levels, left = np.empty(len(u), np.int64), np.arange(len(u))
+        while len(left):
+            levels[left], coins = self.inner.draw(u), _scrambled(u)
+            dropped = coins >= self.chances(levels[left])
+            left, u = left[dropped], _scrambled(coins[dropped])
+        return levels
+
+    def probabilities(self) -> np.ndarray:
+        shares = self.inner.probabilities()
+        weights = shares * self.chances(np.arange(len(shares)))
+        return weights / weights.sum()
 
 
 class Unseen:

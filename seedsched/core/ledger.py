@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seedsched.core import tickets
+from seedsched.core.closed import ClosedTickets
 from seedsched.core.limits import MAX_PENDING
 from seedsched.core.reports import (
     ABANDONED,
@@ -40,7 +41,7 @@ class Settled(NamedTuple):
 class Ledger:
     def __init__(self, ticket_rounds: int) -> None:
         self.ticket_rounds = ticket_rounds
-        self.closed = np.empty(0, np.int64)  # sorted
+        self.closed = ClosedTickets()
         self.latest: dict[int, int] = {}  # slot -> serial of its last closed ticket
         self.unscored: dict[int, tuple[int, int, int]] = {}  # ticket -> level, length, round ended
         self.fragments: dict[int, dict[int, tuple[int, float]]] = {}  # ticket -> first step -> ...
@@ -86,10 +87,7 @@ class Ledger:
     def _classify(self, candidates: np.ndarray, round: int) -> tuple[np.ndarray, int]:
         """Which tickets are still open, and how many of the others are too old to tell."""
         ages = tickets.age(candidates, round)
-        is_open = ages <= min(self.ticket_rounds, round)
-        if len(self.closed):
-            places = np.minimum(np.searchsorted(self.closed, candidates), len(self.closed) - 1)
-            is_open &= self.closed[places] != candidates
+        is_open = (ages <= min(self.ticket_rounds, round)) & ~self.closed.has(candidates)
         expired = int(np.count_nonzero(ages > self.ticket_rounds))
         for i in np.flatnonzero(is_open & (ages > EXACT_ROUNDS)).tolist():
             ticket = int(candidates[i])
@@ -99,7 +97,7 @@ class Ledger:
         return is_open, expired
 
     def _close(self, closing: np.ndarray, round: int) -> None:
-        self.closed = np.sort(np.concatenate([self.closed, closing]), kind="stable")
+        self.closed.add(closing)
         # Sorted tickets end each run of one slot and round with its highest ordinal.
         ends = closing[first_of_each(closing[::-1] >> tickets.ORDINAL_BITS)[::-1]]
         slots, serials = tickets.slot(ends).tolist(), tickets.serial(ends, round).tolist()
@@ -146,7 +144,7 @@ class Ledger:
 
     def expire(self, round: int) -> None:
         """Drop what can no longer be completed, as `round` begins."""
-        self.closed = self.closed[tickets.age(self.closed, round) <= EXACT_ROUNDS]
+        self.closed.keep_last(EXACT_ROUNDS, round)
         excess = len(self.unscored) - MAX_PENDING
         stale: list[int] = []
         for ticket, (_, _, ended) in self.unscored.items():  # oldest first
@@ -162,13 +160,14 @@ class Ledger:
             self._forget(ticket)
 
     def copy(self) -> Ledger:
-        twin = copy.copy(self)  # `closed` is replaced, never changed in place
+        twin = copy.copy(self)
+        twin.closed = self.closed.copy()
         twin.latest, twin.unscored = self.latest.copy(), self.unscored.copy()
         twin.fragments = {ticket: pieces.copy() for ticket, pieces in self.fragments.items()}
         return twin
 
     def saved_bytes(self) -> int:
-        entries = self.closed.size + 2 * len(self.latest) + 4 * len(self.unscored)
+        entries = len(self.closed) + 2 * len(self.latest) + 4 * len(self.unscored)
         return 8 * entries + FRAGMENT.itemsize * self.fragment_count
 
     def state_dict(self) -> dict[str, Any]:
@@ -178,7 +177,7 @@ class Ledger:
             for first, piece in sorted(pieces.items())
         ]
         return {
-            "closed": self.closed,
+            "closed": self.closed.in_order(),
             "latest": np.array(sorted(self.latest.items()), np.int64).reshape(-1, 2),
             "unscored_tickets": np.fromiter(self.unscored, np.int64, len(self.unscored)),
             "unscored": np.array(list(self.unscored.values()), np.int64).reshape(-1, 3),
@@ -192,7 +191,7 @@ class Ledger:
         )
         if not ((facts[:, 0] >= 0) & (facts[:, 0] < num_levels)).all():
             raise ValueError("an episode is on a level outside the run")
-        self.closed = np.sort(closed.reshape(-1))
+        self.closed.add(closed.reshape(-1))
         self.latest = dict(latest.tolist())
         self.unscored = {
             int(ticket): (int(level), int(length), int(ended))

@@ -54,6 +54,10 @@ class Ranked:
         self.order.update(_keys(levels, scores))
         self.scores[levels] = scores
 
+    def at(self, places: np.ndarray) -> np.ndarray:
+        """The levels at these places, from 0 for the best. Tied ones go by their index."""
+        return np.array([self.order[place] & _INDEX_MASK for place in places.tolist()], np.int64)
+
     def draw(self, u: np.ndarray) -> np.ndarray:
         order, edges, size = self.order, self.edges, len(self.order)
         targets = u * edges[size]
@@ -69,7 +73,7 @@ class Ranked:
             mine = (ranks >= low) & (ranks < high)
             within = (targets[mine] - edges[low]) / (edges[high] - edges[low])
             places = np.minimum(low + (within * (high - low)).astype(np.int64), high - 1)
-            levels[mine] = [order[place] & _INDEX_MASK for place in places.tolist()]
+            levels[mine] = self.at(places)
         return levels
 
     def _tied(self, rank: int, score: int) -> bool:

@@ -216,7 +216,7 @@ class RunState:
             [
                 held.outcomes["ticket"],
                 held.fragments["ticket"],
-                self.ledger.closed,
+                self.ledger.closed.in_order(),
                 np.fromiter(self.ledger.fragments, np.int64),
             ]
         )

@@ -21,9 +21,13 @@ def pack(round: int, worker: Any, lane: Any, ordinal: Any) -> Any:
     )
 
 
+def round_bits(ticket: Any) -> Any:
+    return ticket >> _ROUND_SHIFT
+
+
 def age(ticket: Any, round: int) -> Any:
     """Rounds since the draw."""
-    return (round - (ticket >> _ROUND_SHIFT)) & _ROUND_MASK
+    return (round - round_bits(ticket)) & _ROUND_MASK
 
 
 def slot(ticket: Any) -> Any:

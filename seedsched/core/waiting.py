@@ -56,7 +56,7 @@ class Waiting:
         del self.outcomes[: -LIVE_LOG * self.dtype.itemsize]
         if len(settled.late_tickets) and self.outcomes:
             log = np.frombuffer(self.outcomes, self.dtype)
-            rows = np.flatnonzero(np.isin(log["ticket"], settled.late_tickets))
+            rows = _last_rows_of(settled.late_tickets, log["ticket"])
             places = np.searchsorted(settled.late_tickets, log["ticket"][rows])
             log["score"][rows] = settled.late_scores[places]
 
@@ -75,3 +75,14 @@ class Waiting:
     def take_probes(self) -> np.ndarray:
         probes, self.probes = self.sorted_probes().copy(), bytearray()
         return probes
+
+
+def _last_rows_of(wanted: np.ndarray, log: np.ndarray) -> np.ndarray:
+    """A score seldom comes long after its episode, so the search starts at the end of the log."""
+    recent = 1024
+    while True:
+        start = max(0, len(log) - recent)
+        rows = start + np.flatnonzero(np.isin(log[start:], wanted))
+        if len(rows) >= len(wanted) or not start:
+            return rows
+        recent *= 4

@@ -127,9 +127,14 @@ def _over_budget(run: Picture) -> Iterator[Finding]:
         )
 
 
+def _slow(run: Picture) -> Iterator[Finding]:
+    if reason := run.config.why_slow():
+        yield Finding("slow", reason)
+
+
 def _findings(run: Picture) -> list[Finding]:
     of_draws = (_stuck, _never_reported, _uniform, _outlier, _one_step)
-    checks = (*(of_draws if len(run.probabilities) else ()), _silent_metrics, _over_budget)
+    checks = (*(of_draws if len(run.probabilities) else ()), _silent_metrics, _over_budget, _slow)
     return [finding for check in checks for finding in check(run)]
 
 

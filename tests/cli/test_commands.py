@@ -30,6 +30,16 @@ def test_check_lists_the_levels_or_names_the_mistake(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("updates", "limit"), [("rounds", 100_000), ("live", 10_000)])
+def test_check_holds_max_probability_to_its_limit_of_levels(tmp_path, updates, limit):
+    capped = {"name": "frontier", "max_probability": 0.1}
+    curriculum = {"levels": [MAZE | {"num_levels": limit}], "strategy": capped, "updates": updates}
+    file = write_yaml(tmp_path / "run.yaml", curriculum=curriculum)
+    assert "is valid" in cli("check", file).stdout
+    more = f"--set=levels.0.num_levels={limit + 1}"
+    assert f"its limit is {limit:,} levels" in refused("check", file, more)
+
+
 def test_check_prints_the_options_in_force(tmp_path):
     strategy = {"name": "plr", "temperature": 0.5}
     file = write_yaml(tmp_path / "run.yaml", curriculum={"levels": [MAZE], "strategy": strategy})

@@ -18,6 +18,7 @@ from seedsched.core.distributions import (
     capped,
 )
 from seedsched.core.levels import Pool
+from seedsched.core.limits import CAPPED_LEVELS, CAPPED_LEVELS_LIVE
 from seedsched.core.model import Real
 from seedsched.core.sizes import Size
 from seedsched.core.strategies.base import FixedShape
@@ -36,6 +37,16 @@ class AdaptiveOptions(StrategyOptions):
 
     def state_size(self, pools: Sequence[Pool]) -> Size:
         return self.size_per_level().times(sum(pool.size for pool in pools))
+
+    def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
+        size, most = sum(pool.size for pool in pools), CAPPED_LEVELS_LIVE if live else CAPPED_LEVELS
+        if self.max_probability is None or size <= most:
+            return None
+        return (
+            f"max_probability recomputes all {size:,} levels' shares after each "
+            f"{'report' if live else 'round'}, and its limit is {most:,} levels. Remove it, and "
+            "flatten the weights by the strategy's other options; or use fewer levels"
+        )
 
 
 class Adaptive(FixedShape):

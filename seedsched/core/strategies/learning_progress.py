@@ -7,18 +7,25 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from seedsched.core.distributions import Distribution, Weighted
+from seedsched.core.distributions import Distribution, Proportional, Thinned, Weighted
 from seedsched.core.model import Real
 from seedsched.core.sizes import Size
 from seedsched.core.strategies.adaptive import Adaptive, AdaptiveOptions, why_successes_are_no_guide
 from seedsched.core.strategies.inheritance import Past
 from seedsched.core.strategies.inputs import Batch
 from seedsched.core.strategies.registry import register_strategy
+from seedsched.core.trees import SumTree
+
+_FEW_LEVELS = 10_000
 
 
 @register_strategy("learning_progress")
 class LearningProgress(Adaptive):
-    """O(levels) a round: each weight is a z-score, which moves when any level does."""
+    """Each weight follows a z-score, which moves when any level does.
+
+    A small run computes all weights anew, which spreads its draws evenly. A large one computes only
+    those of the levels that come up, at O(log levels) an episode.
+    """
 
     class Options(AdaptiveOptions):
         alpha: Real = pydantic.Field(0.1, gt=0, lt=1, description="Rate of both moving averages.")
@@ -27,6 +34,7 @@ class LearningProgress(Adaptive):
         def size_per_level(self) -> Size:
             return Size(saved=18, derived=48)
 
+    derived = ("evenly", "progress", "squares")
     needs = "success"
 
     def setup(self) -> None:
@@ -34,6 +42,12 @@ class LearningProgress(Adaptive):
         self.fast = np.zeros(self.context.size)
         self.slow = np.zeros(self.context.size)
         self.judged = np.zeros(self.context.size, bool)
+
+    def rebuild(self) -> None:
+        super().rebuild()
+        progress = self._progress(np.arange(self.context.size))
+        self.evenly = Proportional(self.seen.astype(np.int32))
+        self.progress, self.squares = SumTree(progress), SumTree(progress**2)
 
     def estimate(self, past: Past) -> dict[str, Any]:
         rates, judged = np.nan_to_num(past.success_rates), np.isfinite(past.success_rates)
@@ -48,18 +62,33 @@ class LearningProgress(Adaptive):
         self.fast[levels] = alpha * p + (1 - alpha) * self.fast[levels]
         self.slow[levels] = alpha * self.fast[levels] + (1 - alpha) * self.slow[levels]
         self.judged[levels] = True
+        progress = self._progress(levels)
+        self.evenly.tree.set(first_time, 1)
+        self.progress.set(levels, progress)
+        self.squares.set(levels, progress**2)
 
-    def among_seen(self) -> Distribution:
+    def _progress(self, levels: np.ndarray) -> np.ndarray:
         theta = self.options.theta
         fast, slow = (
             (1 - theta) * p / (p + theta * (1 - 2 * p))
-            for p in (self.fast[self.seen], self.slow[self.seen])
+            for p in (self.fast[levels], self.slow[levels])
         )
-        progress = np.abs(fast - slow)
-        z = (progress - progress.mean()) / max(progress.std(), 1e-12)
-        weights = np.zeros(self.context.size)
-        weights[self.seen] = 1 / (1 + np.exp(-z.clip(-700, 700)))
-        return Weighted(weights)
+        return np.abs(fast - slow)
+
+    def among_seen(self) -> Distribution:
+        progress = self.progress.leaves
+        if self.context.size <= _FEW_LEVELS:
+            mean, deviation = progress[self.seen].mean(), progress[self.seen].std()
+            return Weighted(self.seen * _weights(progress, mean, deviation))
+        count = self.evenly.tree.total
+        mean = self.progress.total / count
+        deviation = max(self.squares.total / count - mean**2, 0.0) ** 0.5
+        return Thinned(self.evenly, lambda levels: _weights(progress[levels], mean, deviation))
 
     def why_uniform(self) -> str | None:
         return why_successes_are_no_guide(self.slow[self.judged])
+
+
+def _weights(progress: np.ndarray, mean: float, deviation: float) -> np.ndarray:
+    z = (progress - mean) / max(deviation, 1e-12)
+    return 1 / (1 + np.exp(-z.clip(-700, 700)))

@@ -33,6 +33,10 @@ class StrategyOptions(Model):
         """The bytes that the strategy will hold, so that too large a run is refused early."""
         return Size(saved=0, derived=16).times(sum(pool.size for pool in pools))
 
+    def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
+        """The cause and the cure, if these options make every episode slow on so many levels."""
+        return None
+
     def inner_strategies(self) -> list[str]:
         """The names of the strategies that this one is made of."""
         return []

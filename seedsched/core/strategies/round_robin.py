@@ -9,6 +9,7 @@ import numpy as np
 from seedsched.core import sequence
 from seedsched.core.distributions import Distribution, Uniform
 from seedsched.core.levels import Pool
+from seedsched.core.ranking import Ranked
 from seedsched.core.sizes import Size
 from seedsched.core.strategies.base import FixedShape
 from seedsched.core.strategies.inheritance import Past
@@ -19,14 +20,15 @@ from seedsched.core.strategies.registry import register_strategy
 
 @register_strategy("round_robin")
 class RoundRobin(FixedShape):
-    """Lanes walk a queue of the least-played levels, each from its own place. O(levels) a round.
+    """Lanes walk a queue of the least-played levels, each from its own place.
 
     Lanes cannot see each other within a round, so some may meet; the next queue evens that out.
+    O(log levels) an episode.
     """
 
     class Options(StrategyOptions):
         def state_size(self, pools: Sequence[Pool]) -> Size:
-            return Size(saved=8, derived=24).times(sum(pool.size for pool in pools))
+            return Size(saved=8, derived=70).times(sum(pool.size for pool in pools))
 
     derived = ("queue",)
 
@@ -34,7 +36,7 @@ class RoundRobin(FixedShape):
         self.plays = np.zeros(self.context.size, np.int64)
 
     def rebuild(self) -> None:
-        self.queue = np.argsort(self.plays, kind="stable")
+        self.queue = Ranked(-1.0 * self.plays, np.ones(len(self.plays), bool), np.ones_like)
 
     def inherit(self, past: Past) -> None:
         """A new level joins the least played, and does not take every turn to catch up."""
@@ -47,8 +49,10 @@ class RoundRobin(FixedShape):
         batch = batch.without_probes()
         self.plays[batch.played] += batch.counts
         # Or levels that are always abandoned would stay at the head of the queue.
-        np.add.at(self.plays, batch.abandoned[np.isin(batch.abandoned, self.context.stuck)], 1)
-        self.rebuild()
+        stuck = batch.abandoned[np.isin(batch.abandoned, self.context.stuck)]
+        np.add.at(self.plays, stuck, 1)
+        changed = np.union1d(batch.played, stuck)
+        self.queue.set(changed, -1.0 * self.plays[changed])
 
     def distribution(self) -> Distribution:
         return Uniform(self.context.size)  # the shares in the long run
@@ -56,4 +60,4 @@ class RoundRobin(FixedShape):
     def draw(self, draws: Draws) -> np.ndarray:
         places = sequence.points(0, draws.worker, draws.lanes, np.zeros_like(draws.lanes))
         starts = (places * (self.context.draws_per_round or self.context.size)).astype(np.int64)
-        return self.queue[(starts + draws.turns) % self.context.size]
+        return self.queue.at((starts + draws.turns) % self.context.size)

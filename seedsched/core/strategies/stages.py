@@ -83,6 +83,13 @@ class StagesOptions(StrategyOptions):
             total = total.plus(inner).plus(numbering)
         return total
 
+    def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
+        reasons = (
+            stage.strategy.parsed().why_slow([pools[i] for i in stage.places(pools)], live)
+            for stage in self.stages
+        )
+        return next(filter(None, reasons), None)
+
     def inner_strategies(self) -> list[str]:
         return [stage.strategy.name for stage in self.stages]
 
