@@ -97,7 +97,8 @@ test-install: setup
 bench: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/bench
 	$(INSTALL) --python .tools/bench --group bench -e ".[all]"
-	for name in startup.py "scheduling.py $(PLOT)" scaling.py serving.py stepping.py memory.py training.py; do \
+	for name in startup.py "scheduling.py $(PLOT)" scaling.py serving.py stepping.py memory.py \
+			training.py training_memory.py; do \
 		.tools/bench/bin/python benchmarks/$$name || exit 1; \
 	done
 

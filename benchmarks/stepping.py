@@ -1,110 +1,118 @@
-"""ProcgenVectorEnv through a daemon, against Procgen picking its own levels. 64 lanes."""
+"""Stepping 64 lanes of Procgen with a curriculum, against Procgen picking its own levels.
 
+A turn is what a trainer does: a whole rollout of 256 steps, and then `advance()`.
+"""
+
+import itertools
 import statistics
 import sys
 
 import numpy as np
-from measure import LANES, config, in_slices, ratios, report
-from procgen import ProcgenGym3Env
+import procgen
+from measure import LANES, config, in_turns, ratios, report
 
 import seedsched
+from seedsched import compat
 from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
 
-STEPS, SLICE, REPEATS = 256, 32, 7
-ACTIONS = np.random.default_rng(0).integers(15, size=(STEPS * 8, LANES), dtype=np.int32)
+STEPS, REPEATS = 256, 7
+ACTIONS = np.random.default_rng(0).integers(15, size=(8, STEPS, LANES), dtype=np.int32)
+LEVELS = {"distribution_mode": "easy", "num_levels": 200}
 
 
-def rollouts():
+def in_rollouts(step):
     """The same actions for every contender, and other ones for each repeat."""
-    while True:
-        yield from ACTIONS.reshape(-1, STEPS // SLICE, SLICE, LANES)
-
-
-def native(game, threads):
-    env, source = (
-        ProcgenGym3Env(LANES, game, distribution_mode="easy", num_levels=200, num_threads=threads),
-        rollouts(),
-    )
+    rollouts = itertools.cycle(ACTIONS)
 
     def work():
-        for steps in next(source):
-            for actions in steps:
-                env.act(actions)
-                env.observe()
-            yield steps.size
+        for actions in next(rollouts):
+            step(actions)
+        return STEPS * LANES
 
     return work
 
 
+def native(game, threads):
+    env = procgen.ProcgenGym3Env(LANES, game, num_threads=threads, **LEVELS)
+    return in_rollouts(lambda actions: (env.act(actions), env.observe()))
+
+
 def ours(client, game, levels=200, **options):
     run = client.open_run(f"{game} {levels} {options}", config(levels, "uniform", game))
-    worker, source = run.worker(0, LANES), rollouts()
+    worker, rollouts = run.worker(0, LANES), itertools.cycle(ACTIONS)
     envs = ProcgenVectorEnv(worker, **options)
     envs.reset()
 
     def work():
         with worker.rollout():
-            for steps in next(source):
-                ended = 0
-                for actions in steps:
-                    _, _, terminated, truncated, _ = envs.step(actions)
-                    ended += np.count_nonzero(terminated | truncated)
-                yield steps.size - ended  # an autoreset step plays nothing, so it does not count
-        run.advance()
+            for actions in next(rollouts):
+                envs.step(actions)
+        # The step that only starts the next episode plays nothing, so it does not count.
+        return STEPS * LANES - len(run.advance(episodes=True).episodes)
 
     return work
 
 
 def rebuilding(game):
     """Close and rebuild for each episode, with Procgen's own wrapper."""
-    rng, source = np.random.default_rng(0), rollouts()
+    rng = np.random.default_rng(0)
 
     def build():
         level = int(rng.integers(200))
-        return ProcgenGym3Env(
+        return procgen.ProcgenGym3Env(
             1, game, distribution_mode="easy", num_levels=1, start_level=level, num_threads=0
         )
 
+    def step(actions):
+        for lane, env in enumerate(envs):
+            env.act(actions[lane : lane + 1])
+            if env.observe()[2][0]:
+                env.close()
+                envs[lane] = build()
+
     envs = [build() for _ in range(LANES)]
-
-    def work():
-        for steps in next(source):
-            for actions in steps:
-                for lane, env in enumerate(envs):
-                    env.act(actions[lane : lane + 1])
-                    if env.observe()[2][0]:
-                        env.close()
-                        envs[lane] = build()
-            yield steps.size
-
-    return work
+    return in_rollouts(step)
 
 
-medians = {}
-with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
-    for game in sys.argv[1:] or GAMES:
-        keeper = ProcgenEnv(env_name=game, distribution_mode="easy")  # the cache is shared
-        keeper_bytes = 0
-        for level in range(200):
-            keeper.reset(options={"start_level": level})
-            keeper_bytes += len(keeper.state_dict()["slots"][0]["engine"]["state"])
-        natives = {threads: native(game, threads) for threads in (0, 2, 4)}
-        rates = in_slices(natives | {"warm cache": ours(client, game)}, REPEATS)
-        best = max(natives, key=lambda threads: statistics.median(rates[threads]))
-        found = {"warm cache": ratios(rates["warm cache"], rates[best])}
-        report(
-            f"{game}: warm cache against native's {statistics.median(rates[best]):,.0f} steps/s",
-            found["warm cache"],
-        )
-        others = {
-            "cold cache, every level new": ours(client, game, 10**6, cache_bytes=64 << 20),
-            "cache of a tenth of the budget": ours(client, game, cache_bytes=keeper_bytes // 10),
-            "close and rebuild": rebuilding(game),
-        }
-        rates = in_slices({best: natives[best]} | others, 2)
-        found |= {name: ratios(rates[name], rates[best]) for name in others}
-        for name, values in found.items():
-            medians.setdefault(name, []).append(statistics.median(values))
-for name, values in medians.items():
-    report(f"all games: {name}, against native", values)
+def warm_cache(game):
+    """Returns an environment that keeps the process's cache alive, and the cache's bytes."""
+    keeper, size = ProcgenEnv(env_name=game, distribution_mode="easy"), 0
+    for level in range(200):
+        keeper.reset(options={"start_level": level})
+        size += len(keeper.state_dict()["slots"][0]["engine"]["state"])
+    return keeper, size
+
+
+def shares_of_native(client, game):
+    _keeper, size = warm_cache(game)
+    natives = {threads: native(game, threads) for threads in (0, 2, 4)}
+    rates = in_turns(natives | {"ours": ours(client, game)}, REPEATS)
+    best = max(natives, key=lambda threads: statistics.median(rates[threads]))
+    yield "warm cache", ratios(rates["ours"], rates[best])
+
+    modules = {"ours": compat, "theirs": procgen}
+    envs = {name: module.ProcgenEnv(LANES, game, **LEVELS) for name, module in modules.items()}
+    rates = in_turns({name: in_rollouts(env.step) for name, env in envs.items()}, REPEATS)
+    yield "the drop-in, against procgen.ProcgenEnv", ratios(rates["ours"], rates["theirs"])
+
+    others = {
+        "cold cache, every level new": ours(client, game, 10**6, cache_bytes=64 << 20),
+        "cache of a tenth of the budget": ours(client, game, cache_bytes=size // 10),
+        "close and rebuild": rebuilding(game),
+    }
+    rates = in_turns({best: natives[best]} | others, 1)
+    for name in others:
+        yield name, ratios(rates[name], rates[best])
+
+
+if __name__ == "__main__":
+    medians = {}
+    with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
+        for game in sys.argv[1:] or GAMES:
+            for name, values in shares_of_native(client, game):
+                medians.setdefault(name, []).append(statistics.median(values))
+                if len(values) > 1:
+                    report(f"{game}: {name}", values)
+    for name, values in medians.items():
+        report(f"all games: {name}", values)

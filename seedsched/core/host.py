@@ -7,7 +7,7 @@ are refused from then on. All this outlives a daemon's restart, but is never par
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from seedsched.core.state import Advanced, Assigned, RunState
 from seedsched.core.status import Status, status_of
 from seedsched.errors import FencedError, InvalidArgumentError, LimitError
 
+T = TypeVar("T")
 _FENCED_KEPT = 8
 _ADVANCES_KEPT = 64
 _REQUESTS_KEPT = 1024
@@ -37,6 +38,13 @@ def check_epoch(name: str, current: str, quoted: str) -> None:
             "so the call was refused; open the run and its workers again. To resume, load the "
             "run's state first, and then each environment's"
         )
+
+
+def _remember(answers: dict[str, T], request_id: str, answer: T, most: int) -> None:
+    if request_id:
+        answers[request_id] = answer
+        if len(answers) > most:
+            del answers[next(iter(answers))]
 
 
 class Host:
@@ -139,10 +147,7 @@ class Host:
 
     def answer(self, request_id: str, warnings: list[str]) -> list[str]:
         """Remember a steering call, so that its retry changes nothing."""
-        if request_id:
-            self.answered[request_id] = warnings
-            if len(self.answered) > _REQUESTS_KEPT:
-                del self.answered[next(iter(self.answered))]
+        _remember(self.answered, request_id, warnings, _REQUESTS_KEPT)
         return warnings
 
     def already_ended(self, round: int) -> Advanced | None:
@@ -165,10 +170,7 @@ class Host:
             is_last = round == self._last.round
             return self._last if is_last else Advanced(round, np.empty(0, OUTCOME), [])
         self._last = self.state.advance()
-        if request_id:
-            self._advances[request_id] = self._last.round
-            if len(self._advances) > _ADVANCES_KEPT:
-                del self._advances[next(iter(self._advances))]
+        _remember(self._advances, request_id, self._last.round, _ADVANCES_KEPT)
         return self._last
 
     def status(self, top: int) -> Status:

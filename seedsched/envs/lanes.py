@@ -131,9 +131,10 @@ class Lanes(PicklesNoToken):
         self.playing[slot], self.returns[slot], self.lengths[slot] = playing, total, length
         for key, value in zip(_FACTS, _facts(assignment), strict=True):
             self.facts[key][slot] = value
-        if assignment.level.name is not None or "task" in self.facts:
-            tasks = self.facts.setdefault("task", np.full(len(self.numbers), None, object))
-            tasks[slot] = assignment.level.name
+        if assignment.level.name is not None and "task" not in self.facts:
+            self.facts["task"] = np.full(len(self.numbers), None, object)
+        if "task" in self.facts:
+            self.facts["task"][slot] = assignment.level.name
         if self.worker is not None:
             self.level_numbers[slot] = self.worker.number_of(assignment)
 

@@ -151,7 +151,7 @@ class LocalLink:
         worker, token = (session.worker, session.token) if session else (0, "")
         with self._held():
             if begun and epoch == self.epoch:
-                self._host.begun[list(begun)] = True
+                self._host.note_begun(np.array(list(begun)))
                 if not len(reports):
                     return self._host.state.round, []
             return self._keeper.transact([Report(reports, epoch, worker, token)])[0]

@@ -13,24 +13,13 @@ from seedsched.core import games
 from seedsched.core.digest import fingerprint
 from seedsched.core.levels import Level
 from seedsched.core.model import differences
-from seedsched.cores import usable_cores
 from seedsched.envs.engines import procgen_library, procgen_options
+from seedsched.envs.engines.crew import Crew
 from seedsched.envs.engines.fresh_states import FreshStates
 from seedsched.envs.engines.procgen_library import Buffers, Instance
 from seedsched.envs.engines.procgen_options import FRAME, LARGE_FRAME, ProcgenOptions
 from seedsched.envs.engines.protocol import Step
 from seedsched.errors import InvalidArgumentError
-
-
-def _shards(lanes: int, threads: int | None) -> list[range]:
-    """The first is stepped by the caller, and each other by a thread of its own.
-
-    Procgen's own pool wakes the caller after every lane, and idles while one lane is restored.
-    """
-    if threads is None:
-        threads = min(usable_cores(), 8, lanes // 8) - 1 if lanes >= 16 else 0
-    count = max(1, min(threads + 1, lanes))
-    return [range(lanes * i // count, lanes * (i + 1) // count) for i in range(count)]
 
 
 def _kind(level: Level) -> str:
@@ -42,7 +31,7 @@ def _kind(level: Level) -> str:
 
 
 class ProcgenEngine:
-    """Lanes share a few instances that step in parallel, if all levels are of one kind.
+    """Lanes share a few instances, if all levels are of one kind.
 
     Otherwise each lane has its own instance of each kind that it has played.
     """
@@ -57,10 +46,10 @@ class ProcgenEngine:
         self._together = len(self._kinds) == 1 and lanes > 1
         self.fresh = FreshStates.shared(options.rendering(), options.cache_bytes)
         self._buffers = Buffers(lanes)
-        shards = _shards(lanes, options.num_threads if self._together else lanes)
+        self._crew = Crew(lanes, options.num_threads)
+        shards = self._crew.parts if self._together else [range(i, i + 1) for i in range(lanes)]
         self._shard_of = [shard for shard in shards for _ in shard]
         self._instances: dict[tuple[str, range], Instance] = {}
-        self._threaded: list[Instance] = []
         self._painters: dict[str, tuple[Instance, np.ndarray]] = {}
         self._current: dict[int, Instance] = {}
         self._levels: dict[int, Level] = {}
@@ -68,6 +57,9 @@ class ProcgenEngine:
         # Procgen resets itself inside an episode's last step, so the frame before it stands in.
         self._before = self._buffers.frames.copy()
         self._final: dict[int, np.ndarray] = {}
+        # The batch for the next `observe()`. Each thread copies its own frames into it: once
+        # another core has read the buffers, drawing in them takes twice as long.
+        self._batch: np.ndarray | None = None
 
     def _put(self, lane: int, level: Level, state: bytes) -> None:
         if self._together and _kind(level) not in self._kinds:
@@ -75,13 +67,13 @@ class ProcgenEngine:
         lanes = self._shard_of[lane]
         instance = self._instances.get((_kind(level), lanes))
         if instance is None:
-            threads = int(self._together and lanes.start > 0)
-            instance = Instance(level, self._options.rendering(), self._buffers, lanes, threads)
+            instance = Instance(level, self._options.rendering(), self._buffers, lanes)
             self._instances[_kind(level), lanes] = instance
-            self._threaded += [instance] * threads
         instance.set_state(lane, state)
         self._current[lane], self._levels[lane] = instance, level
         self._final.pop(lane, None)
+        if self._batch is not None:
+            self._batch[lane] = self._buffers.frames[lane]
 
     def start(self, lane: int, level: Level) -> dict[str, Any]:
         self._put(lane, level, self.fresh.get(level))
@@ -91,18 +83,24 @@ class ProcgenEngine:
     def checked(self, actions: Any) -> np.ndarray:
         return procgen_options.checked_actions(actions, self._lanes)
 
+    def _step_part(
+        self, playing: np.ndarray, starts: dict[int, Level], batch: np.ndarray, part: range
+    ) -> None:
+        rows = slice(part.start, part.stop)
+        self._before[rows] = self._buffers.frames[rows]
+        for lane in part[:1] if self._together else (lane for lane in part if playing[lane]):
+            self._current[lane].act()
+        for lane, level in starts.items():
+            if lane in part:
+                self.start(lane, level)
+        batch[rows] = self._buffers.frames[rows]
+
     def step(self, actions: Any, playing: np.ndarray, starts: dict[int, Level]) -> Step:
         buffers = self._buffers
         buffers.actions[:] = actions
-        np.copyto(self._before, buffers.frames)
-        for instance in self._threaded:
-            instance.act()
-        for lane in (0,) if self._together else playing.nonzero()[0].tolist():
-            self._current[lane].act()
-        for lane, level in starts.items():  # each waits for its own shard alone
-            self.start(lane, level)
-        for instance in self._threaded:
-            instance.wait()
+        batch, self._batch = np.empty_like(buffers.frames), None
+        self._crew.run(functools.partial(self._step_part, playing, starts, batch))
+        self._batch = batch
         self._steps_left -= playing
         ended = buffers.ended & playing
         truncated = np.zeros(self._lanes, bool)
@@ -115,7 +113,8 @@ class ProcgenEngine:
         return Step(rewards, ended ^ truncated, truncated, buffers.completed.copy(), {})
 
     def observe(self) -> np.ndarray:
-        frames = self._buffers.frames.copy()
+        frames = self._buffers.frames.copy() if self._batch is None else self._batch
+        self._batch = None
         for lane, frame in self._final.items():
             frames[lane] = frame
         return frames
@@ -131,11 +130,11 @@ class ProcgenEngine:
         level = self._levels[lane]
         if _kind(level) not in self._painters:
             canvas = np.zeros((1, *LARGE_FRAME), np.uint8)
-            painter = Instance(level, self._options.rendering(), Buffers(1), range(1), 0, canvas)
+            painter = Instance(level, self._options.rendering(), Buffers(1), range(1), canvas)
             self._painters[_kind(level)] = painter, canvas
         painter, canvas = self._painters[_kind(level)]
         painter.set_state(0, self._current[lane].get_state(lane))
-        painter.wait()
+        painter.paint()
         return canvas[0].copy()
 
     def views(self) -> list[Any]:
@@ -168,9 +167,9 @@ class ProcgenEngine:
             self._final[lane] = np.frombuffer(state["final"], np.uint8).reshape(FRAME)
 
     def close(self) -> None:
+        self._crew.close()
         for instance in self._instances.values():
             instance.close()
         self._instances.clear()
         self._painters.clear()
-        self._threaded.clear()
         self._current.clear()

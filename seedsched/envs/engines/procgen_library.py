@@ -105,12 +105,6 @@ def _pointers(lanes: range, *arrays: np.ndarray) -> np.ndarray:
     return np.concatenate([a.ctypes.data + rows * a.strides[0] for a in arrays]).astype(np.uintp)
 
 
-def _close(library: ctypes.CDLL, handle: int, process: int, buffers: Buffers) -> None:
-    # Holding `buffers` keeps them alive for the threads, which a forked child does not have.
-    if os.getpid() == process:
-        library.libenv_close(handle)
-
-
 def _trimmed(state: bytes) -> bytes:
     """Empty the two generators that cannot affect play. Parsing them is half of a restore.
 
@@ -136,10 +130,9 @@ class Instance:
         rendering: dict[str, bool],
         buffers: Buffers,
         lanes: range,
-        threads: int = 0,
         pictures: np.ndarray | None = None,
     ) -> None:
-        """With `pictures`, each `wait()` also draws every lane there, at 512 pixels a side."""
+        """With `pictures`, `paint()` draws every lane there, at 512 pixels a side."""
         self._pictures = pictures
         self._library, assets = load()
         self._first = lanes.start
@@ -149,7 +142,7 @@ class Instance:
             "start_level": level.start_level,
             "num_levels": 1,
             "num_actions": ACTIONS,
-            "num_threads": threads,
+            "num_threads": 0,
             "resource_root": assets,
             "render_human": pictures is not None,
             **rendering,
@@ -165,9 +158,8 @@ class Instance:
             item.name, item.count, item.data = name.encode(), len(value), value.ctypes.data
             item.dtype = _UINT8 if value.dtype == np.uint8 else _INT32
         self._handle = self._library.libenv_make(len(lanes), _Options(items, len(items)))
-        self.close = weakref.finalize(
-            self, _close, self._library, self._handle, os.getpid(), buffers
-        )
+        self.close = weakref.finalize(self, self._library.libenv_close, self._handle)
+        self._buffers = buffers  # which Procgen writes to for as long as this lives
 
         frames, actions = _pointers(lanes, buffers.frames), _pointers(lanes, buffers.actions)
         large = () if pictures is None else (pictures,)
@@ -181,13 +173,12 @@ class Instance:
         )
         table = np.array([field.ctypes.data for field in fields], np.uintp)  # struct libenv_buffers
         self._library.libenv_set_buffers(self._handle, table.ctypes.data)
-        self.wait()
 
     def act(self) -> None:
-        """Start a step of every lane. With threads, this returns before the step ends."""
+        """Step every lane. Other threads run meanwhile."""
         self._library.libenv_act(self._handle)
 
-    def wait(self) -> None:
+    def paint(self) -> None:
         self._library.libenv_observe(self._handle)
 
     def get_state(self, lane: int) -> bytes:
