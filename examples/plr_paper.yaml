@@ -1,18 +1,28 @@
-# The settings of Prioritized Level Replay (Jiang et al., 2021) on one game. It wants a GPU, and
-# has not been run to its end by this project. For another game:
+# The settings of Prioritized Level Replay (Jiang et al., 2021) on one game, checked against the
+# authors' code. It wants a GPU. This project has not run it to its end. For another game:
 #   seedsched train examples/plr_paper.yaml --out runs/leaper --set levels.0.env_name=leaper
+#
+# What still differs from that code:
+# - A round's levels come from one distribution. There, staleness changes with each draw.
+# - A level's scores of one round are averaged. There, the last one wins.
+# - A level stays unseen until an episode on it has ended. There, until its first score.
+# - The reward scale is updated once a batch, not at each step.
+# - A lane spends one step, which is not counted or trained on, on starting its next level.
+# - RLlib standardises advantages together with one extra row for each episode.
+# - Test levels are the same 1,000 each time. There, they are drawn anew.
 curriculum:
   budget: 200
   levels:
     - {env_name: bigfish, distribution_mode: easy, start_level: 0, num_levels: 200}
-  strategy: {name: plr, score: value_l1, transform: rank, temperature: 0.1, staleness: 0.1, max_probability: null}
+  strategy: {name: plr, preset: paper, score: value_l1, staleness: 0.1, score_unfinished: true}
 train:
+  algorithm: PaperPPO
   total_steps: 25_000_000
   checkpoint_every: 50
   keep_checkpoints: 3
-  model: impala
+  model: impala_paper
   normalize_returns: true
-  evaluation: {every: 50, episodes: 100}
+  evaluation: {every: 250, episodes: 1000}
   config:
     num_env_runners: 8
     num_envs_per_env_runner: 8             # 64 environments
@@ -24,7 +34,7 @@ train:
     lambda_: 0.95
     clip_param: 0.2
     entropy_coeff: 0.01
-    vf_loss_coeff: 0.5
+    vf_loss_coeff: 0.25                    # their 0.5, of half the squared error
     use_kl_loss: false
     grad_clip: 0.5
     num_gpus_per_learner: 0                # set 1 to learn on a GPU

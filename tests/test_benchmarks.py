@@ -82,3 +82,15 @@ def test_the_numpy_ppo_takes_the_steps_that_torch_takes():
         optimizer.step()
     for layer, expected in zip(ours.layers, theirs, strict=True):
         np.testing.assert_allclose(layer, expected.detach(), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_gpu_command_checks_exactness_and_prints_curves_at_toy_size(tmp_path):
+    arguments = ["--toy", "--games", "bigfish", "--out", tmp_path]
+    shown = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks/gpu.py", *arguments], text=True
+    )
+    assert shown.count("equal over 4 iterations") == 2
+    heading, returns = shown.partition("bigfish, held-out return\n")[2].splitlines()[:2]
+    assert heading.split() == ["steps", "uniform", "plr", "frontier", "published"]
+    assert [float(cell) >= 0 for cell in returns.split()[1:]] == [True] * 3

@@ -12,7 +12,7 @@ from seedsched.core.strategies import StrategyConfig, registry
 from seedsched.errors import ConfigError
 
 Inexact = Literal["refuse", "allow"]
-ModelName = Literal["small", "impala", "impoola", "tiny"]
+ModelName = Literal["small", "impala", "impala_paper", "impoola", "tiny"]
 _DEAF = {"uniform", "round_robin", "fixed_weights", "plr", "robust_plr"}  # to unscored probes
 
 
@@ -54,7 +54,7 @@ class SweepConfig(Model):
 
 
 class TrainConfig(Model):
-    algorithm: str = pydantic.Field("PPO", description="An RLlib algorithm.")
+    algorithm: str = pydantic.Field("PPO", description="An RLlib algorithm, or PaperPPO.")
     iterations: Whole | None = pydantic.Field(None, ge=1, description="Iterations in all.")
     total_steps: Whole | None = pydantic.Field(None, ge=1, description="Or environment steps.")
     checkpoint_every: Whole = pydantic.Field(10, ge=1)

@@ -72,6 +72,7 @@ class OwnGenerators:
     """
 
     def __init__(self, seed: int) -> None:
+        self._seed = seed
         with preserved():
             seed_generators(seed)
             self.state = generator_state()
@@ -79,6 +80,8 @@ class OwnGenerators:
     def __enter__(self) -> None:
         self._outside = generator_state()
         set_generator_state(self.state)
+        if "cuda" in self._outside and "cuda" not in self.state:  # it has started since
+            sys.modules["torch"].cuda.manual_seed_all(self._seed)
 
     def __exit__(self, *exception: object) -> None:
         self.state = generator_state()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from seedsched.rllib.integration.configure import with_curriculum
     from seedsched.rllib.integration.models import ImpalaCNN, SmallCNN
     from seedsched.rllib.integration.normalizers import ObservationNormalizer
+    from seedsched.rllib.integration.paper_ppo import PaperPPOLearner
     from seedsched.rllib.integration.subclasses import CurriculumCallback
 
 # Names load on first use, because `local_ray.prepare()` must run before Ray is imported.
@@ -23,6 +24,7 @@ _HOMES = {
     "CurriculumCallback": "subclasses",
     "ImpalaCNN": "models",
     "ObservationNormalizer": "normalizers",
+    "PaperPPOLearner": "paper_ppo",
     "SmallCNN": "models",
     "with_curriculum": "configure",
 }
@@ -31,6 +33,7 @@ __all__ = [
     "CurriculumCallback",
     "ImpalaCNN",
     "ObservationNormalizer",
+    "PaperPPOLearner",
     "SmallCNN",
     "with_curriculum",
 ]

@@ -113,8 +113,8 @@ class RolloutScorer(PicklesNoToken):
         `rewards[t]` and `dones[t]` to what that action led to. `last_values` are of the
         observations after the last step, or pass `values` with one more row. With next-step
         autoreset, steps marked in `truncated` bootstrap from the final observation's value.
-        The max_mc score alone needs `levels` (from `info["level_index"]`), and, if you normalise
-        `rewards`, the `raw_rewards` too.
+        Only the max_mc score and `score_unfinished` need `levels` (from `info["level_index"]`). If
+        you normalise `rewards`, max_mc needs the `raw_rewards` too.
 
         Raises:
             InvalidArgumentError: An array has the wrong shape, or `dones` and `tickets` are a
@@ -134,7 +134,8 @@ class RolloutScorer(PicklesNoToken):
         )
         if truncated is not None and self._skips:
             terminal = ends & ~array("truncated", truncated, bool, ids.shape)
-        indices = array("levels", levels, np.int64, ids.shape) if self.score == "max_mc" else ids
+        by_level = self.score == "max_mc" or stretches.scores_unfinished(self._run, self._scorer)
+        indices = array("levels", levels, np.int64, ids.shape) if by_level else ids
 
         found, lanes_after, lengths = [], [], reported_lengths(self._run._link)
         for lane, before in enumerate(self._lanes or [(-1, 0, False)] * ids.shape[1]):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from seedsched.run.handle import Run
+from seedsched.scoring import unfinished
 from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment
 from seedsched.scoring.signals import Signals
 
@@ -41,10 +42,18 @@ def default_score(run: Run) -> str:
     return run.config.strategy.learner_score() or "value_l1"
 
 
+def scores_unfinished(run: Run, scorer: ChunkScorer) -> bool:
+    return scorer.score != "max_mc" and run.config.strategy.parsed().scores_unfinished()
+
+
 def report(
     run: Run, scorer: ChunkScorer, stretches: Iterable[Stretch], signals: Signals
 ) -> list[Fragment]:
     """Returns every fragment, but sends only those that are finite."""
-    fragments = scorer.fragments(stretch.chunk(signals) for stretch in stretches)
+    chunks = [stretch.chunk(signals) for stretch in stretches]
+    fragments = scorer.fragments(chunks)
+    if scores_unfinished(run, scorer):
+        fragments, parts = unfinished.split(chunks, fragments)
+        unfinished.report(run, parts)
     run.report_scores(fragment for fragment in fragments if math.isfinite(fragment[1]))
     return fragments

@@ -29,6 +29,10 @@ class StrategyOptions(Model):
         """Whether a learner should skip the episodes that were not drawn as replays."""
         return False
 
+    def scores_unfinished(self) -> bool:
+        """Whether a learner should report a score for an episode that has not yet ended."""
+        return False
+
     def state_size(self, pools: Sequence[Pool]) -> Size:
         """The bytes that the strategy will hold, so that too large a run is refused early."""
         return Size(saved=0, derived=16).times(sum(pool.size for pool in pools))

@@ -62,6 +62,23 @@ class PLROptions(AdaptiveOptions):
     )
     epsilon: Share = pydantic.Field(0.05, description="Uniform share, for epsilon_greedy.")
     k: Whole = pydantic.Field(10, ge=1, lt=2**31, description="Levels kept, for top_k.")
+    score_unfinished: bool = pydantic.Field(
+        False, description="Count each rollout's part of an episode as a score of its own."
+    )
+
+    @pydantic.model_serializer(mode="wrap")
+    def _as_earlier_releases_did(
+        self, serialize: pydantic.SerializerFunctionWrapHandler
+    ) -> dict[str, object]:
+        """Their clients refuse a config with an option that they do not know."""
+        data = serialize(self)
+        return {key: value for key, value in data.items() if key != "score_unfinished" or value}
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> PLROptions:
+        if self.score_unfinished and self.score == "max_mc":
+            raise ValueError("max_mc needs an episode's return, so it cannot score_unfinished")
+        return self
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -77,6 +94,9 @@ class PLROptions(AdaptiveOptions):
 
     def learner_score(self) -> str:
         return self.score
+
+    def scores_unfinished(self) -> bool:
+        return self.score_unfinished
 
 
 @register_strategy("plr")

@@ -65,6 +65,8 @@ class StagesOptions(StrategyOptions):
                 )
             if stage.strategy.name == "stages":
                 raise ConfigError(f"stages[{number}]: stages cannot be nested")
+            if stage.strategy.parsed().scores_unfinished():  # other stages would hear its probes
+                raise ConfigError(f"stages[{number}]: a stage cannot have score_unfinished")
             stage.strategy.check_pools([pools[i] for i in stage.places(pools)])
         if len({stage.strategy.learner_score() for stage in self.stages} - {None}) > 1:
             raise ConfigError("the stages must all use the same score")

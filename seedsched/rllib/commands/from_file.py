@@ -14,11 +14,12 @@ from seedsched.errors import ConfigError, SeedschedWarning, suggest
 from seedsched.rllib.commands.rehearsal import rehearse
 from seedsched.rllib.commands.settings import Settings
 from seedsched.rllib.integration.configure import with_curriculum
+from seedsched.rllib.integration.paper_ppo import PaperPPOLearner
 from seedsched.rllib.integration.plan import Plan
 from seedsched.rllib.integration.validate import check_plan
 
 # RLlib's others learn from stored data, or have an env runner of their own.
-_ALGORITHMS = {name.lower(): name for name in ("PPO", "APPO", "IMPALA", "DQN", "SAC")}
+_ALGORITHMS = {name.lower(): name for name in ("PPO", "PaperPPO", "APPO", "IMPALA", "DQN", "SAC")}
 
 
 def _defaults(algorithm: str) -> AlgorithmConfig:
@@ -27,6 +28,8 @@ def _defaults(algorithm: str) -> AlgorithmConfig:
         if algorithm.lower() in map(str.lower, ALGORITHMS):
             raise ConfigError(f"train.algorithm: {algorithm} cannot follow a curriculum; {hint}")
         raise ConfigError(f"train.algorithm: unknown algorithm {algorithm!r}; {hint}")
+    if algorithm.lower() == "paperppo":
+        return _defaults("PPO").learners(learner_class=PaperPPOLearner)
     # Tune's registry would import every algorithm that RLlib has.
     return ALGORITHMS[_ALGORITHMS[algorithm.lower()]]()[0].get_default_config()
 

@@ -98,9 +98,10 @@ def with_curriculum(
             or under Tune a new one for each trial.
         address: "host:port" of a shared daemon. Without it, the algorithm starts its own.
         run_name: The run's name on the daemon. Under Tune, each trial adds to it.
-        model: The CNN for pixels: "small" for CPUs, "impala" as in the Procgen papers, "impoola"
-            for that with global average pooling, or "tiny" for monochrome Procgen on a CPU. Your
-            own module or `conv_filters` take precedence.
+        model: The CNN for pixels: "small" for CPUs, "impala" as in the Procgen papers,
+            "impala_paper" for that with the PLR paper's first weights, "impoola" for it with global
+            average pooling, or "tiny" for monochrome Procgen on a CPU. Your own module or
+            `conv_filters` take precedence.
         normalize_observations: Standardise observations by running statistics.
         normalize_returns: Divide rewards by the deviation of the discounted return, in the
             learner. Reported returns stay in the game's own units.

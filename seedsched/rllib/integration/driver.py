@@ -30,6 +30,7 @@ from seedsched.rllib.integration.policy import ConnectorStates, Policy
 from seedsched.rllib.integration.runner import RunnerPart
 from seedsched.rllib.integration.validate import check_plan
 from seedsched.run.rows import Episode
+from seedsched.scoring import unfinished
 
 _LIVE_SCORE_SECONDS = 0.2  # between two collections of a live learner's scores
 
@@ -61,8 +62,8 @@ class DriverPart:
         if now != before and (now[1] or before[1]):
             curriculum = self.job.run.config
             check_plan(self.plan.following(curriculum))
-            strategy = curriculum.strategy
-            needs = strategy.learner_score(), strategy.parsed().replays_only()
+            strategy, options = curriculum.strategy, curriculum.strategy.parsed()
+            needs = strategy.learner_score(), options.replays_only(), options.scores_unfinished()
             on_learners(self.algorithm.learner_group, lambda part: part.use_score(*needs))
         self._followed = now
 
@@ -114,8 +115,9 @@ class DriverPart:
 
     def _forward_scores(self) -> None:
         learners = self.algorithm.learner_group
-        for fragments in on_learners(learners, lambda part: part.take_fragments()):
+        for fragments, parts in on_learners(learners, lambda part: part.take_scores()):
             self.job.run.report_scores(fragments)
+            unfinished.report(self.job.run, parts)
 
     def check_runners(self) -> None:
         """RLlib goes on without a runner that failed. Say so, or raise what stopped it."""

@@ -26,6 +26,7 @@ from seedsched.rllib.integration.plan import Plan
 from seedsched.rllib.integration.scoring import NoteEpisodes, NothingToTrainOn, ScoreEpisodes
 from seedsched.rllib.integration.values import sees_what_runners_saw
 from seedsched.scoring.chunks import ChunkScorer, Fragment
+from seedsched.scoring.unfinished import Unfinished
 
 _NEEDS_A_CRITIC = (
     "needs a learner that builds its own batches from fresh episodes and has a value function, "
@@ -72,7 +73,7 @@ class LearnerPart:
         finally:
             self._aside.frames = None
 
-    def use_score(self, score: str | None, replays_only: bool) -> None:
+    def use_score(self, score: str | None, replays_only: bool, unfinished: bool) -> None:
         """Follow a strategy that the run was reconfigured to."""
         scoring, old = self._scoring, self._scoring.scorer
         score = score or ("value_l1" if scoring.gae else None)
@@ -81,12 +82,14 @@ class LearnerPart:
         scoring.scorer = _scorer(self.learner, score)
         if scoring.scorer and old:
             scoring.scorer.load_state_dict(old.state_dict())
-        scoring.replays_only = replays_only
+        scoring.replays_only, scoring.scores_unfinished = replays_only, unfinished
 
-    def take_fragments(self) -> list[Fragment]:
+    def take_scores(self) -> tuple[list[Fragment], list[Unfinished]]:
         """Return the scores that were computed since the last call."""
-        fragments, self._scoring.fragments = self._scoring.fragments, []
-        return fragments
+        scoring = self._scoring
+        fragments, scoring.fragments = scoring.fragments, []
+        unfinished, scoring.unfinished = scoring.unfinished, []
+        return fragments, unfinished
 
     def fingerprints(self) -> dict[str, str]:
         coefficients = internals.schedule_state(self.learner)["coefficients"]
@@ -140,6 +143,7 @@ def _add_scoring(learner: Learner, plan: Plan) -> tuple[ScoreEpisodes, bool]:
     normalize = plan.options.normalize_returns
     if (score and not (on_policy and critic)) or (normalize and not on_policy):
         raise ConfigError(f"{strategy.name if score else 'normalize_returns'} {_NEEDS_A_CRITIC}")
+    place = connectors.index(gae) if gae else len(connectors)
     scoring = ScoreEpisodes(
         gae,
         _scorer(learner, score),
@@ -148,10 +152,10 @@ def _add_scoring(learner: Learner, plan: Plan) -> tuple[ScoreEpisodes, bool]:
         # Asynchronous learners do not update in step, so they cannot wait for each other.
         in_step=isinstance(learner, PPOLearner) and learner.config.num_learners > 1,
         minibatch=learner.config.minibatch_size,
-        trust_features=sees_what_runners_saw(connectors),
+        trust_features=sees_what_runners_saw(connectors[:place]),
     )
+    scoring.scores_unfinished = strategy.parsed().scores_unfinished()
     if on_policy:
-        place = connectors.index(gae) if gae else len(connectors)
         connectors[place : place + 1] = [scoring]
         connectors.insert(0, NoteEpisodes())
     return scoring, on_policy and critic

@@ -13,6 +13,7 @@ import torch
 from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.models.base import ENCODER_OUT
+from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.core.models.configs import ModelConfig
 from torch import nn
 
@@ -23,6 +24,14 @@ from seedsched.rllib.integration.convolutions import Halving, Patches, PixelPatc
 
 def _scaled(pixels: torch.Tensor) -> torch.Tensor:
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
+
+
+def _orthogonal(network: nn.Module, gain: float) -> nn.Module:
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.orthogonal_(layer.weight, gain)
+            nn.init.zeros_(layer.bias)
+    return network
 
 
 def _relu() -> nn.ReLU:
@@ -80,10 +89,7 @@ class TinyCNN(PixelNetwork):
 
     def __init__(self, shape: tuple[int, ...] = (64, 64, 3)) -> None:
         super().__init__(shape)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, math.sqrt(2))
-                nn.init.zeros_(layer.bias)
+        _orthogonal(self, math.sqrt(2))
 
     def _layers(self, channels: int, side: int) -> list[nn.Module]:
         if side < 32:
@@ -112,6 +118,18 @@ class ImpalaCNN(PixelNetwork):
             layers += [_Residual(width), _Residual(width)]
             channels = width
         return layers
+
+
+class PaperImpalaCNN(ImpalaCNN):
+    """That network with the first weights that the authors of Prioritized Level Replay drew."""
+
+    def __init__(self, shape: tuple[int, ...] = (64, 64, 3)) -> None:
+        super().__init__(shape)
+        for layer in self.convolutions.modules():
+            if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+        _orthogonal(self.dense, math.sqrt(2))
 
 
 class ImpoolaCNN(ImpalaCNN):
@@ -180,6 +198,16 @@ class ImpalaCatalog(SmallCatalog):
     network = ImpalaCNN
 
 
+class PaperImpalaCatalog(SmallCatalog, Catalog):
+    network = PaperImpalaCNN
+
+    def build_pi_head(self, framework: str) -> nn.Module:
+        return _orthogonal(super().build_pi_head(framework), 0.01)
+
+    def build_vf_head(self, framework: str) -> nn.Module:
+        return _orthogonal(super().build_vf_head(framework), 1.0)
+
+
 class ImpoolaCatalog(SmallCatalog):
     network = ImpoolaCNN
 
@@ -191,6 +219,7 @@ class TinyCatalog(SmallCatalog):
 CATALOGS = {
     "small": SmallCatalog,
     "impala": ImpalaCatalog,
+    "impala_paper": PaperImpalaCatalog,
     "impoola": ImpoolaCatalog,
     "tiny": TinyCatalog,
 }

@@ -20,6 +20,7 @@ from seedsched.core.strategies.plr import POLICY_SCORES
 from seedsched.rllib.integration import values as critic
 from seedsched.rllib.integration.normalizers import CLIP, ReturnNormalizer
 from seedsched.rllib.internals import FEATURES
+from seedsched.scoring import unfinished
 from seedsched.scoring.chunks import Chunk, ChunkScorer, Fragment, check_finite
 
 Batch = dict[str, dict[str, torch.Tensor]]  # by module, then by column
@@ -90,7 +91,9 @@ class ScoreEpisodes(ConnectorV2):
         self.gae, self.scorer, self.normalizer = gae, scorer, normalizer
         self.replays_only, self.in_step = replays_only, in_step
         self.minibatch, self.trust_features = minibatch, trust_features
+        self.scores_unfinished = False
         self.fragments: list[Fragment] = []
+        self.unfinished: list[unfinished.Unfinished] = []
 
     def __call__(
         self,
@@ -123,8 +126,12 @@ class ScoreEpisodes(ConnectorV2):
             else:
                 values = critic.in_slices(module, columns, at_once)
         if self.scorer is not None:
-            fragments = self.scorer.fragments(self._chunks(columns, values, raw, facts, spans))
+            chunks = list(self._chunks(columns, values, raw, facts, spans))
+            fragments = self.scorer.fragments(chunks)
             check_finite(self.scorer.score, fragments)
+            if self.scores_unfinished:
+                fragments, parts = unfinished.split(chunks, fragments)
+                self.unfinished += parts
             self.fragments += fragments
 
         if self.replays_only:
@@ -136,6 +143,7 @@ class ScoreEpisodes(ConnectorV2):
             values = values[kept]
         if self.gae is None:
             return batch
+        batch[DEFAULT_MODULE_ID][Columns.VF_PREDS] = values  # for a loss that clips around them
         with critic.known(module, values):
             return self.gae(
                 rl_module=rl_module,

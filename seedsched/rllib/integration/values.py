@@ -24,7 +24,6 @@ _STOCK_CONNECTORS = {
     learner.AddStatesFromEpisodesToBatch,
     learner.BatchIndividualItems,
     learner.NumpyToTensor,
-    learner.GeneralAdvantageEstimation,
 }
 
 
