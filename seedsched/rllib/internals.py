@@ -261,6 +261,14 @@ def _without_pixels(chunk: SingleAgentEpisode) -> SingleAgentEpisode:
     return slim
 
 
+def forget_past_frames(runner: SingleAgentEnvRunner) -> None:
+    """RLlib keeps each running episode whole, though only `on_episode_end` can look at it."""
+    hooks = {type(callback).on_episode_end for callback in runner._callbacks}
+    if hooks <= {RLlibCallback.on_episode_end} and not runner.config.callbacks_on_episode_end:
+        for chunks in runner._ongoing_episodes_for_metrics.values():
+            chunks[-1:] = map(_without_pixels, chunks[-1:])
+
+
 def rollout_state(runner: SingleAgentEnvRunner) -> dict[str, Any]:
     """The episodes that a runner is in the middle of. Pickle it before the runner goes on."""
     past = runner._ongoing_episodes_for_metrics

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 from ray.rllib.connectors.connector_v2 import ConnectorV2
@@ -76,3 +77,12 @@ def test_values_are_those_of_the_whole_batch_and_take_a_minibatch_at_most(monkey
     assert len(sizes) == 2
     assert max(sizes[1]) <= 40
     assert (sum(sizes[1]) < 40) == (way == "from_features")
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_a_running_episodes_past_frames_are_kept_only_for_a_callback(looks):
+    base = ppo().callbacks(on_episode_end=lambda **_: None) if looks else ppo()
+    with built(starpilot(base)) as algorithm:
+        algorithm.train()
+        past = [*algorithm.env_runner._ongoing_episodes_for_metrics.values()]
+    assert {isinstance(c.observations.data, np.ndarray) for each in past for c in each} == {looks}

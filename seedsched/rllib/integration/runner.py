@@ -121,6 +121,7 @@ class RunnerPart:
                 raise
             self.failure = cause
             raise cause from None
+        internals.forget_past_frames(self.runner)
         for episode in episodes:
             feed(self._digests["observations"], episode.get_observations())
             feed(self._digests["actions"], episode.get_actions())
