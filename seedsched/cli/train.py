@@ -103,6 +103,8 @@ def _iterate(training: Training, stop: StopRequest) -> None:
     def done() -> int:
         return training.iteration if train.iterations else training.env_steps
 
+    if before := training.evaluate_before():
+        console.print(f"before training, held-out return {before.mean:.3g}")
     columns = (BarColumn(20), TimeRemainingColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task(
@@ -132,6 +134,17 @@ def _summarise(training: Training) -> None:
         f"Checkpoint: {training.checkpoint}",
         f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels"
         f"{', with those of the run before' if training.start_from else ''}. "
-        "The most favoured levels:",
-        common.level_table(heapq.nlargest(8, run.iter_levels(), key=lambda row: row.episodes)),
+        "The levels most likely to be drawn next:",
+        common.level_table(heapq.nlargest(8, run.iter_levels(), key=lambda row: row.probability)),
     )
+    if evaluations := training.folder.evaluations.read():
+        first, last = evaluations[0], evaluations[-1]
+        shown = [first, last] if first["iteration"] == "0" and first is not last else [last]
+        common.show("", *map(_held_out, shown))
+
+
+def _held_out(row: dict[str, str]) -> str:
+    when = "before training" if row["iteration"] == "0" else f"after iteration {row['iteration']}"
+    mean, *ends = (float(row[column]) for column in ("mean", "low", "high") if row[column])
+    interval = " (95% interval {:.3g} to {:.3g})".format(*ends) if ends else ""
+    return f"Held-out return {when}: {mean:.3g}{interval}"

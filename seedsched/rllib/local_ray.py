@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import queue
+import secrets
 import signal
 import tempfile
 import threading
@@ -18,6 +19,9 @@ from seedsched.errors import ConfigError
 
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
 _ANSWER_SECONDS = 10
+# Ray stores larger arguments apart, and warns that an env runner could then not be restarted. A
+# runner's arguments hold its spaces, whose bounds are as large as a batch of frames.
+_INLINE_BYTES = 8 << 20
 
 
 def prepare(address: str | None = None) -> None:
@@ -58,6 +62,20 @@ def _home_without_probe() -> Iterator[None]:
         finally:
             del os.environ["HOME"]
             os.environ.update({} if before is None else {"HOME": before})
+
+
+@contextlib.contextmanager
+def _own_token() -> Iterator[None]:
+    """With no token, Ray writes one to the home folder, and logs that in a way that alarms."""
+    given = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
+    if given or (Path.home() / ".ray/auth_token").exists():
+        yield
+        return
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    try:
+        yield
+    finally:
+        del os.environ["RAY_AUTH_TOKEN"]
 
 
 @contextlib.contextmanager
@@ -111,10 +129,12 @@ def ray_session(
         if address:
             options: dict[str, Any] = {"address": address}
         else:
-            stack.callback(internals.forget_token)  # Ray wrote it to the stand-in home
+            stack.callback(internals.forget_token)  # it is good for this cluster alone
             stack.enter_context(_home_without_probe())
             stack.enter_context(internals.launches_that_survive_grpc())
+            stack.enter_context(_own_token())
             options = {"address": "local", "include_dashboard": False, **local_options}
+            options.setdefault("_system_config", {"max_direct_call_object_size": _INLINE_BYTES})
         stack.callback(ray.shutdown)
         try:
             with _sigterm_blocked() if shielded and not address else contextlib.nullcontext():

@@ -20,6 +20,7 @@ from seedsched.rllib.local_ray import quiet_rllib, ray_session
 def _train(trial: Trial) -> float:
     training = Training(trial.file, trial.folder, resume=True)
     with training.running():
+        training.evaluate_before()
         last = [step.evaluation for step in training.iterate()][-1:]
         found = (last and last[0]) or training.evaluate()
     trial.finish(found, training.env_steps)

@@ -186,6 +186,15 @@ class Training:
         """Whether the current iteration has a checkpoint."""
         return self.iteration in checkpoints.in_folder(self.folder.path)
 
+    def evaluate_before(self) -> Evaluation | None:
+        """Evaluate the first weights, if the config asks for that and they are still in place."""
+        wanted = self.file.train.evaluation
+        if self.iteration or not (wanted and wanted.before):
+            return None
+        found = self.evaluate()
+        self._log.evaluation(found, iteration=0)
+        return found
+
     def iterate(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Progress]:
         """Train to the end, or until `stopping()`, and checkpoint the last iteration."""
         train, stop, saved_at = self.file.train, stopping(), time.monotonic()
