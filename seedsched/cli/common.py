@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import seedsched
+from seedsched.core.percent import percent
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -59,7 +60,9 @@ def print_json(data: Any) -> None:
 
 
 def number(value: float | None, form: str = ".3g") -> str:
-    return "-" if value is None or value != value else format(value, form)
+    if value is None or value != value:
+        return "-"
+    return percent(value, int(form[1])) if form.endswith("%") else format(value, form)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -94,7 +97,7 @@ def level_table(rows: Iterable[LevelRow]) -> Table:
                 row.episodes,
                 number(row.score if row.scored else None),
                 number(row.mean_return),
-                f"{row.probability:.1%}",
+                number(row.probability, ".1%"),
             )
             for row in rows
         ),

@@ -56,19 +56,20 @@ def compare(
             file=sys.stderr,
         )
         raise
-    _show(comparison.write_summary(trials, out), seeds)
+    _show(comparison.write_summary(trials, out))
     common.show(f"Wrote {out / 'summary.json'}. Next: seedsched report {out}")
 
 
-def _show(summary: dict[str, Comparison], seeds: int) -> None:
-    interval = "{:.3g} to {:.3g}" if seeds > 1 else "-"  # one seed would look certain
+def _show(summary: dict[str, Comparison]) -> None:
+    from seedsched.experiments.verdict import interval_text, verdicts
+
     rows = (
         (
             name,
             common.number(found["mean"]),
-            interval.format(*found["mean_interval"]),
+            interval_text(found["mean_interval"]) or "-",
             common.number(found["iqm"]),
-            interval.format(*found["iqm_interval"]),
+            interval_text(found["iqm_interval"]) or "-",
             common.number(found["probability_of_beating_uniform"], ".0%"),
             common.number(found["worst_tenth"]),
         )
@@ -84,7 +85,7 @@ def _show(summary: dict[str, Comparison], seeds: int) -> None:
                 pool,
                 name,
                 common.number(found["pools"][pool]["mean"]),
-                interval.format(*found["pools"][pool]["mean_interval"]),
+                interval_text(found["pools"][pool]["mean_interval"]) or "-",
                 common.number(found["pools"][pool]["worst_tenth"]),
             )
             for pool in pools
@@ -92,3 +93,5 @@ def _show(summary: dict[str, Comparison], seeds: int) -> None:
         )
         columns = ["pool", "strategy", "held-out mean", "95% interval", "worst tenth"]
         common.show("", common.table(columns, pool_rows))
+    for verdict in verdicts(summary):
+        common.show("", f"{verdict.answer} {verdict.reason}")

@@ -10,6 +10,7 @@ import typer
 
 import seedsched
 from seedsched.cli import common
+from seedsched.core.percent import percent
 
 if TYPE_CHECKING:
     from seedsched.run.rows import RunStatus
@@ -100,7 +101,7 @@ def _describe(run: RunStatus) -> list[Any]:
     return [
         f"{run.name}: round {run.round}, {run.episodes:,} episodes, {run.pending:,} pending, "
         f"{run.episodes_per_second or 0:,.1f} episodes a second, {len(run.workers)} workers",
-        f"coverage {run.coverage:.0%} ({run.levels_seen:,} of {run.levels:,} levels), "
+        f"coverage {percent(run.coverage)} ({run.levels_seen:,} of {run.levels:,} levels), "
         f"{run.effective_levels:,.1f} effective levels",
         *run.steering(),
         *([f"{run.probes:,} probes, which are not counted as episodes"] if run.probes else []),

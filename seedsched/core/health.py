@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from seedsched.core.percent import percent
+
 PILE_UP = 10_000  # waiting outcomes before anyone is told to advance
 
 _CURES = {
@@ -82,6 +84,6 @@ def concentrated(level: object, probability: float, levels: int) -> list[str]:
     if probability < 0.8 or levels < 2:
         return []
     return [
-        f"one level ({level}) takes {probability:.0%} of the draws. "
+        f"one level ({level}) takes {percent(probability)} of the draws. "
         "If that is not meant, flatten the weights: built-in strategies take a max_probability"
     ]

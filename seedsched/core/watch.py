@@ -10,6 +10,7 @@ import numpy as np
 
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.levels import LevelSet
+from seedsched.core.percent import percent
 from seedsched.core.statistics import Statistics
 
 _NAMED = 12  # levels in one warning
@@ -47,8 +48,8 @@ def _stuck(run: Picture) -> Iterator[Finding]:
             f"stuck {len(run.stuck)}",
             f"every recent episode on {len(run.stuck):,} level(s) was abandoned, so the strategy "
             f"learns nothing about them: {run.names(run.stuck)}. They get "
-            f"{run.probabilities[run.stuck].sum():.0%} of the draws. Report such episodes with "
-            "the return that they reached, or remove those levels",
+            f"{percent(run.probabilities[run.stuck].sum())} of the draws. Report such episodes "
+            "with the return that they reached, or remove those levels",
         )
 
 
@@ -60,9 +61,9 @@ def _never_reported(run: Picture) -> Iterator[Finding]:
     if 0 < fair < 1 and share > max(0.2, min(2 * fair, (1 + fair) / 2)):
         yield Finding(
             f"never reported {count}",
-            f"{count:,} level(s) take {share:.0%} of the draws, but no episode on them has ever "
-            f"been reported: {run.names(np.flatnonzero(silent))}. Unless those episodes are still "
-            "running, a worker drops them: have it call worker.abandon()",
+            f"{count:,} level(s) take {percent(share)} of the draws, but no episode on them has "
+            f"ever been reported: {run.names(np.flatnonzero(silent))}. Unless those episodes are "
+            "still running, a worker drops them: have it call worker.abandon()",
             patience=32,  # a long episode can outlast twenty rounds
         )
 
@@ -85,8 +86,8 @@ def _outlier(run: Picture) -> Iterator[Finding]:
         yield Finding(
             f"outlier {top}",
             f"one outlying score holds the run: {run.levels[top]} has {score:.3g} where the next "
-            f"level has {runner_up:.3g}, and takes {share:.0%} of the draws. Clip or normalise "
-            "the rewards, or set the strategy's max_probability",
+            f"level has {runner_up:.3g}, and takes {percent(share)} of the draws. Clip or "
+            "normalise the rewards, or set the strategy's max_probability",
             patience=4,
         )
 
@@ -100,8 +101,8 @@ def _one_step(run: Picture) -> Iterator[Finding]:
         likeliest = short[np.argsort(-run.probabilities[short], kind="stable")]
         yield Finding(
             "one step",
-            f"{len(short):,} level(s) that end on their first step take {share:.0%} of the draws, "
-            f"and teach nothing: {run.names(likeliest)}. "
+            f"{len(short):,} level(s) that end on their first step take {percent(share)} of the "
+            f"draws, and teach nothing: {run.names(likeliest)}. "
             "Leave them out by listing the pool's seeds",
         )
 
@@ -145,6 +146,7 @@ class Watch:
     since: dict[str, int] = field(default_factory=dict)  # the round in which it was first found
     warned: dict[str, int] = field(default_factory=dict)  # how old it was at its last warning
     work: int = 0  # done by the run since the last look, in episodes
+    assumed_age: int = 0  # of a problem that has not been watched
 
     def end_round(
         self, round: int, episodes: int, levels: int, picture: Callable[[], Picture]
@@ -169,4 +171,5 @@ class Watch:
 
     def standing(self, picture: Picture) -> list[str]:
         """The warnings that hold now, for status."""
-        return [f.text for f in _findings(picture) if not f.patience or f.key in self.warned]
+        found = _findings(picture)
+        return [f.text for f in found if f.patience <= self.assumed_age or f.key in self.warned]

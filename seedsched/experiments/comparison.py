@@ -15,7 +15,7 @@ from seedsched.core.levels import LevelSet, Pool
 from seedsched.errors import ConfigError
 from seedsched.experiments.results import Evaluation, Figures, Played
 from seedsched.experiments.run_folder import RunFolder
-from seedsched.experiments.summary import Comparison, compare
+from seedsched.experiments.summary import Comparison, compare, possible_returns
 from seedsched.storage import atomic
 
 _RESULT = "result.json"
@@ -103,6 +103,6 @@ def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Comparison]:
         figures = last_figures(RunFolder(trial.folder))
         assert figures is not None
         runs.setdefault(trial.strategy, []).append((trial.seed, figures))
-    summary = compare(runs)
+    summary = compare(runs, possible_returns(trials[0].file.to_dict()))
     atomic.write_bytes(out / "summary.json", json.dumps(summary, indent=1).encode())
     return summary

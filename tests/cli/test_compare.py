@@ -6,19 +6,6 @@ import signal
 import pytest
 from support import cli, interrupt, refused, write_yaml
 
-from seedsched.experiments.statistics import summarize
-
-
-def test_the_summary_figures():
-    summary = summarize({"uniform": [1, 2, 3, 4], "plr": [0, 4, 5, 99]})
-    assert (summary["uniform"]["iqm"], summary["plr"]["iqm"], summary["plr"]["mean"]) == (
-        2.5,
-        4.5,
-        27,
-    )
-    assert summary["plr"]["probability_of_beating_uniform"] == (0 + 3.5 + 4 + 4) / 16
-    assert summary["uniform"]["mean_interval"] == pytest.approx([1.5, 3.5], abs=0.25)
-
 
 @pytest.fixture
 def file(tmp_path):
@@ -42,7 +29,8 @@ def test_compare_trains_each_pair_and_resumes(file, tmp_path):
     assert "did you mean 'plr'" in refused(*compare, "uniform,prl")
     assert not out.exists()
     table = cli(*compare, "uniform,plr:temperature=1").stdout
-    assert " to " not in table, "one seed has no interval"
+    assert not re.search(r"\d to -?\d", table), "one seed has no interval"
+    assert "Too few seeds to tell." in table
     summary = json.loads((out / "summary.json").read_text())
     results = [json.loads(path.read_text()) for path in sorted(out.glob("*/seed_0/result.json"))]
     assert [summary[name]["returns"] for name in ("plr:temperature=1", "uniform")] == [

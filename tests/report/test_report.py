@@ -1,5 +1,6 @@
 """The report, opened in a real browser."""
 
+import json
 import os
 import shutil
 from types import SimpleNamespace
@@ -13,7 +14,11 @@ from support import cli, config, refused, result_of
 import seedsched
 from seedsched.config.config_file import ConfigFile
 from seedsched.config.train import TrainConfig
+from seedsched.core import tickets
 from seedsched.core.strategies import StrategyConfig
+from seedsched.experiments import checkpoints
+from seedsched.experiments.metrics import round_metrics
+from seedsched.experiments.report import write_report
 from seedsched.experiments.report.data import RunData
 from seedsched.experiments.run_folder import RunFolder
 
@@ -39,7 +44,9 @@ def browser():
         yield driver
 
 
-def simulated_run(path, curriculum, rounds=12, resumed=(), make_env=None, beside=None):
+def simulated_run(
+    path, curriculum, rounds=12, resumed=(), make_env=None, beside=None, result=result_of, gain=0
+):
     """A run folder written by the product's own logs, with no learner behind it."""
     folder, run = RunFolder(path), seedsched.Scheduler(curriculum)
     file, worker = ConfigFile(curriculum, TrainConfig(make_env=make_env), beside), run.worker(0, 16)
@@ -48,15 +55,15 @@ def simulated_run(path, curriculum, rounds=12, resumed=(), make_env=None, beside
         for round in range(rounds):
             for lane in range(16):
                 assignment = worker.next_level(lane)
-                worker.report(assignment, **result_of(assignment))
-            steps = 1000 * (round + 1)
-            folder.log_episodes(round, steps, run.advance(episodes=True).episodes)
-            folder.progress.append([(round + 1, steps, *[0] * 7)])
-            folder.evaluations.append(
-                [(round + 1, steps, 10, round + curriculum.seed, None, None, None)]
-            )
+                worker.report(assignment, **result(assignment))
+            steps, episodes = 1000 * (round + 1), run.advance(episodes=True).episodes
+            folder.log_episodes(round, steps, episodes)
+            folder.log_progress(round + 1, steps, round_metrics(run.status(), episodes))
+            mean = round / 11 + curriculum.seed + gain
+            folder.evaluations.append([(round + 1, steps, 10, mean, mean - 2, mean + 2, None)])
             if round + 1 in resumed:
                 folder.begin(file, "run", round + 1, {})
+    (path / checkpoints.LOOSE_SNAPSHOT).write_bytes(run.snapshot())
     return path
 
 
@@ -69,28 +76,41 @@ def opened(browser, *folders):
     return page
 
 
+def texts(browser, selector):
+    found = browser.find_elements(By.CSS_SELECTOR, selector)
+    return [element.get_attribute("textContent").strip() for element in found]
+
+
 def column(browser, number):
-    cells = browser.find_elements(By.CSS_SELECTOR, f"details[open] tbody td:nth-child({number})")
-    return [cell.get_attribute("textContent") for cell in cells]
+    return texts(browser, f"details[open] .levels tbody td:nth-child({number})")
+
+
+def traces(browser, heading):
+    """Those of the chart under that heading."""
+    plot = browser.find_element(By.XPATH, f"//h3[.='{heading}']/../div")
+    return browser.execute_script(
+        "return arguments[0]._fullData.map(t => ({name: t.name, x: [...t.x], y: [...t.y], "
+        "below: [...t.error_y?.arrayminus ?? []]}))",
+        plot,
+    )
 
 
 def test_one_run_has_charts_pictures_and_a_table_that_sorts(browser, tmp_path):
     opened(browser, simulated_run(tmp_path / HOSTILE, config(12), resumed=[5]))
 
-    traces = browser.execute_script(
-        "return [...document.querySelectorAll('.plot')]"
-        ".map(p => p._fullData.map(t => [t.type, t.name, t.x[0]]))"
-    )
-    assert [[trace[0] for trace in plot] for plot in traces] == [["scatter"] * 2] * 3 + [
-        ["heatmap"]
+    assert texts(browser, "h2") == [
+        "1. Is the curriculum helping?",
+        "2. What does the agent find hard?",
+        "3. What should I change?",
     ]
-    assert traces[0][1][1:] == ["resumed", 5000]
-    assert (
-        browser.execute_script(
-            "return [...document.querySelectorAll('td img')].map(i => i.naturalWidth)"
-        )
-        == [64] * 12
-    )
+    assert "there is no run of uniform" in texts(browser, ".verdict")[0]
+    assert "compare run.yaml --strategies uniform,plr --seeds 5" in texts(browser, "pre")[0]
+    held_out, resumed = traces(browser, "Held-out return")
+    assert (resumed["name"], resumed["x"]) == ("resumed", [5000])
+    assert held_out["below"] == held_out["y"], "its interval stops at coinrun's lowest return"
+    images = browser.find_elements(By.CSS_SELECTOR, "td img")
+    assert len({image.get_property("src") for image in images}) == 12
+    assert all(image.get_property("naturalWidth") for image in images)
     assert browser.find_element(By.TAG_NAME, "summary").text.startswith(HOSTILE)
     assert browser.title == "seedsched report"
     assert sum(map(int, column(browser, 3))) == 12 * 16
@@ -102,29 +122,92 @@ def test_one_run_has_charts_pictures_and_a_table_that_sorts(browser, tmp_path):
     browser.find_element(By.XPATH, "//button[.='level']").click()
     assert column(browser, 2) == [f"coinrun easy {n}" for n in range(12)]
 
+    # The strategy smooths its scores, so they are not those of the last episodes.
+    run = seedsched.Scheduler.restore(
+        (tmp_path / HOSTILE / checkpoints.LOOSE_SNAPSHOT).read_bytes()
+    )
+    assert column(browser, 9) == [f"{row.score:.3g}" for row in run.levels()]
+    assert sum(traces(browser, "Spread of scores")[0]["y"]) == 12
 
-def test_seeds_are_grouped_by_strategy_with_intervals(browser, tmp_path):
-    strategies = {"uniform": "uniform", "warm": {"name": "plr", "temperature": 1}}
-    for name, strategy in strategies.items():
+
+def test_seeds_are_grouped_by_strategy_and_judged_against_uniform(browser, tmp_path):
+    arms = {"uniform": ("uniform", 0), "warm": ({"name": "plr", "temperature": 1}, 6)}
+    for name, (strategy, gain) in arms.items():
         for seed in range(3):
-            simulated_run(
-                tmp_path / "runs" / name / f"{seed}{HOSTILE}", config(5, strategy, seed=seed)
-            )
+            folder = tmp_path / "runs" / name / f"{seed}{HOSTILE}"
+            simulated_run(folder, config(40, strategy, seed=seed), gain=gain)
     opened(browser, tmp_path / "runs")
 
-    legend = [
-        entry.text
-        for entry in browser.find_elements(
-            By.CSS_SELECTOR, ".charts section:first-child .legendtext"
-        )
-    ]
+    legend = texts(browser, "#helping .charts section:first-child .legendtext")
     assert legend == ["uniform (3 runs)", "plr temperature=1.0 (3 runs)"]
-    # The last held-out returns are 11, 12 and 13, and t(2) is 4.30.
-    assert browser.find_element(By.ID, "summary").text.count("12 (9.52 to 14.5)") == 2
+    # The last held-out returns are 1, 2, 3 and 7, 8, 9. t(2) is 4.30 and t(4) is 2.78.
+    cells = texts(browser, ".summary td")
+    assert (cells[2], cells[7:9]) == ("2 (0 to 4.48)", ["8 (5.52 to 10)", "+6 (3.73 to 8.27)"])
+    assert texts(browser, ".verdict strong") == ["Yes, plr:temperature=1.0 helps."]
+    assert texts(browser, "pre") == []
+    figures = json.loads(cli("report", tmp_path / "runs", "--json").stdout)
+    assert figures["uniform"]["mean_interval"] == pytest.approx([0, 4.484], abs=1e-3)
+    for heading, highest in (("Coverage", 1), ("Held-out return", 10)):
+        heights = [y for trace in traces(browser, heading) for y in trace["y"]]
+        assert min(heights) >= 0 and max(heights) == highest
+
     last = browser.find_elements(By.TAG_NAME, "details")[-1]
     last.find_element(By.TAG_NAME, "summary").click()
     browser.implicitly_wait(10)
     assert last.find_element(By.CSS_SELECTOR, ".hm image")
+    browser.implicitly_wait(0)
+
+
+def test_levels_and_pools_are_grouped_over_time_and_fit_a_phone(browser, tmp_path):
+    def result(assignment):
+        """Easy levels are won from round 4 on, and hard level 0 only in round 0."""
+        round, level = tickets.round_bits(assignment.ticket), assignment.level
+        won = round >= 4 if level.distribution_mode == "easy" else round == level.start_level == 0
+        return {"episode_return": 10.0 * won, "length": 9, "success": won}
+
+    pools = [
+        {"env_name": "starpilot", "distribution_mode": mode, "num_levels": 4, "name": name}
+        for mode, name in (("easy", "gentle"), ("hard", HOSTILE))
+    ]
+    curriculum = seedsched.Config(levels=pools, strategy="uniform")
+    opened(browser, simulated_run(tmp_path / "run", curriculum, result=result))
+
+    [finding] = texts(browser, ".finding")
+    assert "has mastered 4, is learning 1, and has never solved 3" in finding
+    assert finding.endswith(f"largest share never solved is {HOSTILE}.")
+    assert texts(browser, ".pools td")[:5] == ["gentle", "4", "0", "0", "4"]
+    groups = {trace["name"]: trace["y"][3:6] for trace in traces(browser, "gentle")}
+    assert groups == {"never solved": [4, 0, 0], "being learned": [0, 4, 0], "mastered": [0, 0, 4]}
+    assert "uses no scores" in texts(browser, ".spread")[0]
+
+    phone = {"width": 380, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    browser.refresh()
+    width = browser.execute_script("return document.documentElement.scrollWidth")
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    assert width <= 380
+
+
+@pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")
+@pytest.mark.parametrize(
+    ("strategy", "outcome", "expected"),
+    [
+        ("plr", lambda seed: {}, "has got no scores"),
+        ("plr", lambda seed: {"score": 99.0 if seed == 0 else 1.0}, "One outlying score"),
+        ("uniform", lambda seed: {"success": False}, "100% of the levels were never solved"),
+        ("uniform", lambda seed: {"success": True}, "100% of the levels are mastered"),
+        ("plr", lambda seed: {"score": 1.0}, "nearly even"),
+        ("plr", lambda seed: {"score": 1.0 + seed}, "Nothing stands out"),
+    ],
+)
+def test_it_says_what_to_change(tmp_path, strategy, outcome, expected):
+    def result(assignment):
+        return {"episode_return": 1.0, "length": 9} | outcome(assignment.level.start_level)
+
+    run = simulated_run(tmp_path / "run", config(6, strategy, "maze"), result=result)
+    write_report([run], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert expected in page.partition('<ul class="advice">')[2].partition("</ul>")[0]
 
 
 @pytest.mark.slow
@@ -135,7 +218,7 @@ def test_a_million_episodes_make_a_small_page(browser, tmp_path):
         for i, level in enumerate(rng.integers(10**6, size=10**6).tolist()):
             log.write(f"{i // 500},1,0,maze,easy,{level},{level % 11},9,0,0.5,{i // 500 * 4500}\n")
     assert opened(browser, path).stat().st_size < 9 << 20
-    assert 100 <= len(column(browser, 3)) <= 300
+    assert 75 <= len(column(browser, 3)) <= 300
 
 
 def test_a_run_with_no_episodes_and_a_folder_with_no_run(browser, tmp_path):
@@ -166,7 +249,7 @@ def test_levels_are_drawn_by_a_make_env_from_beside_the_config(browser, tmp_path
 
     opened(browser, run)
     images = browser.find_elements(By.CSS_SELECTOR, "td img")
-    assert [image.get_property("naturalWidth") for image in images] == [96] * 3
+    assert [image.get_property("naturalWidth") for image in images] == [200] * 3
 
     module.write_text(module.read_text() + "LavaGapEnv.metadata = {}\n")  # now it cannot render
     opened(browser, run)

@@ -1,10 +1,8 @@
-"""Reads a run folder into tables of bounded size."""
+"""Sums a run folder up in tables of bounded size."""
 
 from __future__ import annotations
 
 import contextlib
-import csv
-import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,20 +12,21 @@ import pandas as pd
 
 from seedsched.config.named_function import NamedFunction
 from seedsched.core import loading
-from seedsched.core.levels import Level, LevelSet, Pool, Task
+from seedsched.core.levels import Level, LevelSet, Pool, game_label
 from seedsched.core.state import RunState
+from seedsched.core.status import status_of
 from seedsched.errors import SnapshotError
 from seedsched.experiments import checkpoints
-from seedsched.experiments.report import folders
+from seedsched.experiments.report import folders, mastery
+from seedsched.experiments.report.episodes import Episodes, read
 from seedsched.experiments.run_folder import RunFolder
-from seedsched.experiments.tables import CsvLog, text_of
+from seedsched.experiments.tables import text_of
 from seedsched.run import rows
 
 TIME_BINS = 200
 HEAT_ROWS = 200
 TABLE_ROWS = 300
 STEERING_ROWS = 20
-_TASK = 1 << 62  # set in the key of a level that is a task
 
 
 @dataclass
@@ -37,14 +36,21 @@ class RunData:
     make_env: NamedFunction | None
     levels: LevelSet
     episodes: int
-    curve: pd.DataFrame  # env_steps, mean_return, coverage
+    judged: bool  # whether episodes say if they succeeded
+    curve: pd.DataFrame  # env_steps, mean_return, coverage, by time bin
+    progress: pd.DataFrame
     held_out: pd.DataFrame
     resumed_at: list[int]  # environment steps
     heat: pd.DataFrame  # share of episodes, by level and time
+    groups: pd.DataFrame  # levels in each of `mastery.GROUPS`, by pool and time bin
+    pools: pd.DataFrame  # name, levels, share of the episodes, and the groups at the end
     table: pd.DataFrame
     levels_played: int
     levels_ever: int  # with those that are retired
     own_columns: list[str]  # the user's: each entry of `table["own"]` has a value for each
+    scores: np.ndarray | None  # those that the strategy last drew by; None if it uses none
+    probabilities: np.ndarray
+    warnings: list[str]
     steering: list[tuple[int, str]]  # the last changes, by environment steps
     sweep_steps: int
 
@@ -59,96 +65,93 @@ class RunData:
         return folders.levels_label(self.levels)
 
 
-def _read(log: CsvLog, **dtypes: Any) -> pd.DataFrame:
-    try:
-        data = log.path.read_bytes()
-        whole = io.BytesIO(data[: data.rfind(b"\n") + 1])  # a live run may be in mid-line
-        types = dict.fromkeys(log.columns, "float64") | dtypes
-        header = next(csv.reader([data.partition(b"\n")[0].decode()]), [])
-        used = [*log.columns, *(dtypes.keys() & set(header) - set(log.columns))]
-        return pd.read_csv(whole, dtype=types, usecols=used, keep_default_na=False, na_values=[""])
-    except (OSError, ValueError) as error:
-        raise SnapshotError(f"cannot read {log.path}: {error}") from None
-
-
 def load(path: Path, name: str) -> RunData:
     folder = RunFolder(path)
-    record = folder.record()
+    record, state = folder.record(), _last_state(path)
     config = record["config"]
     make_env = config["train"].get("make_env")
     levels = LevelSet([Pool(**pool) for pool in config["curriculum"]["levels"]])
-    state = _last_state(path)
-    ever = state.catalog.ever if state else levels
-    texts = dict.fromkeys(("env_name", "distribution_mode", "task"), "category")
-    episodes = _read(folder.episodes, **texts)
-    # One integer for each level groups far faster than three columns.
-    names, modes = episodes["env_name"].cat, episodes["distribution_mode"].cat
-    keys = (names.codes.to_numpy(np.int64) << 8 | modes.codes.to_numpy(np.int64) + 1) << 32
-    episodes["level"] = keys | episodes["start_level"].to_numpy(np.int64)
-    if "task" in episodes:
-        codes = episodes["task"].cat.codes.to_numpy(np.int64)
-        episodes["level"] = np.where(codes >= 0, _TASK | codes, episodes["level"])
+    current, ever = (state.levels, state.catalog.ever) if state else (levels, levels)
 
-    def level_of(key: int) -> Level:
-        if key & _TASK:
-            task = text_of(episodes["task"].cat.categories[key ^ _TASK])
-            known = ever.task_indices.get(task)
-            return Task("", None, 0, task) if known is None else ever[known]
-        mode = [None, *modes.categories][key >> 32 & 255]
-        return Level(names.categories[key >> 40].removeprefix("'"), mode, key & 2**32 - 1)
-
-    rounds = episodes["round"].to_numpy()
-    width = max(1, -(-int(rounds.max(initial=0) + 1) // TIME_BINS))
-    episodes["bin"] = rounds // width
-    episodes["first"] = ~episodes["level"].duplicated()
-    curve = episodes.groupby("bin").agg(
-        env_steps=("env_steps", "max"), mean_return=("episode_return", "mean"), new=("first", "sum")
-    )
-    size = len(state.levels) + len(state.retired()) if state else len(levels)
-    size = max(size, int(curve["new"].sum()))
+    log = Episodes(folder.episodes)
+    episodes = log.table
+    width = max(1, -(-int(episodes["round"].to_numpy().max(initial=0) + 1) // TIME_BINS))
+    episodes["bin"], episodes["pool"] = episodes["round"] // width, log.pools(current)
+    episodes["group"] = mastery.groups_after(episodes)
+    table, curve, groups = _by_level(episodes), _by_time(episodes), mastery.over_time(episodes)
+    played = len(table)
+    size = max(played, len(current) + (len(state.retired()) if state else 0))
     curve["coverage"] = curve["new"].cumsum() / size
 
-    table = episodes.groupby("level").agg(
+    heat = _heat(episodes, table["episodes"].nlargest(HEAT_ROWS).index)
+    heat.index = [str(log.level_of(k, ever)) if k >= 0 else "all other levels" for k in heat.index]
+    heat.columns = curve["env_steps"][heat.columns]
+    table, scores = _most_telling(table), _scores(state)
+    table["level"] = [log.level_of(key, ever) for key in table.index]
+    known = _rows_of(state, list(table["level"]))
+    table["probability"] = [row.probability if row else np.nan for row in known]
+    table["score"] = [row.score if row and row.scored else np.nan for row in known]
+    table["own"] = [_own_cells(state, row) for row in known]
+
+    progress = read(folder.progress)
+    steps, changes = progress.set_index("iteration")["env_steps"], folder.steering.read()
+    return RunData(
+        name=name,
+        config=config,
+        make_env=NamedFunction(make_env, record.get("config_folder")) if make_env else None,
+        levels=levels,
+        episodes=len(episodes),
+        judged=bool(episodes["success"].notna().any()),
+        curve=curve,
+        progress=progress.iloc[::-width][::-1],
+        held_out=read(folder.evaluations),
+        resumed_at=[int(steps[number]) for number in folder.resumes() if number in steps],
+        heat=heat,
+        groups=groups,
+        pools=_by_pool(episodes, groups, current),
+        table=table,
+        levels_played=played,
+        levels_ever=size,
+        own_columns=[*state.config.metrics, *state.levels.column_names] if state else [],
+        scores=scores,
+        probabilities=np.nan_to_num(state.probabilities()) if state else np.empty(0),
+        warnings=_warnings(state),
+        steering=[(int(r["env_steps"]), text_of(r["in_force"])) for r in changes[-STEERING_ROWS:]],
+        sweep_steps=folder.sweep_steps(),
+    )
+
+
+def _by_time(episodes: pd.DataFrame) -> pd.DataFrame:
+    by_bin = episodes.assign(first=~episodes["level"].duplicated()).groupby("bin")
+    return by_bin.agg(
+        env_steps=("env_steps", "max"), mean_return=("episode_return", "mean"), new=("first", "sum")
+    )
+
+
+def _by_level(episodes: pd.DataFrame) -> pd.DataFrame:
+    return episodes.groupby("level").agg(
         episodes=("round", "size"),
         mean_return=("episode_return", "mean"),
         last_return=("episode_return", "last"),
         success=("success", "mean"),
         length=("length", "mean"),
-        score=("score", "last"),
-    )
-    heat = _heat(episodes, table["episodes"].nlargest(HEAT_ROWS).index)
-    heat.index = [str(level_of(key)) if key >= 0 else "all other levels" for key in heat.index]
-    heat.columns = curve["env_steps"][heat.columns]
-    played, table = len(table), _most_telling(table)
-    table["level"] = [level_of(key) for key in table.index]
-    known = _rows_of(state, list(table["level"]))
-    table["probability"] = [row.probability if row else np.nan for row in known]
-    own = [*state.config.metrics, *state.levels.column_names] if state else []
-    table["own"] = [_own_cells(state, row) for row in known]
-
-    steps = _read(folder.progress).set_index("iteration")["env_steps"]
-    resumed = [int(steps[iteration]) for iteration in folder.resumes() if iteration in steps]
-    changes = folder.steering.read()
-    return RunData(
-        name,
-        config,
-        NamedFunction(make_env, record.get("config_folder")) if make_env else None,
-        levels,
-        len(episodes),
-        curve,
-        _read(folder.evaluations),
-        resumed,
-        heat,
-        table,
-        played,
-        size,
-        own,
-        [(int(r["env_steps"]), text_of(r["in_force"])) for r in changes[-STEERING_ROWS:]],
-        folder.sweep_steps(),
+        group=("group", "last"),
     )
 
 
-def _heat(episodes: pd.DataFrame, shown: Any) -> pd.DataFrame:
+def _by_pool(episodes: pd.DataFrame, groups: pd.DataFrame, levels: LevelSet) -> pd.DataFrame:
+    names = [pool.name or game_label(*pool.game) for pool in levels.pools]
+    names = [
+        f"{name} (pool {i})" if names.count(name) > 1 else name for i, name in enumerate(names)
+    ]
+    pools = pd.DataFrame({"name": names, "levels": [pool.size for pool in levels.pools]})
+    if retired := episodes["level"][episodes["pool"] == len(names)].nunique():
+        pools.loc[len(names)] = "retired levels", retired
+    pools["share"] = episodes["pool"].value_counts(normalize=True)
+    return pools.join(groups.groupby("pool").last()).fillna(0)
+
+
+def _heat(episodes: pd.DataFrame, shown: pd.Index) -> pd.DataFrame:
     rows = episodes["level"].where(episodes["level"].isin(shown), -1)
     counts = episodes.groupby([rows, "bin"]).size().unstack(fill_value=0)
     order = [*shown, *([-1] if -1 in counts.index else [])]
@@ -156,16 +159,13 @@ def _heat(episodes: pd.DataFrame, shown: Any) -> pd.DataFrame:
 
 
 def _most_telling(table: pd.DataFrame) -> pd.DataFrame:
-    """All levels if they fit; else the most played, the lowest returns and the highest scores."""
-    if len(table) > TABLE_ROWS:
-        third = TABLE_ROWS // 3
-        picks = (
-            table.nlargest(third, "episodes"),
-            table.nsmallest(third, "mean_return"),
-            table.nlargest(third, "score"),
-        )
-        table = table.loc[np.unique(np.concatenate([pick.index for pick in picks]))]
-    return table.sort_values("episodes", ascending=False, kind="stable")
+    """All levels if they fit; else the most played of each group, and the lowest returns."""
+    table = table.sort_values("episodes", ascending=False, kind="stable")
+    if len(table) <= TABLE_ROWS:
+        return table
+    quarter = TABLE_ROWS // 4
+    picks = table.groupby("group").head(quarter), table.nsmallest(quarter, "mean_return")
+    return table[table.index.isin(np.concatenate([pick.index for pick in picks]))]
 
 
 def _last_state(folder: Path) -> RunState | None:
@@ -173,6 +173,21 @@ def _last_state(folder: Path) -> RunState | None:
     with contextlib.suppress(SnapshotError, OSError, ValueError):
         return loading.load_to_read(checkpoints.snapshot_in(folder).read_bytes())
     return None
+
+
+def _scores(state: RunState | None) -> np.ndarray | None:
+    if state is None or "score" not in state.strategy.signals():
+        return None
+    numbers = state.catalog.numbers(np.arange(len(state.levels)))
+    scores = state.level_rows(numbers, with_probabilities=False)["score"]
+    return scores[~np.isnan(scores)]
+
+
+def _warnings(state: RunState | None) -> list[str]:
+    if state is None or state.stands_in:
+        return []
+    state.watch.assumed_age = state.round  # a snapshot does not say how long a problem has lasted
+    return status_of(state, 0, {}).warnings
 
 
 def _rows_of(state: RunState | None, levels: list[Level]) -> list[rows.LevelRow | None]:

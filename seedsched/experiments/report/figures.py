@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import html
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb, qualitative
 
 from seedsched.experiments.report.data import RunData
-from seedsched.experiments.statistics import mean_interval
+from seedsched.experiments.report.mastery import GROUPS
+from seedsched.experiments.statistics import Bounds, mean_interval
+from seedsched.experiments.summary import possible_returns
 
-Series = Callable[[RunData], tuple[Any, Any]]
+Strategies = dict[str, list[RunData]]
+_GROUP_COLOURS = ("#c8553d", "#f0b84a", "#3b8ea5")
 _LAYOUT = {
     "template": "plotly_white",
     "height": 320,
@@ -28,34 +32,76 @@ def _text(name: str) -> str:
     return html.escape(name, quote=False)
 
 
-def curves(
-    groups: dict[str, list[RunData]], series: Series, title: str, percent: bool = False
+class _Line(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+    bounds: Bounds  # what is possible
+    intervals: np.ndarray | None = None  # a row of two for each value
+
+
+def _line(table: pd.DataFrame, column: str, bounds: Bounds) -> _Line:
+    return _Line(table["env_steps"].to_numpy(), table[column].to_numpy(), bounds)
+
+
+def held_out_return(strategies: Strategies) -> go.Figure | None:
+    def line(run: RunData) -> _Line:
+        found = _line(run.held_out, "mean", possible_returns(run.config))
+        return found._replace(
+            intervals=run.held_out[["low", "high"]].to_numpy().clip(*found.bounds)
+        )
+
+    return _curves(strategies, line, "mean return")
+
+
+def training_return(strategies: Strategies) -> go.Figure | None:
+    return _curves(
+        strategies,
+        lambda r: _line(r.curve, "mean_return", possible_returns(r.config)),
+        "mean return",
+    )
+
+
+def coverage(strategies: Strategies) -> go.Figure | None:
+    figure = _curves(
+        strategies, lambda r: _line(r.curve, "coverage", (0, 1)), "levels played so far"
+    )
+    return figure and figure.update_yaxes(tickformat=".0%", range=[0, 1.02])
+
+
+def effective_levels(strategies: Strategies) -> go.Figure | None:
+    figure = _curves(
+        strategies, lambda r: _line(r.progress, "effective_levels", (1, r.levels_ever)), "levels"
+    )
+    return figure and figure.update_yaxes(rangemode="tozero")
+
+
+def _curves(
+    strategies: Strategies, line_of: Callable[[RunData], _Line], title: str
 ) -> go.Figure | None:
     """A line for each run; for several seeds of one strategy, also their mean and its interval."""
     figure, resumes = go.Figure(), []
-    for number, (label, runs) in enumerate(groups.items()):
+    for number, (label, runs) in enumerate(strategies.items()):
         colour = qualitative.D3[number % len(qualitative.D3)]
-        lines: list[Any] = [(run, *map(np.asarray, series(run))) for run in runs]
-        lines = [line for line in lines if len(line[1])]
-        style = {"legendgroup": str(number), "line_color": colour}
-        for run, x, y in lines:
-            alone = len(lines) == 1
+        lines = [(run, line) for run in runs if len((line := line_of(run)).steps)]
+        style, alone = {"legendgroup": str(number), "line_color": colour}, len(lines) == 1
+        for run, line in lines:
             figure.add_scatter(
-                x=x,
-                y=y,
+                x=line.steps,
+                y=line.values,
+                error_y=_error_bars(line) if alone else None,
                 name=_text(label if alone else run.name),
-                mode="lines+markers" if alone and len(x) < 30 else "lines",
+                mode="lines+markers" if alone and len(line.steps) < 30 else "lines",
                 opacity=1 if alone else 0.25,
                 showlegend=alone,
                 **style,
             )
             resumes += [
-                (steps, np.interp(steps, x, y), _text(run.name)) for steps in run.resumed_at
+                (steps, np.interp(steps, line.steps, line.values), _text(run.name))
+                for steps in run.resumed_at
             ]
         if len(lines) > 1:
-            _add_band(
-                figure, [line[1:] for line in lines], f"{_text(label)} ({len(lines)} runs)", style
-            )
+            name = f"{_text(label)} ({len(lines)} runs)"
+            _add_band(figure, [line for _, line in lines], name, style)
     if not figure.data:
         return None
     if resumes:
@@ -64,17 +110,22 @@ def curves(
         figure.add_scatter(
             x=at, y=height, hovertext=names, name="resumed", mode="markers", marker=marker
         )
-    return figure.update_layout(
-        **_LAYOUT, yaxis_title=title, yaxis_tickformat=".0%" if percent else None
-    )
+    return figure.update_layout(**_LAYOUT, yaxis_title=title)
 
 
-def _add_band(figure: go.Figure, lines: list[Any], name: str, style: dict[str, Any]) -> None:
+def _error_bars(line: _Line) -> dict[str, object] | None:
+    if line.intervals is None:
+        return None
+    low, high = line.intervals.T
+    return {"arrayminus": line.values - low, "array": high - line.values, "thickness": 1}
+
+
+def _add_band(figure: go.Figure, lines: list[_Line], name: str, style: dict[str, Any]) -> None:
     """Over the steps that every run reached."""
-    start, end = max(x[0] for x, _ in lines), min(x[-1] for x, _ in lines)
-    grid = np.linspace(min(start, end), end, min(len(x) for x, _ in lines))
-    values = np.array([np.interp(grid, x, y) for x, y in lines])
-    low, high = np.array([mean_interval(column) for column in values.T]).T
+    start, end = max(line.steps[0] for line in lines), min(line.steps[-1] for line in lines)
+    grid = np.linspace(min(start, end), end, min(len(line.steps) for line in lines))
+    values = np.array([np.interp(grid, line.steps, line.values) for line in lines])
+    low, high = np.array([mean_interval(column, lines[0].bounds) for column in values.T]).T
     figure.add_scatter(
         x=np.r_[grid, grid[::-1]],
         y=np.r_[high, low[::-1]],
@@ -89,6 +140,37 @@ def _add_band(figure: go.Figure, lines: list[Any], name: str, style: dict[str, A
     )
     mode = "lines+markers" if len(grid) < 30 else "lines"
     figure.add_scatter(x=grid, y=values.mean(axis=0), name=name, mode=mode, line_width=3, **style)
+
+
+def groups_over_time(run: RunData, pool: int | None = None) -> go.Figure | None:
+    """Of one pool, or of all. The blank above the groups is the levels not yet played."""
+    groups, pools = run.groups, run.pools
+    if pool is not None:
+        groups, pools = groups[groups.index.get_level_values("pool") == pool], pools.loc[[pool]]
+    if groups.empty:
+        return None
+    counts, figure = groups.groupby("bin").sum(), go.Figure()
+    for name, colour in reversed([*zip(GROUPS, _GROUP_COLOURS, strict=True)]):
+        figure.add_scatter(
+            x=run.curve["env_steps"][counts.index],
+            y=counts[name],
+            name=name,
+            mode="lines" if len(counts) > 1 else "markers",
+            stackgroup="levels",
+            line={"width": 0, "color": colour},
+            fillcolor=colour,
+        )
+    axis = {"title": "levels", "range": [0, int(pools["levels"].sum())]}
+    return figure.update_layout(_LAYOUT, yaxis=axis, hovermode="x unified")
+
+
+def spread(values: np.ndarray, title: str) -> go.Figure | None:
+    """Binned here, so that the page need not hold a million values."""
+    if not values.any():
+        return None
+    counts, edges = np.histogram(values, 30, (min(0, values.min()), values.max()))
+    bars = go.Bar(x=(edges[1:] + edges[:-1]) / 2, y=counts, marker_color=_GROUP_COLOURS[-1])
+    return go.Figure(bars).update_layout(_LAYOUT, xaxis_title=title, yaxis_title="levels")
 
 
 def heat_map(run: RunData) -> go.Figure | None:
@@ -107,7 +189,7 @@ def heat_map(run: RunData) -> go.Figure | None:
         colorbar={"tickformat": ".0%", "title": "share"},
         hovertemplate="%{y}<br>%{z:.1%} of the episodes up to step %{x}<extra></extra>",
     )
-    height = min(640, 160 + 12 * len(shares))
+    height = min(420, 160 + 12 * len(shares))
     return go.Figure(heat).update_layout(
         _LAYOUT, height=height, yaxis={"autorange": "reversed", "type": "category"}
     )

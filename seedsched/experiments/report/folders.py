@@ -32,6 +32,11 @@ def run_folders(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
 
 
 def warn_of_unlike_runs(paths: Sequence[Path]) -> None:
+    if message := unlike_runs(paths):
+        warnings.warn(message, SeedschedWarning, stacklevel=2)
+
+
+def unlike_runs(paths: Sequence[Path]) -> str | None:
     """Runs on the same levels get compared, and a leftover trial among them would skew that."""
     first: dict[str, tuple[Path, dict[str, object], int]] = {}
     seeds: dict[str, Path] = {}
@@ -51,9 +56,7 @@ def warn_of_unlike_runs(paths: Sequence[Path]) -> None:
             twin := seeds.setdefault(str([config["curriculum"], folder.steering.read()]), path)
         ) != path:
             faults.append(f"{twin} and {path} have the same strategy and seed")
-    if faults:
-        message = f"these runs may not be comparable: {'; '.join(faults[:3])}"
-        warnings.warn(message, SeedschedWarning, stacklevel=2)
+    return f"these runs may not be comparable: {'; '.join(faults[:3])}" if faults else None
 
 
 def strategy_words(full: Mapping[str, object]) -> list[str]:

@@ -7,95 +7,81 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
-import numpy as np
+import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from seedsched.experiments.report import data, figures
+from seedsched.core.percent import percent
+from seedsched.experiments.report import data, figures, mastery
+from seedsched.experiments.report.advice import advice
+from seedsched.experiments.report.comparing import experiments
 from seedsched.experiments.report.data import RunData
-from seedsched.experiments.report.folders import run_folders
+from seedsched.experiments.report.folders import run_folders, unlike_runs
 from seedsched.experiments.report.pictures import Pictures
-from seedsched.experiments.statistics import mean_interval
+from seedsched.experiments.verdict import interval_text
 from seedsched.storage import atomic
 
+_EXAMPLES = 4  # levels of each group
 
-def _groups(runs: list[RunData]) -> dict[str, list[RunData]]:
+
+class _Row(NamedTuple):
+    cells: Any  # of a run's table
+    picture: int | None
+
+
+def _by_strategy(runs: list[RunData]) -> dict[str, list[RunData]]:
     """Runs on different levels are not seeds of one experiment."""
     mixed = len({run.games for run in runs}) > 1
     groups: dict[str, list[RunData]] = {}
     for run in runs:
-        groups.setdefault(f"{run.strategy} on {run.games}" if mixed else run.strategy, []).append(
-            run
-        )
+        label = f"{run.strategy} on {run.games}" if mixed else run.strategy
+        groups.setdefault(label, []).append(run)
     return groups
 
 
-def _number(value: float, form: str = ".3g") -> str:
-    return "–" if math.isnan(value) else format(value, form)
+def _examples(run: RunData, rows: list[_Row]) -> dict[str, list[_Row]]:
+    if not run.judged:
+        return {"lowest returns": sorted(rows, key=lambda row: row.cells.mean_return)[:_EXAMPLES]}
+    return {
+        name: [row for row in rows if row.cells.group == place][:_EXAMPLES]
+        for place, name in enumerate(mastery.GROUPS)
+    }
 
 
-def _final(columns: list[Any]) -> str:
-    values = [column.iloc[-1] for column in columns if len(column)]
-    if not values:
+def _number(value: float | None, form: str = ".3g") -> str:
+    if value is None or math.isnan(value):
         return "–"
-    interval = mean_interval(values)
-    return _number(float(np.mean(values))) + (
-        " ({:.3g} to {:.3g})".format(*interval) if interval else ""
-    )
+    return percent(value, int(form[1])) if form.endswith("%") else format(value, form)
+
+
+def _chart(figure: go.Figure | None) -> object:
+    return None if figure is None else json.loads(figure.to_json())
 
 
 def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str]) -> None:
+    """Write one HTML file about these run folders, as `seedsched report` does."""
     paths = run_folders(folders)
     base = os.path.commonpath([path.parent for path in paths])
     runs = [data.load(path, os.path.relpath(path, base)) for path in paths]
-    groups, pictures = _groups(runs), Pictures()
+    pictures, shown = Pictures(), []
+    for run in runs:
+        rows = [*map(_Row, run.table.itertuples(), pictures.numbers(run))]
+        shown.append((run, rows, _examples(run, rows)))
 
-    def chart(figure: Any) -> Any:
-        return None if figure is None else json.loads(figure.to_json())
-
-    def over_time(column: str, title: str, percent: bool = False) -> Any:
-        return chart(
-            figures.curves(
-                groups, lambda r: (r.curve["env_steps"], r.curve[column]), title, percent
-            )
-        )
-
-    held_out = figures.curves(
-        groups, lambda r: (r.held_out["env_steps"], r.held_out["mean"]), "mean return"
-    )
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("seedsched.experiments.report", "."), autoescape=True
     )
-    environment.filters["number"] = _number
+    environment.filters |= {"number": _number, "interval": interval_text, "chart": _chart}
     page = environment.get_template("page.html").render(
-        summary=[
-            (
-                label,
-                members,
-                _final([r.curve["mean_return"] for r in members]),
-                _final([r.held_out["mean"] for r in members]),
-            )
-            for label, members in groups.items()
-        ],
-        charts={
-            "Training return": over_time("mean_return", "mean return"),
-            "Held-out return": chart(held_out),
-            "Coverage": over_time("coverage", "levels played so far", percent=True),
-        },
-        runs=[
-            (
-                run,
-                chart(figures.heat_map(run)),
-                zip(
-                    run.table.itertuples(),
-                    pictures.numbers(run),
-                    strict=True,
-                ),
-            )
-            for run in runs
-        ],
+        experiments=experiments(paths),
+        unlike=unlike_runs(paths),
+        strategies=_by_strategy(runs),
+        runs=shown,
+        advice=advice,
+        figures=figures,
+        mastery=mastery,
         pictures=pictures.urls,
         plotly=get_plotlyjs(),
     )

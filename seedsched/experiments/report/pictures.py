@@ -1,4 +1,4 @@
-"""A picture of each level's first frame."""
+"""A picture of each level that tells it from the others: its whole map, or a strip of frames."""
 
 from __future__ import annotations
 
@@ -7,16 +7,33 @@ import contextlib
 import io
 import json
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageOps
 
 from seedsched.config.named_function import NamedFunction
-from seedsched.core.levels import Level
+from seedsched.core.games import GAMES
+from seedsched.core.levels import Level, one_of_each_game
 from seedsched.errors import SeedschedWarning
 from seedsched.experiments.report.data import RunData
 
-_SIDE = 96
+if TYPE_CHECKING:
+    import gymnasium as gym
+
+    from seedsched.envs.engines.protocol import Engine
+
+_LARGEST = (480, 200)  # pixels
+_TILES, _SAME_COLOUR = 64, 8  # across the world of coinrun and ninja; of 255
+_NO_MAP = ("bigfish", "bossfight", "plunder", "starpilot")  # what they hold appears as time passes
+_STRIP_STEPS, _STRIP_FRAMES, _WAIT = 90, 3, 4  # the last is Procgen's action of doing nothing
+# These change how a level is drawn, but not what is in it.
+_CLEAREST = {
+    "center_agent": False,
+    "use_backgrounds": True,
+    "use_monochrome_assets": False,
+    "paint_vel_info": False,
+}
 
 
 class Pictures:
@@ -33,10 +50,8 @@ class Pictures:
         look = json.dumps([options, make_env and make_env.name], sort_keys=True)
         missing = [level for level in levels if (look, level) not in self._numbers]
         try:
-            for level, frame in zip(
-                missing, _first_frames(missing, options, make_env), strict=True
-            ):
-                self.urls.append(_data_url(frame))
+            for level, picture in zip(missing, _drawn(missing, options, make_env), strict=True):
+                self.urls.append(_data_url(picture))
                 self._numbers[look, level] = len(self.urls) - 1
         except Exception as error:  # any environment's code runs here, and the rest is still of use
             warnings.warn(
@@ -45,33 +60,81 @@ class Pictures:
         return [self._numbers.get((look, level)) for level in levels]
 
 
-def _first_frames(
+def _drawn(
     levels: list[Level], options: dict[str, Any], make_env: NamedFunction | None
-) -> list[Any]:
+) -> list[Image.Image]:
     if not levels:
         return []
     from seedsched.envs.recipe import Recipe
 
-    def rendering(level: Level) -> Any:
+    def rendering(level: Level) -> gym.Env[Any, Any]:
         assert make_env is not None
         env = make_env(level)  # written for training, so it seldom asks for pictures
         if "rgb_array" in env.metadata.get("render_modes", ()):
             env.unwrapped.render_mode = "rgb_array"
         return env
 
+    procgen = levels[0].env_name in GAMES and not make_env
+    # Generated backgrounds use the level's random numbers, so turning them on changes the level.
+    if procgen and not options.get("use_generated_assets"):
+        options = options | _CLEAREST
     recipe = Recipe(options, rendering if make_env else None, render_mode="rgb_array")
-    frames = []
-    with contextlib.closing(recipe.engine(levels[:1], 1)) as engine:
+    pictures = []
+    with contextlib.closing(recipe.engine(one_of_each_game(levels), 1)) as engine:
         for level in levels:
             engine.start(0, level)
-            frames.append(engine.render(0))
-    return frames
+            frame = _of_procgen(engine, level) if procgen else _frame(engine)
+            pictures.append(ImageOps.contain(Image.fromarray(frame), _LARGEST))
+    return pictures
 
 
-def _data_url(frame: Any) -> str:
+def _of_procgen(engine: Engine, level: Level) -> np.ndarray:
+    if level.env_name in _NO_MAP:
+        return _strip(engine, level)
+    frame = _frame(engine)
+    if level.env_name == "coinrun":
+        return _without_rock(frame[-len(frame) * 3 // 8 :])  # above that is only sky
+    return _without_rock(frame) if level.env_name == "ninja" else frame
+
+
+def _without_rock(frame: np.ndarray) -> np.ndarray:
+    """These games cut a small level into a large world of one kind of tile."""
+    side = frame.shape[1] // _TILES
+    tiles = frame.reshape(-1, side, _TILES, side, 3).mean((1, 3))
+    rows, columns = np.nonzero(np.abs(tiles - tiles[1, -2]).max(2) > _SAME_COLOUR)
+    if not len(rows):
+        return frame
+    return frame[
+        rows.min() * side : (rows.max() + 1) * side,
+        columns.min() * side : (columns.max() + 1) * side,
+    ]
+
+
+def _frame(engine: Engine) -> np.ndarray:
+    frame = getattr(engine, "large_picture", engine.render)(0)
     if frame is None:
         raise ValueError("the environment does not render to rgb_array")
-    image, buffer = Image.fromarray(frame), io.BytesIO()
-    image.thumbnail((_SIDE, _SIDE))
-    image.save(buffer, "PNG")
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return frame
+
+
+def _strip(engine: Engine, level: Level) -> np.ndarray:
+    """Frames from the time that an agent who does nothing survives."""
+
+    def ended() -> bool:
+        step = engine.step(np.array([_WAIT]), np.array([True]), {})
+        return bool(step.terminated[0] or step.truncated[0])
+
+    survived = next((steps for steps in range(_STRIP_STEPS) if ended()), _STRIP_STEPS)
+    engine.start(0, level)
+    frames = []
+    for _ in range(_STRIP_FRAMES):
+        for _ in range(survived // _STRIP_FRAMES):
+            ended()
+        frames.append(np.pad(_frame(engine), ((0, 0), (0, 8), (0, 0)), constant_values=255))
+    return np.hstack(frames)
+
+
+def _data_url(picture: Image.Image) -> str:
+    buffer = io.BytesIO()
+    picture.save(buffer, "WEBP", quality=70)
+    return "data:image/webp;base64," + base64.b64encode(buffer.getvalue()).decode()
