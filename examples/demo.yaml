@@ -2,7 +2,7 @@
 # shapes and colours, a tiny network is enough.
 curriculum:
   levels:
-    - {env_name: ninja, distribution_mode: easy, start_level: 0, num_levels: 200}
+    - {env_name: coinrun, distribution_mode: easy, start_level: 0, num_levels: 200}
   strategy: frontier
 train:
   algorithm: PaperPPO        # it shuffles every epoch, which RLlib's own PPO does not

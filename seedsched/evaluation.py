@@ -95,7 +95,8 @@ def evaluate(
             the rows in which an episode begins.
         env_config: For a function: the options that its environments had in training, such as
             `{"use_backgrounds": False}`.
-        make_env, wrap: For a function: as for `seedsched.envs.LevelEnv`.
+        make_env: For a function: your own environment, as for `seedsched.envs.LevelEnv`.
+        wrap: For a function: your wrappers, likewise.
     """
     count = None if episodes is None else arguments.whole("episodes", episodes, 1, 10**7)
     num_envs = arguments.whole("num_envs", num_envs, 1)

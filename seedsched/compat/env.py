@@ -40,7 +40,11 @@ class ProcgenEnv(PicklesNoToken):
     It has the same observations, infos and methods, and ends its rounds by itself.
 
     Args:
-        num_envs, env_name, start_level, distribution_mode, render_mode: As in Procgen.
+        num_envs: How many environments to step together.
+        env_name: A game, or several with commas between them.
+        start_level: The first seed of the training levels.
+        distribution_mode: As in Procgen, where the default is "hard".
+        render_mode: With "rgb_array", each info has a large picture as "rgb".
         num_levels: The training levels. 0, the default, plays unlimited levels with no curriculum.
         rand_seed: The curriculum's seed. By default a random one, as in Procgen.
         strategy: A name, or a mapping with `name` and options. The default is "frontier". One

@@ -24,7 +24,7 @@ class Config(Curriculum):
         Config(levels=[{"env_name": "maze", "num_levels": 200}], strategy="plr")
         Config.load("run.yaml")
 
-    Args:
+    Attributes:
         levels: A list of pools. Each has an `env_name`, an optional `distribution_mode`, and its
             levels as `num_levels` (from `start_level`), `seeds`, `file`, `tasks` or `tasks_file`. A
             file is read at once, so that the config then means the same on every machine.

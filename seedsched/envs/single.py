@@ -28,7 +28,9 @@ class LevelEnv(OneLaneEnv):
             each episode, and the result is reset with `seed=level.start_level`.
         wrap: A function that puts your wrappers around each environment. `state_dict()` then
             covers their state too.
-        env_name, distribution_mode, start_level: What to play without a worker.
+        env_name: The game or Gymnasium id to play without a worker.
+        distribution_mode: That game's mode.
+        start_level: The one level of it to play.
         levels: Or `Level`s or seeds to play in turn, such as `run.config.held_out(100)`. A reset
             with a seed starts the list over.
         render_mode: None, or "rgb_array".

@@ -42,7 +42,9 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             each episode, and the result is reset with `seed=level.start_level`.
         wrap: A function that puts your wrappers around each environment. `state_dict()` then
             covers their state too.
-        env_name, distribution_mode, start_level: What to play without a worker.
+        env_name: The game or Gymnasium id to play without a worker.
+        distribution_mode: That game's mode.
+        start_level: The one level of it to play.
         levels: Or `Level`s or seeds to play in turn, such as `run.config.held_out(100)`. A reset
             with a seed starts the list over.
         render_mode: None, or "rgb_array".
@@ -195,7 +197,8 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             values: The critic's value of each observation that was acted on: (steps, lanes).
             last_values: Those of the observations after the last step. Or leave this out, and
                 give `values` one more row.
-            gamma, gae_lambda: Those of your trainer's advantage estimate.
+            gamma: Your trainer's discount.
+            gae_lambda: The λ of its advantage estimate.
             rewards: What the critic is trained on, if you normalise or clip the rewards.
             logits: The policy's, shaped (steps, lanes, actions). Only the policy scores need them.
 

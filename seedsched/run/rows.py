@@ -23,6 +23,8 @@ _ADDED = {"added": True}
 
 @dataclass(frozen=True, slots=True)
 class LevelRow:
+    """What a run knows of one level. A mean is None until an episode has reported it."""
+
     level: Level
     episodes: int
     score: float  # 0.0 until `scored`
@@ -40,6 +42,8 @@ class LevelRow:
 
 @dataclass(frozen=True, slots=True)
 class Episode:
+    """One finished episode."""
+
     round: int
     worker: int
     lane: int
@@ -54,6 +58,8 @@ class Episode:
 
 @dataclass(frozen=True)
 class RoundSummary:
+    """What `run.advance()` returns."""
+
     round: int  # the one that now begins
     episodes: list[Episode] = field(repr=False)  # those of the last round, if asked for
     warnings: list[str]
@@ -83,6 +89,8 @@ class PinStatus:
 
 @dataclass(frozen=True)
 class RunStatus:
+    """How a run is going, from `run.status()`."""
+
     name: str
     round: int
     levels: int

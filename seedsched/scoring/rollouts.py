@@ -55,7 +55,8 @@ class RolloutScorer(PicklesNoToken):
 
     Args:
         run: The run that the episodes belong to.
-        gamma, gae_lambda: Those of your trainer's advantage estimate.
+        gamma: Your trainer's discount.
+        gae_lambda: The λ of its advantage estimate.
         score: Which score to compute, such as "value_l1". By default, the strategy's.
         autoreset_mode: The environment's, as a string or as Gymnasium's `AutoresetMode`. With
             "next_step", the default, the step after an episode's end belongs to no episode. With

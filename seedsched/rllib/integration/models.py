@@ -198,8 +198,8 @@ class ImpalaCatalog(SmallCatalog):
     network = ImpalaCNN
 
 
-class PaperImpalaCatalog(SmallCatalog, Catalog):
-    network = PaperImpalaCNN
+class _OrthogonalHeads(SmallCatalog, Catalog):
+    """The first policy is then close to a random one."""
 
     def build_pi_head(self, framework: str) -> nn.Module:
         return _orthogonal(super().build_pi_head(framework), 0.01)
@@ -208,11 +208,15 @@ class PaperImpalaCatalog(SmallCatalog, Catalog):
         return _orthogonal(super().build_vf_head(framework), 1.0)
 
 
+class PaperImpalaCatalog(_OrthogonalHeads):
+    network = PaperImpalaCNN
+
+
 class ImpoolaCatalog(SmallCatalog):
     network = ImpoolaCNN
 
 
-class TinyCatalog(SmallCatalog):
+class TinyCatalog(_OrthogonalHeads):
     network = TinyCNN
 
 
