@@ -11,7 +11,7 @@ PYTHONS ?= 3.11 3.12 3.13
 # Tests start many processes, and each would otherwise compile torch and Ray anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-long test-slow lint stubs test-pythons test-3.10 test-envpool test-install bench soak clean
+.PHONY: setup demo docs test test-long test-slow lint stubs test-pythons test-3.10 test-envpool test-install bench soak clean
 
 setup: .venv/.ready
 
@@ -40,6 +40,11 @@ endif
 demo: setup
 	rm -rf runs/demo
 	$(BIN)/seedsched train examples/demo.yaml --out runs/demo
+	$(BIN)/seedsched report runs/demo -o runs/demo/report.html
+	$(BIN)/seedsched replay runs/demo --level 17 -o runs/demo/replay.gif
+
+docs: setup
+	$(BIN)/mkdocs build --strict --site-dir build/docs
 
 test: lint
 	$(BIN)/pytest $(PARALLEL) -m "not long and not slow" $(PYTEST_ARGS)

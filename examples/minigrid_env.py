@@ -69,4 +69,7 @@ if __name__ == "__main__":
                 pass
         run.advance()
     for row in run.status(top=3).top_levels:
-        print(f"{row.level}: solved {row.success_rate:.0%} of {row.episodes} by a random agent")
+        print(
+            f"{row.level}: a random agent solved {row.success_rate:.0%} of {row.episodes}, "
+            f"and it gets {row.probability * len(run.levels()):.2f} times an even share"
+        )

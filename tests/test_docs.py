@@ -1,5 +1,6 @@
 """The manual's samples run, in an empty folder, and its links lead somewhere."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -8,17 +9,36 @@ from pathlib import Path
 
 import forked
 import pytest
-from support import ROOT
+from support import NO_WAY_OUT, ROOT, can_isolate
 
 import seedsched
 
 pytestmark = pytest.mark.xdist_group("docs")
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PUBLIC = ["seedsched", *(f"seedsched.{name}" for name in ("envs", "compat", "rllib", "sb3"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def samples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def files_of(page):
+    """A sample whose first line is a comment with a file's name is to be saved as that file."""
+    named = (
+        (re.match(r"# (\w+\.\w+)\n", text), text)
+        for text in samples(page, "python") + samples(page, "yaml")
+    )
+    return {name[1]: text for name, text in named if name}
+
+
+def save_files(page, folder):
+    for name, text in files_of(page).items():
+        (folder / name).write_text(text)
+
+
+def snippets(page):
+    return [text for text in samples(page, "python") if text not in files_of(page).values()]
 
 
 def run(command, folder):
@@ -27,6 +47,7 @@ def run(command, folder):
         command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    return done
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +76,64 @@ def test_the_readmes_commands_end_in_a_report(folder):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if samples(page, "python")], ids=lambda page: page.name
+    "page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name
 )
 def test_python_samples_run(page, folder):
     strict = 'import warnings; warnings.filterwarnings("error", "", UserWarning, "__main__")'
-    (folder / "sample.py").write_text("\n".join([strict, *samples(page, "python")]))
+    beside = 'import sys; sys.path.insert(0, ".")'  # as Python does for a script
+    save_files(page, folder)
+    (folder / "sample.py").write_text("\n".join([strict, beside, *snippets(page)]))
     done = forked.run([], folder, script="sample.py")
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def follow(name, folder, shorter=""):
+    """Do as a page says, and return all that its commands print."""
+    page = ROOT / "docs" / name
+    save_files(page, folder)
+    run([sys.executable, "-c", "\n".join(snippets(page))], folder)
+    commands = "".join(samples(page, "sh")).replace("--iterations 60", "--iterations 3")
+    commands = re.sub(r"^(seedsched (train|compare) \S+)", rf"\1 {shorter}", commands, flags=re.M)
+    done = run([*NO_WAY_OUT, "sh", "-ec", commands], folder)
+    return done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
+def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    shorter = "--set iterations=2 --set train.evaluation.episodes=4"
+    shown = follow("tutorial.md", tmp_path, shorter)
+    assert "Held-out return before training" in shown
+    assert "with a 95% interval of" in shown
+    assert (tmp_path / "level40.gif").exists()
+    expected = {
+        "fine-tuning": "ninja hard",
+        "own-strategy": "Trained 2 iterations",
+        "cleanrl": "Wrote cleanrl.html",
+        "several-ranks": "ended in round 2",
+        "tune": "temperature 0.1",
+    }
+    for recipe, words in expected.items():
+        assert words in follow(f"recipes/{recipe}.md", tmp_path, shorter)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
+def test_the_demo_learns_and_prints_no_warning(tmp_path):
+    train = ["seedsched", "train", ROOT / "examples/demo.yaml", "--out", "demo"]
+    done = run([*NO_WAY_OUT, *train], tmp_path)
+    before, after = map(float, re.findall(r"Held-out return .*: (\S+)", done.stdout))
+    assert after > before + 1.5
+    assert {line.split()[0] for line in done.stderr.splitlines()} == {"before", "iteration"}
+
+
+def test_the_api_reference_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    for module in map(importlib.import_module, PUBLIC):
+        for name in module.__all__:
+            is_error = getattr(seedsched.errors, name, None) is getattr(module, name)
+            assert is_error or f"::: {module.__name__}.{name}\n" in page, name
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ def test_a_hand_written_loop_resumes_exactly(tmp_path, name, sizes):
 
 
 def test_minigrid_favours_the_levels_that_are_sometimes_solved():
-    rates = re.findall(r"solved (\d+)%", example("minigrid_env.py"))
-    assert [0 < int(rate) < 100 for rate in rates] == [True] * 3
+    found = re.findall(r"solved (\d+)% .* gets (\S+) times", example("minigrid_env.py"))
+    assert [0 < int(rate) < 100 and float(share) > 1.2 for rate, share in found] == [True] * 3
 
 
 @pytest.mark.long
