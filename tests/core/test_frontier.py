@@ -47,6 +47,7 @@ def test_the_unit_and_origin_of_returns_do_not_matter(scale, offset):
         return outcome(scale * found["episode_return"] + offset, found["length"])
 
     expected = probabilities(trained(three_kinds, rounds=10))
+    assert expected.max() > 2 / 40, "even draws would not show it"
     assert probabilities(trained(converted, rounds=10)) == pytest.approx(expected)
 
 
@@ -63,6 +64,7 @@ def test_games_are_compared_on_one_scale(declared):
 
     shares = probabilities(trained(result, {"levels": pools, "strategy": "frontier"}))
     assert shares[:5].sum() == pytest.approx(shares[20:25].sum(), rel=0.3)
+    assert shares[:5].sum() > 2 * 5 / 40, "both are favoured"
 
 
 @pytest.mark.parametrize("outlier", [1e9, -1e9])
