@@ -41,7 +41,7 @@ demo: setup
 	rm -rf runs/demo
 	$(BIN)/seedsched train examples/demo.yaml --out runs/demo
 	$(BIN)/seedsched report runs/demo -o runs/demo/report.html
-	$(BIN)/seedsched replay runs/demo --level 17 -o runs/demo/replay.gif
+	$(BIN)/seedsched replay runs/demo --level 193 -o runs/demo/replay.gif
 
 docs: setup
 	$(BIN)/mkdocs build --strict --site-dir build/docs

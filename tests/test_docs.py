@@ -105,6 +105,7 @@ def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_pat
     shorter = "--set iterations=2 --set train.evaluation.episodes=4"
     shown = follow("tutorial.md", tmp_path, shorter)
     assert "Held-out return before training" in shown
+    assert "Held-out return after iteration 2" in shown
     assert "with a 95% interval of" in shown
     assert (tmp_path / "level40.gif").exists()
     expected = {

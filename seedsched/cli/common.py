@@ -88,14 +88,14 @@ def show(*renderables: Any) -> None:
         console.print(renderable)
 
 
-def level_table(rows: Iterable[LevelRow]) -> Table:
+def level_table(rows: Iterable[LevelRow], scores: bool = True) -> Table:
     return table(
-        ["level", "episodes", "score", "return", "probability"],
+        ["level", "episodes", *["score"] * scores, "return", "probability"],
         (
             (
                 row.level,
                 row.episodes,
-                number(row.score if row.scored else None),
+                *[number(row.score if row.scored else None)] * scores,
                 number(row.mean_return),
                 number(row.probability, ".1%"),
             )

@@ -127,15 +127,16 @@ def _summarise(training: Training) -> None:
 
     run = training.algorithm.curriculum
     status = run.status(top=0)
+    likeliest = heapq.nlargest(8, run.iter_levels(), key=lambda row: row.probability)
     swept = training.folder.sweep_steps()
     apart = f", and {swept:,} more in sweeps" if swept else ""
     common.show(
         f"Trained {training.iteration} iterations ({training.env_steps:,} steps{apart}). "
         f"Checkpoint: {training.checkpoint}",
         f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels"
-        f"{', with those of the run before' if training.start_from else ''}. "
+        f"{', with any that the run before had on them' if training.start_from else ''}. "
         "The levels most likely to be drawn next:",
-        common.level_table(heapq.nlargest(8, run.iter_levels(), key=lambda row: row.probability)),
+        common.level_table(likeliest, scores=bool(run.config.strategy.learner_score())),
     )
     if evaluations := training.folder.evaluations.read():
         first, last = evaluations[0], evaluations[-1]

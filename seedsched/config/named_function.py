@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pkgutil
 import sys
 from dataclasses import dataclass
@@ -9,6 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from seedsched.errors import ConfigError
+
+
+def import_from(folder: str) -> None:
+    """A module beside the config wins over one of the same name in the working folder."""
+    if folder not in sys.path:
+        here = os.getcwd()
+        sys.path.insert(sys.path.index(here) if here in sys.path else len(sys.path), folder)
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,8 @@ class NamedFunction:
         return function
 
     def resolve(self) -> Any:
-        if self.folder is not None and self.folder not in sys.path:
-            sys.path.append(self.folder)
+        if self.folder is not None:
+            import_from(self.folder)
         try:
             return pkgutil.resolve_name(self.name)
         except (ImportError, AttributeError, ValueError) as error:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import cloudpickle
 
+from seedsched.config.named_function import import_from
 from seedsched.core.strategies import registry
 from seedsched.errors import ConfigError
 
@@ -33,7 +34,8 @@ def _load(name: str, folders: list[str]) -> None:
             f"strategy: {name!r:.100} should be module:Class, such as mine:UCB for mine.py. "
             "Options go beside `name`"
         )
-    sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)
+    for folder in folders:
+        import_from(folder)
     try:
         cls = pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:

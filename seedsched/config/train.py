@@ -31,7 +31,9 @@ def check_sweep(strategy: StrategyConfig) -> None:
 class EvaluationConfig(Model):
     every: Whole = pydantic.Field(10, ge=1, description="Iterations between evaluations.")
     episodes: Whole = pydantic.Field(100, ge=1, le=1_000_000)
-    before: bool = pydantic.Field(False, description="Also evaluate before any training.")
+    before: bool = pydantic.Field(
+        False, description="Also evaluate before training, and at its end."
+    )
     levels: tuple[Pool, ...] | None = pydantic.Field(
         None, min_length=1, description="Pools to play in place of the held-out levels."
     )

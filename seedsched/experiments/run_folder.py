@@ -211,6 +211,8 @@ class RunFolder:
             if not (rows := self.evaluations.read()):
                 return None
             iteration, mean = rows[-1]["iteration"], float(rows[-1]["mean"])
+        if iteration == "0" and self.steps_logged():
+            return None  # that was before training, and is no result of it
         with _reading(self.pools):
             pools = {
                 text_of(row["pool"]): PoolResult(

@@ -20,6 +20,7 @@ from seedsched.experiments import checkpoints
 from seedsched.experiments.metrics import round_metrics
 from seedsched.experiments.report import write_report
 from seedsched.experiments.report.data import RunData
+from seedsched.experiments.report.folders import run_folders
 from seedsched.experiments.run_folder import RunFolder
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -178,7 +179,8 @@ def test_levels_and_pools_are_grouped_over_time_and_fit_a_phone(browser, tmp_pat
     assert texts(browser, ".pools td")[:5] == ["gentle", "4", "0", "0", "4"]
     groups = {trace["name"]: trace["y"][3:6] for trace in traces(browser, "gentle")}
     assert groups == {"never solved": [4, 0, 0], "being learned": [0, 4, 0], "mastered": [0, 0, 4]}
-    assert "uses no scores" in texts(browser, ".spread")[0]
+    assert texts(browser, "figcaption")[-1].endswith("won 5 of the last 5")
+    assert "has no scores to show" in texts(browser, ".spread")[0]
 
     phone = {"width": 380, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
@@ -210,6 +212,16 @@ def test_it_says_what_to_change(tmp_path, strategy, outcome, expected):
     assert expected in page.partition('<ul class="advice">')[2].partition("</ul>")[0]
 
 
+def test_it_says_when_the_agent_is_still_learning(tmp_path):
+    def result(assignment):
+        won = tickets.round_bits(assignment.ticket) >= 9
+        return {"episode_return": 1.0, "length": 9, "success": won}
+
+    run = simulated_run(tmp_path / "run", config(6, "uniform", "maze"), result=result)
+    write_report([run], tmp_path / "report.html")
+    assert "it mastered 6 more levels in the last" in (tmp_path / "report.html").read_text()
+
+
 @pytest.mark.slow
 def test_a_million_episodes_make_a_small_page(browser, tmp_path):
     path = simulated_run(tmp_path / "large", config(10**6, "uniform", "maze"), rounds=0)
@@ -219,6 +231,20 @@ def test_a_million_episodes_make_a_small_page(browser, tmp_path):
             log.write(f"{i // 500},1,0,maze,easy,{level},{level % 11},9,0,0.5,{i // 500 * 4500}\n")
     assert opened(browser, path).stat().st_size < 9 << 20
     assert 75 <= len(column(browser, 3)) <= 300
+
+
+def test_runs_are_found_at_any_depth_but_not_inside_a_run(tmp_path):
+    expected = [tmp_path / "a", tmp_path / "study/plr/seed_0"]
+    for folder in (*expected, tmp_path / "a/earlier_1", tmp_path / ".hidden"):
+        simulated_run(folder, config(), rounds=0)
+    assert run_folders([tmp_path]) == expected
+
+
+def test_an_evaluation_before_training_is_not_taken_for_its_result(tmp_path):
+    log = RunFolder(simulated_run(tmp_path / "run", config(), rounds=2)).evaluations
+    log.rewind(-1)
+    log.append([(0, 0, 10, 2.9, None, None, None)])
+    assert "no evaluation was logged" in refused("report", tmp_path / "run", "--json")
 
 
 def test_a_run_with_no_episodes_and_a_folder_with_no_run(browser, tmp_path):
@@ -250,6 +276,9 @@ def test_levels_are_drawn_by_a_make_env_from_beside_the_config(browser, tmp_path
     opened(browser, run)
     images = browser.find_elements(By.CSS_SELECTOR, "td img")
     assert [image.get_property("naturalWidth") for image in images] == [200] * 3
+
+    (tmp_path / "run/my_grid.py").touch()
+    assert cli("report", run, "-o", page, cwd=run).stderr == "", "not the working folder's module"
 
     module.write_text(module.read_text() + "LavaGapEnv.metadata = {}\n")  # now it cannot render
     opened(browser, run)

@@ -94,6 +94,14 @@ def find(name: str) -> type[Sampler]:
     return _registered[name]
 
 
+def _checked(name: str, options: dict[str, Any]) -> StrategyOptions:
+    strategy = find(name)
+    try:
+        return strategy.Options(**options)
+    except ConfigError as error:
+        raise ConfigError(f"{error} (the strategy is {name})") from None
+
+
 class StrategyConfig(Model):
     """A strategy's name with its options beside it, defaults filled in."""
 
@@ -111,7 +119,7 @@ class StrategyConfig(Model):
                 raise ConfigError("say which strategy: the key `name` is missing")
             name = str(options.pop("name")).strip()
             name = name if ":" in name else name.lower().replace("-", "_")
-            return {"name": name, **find(name).Options(**options).model_dump(mode="json")}
+            return {"name": name, **_checked(name, options).model_dump(mode="json")}
         except ConfigError as error:
             raise ValueError(str(error)) from None
 

@@ -8,7 +8,7 @@ from seedsched.core.percent import percent
 from seedsched.experiments.report.data import RunData
 from seedsched.experiments.report.mastery import MASTERED, NEVER_SOLVED
 
-_MOST = 0.8  # of the levels
+_MOST, _STILL_LEARNING = 0.8, 0.03  # of the levels
 _FEW_EPISODES = 3  # for each level
 _NARROW, _EVEN = 0.05, 0.97  # effective levels, as a share of all
 _NOT_ADAPTIVE = ("uniform", "round_robin", "fixed_weights", "stages")
@@ -54,6 +54,13 @@ def _from_groups(run: RunData) -> Iterator[str]:
             f"{percent(shares[NEVER_SOLVED])} of the levels were never solved. Train for longer, "
             "or add easier levels. If the return matters more than finishing a level, set the "
             "pool's success_return"
+        )
+    mastered = run.groups[MASTERED].groupby("bin").sum()
+    lately = mastered.iloc[-1] - mastered.iloc[len(mastered) * 3 // 4]
+    if lately > _STILL_LEARNING * run.pools["levels"].sum():
+        yield (
+            f"the agent is still learning: it mastered {lately:,} more levels in the last quarter "
+            "of the run. Train for longer before you judge the curriculum"
         )
     if shares[MASTERED] > _MOST:
         yield (

@@ -77,7 +77,7 @@ def load(path: Path, name: str) -> RunData:
     episodes = log.table
     width = max(1, -(-int(episodes["round"].to_numpy().max(initial=0) + 1) // TIME_BINS))
     episodes["bin"], episodes["pool"] = episodes["round"] // width, log.pools(current)
-    episodes["group"] = mastery.groups_after(episodes)
+    mastery.add_groups(episodes)
     table, curve, groups = _by_level(episodes), _by_time(episodes), mastery.over_time(episodes)
     played = len(table)
     size = max(played, len(current) + (len(state.retired()) if state else 0))
@@ -136,6 +136,7 @@ def _by_level(episodes: pd.DataFrame) -> pd.DataFrame:
         success=("success", "mean"),
         length=("length", "mean"),
         group=("group", "last"),
+        recent_wins=("recent_wins", "last"),
     )
 
 
@@ -176,7 +177,9 @@ def _last_state(folder: Path) -> RunState | None:
 
 
 def _scores(state: RunState | None) -> np.ndarray | None:
-    if state is None or "score" not in state.strategy.signals():
+    if state is None:
+        return None
+    if state.strategy.level_scores() is None and "score" not in state.strategy.signals():
         return None
     numbers = state.catalog.numbers(np.arange(len(state.levels)))
     scores = state.level_rows(numbers, with_probabilities=False)["score"]

@@ -16,16 +16,19 @@ from seedsched.experiments.run_folder import RunFolder
 STEERED = ", then steered"  # such a run is no sample of the strategy that it began with
 
 
+def _runs_in(folder: Path) -> list[Path]:
+    """At any depth, but not those inside another run's folder, or a hidden one."""
+    if (folder / "run.json").exists():
+        return [folder]
+    inside = (path for path in sorted(folder.glob("[!.]*")) if path.is_dir())
+    return [run for path in inside for run in _runs_in(path)]
+
+
 def run_folders(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """A folder that `compare` wrote stands for all the runs in it."""
-    found: dict[Path, None] = {}
-    for path in map(Path, paths):
-        inside = sorted(
-            file.parent for file in (*path.glob("*/run.json"), *path.glob("*/*/run.json"))
-        )
-        outermost = [folder for folder in inside if folder.parent not in inside]
-        whole = (path / "run.json").exists() or not inside
-        found |= dict.fromkeys(folder.resolve() for folder in ([path] if whole else outermost))
+    """A folder that is no run stands for all the runs in it."""
+    found = dict.fromkeys(
+        run.resolve() for path in map(Path, paths) for run in _runs_in(path) or [path]
+    )
     if not found:
         raise InvalidArgumentError("give at least one run folder")
     return list(found)

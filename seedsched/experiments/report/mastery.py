@@ -9,12 +9,13 @@ GROUPS = NEVER_SOLVED, BEING_LEARNED, MASTERED = ("never solved", "being learned
 RECENT, TO_MASTER = 5, 4  # a level is mastered while it wins this many of so many episodes
 
 
-def groups_after(episodes: pd.DataFrame) -> np.ndarray:
-    """For each episode, the place in `GROUPS` of its level once that episode has ended."""
+def add_groups(episodes: pd.DataFrame) -> None:
+    """Give each episode its level's `recent_wins`, and its `group` as a place in `GROUPS`."""
     levels = episodes["level"]
     wins = episodes["success"].fillna(0).groupby(levels).cumsum()
     recent_wins = wins - wins.groupby(levels).shift(RECENT, fill_value=0)
-    return np.where(recent_wins >= TO_MASTER, 2, np.where(wins > 0, 1, 0))
+    episodes["recent_wins"] = recent_wins
+    episodes["group"] = np.where(recent_wins >= TO_MASTER, 2, np.where(wins > 0, 1, 0))
 
 
 def over_time(episodes: pd.DataFrame) -> pd.DataFrame:

@@ -35,6 +35,7 @@ def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None
     if not jobs:
         return
 
+    print(f"Training {len(jobs)} of the {len(trials)} runs", flush=True)
     classes = packed_classes()
 
     def train(config: dict[str, str]) -> dict[str, float]:

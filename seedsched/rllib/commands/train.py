@@ -203,7 +203,10 @@ class Training:
             result = self.algorithm.train()
             if stopping() and self.algorithm.seedsched.runners_lost > lost:
                 return  # the signal reached the runners too; the last checkpoint is still exact
-            due = train.evaluation is not None and self.iteration % train.evaluation.every == 0
+            wanted = train.evaluation
+            due = wanted and (
+                self.iteration % wanted.every == 0 or (wanted.before and self.finished)
+            )
             progress = Progress(
                 self.iteration,
                 self.env_steps,
