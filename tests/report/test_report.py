@@ -177,7 +177,7 @@ def test_levels_and_pools_are_grouped_over_time_and_fit_a_phone(browser, tmp_pat
     assert "has mastered 4, is learning 1, and has never solved 3" in finding
     assert finding.endswith(f"largest share never solved is {HOSTILE}.")
     assert texts(browser, ".pools td")[:5] == ["gentle", "4", "0", "0", "4"]
-    groups = {trace["name"]: trace["y"][3:6] for trace in traces(browser, "gentle")}
+    groups = {t["name"]: [t["y"][round] for round in (3, 4, 7)] for t in traces(browser, "gentle")}
     assert groups == {"never solved": [4, 0, 0], "being learned": [0, 4, 0], "mastered": [0, 0, 4]}
     assert texts(browser, "figcaption")[-1].endswith("won 5 of the last 5")
     assert "has no scores to show" in texts(browser, ".spread")[0]
