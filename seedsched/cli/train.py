@@ -135,7 +135,7 @@ def _summarise(training: Training) -> None:
         f"Checkpoint: {training.checkpoint}",
         f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels"
         f"{', with any that the run before had on them' if training.start_from else ''}. "
-        "The levels most likely to be drawn next:",
+        "The most favoured levels, by their chance in the next draw:",
         common.level_table(likeliest, scores=bool(run.config.strategy.learner_score())),
     )
     if evaluations := training.folder.evaluations.read():
