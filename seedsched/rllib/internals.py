@@ -28,6 +28,7 @@ from ray.rllib.core.models.base import Encoder
 from ray.rllib.core.models.configs import ModelConfig
 from ray.rllib.core.models.torch.base import TorchModel
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
@@ -115,6 +116,22 @@ def launches_that_survive_grpc() -> Iterator[None]:
         yield
     finally:
         services.ConsolePopen = original
+
+
+@contextlib.contextmanager
+def runners_given_their_config_by_value() -> Iterator[None]:
+    """RLlib passes a reference, and Ray then logs an error: the runner might fail to restart."""
+    stock = EnvRunnerGroup._make_worker
+
+    def make_worker(group: EnvRunnerGroup, *, config: object, **others: object) -> object:
+        value = ray.get(config) if isinstance(config, ray.ObjectRef) else config
+        return stock(group, config=value, **others)
+
+    EnvRunnerGroup._make_worker = make_worker
+    try:
+        yield
+    finally:
+        EnvRunnerGroup._make_worker = stock
 
 
 def env_creator(config: AlgorithmConfig) -> str | Callable[..., Any] | None:

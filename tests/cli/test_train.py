@@ -72,6 +72,7 @@ def unbroken(file, tmp_path_factory):
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     assert "favoured levels" in done.stdout
+    assert ".cc:" not in done.stderr, "Ray's own log lines alarm a newcomer"
     return out
 
 

@@ -29,6 +29,7 @@ from seedsched.experiments.results import Evaluation
 from seedsched.experiments.run_folder import RunFolder
 from seedsched.experiments.run_log import RunLog
 from seedsched.experiments.sweep import sweep
+from seedsched.rllib import internals
 from seedsched.rllib.commands.from_file import build_config
 from seedsched.rllib.integration import warm_start
 from seedsched.rllib.local_ray import ray_session
@@ -148,7 +149,8 @@ class Training:
             stack.enter_context(
                 ray_session(ray_address, shielded=True, num_cpus=max(usable_cores(), self.cpus()))
             )
-            self.algorithm = self.config.build_algo()
+            with internals.runners_given_their_config_by_value():
+                self.algorithm = self.config.build_algo()
             stack.callback(self.algorithm.stop)
             if self.checkpoint is not None:
                 self.algorithm.restore_from_path(self.checkpoint)
