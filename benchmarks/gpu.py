@@ -9,13 +9,14 @@ minutes are up, and prints their curves. Run it again to go on from there.
 
 import argparse
 import contextlib
-import csv
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+from seedsched.experiments.run_folder import RunFolder
 
 CONFIG = Path(__file__).parents[1] / "examples/plr_paper.yaml"
 SEEDSCHED = [sys.executable, "-m", "seedsched"]
@@ -109,13 +110,10 @@ def check_exactness(out: Path, changes: list[str], deadline: float) -> None:
     print(verdict.read_text(), flush=True)
 
 
-def rows(path: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
-
-
 def show_curves(game: str, out: Path) -> None:
     published = dict(zip(MILLIONS, PUBLISHED[game], strict=True))
-    curves = [rows(out / game / name / "evaluations.csv") for name in STRATEGIES]
+    folders = [RunFolder(out / game / name) for name in STRATEGIES]
+    curves = [folder.evaluations.read() for folder in folders]
     print(
         f"{game}, held-out return\n{'steps':>8}", *(f"{n:>9}" for n in [*STRATEGIES, "published"])
     )
@@ -124,8 +122,7 @@ def show_curves(game: str, out: Path) -> None:
         cells = [f"{float(c[place]['mean']):.2f}" if c[place:] else "" for c in curves]
         cells.append(str(published.get(round(millions), "")))
         print(f"{millions:7.1f}M", *(f"{cell:>9}" for cell in cells))
-    logs = [rows(out / game / name / "progress.csv") for name in STRATEGIES]
-    reached = (int(log[-1]["env_steps"]) / 1e6 if log else 0 for log in logs)
+    reached = (max(folder.steps_logged(), default=0) / 1e6 for folder in folders)
     print(f"{'reached':>8}", *(f"{millions:8.1f}M" for millions in reached), end="\n\n")
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import seedsched
-from seedsched.core.percent import percent
+from seedsched.core.percent import formatted
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -60,9 +60,7 @@ def print_json(data: Any) -> None:
 
 
 def number(value: float | None, form: str = ".3g") -> str:
-    if value is None or value != value:
-        return "-"
-    return percent(value, int(form[1])) if form.endswith("%") else format(value, form)
+    return "-" if value is None or value != value else formatted(value, form)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -123,11 +123,8 @@ def _iterate(training: Training, stop: StopRequest) -> None:
 
 
 def _summarise(training: Training) -> None:
-    import heapq
-
     run = training.algorithm.curriculum
-    status = run.status(top=0)
-    likeliest = heapq.nlargest(8, run.iter_levels(), key=lambda row: row.probability)
+    status = run.status(top=8)
     swept = training.folder.sweep_steps()
     apart = f", and {swept:,} more in sweeps" if swept else ""
     common.show(
@@ -136,7 +133,7 @@ def _summarise(training: Training) -> None:
         f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels"
         f"{', with any that the run before had on them' if training.start_from else ''}. "
         "The most favoured levels, by their chance in the next draw:",
-        common.level_table(likeliest, scores=bool(run.config.strategy.learner_score())),
+        common.level_table(status.top_levels, scores=bool(run.config.strategy.learner_score())),
     )
     if evaluations := training.folder.evaluations.read():
         first, last = evaluations[0], evaluations[-1]

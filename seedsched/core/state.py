@@ -82,6 +82,7 @@ class RunState:
         """Set all that follows from the config, apart from the strategy."""
         self.config, self.catalog, self.levels = config, catalog, catalog.current
         self.custom = bool(config.strategy.custom_names())  # whether a user's code takes part
+        self._why_slow = config.why_slow()
         retired = len(catalog.ever) - len(self.levels)
         self._level_bytes = config.state_size().saved + retired * (64 + 16 * len(config.metrics))
         self._level_bytes += 11 * len(catalog.ever) * catalog.renumbered
@@ -383,6 +384,7 @@ class RunState:
             self._scores(numbers),
             self._conditions().stuck,
             None if starved or probabilities is None else self.strategy.why_uniform(),
+            self._why_slow,
             len(self.retired()),
         )
 

@@ -29,6 +29,7 @@ class Picture(NamedTuple):
     scores: np.ndarray
     stuck: np.ndarray  # indices
     why_uniform: str | None
+    why_slow: str | None
     retired: int  # levels that were trained on, and have left the pools
 
     def names(self, indices: np.ndarray) -> str:
@@ -129,8 +130,8 @@ def _over_budget(run: Picture) -> Iterator[Finding]:
 
 
 def _slow(run: Picture) -> Iterator[Finding]:
-    if reason := run.config.why_slow():
-        yield Finding("slow", reason)
+    if run.why_slow:
+        yield Finding("slow", run.why_slow)
 
 
 def _findings(run: Picture) -> list[Finding]:

@@ -13,7 +13,7 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from seedsched.core.percent import percent
+from seedsched.core.percent import formatted
 from seedsched.experiments.report import data, figures, mastery
 from seedsched.experiments.report.advice import advice
 from seedsched.experiments.report.comparing import experiments
@@ -51,13 +51,11 @@ def _examples(run: RunData, rows: list[_Row]) -> dict[str, list[_Row]]:
 
 
 def _number(value: float | None, form: str = ".3g") -> str:
-    if value is None or math.isnan(value):
-        return "–"
-    return percent(value, int(form[1])) if form.endswith("%") else format(value, form)
+    return "–" if value is None or math.isnan(value) else formatted(value, form)
 
 
-def _chart(figure: go.Figure | None) -> object:
-    return None if figure is None else json.loads(figure.to_json())
+def _chart(figure: go.Figure) -> object:
+    return json.loads(figure.to_json())
 
 
 def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str]) -> None:

@@ -153,8 +153,8 @@ def _add_scoring(learner: Learner, plan: Plan) -> tuple[ScoreEpisodes, bool]:
         in_step=isinstance(learner, PPOLearner) and learner.config.num_learners > 1,
         minibatch=learner.config.minibatch_size,
         trust_features=sees_what_runners_saw(connectors[:place]),
+        scores_unfinished=strategy.parsed().scores_unfinished(),
     )
-    scoring.scores_unfinished = strategy.parsed().scores_unfinished()
     if on_policy:
         connectors[place : place + 1] = [scoring]
         connectors.insert(0, NoteEpisodes())

@@ -85,13 +85,14 @@ class ScoreEpisodes(ConnectorV2):
         in_step: bool = False,
         minibatch: int | None = None,
         trust_features: bool = False,
+        scores_unfinished: bool = False,
     ) -> None:
         """`in_step` says that other learners get the rest of each batch at the same time."""
         super().__init__()
         self.gae, self.scorer, self.normalizer = gae, scorer, normalizer
         self.replays_only, self.in_step = replays_only, in_step
         self.minibatch, self.trust_features = minibatch, trust_features
-        self.scores_unfinished = False
+        self.scores_unfinished = scores_unfinished
         self.fragments: list[Fragment] = []
         self.unfinished: list[unfinished.Unfinished] = []
 
