@@ -19,7 +19,7 @@ from pathlib import Path
 from suite import results
 from suite.ppo import train
 from suite.results import BASELINE, Trial
-from suite.tasks import TASKS
+from suite.tasks import NAMED_TASKS, TASKS
 
 import seedsched
 from seedsched.config.config_file import ConfigFile
@@ -31,7 +31,8 @@ NEED_A_PLAN = {"stages", "fixed_weights"}  # which no default can supply
 
 
 def arguments() -> argparse.Namespace:
-    listed = (f"  {n:<12}{t.about}{'' if t.quick else ' (slow)'}" for n, t in TASKS.items())
+    listed = [f"  {n:<12}{t.about}{'' if t.quick else ' (slow)'}" for n, t in NAMED_TASKS.items()]
+    listed.append("  GAME_MODE   any Procgen game in monochrome: easy, hard or mixed (slow)")
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="tasks:\n" + "\n".join(listed),
@@ -50,7 +51,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
     args = parser.parse_args()
     if unknown := set(args.tasks) - set(TASKS):
-        parser.error(f"no task is named {min(unknown)!r}; choose from {', '.join(TASKS)}")
+        parser.error(f"no task is named {min(unknown)!r}; --help lists them")
     if min(args.seeds, args.jobs) < 1:
         parser.error("--seeds and --jobs must be at least 1")
     if args.set and args.results:

@@ -77,7 +77,7 @@ class ArrayTask:
             self._begin(lanes)
         return Step(rewards, dones, cut, finals)
 
-    def evaluate(self, network: Network) -> float:
+    def evaluate(self, network: Network, final: bool) -> float:
         world, levels = self.held_out, np.arange(self.held_out_count).repeat(_EPISODES_PER_LEVEL)
         world.open(len(levels), self.rng)
         world.begin(np.arange(len(levels)), levels)

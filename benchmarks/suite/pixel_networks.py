@@ -38,9 +38,12 @@ class SmallCNN(nn.Module):
 class TinyNetwork(nn.Module):
     """Sees every second pixel, which is enough for Procgen's monochrome assets."""
 
-    @staticmethod
-    def prepared(pixels):
-        return patches(torch.from_numpy(pixels[:, ::2, ::2]), 4).numpy()
+    # Which of a frame's bytes it reads, in an order that lets each layer's input be a view.
+    _READ = patches(patches(torch.arange(64 * 64 * 3).view(1, 64, 64, 3)[:, ::2, ::2], 4), 2)
+
+    @classmethod
+    def prepared(cls, pixels):
+        return pixels.reshape(len(pixels), -1).take(cls._READ.numpy().ravel(), axis=1)
 
     def __init__(self):
         super().__init__()
@@ -50,10 +53,11 @@ class TinyNetwork(nn.Module):
             nn.init.orthogonal_(layer.weight, 0.01 if layer is self.heads else 2**0.5)
             nn.init.zeros_(layer.bias)
 
-    def forward(self, tiles):
-        features = self.first(tiles.float().mul_(1 / 255)).relu_()
-        features = self.second(patches(features, 2)).relu_()
-        return self.heads(self.third(features.flatten(1)).relu_())
+    def forward(self, pixels):
+        tiles, weight = pixels.view(-1, 48).float(), self.first.weight / 255
+        features = nn.functional.linear(tiles, weight, self.first.bias).relu_()
+        features = self.second(features.view(-1, 4 * 24)).relu_()
+        return self.heads(self.third(features.view(-1, 16 * 48)).relu_())
 
 
 MODELS = {"small": SmallCNN, "tiny": TinyNetwork}

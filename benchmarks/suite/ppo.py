@@ -36,7 +36,8 @@ class Playable(Protocol):
 
     def step(self, actions: np.ndarray) -> Step: ...
 
-    def evaluate(self, network: Network) -> float: ...
+    def evaluate(self, network: Network, final: bool) -> float:
+        """The mean held-out return. Only the final one is compared, so others may be rough."""
 
     def close(self) -> None: ...
 
@@ -153,5 +154,5 @@ def train(file: ConfigFile, task: Playable) -> Iterator[float]:
                 output = network(seen[chosen], learning=True)
                 network.descend(loss_slopes(output, lessons.at(chosen), ppo))
         if iteration in {iterations * quarter // 4 for quarter in (1, 2, 3, 4)}:
-            yield float(task.evaluate(network))
+            yield float(task.evaluate(network, final=iteration == iterations))
     task.close()

@@ -1,19 +1,29 @@
 """Procgen, as a task for the small PPO."""
 
-import contextlib
-
 import numpy as np
 
-from seedsched.core.levels import LevelSet
 from seedsched.envs import ProcgenVectorEnv
 from suite.ppo import Step, sample
 
+_JUDGING_LANES = 50
+
 
 class ProcgenTask:
-    def __init__(self, file, model="small", reward_scale=1.0):
-        self.model, self.reward_scale = model, reward_scale
-        self.options = {**file.train.config.get("env_config", {}), "terminate_on_time_limit": True}
-        self.held_out = LevelSet(file.curriculum.levels).held_out(file.train.evaluation.episodes)
+    def __init__(self, file):
+        self.model = file.train.model
+        self.options = {
+            **file.train.config.get("env_config", {}),
+            "terminate_on_time_limit": True,
+            "num_threads": 0,  # the other cores have other runs
+        }
+        self.held_out = file.curriculum.held_out(file.train.evaluation.episodes)
+        # Kept from run to run, because it remembers the levels that it has built.
+        self.judged = ProcgenVectorEnv(
+            levels=self.held_out,
+            num_envs=_JUDGING_LANES,
+            autoreset_mode="same_step",
+            **self.options,
+        )
 
     def network(self, lr, grad_clip, seed):
         from suite.pixel_networks import PixelNetwork  # the quick tasks need no torch
@@ -35,29 +45,18 @@ class ProcgenTask:
 
     def step(self, actions):
         self.pixels, rewards, dones, cut, self.info = self.envs.step(actions)
-        return Step(self.reward_scale * rewards, dones, cut, None)
+        return Step(rewards, dones, cut, None)
 
     def close(self):
         self.envs.close()
 
-    def evaluate(self, network, lanes=25):
-        """The first episode on each held-out level."""
-        game, total = self.held_out[0], 0.0
-        seeds = np.reshape([level.start_level for level in self.held_out], (-1, lanes))
-        envs = ProcgenVectorEnv(
-            num_envs=lanes,
-            env_name=game.env_name,
-            distribution_mode=game.distribution_mode,
-            **self.options,
-        )
-        with contextlib.closing(envs):
-            pixels, _ = envs.reset(options={"start_level": seeds[0]})
-            played = np.zeros(lanes, int)
-            while (playing := played < len(seeds)).any():
-                actions = sample(network(self.prepared(pixels)), self.rng)
-                pixels, rewards, dones, _, _ = envs.step(actions)
-                total, played = total + rewards[playing].sum(), played + dones
-                if dones.any():
-                    following = seeds[played % len(seeds), range(lanes)]
-                    pixels, _ = envs.reset(options={"start_level": following, "reset_mask": dones})
-        return total / seeds.size
+    def evaluate(self, network, final):
+        """One episode on each held-out level; on the first twentieth of them unless `final`."""
+        turns = max(1, len(self.held_out) // _JUDGING_LANES // (1 if final else 20))
+        pixels, _ = self.judged.reset(seed=0)
+        played, total = np.zeros(_JUDGING_LANES, int), 0.0
+        while (counted := played < turns).any():
+            actions = sample(network(self.prepared(pixels)), self.rng)
+            pixels, rewards, dones, _, _ = self.judged.step(actions)
+            total, played = total + rewards[counted].sum(), played + dones
+        return total / (turns * _JUDGING_LANES)

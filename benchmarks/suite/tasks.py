@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from seedsched.config.config_file import ConfigFile
 from seedsched.config.named_function import NamedFunction
+from seedsched.core.games import GAMES
 from suite import coins, grids
 from suite.arrays import ArrayTask
 from suite.ppo import Playable
@@ -46,7 +47,7 @@ def _field(about: str, world: type[coins.Coins], iterations: int) -> Task:
 
 _LAVA, _KEYS = EXAMPLES / "compare_lava.yaml", EXAMPLES / "compare_keys.yaml"
 _EXPLORING = "train.config.entropy_coeff=0.04"  # with less, noise freezes half of all runs
-TASKS = {
+NAMED_TASKS = {
     "lava": Task("crossings of one to five rivers", _LAVA),
     "rooms": Task("4 short levels among 196 long ones", EXAMPLES / "compare.yaml"),
     "more_rooms": Task("20 short levels among 180 longer", EXAMPLES / "compare_rooms.yaml"),
@@ -67,13 +68,26 @@ TASKS = {
     "coins": _field("dense rewards, among deadly pits", coins.Coins, 20),
     "harvest": _field("dense rewards, in episodes of one length", coins.Harvest, 12),
     "noise": _field("harvest, with a quarter paid in noise", coins.NoisyHarvest, 12),
-    "ninja": Task(
-        "Procgen's ninja, hard, with a tiny network",
-        Path(__file__).with_name("ninja.yaml"),
-        build=lambda file: ProcgenTask(file, "tiny", reward_scale=0.2),
+    "coinrun": Task(
+        "Procgen's coinrun, easy, in colour",
+        EXAMPLES / "compare_procgen.yaml",
+        build=ProcgenTask,
         quick=False,
     ),
-    "coinrun": Task(
-        "Procgen's coinrun, easy", EXAMPLES / "compare_procgen.yaml", build=ProcgenTask, quick=False
-    ),
 }
+
+_BUDGETS = {"easy": {"easy": 200}, "hard": {"hard": 200}, "mixed": {"easy": 10, "hard": 190}}
+
+
+def _plain_procgen(game: str, budget: dict[str, int]) -> Task:
+    pools = [{"env_name": game, "distribution_mode": m, "num_levels": n} for m, n in budget.items()]
+    changes = (f"curriculum.levels={json.dumps(pools)}",)
+    return Task(game, EXAMPLES / "compare_ninja.yaml", changes, ProcgenTask, quick=False)
+
+
+PLAIN_PROCGEN = {
+    f"{game}_{name}": _plain_procgen(game, budget)
+    for game in GAMES
+    for name, budget in _BUDGETS.items()
+}
+TASKS = NAMED_TASKS | PLAIN_PROCGEN
