@@ -84,6 +84,49 @@ def test_the_numpy_ppo_takes_the_steps_that_torch_takes():
         np.testing.assert_allclose(layer, expected.detach(), atol=1e-5)
 
 
+def test_the_suites_tiny_network_is_the_one_that_a_config_names():
+    import torch
+    from suite.pixel_networks import TinyNetwork
+
+    from seedsched.rllib.integration.models import TinyCNN
+
+    ours, theirs = TinyNetwork(), TinyCNN()
+    first, second, third = (weight for weight in theirs.parameters() if weight.ndim > 1)
+    weights = {ours.first: first, ours.second: second, ours.third: third.view(128, 48, 4, 4)}
+    with torch.no_grad():
+        for layer, weight in weights.items():
+            layer.weight.copy_(weight.movedim(1, -1).flatten(1))  # the suite has channels last
+        pixels = np.random.default_rng(0).integers(256, size=(3, 64, 64, 3), dtype=np.uint8)
+        expected = ours.heads(theirs(torch.from_numpy(pixels)))
+        found = ours(torch.from_numpy(ours.prepared(pixels)))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_procgen_task_is_judged_once_on_each_held_out_level_of_both_modes():
+    from suite.tasks import TASKS
+
+    from seedsched.envs import ProcgenVectorEnv
+    from seedsched.experiments.comparison import load_arm
+
+    def run_and_jump(observations):
+        return np.tile(100.0 * (np.arange(16) == 8), (len(observations), 1))
+
+    mixed = TASKS["coinrun_mixed"]
+    file = load_arm(mixed.file, "uniform", 0, [*mixed.changes, "train.evaluation.episodes=100"])
+    task = mixed.build(file)
+    task.prepared, task.rng = np.asarray, np.random.default_rng(0)
+    assert [level.distribution_mode for level in task.held_out] == ["easy", "hard"] * 50
+
+    side_by_side = ProcgenVectorEnv(levels=task.held_out, num_envs=100, **task.options)
+    side_by_side.reset(seed=0)
+    returns, playing = np.zeros(100), np.ones(100, bool)
+    while playing.any():
+        _, rewards, dones, _, _ = side_by_side.step(np.full(100, 8))
+        returns, playing = returns + rewards * playing, playing & ~dones
+    assert 0 < returns.mean() < 10
+    assert task.evaluate(run_and_jump, final=True) == pytest.approx(returns.mean())
+
+
 @pytest.mark.slow
 def test_the_gpu_command_checks_exactness_and_prints_curves_at_toy_size(tmp_path):
     arguments = ["--toy", "--games", "bigfish", "--out", tmp_path]

@@ -4,7 +4,7 @@ import shutil
 import signal
 
 import pytest
-from support import cli, interrupt, refused, write_yaml
+from support import ROOT, cli, interrupt, refused, write_yaml
 
 
 @pytest.fixture
@@ -66,3 +66,15 @@ def test_ctrl_c_says_how_to_continue_and_writes_no_summary(file, tmp_path):
     assert done.returncode == 130, done.stderr
     assert "0 of 1 runs finished. The same command continues." in done.stderr
     assert not (out / "summary.json").exists()
+
+
+@pytest.mark.slow
+def test_compare_runs_the_procgen_example(tmp_path):
+    shorter = ("--set", "train.iterations=2", "--set", "train.evaluation.episodes=8")
+    arms = ("--strategies", "uniform,frontier", "--seeds", 1)
+    cli("compare", ROOT / "examples/compare_ninja.yaml", *arms, *shorter, "--out", tmp_path)
+    for name in ("uniform", "frontier"):
+        result = json.loads((tmp_path / name / "seed_0/result.json").read_text())
+        assert result["config"]["curriculum"]["strategy"]["name"] == name
+        assert len(result["returns"]) == 8
+        assert set(result["returns"]) <= {0, 10}
