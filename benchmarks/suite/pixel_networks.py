@@ -38,12 +38,13 @@ class SmallCNN(nn.Module):
 class TinyNetwork(nn.Module):
     """Sees every second pixel, which is enough for Procgen's monochrome assets."""
 
+    _PLACES = torch.arange(64 * 64 * 3).view(1, 64, 64, 3)
     # Which of a frame's bytes it reads, in an order that lets each layer's input be a view.
-    _READ = patches(patches(torch.arange(64 * 64 * 3).view(1, 64, 64, 3)[:, ::2, ::2], 4), 2)
+    _READ = patches(patches(_PLACES[:, ::2, ::2], 4), 2).numpy().ravel()
 
     @classmethod
     def prepared(cls, pixels):
-        return pixels.reshape(len(pixels), -1).take(cls._READ.numpy().ravel(), axis=1)
+        return pixels.reshape(len(pixels), -1).take(cls._READ, axis=1)
 
     def __init__(self):
         super().__init__()
