@@ -102,7 +102,8 @@ def test_the_suites_tiny_network_is_the_one_that_a_config_names():
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_a_procgen_task_is_judged_once_on_each_held_out_level_of_both_modes():
+@pytest.mark.parametrize("count", [30, 70])  # below and above the number of lanes
+def test_a_procgen_task_is_judged_once_on_each_held_out_level_of_both_modes(count):
     from suite.tasks import TASKS
 
     from seedsched.envs import ProcgenVectorEnv
@@ -112,16 +113,17 @@ def test_a_procgen_task_is_judged_once_on_each_held_out_level_of_both_modes():
         return np.tile(100.0 * (np.arange(16) == 8), (len(observations), 1))
 
     mixed = TASKS["coinrun_mixed"]
-    file = load_arm(mixed.file, "uniform", 0, [*mixed.changes, "train.evaluation.episodes=100"])
+    changes = [*mixed.changes, f"train.evaluation.episodes={count}"]
+    file = load_arm(mixed.file, "uniform", 0, changes)
     task = mixed.build(file)
     task.prepared, task.rng = np.asarray, np.random.default_rng(0)
-    assert [level.distribution_mode for level in task.held_out] == ["easy", "hard"] * 50
+    assert [level.distribution_mode for level in task.held_out] == ["easy", "hard"] * (count // 2)
 
-    side_by_side = ProcgenVectorEnv(levels=task.held_out, num_envs=100, **task.options)
+    side_by_side = ProcgenVectorEnv(levels=task.held_out, num_envs=count, **task.options)
     side_by_side.reset(seed=0)
-    returns, playing = np.zeros(100), np.ones(100, bool)
+    returns, playing = np.zeros(count), np.ones(count, bool)
     while playing.any():
-        _, rewards, dones, _, _ = side_by_side.step(np.full(100, 8))
+        _, rewards, dones, _, _ = side_by_side.step(np.full(count, 8))
         returns, playing = returns + rewards * playing, playing & ~dones
     assert 0 < returns.mean() < 10
     assert task.evaluate(run_and_jump, final=True) == pytest.approx(returns.mean())

@@ -52,11 +52,13 @@ class ProcgenTask:
 
     def evaluate(self, network, final):
         """One episode on each held-out level; on the first twentieth of them unless `final`."""
-        turns = max(1, len(self.held_out) // _JUDGING_LANES // (1 if final else 20))
+        count = len(self.held_out)
+        count = count if final else min(count, max(_JUDGING_LANES, count // 20))
+        turns = np.bincount(np.arange(count) % _JUDGING_LANES, minlength=_JUDGING_LANES)
         pixels, _ = self.judged.reset(seed=0)
         played, total = np.zeros(_JUDGING_LANES, int), 0.0
         while (counted := played < turns).any():
             actions = sample(network(self.prepared(pixels)), self.rng)
             pixels, rewards, dones, _, _ = self.judged.step(actions)
             total, played = total + rewards[counted].sum(), played + dones
-        return total / (turns * _JUDGING_LANES)
+        return total / count
