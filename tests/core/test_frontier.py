@@ -93,6 +93,19 @@ def test_levels_of_pure_chance_get_less_than_their_share(lengths):
     assert shares[30:].sum() < 10 / 40 < shares[:4].sum()
 
 
+def test_a_level_that_is_rarely_won_is_not_taken_for_chance():
+    """As on Procgen's ninja, where a fall and a win take about as long."""
+    visits = Counter()
+
+    def result(level, rng):
+        visits[level] += 1
+        rare = outcome(visits[level] % 10 == level - 30, int(rng.integers(30, 60)))
+        return rare if level >= 30 else three_kinds(level, rng)
+
+    shares = probabilities(trained(result, rounds=60))
+    assert shares[30:].mean() > 0.7 * shares[:4].mean()
+
+
 def test_progress_is_found_where_all_episodes_are_equally_long():
     practice = Counter()
 

@@ -42,3 +42,15 @@ def belief_in_skill(sums: np.ndarray) -> np.ndarray:
     log_factors = (count - 2) * np.log1p(g) - (count - 1) * np.log1p(g * (1 - r_squared))
     log_odds = np.log(_PRIOR_ODDS) + (testable * log_factors).sum(axis=0) / 2
     return np.tanh(np.maximum(log_odds, 0) / 2)  # (odds - 1) / (odds + 1)
+
+
+def patience(sums: np.ndarray, low: np.ndarray) -> np.ndarray:
+    """For each column, the belief that a level keeps while it is won too rarely to be judged.
+
+    A hard level can be won once in twenty tries for hundreds of episodes, and then be learned.
+    """
+    count, total, squares = sums[:3]
+    height = np.maximum(total / count - low, 0) ** 2
+    # Exactly the win rate if all wins pay alike and a loss pays `low`; near 1 for dense rewards.
+    win_rate = height / np.maximum(height + scatter(count, total, squares) / count, 1e-300)
+    return (1 - win_rate**2) * np.exp(-count * win_rate**3 / 2)

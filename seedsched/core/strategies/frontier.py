@@ -82,7 +82,7 @@ class Frontier(Adaptive):
 
         low, span = batch.total(low) / batch.counts, batch.total(span) / batch.counts
         claims = _claims(recent, low, np.maximum(span, 1e-100))
-        belief = chance.belief_in_skill(history)
+        belief = np.maximum(chance.belief_in_skill(history), chance.patience(history, low))
         self.known_tree.set(levels, _known(recent[0]))
         self.claim_tree.set(levels, claims)
         self.by_grant.tree.set(levels, claims * np.maximum(belief, _LEAST_BELIEF))
