@@ -1,163 +1,216 @@
-"""Reads a level file, which is JSON, a table or a list. What could be read two ways is refused."""
+"""Reads the levels in a file, which is a list, a table or JSON."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from seedsched.config import level_table
-from seedsched.config.level_table import COLUMNS, Cell, Game, LineError, column_name
-from seedsched.config.seeds import FORMULA_ERROR, clean, is_seed, parse_seeds, split_seeds
-from seedsched.config.text import read_text
+from seedsched.config import table as tables
+from seedsched.config.table import Columns, Game, LineError, Row, Table, column_name
+from seedsched.config.text import SAVE_AS_UTF8, UNDECODED, read_text
 from seedsched.core.levels import game_label
-from seedsched.core.limits import MAX_LEVELS
-from seedsched.errors import ConfigError
+from seedsched.core.limits import MAX_LEVELS, MAX_START_LEVEL
+from seedsched.errors import SeedschedWarning, suggest
 
-MAX_BYTES = 128 << 20
-_NO_CELLS: dict[str, str] = {}
-_TITLE = re.compile(r"\W*[^\W\d_]{2}")  # starts with a word, so it is no mistyped number
-_LEVELS_IN_TITLE = re.compile(r"(?i)^\W*(seed|level)s?\W*[0-9]+\W*$|[:=]\W*[0-9]+ *[-,; ] *[0-9]")
-
-
-class Table(NamedTuple):
-    seeds: list[int]
-    rows: list[dict[str, str]]  # for each seed, the other cells of its row
-    delimiter: str
+_NAMES = ("seed", "seeds", "level", "levels", "start_level", "level_seed")
+_RANGE = re.compile(r"([0-9]{1,20}) ?(?:-|–|\.\.) ?([0-9]{1,20})")
+_WHOLE = re.compile(r"([0-9]{1,20})([.,]0*)?")
+# NumPy's savetxt writes every digit, whereas a spreadsheet's 1.23E+09 has lost some.
+_SCIENTIFIC = re.compile(r"[0-9]\.[0-9]{9,}[eE]\+0[0-9]")
 
 
-def read_levels(path: Path, game: Game, column: str | None = None) -> list[int]:
-    return read_table(path, game, column).seeds
+def read_levels(
+    path: Path, game: Game, column: str | None = None, wanted: Sequence[str] | None = None
+) -> tuple[list[int], Columns]:
+    """Return the seeds of `game`, and the `wanted` other columns (by default, all of them)."""
+    text = read_text(path, tables.MAX_BYTES)
+    is_json = bool(re.match(r"\s*(\[\s*)?\{", text))
+    with tables.errors_in(path, is_json):
+        table, key = _read_json(text, column) if is_json else _read_lines(text.split("\n"), column)
+        table.keep_game(game)
+        if table.is_export and "name" in table.headings:  # a row with a name is a task
+            table.rows = [row for row in table.rows if not row.cells.get("name")]
+        lines = _seed_lines(table, key)
+        if not lines:
+            raise ValueError(f"it lists no levels of {game_label(*game)}")
+        columns = {}
+        for name, heading in _other_columns(table, key, wanted).items():
+            written = heading + "".join(row.cells.get(heading, "") for row in table.rows)
+            if wanted is None and UNDECODED.search(written):
+                message = f"{path}: column {heading!r} is left out, because {SAVE_AS_UTF8}"
+                warnings.warn(message, SeedschedWarning, stacklevel=2)
+                continue
+            values = table.column(heading)
+            if values or wanted:
+                columns[name] = [values.get(line) for line in lines.values()]
+    return list(lines), columns
 
 
-def read_table(path: Path, game: Game, column: str | None = None) -> Table:
-    """The file's seeds in order. Rows that name another game or mode are left out."""
-    seeds: dict[int, int] = {}  # each with its line
-    line, rows = 1, []
-    try:
-        cells, delimiter = _cells(read_text(path, MAX_BYTES), game, column)
-        for line, text, row in cells:
-            found = parse_seeds(text)
-            if len(seeds) + len(found) > MAX_LEVELS:
-                raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
-            for seed in found:
-                if seed in seeds:
-                    raise ValueError(f"level {seed} is listed twice (first on line {seeds[seed]})")
-                seeds[seed] = line
-                rows.append(row)
-    except ValueError as error:
-        line = error.line if isinstance(error, LineError) else line
-        raise ConfigError(f"{path}, line {line}: {error}") from None
-    if not seeds:
-        raise ConfigError(f"{path} lists no levels of {game_label(*game)}")
-    return Table(list(seeds), rows, delimiter)
-
-
-def _cells(text: str, game: Game, column: str | None) -> tuple[Iterator[Cell], str]:
-    wanted = (column_name(column),) if column else COLUMNS
-    if re.match(r"\s*(\[\s*)?\{", text):
-        return _json(text, game, wanted), ","
-    lines = text.split("\n")
-    header = level_table.find_header(lines, wanted)
+def _read_lines(lines: list[str], column: str | None) -> tuple[Table, str]:
+    """Return a table or a list, and the heading of its levels."""
+    header = tables.find_header(lines, [column_name(column)] if column else _NAMES)
     if header is None and column:
         raise ValueError(f"no column is named {column!r}")
-    if header is not None and len(header.names) > 1:
-        return level_table.cells(lines, header, wanted, game), header.delimiter
-    return _list(lines, header.line if header else 0), ","
+    if header is None:
+        return _read_list(lines, 1), "seed"
+    header_line, delimiter = header
+    if delimiter not in lines[header_line - 1] and not column:  # a word alone heads a list
+        tables.check_titles(lines[: header_line - 1], delimiter)
+        return _read_list(lines, header_line), "seed"
+    table = tables.read_csv(lines, header_line, delimiter)
+    key = _level_heading(table, column)
+    if not table.is_export:
+        table.rows = [row for row in table.rows if not _is_total_without_level(row, key)]
+        table.refuse_summaries()
+        for row in table.rows:
+            if lines[row.line - 1].lstrip(' "').startswith("#"):
+                raise LineError(row.line, "is this row a comment, or a level? Delete it, or its #")
+    return table, key
 
 
-def _list(lines: list[str], header_line: int) -> Iterator[Cell]:
-    """Seeds and ranges, one a line or in a row. `#` starts a comment."""
-    for line, text in enumerate(lines, 1):
-        if FORMULA_ERROR.fullmatch(text.strip(', ;\t"')):
-            raise LineError(line, f"{text.strip()!r} is a spreadsheet's error, not a level")
-    texts = (line.partition("#")[0].strip() for line in lines[header_line:])
-    rows = [(n, text) for n, text in enumerate(texts, header_line + 1) if text.strip(',;|" \t')]
-    start = 0
-    while not header_line and start < len(rows) and _TITLE.match(rows[start][1]):
-        if _LEVELS_IN_TITLE.search(rows[start][1]):
-            raise LineError(rows[start][0], "is this a title, or levels? Leave out the words")
-        start += 1
-    if rows and start == len(rows):
-        raise ValueError("found no level numbers, and no column named seed, level or start_level")
-    rows = rows[start:]
-    one_row = _is_one_row([text for _, text in rows])
-    for line, text in rows:
+def _is_total_without_level(row: Row, key: str) -> bool:
+    return row.cells[key] in ("", row.label) and bool(tables.SUMMARY_WORD.fullmatch(row.label))
+
+
+def _read_list(lines: list[str], first_line: int) -> Table:
+    title = ""
+    texts: dict[int, str] = {}
+    for line, written in enumerate(lines[first_line - 1 :], first_line):
+        if tables.SPREADSHEET_ERROR.fullmatch(written.strip(', ;\t"')):
+            raise LineError(line, f"{written.strip()!r} is a spreadsheet's error, not a level")
+        text = written.partition("#")[0].strip()
+        if not text.strip(',;|" \t'):
+            continue
+        if texts or re.search(r"\d", text) or text in ("[", "("):
+            texts[line] = text
+        else:
+            title = text
+    if not texts:
+        raise ValueError("found no levels, and no column named seed, level or start_level")
+
+    first, last = min(texts), max(texts)
+    in_brackets = texts[first][0] + texts[last][-1] in ("[]", "()")
+    if in_brackets:
+        texts[first] = texts[first][1:]
+        texts[last] = texts[last][:-1]
+    table = Table(["seed"])
+    for line, text in texts.items():
         try:
-            tokens = (
-                [text] if len(rows) > 1 and re.fullmatch('"[^"]*"', text) else split_seeds(text)
-            )
+            cells = split_seeds(text)
         except ValueError as error:
             raise LineError(line, str(error)) from None
-        if len(tokens) > 1 and not one_row:
-            raise LineError(
-                line,
-                f"which column holds the levels, or is {text[:40]!r} several of them? Put one on "
-                "each line, or all in one row; or head a table's column with seed or level",
+        # Several such lines, or one under as many headings, may be a table.
+        if len(cells) > 1 and not in_brackets:
+            headings = tables.split_line(title, _delimiter(text))
+            if len(texts) > 1 or len(headings) == len(cells):
+                raise LineError(
+                    line,
+                    f"is {text!r:.40} levels, a title or a table's row? Put levels one on each "
+                    "line or all in one row, and # before a title. A table needs commas, and a "
+                    "column headed seed",
+                )
+        table.rows += [Row(line, {"seed": cell}) for cell in cells]
+    return table
+
+
+def _read_json(text: str, column: str | None) -> tuple[Table, str]:
+    """Return a row for each item of the chosen list, and the heading of its levels."""
+    data = tables.parse_json(text)
+    if isinstance(data, dict):
+        lists = [key for key, value in data.items() if isinstance(value, list)]
+        chosen = [key for key in lists if column and column_name(key) == column_name(column)]
+        if chosen:
+            column = None  # it named the list, and not a key of the objects in it
+        else:
+            chosen = [key for key in lists if column_name(key) in _NAMES]
+        if len(chosen) != 1:
+            raise ValueError(
+                f"which list holds the levels? Name one of {lists[:10]} with `column:` beside "
+                "`file:`"
             )
-        yield from ((line, token, _NO_CELLS) for token in map(clean, tokens) if token)
+        data = data[chosen[0]]
+    table = tables.from_objects([x if isinstance(x, dict) else {"seed": x} for x in data])
+    return table, _level_heading(table, column)
 
 
-def _is_one_row(texts: list[str]) -> bool:
-    """Whether several numbers on a line are all levels, and not the columns of a table."""
-    if len(texts) <= 1 or texts[0].startswith(("[", "(")):
-        return sum(text.count("[") + text.count("(") for text in texts) <= 1
-    if all(text.endswith(",") for text in texts[:-1]) and not texts[-1].endswith(","):
-        return True
-    # A table's rows are equally long, and "1 912" among plain numbers may be one number.
-    several = [text for text in texts if not is_seed(clean(text))]
-    return (
-        bool(several)
-        and len({len(re.findall("[,;]", text)) for text in texts}) > 1
-        and any(re.search("[0-9] ?[-–] ?[0-9]", text) for text in several)
-    )
-
-
-def _json(text: str, game: Game, wanted: tuple[str, ...]) -> Iterator[Cell]:
-    """A list of objects, as `seedsched levels` exports it; or an object that holds lists."""
-    try:
-        data = json.loads(text, object_pairs_hook=_without_repeats)
-    except RecursionError:
-        raise ValueError("this JSON is nested too deeply") from None
-    except json.JSONDecodeError as error:
-        raise LineError(error.lineno, f"this is not valid JSON: {error.msg}") from None
-    for item in _named_list(data, wanted) if isinstance(data, dict) else data:
-        if not isinstance(item, dict):
-            yield 1, str(item), _NO_CELLS
-            continue
-        keys = [key for key in item if column_name(key) in wanted]
-        keys = keys or [key for key in item if column_name(key) in COLUMNS and _holds(data, wanted)]
-        if len(keys) != 1:
-            raise ValueError(f"each object needs exactly one of these keys: {', '.join(wanted)}")
-        named = {column_name(key): str(value or "").lower() for key, value in item.items()}
-        if all(named.get(key, value) == value for key, value in level_table.game_columns(game)):
-            skipped = {column_name(keys[0]), *dict(level_table.game_columns(game))}
-            row = {column_name(key): "" if x is None else str(x) for key, x in item.items()}
-            yield 1, str(item[keys[0]]), {key: row[key] for key in row if key not in skipped}
-
-
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("an object repeats a key, and JSON would keep only the last")
-    return found
-
-
-def _holds(data: object, wanted: tuple[str, ...]) -> bool:
-    """Whether `column` named a list in `data`, and not a key of the objects in that list."""
-    return isinstance(data, dict) and any(column_name(key) in wanted for key in data)
-
-
-def _named_list(data: dict[str, object], wanted: tuple[str, ...]) -> list[object]:
-    lists = {column_name(key): value for key, value in data.items() if isinstance(value, list)}
-    chosen = [name for name in lists if name in wanted]
-    rows = lists.get("levels")
-    if not chosen and rows and isinstance(rows[0], dict):
-        return rows
-    if len(chosen) != 1:
-        raise ValueError(
-            f"which list holds the levels? Name one with `column:` beside `file:`; this file has "
-            f"{', '.join(map(repr, list(lists)[:10])) or 'none'}"
+def _level_heading(table: Table, column: str | None) -> str:
+    if column:
+        found = table.find([column_name(column)])
+    else:
+        found = table.find(["start_level"] if table.is_export else _NAMES)
+    if len(found) != 1:
+        raise LineError(
+            table.line,
+            f"which column holds the levels? Name one of {(found or table.headings)[:10]} with "
+            "`column:` beside `file:`",
         )
-    return lists[chosen[0]]
+    return found[0]
+
+
+def _seed_lines(table: Table, key: str) -> dict[int, int]:
+    """Return the line of each seed, in the file's order."""
+    lines: dict[int, int] = {}
+    for row in table.rows:
+        try:
+            seeds = parse_seeds(table.text(row, key))
+        except ValueError as error:
+            raise LineError(row.line, str(error)) from None
+        if len(lines) + len(seeds) > MAX_LEVELS:
+            raise LineError(row.line, f"this is past the limit of {MAX_LEVELS:,} levels")
+        for seed in seeds:
+            if seed in lines:
+                raise LineError(row.line, f"level {seed} is listed twice (first at {lines[seed]})")
+            lines[seed] = row.line
+    return lines
+
+
+def _other_columns(table: Table, key: str, wanted: Sequence[str] | None) -> dict[str, str]:
+    """Return the heading of each column to keep, by the name that the pool gives it."""
+    headings: dict[str, str] = {}
+    for heading in table.headings + list(table.sections["metrics:"].values()):
+        name = column_name(heading)
+        if name in headings and not table.is_export:
+            raise LineError(table.line, f"two columns are headed {name!r}")
+        if heading != key and name not in tables.GAME_HEADINGS and not tables.is_index(heading):
+            headings[name] = heading
+    if wanted is None:
+        return table.sections["columns:"] if table.is_export else headings
+    headings |= table.sections["columns:"]
+    names = [name if name in headings else column_name(name) for name in wanted]
+    for name in names:
+        if name not in headings:
+            raise ValueError(f"it has no column {name!r}; {suggest(name, headings)}")
+    return {name: headings[name] for name in names}
+
+
+def _delimiter(text: str) -> str:
+    return next((mark for mark in ";|\t," if mark in text), " ")
+
+
+def split_seeds(text: str) -> list[str]:
+    """Return the seeds and ranges in a row of them, which has one kind of delimiter."""
+    if text.isdecimal():
+        return [text]
+    zeros_follow = re.search(r"\b[1-9][0-9]{0,2}[, ]0[0-9]{2}\b", text)  # 1,000
+    commas_differ = ", " in text and re.search(r"[0-9],[0-9]{3}\b", text)  # 3, 1,912
+    if zeros_follow or commas_differ:
+        raise ValueError(f"{text!r:.40} may have a mark for thousands; write digits only")
+    text = re.sub(r" ([-–]|\.\.) ", r"\1", text)
+    return [cell for cell in tables.split_line(text, _delimiter(text)) if cell]
+
+
+def parse_seeds(cell: str) -> range:
+    """Return the seeds of one number or one range. Raises ValueError with the cause."""
+    if (match := _WHOLE.fullmatch(cell)) and not tables.THOUSANDS.fullmatch(cell):
+        first = last = int(match[1])
+    elif match := _RANGE.fullmatch(cell):
+        first, last = int(match[1]), int(match[2])
+    elif _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():
+        first = last = int(float(cell))
+    else:
+        raise ValueError(f"{cell!r:.40} is not a level; write digits only, as in 1912 or 0-199")
+    if not first <= last <= MAX_START_LEVEL:
+        raise ValueError(f"{cell!r} runs backwards, or past the last level, {MAX_START_LEVEL}")
+    return range(first, last + 1)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from seedsched.config.cells import check_one_kind, typed
-from seedsched.config.level_file import read_table
-from seedsched.config.level_table import column_name
-from seedsched.config.seeds import parse_seeds, split_seeds
+from seedsched.config.level_file import parse_seeds, read_levels, split_seeds
+from seedsched.config.table import Game
 from seedsched.config.task_file import read_tasks
 from seedsched.core import games, plain
 from seedsched.core.limits import MAX_LEVELS
@@ -58,51 +56,49 @@ def _names(columns: object) -> list[str] | None:
     return list(map(str, columns)) if isinstance(columns, list | tuple) else None
 
 
+def _game(pool: dict[str, Any]) -> Game:
+    if "env_name" not in pool:
+        raise ValueError("env_name is required")
+    mode = pool.get("distribution_mode")
+    return games.resolve(str(pool["env_name"]), None if mode is None else str(mode))
+
+
 def _read_file(pool: dict[str, Any], folder: Path) -> None:
     path, column = _path("file", pool.pop("file"), folder), pool.pop("column", None)
     if pool.keys() & {"seeds", "start_level", "num_levels"}:
         raise ValueError("give either a file, or seeds, or start_level and num_levels")
-    if "env_name" not in pool:
-        raise ValueError("env_name is required")
-    mode = pool.get("distribution_mode")
-    game = games.resolve(str(pool["env_name"]), None if mode is None else str(mode))
-    pool["seeds"], rows, delimiter = read_table(path, game, None if column is None else str(column))
-    if isinstance(pool.get("columns"), Mapping):
-        return
-    wanted, present = _names(pool.pop("columns", None)), dict.fromkeys(k for r in rows for k in r)
-    for name in present if wanted is None else map(column_name, wanted):
-        if name not in present:
-            raise ValueError(f"{path} has no column {name!r}; {suggest(name, present)}")
-        cells = [row.get(name, "") for row in rows]
-        try:
-            values = plain.column(plain.name("a column", name), typed(name, cells, delimiter))
-            if wanted is not None:
-                check_one_kind(name, values)
-        except ValueError as error:
-            if wanted is not None:
-                raise ValueError(f"{path}: {error}") from None
-            continue  # nobody asked for it, and the levels are still of use
-        if any(value is not None for value in values) or wanted is not None:
-            pool.setdefault("columns", {})[name] = values
+    spelled_out = isinstance(pool.get("columns"), Mapping)
+    wanted = [] if spelled_out else _names(pool.pop("columns", None))
+    column = None if column is None else str(column)
+    pool["seeds"], columns = read_levels(path, _game(pool), column, wanted)
+    if columns:
+        pool["columns"] = {name: plain.column(name, cells) for name, cells in columns.items()}
 
 
 def _read_tasks(pool: dict[str, Any], folder: Path) -> None:
+    exported: dict[str, list[object]] = {}
     for key in ("tasks", "held_out_tasks"):
         if f"{key}_file" in pool:
             if key in pool:
                 raise ValueError(f"give either {key} or {key}_file, not both")
-            pool[key] = read_tasks(_path(f"{key}_file", pool.pop(f"{key}_file"), folder))
+            path = _path(f"{key}_file", pool.pop(f"{key}_file"), folder)
+            pool[key], columns = read_tasks(path, _game(pool))
+            if key == "tasks":
+                exported = columns
+    if exported and pool.get("columns") is None:
+        pool["columns"] = exported
     listed = [key for key in ("tasks", "held_out_tasks") if isinstance(pool.get(key), list | tuple)]
     if (wanted := _names(pool.get("columns"))) is None or "tasks" not in listed:
         return
     # These describe a task to the strategy, and do not go to its environment.
     tasks = list(map(plain.task, pool["tasks"]))
-    known = {key for task in tasks for key in task} - {"name"}
+    known = {key for task in tasks for key in task} - {"name"} | exported.keys()
     for name in set(wanted) - known:
         raise ValueError(f"no task has {name!r}, which `columns` names; {suggest(name, known)}")
-    pool["columns"] = {name: [task.get(name) for task in tasks] for name in wanted}
+    pool["columns"] = {x: exported.get(x) or [task.get(x) for task in tasks] for x in wanted}
+    moved = set(wanted) - exported.keys()
     for key in listed:
-        pool[key] = [{k: v for k, v in plain.task(t).items() if k not in wanted} for t in pool[key]]
+        pool[key] = [{k: v for k, v in plain.task(t).items() if k not in moved} for t in pool[key]]
 
 
 def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -113,8 +109,12 @@ def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
     if isinstance(seeds, str):
         seeds = [seeds]
     if isinstance(seeds, list) and str in set(map(type, seeds)):
-        items = [item for s in seeds for item in (split_seeds(s) if isinstance(s, str) else [s])]
-        parts = [parse_seeds(item) if isinstance(item, str) else [item] for item in items]
+        parts: list[Sequence[object]] = []
+        for item in seeds:
+            if isinstance(item, str):
+                parts += map(parse_seeds, split_seeds(item.replace("\n", " ").strip("[]() ")))
+            else:
+                parts.append([item])
         if sum(map(len, parts)) > MAX_LEVELS:
             raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
         pool["seeds"] = [seed for part in parts for seed in part]

@@ -1,77 +1,102 @@
-"""Reads a table of tasks: a column of names, and a column for each parameter."""
+"""Reads the tasks in a file, which is a table, an export, or a list in JSON or YAML."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from seedsched.config import level_table
-from seedsched.config.cells import check_one_kind, typed
-from seedsched.config.level_table import Header, LineError, column_name
-from seedsched.config.seeds import FORMULA_ERROR, clean
-from seedsched.config.text import read_text
+from seedsched.config import table as tables
+from seedsched.config.table import Columns, Game, LineError, Table
+from seedsched.config.text import SAVE_AS_UTF8, UNDECODED, read_text
 from seedsched.config.yaml_file import Document
-from seedsched.core.limits import MAX_TASK_BYTES
 from seedsched.core.plain import TaskEntry
 from seedsched.errors import ConfigError
 
 _NAMES = ("name", "task", "task_name")
 
 
-def read_tasks(path: Path) -> list[TaskEntry]:
-    """A blank cell leaves that parameter out. A JSON or YAML file holds the list itself."""
-    if path.suffix.lower() in (".json", ".yaml", ".yml"):
-        if not isinstance(tasks := Document.read(path).data, list):
+def read_tasks(path: Path, game: Game) -> tuple[list[TaskEntry], Columns]:
+    """Return the tasks, and the columns that an export holds beside their parameters."""
+    text = read_text(path, tables.MAX_BYTES)
+    is_json = text.lstrip().startswith("{")
+    if not is_json and path.suffix.lower() in (".json", ".yaml", ".yml"):
+        listed = Document.read(path).data
+        if not isinstance(listed, list):
             raise ConfigError(f"{path} should hold a list of tasks")
-        return tasks
-    lines = read_text(path, 4 * MAX_TASK_BYTES).split("\n")
-    try:
-        return _tasks(lines, _header(lines))
-    except ValueError as error:
-        where = f", line {error.line}" if isinstance(error, LineError) else ""
-        raise ConfigError(f"{path}{where}: {error}") from None
+        return listed, {}
+    with tables.errors_in(path, is_json):
+        table = _read_json_export(text) if is_json else _read_table(text.split("\n"))
+        keys = [heading for name in _NAMES for heading in table.find([name])]
+        if not keys:
+            raise LineError(table.line, "found no column headed `name`, for the tasks' names")
+        if table.is_export:
+            _refuse_undivided(table)
+            table.keep_game(game)
+            table.rows = [row for row in table.rows if row.cells.get(keys[0])]
+            parameters = table.sections["parameters:"]
+        else:
+            parameters = {heading: heading for heading in table.headings if heading != keys[0]}
+        tasks = _tasks(table, keys[0], parameters)
+        if not tasks:
+            raise ValueError(f"it lists no tasks of {game[0]}")
+        columns = {}
+        for name, heading in table.sections["columns:"].items():
+            if values := table.column(heading):
+                columns[name] = [values.get(row.line) for row in table.rows]
+    return tasks, columns
 
 
-def _header(lines: list[str]) -> Header:
-    """The first line that has a column of names. Its names keep their case: they are keywords."""
-    for number, line in enumerate(lines, 1):
-        splits = ((mark, level_table.split(line, mark)) for mark in "\t;,|")
-        delimiter, cells = max(splits, key=lambda split: len(split[1]))
-        if set(map(column_name, cells)) & set(_NAMES):
-            return Header(number, delimiter, [clean(cell).lstrip("# ") for cell in cells])
-    raise ValueError("found no column headed `name`, which should hold the tasks' names")
+def _read_json_export(text: str) -> Table:
+    rows = tables.parse_json(text).get("levels")
+    if isinstance(rows, list) and all(isinstance(row, dict) for row in rows):
+        table = tables.from_objects(rows)
+        if table.is_export:
+            return table
+    raise ValueError("it should hold a list of tasks")
 
 
-def _tasks(lines: list[str], header: Header) -> list[TaskEntry]:
-    heads = header.names
-    key = next(head for name in _NAMES for head in heads if column_name(head) == name)
-    used = [head for head in heads if head and not level_table.is_index(column_name(head))]
-    if len(set(used)) < len(used):
-        raise LineError(header.line, f"two columns are headed {max(used, key=used.count)!r}")
-    rows: dict[str, dict[str, str]] = {}
-    for line, row in level_table.rows(lines, header):
-        cells = dict(zip(heads, row, strict=False))
-        name, first = cells.get(key, ""), next(filter(None, row))
-        if name == key or (first.startswith(("#", "```")) and not FORMULA_ERROR.fullmatch(first)):
-            continue  # a repeated header, or a comment
-        if any(row[len(heads) :]):
-            raise LineError(line, f"this row has {len(row)} cells, and the header {len(heads)}")
-        if failed := next(filter(FORMULA_ERROR.fullmatch, row), None):
-            raise LineError(line, f"{failed!r} is a spreadsheet's error, not a value")
-        if level_table.TOTAL.fullmatch(first):
-            raise LineError(line, "is this a row of totals, or a task? Delete it, or rename it")
-        if not name or name in rows:
-            raise LineError(line, f"task {name!r} is listed twice" if name else "a name is missing")
-        rows[name] = cells
-    if not rows:
-        raise ValueError("it lists no tasks")
-    columns = {
-        head: typed(head, [cells.get(head, "") for cells in rows.values()], header.delimiter)
-        for head in used
-        if head != key
-    }
-    for head, values in columns.items():
-        check_one_kind(head, values)
-    return [
-        {"name": name} | {head: x[i] for head, x in columns.items() if x[i] is not None}
-        for i, name in enumerate(rows)
-    ]
+def _read_table(lines: list[str]) -> Table:
+    header = tables.find_header(lines, _NAMES)
+    if header is None:
+        raise ValueError("found no column headed `name`, for the tasks' names")
+    table = tables.read_csv(lines, *header)
+    if table.is_export:
+        return table
+    for row in table.rows:
+        written = lines[row.line - 1].lstrip(' "')
+        alone = sum(map(bool, row.cells.values())) == 1
+        undivided = len(table.headings) > 1 and table.delimiter not in written
+        if undivided or written.startswith("#" if alone else "# "):
+            raise LineError(
+                row.line, "is this row a comment, or a task? Delete it, or write it as the others"
+            )
+    table.refuse_summaries()
+    return table
+
+
+def _refuse_undivided(table: Table) -> None:
+    """Older exports have no dividers, so their parameters would be lost among the statistics."""
+    for heading in table.headings:
+        if heading not in {"name", "probes", "retired", *tables.EXPORT_HEADINGS}:
+            raise LineError(
+                table.line,
+                f"is {heading!r} a parameter? Export the run again, or put the parameters last, "
+                "after an empty column headed 'parameters:'",
+            )
+
+
+def _tasks(table: Table, key: str, parameters: dict[str, str]) -> list[TaskEntry]:
+    if UNDECODED.search("".join(parameters)):
+        raise LineError(table.line, SAVE_AS_UTF8)
+    if "name" in parameters:
+        raise LineError(table.line, "two columns are headed 'name'")
+    values = {parameter: table.column(heading) for parameter, heading in parameters.items()}
+    tasks: dict[str, TaskEntry] = {}
+    for row in table.rows:
+        name = table.text(row, key)
+        if not name:
+            raise LineError(row.line, "a name is missing")
+        if name in tasks:
+            raise LineError(row.line, f"task {name!r} is listed twice")
+        given = {parameter: x[row.line] for parameter, x in values.items() if row.line in x}
+        tasks[name] = {"name": name, **given}
+    return list(tasks.values())

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from seedsched.config.text import read_text
+from seedsched.config.text import SAVE_AS_UTF8, UNDECODED, read_text
 from seedsched.errors import ConfigError
 
 MAX_BYTES = 2 << 20
@@ -18,6 +18,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 500_000  # with aliases written out
 
 _TAG, _UNTAGGED = "tag:yaml.org,2002:", "tag:yaml.org,2002:untagged"
+_UNKNOWN_CHARACTER = "\ufffd"  # the parser accepts it, so that a comment may hold one
 _TYPES = {"int": int, "float": float, "bool": bool, "null": type(None)}
 # YAML 1.1 reads 5e-4 as text, 010 as eight and 1:30 as ninety; nobody means that.
 _INT = re.compile(r"[-+]?[0-9][0-9_]{0,100}")
@@ -56,7 +57,9 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> Document:
-        return cls(read_text(path, MAX_BYTES).replace("\xa0", " ") + "\n", str(path))
+        # Pasted text is often indented with no-break spaces. Between two words, one is meant.
+        text = re.sub(r"(?<!\w)\xa0|\xa0(?!\w)", " ", read_text(path, MAX_BYTES))
+        return cls(UNDECODED.sub(_UNKNOWN_CHARACTER, text) + "\n", str(path))
 
     def _error(self, line: int, message: str) -> ConfigError:
         return ConfigError(f"{self.source}, line {line}: {message}")
@@ -80,6 +83,13 @@ class Document:
         if tag not in ("untagged", "str", "seq", "map", *_TYPES):
             raise self._error(line, f"the tag {node.tag} is not supported")
         if isinstance(node, yaml.ScalarNode):
+            if tag == "untagged" and not node.value and path not in ("", "train"):
+                raise self._error(
+                    self.lines.get(path, line),
+                    f"{path} is blank. Give it a value, write null, or remove it",
+                )
+            if re.search(r"(tasks\[\d+]|]\.name)$", path) and re.fullmatch(r"0\d+", node.value):
+                return node.value  # a task named 007 is not named 7
             return self._value(node.value, tag, line)
         self.lines.setdefault(path, line)
         if isinstance(node, yaml.SequenceNode):
@@ -90,6 +100,7 @@ class Document:
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(line, "a key must be a plain word")
+            self._value(key.value, "str", line)
             where = f"{path}.{key.value}".lstrip(".")
             if key.value == "<<":
                 merged = self._build(value, where, depth + 1)
@@ -108,6 +119,8 @@ class Document:
         return inherited | own
 
     def _value(self, text: str, tag: str, line: int) -> Any:
+        if _UNKNOWN_CHARACTER in text:
+            raise self._error(line, SAVE_AS_UTF8)
         value = text if tag == "str" else _scalar(text)
         if tag == "float" and type(value) is int:
             return float(value)

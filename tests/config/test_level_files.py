@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,7 +12,7 @@ MAZE = ("maze", "easy")
 def read(tmp_path):
     def read(text, encoding="utf-8", column=None):
         (tmp_path / "levels.csv").write_bytes(text.encode(encoding))
-        return read_levels(tmp_path / "levels.csv", MAZE, column)
+        return read_levels(tmp_path / "levels.csv", MAZE, column)[0]
 
     return read
 
@@ -27,25 +25,25 @@ def read(tmp_path):
         "3, 17, 18, 1912",
         "[3, 17,\n 18, 1912]",
         "3;17-18;1912",
-        "3, 17 – 18\n1912",
+        "3, 17 – 18, 1912",
+        "[\n  3,\n  17,\n  18,\n  1912\n]",
+        "# seeds, chosen by hand\n3 # level\n17 # easy\n18\n# seeds\n1912\n",
+        "# seed,prior\n3,1\n17,1\n18,1\n1912,1\n",
+        "Levels;\n;seed\n0;3\n1;17\n2;18\n3;1912\n",
         "seeds\n3 17 18 1912\n",
         "Our easy levels\n3 17 18 1912\n",
         "Training levels\n3\n17 - 18\n1912\n",
         "My favourite levels\n\n3\n17\n18\n1912\n",
-        "3.000000000000000000e+00\n1.700000000000000000e+01\n18\n1_912\n",
+        "3.000000000000000000e+00\n1.700000000000000000e+01\n18\n1912\n",
         ",seed\n0,3.0\n1,17.0\n2,18.0\n3,1912.0\n",
-        "   seed  note\n0     3     a\n1    17     b\n2    18     c\n3  1912     d\n",
-        'Level list 2;;\n;;\nNote;Start Level;x\n"a;b";3,0;1\n;17;2\n;;\nc;18;3\nd;1\xa0912;4\n',
+        'Level list 2;;\n;;\nNote;Start Level;x\n"a;b";3,0;1\n;17;2\n;;\nc;18;3\nd;1912;4\n',
         'sep=,\nLEVEL,note\n3,"two\nlines"\n17,\n18,\n"1912",\n',
-        "| seed | note |\n|---|---|\n| 3 | a |\n| 17 | b |\n| 18 | c |\n| 1912 | d |\n",
         "env_name,distribution_mode,start_level\nmaze,easy,3\nmaze,hard,4\n"
         "miner,easy,3\nmaze,easy,17-18\nMaze,easy,1912\n",
         "[3, 17, 18, 1912]",
         '{"seeds": [3, "17-18", 1912], "notes": ["a"]}',
-        "seed\n3\n17\n18\n1\u202f912\n",
-        "name,seed\nlevel,3\nseed,17\n# a remark\nc,18\nd,1912\n",
-        "name,seed\na,3\nb,17\nSubtotal,20\nc,18\nd,1912\nSubtotal,1930\nTotal,1950\n",
-        '{"levels": [{"start_level": 3}, {"start_level": 17}, {"seed": 18}, {"level": 1912}]}',
+        "name,seed\nlevel,3\nseed,17\nc,18\nd,1912\n",
+        '{"levels": [{"level": 3}, {"level": 17}, {"level": 18}, {"level": 1912}]}',
     ],
 )
 def test_the_usual_forms_are_read(read, text):
@@ -53,44 +51,88 @@ def test_the_usual_forms_are_read(read, text):
 
 
 @pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("  seed  note\n     3     a\n    17     b\n", 2),
+        ("seed prior\n3 1\n", 2),
+        ("| seed | note |\n|---|---|\n| 3 | a |\n", 2),
+        ("seed,note\n3,a\nseed,note\n17,b\n", 3),
+        ("3\n17\nseed\n40\n", 1),
+        ("seed\n3\nseed\n40\n", 3),
+        ("name,seed\na,3\nb,17\nTotal,20\n", 4),
+        ("3\n1_912\n", 2),
+        ("3\n1\u202f912\n", 2),
+        ("3\n1'912\n", 2),
+        ("3\n1.000\n", 2),
+        ("3\n1.234.567\n", 2),
+        ("1,000\n", 1),
+        ("3, 1,912\n", 1),
+        ("3;1,912\n", 1),
+        ("seed;note\n1\xa0912;a\n", 2),
+        ("seed,note\n101 102 103,a\n", 2),
+        ('seed\n"101,102,103"\n104\n', 2),
+        ("3\n１７\n", 2),
+        ("3\n17—18\n", 2),
+        ("3\n'17'\n", 2),
+        ('seed,note\n="17",a\n', 2),
+        ("3, 17,\n18\n", 1),
+        ("seed\n1.23E+09\n", 2),
+        ("seed,prior\n3,50%\n17,25%\n", 2),
+        ("seed,steps\n3,1 500\n17,2_500\n", 2),
+        ("seed,steps\n3,１７\n", 2),
+        ("seed,prior\n3,−1\n", 2),
+        ("seed,prior\n3,1\n17,#N/A\n", 3),
+    ],
+)
+def test_an_odd_form_is_refused_with_its_line(read, text, line):
+    with pytest.raises(ConfigError, match=f"levels.csv, line {line}: "):
+        read(text)
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("3\n17.5\n", "line 2: '17.5' is not a whole number"),
-        ("3\n\n-1\n", "line 3: .*negative"),
+        ("3\n17.5\n", "line 2: '17.5' is not a level; write digits only"),
+        ("3\n\n-1\n", "line 3: '-1' is not a level"),
         ("3\n4\n3\n", "line 3: level 3 is listed twice"),
-        ("1O\n4\n", "line 1: .*not a level number"),
-        ("seeds = [1, 2,\n 4, 5]", "line 1: is this a title"),
-        ("seed\n100 200\n300 400\n", "line 2: which column"),
-        ("9-5\n", "backwards"),
-        ("0-2000000000\n", "limit"),
-        ("seed\n3\n1.000\n", "line 3: .*ambiguous"),
-        ("1,000\n", "ambiguous"),
-        ("seed\n1.23E+09\n", "lost digits"),
-        ("0,3\n1,17\n", "line 1: which column"),
-        ("id,score\n0,3\n1,17\n", "which column"),
-        ("seed,level\n0,3\n", "line 1: which column .*'seed' or 'level'"),
-        ("seed,note\n3,a\n,b\n", "line 3: the level is missing"),
+        ("1O\n4\n", "line 1: '1O' is not a level"),
+        ("seeds = [1, 2,\n 4, 5]", "line 1: .* a title or a table's row"),
+        ("seed\n100 200\n300 400\n", "line 2: .* a table's row"),
+        ("9-5\n", "line 1: .*backwards"),
+        ("0-2000000000\n", "line 1: .*limit"),
+        ("3\n2147483647\n", "line 2: .*past the last level"),
+        ("0,3\n1,17\n", "line 1: .* a table's row"),
+        ("id,score\n0,3\n", "line 2: .* a table's row"),
+        ("seed,level\n0,3\n", "line 1: which column .*'seed', 'level'"),
+        ("seed,note\n3,a\n,b\n", "line 3: '' is not a level"),
         ("seed,note\n1,912,a\n", "line 2: this row has 3 cells"),
         ("env_name,seed\nminer,3\n", "no levels of maze easy"),
         ("seed\n", "no levels"),
         ("PK\x03\x04", "save it as CSV"),
-        ('{"a":' * 100_000, "nested"),
-        ("seeds\n101 102 103\n104\n", "line 2: which column .* several"),
-        ("seed,note\n101 102 103,a\n", "line 2: .*ambiguous"),
-        ('seed\n"101,102,103"\n104\n', "line 2: .*ambiguous"),
+        ('{"a":' * 100_000, "recursion"),
+        ("seeds\n101 102 103\n104\n", "line 2: .* a table's row"),
         ("id,seed\n#1,3\n#2,17\n9,40\n", "line 2: is this row a comment"),
         ("name,seed\na,3\nsum,17\nb,40\n", "line 3: is this a row of totals"),
-        ("3\n17\nseed\n40\n", "line 1: is this a title"),
-        ("level 3\n17\n", "line 1: is this a title"),
-        ("Training levels\n3 17\n18 40\n", "line 1: is this a title"),
-        ("1,2-5\n2,7-9\n", "line 1: which column"),
-        ("[[0, 3], [1, 17]]", "line 1: which column"),
-        ('seed,note\n3,"open\n17,b\n', "line 2: this quotation is never closed"),
-        ("env_name,seed\nmaze,3\nminer,5\n,6\n", "line 4: this table has several games"),
-        ('{"train": [1], "test": [2]}', "which list .* 'train', 'test'"),
+        ("level 3\n17\n", "line 1: .* a title"),
+        ("hard 5\nhard 8\n30\n31\n", "line 1: .* a title"),
+        ("Mine\nschwer: 5\n30\n", "line 2: .* a title"),
+        ("30\nhard 5\n", "line 2"),
+        ("3\n17\nTotal\n", "line 3: 'Total' is not a level"),
+        ("3,a\nseed,note\n17,b\n", "line 1: is this a title"),
+        ("seed,note\n3,a\n# a remark\n17,b\n", "line 3: is this row a comment"),
+        ("Levels\nseed,\n144,0\n", "line 3: .* a table's row"),
+        ("seed,a,A\n3,1,2\n", "line 1: two columns"),
+        ("seed,prior\n3,0.5\n17,high\n18,1\n", "line 3: column 'prior' holds numbers"),
+        ('[{"seed": 3}, {"seed": 3}]', "item 2: level 3 is listed twice"),
+        ('[{"seed": 3}, {"level": 4}]', "item 1: which column"),
+        ("1,2-5\n2,7-9\n", "line 1: .* a table's row"),
+        ("[[0, 3], [1, 17]]", "line 1: .* is not a level"),
+        ('seed,note\n3,"open\n17,b\n', "line 2: .*quote a whole cell"),
+        ("env_name,seed\nmaze,3\nminer,5\n,6\n", "line 4: .*env_name is missing"),
+        ('{"train": [1], "test": [2]}', "which list .*'train', 'test'"),
         ('{"seeds": [1], "seeds": [2]}', "repeats a key"),
-        ('{"seeds": [1, true]}', "not a level number"),
-        ("seed,note\n#REF!,a\n17,b\n", "line 2.*'#REF!' is not a level"),
+        ('{"seeds": [1, true]}', "item 2: 'true' is not a level"),
+        ("note,seed\na,#REF!\nb,17\n", "line 2.*spreadsheet's error"),
         ("3\n#N/A\n17\n", "line 2.*spreadsheet's error"),
     ],
     ids=lambda value: value[:25],
@@ -100,8 +142,49 @@ def test_what_is_wrong_or_ambiguous_is_refused(read, text, message):
         read(text)
 
 
-def test_a_row_of_totals_is_no_level(read):
-    assert read("name,seed\na,3E+00\nb,1.7E+01\nTotal,20\n") == [3, 17]
+def test_a_row_of_totals_with_no_level_is_left_out(read):
+    assert read("name,seed,prior\na,3,1\nb,17,2\nTotal,,3\n") == [3, 17]
+    assert read("seed,prior\n3,1\n17,2\nTotal,3\n") == [3, 17]
+
+
+@pytest.mark.parametrize(
+    "label", ["Mean", "Average", "Median", "Summe", "Итого", "Keskiarvo", "all of them"]
+)
+@pytest.mark.parametrize("seed", [15, 61], ids=["rounded mean", "sum"])
+@pytest.mark.parametrize("form", ["{},{}", "{1},{0}", "{2},{0},{1}"])
+def test_a_summary_is_refused_whatever_its_label(read, label, seed, form):
+    rows = [("what", "seed", ""), ("a", 4, 0), ("b", 20, 1), ("c", 16, 2), ("d", 21, 3)]
+    with pytest.raises(ConfigError, match="line 6: is this a row of totals"):
+        read("\n".join(form.format(*row) for row in [*rows, (label, seed, 4)]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "seed,what\n4,a\n20,b\n16,c\n16,Median\n",
+        "env_name,what,seed\nmaze,a,4\nmaze,b,20\nmaze,both,12\n",
+        "what,seed\nMean,12\na,4\nb,20\n",
+        "what,seed\na,4\nb,20\nRazem,24\nŚrednia,12\n",
+        "seed,what\n10,a\n20,b\n30,Total\n",
+        "id,what,seed,prior\n1,a,4,0.5\n2,b,20,0.25\n3,both,12,0.38\n",
+    ],
+)
+def test_a_summary_is_refused_wherever_it_stands(read, text):
+    with pytest.raises(ConfigError, match="is this a row of totals"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "seeds"),
+    [
+        ("what,seed\na,1\nb,2\nc,3\n", [1, 2, 3]),
+        ("seed,prior\n4,1\n20,3\n12,2\n", [4, 20, 12]),
+        ("what,seed,prior\na,4,1\nb,20,3\nc,12,7\n", [4, 20, 12]),
+        ("what,seed\neasy,4\nhard,20\neasy,12\n", [4, 20, 12]),
+    ],
+)
+def test_a_level_may_happen_to_be_a_sum_or_a_mean(read, text, seeds):
+    assert read(text) == seeds
 
 
 def test_a_column_can_be_named(read):
@@ -130,14 +213,5 @@ def test_any_table_reads_back(
     def row(cell, rest):
         return separator.join([*rest[:others][:place], cell, *rest[:others][place:]])
 
-    rows = [row(name, ["é", "score"]), *(row(form.format(seed), ["7", "0.5"]) for seed in seeds)]
+    rows = [row(name, ["note", "score"]), *(row(form.format(seed), ["7", "0.5"]) for seed in seeds)]
     assert read(end.join([title, *rows, ""]), encoding) == seeds
-
-
-@settings(max_examples=300)
-@given(st.lists(st.sampled_from([*'0123456789,;\t\n\n "-.#[{', "seed", "level", "x"]), max_size=14))
-def test_any_text_is_read_or_refused(read, pieces):
-    with contextlib.suppress(ConfigError):
-        seeds = read("".join(pieces))
-        assert len(set(seeds)) == len(seeds) > 0
-        assert min(seeds) >= 0

@@ -1,6 +1,7 @@
 """The other columns of a level table, and tables of tasks."""
 
 import csv
+import json
 
 import numpy as np
 import pytest
@@ -9,6 +10,10 @@ from hypothesis import strategies as st
 from support import cli
 
 import seedsched
+from seedsched.cli.levels import levels as export
+
+STANDARD = "env_name,distribution_mode,start_level,episodes,score,probability,"
+STANDARD += "mean_return,mean_length,success_rate"
 
 
 def pool_from(path, text, key="file", encoding="utf-8", **more):
@@ -20,23 +25,39 @@ def pool_from(path, text, key="file", encoding="utf-8", **more):
     "text",
     [
         "seed,prior,note\n3,0.5,=first\n7,,x\n9,0.25,\n",
-        ",Seed,Prior,Note\n0,3,50%,=first\n1,7,#N/A,x\n2,9,25%,\n",
+        ",Seed,Prior,Note\n0,3,5e-1,=first\n1,7,NaN,x\n2,9,.25,\n",
         "Levels of May\n\nseed;prior;note\n3;0,5;=first\n7;NA;x\n9;0,250;\n",
-        '[{"seed": 3, "prior": 0.5, "note": "first"}, {"seed": 7, "note": "x"}, '
+        '[{"seed": 3, "prior": 0.5, "note": "=first"}, {"seed": 7, "note": "x"}, '
         '{"seed": 9, "prior": 0.25, "note": null}]',
     ],
 )
 def test_a_level_tables_other_columns_are_kept(tmp_path, text):
     pool = pool_from(tmp_path / "levels.csv", text)
-    assert pool.columns == {"prior": (0.5, None, 0.25), "note": ("first", "x", None)}
+    assert pool.columns == {"prior": (0.5, None, 0.25), "note": ("=first", "x", None)}
 
 
-def test_a_column_that_is_asked_for_must_be_there_and_be_clear(tmp_path):
+def test_json_may_mix_numbers_and_text(tmp_path):
+    pool = pool_from(tmp_path / "l.json", '[{"seed": 3, "x": 1.5}, {"seed": 4, "x": "12"}]')
+    assert pool.columns == {"x": (1.5, "12")}
+
+
+def test_a_plain_run_exports_no_divider(tmp_path):
+    config = {"levels": [{"env_name": "maze", "seeds": [3]}], "metrics": ["tilt"]}
+    (tmp_path / "snapshot").write_bytes(seedsched.Scheduler(config).snapshot())
+    export(tmp_path / "snapshot", tmp_path / "l.csv")
+    export(tmp_path / "snapshot", tmp_path / "l.json")
+    assert (tmp_path / "l.csv").read_text().splitlines()[0] == f"{STANDARD},tilt"
+    [row] = json.loads((tmp_path / "l.json").read_text())["levels"]
+    assert ",".join(row) == f"{STANDARD},tilt"
+
+
+def test_a_column_that_is_kept_must_be_there_and_be_clear(tmp_path):
     path, text = tmp_path / "levels.csv", 'seed,steps,prior\n3,"1,500",1\n'
-    assert pool_from(path, text).columns == {"prior": (1,)}
+    assert pool_from(path, text, columns=["Prior"]).columns == {"prior": (1,)}
     assert pool_from(path, text, columns=[]).columns is None
-    with pytest.raises(seedsched.ConfigError, match="thousands or decimals"):
-        pool_from(path, text, columns=["steps"])
+    for columns in (None, ["steps"]):
+        with pytest.raises(seedsched.ConfigError, match=r"line 2: .*digits only"):
+            pool_from(path, text, columns=columns)
     with pytest.raises(seedsched.ConfigError, match="did you mean 'prior'"):
         pool_from(path, text, columns=["priors"])
 
@@ -75,7 +96,7 @@ def test_a_run_from_before_columns_were_kept_still_fits_its_config(tmp_path):
         ("name,g,maxSpeed,wind\nmöön,1.6,8,true\n007,10,,false\n", "utf-8"),
         ("Planets\n\nName;g;maxSpeed;wind\nmöön;1,6;8;WAHR\n007;10;;FALSCH\n;;;\n", "utf-16"),
         (
-            ',task,g,maxSpeed,wind\r\n0,"möön", 1.6,8,True\r\n# a note\r\n1,007,10,,False',
+            ',task,g,maxSpeed,wind\r\n0,"möön", 1.6,8,True\r\n1,007,10,,False',
             "utf-8-sig",
         ),
     ],
@@ -98,10 +119,30 @@ def test_a_table_of_tasks(tmp_path, text, encoding):
         ("name,g\n,1\n", "line 2: a name is missing"),
         ("name,g\nmoon,1,6\n", "line 2: this row has 3 cells"),
         ("name,g\nmoon,#REF!\n", "spreadsheet's error"),
-        ("name,g\nmoon,1.6\nearth,9.B\n", "holds numbers, but also '9.B'"),
+        ("name,g\nmoon,1.6\nearth,9.B\n", "line 3: .*holds numbers.* but also '9.B'"),
+        ("name,g\na,1.6\nb,none\n", "line 3: .*holds numbers"),
+        ("name,g\na,1.6\nb,true\n", "line 3: .*holds numbers"),
+        ("name,g\na,007\nb,120\nc,345\n", "line 2: .*JSON or YAML"),
+        ("name,g\na,'1\nb,2\n", "line 2: .*JSON or YAML"),
+        ("name,g\na,50%\nb,25%\n", "line 2: .*digits only"),
+        ("name;g\na;0.5\nb;1,500\n", "line 3: .*digits only"),
+        ("| name | say |\n|---|---|\n| a | b |\n", "line 2: .*ruler"),
+        ("name,say\na,b\nname,say\nc,d\n", "line 3: .*repeats the header"),
+        ("name,g\na,5\nb,08\nc,10\n", "line 3: .*holds numbers"),
+        ("name,wind\na,true\nb,ture\n", "line 3: .*but also 'ture'"),
+        ("name,g\nmoon,1.6\n# mars,3.7\n", "line 3: is this row a comment"),
+        ("name,g\nmoon,1.6\n#todo,\n", "line 3: is this row a comment"),
+        ("name,g\nmoon,1.6\nSource: NASA\n", "line 3: is this row a comment"),
+        ("earth,9.8\nname,g\nmoon,1.6\n", "line 1: is this a title"),
+        ('name,say\na,"go" north\n', "line 2: .*quote a whole cell"),
+        ("name;g\na;1,6\nb;9,8\nc;3,7\nKeskiarvo;5,03\n", "line 5: is this a row of totals"),
+        (f"name,{STANDARD},g\na,Pendulum-v1,,,3,,,,,,1.6\n", "line 1: .*Export the run again"),
+        (f"name,{STANDARD.upper()}\na,Pendulum-v1\n", "line 1: .*headings were changed"),
+        ("name,parameters:,g,score\na,,1.6,3\n", "line 1: .*'score' belongs before"),
+        ("name,env_name,columns:\na,Pendulum-v1,\nTotal,,\n", "line 3: .*env_name is missing"),
         ("name,g\nmoon,1\nTotal,1\n", "row of totals"),
         ("name,g,g\nmoon,1,2\n", "two columns"),
-        ("name;g\nmoon;1.500\n", "thousands or decimals"),
+        ("name;g\nmoon;1.500\n", "line 2: .*digits only"),
         ("name,g\n", "no tasks"),
     ],
 )
@@ -110,12 +151,41 @@ def test_a_doubtful_table_of_tasks_is_refused(tmp_path, text, message):
         pool_from(tmp_path / "tasks.csv", text, "tasks_file")
 
 
+@pytest.mark.parametrize(
+    "text", ["4m²", "ﬁve ½", "go to 'red'", "'red'", 'say "hi"', "“x”", "#2 mars", "#f00", "=a"]
+)
+def test_text_is_kept_as_written(tmp_path, text):
+    pool = pool_from(tmp_path / "t.csv", f"say,name\nx,y\n{text},{text}\n", "tasks_file")
+    assert pool.tasks[1] == {"name": text, "say": text}
+    assert pool_from(tmp_path / "l.csv", f"seed,say\n3,{text}\n").columns == {"say": (text,)}
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        ("lab hall 101", ["lab", "hall", "101"]),
+        ("v1 v2 3b", ["v1", "v2", "3b"]),
+        ("007 012 345", ["007", "012", "345"]),
+        ("'1 '=2 auto", ["'1", "'=2", "auto"]),
+        ("none none none", ["none", "none", "none"]),
+        ("NA 1 5", [None, 1, 5]),
+        ("0 1 1", [0, 1, 1]),
+        ("NA EU US", ["NA", "EU", "US"]),
+    ],
+)
+def test_text_may_hold_digits(tmp_path, cells, values):
+    rows = [f"t{n},{cell}" for n, cell in enumerate(cells.split())]
+    pool = pool_from(tmp_path / "tasks.csv", "\n".join(["name,x", *rows]), "tasks_file")
+    assert [task.get("x") for task in pool.tasks] == values
+
+
 @given(
     st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=5),
     st.sampled_from([(",", "."), (";", ","), ("\t", ".")]),
 )
 def test_numbers_come_back_as_they_were_written(tmp_path, values, marks):
     delimiter, point = marks
+    values = [*values, 3e12, 7e13]  # so that the last rows are no sum or mean by chance
     rows = [f"t{n}{delimiter}{value!r}".replace(".", point) for n, value in enumerate(values)]
     pool = pool_from(tmp_path / "tasks.csv", "\n".join([f"name{delimiter}g", *rows]), "tasks_file")
     assert [task["g"] for task in pool.tasks] == values

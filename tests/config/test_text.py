@@ -1,0 +1,109 @@
+"""Encodings, and blank values in YAML."""
+
+import contextlib
+
+import pytest
+
+import seedsched
+from seedsched import Config, ConfigError
+from seedsched.config.config_file import ConfigFile
+from seedsched.config.yaml_file import Document
+
+CONFIG = "curriculum:\n  levels:\n    - env_name: maze\n      num_levels: 3\n"
+
+
+def task_names(folder, names, encoding):
+    path = folder / "tasks.csv"
+    path.write_bytes("".join(f"{x};g\r\n" for x in ["name", *names]).encode(encoding))
+    pool = Config(levels=[{"env_name": "Mine-v0", "tasks_file": path}]).levels[0]
+    return [task["name"] for task in pool.tasks]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1251", "Луна Земля"),
+        ("cp1252", "Größe Höhle"),
+        ("cp1252", "café"),
+        ("cp1252", "4m²"),
+        ("utf-8", "é"),
+        ("utf-8-sig", "Měsíc 月"),
+        ("utf-16", "Měsíc 月"),
+    ],
+)
+def test_the_stated_encodings_are_read(tmp_path, encoding, names):
+    assert task_names(tmp_path, names.split(), encoding) == names.split()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1252", "été forêt Île niño fácil ação måne città 30° it’s"),
+        ("cp1250", "Księżyc łatwy średni Měsíc Země těžký erdő könnyű pădure"),
+        ("cp1253", "Σελήνη Άρης εύκολο δύσκολο"),
+        ("cp1254", "Güneş ağır dağ kırmızı mağara"),
+        ("cp1255", "ירח ארץ מאדים"),
+        ("cp1257", "Mėnulis Žemė miškas"),
+        ("cp932", "地球 火星 かんたん"),
+        ("gbk", "月球 地球 困难"),
+        ("cp866", "Луна Земля Марс"),
+        ("mac_roman", "möön Größe café Höhle"),
+    ],
+)
+def test_a_short_file_is_read_right_or_refused(tmp_path, encoding, words):
+    for names in [words.split(), *([word] for word in words.split())]:
+        with contextlib.suppress(ConfigError):
+            assert task_names(tmp_path, names, encoding) == names
+
+
+def test_an_unknown_encoding_matters_only_in_text_that_is_used(tmp_path):
+    word, path = "Księżyc łatwy", tmp_path / "levels.csv"
+    pool = {"env_name": "maze", "file": path}
+    path.write_bytes(f"{word}\nseed,prior,note\n3,1,{word}\n".encode("cp1250"))
+    with pytest.warns(seedsched.SeedschedWarning, match="column 'note' is left out"):
+        assert Config(levels=[pool]).levels[0].columns == {"prior": (1,)}
+    assert Config(levels=[pool | {"columns": ["prior"]}]).levels[0].seeds == (3,)
+    with pytest.raises(ConfigError, match=r"line 3: .*save the file as UTF-8"):
+        Config(levels=[pool | {"columns": ["note"]}])
+
+    path = tmp_path / "run.yaml"
+    path.write_bytes(f"{CONFIG}      # {word}\n".encode("cp1250"))
+    assert Config.load(path).budget == 3
+    path.write_bytes(f"{CONFIG}      name: {word}\n".encode("cp1250"))
+    with pytest.raises(ConfigError, match=r"line 5: .*save the file as UTF-8"):
+        Config.load(path)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "      distribution_mode:",
+        "      start_level:  # later",
+        "      success_return:",
+        "    -",
+        "  budget:",
+        "  seed:",
+        "  strategy:",
+        "  strategy: {name: plr, temperature}",
+        "train: {sweep: }",
+    ],
+)
+def test_a_blank_value_is_no_default(tmp_path, line):
+    (tmp_path / "run.yaml").write_text(f"{CONFIG}{line}\n")
+    with pytest.raises(ConfigError, match=r"line 5: .* is blank"):
+        Config.load(tmp_path / "run.yaml")
+
+
+def test_null_and_an_empty_train_section_are_meant(tmp_path):
+    (tmp_path / "run.yaml").write_text(f"{CONFIG}      distribution_mode: null\ntrain:\n")
+    file = ConfigFile.load(tmp_path / "run.yaml", ["train.sweep=null"])
+    assert (file.curriculum.levels[0].distribution_mode, file.train.sweep) == ("hard", None)
+
+
+def test_yaml_keeps_names_and_text_as_written(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "tasks:\n\xa0\xa0- 007\n\xa0\xa0- {name: 08, a: 4\xa0m}", "utf-8"
+    )
+    assert Document.read(tmp_path / "a.yaml").data == {
+        "tasks": ["007", {"name": "08", "a": "4\xa0m"}]
+    }
