@@ -42,9 +42,9 @@ def sequential(temperature, stream, seed):
 
 
 def rounds(temperature, stream, seed):
-    settings = config(LEVELS, {"name": "plr", "temperature": temperature}).to_dict() | {
-        "seed": seed
-    }
+    settings = config(
+        LEVELS, {"name": "plr", "preset": "paper", "temperature": temperature}
+    ).to_dict() | {"seed": seed}
     run = seedsched.Scheduler(settings)
     worker = run.worker(0, LANES)
     for row in stream:

@@ -113,7 +113,7 @@ def check_exactness(out: Path, changes: list[str], deadline: float) -> None:
 def show_curves(game: str, out: Path) -> None:
     published = dict(zip(MILLIONS, PUBLISHED[game], strict=True))
     folders = [RunFolder(out / game / name) for name in STRATEGIES]
-    curves = [folder.evaluations.read() for folder in folders]
+    curves = [folder.evaluations.rows() for folder in folders]
     print(
         f"{game}, held-out return\n{'steps':>8}", *(f"{n:>9}" for n in [*STRATEGIES, "published"])
     )

@@ -11,7 +11,7 @@ from seedsched.core.limits import CAPPED_LEVELS, CAPPED_LEVELS_LIVE
 
 CAPPED = {
     "plr with max_probability": {"name": "plr", "max_probability": 0.1},
-    "the same, by rank": {"name": "plr", "temperature": 0.1, "max_probability": 0.1},
+    "the same, by rank": {"name": "plr", "preset": "paper", "max_probability": 0.1},
 }
 
 

@@ -30,7 +30,9 @@ for size in SIZES:
 for size in (SIZES[0], SIZES[-1]):
     contenders["frontier", size] = ours(size, "frontier")
     for temperature in (0.1, 1):
-        contenders[temperature, size] = ours(size, {"name": "plr", "temperature": temperature})
+        contenders[temperature, size] = ours(
+            size, {"name": "plr", "preset": "paper", "temperature": temperature}
+        )
 rates = in_turns(contenders, 7)
 
 for size in SIZES:

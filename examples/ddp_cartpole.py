@@ -85,7 +85,7 @@ for iteration in range(run.round, args.iterations):
     if log:
         hashed = {"weights": network, "optimizer": optimizer}
         log.advance(new_steps=ranks * LANES * STEPS, round=iteration, fingerprints=hashed)
-    episodes = run.advance(round=iteration, episodes=True).episodes
+    run.advance(round=iteration)
 
     # One file holds every rank's state, so that a crash cannot leave them at different rounds.
     saved = {name: part.state_dict() for name, part in parts.items()}
@@ -95,8 +95,7 @@ for iteration in range(run.round, args.iterations):
     if rank == 0:
         torch.save(everyone, args.out / "draft.pt")
         (args.out / "draft.pt").replace(checkpoint)
-        mean = torch.tensor([episode.episode_return for episode in episodes]).mean()
-        print(f"iteration {iteration + 1}: {len(episodes)} episodes, mean return {mean:.1f}")
+        print(f"iteration {iteration + 1}: train return {run.status().train_return}")
 
 distributed.barrier()  # the daemon outlives every rank's last call
 stack.close()

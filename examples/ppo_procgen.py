@@ -101,16 +101,15 @@ while run.round < args.iterations:
 
     # End the round and save. Renaming keeps the old checkpoint if the process dies meanwhile.
     hashed = {"observations": batch[0], "weights": network, "optimizer": optimizer}
-    episodes = log.advance(new_steps=values.numel(), fingerprints=hashed).episodes
+    log.advance(new_steps=values.numel(), fingerprints=hashed)
     saved = {name: part.state_dict() for name, part in parts.items()}
     saved |= {"generators": seedsched.generator_state(), "pixels": torch.as_tensor(pixels)}
     torch.save(saved, args.out / "draft.pt")
     (args.out / "draft.pt").replace(checkpoint)
-    mean = torch.tensor([episode.episode_return for episode in episodes]).mean()
-    print(f"iteration {run.round}: {len(episodes)} episodes, mean return {mean:.2f}")
+    print(f"iteration {run.round}: train return {run.status().train_return}")
 
 result = seedsched.evaluate(
-    lambda frames: forward(frames)[0].sample(), args.episodes, config=run.config, env_config=OPTIONS
+    lambda frames: forward(frames)[0].sample(), args.episodes, config=run.config
 )
 log.evaluation(result)
 print(f"held-out return {result.mean:.2f}")

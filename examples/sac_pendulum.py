@@ -103,10 +103,10 @@ while run.round < args.iterations:
             learn(buffer[torch.randint(min(stored, CAPACITY), (BATCH,))])
 
     hashed = {"observations": buffer, "weights": [learned, targets], "optimizer": optimizers}
-    episodes = log.advance(stored, fingerprints=hashed).episodes
+    log.advance(stored, fingerprints=hashed)
     saved = {name: part.state_dict() for name, part in parts.items()}
     saved |= {"generators": seedsched.generator_state(), "loop": (observation, buffer, stored)}
     torch.save(saved, args.out / "draft.pt")
     (args.out / "draft.pt").replace(checkpoint)
-    returns, alpha = [round(e.episode_return) for e in episodes], entropy["log_alpha"].exp().item()
-    print(f"iteration {run.round}: returns {returns}, alpha {alpha:.3f}")
+    alpha = entropy["log_alpha"].exp().item()
+    print(f"iteration {run.round}: train return {run.status().train_return}, alpha {alpha:.3f}")

@@ -17,7 +17,7 @@ import seedsched
 
 CONFIG = {
     "levels": [{"env_name": "maze", "num_levels": 500}],
-    "strategy": {"name": "plr", "temperature": 1},
+    "strategy": {"name": "plr", "preset": "paper", "temperature": 1},
 }
 WORKERS, LANES = 4, 8
 

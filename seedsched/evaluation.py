@@ -6,20 +6,22 @@ RLlib is imported only when a checkpoint is opened.
 from __future__ import annotations
 
 import os
-import warnings
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from seedsched.config.curriculum import Config, ConfigLike
-from seedsched.errors import InvalidArgumentError, SeedschedWarning
+from seedsched.errors import InvalidArgumentError
 from seedsched.experiments.player import ROWS, Player
 from seedsched.experiments.results import Evaluation
 from seedsched.run import arguments
+from seedsched.run.training import training_of
 
 if TYPE_CHECKING:
     from seedsched.envs.engines.seeded import MakeEnv
     from seedsched.envs.recipe import Wrap
-    from seedsched.experiments.arena import Levels
+    from seedsched.experiments.arena import Arena, Levels
     from seedsched.rllib.integration.policy import Policy
 
 __all__ = ["Evaluation", "Policy", "evaluate", "load_policy"]
@@ -81,6 +83,7 @@ def evaluate(
             be a URI, such as s3://bucket/checkpoint. Or a function from a NumPy batch of 16
             observations to 16 actions. An episode keeps its row; idle rows' actions are ignored.
         episodes: How many to play. The default is 100, or one for each level that you list.
+            Each level counts once in the mean, however often it is played.
         levels: "held_out", "train", a level file, ranges such as "0-9, 17", or a list of seeds,
             `Level`s or pools.
         greedy: Take a checkpoint's most likely action. By default, actions are sampled.
@@ -89,18 +92,25 @@ def evaluate(
             function that samples, which random numbers an episode gets.
         gap: With held-out levels, play as many episodes on training levels too, to fill in
             `train_mean` and `gap`.
-        config: For a function: the curriculum that it trained on, such as `run.config`.
+        config: For a function: `run.config`. The function then plays the environment that the
+            run was trained in, and a Stable-Baselines3 model gets its `VecNormalize` applied.
         recurrent: The function is `(observations, state, starts) -> (actions, state)`, as
             Stable-Baselines3's `model.predict` is. `state` is None at first, and `starts` marks
             the rows in which an episode begins.
-        env_config: For a function: the options that its environments had in training, such as
-            `{"use_backgrounds": False}`.
-        make_env: For a function: your own environment, as for `seedsched.envs.LevelEnv`.
+        env_config: For a function: options of the environment that are to differ from training's,
+            or that the run does not know of.
+        make_env: For a function: your own environment, as for `seedsched.envs.LevelEnv`. It is
+            needed only if the run's environments were built in another process.
         wrap: For a function: your wrappers, likewise.
     """
     count = None if episodes is None else arguments.whole("episodes", episodes, 1, 10**7)
     num_envs = arguments.whole("num_envs", num_envs, 1)
-    player: Player
+
+    def play(player: Player, arena: Arena) -> Evaluation:
+        from seedsched.experiments.evaluation import evaluate_player
+
+        return evaluate_player(player, arena, count, levels=levels, num_envs=num_envs, gap=gap)
+
     if callable(path) and not hasattr(path, "arena"):  # which a loaded `Policy` has
         if config is None:
             raise InvalidArgumentError("pass config=run.config, which says what is held out")
@@ -109,32 +119,34 @@ def evaluate(
         from seedsched.envs.recipe import Recipe
         from seedsched.experiments.arena import Arena
         from seedsched.experiments.function_player import FunctionPlayer
+        from seedsched.experiments.trained_environment import as_in_training
 
-        arena = Arena(Recipe(dict(env_config or {}), make_env, wrap), Config.of(config).level_set())
-        seed = arguments.whole("seed", seed, 0, 2**63 - 1)
-        player = FunctionPlayer(path, arena, recurrent=recurrent, seed=seed)
-    elif not isinstance(path, str | os.PathLike):
+        curriculum, seed = Config.of(config), arguments.whole("seed", seed, 0, 2**63 - 1)
+        training = training_of(curriculum)
+        recipe = as_in_training(Recipe(dict(env_config or {}), make_env, wrap), training)
+        arena = Arena(recipe, curriculum.level_set(), training.ever)
+        with _normalizing(path) as function:
+            return play(FunctionPlayer(function, arena, recurrent=recurrent, seed=seed), arena)
+    if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(
             "evaluate takes the path of a checkpoint, or a function from a batch of observations "
             f"to actions, such as `model.predict` with recurrent=True; got {path!r:.60}"
         )
-    elif recurrent or any(x is not None for x in (config, env_config, make_env, wrap)):
+    if recurrent or any(x is not None for x in (config, env_config, make_env, wrap)):
         raise InvalidArgumentError(
             "config, recurrent, env_config, make_env and wrap are for a policy function; "
             "a checkpoint has its own"
         )
-    else:
-        policy = load_policy(path, greedy=greedy, seed=seed)
-        player, arena = policy.player(), policy.arena
-    from seedsched.experiments.evaluation import evaluate_player
+    policy = load_policy(path, greedy=greedy, seed=seed)
+    return play(policy.player(), policy.arena)
 
-    if isinstance(levels, str) and levels == "held_out" and arena.evaluation is None:
-        for name in arena.training.without_held_out_tasks():
-            message = (
-                f"{name} has no held_out_tasks, so this plays its training tasks, with new seeds"
-            )
-            warnings.warn(message, SeedschedWarning, stacklevel=2)
-    return evaluate_player(player, arena, count, levels=levels, num_envs=num_envs, gap=gap)
+
+def _normalizing(function: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
+    if "stable_baselines3" not in sys.modules:  # then there is no such model
+        return nullcontext(function)
+    from seedsched.sb3.normalizing import normalizing
+
+    return normalizing(function)
 
 
 def __getattr__(name: str) -> type[Policy]:

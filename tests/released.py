@@ -36,8 +36,8 @@ PUBLIC = {
 }
 STRATEGIES = [
     *("uniform", "round_robin", "learnability", "learning_progress", "teacher_student"),
-    *("plr", "robust_plr"),
-    {"name": "plr", "temperature": 0.5},
+    *("frontier", "plr", "robust_plr"),
+    {"name": "plr", "preset": "paper", "temperature": 0.5},
     {"name": "plr", "transform": "softmax", "max_probability": 0.1},
     {"name": "fixed_weights", "weights": list(range(30))},
     {

@@ -7,7 +7,7 @@ import re
 import shutil
 
 import pytest
-from support import FIXTURES, cli
+from support import FIXTURES, cli, refused
 
 import seedsched
 
@@ -65,7 +65,11 @@ def test_a_run_folder_with_its_checkpoint(release, tmp_path):
     [logged] = csv.DictReader((out / "evaluations.csv").read_text().splitlines())
     assert seedsched.evaluate(out, 2).mean == float(logged["mean"])
 
-    cli("train", release / "run.yaml", "--out", out, "--resume", "--iterations", 3)
+    resume = ("train", release / "run.yaml", "--out", out, "--resume", "--iterations", 3)
+    if release.name in ("v1", "v2"):  # when a file that named no strategy got plr
+        assert "`strategy: plr`" in refused(*resume)
+        resume += ("--set", "strategy=plr")
+    cli(*resume)
 
     assert (out / "episodes.csv").read_text().startswith((release / "run/episodes.csv").read_text())
     assert "equal over 2 iterations" in cli("diff", release / "run", out, check=False).stdout
@@ -79,7 +83,15 @@ def test_a_version_1_run_goes_on_ignoring_the_retired_keys_that_it_ignored(tmp_p
     record = json.loads((retired / "run.json").read_text())
     record["config"]["train"]["config"]["sgd_minibatch_size"] = 16
     (retired / "run.json").write_text(json.dumps(record))
-    resume = ("train", FIXTURES / "v1/run.yaml", "--resume", "--iterations", 3, "--out")
+    resume = (
+        "train",
+        FIXTURES / "v1/run.yaml",
+        "--set=strategy=plr",
+        "--resume",
+        "--iterations",
+        3,
+        "--out",
+    )
 
     cli(*resume, plain)
     done = cli(*resume, retired, "--set", "train.config.sgd_minibatch_size=16")
@@ -95,7 +107,7 @@ def test_a_drop_ins_state_with_its_unscored_steps():
     saved = pickle.loads((FIXTURES / "trainers_v1/drop_in.pkl").read_bytes())
     venv = ProcgenEnv(1, "starpilot", num_levels=3, rand_seed=1, strategy="plr")
     venv.load_state_dict(saved["state"])
-    venv.report_values([[1.0]] * 151)
+    venv.report_values([[1.0]] * 151, gamma=0.999, gae_lambda=0.95)
     scores = [episode.score for episode in venv.run.advance(episodes=True).episodes]
     assert scores == pytest.approx(saved["scores"])
     assert scores
@@ -110,7 +122,9 @@ def test_a_stable_baselines_checkpoint_with_its_run_folder(tmp_path):
 
     saved = FIXTURES / "trainers_v1"
     out = shutil.copytree(saved / "run", tmp_path / "run")
-    run = seedsched.Scheduler({"levels": [{"env_name": "CartPole-v1", "num_levels": 5}]})
+    run = seedsched.Scheduler(
+        {"levels": [{"env_name": "CartPole-v1", "num_levels": 5}], "strategy": "plr"}
+    )
     envs = VecNormalize(VecMonitor(sb3.LevelVecEnv(run.worker(0, 2))))
     model = baselines.A2C("MlpPolicy", envs, n_steps=32, policy_kwargs={"net_arch": [2]})
 

@@ -50,12 +50,6 @@ def check(
 
         Recipe().engine(config.level_set().trial_levels(), 1).close()
 
-    if not (train.evaluation and train.evaluation.levels):
-        for name in config.level_set().without_held_out_tasks():
-            common.warn(
-                f"{name} has no held_out_tasks, so evaluation plays its training tasks with new "
-                "seeds, and says nothing of tasks that the agent has not seen"
-            )
     if json:
         levels = [dataclasses.asdict(level) for level in config.level_set()]
         common.print_json(config.to_dict() | {"levels": levels})

@@ -88,7 +88,7 @@ def show(*renderables: Any) -> None:
 
 def level_table(rows: Iterable[LevelRow], scores: bool = True) -> Table:
     return table(
-        ["level", "episodes", *["score"] * scores, "return", "probability"],
+        ["level", "episodes", *["score"] * scores, "mean return", "probability"],
         (
             (
                 row.level,

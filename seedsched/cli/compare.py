@@ -20,7 +20,7 @@ def compare(
         str | None,
         typer.Option(
             help="Names or module:Class, each with any :option=value. [default: uniform, and the "
-            "file's own if that is frontier or a class, or else plr]"
+            "file's own; or frontier, if that is uniform too]"
         ),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each strategy.")] = 5,
@@ -42,7 +42,7 @@ def compare(
     local_ray.quiet_rllib()
     if strategies is None:
         own = ConfigFile.load(file, overrides or ()).curriculum.strategy.name
-        strategies = f"uniform,{own}" if own == "frontier" or ":" in own else "uniform,plr"
+        strategies = f"uniform,{'frontier' if own == 'uniform' else own}"
     names = [name.strip() for name in strategies.split(",") if name.strip()]
     trials = comparison.list_trials(
         file, names, range(first_seed, first_seed + seeds), out, overrides or ()
@@ -50,7 +50,7 @@ def compare(
     try:
         train_all(trials, out, ray_address)
     except KeyboardInterrupt:
-        done = sum(trial.result() is not None for trial in trials)
+        done = sum(trial.is_finished() for trial in trials)
         print(
             f"Stopped with {done} of {len(trials)} runs finished. The same command continues.",
             file=sys.stderr,
@@ -75,10 +75,12 @@ def _show(summary: dict[str, Comparison]) -> None:
         )
         for name, found in summary.items()
     )
-    columns = ["strategy", "held-out mean", "95% interval", "IQM", "95% interval", "beats uniform"]
+    first = next(iter(summary.values()))  # every trial plays the same levels
+    mean = "normalised held-out mean" if first["normalized"] else "held-out mean"
+    columns = ["strategy", mean, "95% interval", "IQM", "95% interval", "beats uniform"]
     common.show(common.table([*columns, "worst tenth"], rows))
 
-    pools = next(iter(summary.values()))["pools"]  # every trial plays the same levels
+    pools = first["pools"]
     if len(pools) > 1:
         pool_rows = (
             (

@@ -38,10 +38,11 @@ def evaluate(
     interval = (
         " (95% interval {:.4g} to {:.4g})".format(*result.interval) if result.interval else ""
     )
-    print(f"mean return        {result.mean:.4g}{interval}, over {len(result.returns)} episodes")
+    figure = "normalised return" if result.normalized else "mean return"
+    print(f"{figure:<18} {result.mean:.4g}{interval}, over {len(result.returns)} episodes")
     for label, value in (
         ("worst tenth", result.worst_tenth),
-        ("normalised return", result.normalized_return),
+        ("normalised return", None if result.normalized else result.normalized_return),
         ("on training levels", result.train_mean),
         ("train-test gap", result.gap),
     ):

@@ -22,10 +22,8 @@ def report(
 ) -> None:
     """Write one HTML file that shows and compares runs, and works offline."""
     from seedsched.experiments.report import compare_folders, write_report
-    from seedsched.experiments.report.folders import run_folders, warn_of_unlike_runs
 
     common.allow_local_imports()
-    warn_of_unlike_runs(run_folders(folders))
     if json:
         common.print_json(compare_folders(folders))
         if output is not None:

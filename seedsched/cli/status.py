@@ -103,6 +103,7 @@ def _describe(run: RunStatus) -> list[Any]:
         f"{run.episodes_per_second or 0:,.1f} episodes a second, {len(run.workers)} workers",
         f"coverage {percent(run.coverage)} ({run.levels_seen:,} of {run.levels:,} levels), "
         f"{run.effective_levels:,.1f} effective levels",
+        f"{'normalised ' * run.normalized}train return {common.number(run.train_return)}",
         *run.steering(),
         *([f"{run.probes:,} probes, which are not counted as episodes"] if run.probes else []),
         *(f"warning: {warning}" for warning in run.warnings),

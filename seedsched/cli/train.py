@@ -11,6 +11,7 @@ from seedsched.cli import common
 from seedsched.cli.stopping import StopRequest
 
 if TYPE_CHECKING:
+    from seedsched.experiments.results import Evaluation
     from seedsched.rllib.commands.train import Training
 
 
@@ -98,13 +99,18 @@ def _iterate(training: Training, stop: StopRequest) -> None:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-    train, console = training.file.train, Console(stderr=True, highlight=False)
+    train, console = training.file.train, Console(stderr=True, highlight=False, soft_wrap=True)
 
     def done() -> int:
         return training.iteration if train.iterations else training.env_steps
 
-    if before := training.evaluate_before():
-        console.print(f"before training, held-out return {before.mean:.3g}")
+    def held_out(found: Evaluation) -> str:
+        return f"{'normalised ' * found.normalized}held-out return {found.mean:.3g}"
+
+    if found := training.evaluate_if_due():
+        when = f"iteration {training.iteration}" if training.iteration else "before training"
+        console.print(f"{when}, {held_out(found)}")
+    figure = "normalised " * training.algorithm.curriculum.status(top=0).normalized + "train return"
     columns = (BarColumn(20), TimeRemainingColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task(
@@ -113,11 +119,11 @@ def _iterate(training: Training, stop: StopRequest) -> None:
         for step in training.iterate(lambda: bool(stop.signal)):
             line = (
                 f"iteration {step.iteration}{f'/{train.iterations}' if train.iterations else ''}, "
-                f"{step.env_steps:,} steps, return {common.number(step.metrics['mean_return'])}"
+                f"{step.env_steps:,} steps, {figure} {common.number(step.metrics['train_return'])}"
             )
             bar.update(task, completed=done(), description=line)
             if step.evaluation:
-                console.print(f"{line}, held-out return {step.evaluation.mean:.3g}")
+                console.print(f"{line}, {held_out(step.evaluation)}")
             elif not console.is_terminal:
                 console.print(line)
 
@@ -135,7 +141,7 @@ def _summarise(training: Training) -> None:
         "The most favoured levels, by their chance in the next draw:",
         common.level_table(status.top_levels, scores=bool(run.config.strategy.learner_score())),
     )
-    if evaluations := training.folder.evaluations.read():
+    if evaluations := training.folder.evaluations.rows():
         first, last = evaluations[0], evaluations[-1]
         shown = [first, last] if first["iteration"] == "0" and first is not last else [last]
         common.show("", *map(_held_out, shown))
@@ -145,4 +151,5 @@ def _held_out(row: dict[str, str]) -> str:
     when = "before training" if row["iteration"] == "0" else f"after iteration {row['iteration']}"
     mean, *ends = (float(row[column]) for column in ("mean", "low", "high") if row[column])
     interval = " (95% interval {:.3g} to {:.3g})".format(*ends) if ends else ""
-    return f"Held-out return {when}: {mean:.3g}{interval}"
+    figure = "Normalised held-out return" if row["normalized"] == "1" else "Held-out return"
+    return f"{figure} {when}: {mean:.3g}{interval}"

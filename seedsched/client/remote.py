@@ -21,8 +21,16 @@ from seedsched.core.reports import Reports
 from seedsched.core.state import Advanced, Assigned
 from seedsched.core.status import Status
 from seedsched.core.steering import ALL_LANES
-from seedsched.core.steering_commands import Pin, Probe, Reconfigure, SetWeights, Steer
+from seedsched.core.steering_commands import (
+    DescribeEnvironment,
+    Pin,
+    Probe,
+    Reconfigure,
+    SetWeights,
+    Steer,
+)
 from seedsched.errors import SnapshotError
+from seedsched.run.training import Training
 from seedsched.transport import columns
 from seedsched.v1 import scheduler_pb2 as pb
 
@@ -50,6 +58,7 @@ class RemoteLink:
     def __init__(self, connection: Connection, name: str, epoch: str = "") -> None:
         self._connection = connection
         self.name, self.epoch = name, epoch
+        self.training = Training(LevelSet([]))
         self._fetch_config()
 
     def _fetch_config(self) -> None:
@@ -59,6 +68,7 @@ class RemoteLink:
         settings = json.loads(found.config_json)
         levels = LevelSet([Pool(**pool) for pool in settings.pop("levels")])
         self.catalog = Catalog.of(settings, levels, json.loads(found.catalog_json or "{}"))
+        self.training.ever = self.catalog.ever
         self._settings = settings | {"levels": levels.pools}
 
     def _follow(self, generation: int) -> None:
@@ -71,7 +81,9 @@ class RemoteLink:
 
     def _get(self, **parts: Any) -> pb.GetRunResponse:
         request = pb.GetRunRequest(run=self.name, epoch=self.epoch, **parts)
-        return self._connection.call("GetRun", request)
+        found = self._connection.call("GetRun", request)
+        self.training.environments = tuple(found.environments_json)
+        return found
 
     def config(self) -> Curriculum:
         return Curriculum(**self._settings)
@@ -164,6 +176,9 @@ class RemoteLink:
         if isinstance(command, Probe):
             outcomes = columns.encode_outcomes(command.outcomes, self.catalog.metrics)
             return "ReportProbes", pb.ReportProbesRequest(outcomes=outcomes)
+        if isinstance(command, DescribeEnvironment):
+            request = pb.DescribeEnvironmentRequest(environment_json=command.description)
+            return "DescribeEnvironment", request
         assert isinstance(command, Reconfigure)
         return "ReconfigureRun", pb.ReconfigureRunRequest(config_json=json.dumps(command.changes))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
 import secrets
 import warnings
@@ -14,6 +16,7 @@ from seedsched.compat import spaces
 from seedsched.compat.levels import Asked, Strategy, Unlimited
 from seedsched.compat.rounds import Rounds, RoundsLog
 from seedsched.compat.vector import ProcgenStyleVector
+from seedsched.core.curriculum import DEFAULT_STRATEGY
 from seedsched.core.limits import MAX_LANES, MAX_START_LEVEL
 from seedsched.envs.choice import Choice, check_render_mode
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning, SnapshotError
@@ -35,9 +38,10 @@ class ProcgenEnv(PicklesNoToken):
     """`procgen.ProcgenEnv`, with its `num_levels` levels scheduled by a curriculum.
 
         from seedsched.compat import ProcgenEnv  # was: from procgen import ProcgenEnv
-        venv = ProcgenEnv(num_envs=64, env_name="coinrun", num_levels=200, rand_seed=1)
+        venv = ProcgenEnv(num_envs=64, env_name="coinrun", num_levels=200, strategy="frontier")
 
-    It has the same observations, infos and methods, and ends its rounds by itself.
+    It has the same observations, infos and methods, and ends its rounds by itself. Without
+    `strategy`, `out` or `run` it draws levels evenly, as Procgen does and a test set needs.
 
     Args:
         num_envs: How many environments to step together.
@@ -47,8 +51,9 @@ class ProcgenEnv(PicklesNoToken):
         render_mode: With "rgb_array", each info has a large picture as "rgb".
         num_levels: The training levels. 0, the default, plays unlimited levels with no curriculum.
         rand_seed: The curriculum's seed. By default a random one, as in Procgen.
-        strategy: A name, or a mapping with `name` and options. The default is "frontier". One
-            that needs scores, such as "plr", also needs `report_values` after each rollout.
+        strategy: A name, or a mapping with `name` and options. The default is "frontier" with
+            `out`, and otherwise "uniform". One that needs scores, such as "plr", also needs
+            `report_values` after each rollout.
         steps_per_round: Calls of `step` in a round: best, your rollout's length. With None, you
             end the rounds yourself, with `venv.run.advance()`, or with `out`, `venv.log.advance()`.
         run: A run to join, such as a daemon's. Its config then chooses the levels.
@@ -99,12 +104,14 @@ class ProcgenEnv(PicklesNoToken):
             steps_per_round = arguments.whole("steps_per_round", steps_per_round, 1)
         asked = Asked(env_name, distribution_mode, num_levels, start_level).without_exploration()
         self._any_seed = rand_seed is None and run is None
+        self._even_by_default = strategy is None and out is None and run is None
         seed = secrets.randbits(31) if rand_seed is None else _seed(rand_seed)
 
         if run is not None:
             asked.check_against(run.config, strategy, None if rand_seed is None else seed)
         elif asked.num_levels:
-            run = Scheduler(asked.config(strategy or "frontier", seed))
+            default = "uniform" if self._even_by_default else DEFAULT_STRATEGY
+            run = Scheduler(asked.config(default if strategy is None else strategy, seed))
         elif strategy is not None or out is not None:
             raise ConfigError(
                 "num_levels=0 plays unlimited levels with no curriculum, so it takes no strategy "
@@ -121,7 +128,7 @@ class ProcgenEnv(PicklesNoToken):
             self._envs = ProcgenStyleVector(self._unlimited, None, self.num_envs, options)
         else:
             self._rounds = rounds = Rounds(run, steps_per_round)
-            self.log = rounds.log = None if out is None else RoundsLog(out, rounds, options)
+            self.log = rounds.log = None if out is None else RoundsLog(out, rounds)
             self.worker = rounds.worker = run.worker(worker, self.num_envs)
             self._envs = ProcgenStyleVector(
                 Choice(self.worker), self.worker, self.num_envs, options
@@ -129,6 +136,8 @@ class ProcgenEnv(PicklesNoToken):
         self._actions: np.ndarray | None = None
         self._just_loaded = False
         self._envs.reset()
+        if self._even_by_default:
+            _say_how_to_turn_the_curriculum_on()
 
     @property
     def unwrapped(self) -> ProcgenEnv:
@@ -202,7 +211,10 @@ class ProcgenEnv(PicklesNoToken):
         if len(state["envs"]["slots"]) != self.num_envs:  # found before the run is changed
             raise SnapshotError(f"the state has num_envs={len(state['envs']['slots'])}")
         if self.run is not None:
-            self.run.load_state_dict(state["run"], any_seed=self._any_seed)
+            # A run that was stored while "frontier" was the default goes on with it.
+            self.run._load(
+                state["run"], self._any_seed, "frontier" if self._even_by_default else None
+            )
         self._envs.load_state_dict(state["envs"])
         if self._unlimited:
             self._unlimited.seed, self._unlimited.episodes = state["seed"], state["episodes"][:]
@@ -219,6 +231,14 @@ class ProcgenEnv(PicklesNoToken):
         if self.log:
             self.log.close()
         self._envs.close()
+
+
+@functools.cache
+def _say_how_to_turn_the_curriculum_on() -> None:
+    logging.getLogger("seedsched").warning(
+        "seedsched: a ProcgenEnv with no strategy draws its levels evenly, as Procgen does. For a "
+        'curriculum, give the training environment num_levels and strategy="frontier"'
+    )
 
 
 def _seed(rand_seed: int) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from seedsched.errors import InvalidArgumentError
@@ -58,10 +57,8 @@ class Rounds(PicklesNoToken):
 class RoundsLog(RunLog):
     """The drop-in's log, which knows how many steps were taken."""
 
-    def __init__(
-        self, folder: str | os.PathLike[str], rounds: Rounds, env_config: Mapping[str, object]
-    ) -> None:
-        super().__init__(folder, rounds.run, env_config=env_config)
+    def __init__(self, folder: str | os.PathLike[str], rounds: Rounds) -> None:
+        super().__init__(folder, rounds.run)
         self._rounds = rounds
 
     def advance(self, env_steps: int | None = None, **more: Any) -> RoundSummary:

@@ -11,6 +11,8 @@ from typing import Any
 from seedsched.config.curriculum import Config
 from seedsched.config.sections import read_sections
 from seedsched.config.train import TrainConfig
+from seedsched.core import held_out
+from seedsched.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,14 @@ class ConfigFile:
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> ConfigFile:
         """Each override is `KEY=VALUE`, with a dotted key such as `train.config.lr`."""
-        return cls(*read_sections(Path(path), overrides, Config), Path(path).parent.resolve())
+        file = cls(*read_sections(Path(path), overrides, Config), Path(path).parent.resolve())
+        if wanted := file.train.evaluation:
+            levels = file.curriculum.level_set()
+            try:
+                held_out.check(levels, levels, wanted.level_set())
+            except ConfigError as error:
+                raise ConfigError(f"{path}: train.evaluation: {error}") from None
+        return file
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> ConfigFile:

@@ -12,6 +12,7 @@ from typing import Any
 from seedsched.config.pools import expand_pools
 from seedsched.config.sections import read_sections
 from seedsched.config.strategy_classes import load_classes
+from seedsched.core import held_out
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.levels import Level
 from seedsched.core.model import Model, keywords
@@ -21,15 +22,15 @@ from seedsched.errors import ConfigError
 class Config(Curriculum):
     """A curriculum: the levels that a run may train on, and how it chooses among them.
 
-        Config(levels=[{"env_name": "maze", "num_levels": 200}], strategy="plr")
+        Config(levels=[{"env_name": "maze", "num_levels": 200}], strategy="frontier")
         Config.load("run.yaml")
 
     Attributes:
         levels: A list of pools. Each has an `env_name`, an optional `distribution_mode`, and its
             levels as `num_levels` (from `start_level`), `seeds`, `file`, `tasks` or `tasks_file`. A
             file is read at once, so that the config then means the same on every machine.
-        strategy: A name, or a mapping with `name` and the strategy's options. "plr" by default.
-            A name such as "mine:UCB" imports that class.
+        strategy: A name, or a mapping with `name` and the strategy's options. The default is
+            "frontier". A name such as "mine:UCB" imports that class.
         metrics: The names of your own figures that episodes report.
         budget: The most levels that all pools together may hold.
         updates: With "rounds", reports wait for `advance()`, and results never depend on timing.
@@ -54,7 +55,8 @@ class Config(Curriculum):
 
     def held_out(self, count: int = 100) -> list[Level]:
         """Return levels that are in no pool: those that `seedsched.evaluate` plays by default."""
-        return self.level_set().held_out(count)
+        levels = self.level_set()
+        return held_out.default_levels(levels, levels, count)
 
     @classmethod
     def of(cls, value: ConfigLike) -> Config:

@@ -44,5 +44,9 @@ class NamedFunction:
                 "it beside the config or in the working folder"
             ) from None
 
+    @property
+    def __name__(self) -> str:
+        return self.name.rpartition(":")[2]
+
     def __call__(self, *arguments: Any) -> Any:
         return self.resolve()(*arguments)

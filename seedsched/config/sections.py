@@ -11,7 +11,7 @@ from seedsched.config.pools import expand_pools
 from seedsched.config.strategy_classes import load_classes
 from seedsched.config.train import TrainConfig, check_sweep
 from seedsched.config.yaml_file import Document
-from seedsched.core.curriculum import Curriculum
+from seedsched.core.curriculum import DEFAULT_STRATEGY, Curriculum
 from seedsched.core.model import keywords
 from seedsched.errors import ConfigError, suggest
 
@@ -57,7 +57,7 @@ def read_sections(path: Path, overrides: Sequence[str], kind: type[C]) -> tuple[
 def _default_strategy(steps: list[str]) -> str | None:
     """The strategy that stands at this path when the file names none; None if none does."""
     if steps == ["curriculum", "strategy"]:
-        return "plr"
+        return DEFAULT_STRATEGY
     in_stage = steps[:3] == ["curriculum", "strategy", "stages"] and steps[4:] == ["strategy"]
     return "uniform" if in_stage else None
 
@@ -65,7 +65,7 @@ def _default_strategy(steps: list[str]) -> str | None:
 def _apply(data: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     steps = re.findall(r"[^.\[\]\s]+", key)
-    if not equals or not steps:
+    if not equals or not steps or not text.strip():
         raise ConfigError(f"--set {override}: write KEY=VALUE, such as train.config.lr=0.001")
     if steps[0] not in _SECTIONS:
         homes = {"curriculum": Curriculum.model_fields, "train": TrainConfig.model_fields}

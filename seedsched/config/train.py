@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 import pydantic
 
-from seedsched.core.levels import Pool
+from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.model import Model, Real, Whole
 from seedsched.core.strategies import StrategyConfig, registry
 from seedsched.errors import ConfigError
@@ -14,6 +15,17 @@ from seedsched.errors import ConfigError
 Inexact = Literal["refuse", "allow"]
 ModelName = Literal["small", "impala", "impala_paper", "impoola", "tiny"]
 _DEAF = {"uniform", "round_robin", "fixed_weights", "plr", "robust_plr"}  # to unscored probes
+
+# The keys of `train` that the weights after a given iteration do not depend on.
+BOOKKEEPING = (
+    "iterations",
+    "total_steps",
+    "checkpoint_every",
+    "checkpoint_minutes",
+    "keep_checkpoints",
+    "evaluation",
+    "inexact",
+)
 
 
 def hears_sweeps(name: str) -> bool:
@@ -29,11 +41,13 @@ def check_sweep(strategy: StrategyConfig) -> None:
 
 
 class EvaluationConfig(Model):
-    every: Whole = pydantic.Field(10, ge=1, description="Iterations between evaluations.")
-    episodes: Whole = pydantic.Field(100, ge=1, le=1_000_000)
-    before: bool = pydantic.Field(
-        False, description="Also evaluate before training, and at its end."
+    every: Whole = pydantic.Field(
+        10, ge=1, description="Iterations between them. The last has one too."
     )
+    episodes: Whole = pydantic.Field(
+        100, ge=1, le=1_000_000, description="With `levels`, one for each by default."
+    )
+    before: bool = pydantic.Field(False, description="Also evaluate before training.")
     levels: tuple[Pool, ...] | None = pydantic.Field(
         None, min_length=1, description="Pools to play in place of the held-out levels."
     )
@@ -46,6 +60,15 @@ class EvaluationConfig(Model):
         return pools and tuple(
             p.model_copy(update={"columns": None}) if p.columns else p for p in pools
         )
+
+    @pydantic.model_validator(mode="after")
+    def _play_every_listed_level(self) -> EvaluationConfig:
+        if self.levels and "episodes" not in self.model_fields_set:
+            self.__dict__["episodes"] = min(sum(pool.size for pool in self.levels), 1_000_000)
+        return self
+
+    def level_set(self) -> LevelSet | None:
+        return LevelSet(self.levels) if self.levels else None
 
 
 class SweepConfig(Model):
@@ -82,6 +105,12 @@ class TrainConfig(Model):
         None, description="Play the training levels now and then, only to inform the strategy."
     )
     config: dict[str, Any] = pydantic.Field({}, description="RLlib's AlgorithmConfig keys.")
+
+    def is_over(self, iterations: int, env_steps: int) -> bool:
+        """Whether a run that has come this far has reached its length."""
+        return iterations >= (self.iterations or math.inf) or env_steps >= (
+            self.total_steps or math.inf
+        )
 
     @pydantic.model_validator(mode="after")
     def _one_length(self) -> TrainConfig:

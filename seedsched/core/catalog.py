@@ -73,18 +73,21 @@ class Catalog:
     def following(self, current: LevelSet, metrics: Sequence[str], origin: str) -> Catalog:
         """The catalog of the next config. Levels that are new get the next numbers."""
         self._check_tasks(current)
-        numbers, pools = self.ever.find(current), [_bare(pool) for pool in self.ever.pools]
+        numbers = self.ever.find(current)
         if len(current) >= len(self.ever) and np.array_equal(
             numbers[: len(self.ever)], np.arange(len(self.ever))
         ):
             pools = []
         else:
-            for pool, start in zip(current.pools, current.offsets, strict=False):
-                if (new := numbers[start : start + pool.size] < 0).any():
-                    _append(pools, _bare(pool, new))
-            _check_size(pools)
+            pools = _union(self.ever, current)
         generation, origin = self.generation + 1, self.origin or origin
         return Catalog(current, self.seed, metrics, generation, origin, pools)
+
+    def after(self, earlier: Catalog) -> Catalog:
+        """This new run's catalog, with an earlier run's levels too, so that none is held out."""
+        if self.ever.find(earlier.ever).min() >= 0:
+            return self
+        return Catalog(self.current, self.seed, self.metrics, pools=_union(self.ever, earlier.ever))
 
     def _check_tasks(self, current: LevelSet) -> None:
         known = {task.name: task for task in self.ever.tasks()}
@@ -100,8 +103,8 @@ class Catalog:
                 raise ConfigError(f"task {task.name!r} was a training task, so it is not held out")
 
     def history(self) -> dict[str, Any]:
-        """As JSON, what `of` needs besides the config. Empty if the run was never reconfigured."""
-        if not self.generation:
+        """As JSON, what `of` needs besides the config. Empty if that is nothing."""
+        if not (self.generation or self.renumbered):
             return {}
         pools = [pool.to_dict() for pool in self.ever.pools] if self.renumbered else []
         return {"generation": self.generation, "origin": self.origin, "pools": pools}
@@ -116,6 +119,16 @@ class Catalog:
             origin=str(history.get("origin", "")),
             pools=[Pool(**pool) for pool in history.get("pools", ())],
         )
+
+
+def _union(first: LevelSet, second: LevelSet) -> list[Pool]:
+    """The levels of `first` in their order, and then those that only `second` has."""
+    pools, numbers = [_bare(pool) for pool in first.pools], first.find(second)
+    for pool, start in zip(second.pools, second.offsets, strict=False):
+        if (new := numbers[start : start + pool.size] < 0).any():
+            _append(pools, _bare(pool, new))
+    _check_size(pools)
+    return pools
 
 
 def _bare(pool: Pool, kept: np.ndarray | None = None) -> Pool:

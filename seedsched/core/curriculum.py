@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any, Literal
 
 import pydantic
@@ -14,7 +15,10 @@ from seedsched.core.limits import MAX_LEVELS, MAX_POOLS, MAX_SNAPSHOT_BYTES
 from seedsched.core.model import Model, Whole, differences
 from seedsched.core.sizes import BYTES_PER_LEVEL, Size
 from seedsched.core.strategies import StrategyConfig
+from seedsched.core.strategies.registry import shortest_form
 from seedsched.errors import ConfigError
+
+DEFAULT_STRATEGY = "frontier"
 
 
 class Curriculum(Model):
@@ -25,7 +29,7 @@ class Curriculum(Model):
         None, description="The most levels that all pools may hold; their total by default."
     )
     strategy: StrategyConfig = pydantic.Field(
-        default_factory=lambda: StrategyConfig(name="plr"),
+        default_factory=lambda: StrategyConfig(name=DEFAULT_STRATEGY),
         description="How levels are chosen: a name, or a mapping with `name` and options.",
     )
     updates: Literal["rounds", "live"] = pydantic.Field(
@@ -139,13 +143,32 @@ def lineage(config: dict[str, Any]) -> str:
     return fingerprint(json.dumps(without_columns(config) | {"seed": 0}, sort_keys=True))
 
 
+def with_strategy(config: dict[str, Any], name: str) -> dict[str, Any]:
+    return config | {"strategy": StrategyConfig(name=name).model_dump(mode="json")}
+
+
 def mismatches(
     saved: dict[str, Any], given: dict[str, Any], saved_origin: str = "", given_origin: str = ""
 ) -> list[str]:
-    """`config_differences`, but none between the configs that one run has had in turn."""
-    related = (saved_origin or given_origin) and (saved_origin or lineage(saved)) == (
-        given_origin or lineage(given)
-    )
-    if related:  # the fingerprints leave the seed out
-        return differences(saved["seed"], given["seed"], "seed")
-    return config_differences(saved, given)
+    """`config_differences`, but none between the configs that one run has had in turn.
+
+    If the strategies differ, the last entry has the line that asks for the saved one.
+    """
+    if saved_origin or given_origin:
+        began_with = saved_origin or lineage(saved)
+        if began_with == (given_origin or lineage(given)):  # which leaves the seed out
+            return differences(saved["seed"], given["seed"], "seed")
+        if began_with == lineage(with_strategy(given, "plr")):  # the default of earlier releases
+            return ["the run began with another strategy", _line_to_add({"name": "plr"})]
+    changes = config_differences(saved, given)
+    if saved["strategy"]["name"] != given["strategy"]["name"]:  # then all options differ too
+        changes = [change for change in changes if not re.match(r"strategy\.(?!name:)", change)]
+    if saved["strategy"] != given["strategy"] and not saved_origin:
+        changes.append(_line_to_add(shortest_form(saved["strategy"])))
+    return changes
+
+
+def _line_to_add(strategy: dict[str, object]) -> str:
+    text = json.dumps(strategy if len(strategy) > 1 else strategy["name"])
+    as_yaml = re.sub(r'"([a-z_]\w+)"', r"\1", text)
+    return f"to go on as before, give the curriculum the line `strategy: {as_yaml}`"

@@ -46,6 +46,23 @@ class Ledger:
         self.unscored: dict[int, tuple[int, int, int]] = {}  # ticket -> level, length, round ended
         self.fragments: dict[int, dict[int, tuple[int, float]]] = {}  # ticket -> first step -> ...
         self.fragment_count = 0
+        self._slots = np.empty(0, np.int64)  # the keys of `latest`, sorted
+
+    def _known_slots(self) -> np.ndarray:
+        if len(self._slots) != len(self.latest):
+            self._slots = np.array(sorted(self.latest), np.int64)
+        return self._slots
+
+    @property
+    def first_worker(self) -> int | None:
+        """The lowest that has closed a ticket."""
+        return int(self._known_slots()[0]) >> tickets.LANE_BITS if self.latest else None
+
+    def ranks(self, worker: int, lanes: np.ndarray) -> np.ndarray:
+        """Each lane's place among all the lanes that have closed a ticket; -1 if it has not."""
+        known, slots = self._known_slots(), worker << tickets.LANE_BITS | lanes
+        ranks = known.searchsorted(slots)
+        return np.where(known.searchsorted(slots, "right") > ranks, ranks, -1)
 
     def settle(self, reports: Reports, round: int) -> Settled:
         """Drop the reports whose ticket was already counted, and record the rest.

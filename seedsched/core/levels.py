@@ -156,32 +156,20 @@ class LevelSet(Sequence[Level]):
                     "a level may be in one pool only"
                 )
 
-    def held_out(self, count: int) -> list[Level]:
-        """Levels in no pool of their game, in any mode. Games and modes take turns.
+    @functools.cached_property
+    def return_bounds(self) -> np.ndarray | None:
+        """Each pool's lowest and highest return, if different games must be put on one scale.
 
-        An environment with tasks gives its held-out ones, or else its training ones, in turn and
-        with seeds that training never uses.
+        None for one game, and for environments of which none has a known range.
         """
-        kinds = list(dict.fromkeys((pool.game, bool(pool.tasks)) for pool in self.pools))
-        each = -(-count // len(kinds))
-        lists = [
-            self._held_out_tasks(game[0], each) if named else self._held_out_seeds(game, each)
-            for game, named in kinds
-        ]
-        return [level for turn in zip(*lists, strict=True) for level in turn][:count]
+        bounds = [pool.returns() for pool in self.pools]
+        if len({pool.env_name for pool in self.pools}) == 1 or not any(bounds):
+            return None
+        return np.array([each or (0.0, 1.0) for each in bounds], float)
 
-    def _held_out_seeds(self, game: tuple[str, str | None], count: int) -> list[Level]:
-        used = np.concatenate([p.start_levels() for p in self.pools if p.env_name == game[0]])
-        used = used[used >= HELD_OUT_START]
-        candidates = np.arange(HELD_OUT_START, HELD_OUT_START + count + len(used))
-        return [Level(*game, n) for n in candidates[~np.isin(candidates, used)][:count].tolist()]
-
-    def _held_out_tasks(self, env_name: str, count: int) -> list[Level]:
-        own = LevelSet([pool for pool in self.pools if pool.env_name == env_name])
-        tasks = own.held_out_tasks() or own.tasks()
-        return [tasks[i % len(tasks)].seeded(HELD_OUT_START + i) for i in range(count)]
-
-    def without_held_out_tasks(self) -> list[str]:
-        """The environments that have tasks, but none to evaluate on."""
-        covered = {pool.env_name for pool in self.pools if pool.held_out_tasks}
-        return sorted({pool.env_name for pool in self.pools if pool.tasks} - covered)
+    def comparable(self, indices: np.ndarray, returns: np.ndarray) -> np.ndarray:
+        """These levels' returns, normalised if `return_bounds` says that they must be."""
+        if self.return_bounds is None:
+            return returns
+        low, high = self.return_bounds[self.pool_of(indices)].T
+        return (returns - low) / (high - low)

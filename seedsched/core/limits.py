@@ -21,6 +21,7 @@ MAX_TASK_VALUES = 200_000
 MAX_TASK_BYTES = 2 << 20
 MAX_COLUMNS = 32
 MAX_COLUMN_BYTES = 4 << 20
+MAX_ENVIRONMENTS, MAX_ENVIRONMENT_BYTES = 16, 1 << 14  # descriptions that a run keeps, and each
 MAX_PARAM_DEPTH = 4
 CAPPED_LEVELS, CAPPED_LEVELS_LIVE = 100_000, 10_000  # beyond these, `max_probability` is slow
 MAX_RUNS = 1024

@@ -10,9 +10,10 @@ import numpy as np
 
 from seedsched.core import snapshot, stored
 from seedsched.core.catalog import Catalog
-from seedsched.core.commands import Advance, Entry, OpenWorker, Report
+from seedsched.core.commands import Entry, OpenWorker, Report
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Host
+from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.state import Builder, RunState
 from seedsched.core.strategies import StrategyConfig
 from seedsched.errors import ConfigError, SnapshotError
@@ -76,6 +77,14 @@ def load_to_read(blob: bytes) -> RunState:
     return state
 
 
+def catalog_in(blob: bytes) -> Catalog:
+    """A saved run's levels. This needs neither its arrays nor its strategy."""
+    tree, _ = snapshot.outline(blob)
+    with _as_damage():
+        levels = LevelSet([Pool(**pool) for pool in tree["config"]["levels"]])
+        return Catalog.of(tree["config"], levels, stored.history_in(tree))
+
+
 def _without_strategy(config: Curriculum, tree: dict[str, Any], build: Builder) -> RunState:
     catalog = Catalog.of(tree["config"], config.level_set(), stored.history_in(tree))
     state = RunState(config, build, catalog)
@@ -89,10 +98,7 @@ def with_journal(blob: bytes, journal: Sequence[Entry]) -> bytes:
     if not changes:
         return blob
     carried = [[kind, np.frombuffer(payload, np.uint8)] for kind, payload in changes]
-    tree = snapshot.decode(blob) | {snapshot.JOURNAL: carried}
-    if any(entry.kind not in (Report.kind, Advance.kind) for entry in changes):
-        tree.setdefault(snapshot.EXTENSIONS, {})  # an earlier release must refuse it
-    return snapshot.encode(tree)
+    return snapshot.encode(snapshot.decode(blob) | {snapshot.JOURNAL: carried})
 
 
 @contextlib.contextmanager

@@ -44,6 +44,12 @@ class Model(pydantic.BaseModel):
         """pydantic's own would skip every check."""
         return type(self)(**{**dict(self), **(update or {})})
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release lacks the keys that were added since."""
+        super().__setstate__(state)
+        for name in type(self).model_fields.keys() - vars(self).keys():
+            vars(self)[name] = type(self).model_fields[name].get_default(call_default_factory=True)
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:

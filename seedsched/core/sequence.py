@@ -1,23 +1,24 @@
-"""The number in [0, 1) behind each draw: a low-discrepancy sequence over (worker, lane, ordinal).
+"""The number in [0, 1) behind each draw: a scrambled digital net over lanes and ordinals.
 
-Each set bit of the three indices contributes one binary fraction, and the fractions are XORed.
-They are the series of x^j / p(x)^k over GF(2), with p = x for the ordinal, x + 1 for the lane
-and x² + x + 1 for the worker. By partial fractions, 2^a ordinals of 2^b lanes then fall one in
-each of 2^(a+b) equal cells, and workers cost at most a factor of two. Unlike golden-ratio steps,
-no lane count resonates, and no draw needs to know how many workers or lanes there are.
+A point's binary digits are the XOR of its ordinal's and of one column of Pascal's triangle mod 2
+for each set bit of its lane. So 2^a ordinals of 2^b lanes fall one in each of 2^(a+b) equal cells,
+and no draw needs to know how many others there will be.
+
+Unscrambled, two points can lie just either side of a cell's edge, and so on the same level. Any two
+scrambled points are distributed as under Owen's scrambling: each is uniform within its cell. Draws
+then repeat a level no more often than independent ones, whatever the levels' probabilities.
 """
 
 from __future__ import annotations
 
-import functools
 import hashlib
 
 import numpy as np
 
-from seedsched.core.tickets import LANE_BITS, ORDINAL_BITS, WORKER_BITS
+from seedsched.core.tickets import LANE_BITS, WORKER_BITS
 
-_BITS = 52
-_HALF = ORDINAL_BITS // 2
+_DIGITS = 53  # that a float holds
+_REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
 
 def derive(*parts: int | str) -> int:
@@ -26,38 +27,25 @@ def derive(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 
-def _fractions(polynomial: int, count: int) -> list[int]:
-    degree = polynomial.bit_length() - 1
-    fractions: list[int] = []
-    power = 1
-    while len(fractions) < count:
-        power = functools.reduce(
-            int.__xor__, (power << i for i in range(degree + 1) if polynomial >> i & 1)
-        )
-        for numerator in reversed(range(degree)):
-            rest, quotient = 1 << _BITS + numerator, 0
-            while (shift := rest.bit_length() - power.bit_length()) >= 0:
-                quotient |= 1 << shift
-                rest ^= power << shift
-            fractions.append(quotient)
-    return fractions[:count]
-
-
-def _table(fractions: list[int]) -> np.ndarray:
-    table = np.zeros(1, dtype=np.int64)
-    for fraction in fractions:
-        table = np.concatenate([table, table ^ fraction])
+def _digit_table(bits: range) -> np.ndarray:
+    """The digits for each value of these bits of a lane. A number's lowest bit is its first."""
+    table = np.zeros(1, np.uint64)
+    for bit in bits:
+        column = sum(1 << row for row in range(_DIGITS) if row & bit == bit)  # Lucas's theorem
+        table = np.concatenate([table, table ^ np.uint64(column)])
     return table
 
 
-_ORDINAL_LOW = _table(_fractions(0b10, ORDINAL_BITS)[:_HALF])
-_ORDINAL_HIGH = _table(_fractions(0b10, ORDINAL_BITS)[_HALF:])
-_LANE = _table(_fractions(0b11, LANE_BITS))
-_WORKER = _table(_fractions(0b111, WORKER_BITS))
+_LOW_DIGITS = _digit_table(range(LANE_BITS))
+_HIGH_DIGITS = _digit_table(range(LANE_BITS, LANE_BITS + WORKER_BITS))
 
 
-def points(offset: int, worker: int, lanes: np.ndarray, ordinals: np.ndarray) -> np.ndarray:
-    """The sequence, turned by `offset`, which makes each single point uniform."""
-    bits = _ORDINAL_LOW[ordinals & (1 << _HALF) - 1] ^ _ORDINAL_HIGH[ordinals >> _HALF]
-    bits ^= _LANE[lanes] ^ _WORKER[worker]
-    return (bits + offset % (1 << _BITS) & (1 << _BITS) - 1) * 2.0**-_BITS
+def points(key: str, lanes: np.ndarray, ordinals: np.ndarray) -> np.ndarray:
+    """The point of each lane and ordinal. Those of different keys are independent."""
+    digits = _LOW_DIGITS[lanes % len(_LOW_DIGITS)] ^ _HIGH_DIGITS[lanes >> LANE_BITS]
+    digits ^= ordinals.astype(np.uint64)
+    # Carries run upward, so each digit is flipped by the ones before it and never by later ones.
+    digits *= np.uint64(derive(key, "factor") | 1)
+    digits += np.uint64(derive(key, "shift"))
+    fractions = _REVERSED_BYTES[digits.astype("<u8", copy=False).view(np.uint8)].view(">u8")
+    return (fractions >> np.uint64(64 - _DIGITS)) * 2.0**-_DIGITS

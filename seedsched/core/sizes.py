@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-BYTES_PER_LEVEL = 41  # of the statistics that every run keeps and saves
+BYTES_PER_LEVEL = 61  # of the statistics that every run keeps and saves
 
 
 class Size(NamedTuple):

@@ -5,7 +5,8 @@
 
 Numbers are little-endian. Version 2 is version 1 with one more key, `journal`: changes that are
 still to be applied. Only the export of a run that a daemon cannot load has it. Version 3 adds the
-key `extensions`, for a run that is steered or has tasks, columns or metrics.
+key `extensions`, for a run that is steered or has tasks, columns or metrics. Version 4 adds each
+level's recent return, and the key `environments`.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from seedsched.core.limits import MAX_JSON_VALUES, MAX_LEVELS, MAX_SNAPSHOT_BYTE
 from seedsched.core.sizes import BYTES_PER_LEVEL
 from seedsched.errors import LimitError, SnapshotError
 
-VERSION = 3
+VERSION = 4
 JOURNAL, EXTENSIONS = "journal", "extensions"
 _MAGIC = b"seedsched\n"
 _HEAD = struct.Struct("<10sI32s")
@@ -97,12 +98,7 @@ def encode(tree: dict[str, Any]) -> bytes:
     digest = hashlib.sha256()
     for part in body:
         digest.update(part)
-    return b"".join([_HEAD.pack(_MAGIC, _version_of(tree), digest.digest()), *body])
-
-
-def _version_of(tree: dict[str, Any]) -> int:
-    """The lowest that can hold it, so that earlier releases read all that they can."""
-    return 3 if EXTENSIONS in tree else 2 if JOURNAL in tree else 1
+    return b"".join([_HEAD.pack(_MAGIC, VERSION, digest.digest()), *body])
 
 
 class _Payload:
@@ -185,7 +181,7 @@ def _parse(
         tree = json.loads(payload.text(strict), object_hook=lower)
     except (zlib.error, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise damaged(error) from None
-    if not isinstance(tree, dict) or _version_of(tree) != payload.version:
+    if not isinstance(tree, dict):
         raise damaged("its parts do not add up")
     return tree
 

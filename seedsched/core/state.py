@@ -66,6 +66,7 @@ class RunState:
         self.abandons = Abandons()
         self.steering = Steering()
         self.spent = no_levels()  # levels that had been trained on when they were retired
+        self.environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
         self.health = health.Health()
         self.watch = Watch()
         self.starved_rounds = 0  # in a row without what the strategy needs
@@ -74,7 +75,6 @@ class RunState:
         self.episodes = 0
         self.revision = 0  # changes whenever a draw might
         self.live_reports = 0
-        self._offset = (-1, 0)
         self.shares: np.ndarray | None = None  # the strategy's probabilities, once asked for
         self.adopt(config, catalog)
 
@@ -84,7 +84,7 @@ class RunState:
         self.custom = bool(config.strategy.custom_names())  # whether a user's code takes part
         self._why_slow = config.why_slow()
         retired = len(catalog.ever) - len(self.levels)
-        self._level_bytes = config.state_size().saved + retired * (64 + 16 * len(config.metrics))
+        self._level_bytes = config.state_size().saved + retired * (84 + 16 * len(config.metrics))
         self._level_bytes += 11 * len(catalog.ever) * catalog.renumbered
         known = self.statistics.metric_sums.shape[1]
         metrics = [i if i < known else -1 for i in range(len(config.metrics))]
@@ -193,10 +193,10 @@ class RunState:
             )
         turns = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         lanes, ordinals = np.repeat(lanes, counts), np.repeat(firsts, counts) + turns
-        if self._offset[0] != self.round:
-            self._offset = (self.round, sequence.derive(self.config.seed, "round", self.round))
-        u = sequence.points(self._offset[1], worker, lanes, ordinals)
-        draws = Draws(u, worker, lanes, turns if self.live else ordinals)
+        ranks = self.ledger.ranks(worker, lanes)
+        u = self._quantiles(worker, lanes, ranks, ordinals)
+        turns = turns if self.live else ordinals
+        draws = Draws(u, worker, lanes, turns, ranks, len(self.ledger.latest))
         name = self.config.strategy.name
         levels = checked_draws(self.strategy.draw(draws), draws, len(self.levels), name)
         replays = self.strategy.replays(draws)
@@ -209,6 +209,20 @@ class RunState:
             replays = self.statistics.episodes[numbers] > 0
         drawn = tickets.pack(self.round, worker, lanes, ordinals)
         return Assigned(self.round, drawn, numbers, replays)
+
+    def _quantiles(
+        self, worker: int, lanes: np.ndarray, ranks: np.ndarray, ordinals: np.ndarray
+    ) -> np.ndarray:
+        """Known lanes are spread evenly all together, and new ones among their own worker's."""
+        key, first = f"{self.config.seed}/round {self.round}", self.ledger.first_worker
+        if first is None:
+            return sequence.points(f"{key}/worker {worker}", lanes, ordinals)
+        # The first worker's key, so that a lone worker draws the same before and after it reports.
+        u = sequence.points(f"{key}/worker {first}", ranks, ordinals)
+        if ranks.min(initial=0) < 0:
+            new = ranks < 0
+            u[new] = sequence.points(f"{key}/new in {worker}", lanes[new], ordinals[new])
+        return u
 
     def next_ordinals(self, worker: int, lanes: int) -> list[int]:
         """For each lane, one past the highest ordinal of this round that was reported on."""
@@ -283,7 +297,7 @@ class RunState:
         late = settled.late_levels, settled.late_scores
         batch = Batch.of(outcomes, *late, settled.abandoned, metrics)
         self.abandons.update(batch)
-        self.statistics.update(batch)
+        self.statistics.update(batch, self.episodes + len(outcomes))
         if len(probes):
             self.statistics.count_probes(probes["level"])
         if len(probes) or self.catalog.renumbered:

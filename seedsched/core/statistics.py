@@ -25,6 +25,12 @@ LEVEL_ROW = np.dtype(
     ]
 )
 
+# A recent return recalls this share of the run so far, but at least half and at most four times as
+# many episodes as there are levels. A shorter memory would flatter a strategy that replays a level
+# until it is won.
+_MEMORY, _LEAST_PASSES, _MOST_PASSES = 0.03, 0.5, 4
+_SAMPLE = 500  # levels
+
 
 class Statistics:
     """Each array has an entry for each level that the run has ever had."""
@@ -37,6 +43,10 @@ class Statistics:
         self.successes = np.zeros(size, np.uint32)
         self.score = np.zeros(size)
         self.scored = np.zeros(size, bool)
+        self.recent_return = np.zeros(size)
+        # Time is counted in the run's episodes.
+        self.last_played = np.zeros(size, np.int64)
+        self.waited = np.zeros(size, np.float32)  # from its visit before to its last
         # These three are empty, and are not saved, in a run that has no use for them.
         self.metric_sums = np.zeros((size, metrics))
         self.metric_counts = np.zeros((size, metrics), np.int64)
@@ -61,8 +71,18 @@ class Statistics:
             self.probes = np.zeros(len(self.episodes), np.int64)
         np.add.at(self.probes, levels, 1)
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: Batch, now: int) -> None:
+        """`now` counts the run's episodes, these included."""
         levels = batch.played
+        # A level forgets by time and not by visits, so a neglected one is current after one visit.
+        waited = now - self.last_played[levels]
+        size = len(self.episodes)
+        memory = min(max(_MEMORY * now, _LEAST_PASSES * size), _MOST_PASSES * size)
+        kept = np.exp(-waited / memory) * (self.episodes[levels] > 0)
+        newest = batch.total(batch.returns) / batch.counts
+        self.recent_return[levels] = newest + kept * (self.recent_return[levels] - newest)
+        self.last_played[levels], self.waited[levels] = now, waited
+
         self.episodes[levels] += batch.counts
         self.steps[levels] += batch.total(batch.lengths).astype(np.int64)
         self.return_sum[levels] += batch.total(batch.returns)
@@ -73,6 +93,21 @@ class Statistics:
         for column, values in enumerate(batch.metrics.values()):
             self.metric_sums[levels, column] += batch.total(np.nan_to_num(values))
             self.metric_counts[levels, column] += batch.total(~np.isnan(values)).astype(np.int64)
+
+    def recent_sample(self, levels: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
+        """Places in `levels` and their weights, for a mean in which every level counts equally.
+
+        Of many levels, most were played long ago, so only the latest count. One of those that had
+        waited n times as long as they span also stands for n - 1 levels that are still waiting.
+        """
+        played = np.flatnonzero(self.episodes[levels])
+        if len(played) <= _SAMPLE:
+            return played, np.ones(len(played))
+        times = self.last_played[levels[played]]
+        start = np.partition(times, -_SAMPLE)[-_SAMPLE]
+        span = max(1, now - times[times < start].max(initial=0))
+        latest = played[times >= start]
+        return latest, np.maximum(1.0, self.waited[levels[latest]] / span)
 
     def rows(self, levels: np.ndarray, scores: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
         metrics = self.metric_sums.shape[1]

@@ -34,6 +34,17 @@ class Status(NamedTuple):
     probes: int = 0
     weighted: int = 0  # the levels that `set_weights` favours
     pins: Sequence[Pinned] = ()  # with numbers, not places
+    train_return: float | None = None
+    normalized: bool = False
+
+
+def _train_return(state: RunState) -> float | None:
+    numbers = state.catalog.numbers(np.arange(len(state.levels)))
+    places, weights = state.statistics.recent_sample(numbers, state.episodes)
+    if not len(places):
+        return None
+    returns = state.levels.comparable(places, state.statistics.recent_return[numbers[places]])
+    return float(np.average(returns, weights=weights))
 
 
 def status_of(state: RunState, top: int, lanes: dict[int, int]) -> Status:
@@ -65,6 +76,8 @@ def status_of(state: RunState, top: int, lanes: dict[int, int]) -> Status:
         retired=len(retired),
         probes=int(state.statistics.probes.sum()) + state.waiting.probe_count,
         weighted=len(state.steering.weighted),
+        train_return=_train_return(state),
+        normalized=state.levels.return_bounds is not None,
         pins=[
             pin._replace(levels=numbers(pin.levels)) for pin in state.steering.listed(_PINNED_SHOWN)
         ],

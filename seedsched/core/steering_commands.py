@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from seedsched.core import snapshot, succession
+from seedsched.core import snapshot, stored, succession
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Host
 from seedsched.core.reports import (
@@ -118,6 +118,18 @@ class Probe(Steer):
 
 
 @dataclass(frozen=True)
+class DescribeEnvironment(Steer):
+    description: str  # an `EnvironmentSpec`, as JSON
+    kind: ClassVar[str] = "environment"
+
+    def validate(self, state: RunState) -> tuple[str, ...]:
+        return stored.checked_environments([*state.environments, self.description])
+
+    def change(self, host: Host) -> None:
+        host.state.environments = self.validate(host.state)
+
+
+@dataclass(frozen=True)
 class Reconfigure(Steer):
     """No journal holds this: a daemon stores a whole snapshot in its place."""
 
@@ -134,4 +146,6 @@ class Reconfigure(Steer):
         return warnings
 
 
-JOURNALED: dict[str, type[Steer]] = {cls.kind: cls for cls in (Pin, SetWeights, Probe)}
+JOURNALED: dict[str, type[Steer]] = {
+    cls.kind: cls for cls in (Pin, SetWeights, Probe, DescribeEnvironment)
+}

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from seedsched.core import snapshot
+from seedsched.core import limits, snapshot
 from seedsched.core.abandons import Abandons
 from seedsched.core.catalog import Catalog
 from seedsched.core.curriculum import Curriculum
+from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.health import Health
 from seedsched.core.ledger import Ledger
 from seedsched.core.reports import FRAGMENT, Reports, from_bytes, to_bytes
@@ -37,6 +39,7 @@ class Storable(Protocol):
     abandons: Abandons
     steering: Steering
     spent: np.ndarray
+    environments: tuple[str, ...]
     strategy: Sampler
     shares: np.ndarray | None
 
@@ -48,7 +51,7 @@ def tree_of(state: Storable) -> dict[str, Any]:
         outcomes = outcomes[np.unique(outcomes["ticket"], return_index=True)[1]]
         keys = fragments[["ticket", "first_step"]]
         fragments = fragments[np.unique(keys, return_index=True)[1]]
-    tree = {
+    return {
         "config": config,
         **{key: getattr(state, key) for key in _COUNTERS},
         "outcomes": to_bytes(outcomes),
@@ -58,18 +61,15 @@ def tree_of(state: Storable) -> dict[str, Any]:
         "statistics": state.statistics.state_dict(),
         "strategy": snapshot.keeping_scalars(state.strategy.state_dict()),
         **({"abandons": state.abandons.to_array()} if state.abandons else {}),
+        "environments": state.environments,
+        snapshot.EXTENSIONS: _extensions(state, config),
     }
-    levels, extensions = state.catalog.current, _extensions(state, config)
-    newer = state.config.metrics or levels.has_tasks or levels.column_names
-    if extensions or newer or len(state.statistics.probes):
-        tree[snapshot.EXTENSIONS] = extensions
-    return tree
 
 
 def _extensions(state: Storable, config: dict[str, Any]) -> dict[str, Any]:
     extensions: dict[str, Any] = {}
-    if state.catalog.generation:
-        extensions |= {"catalog": state.catalog.history(), "spent": state.spent}
+    if history := state.catalog.history():
+        extensions |= {"catalog": history, "spent": state.spent}
     if state.steering:
         extensions["steering"] = state.steering.state_dict()
     if state.waiting.probes:
@@ -82,6 +82,25 @@ def _extensions(state: Storable, config: dict[str, Any]) -> dict[str, Any]:
 def history_in(tree: dict[str, Any]) -> dict[str, Any]:
     """`Catalog.history()`, from a decoded snapshot or its outline."""
     return tree.get(snapshot.EXTENSIONS, {}).get("catalog", {})
+
+
+def _with_recent_returns(statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Before version 4 there are none, so each level starts from its mean over the whole run."""
+    if "recent_return" in statistics:
+        return statistics
+    episodes = statistics["episodes"]
+    return statistics | {
+        "recent_return": statistics["return_sum"] / episodes.clip(1),
+        "last_played": np.zeros_like(episodes),
+        "waited": np.zeros(len(episodes), np.float32),
+    }
+
+
+def checked_environments(descriptions: Sequence[str]) -> tuple[str, ...]:
+    """Sorted, so that it does not matter which worker came first."""
+    for text in descriptions:
+        EnvironmentSpec.from_json(text)
+    return tuple(sorted(set(descriptions))[: limits.MAX_ENVIRONMENTS])
 
 
 def fill(state: Storable, tree: dict[str, Any]) -> None:
@@ -102,7 +121,8 @@ def fill(state: Storable, tree: dict[str, Any]) -> None:
     waiting.add_probes(probes)
     state.health = Health(**{k: snapshot.like(v, 0, k) for k, v in tree["health"].items()})
     state.ledger.load_state_dict(tree["ledger"], size)
-    state.statistics.load_state_dict(tree["statistics"])
+    state.statistics.load_state_dict(_with_recent_returns(tree["statistics"]))
+    state.environments = checked_environments(tree.get("environments", []))
     if "abandons" in tree:
         state.abandons.load(tree["abandons"], size)
     if "steering" in extensions:

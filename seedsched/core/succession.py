@@ -71,6 +71,7 @@ def reconfigure(state: RunState, config: Curriculum, drawn: np.ndarray) -> list[
 def successor(old: RunState, config: Curriculum) -> RunState:
     """A new run that begins with what `old` knows of the levels that they share."""
     state = RunState.new(config)
+    state.adopt(config, state.catalog.after(old.catalog))
     numbers = old.catalog.ever.find(state.levels)
     for place in np.flatnonzero(numbers >= 0).tolist() if state.levels.has_tasks else ():
         if old.catalog.ever[int(numbers[place])].params != state.levels[place].params:
@@ -79,8 +80,12 @@ def successor(old: RunState, config: Curriculum) -> RunState:
         old.config.metrics.index(name) if name in old.config.metrics else -1
         for name in config.metrics
     ]
-    state.statistics = old.statistics.taken(numbers, metrics)
+    others = np.full(len(state.catalog.ever) - len(numbers), -1)  # they use none of the budget
+    state.statistics = old.statistics.taken(np.r_[numbers, others], metrics)
     state.episodes = int(state.statistics.episodes.sum())
+    state.statistics.last_played = (
+        state.statistics.last_played + state.episodes - old.episodes
+    ).clip(0)
     past = _past(old, config, numbers)
     # Stages count rounds and steps, and those of the new run start from 0.
     past = past.alone() if config.strategy.name == "stages" else past

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 from seedsched.core import games
-from seedsched.core.levels import Level, Task, one_of_each_game
+from seedsched.core.levels import HELD_OUT_START, Level, Task, one_of_each_game
 from seedsched.core.limits import MAX_START_LEVEL
-from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning, suggest
+from seedsched.core.sequence import derive
+from seedsched.errors import ConfigError, InvalidArgumentError, suggest
 from seedsched.run import arguments
 from seedsched.run.worker import Worker
 
@@ -26,8 +27,9 @@ class Choice:
         levels: Iterable[Level | int] | None = None,
     ) -> None:
         self._has_worker, self._pinned = worker is not None, start_level is not None
-        self._repeats_on_purpose = self._pinned
+        self.repeats = self._pinned  # or else a level that was not chosen is a held-out one
         self._in_turn: list[Level] = []
+        self.last_slot_first = False  # which slot gets the head of that list
         if worker is not None:
             _check_worker(worker, (env_name, mode, start_level, levels))
             self.samples = worker.levels.samples()
@@ -50,21 +52,23 @@ class Choice:
         """What a slot with no worker plays after `last`, when it is told nothing."""
         if self._in_turn:
             before = self._places.get(_key(last)) if last else None
-            place = slot if before is None else before + slots
+            first = slots - 1 - slot if self.last_slot_first else slot
+            place = first if before is None else before + slots
             return self._in_turn[place % len(self._in_turn)]
-        if last is not None and not self._repeats_on_purpose:
-            self._repeats_on_purpose = True  # said once
-            warnings.warn(
-                f"this environment has no worker, so it plays {last} again and again. To play "
-                "held-out levels in turn, pass levels=run.config.held_out(100); to repeat one "
-                "level on purpose, pass start_level",
-                SeedschedWarning,
-                stacklevel=4,
-            )
-        return last or self.samples[0]
+        if self.repeats or (last is not None and last.name is not None):
+            return last or self.samples[0]
+        if last is None:
+            return dataclasses.replace(self.samples[0], start_level=HELD_OUT_START + slot)
+        seed = derive("after", last.start_level) % (MAX_START_LEVEL - HELD_OUT_START)
+        return dataclasses.replace(last, start_level=HELD_OUT_START + seed)
 
     def at_reset(
-        self, last: Level | None, seed: int | None, options: dict[str, Any] | None, slot: int = 0
+        self,
+        last: Level | None,
+        seed: int | None,
+        options: dict[str, Any] | None,
+        slot: int = 0,
+        slots: int = 1,
     ) -> Level | None:
         """The level that `reset` was asked for; None leaves it to the worker, or to `following`."""
         options = options or {}
@@ -75,8 +79,8 @@ class Choice:
         if not options and (self._has_worker or seed is None):
             return None
         if not options and self._in_turn:  # any seed starts the list over
-            return self.following(None, slot, 1)
-        self._repeats_on_purpose |= bool(options.keys() & {"level", "start_level"})
+            return self.following(None, slot, slots)
+        self.repeats |= bool(options.keys() & {"level", "start_level"})
         base = options.get("level") or last or self.samples[0]
         number = base.start_level
         if seed is not None and not self._pinned and "level" not in options:

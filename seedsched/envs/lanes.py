@@ -14,12 +14,15 @@ from seedsched.core.reports import UNKNOWN
 from seedsched.envs.choice import Choice
 from seedsched.envs.engines import registry, selection
 from seedsched.envs.engines.protocol import Engine, Step
+from seedsched.envs.engines.seeded import refuse_running_statistics
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedError, SnapshotError
 from seedsched.run import arguments
+from seedsched.run.handle import Run, run_of
 from seedsched.run.pickling import PicklesNoToken
 from seedsched.run.worker import Assignment, Worker
 
-STATE_VERSION = 2  # version 1 lacks a vector environment's `steps`, and a slot's task
+# Version 1 lacks a vector environment's `steps` and a slot's task, and version 2 lacks `repeats`.
+STATE_VERSION = 3
 NO_TICKET = -1
 _FACTS = {
     "env_name": object,
@@ -59,14 +62,21 @@ class Lanes(PicklesNoToken):
     def __init__(
         self,
         make_engine: Callable[[str | None, Sequence[Level]], Engine],
+        describe: Callable[[Run], None],
         choice: Choice,
         worker: Worker | None,
         numbers: Sequence[int],
     ) -> None:
-        """`make_engine` takes the Procgen engine to prefer, if any, and a level of each game."""
-        self._make_engine = make_engine
+        """`make_engine` takes the Procgen engine to prefer, if any, and a level of each game.
+
+        `describe` tells a run how the environments are built.
+        """
+        self._make_engine, self._describe = make_engine, describe
         self._samples = {(x.env_name, x.distribution_mode): x for x in choice.samples}
         self.engine = self._new_engine(None)
+        if worker is not None:
+            refuse_running_statistics(self.engine)
+            describe(run_of(worker))
         self.choice, self.worker, self.numbers = choice, worker, list(numbers)
         self.assignments: list[Assignment | None] = [None] * len(numbers)
         self.playing = np.zeros(len(numbers), bool)
@@ -192,6 +202,7 @@ class Lanes(PicklesNoToken):
             "version": STATE_VERSION,
             "engine": self.engine.name,
             "slots": slots,
+            "repeats": self.choice.repeats,
             "worker": self.worker.state_dict(self.numbers) if self.worker else None,
         }
 
@@ -207,10 +218,12 @@ class Lanes(PicklesNoToken):
             ) from None
         if self.worker is not None:
             self.worker.load_state_dict(state["worker"])
+            self._describe(run_of(self.worker))  # its state may predate these environments
         if engine is not self.engine:
             self.engine.close()
             self.engine = engine
         self.forget_episodes()
+        self.choice.repeats = bool(state.get("repeats", True))
         for _, assignment, *_ in loads:
             self._make_room_for(assignment.level)
         for slot, assignment, progress, saved in loads:

@@ -25,7 +25,9 @@ class GymProcgenEnv(gym.Env):
 
     metadata = {"render.modes": ["rgb_array"], "render_modes": ["rgb_array"]}  # noqa: RUF012
 
-    def __init__(self, worker: Worker | None = None, lane: int = 0, **options: Any) -> None:
+    def __init__(
+        self, worker: Worker | None = None, lane: int | None = None, **options: Any
+    ) -> None:
         self.inner = ProcgenEnv(worker, lane, **options)
         self.observation_space = gym.spaces.Box(0, 255, FRAME, np.uint8)
         self.action_space = gym.spaces.Discrete(ACTIONS)

@@ -34,10 +34,6 @@ class OneLaneEnv(gym.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Start the next level, and abandon an episode that is still running.
-
-        Without a worker, `options={"start_level": n}` or `seed=n` chooses the level.
-        """
         super().reset(seed=seed)
         last = self._lanes.assignments[0]
         own = self._lanes.start(

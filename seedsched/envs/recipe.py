@@ -9,8 +9,9 @@ from typing import Any
 
 import gymnasium as gym
 
+from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.games import GAMES
-from seedsched.core.levels import Level
+from seedsched.core.levels import Level, LevelSet
 from seedsched.envs.choice import Choice
 from seedsched.envs.engines import registry, selection
 from seedsched.envs.engines.procgen_options import ProcgenOptions
@@ -20,6 +21,7 @@ from seedsched.envs.lanes import Lanes
 from seedsched.envs.one_lane import OneLaneEnv
 from seedsched.envs.remade import REUSE_OPTION, Remade
 from seedsched.errors import ConfigError, MissingDependencyError
+from seedsched.run.handle import Run
 from seedsched.run.worker import Worker
 
 Wrap = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
@@ -37,6 +39,15 @@ class Recipe:
     isolated: bool = False  # a new environment for every episode, so that none affects another
     threads: int | None = None  # the default of Procgen's `num_threads`
     preferred: str | None = None  # the Procgen engine that `auto` takes, if it can run here
+
+    def spec(self, levels: LevelSet) -> EnvironmentSpec:
+        return EnvironmentSpec.of(levels, self.options, self.make_env, self.wrap)
+
+    def describe_to(self, run: Run) -> None:
+        """Tell a run that it is trained in these environments."""
+        spec = self.spec(run._link.catalog.current)
+        run._describe_environment(spec)
+        run._link.training.recipes[spec.to_json()] = self
 
     def engine(self, samples: Sequence[Level], lanes: int) -> Engine:
         """`samples` holds one level of each game and mode that the engine will play."""
@@ -63,7 +74,7 @@ class Recipe:
             recipe = dataclasses.replace(self, preferred=preferred or self.preferred)
             return recipe.engine(samples, len(numbers))
 
-        return Lanes(make_engine, choice, worker, numbers)
+        return Lanes(make_engine, self.describe_to, choice, worker, numbers)
 
     def _seeded(
         self, name: str, make: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
 from seedsched.core.levels import Level
+from seedsched.envs import lane_claims
 from seedsched.envs.choice import Choice, check_render_mode
 from seedsched.envs.engines.seeded import MakeEnv
 from seedsched.envs.one_lane import OneLaneEnv
@@ -22,8 +24,8 @@ class LevelEnv(OneLaneEnv):
         env = LevelEnv(run.worker(0), make_env=lambda level: gym.make("CartPole-v1"))
 
     Args:
-        worker: From `run.worker(...)`. Without one there is no curriculum, and
-            `reset(options={"start_level": n})` plays the level that you choose.
+        worker: From `run.worker(...)`. Without one there is no curriculum: it plays held-out
+            seeds, or with `reset(options={"start_level": n})` the level that you choose.
         make_env: A function from a `Level` to your own Gymnasium environment. It is called for
             each episode, and the result is reset with `seed=level.start_level`.
         wrap: A function that puts your wrappers around each environment. `state_dict()` then
@@ -34,7 +36,8 @@ class LevelEnv(OneLaneEnv):
         levels: Or `Level`s or seeds to play in turn, such as `run.config.held_out(100)`. A reset
             with a seed starts the list over.
         render_mode: None, or "rgb_array".
-        lane: Which of the worker's lanes to play. Give each environment its own.
+        lane: Which of the worker's lanes to play. By default, the first that is free at its first
+            reset. Environments in different processes must each be given their own.
         **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
     """
 
@@ -43,7 +46,7 @@ class LevelEnv(OneLaneEnv):
         worker: Worker | None = None,
         make_env: MakeEnv | None = None,
         *,
-        lane: int = 0,
+        lane: int | None = None,
         wrap: Wrap | None = None,
         env_name: str | None = None,
         distribution_mode: str | None = None,
@@ -53,19 +56,51 @@ class LevelEnv(OneLaneEnv):
         **options: Any,
     ) -> None:
         choice = Choice(worker, env_name, distribution_mode, start_level, levels)
-        lane = arguments.whole("lane", lane, 0, worker.lanes - 1 if worker else 0)
+        if lane is not None:
+            lane = arguments.whole("lane", lane, 0, worker.lanes - 1 if worker else 0)
         recipe = Recipe(options, make_env, wrap, render_mode=check_render_mode(render_mode))
-        lanes = recipe.lanes(choice, worker, [lane])
+        lanes = recipe.lanes(choice, worker, [lane or 0])
         super().__init__(lanes, render_mode)
+        self._lane = lane
+        self._claim: lane_claims.LaneClaim | None = None
+
+        def remake(render_mode: str | None = render_mode, **_: object) -> LevelEnv:
+            own = {"lane": lanes.numbers[0], "wrap": wrap, "render_mode": render_mode, **options}
+            return LevelEnv(lanes.worker, make_env, **own)
+
         if worker is not None:
             # Tells Gymnasium's checker that equal reset seeds need not give equal episodes.
-            self.spec = EnvSpec(
-                "seedsched/Curriculum-v0",
-                lambda render_mode=render_mode, **_: LevelEnv(
-                    lanes.worker, make_env, lane=lane, wrap=wrap, render_mode=render_mode, **options
-                ),
-                nondeterministic=True,
-            )
+            self.spec = EnvSpec("seedsched/Curriculum-v0", remake, nondeterministic=True)
+
+    def _take_lane(self) -> None:
+        if self.worker is not None:
+            self._claim = lane_claims.claim(self.worker, self._lane)
+            self._lane = self._lanes.numbers[0] = self._claim.lane
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Start the next level, and abandon an episode that is still running.
+
+        Without a worker, `options={"start_level": n}` or `seed=n` chooses the level.
+        """
+        self._take_lane()
+        return super().reset(seed=seed, options=options)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a `state_dict()`, on its lane. Load the run's own state first."""
+        if self.worker is not None and self._lane is None:
+            with contextlib.suppress(LookupError, TypeError):  # loading says what is damaged
+                self._lanes.numbers[0] = state["worker"]["ordinals"][0][0]
+        super().load_state_dict(state)
+        if self._lanes.assignments[0] is not None:
+            self._lane = self._lanes.numbers[0]
+            self._take_lane()
+
+    def close(self) -> None:
+        """Free the environment and its lane."""
+        self._claim = None
+        super().close()
 
 
 class ProcgenEnv(LevelEnv):
@@ -76,9 +111,12 @@ class ProcgenEnv(LevelEnv):
 
     Args:
         worker: From `run.worker(...)`; None to play without a curriculum.
-        lane: Which of the worker's lanes to play. Give each environment its own.
+        lane: Which of the worker's lanes to play. By default, the first that is free at its first
+            reset. Environments in different processes must each be given their own.
         **options: Procgen's own, such as `use_backgrounds`, and the keywords of `LevelEnv`.
     """
 
-    def __init__(self, worker: Worker | None = None, lane: int = 0, **options: Any) -> None:
+    def __init__(
+        self, worker: Worker | None = None, lane: int | None = None, **options: Any
+    ) -> None:
         super().__init__(worker, lane=lane, **options)

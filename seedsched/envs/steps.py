@@ -14,7 +14,7 @@ from seedsched.envs.lanes import Lanes
 from seedsched.errors import InvalidArgumentError, LimitError, SnapshotError
 from seedsched.run.handle import Run
 from seedsched.scoring import stretches
-from seedsched.scoring.chunks import ChunkScorer, Fragment, check_finite
+from seedsched.scoring.chunks import ChunkScorer, Fragment, check_finite, learner_settings
 from seedsched.scoring.signals import Signals, array
 from seedsched.scoring.stretches import Stretch
 
@@ -62,8 +62,8 @@ class StepMemory:
         values: ArrayLike | None,
         last_values: ArrayLike | None,
         *,
-        gamma: float,
-        gae_lambda: float,
+        gamma: float | None,
+        gae_lambda: float | None,
         rewards: ArrayLike | None,
         logits: ArrayLike | None,
     ) -> list[Fragment]:
@@ -76,7 +76,8 @@ class StepMemory:
             values = array("values", values, float)
             self._check_rows(values, has_last_row=last_values is None)
         steps = np.frombuffer(bytes(self._rows), _STEP).reshape(-1, len(self._row))
-        scorer = ChunkScorer(stretches.default_score(run), gamma, gae_lambda)
+        score = stretches.default_score(run)
+        scorer = ChunkScorer(score, *learner_settings(score, gamma, gae_lambda))
         scorer.load_state_dict(self._scorer.state_dict())
         signals = Signals.read(
             scorer.score,

@@ -36,8 +36,8 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             envs.step(envs.action_space.sample())
 
     Args:
-        worker: From `run.worker(...)`. Without one there is no curriculum, and
-            `reset(options={"start_level": n})` plays the level that you choose.
+        worker: From `run.worker(...)`. Without one there is no curriculum: it plays held-out
+            seeds, or with `reset(options={"start_level": n})` the level that you choose.
         make_env: A function from a `Level` to your own Gymnasium environment. It is called for
             each episode, and the result is reset with `seed=level.start_level`.
         wrap: A function that puts your wrappers around each environment. `state_dict()` then
@@ -141,7 +141,11 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         )
         levels = {
             slot: self._lanes.choice.at_reset(
-                self._last_level(slot), seeds[slot], {k: v[slot] for k, v in columns.items()}, slot
+                self._last_level(slot),
+                seeds[slot],
+                {k: v[slot] for k, v in columns.items()},
+                slot,
+                self.num_envs,
             )
             for slot in range(self.num_envs)
             if wanted[slot] or self._lanes.assignments[slot] is None
@@ -183,8 +187,8 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         values: ArrayLike | None = None,
         last_values: ArrayLike | None = None,
         *,
-        gamma: float = 0.999,
-        gae_lambda: float = 0.95,
+        gamma: float | None = None,
+        gae_lambda: float | None = None,
         rewards: ArrayLike | None = None,
         logits: ArrayLike | None = None,
     ) -> None:
@@ -198,7 +202,8 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             last_values: Those of the observations after the last step. Or leave this out, and
                 give `values` one more row.
             gamma: Your trainer's discount.
-            gae_lambda: The λ of its advantage estimate.
+            gae_lambda: The λ of its advantage estimate. Both are required, unless the strategy's
+                score does not use them.
             rewards: What the critic is trained on, if you normalise or clip the rewards.
             logits: The policy's, shaped (steps, lanes, actions). Only the policy scores need them.
 

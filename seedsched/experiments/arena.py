@@ -11,7 +11,7 @@ from typing import Any
 
 from seedsched.config.pools import expand_pools
 from seedsched.config.train import EvaluationConfig
-from seedsched.core import games
+from seedsched.core import games, held_out
 from seedsched.core.digest import fingerprint
 from seedsched.core.levels import Level, LevelSet, Pool, Task, game_label, one_of_each_game
 from seedsched.envs.recipe import Recipe
@@ -39,11 +39,13 @@ class Arena:
 
     recipe: Recipe
     training: LevelSet
+    ever: LevelSet  # with the levels that have left the pools
     evaluation: LevelSet | None = None  # if the user chose the held-out levels
 
     def held_out(self, count: int) -> list[Level]:
         if self.evaluation is None:
-            return self.training.held_out(count)
+            return held_out.default_levels(self.training, self.ever, count)
+        held_out.check(self.training, self.ever, self.evaluation)
         return spread(self.evaluation, count)
 
     @property

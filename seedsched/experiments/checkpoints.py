@@ -10,7 +10,9 @@ from typing import Any
 
 from seedsched.errors import InvalidArgumentError, SnapshotError
 
-VERSION = 2  # version 1 lacks the hyperparameters, and the scale of the scorer's rewards
+# Version 1 lacks the hyperparameters, and the scale of the scorer's rewards. Up to 2, a curriculum
+# that left out its strategy or preset meant other ones than it does now.
+VERSION = 3
 FOLDER = "curriculum"
 MANIFEST = f"{FOLDER}/manifest.json"
 SNAPSHOT = f"{FOLDER}/scheduler.snapshot"

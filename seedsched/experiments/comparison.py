@@ -10,10 +10,8 @@ from pathlib import Path
 
 from seedsched.config.config_file import ConfigFile
 from seedsched.config.train import EvaluationConfig, hears_sweeps
-from seedsched.core.level import level_from
-from seedsched.core.levels import LevelSet, Pool
-from seedsched.errors import ConfigError
-from seedsched.experiments.results import Evaluation, Figures, Played
+from seedsched.errors import ConfigError, RunExistsError
+from seedsched.experiments.results import Evaluation, Figures
 from seedsched.experiments.run_folder import RunFolder
 from seedsched.experiments.summary import Comparison, compare, possible_returns
 from seedsched.storage import atomic
@@ -28,37 +26,27 @@ class Trial:
     file: ConfigFile
     folder: Path
 
-    def result(self) -> Evaluation | None:
-        """The last held-out evaluation, if this very config was already trained to its end."""
-        return _result(self.folder, self.file)
+    def is_finished(self) -> bool:
+        """Whether this very config was already trained to its end, and evaluated there."""
+        path = self.folder / _RESULT
+        if not path.exists():
+            return False
+        saved = json.loads(path.read_text())
+        at_end = [saved["env_steps"]] == RunFolder(self.folder).steps_logged()[-1:]
+        return at_end and ConfigFile.from_dict(saved["config"]) == self.file
 
     def finish(self, evaluation: Evaluation, env_steps: int) -> None:
         result = {"config": self.file.to_dict(), "env_steps": env_steps, **evaluation.to_dict()}
         atomic.write_bytes(self.folder / _RESULT, json.dumps(result).encode())
 
-
-def _result(folder: Path, file: ConfigFile | None) -> Evaluation | None:
-    """What `Trial.finish` stored, unless that was for a config other than `file`."""
-    if not (folder / _RESULT).exists():
-        return None
-    saved = json.loads((folder / _RESULT).read_text())
-    if file is not None and ConfigFile.from_dict(saved["config"]) != file:
-        return None
-    # Summed up anew, because a version 1 folder has the episodes but not every figure.
-    levels = map(level_from, saved["levels"])
-    episodes = zip(levels, saved["returns"], saved["lengths"], saved["successes"], strict=True)
-    chosen = (saved["config"]["train"]["evaluation"] or {}).get("levels") or []
-    pools = [Pool(**pool) for pool in (*chosen, *saved["config"]["curriculum"]["levels"])]
-    return Evaluation.of([Played(n, *each) for n, each in enumerate(episodes)], LevelSet(pools))
-
-
-def last_figures(folder: RunFolder) -> Figures | None:
-    """A finished trial's result, or else the last evaluation that the folder's logs have."""
-    path = folder.path / _RESULT
-    steps = json.loads(path.read_text())["env_steps"] if path.exists() else -1
-    if steps >= max(folder.steps_logged(), default=0) and (found := _result(folder.path, None)):
-        return Figures(found.mean, found.worst_tenth, found.pools)
-    return folder.last_evaluation()
+    def check_length(self) -> None:
+        steps = RunFolder(self.folder).steps_logged()
+        if len(steps) > 1 and self.file.train.is_over(len(steps) - 1, steps[-2]):
+            raise RunExistsError(
+                f"{self.folder} was trained for {len(steps)} iterations ({steps[-1]:,} steps), "
+                "which is longer than the config now says, so it would be no fair comparison. "
+                "Restore the length, or choose another --out"
+            )
 
 
 def load_arm(path: Path, strategy: str, seed: int, overrides: Sequence[str] = ()) -> ConfigFile:
@@ -84,7 +72,7 @@ def list_trials(
     folders = [re.sub(r"[^\w.=-]+", "_", strategy) for strategy in strategies]
     if not strategies or len(set(folders)) < len(folders):
         raise ConfigError("--strategies should list each strategy once, such as uniform,plr")
-    return [
+    trials = [
         Trial(
             strategy,
             seed,
@@ -94,15 +82,33 @@ def list_trials(
         for seed in seeds
         for strategy, folder in zip(strategies, folders, strict=True)
     ]
+    for trial in trials:
+        trial.check_length()
+    _check_same_defaults(trials)
+    return trials
+
+
+def _check_same_defaults(trials: Sequence[Trial]) -> None:
+    """A run of an earlier release keeps that release's defaults, which new runs would not get."""
+    folders = (RunFolder(trial.folder) for trial in trials)
+    kept: list[dict[str, object]] = [
+        each.record()["kept_defaults"] if each.holds_run() else {} for each in folders
+    ]
+    for key, value in max(kept, key=len).items():
+        if not all(kept) and key not in trials[0].file.train.config:
+            raise ConfigError(
+                f"some runs of this study were trained with {key}: {value}, which is no longer the "
+                "default. Add that line to train.config, or choose another --out"
+            )
 
 
 def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Comparison]:
     """Write `summary.json`, once every trial has its result."""
     runs: dict[str, list[tuple[int, Figures]]] = {}
     for trial in trials:
-        figures = last_figures(RunFolder(trial.folder))
-        assert figures is not None
-        runs.setdefault(trial.strategy, []).append((trial.seed, figures))
+        last = RunFolder(trial.folder).last_evaluation()
+        assert last is not None
+        runs.setdefault(trial.strategy, []).append((trial.seed, last.figures))
     summary = compare(runs, possible_returns(trials[0].file.to_dict()))
     atomic.write_bytes(out / "summary.json", json.dumps(summary, indent=1).encode())
     return summary

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from seedsched.core.sequence import derive
+from seedsched.envs.engines.seeded import refuse_running_statistics
 from seedsched.errors import InvalidArgumentError
 from seedsched.experiments.arena import Arena
 from seedsched.experiments.player import ROWS, Seat, Sight
@@ -26,6 +27,7 @@ class FunctionPlayer:
         self._function, self._recurrent, self._seed = function, recurrent, seed
         samples = arena.training.samples()
         with generators.preserved(), contextlib.closing(arena.recipe.engine(samples, 1)) as engine:
+            refuse_running_statistics(engine)
             self._space, self._action_space = engine.observation_space, engine.action_space
             engine.start(0, samples[0])
             self._filler = engine.observe_lane(0)  # for rows with no episode; zeros may be invalid

@@ -18,7 +18,9 @@ def round_metrics(status: RunStatus, episodes: Sequence[Episode]) -> dict[str, f
         "episodes": len(episodes),
         "episodes_lifetime": status.episodes,
         "distinct_levels": len({episode.level for episode in episodes}),
-        "mean_return": statistics.fmean(returns) if returns else math.nan,
+        "train_return": math.nan if status.train_return is None else status.train_return,
+        # Of the episodes that the curriculum chose. Different games have no common raw mean.
+        "mean_return": statistics.fmean(returns) if returns and not status.normalized else math.nan,
         "mean_score": statistics.fmean(scores) if scores else math.nan,
         "levels_seen": status.levels_seen,
         "coverage": status.coverage,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from seedsched.core.levels import Level, LevelSet, Pool, game_label
 from seedsched.experiments.statistics import mean_interval
 
 T = TypeVar("T")
+Kind = tuple[str, str | None, bool]  # a game, its mode, and whether its levels are tasks
 
 
 class Played(NamedTuple):
@@ -40,11 +41,12 @@ class PoolResult:
 
     @classmethod
     def of(cls, played: list[Played]) -> PoolResult:
+        weights = _weights([p.level for p in played])
+        mean = float(np.average([p.episode_return for p in played], weights=weights))
         judged = [p.success for p in played if p.success is not None]
-        mean = float(np.mean([p.episode_return for p in played]))
-        return cls(
-            len(played), mean, _worst_tenth(played), float(np.mean(judged)) if judged else None
-        )
+        known = [p.success is not None for p in played]
+        rate = float(np.average(judged, weights=weights[known])) if judged else None
+        return cls(len(played), mean, _worst_tenth(played), rate)
 
 
 class Figures(NamedTuple):
@@ -53,6 +55,7 @@ class Figures(NamedTuple):
     mean: float
     worst_tenth: float  # NaN if it is not known
     pools: dict[str, PoolResult]
+    normalized: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,14 @@ class Evaluation:
     Attributes:
         returns, lengths, successes, levels: One entry for each episode. A success is None where
             neither the pool's `success_return` nor the environment tells.
-        mean: The mean return.
+        mean: The mean return, in which each level counts once, however often it was played.
+        normalized: Whether the levels are of several games. `mean`, `interval`, `worst_tenth`,
+            `train_mean` and `gap` are then of normalised returns; `returns` and `pools` stay raw.
         interval: Student's 95% interval for the mean; None after a single episode.
         normalized_return: The mean return, scaled so that each game's known range runs from 0
             to 1. None if some game has no known range.
-        train_mean: The mean return of as many episodes on training levels, if those were played.
+        train_mean: The mean return on training levels, with each game and mode weighed as in
+            `mean`. None unless those were played.
         gap: `train_mean - mean`.
         look_alikes: How many of the held-out levels start with the very observation of a training
             level. None for other levels, and for a run of over 10,000.
@@ -75,6 +81,8 @@ class Evaluation:
         pools: `episodes`, `mean`, `worst_tenth` and `success_rate` for each pool, by its name or
             else its game. A level that is in no pool counts for the pools of its game and mode.
             Each task has an entry of its own.
+        environment: JSON that says how the environment was built.
+        listed: A fingerprint of the levels, if you listed them.
     """
 
     returns: list[float]
@@ -89,41 +97,76 @@ class Evaluation:
     look_alikes: int | None = None
     worst_tenth: float = math.nan
     pools: dict[str, PoolResult] = dataclasses.field(default_factory=dict)
+    normalized: bool = False
+    environment: str | None = None
+    listed: str | None = None
 
     @classmethod
-    def of(cls, played: list[Played], training: LevelSet) -> Evaluation:
-        """Sum up the episodes, by the `success_return` and `return_range` of these pools."""
-        returns = [p.episode_return for p in played]
+    def of(
+        cls, played: list[Played], training: LevelSet, shares: Mapping[Kind, float] | None = None
+    ) -> Evaluation:
+        """Sum up the episodes, by the `success_return` and `return_range` of these pools.
+
+        `shares` weighs the games and modes. By default, all levels weigh the same.
+        """
+        levels, returns = [p.level for p in played], np.array([p.episode_return for p in played])
+        weights = _weights(levels, shares)
         pools = [_pools_for(p.level, training) for p in played]
         bars = [_first(pool.success_return for pool in each) for each in pools]
         played = [
             p if bar is None else p._replace(success=p.episode_return >= bar)
             for p, bar in zip(played, bars, strict=True)
         ]
-        bounds = [
-            _first(pool.return_range for pool in each)
-            or published_returns(p.level.env_name, p.level.distribution_mode)
-            for p, each in zip(played, pools, strict=True)
-        ]
-        normalized = None
-        if None not in bounds:
-            low, high = np.array(bounds).T
-            normalized = float(((returns - low) / (high - low)).mean())
+        mixed = len({level.env_name for level in levels}) > 1
+        bounds = [_bounds(level, each, mixed) for level, each in zip(levels, pools, strict=True)]
+        low, high = np.array([each or (0.0, 1.0) for each in bounds]).T
+        scaled, normalized = (returns - low) / (high - low), mixed and any(bounds)
+        values = scaled if normalized else returns
         return cls(
-            returns,
+            returns.tolist(),
             [p.length for p in played],
             [p.success for p in played],
-            [p.level for p in played],
-            float(np.mean(returns)),
-            mean_interval(returns),
-            normalized,
-            worst_tenth=_worst_tenth(played),
+            levels,
+            float(np.average(values, weights=weights)),
+            mean_interval(values, weights=weights),
+            float(np.average(scaled, weights=weights)) if all(bounds) else None,
+            worst_tenth=_worst_tenth(
+                [p._replace(episode_return=x) for p, x in zip(played, values, strict=True)]
+            ),
             pools=_by_pool(played, pools),
+            normalized=normalized,
         )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes as plain data, ready for JSON."""
         return dataclasses.asdict(self)
+
+
+def kind_of(level: Level) -> Kind:
+    return level.env_name, level.distribution_mode, level.name is not None
+
+
+def equal_shares(levels: Iterable[Level]) -> dict[Kind, float]:
+    return dict.fromkeys(map(kind_of, levels), 1.0)
+
+
+def shares_of(levels: Iterable[Level]) -> dict[Kind, float]:
+    """The shares under which all these levels weigh the same."""
+    return dict(Counter(map(kind_of, set(levels))))
+
+
+def _weights(levels: Sequence[Level], shares: Mapping[Kind, float] | None = None) -> np.ndarray:
+    """Each kind's share is split evenly among its levels, and a level's among its episodes."""
+    episodes, sizes = Counter(levels), shares_of(levels)
+    per_level = {kind: (shares or sizes)[kind] / size for kind, size in sizes.items()}
+    weights = np.array([per_level[kind_of(level)] / episodes[level] for level in levels])
+    return weights / weights.max()
+
+
+def _bounds(level: Level, pools: list[Pool], mixed: bool) -> tuple[float, float] | None:
+    """No range is published for extreme and memory. Among other games, they borrow hard's."""
+    mode = "hard" if mixed and level.distribution_mode != "easy" else level.distribution_mode
+    return _first(pool.return_range for pool in pools) or published_returns(level.env_name, mode)
 
 
 def _worst_tenth(played: list[Played]) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import math
 import shutil
@@ -12,10 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from seedsched.config.config_file import ConfigFile
+from seedsched.core import snapshot, stored
 from seedsched.core.digest import fingerprint
-from seedsched.errors import InvalidArgumentError, RunExistsError, SnapshotError, StorageError
+from seedsched.core.levels import LevelSet, Pool
+from seedsched.errors import (
+    InvalidArgumentError,
+    RunExistsError,
+    SeedschedError,
+    SnapshotError,
+    StorageError,
+)
 from seedsched.experiments import checkpoints
-from seedsched.experiments.results import Evaluation, Figures, Played, PoolResult
+from seedsched.experiments.evaluation_log import EvaluationLog, LastEvaluation
+from seedsched.experiments.results import Played
 from seedsched.experiments.tables import CsvLog, heading, text_of
 from seedsched.repro import fingerprints
 from seedsched.repro.fingerprints import FingerprintLog
@@ -24,8 +32,9 @@ from seedsched.run.rows import Episode
 from seedsched.storage import atomic, locks
 
 # Version 1 lacks pools.csv, steering.csv, sweeps.csv, the columns of tasks and metrics, and all
-# that run.json has after `system`.
-VERSION = 2
+# that run.json has after `system`. Version 2 lacks the columns `train_return`, `normalized` and
+# `listed`, and `kept_defaults`, `environments` and `steps_from_episodes` in run.json.
+VERSION = 3
 EPISODE_COLUMNS = (
     "round",
     "worker",
@@ -49,18 +58,8 @@ PROGRESS_COLUMNS = (
     "effective_levels",
     "top_probability",
     "stage",
+    "train_return",
 )
-EVALUATION_COLUMNS = (
-    "iteration",
-    "env_steps",
-    "episodes",
-    "mean",
-    "low",
-    "high",
-    "normalized_return",
-)
-# Each evaluation has a row with no pool, for all its episodes, and then one for each pool.
-POOL_COLUMNS = ("iteration", "pool", "episodes", "mean", "worst_tenth", "success_rate")
 STEERING_COLUMNS = ("iteration", "env_steps", "in_force")  # a row for each change
 SWEEP_COLUMNS = ("iteration", "episodes", "steps", "mean_return")
 
@@ -72,9 +71,8 @@ class RunFolder:
         self.path = path
         self.episodes = CsvLog(path / "episodes.csv", EPISODE_COLUMNS)
         self.progress = CsvLog(path / "progress.csv", PROGRESS_COLUMNS)
-        self.evaluations = CsvLog(path / "evaluations.csv", EVALUATION_COLUMNS)
-        self.pools = CsvLog(path / "pools.csv", POOL_COLUMNS)
-        self._logs = (self.episodes, self.progress, self.evaluations, self.pools)
+        self.evaluations = EvaluationLog(path, self.record)
+        self._logs = (self.episodes, self.progress, self.evaluations.means, self.evaluations.pools)
         # These two exist only in a run that has use for them.
         self.steering = CsvLog(path / "steering.csv", STEERING_COLUMNS)
         self.sweeps = CsvLog(path / "sweeps.csv", SWEEP_COLUMNS)
@@ -105,7 +103,30 @@ class RunFolder:
                 f"{self.path} has format version {version}, and this seedsched reads up to "
                 f"{VERSION}; upgrade seedsched"
             )
+        if version < 3:  # RLlib's own default held then, and a run keeps what it began with
+            train = record["config"]["train"]
+            clipped = train.get("algorithm", "").lower() == "ppo"
+            record["kept_defaults"] = {"vf_clip_param": 10.0} if clipped else {}
         return record
+
+    def amend(self, **facts: object) -> None:
+        """Add to run.json what was not yet known when the run began."""
+        record = self.record()
+        if record | facts != record:
+            atomic.write_bytes(self._record, json.dumps(record | facts, indent=1).encode())
+
+    def script_settings(self) -> dict[str, object]:
+        return fingerprints.config_in(self.path).get("settings", {})
+
+    def levels(self) -> LevelSet:
+        """Those of the config; or, if the run was reconfigured, all that it has had."""
+        pools = self.record()["config"]["curriculum"]["levels"]
+        if self.steering.path.exists():
+            with contextlib.suppress(SeedschedError, OSError):  # it may have no checkpoint yet
+                tree, _ = snapshot.outline(checkpoints.snapshot_in(self.path).read_bytes())
+                if (history := stored.history_in(tree)).get("generation"):
+                    pools = history["pools"] or tree["config"]["levels"]
+        return LevelSet([Pool(**pool) for pool in pools])
 
     def resumes(self) -> list[int]:
         """The iterations from which the run was resumed."""
@@ -145,17 +166,22 @@ class RunFolder:
         applies_retired_keys: bool = True,
         script_settings: dict[str, object] | None = None,
         lineage: Mapping[str, str] | None = None,
+        kept_defaults: Mapping[str, object] | None = None,
     ) -> None:
         """Make the folder as it was at the checkpoint of `iteration`, or empty for 0.
 
         `lineage` has the checkpoint that the run was `started_from`, or its catalog's `origin`.
+        `kept_defaults` are RLlib settings that the file leaves out, and an earlier release applied.
         """
+        if iteration and self._record.exists() and self.record()["version"] < VERSION:
+            self.evaluations.upgrade(self.steps_logged())
+            self.progress.replace(self.progress.read())
         config = file.to_dict()
         if script_settings is not None:
             config["train"] = {"config": config["train"]["config"]}  # no other key applies
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
         record |= {"place": self.place(), "applies_retired_keys": applies_retired_keys}
-        record |= lineage or {}
+        record |= {"kept_defaults": dict(kept_defaults or {}), **(lineage or {})}
         if script_settings is not None:
             record["own_script"] = True
         if file.train.make_env and file.folder:  # its module may be there, and a report needs it
@@ -165,9 +191,11 @@ class RunFolder:
             resumes = sorted({*self.resumes(), iteration})
             atomic.write_bytes(self._resumes, json.dumps(resumes).encode())
         self.episodes.rewind(iteration - 1)
+        if not iteration:  # a start that failed may have left an earlier version's headers
+            self.progress.replace([])
+            self.evaluations.means.replace([])
         self.progress.rewind(iteration)
         self.evaluations.rewind(iteration or -1)
-        self.pools.rewind(iteration or -1)
         for log in self._optional_logs():
             log.rewind(iteration)
         self._in_force = text_of(["", *(row["in_force"] for row in self.steering.read())][-1])
@@ -203,28 +231,11 @@ class RunFolder:
 
     def steps_logged(self) -> list[int]:
         """The environment steps at the end of each iteration."""
-        with _reading(self.progress):
+        with self.progress.reading():
             return [int(row["env_steps"]) for row in self.progress.read()]
 
-    def last_evaluation(self) -> Figures | None:
-        with _reading(self.evaluations):
-            if not (rows := self.evaluations.read()):
-                return None
-            iteration, mean = rows[-1]["iteration"], float(rows[-1]["mean"])
-        if iteration == "0" and self.steps_logged():
-            return None  # that was before training, and is no result of it
-        with _reading(self.pools):
-            pools = {
-                text_of(row["pool"]): PoolResult(
-                    int(row["episodes"]),
-                    float(row["mean"]),
-                    float(row["worst_tenth"]),
-                    float(row["success_rate"]) if row["success_rate"] else None,
-                )
-                for row in self.pools.read()
-                if row["iteration"] == iteration
-            }
-        return Figures(mean, pools.pop("").worst_tenth if "" in pools else math.nan, pools)
+    def last_evaluation(self) -> LastEvaluation | None:
+        return self.evaluations.last(self.steps_logged())
 
     def log_episodes(self, round: int, env_steps: int, episodes: Sequence[Episode]) -> None:
         own = [_own_cells(episode) for episode in episodes]
@@ -261,25 +272,13 @@ class RunFolder:
         return self.sweep_steps()
 
     def sweep_steps(self) -> int:
-        with _reading(self.sweeps):
+        with self.sweeps.reading():
             return sum(int(row["steps"]) for row in self.sweeps.read())
 
     def log_progress(self, iteration: int, env_steps: int, metrics: Mapping[str, float]) -> None:
         values = [metrics[column] for column in PROGRESS_COLUMNS[2:]]
         self.progress.append(
             [(iteration, env_steps, *(None if math.isnan(v) else v for v in values))]
-        )
-
-    def log_evaluation(self, iteration: int, env_steps: int, found: Evaluation) -> None:
-        low, high = found.interval or (None, None)
-        figures = (len(found.returns), found.mean, low, high, found.normalized_return)
-        for log in (self.evaluations, self.pools):
-            log.rewind(iteration - 1)  # a resumed script may evaluate once more
-        self.evaluations.append([(iteration, env_steps, *figures)])
-        whole = PoolResult(len(found.returns), found.mean, found.worst_tenth, None)
-        self.pools.append(
-            (iteration, " ".join(name.splitlines()), *dataclasses.astuple(result))
-            for name, result in {"": whole, **found.pools}.items()
         )
 
     def next_checkpoint(self, iteration: int) -> Path:
@@ -299,11 +298,3 @@ def _own_cells(episode: Episode) -> dict[str, object]:
     taken = (*EPISODE_COLUMNS, "task")
     cells: dict[str, object] = {"task": episode.level.name} if episode.level.name else {}
     return cells | {heading(name, "metric", taken): x for name, x in episode.metrics.items()}
-
-
-@contextlib.contextmanager
-def _reading(log: CsvLog) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise SnapshotError(f"{log.path} was edited or damaged: {error!r}") from None

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import SupportsFloat
 
+from seedsched.core import held_out
 from seedsched.core.digest import fingerprint
-from seedsched.core.levels import HELD_OUT_START
+from seedsched.core.environment import EnvironmentSpec
 from seedsched.errors import InvalidArgumentError, SeedschedWarning
 from seedsched.experiments.board import Board
 from seedsched.experiments.metrics import round_metrics
@@ -41,9 +42,10 @@ class RunLog(PicklesNoToken):
     Args:
         folder: Where to write. It is made if it does not exist.
         run: The run to describe.
-        env_config: The environments' options, such as `{"use_backgrounds": False}`. The report
-            draws the levels with them.
-        settings: Your hyperparameters, such as `vars(args)`. `diff` shows where two runs' differ.
+        env_config: The options of environments that are not seedsched's, such as
+            `{"use_backgrounds": False}`. Evaluations and the report's pictures use them.
+        settings: Your hyperparameters, such as `vars(args)`. `diff` shows where two runs' differ,
+            and the report compares only runs in which they are the same.
 
     Raises:
         RunExistsError: The folder holds another curriculum, or another process is writing to it.
@@ -64,7 +66,8 @@ class RunLog(PicklesNoToken):
         self._folder, self._run = folder, run
         self._board: Board | None = None
         self._iteration = -1  # the last one written
-        self._total = self._last_steps = 0  # environment steps: so far, and in that iteration
+        self._total = 0  # environment steps
+        self._counts_steps = True  # or else takes them from the episodes
 
     def __enter__(self) -> RunLog:
         return self
@@ -84,8 +87,7 @@ class RunLog(PicklesNoToken):
         """End the round as `run.advance(episodes=True)` does, and write its rows.
 
         Args:
-            env_steps: The environment steps so far, of all workers. A number that is no more than
-                the last round's steps cannot be that, and is taken for `new_steps`.
+            env_steps: The environment steps so far, of all workers.
             new_steps: Or the steps of this round alone. With neither, the lengths of the round's
                 episodes are counted.
             round: The round to end, as for `run.advance`.
@@ -108,6 +110,9 @@ class RunLog(PicklesNoToken):
         summary = self._run.advance(episodes=True, round=round)
         if total is None:
             total = self._total + sum(episode.length for episode in summary.episodes)
+            if self._counts_steps:
+                self._folder.amend(steps_from_episodes=True)
+                self._counts_steps = False
         played = [(e.level, e.episode_return, e.length) for e in summary.episodes]
         hashes.setdefault("levels", fingerprint(played))
         status = self._run.status(top=0)
@@ -124,12 +129,10 @@ class RunLog(PicklesNoToken):
         if env_steps is None:
             return None
         steps = arguments.whole("env_steps", env_steps, 0, _MOST_STEPS)
-        if steps <= self._last_steps:
-            return self._total + steps
-        if steps < self._total:
+        if self._total and steps <= self._total:
             raise InvalidArgumentError(
-                f"env_steps fell from {self._total} to {steps}. It counts all steps so far; for "
-                "the steps of one round, pass new_steps"
+                f"env_steps was {self._total}, and is now {steps}. It counts all steps so far, so "
+                "it must rise; for the steps of one round, pass new_steps"
             )
         return steps
 
@@ -155,8 +158,7 @@ class RunLog(PicklesNoToken):
         self._folder.fingerprints.write(iteration, fingerprints)
         figures = {f"curriculum/{name}": value for name, value in metrics.items()} | dict(scalars)
         board.log(env_steps, {tag: x for tag, x in figures.items() if math.isfinite(x)})
-        self._iteration, self._last_steps = iteration, env_steps - self._total
-        self._total = env_steps
+        self._iteration, self._total = iteration, env_steps
 
     def evaluation(self, result: Evaluation, *, iteration: int | None = None) -> None:
         """Log what `seedsched.evaluate` returned. It replaces an earlier one of the same round.
@@ -167,13 +169,14 @@ class RunLog(PicklesNoToken):
         """
         if not isinstance(result, Evaluation):
             raise InvalidArgumentError(f"pass what seedsched.evaluate returns, got {result!r:.60}")
+        _check_held_out(result, self._run)
         if iteration is None:
-            _refuse_training_levels(result, self._run)
             iteration = self._run.round
             self._warn_of_gap(iteration, unwritten=not self._folder.steps_logged())
         board = self._continue_from(iteration)
-        self._folder.log_evaluation(iteration, self._total, result)
-        board.log(self._total, {"evaluation/mean_return": result.mean})
+        self._folder.evaluations.write(iteration, self._total, result)
+        name = "normalized_return" if result.normalized else "mean_return"
+        board.log(self._total, {f"evaluation/{name}": result.mean})
 
     def scalars(self, scalars: Mapping[str, SupportsFloat], iteration: int | None = None) -> None:
         """Write figures to TensorBoard, at the steps of the last round that ended.
@@ -200,8 +203,8 @@ class RunLog(PicklesNoToken):
         if self._board is None or iteration < self._iteration:
             self._close_board()
             self._folder.continue_from(iteration, self._run)
-            before, self._total = [0, 0, *self._folder.steps_logged()][-2:]
-            self._iteration, self._last_steps = iteration, self._total - before
+            self._iteration, self._total = iteration, [0, *self._folder.steps_logged()][-1]
+            self._counts_steps = True
             self._board = Board(self._folder.path / "tensorboard", self._total + 1)
         return self._board
 
@@ -216,17 +219,23 @@ class RunLog(PicklesNoToken):
         self._folder.close()
 
 
-def _refuse_training_levels(result: Evaluation, run: Run) -> None:
-    levels = run._link.catalog.ever
-    # Tasks with no held-out list are evaluated on themselves, but with seeds of their own.
-    if all(
-        levels.index_of(level) >= 0 and not (level.name and level.start_level >= HELD_OUT_START)
-        for level in result.levels
-    ):
+def _check_held_out(result: Evaluation, run: Run) -> None:
+    run._link.synced()
+    training = run._link.training
+    cure = "the report would take it for held-out return. Log it with log.scalars({...})"
+    if shared := held_out.trained_on(result.levels, training.ever):
         raise InvalidArgumentError(
-            "this evaluation played training levels, and the report would take it for held-out "
-            "return. Log it with log.scalars({'train_return': result.mean})"
+            f"this evaluation played {len(shared):,} training levels, such as {shared[0]}, "
+            f"and {cure}"
         )
+    specs = [EnvironmentSpec.from_json(text) for text in training.environments]
+    if specs and result.environment:
+        played = EnvironmentSpec.from_json(result.environment)
+        if not any(map(played.repeats, specs)):
+            raise InvalidArgumentError(
+                f"this evaluation's environment has {played}, but the run's has {specs[0]}, and "
+                f"{cure}, or evaluate with config=run.config alone"
+            )
 
 
 def _number(name: str, value: SupportsFloat) -> float:

@@ -15,6 +15,7 @@ from seedsched.config.config_file import ConfigFile
 from seedsched.config.curriculum import Config
 from seedsched.config.train import TrainConfig
 from seedsched.core.curriculum import mismatches
+from seedsched.core.environment import EnvironmentSpec
 from seedsched.errors import RunExistsError, SeedschedWarning, StorageError
 from seedsched.experiments import checkpoints
 from seedsched.experiments.run_folder import RunFolder
@@ -34,7 +35,7 @@ class ScriptFolder(RunFolder):
         self, path: Path, run: Run, env_config: Mapping[str, object], settings: Mapping[str, object]
     ) -> None:
         super().__init__(path.absolute())
-        self._train = TrainConfig(config={"env_config": dict(env_config)})
+        self._env_config = dict(env_config)
         self._settings, self._kept_at = dict(settings), -math.inf
         if earlier := _open.get(path.resolve()):  # as when a notebook's cell is run again
             earlier.close()
@@ -69,7 +70,12 @@ class ScriptFolder(RunFolder):
         if origin and self.holds_run():  # the folder goes on describing the run as it began
             record = self.record()
             config, origin = Config(**record["config"]["curriculum"]), record.get("origin", "")
-        file = ConfigFile(config, self._train)
+        training = run._link.training
+        if self._env_config and not training.environments:  # they are not seedsched's
+            run._describe_environment(EnvironmentSpec.of(training.ever, self._env_config))
+        specs = [EnvironmentSpec.from_json(text) for text in training.environments]
+        options = self._env_config or (specs[0].options if specs else {})
+        file = ConfigFile(config, TrainConfig(config={"env_config": options}))
         self.begin(
             file,
             run.name,
@@ -78,6 +84,11 @@ class ScriptFolder(RunFolder):
             script_settings=self._settings,
             lineage={"origin": origin} if origin else None,
         )
+        self._note_environments(run)
+
+    def _note_environments(self, run: Run) -> None:
+        self._environments = run._link.training.environments
+        self.amend(environments=list(self._environments))
 
     def _set_aside(self) -> None:
         """A job may restart before its first checkpoint. But the name may also be a slip."""
@@ -94,6 +105,8 @@ class ScriptFolder(RunFolder):
         )
 
     def keep(self, run: Run, levels: int) -> None:
+        if run._link.training.environments != self._environments:
+            self._note_environments(run)
         waited = time.monotonic() - self._kept_at >= _SECONDS_BETWEEN_LARGE_SNAPSHOTS
         if levels <= _MANY_LEVELS or waited:
             atomic.write_bytes(self.path / checkpoints.LOOSE_SNAPSHOT, run.snapshot())

@@ -46,11 +46,17 @@ def _squared_error(values: Values) -> float:
     return float(np.var(values, ddof=1)) / len(values)
 
 
-def mean_interval(values: Values, bounds: Bounds = UNBOUNDED) -> Bounds | None:
+def mean_interval(
+    values: Values, bounds: Bounds = UNBOUNDED, weights: np.ndarray | None = None
+) -> Bounds | None:
     """Student's interval for the mean, cut to what is possible. None for a single value."""
     if len(values) < 2:
         return None
-    return _around(float(np.mean(values)), _squared_error(values) ** 0.5, len(values) - 1, bounds)
+    weights = np.ones(len(values)) if weights is None else weights
+    count = weights.sum() ** 2 / (weights**2).sum()  # as many equal weights would be as precise
+    mean = float(np.average(values, weights=weights))
+    variance = np.average((np.asarray(values) - mean) ** 2, weights=weights)
+    return _around(mean, (variance / (count - 1)) ** 0.5, count - 1, bounds)
 
 
 def gain_interval(values: Values, baseline: Values, bounds: Bounds = UNBOUNDED) -> Bounds | None:

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from seedsched.core.games import GAMES
-from seedsched.core.levels import Pool
+from seedsched.core.levels import LevelSet, Pool
 from seedsched.experiments.results import Figures, PoolResult
 from seedsched.experiments.statistics import (
     UNBOUNDED,
@@ -38,13 +38,16 @@ class Comparison(Summary):
     worst_tenth_interval: Interval | None
     pools: dict[str, PoolSummary]
     seeds: list[int]
+    normalized: bool  # the levels are of several games, so only `pools` has raw returns
 
 
 def possible_returns(config: Mapping[str, Any]) -> Bounds:
     """The lowest and highest return that a stored config's episodes can have, where known."""
     train = config["train"]
     chosen = (train.get("evaluation") or {}).get("levels") or ()
-    pools = (Pool(**pool) for pool in (*config["curriculum"]["levels"], *chosen))
+    pools = [Pool(**pool) for pool in (*config["curriculum"]["levels"], *chosen)]
+    if LevelSet(pools).return_bounds is not None:  # a normalised return can pass 0 and 1
+        return UNBOUNDED
     lows, highs = zip(*_bounds(pools, own_rewards=bool(train.get("make_env"))), strict=True)
     return min(lows), max(highs)
 
@@ -87,5 +90,6 @@ def compare(
             worst_tenth_interval=listed(mean_interval(tails, bounds)) if known else None,
             pools={pool: _pool_summary(results, bounds) for pool, results in pools.items()},
             seeds=[seed for seed, _ in each],
+            normalized=each[0][1].normalized,
         )
     return compared

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -70,6 +71,22 @@ class CsvLog:
         if new:
             atomic.write_bytes(self.path, text.getvalue().encode())
         return header
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Within this block, a cell that is missing or not valid is reported as damage."""
+        try:
+            yield
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SnapshotError(f"{self.path} was edited or damaged: {error!r}") from None
+
+    def replace(self, rows: Iterable[Mapping[str, str]]) -> None:
+        """Write the file anew with rows as `read` gives them. Columns that they lack are blank."""
+        text = io.StringIO()
+        table = csv.DictWriter(text, self.columns, lineterminator="\n")
+        table.writeheader()
+        table.writerows(rows)
+        atomic.write_bytes(self.path, text.getvalue().encode())
 
     def read(self) -> list[dict[str, str]]:
         """The rows, if there is a file, without a last one that is still being written."""

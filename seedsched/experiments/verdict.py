@@ -30,7 +30,8 @@ def verdicts(summary: Mapping[str, Comparison]) -> list[Verdict]:
 
 def _verdict(name: str, summary: Mapping[str, Comparison]) -> Verdict:
     own, uniform = summary[name], summary.get(BASELINE)
-    reached = f"{name} reached a held-out return of {own['mean']:.3g} {_on_seeds(own)}"
+    figure = "normalised held-out return" if own["normalized"] else "held-out return"
+    reached = f"{name} reached a {figure} of {own['mean']:.3g} {_on_seeds(own)}"
     if uniform is None:
         return Verdict("Unknown.", f"{reached}, but there is no run of uniform to compare it with.")
     reason = f"{reached}, and uniform {uniform['mean']:.3g} {_on_seeds(uniform)}."

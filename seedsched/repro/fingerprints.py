@@ -51,6 +51,12 @@ def _read(path: Path) -> list[dict[str, Any]]:
     raise SnapshotError(f"{path} has format version {version}, or is damaged; upgrade seedsched")
 
 
+def config_in(folder: Path) -> dict[str, Any]:
+    """What the folder's log says of its run; nothing if it has no log."""
+    path = folder / FILE_NAME
+    return (_read(path)[0].get("config") if path.exists() else None) or {}
+
+
 class FingerprintLog:
     """Logs a hash of what each iteration computed, so that `seedsched diff` can compare two runs.
 

@@ -239,8 +239,13 @@ def episode_callback(
 
 def log_episodes(runner: SingleAgentEnvRunner, episodes: list[SingleAgentEpisode]) -> None:
     runner._increase_sampled_metrics(sum(map(len, episodes)), len(episodes))
+    # RLlib's window would drop episodes past 100, or else keep some of the evaluation before.
+    config, smoothing = runner.config, runner.config.metrics_num_episodes_for_smoothing
+    if config.evaluation_duration_unit == "episodes":
+        vars(config)["metrics_num_episodes_for_smoothing"] = config.evaluation_duration
     for episode in episodes:
         runner._log_episode_metrics(len(episode), episode.get_return(), episode.get_duration_s())
+    vars(config)["metrics_num_episodes_for_smoothing"] = smoothing
 
 
 def freeze_filter(connector: ConnectorV2) -> None:

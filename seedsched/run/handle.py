@@ -10,12 +10,15 @@ import numpy as np
 from seedsched.config import Config
 from seedsched.config.strategy_classes import adopt_imported
 from seedsched.core import snapshot, stored
-from seedsched.core.curriculum import mismatches
+from seedsched.core.curriculum import mismatches, with_strategy
+from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.reports import FRAGMENT, Reports
+from seedsched.core.steering_commands import DescribeEnvironment
 from seedsched.errors import SnapshotError
 from seedsched.run import arguments, rows
 from seedsched.run.link import Link, warn
 from seedsched.run.steerable import Steerable
+from seedsched.run.training import RunConfig
 from seedsched.run.worker import ADVANCED_IN_ROLLOUT, Assignment, Worker, holds_reports
 
 _BATCH = 1 << 16
@@ -55,9 +58,18 @@ class Run(Steerable):
 
     @property
     def config(self) -> Config:
-        """The run's curriculum, with every default filled in."""
+        """The run's curriculum, with every default filled in.
+
+        It also knows how the run's environments were built, and every level that the run has had,
+        so pass this very object to `seedsched.evaluate`.
+        """
         self._link.synced()
-        return Config.of(self._link.config())
+        return RunConfig.of_run(self._link.config(), self._link.training)
+
+    def _describe_environment(self, spec: EnvironmentSpec) -> None:
+        if spec.to_json() not in self._link.training.environments:
+            self._link.steer(DescribeEnvironment(spec.to_json()))
+            self._link.synced()
 
     @property
     def round(self) -> int:
@@ -182,6 +194,10 @@ class Run(Steerable):
         Raises:
             SnapshotError: The state is damaged, or its config differs from this run's.
         """
+        self._load(state, any_seed)
+
+    def _load(self, state: dict[str, Any], any_seed: bool, or_strategy: str | None = None) -> None:
+        """`or_strategy` is accepted in the saved run as well as this run's own."""
         arguments.saved_state(state, "run", 1)
         if "snapshot" not in state:
             raise SnapshotError("this run state is damaged: it has no snapshot")
@@ -191,6 +207,10 @@ class Run(Steerable):
             saved, saved_origin = tree["config"], stored.history_in(tree).get("origin", "")
             current["seed"] = saved["seed"] if any_seed else current["seed"]
             changes = mismatches(saved, current, saved_origin, origin)
+            if or_strategy and not mismatches(
+                saved, with_strategy(current, or_strategy), saved_origin
+            ):
+                changes = []
         except (KeyError, TypeError, AttributeError) as error:
             raise snapshot.damaged(repr(error)) from None
         if changes:

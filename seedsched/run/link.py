@@ -16,6 +16,7 @@ from seedsched.core.state import Advanced, Assigned
 from seedsched.core.status import Status
 from seedsched.core.steering_commands import Steer
 from seedsched.errors import SeedschedWarning
+from seedsched.run.training import Training
 
 
 class Link(Protocol):
@@ -24,6 +25,7 @@ class Link(Protocol):
     name: str
     epoch: str
     catalog: Catalog  # it knows every level that an answer has mentioned
+    training: Training
     live: bool
     in_process: bool
 

@@ -89,7 +89,13 @@ class PinStatus:
 
 @dataclass(frozen=True)
 class RunStatus:
-    """How a run is going, from `run.status()`."""
+    """How a run is going, from `run.status()`.
+
+    Attributes:
+        train_return: The agent's recent return on the training levels, with every level weighed
+            equally, however often the curriculum draws it. None until an episode has counted.
+        normalized: Whether that is a normalised return, because the run mixes games.
+    """
 
     name: str
     round: int
@@ -112,6 +118,8 @@ class RunStatus:
     pins: list[PinStatus] = field(default_factory=list, hash=False, metadata=_ADDED)
     strategy: str = field(default="", metadata=_ADDED)
     reconfigured: int = field(default=0, metadata=_ADDED)  # how often
+    train_return: float | None = field(default=None, metadata=_ADDED)
+    normalized: bool = field(default=False, metadata=_ADDED)
 
     def steering(self) -> list[str]:
         """Say in words what is pinned, overridden, reconfigured or retired."""
@@ -218,6 +226,8 @@ def run_status(name: str, status: Status, naming: Naming) -> RunStatus:
         retired=status.retired,
         probes=status.probes,
         weighted_levels=status.weighted,
+        train_return=status.train_return,
+        normalized=status.normalized,
         pins=[
             PinStatus(
                 pin.worker,

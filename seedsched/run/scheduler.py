@@ -26,6 +26,7 @@ from seedsched.core.steering_commands import Steer
 from seedsched.core.transaction import Keeper
 from seedsched.errors import InvalidArgumentError
 from seedsched.run.handle import Run
+from seedsched.run.training import Training
 
 _PAGE = 1 << 16
 _ONE_PROCESS = (
@@ -95,12 +96,17 @@ class LocalLink:
     def __init__(self, state: RunState) -> None:
         self._lock = threading.Lock()
         self._process = os.getpid()
+        self.training = Training(state.catalog.ever)
         self._adopt(state)
 
     def _adopt(self, state: RunState) -> None:
         self.epoch = secrets.token_hex(16)
-        self.catalog, self.live = state.catalog, state.live
         self._keeper = Keeper(Host(self.name, state, self.epoch))
+        self._follow(state)
+
+    def _follow(self, state: RunState) -> None:
+        self.catalog, self.live = state.catalog, state.live
+        self.training.ever, self.training.environments = state.catalog.ever, state.environments
 
     @property
     def _host(self) -> Host:
@@ -159,7 +165,7 @@ class LocalLink:
     def steer(self, command: Steer) -> list[str]:
         with self._held():
             [warnings] = self._keeper.transact([command])
-            self.catalog = self._host.state.catalog
+            self._follow(self._host.state)
             return warnings
 
     def advance(self, episodes: bool, round: int | None = None) -> Advanced:

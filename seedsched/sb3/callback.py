@@ -91,7 +91,7 @@ class CurriculumCallback(PicklesNoToken, BaseCallback):
         if "ticket" not in infos[0]:
             raise ConfigError(
                 "the model's environments are not from seedsched.sb3 or seedsched.envs; "
-                "see docs/stable-baselines3.md"
+                "see docs/recipes/stable-baselines3.md"
             )
         self._new_steps += len(infos)
         if self._scorer is not None:
@@ -114,8 +114,9 @@ class CurriculumCallback(PicklesNoToken, BaseCallback):
             weights = {"weights": self.model.policy}
             self._log.advance(new_steps=self._new_steps, fingerprints=weights)
         self._new_steps, status = 0, self._run.status(top=0)
-        for name in ("round", "coverage", "effective_levels", "top_probability"):
-            self.logger.record(f"curriculum/{name}", getattr(status, name))
+        for name in ("round", "train_return", "coverage", "effective_levels", "top_probability"):
+            if (value := getattr(status, name)) is not None:
+                self.logger.record(f"curriculum/{name}", value)
 
     def _on_training_end(self) -> None:
         if self._rollouts and not self._in_rollout:  # another callback may have cut one short

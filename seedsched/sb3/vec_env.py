@@ -37,6 +37,8 @@ class LevelVecEnv(VecEnv):
         self, worker: Worker | None = None, make_env: MakeEnv | None = None, **options: Any
     ) -> None:
         self._envs = envs = _ByLane(worker, make_env, autoreset_mode="same_step", **options)
+        # evaluate_policy gives leftover episodes to the last lanes, so they get leftover levels.
+        envs._lanes.choice.last_slot_first = True
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
     @property

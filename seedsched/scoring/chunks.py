@@ -52,6 +52,23 @@ def _uncertainty(score: str, logits: np.ndarray) -> np.ndarray:
     return 1 - top[:, -1] + (top[:, -2] if score == "min_margin" else 0)
 
 
+def learner_settings(
+    score: str, gamma: float | None, gae_lambda: float | None
+) -> tuple[float, float]:
+    """Return γ and λ, or raise if the score uses one that is missing."""
+    used = {"gamma": gamma, "gae_lambda": gae_lambda}
+    if score == "one_step_td_error":
+        used["gae_lambda"] = 1.0
+    elif score == "max_mc" or score in POLICY_SCORES:
+        return 1.0, 1.0
+    if used["gamma"] is None or used["gae_lambda"] is None:
+        missing = " and ".join(f"{name}=" for name, value in used.items() if value is None)
+        raise InvalidArgumentError(
+            f"the {score} score depends on your learner's settings; pass its {missing}"
+        )
+    return used["gamma"], used["gae_lambda"]
+
+
 class ChunkScorer:
     def __init__(self, score: str, gamma: float, gae_lambda: float) -> None:
         if score not in SCORES:

@@ -59,8 +59,8 @@ class RolloutScorer(PicklesNoToken):
         gae_lambda: The λ of its advantage estimate.
         score: Which score to compute, such as "value_l1". By default, the strategy's.
         autoreset_mode: The environment's, as a string or as Gymnasium's `AutoresetMode`. With
-            "next_step", the default, the step after an episode's end belongs to no episode. With
-            "same_step", every step counts.
+            "next_step", the step after an episode's end belongs to no episode. With "same_step",
+            every step counts. It may be left out only if the tickets show "next_step".
         autoreset: Another name for `autoreset_mode`.
     """
 
@@ -81,7 +81,7 @@ class RolloutScorer(PicklesNoToken):
                 "autoreset_mode is either 'next_step' or 'same_step', got "
                 + " and ".join(map(repr, given))
             )
-        self._run, self._skips = run, True in skips
+        self._run, self._skips, self._mode_given = run, True in skips, bool(given)
         self._chosen_under = None if score else _version(run)
         self._scorer = ChunkScorer(score or stretches.default_score(run), gamma, gae_lambda)
         self._lanes: list[Lane] = []
@@ -171,6 +171,12 @@ class RolloutScorer(PicklesNoToken):
             if skipping:
                 if rows.dones[row]:
                     raise self._a_step_off(lane, row, "a step that only resets is marked done")
+                if rows.tickets[row] != ticket and not self._mode_given:
+                    raise InvalidArgumentError(
+                        f"in row {row} of lane {lane}, a new ticket follows an episode's end at "
+                        "once. Pass autoreset_mode='same_step' if that row is the next episode's "
+                        "first step, or 'next_step' if it only resets"
+                    )
                 skipping, row = False, row + 1
                 continue
             if rows.tickets[row] != ticket:

@@ -36,7 +36,7 @@ JOURNAL_BYTES = 2 << 20
 JOURNAL_ENTRIES = 2000
 BUSY_SECONDS = 2  # in one call, after which a strategy is listed as busy
 _PROCESS_BYTES = 64 << 20
-_RETIRED_BYTES = 96  # that a level keeps once it has left the pools
+_RETIRED_BYTES = 116  # that a level keeps once it has left the pools
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class Glance(NamedTuple):
     starved_rounds: int = 0
     generation: int = 0
     metrics: tuple[str, ...] = ()
+    environments: tuple[str, ...] = ()
 
 
 class Served:
@@ -167,6 +168,7 @@ class Served:
             state.starved_rounds,
             state.catalog.generation,
             state.config.metrics,
+            state.environments,
         )
 
     async def read(self, work: Callable[[Host], T], size: int = 0) -> T:

@@ -18,7 +18,14 @@ from seedsched.core.model import keywords
 from seedsched.core.reports import Reports
 from seedsched.core.state import Assigned
 from seedsched.core.steering import ALL_LANES
-from seedsched.core.steering_commands import Pin, Probe, Reconfigure, SetWeights, Steer
+from seedsched.core.steering_commands import (
+    DescribeEnvironment,
+    Pin,
+    Probe,
+    Reconfigure,
+    SetWeights,
+    Steer,
+)
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError
 from seedsched.server import logs
 from seedsched.server.roster import Roster
@@ -31,6 +38,7 @@ _MAX_TOP = 10_000
 _MAX_CONFIG_PARTS = 200_000  # lists and mappings; 64 stages of 1,024 pools have far fewer
 SteeringRequest: TypeAlias = (
     "pb.PinLevelsRequest | pb.SetWeightsRequest | pb.ReconfigureRunRequest | pb.ReportProbesRequest"
+    " | pb.DescribeEnvironmentRequest"
 )
 
 
@@ -104,7 +112,7 @@ class Service:
             return response
 
     async def _describe(self, run: Served, request: pb.GetRunRequest) -> pb.GetRunResponse:
-        response = pb.GetRunResponse(run=_summary(run))
+        response = pb.GetRunResponse(run=_summary(run), environments_json=run.glance.environments)
         if request.include_config:
             described = run.described
             assert described is not None
@@ -213,6 +221,12 @@ class Service:
         request.outcomes.tickets[:] = [0] * len(request.outcomes.levels)
         command = Probe(columns.decode_outcomes(request.outcomes, self._metrics(request.run)))
         return pb.ReportProbesResponse(warnings=await self._steer(request, command))
+
+    async def DescribeEnvironment(
+        self, request: pb.DescribeEnvironmentRequest
+    ) -> pb.DescribeEnvironmentResponse:
+        command = DescribeEnvironment(request.environment_json)
+        return pb.DescribeEnvironmentResponse(warnings=await self._steer(request, command))
 
     async def _steer(self, request: SteeringRequest, command: Steer) -> list[str]:
         command = dataclasses.replace(command, request_id=_short(request.request_id, "request_id"))

@@ -17,7 +17,8 @@ from seedsched.errors import StorageError
 from seedsched.storage import atomic
 from seedsched.storage.locks import try_lock
 
-VERSION = 2  # version 1 has the same tables, but its journals hold no steering and no metrics
+# All have the same tables. Journals hold steering and metrics from 2 on, and environments from 3.
+VERSION = 3
 FILE_NAME = "seedsched.db"
 _APPLICATION_ID = 0x53454544
 _PIECE = 16 << 20  # SQLite caps one value at 1 GB

@@ -206,6 +206,8 @@ def encode_status(status: Status, namer: Namer) -> pb.RunStatus:
         retired=status.retired,
         probes=status.probes,
         weighted_levels=status.weighted,
+        train_return=status.train_return,
+        normalized=status.normalized,
         pins=[
             pb.PinStatus(
                 worker=pin.worker,
@@ -242,6 +244,8 @@ def decode_status(response: pb.GetRunResponse) -> Status:
         retired=status.retired,
         probes=status.probes,
         weighted=status.weighted_levels,
+        train_return=status.train_return if status.HasField("train_return") else None,
+        normalized=status.normalized,
         pins=[
             Pinned(p.worker, p.lane if p.HasField("lane") else ALL_LANES, array(p.levels), p.total)
             for p in status.pins

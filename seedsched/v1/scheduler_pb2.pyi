@@ -62,19 +62,21 @@ class GetRunRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ..., no_wait: bool = ..., tracks_levels: bool = ...) -> None: ...
 
 class GetRunResponse(_message.Message):
-    __slots__ = ("run", "config_json", "status", "catalog_json")
+    __slots__ = ("run", "config_json", "status", "catalog_json", "environments_json")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     CATALOG_JSON_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENTS_JSON_FIELD_NUMBER: _ClassVar[int]
     run: Run
     config_json: str
     status: RunStatus
     catalog_json: str
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ..., catalog_json: _Optional[str] = ...) -> None: ...
+    environments_json: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ..., catalog_json: _Optional[str] = ..., environments_json: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RunStatus(_message.Message):
-    __slots__ = ("levels_seen", "pending", "effective_levels", "top_probability", "stage", "episodes_per_second", "top_levels", "workers", "warnings", "budget", "retired", "probes", "weighted_levels", "pins")
+    __slots__ = ("levels_seen", "pending", "effective_levels", "top_probability", "stage", "episodes_per_second", "top_levels", "workers", "warnings", "budget", "retired", "probes", "weighted_levels", "pins", "train_return", "normalized")
     LEVELS_SEEN_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
     EFFECTIVE_LEVELS_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +91,8 @@ class RunStatus(_message.Message):
     PROBES_FIELD_NUMBER: _ClassVar[int]
     WEIGHTED_LEVELS_FIELD_NUMBER: _ClassVar[int]
     PINS_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_RETURN_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZED_FIELD_NUMBER: _ClassVar[int]
     levels_seen: int
     pending: int
     effective_levels: float
@@ -103,7 +107,9 @@ class RunStatus(_message.Message):
     probes: int
     weighted_levels: int
     pins: _containers.RepeatedCompositeFieldContainer[PinStatus]
-    def __init__(self, levels_seen: _Optional[int] = ..., pending: _Optional[int] = ..., effective_levels: _Optional[float] = ..., top_probability: _Optional[float] = ..., stage: _Optional[int] = ..., episodes_per_second: _Optional[float] = ..., top_levels: _Optional[_Union[LevelRows, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., budget: _Optional[int] = ..., retired: _Optional[int] = ..., probes: _Optional[int] = ..., weighted_levels: _Optional[int] = ..., pins: _Optional[_Iterable[_Union[PinStatus, _Mapping]]] = ...) -> None: ...
+    train_return: float
+    normalized: bool
+    def __init__(self, levels_seen: _Optional[int] = ..., pending: _Optional[int] = ..., effective_levels: _Optional[float] = ..., top_probability: _Optional[float] = ..., stage: _Optional[int] = ..., episodes_per_second: _Optional[float] = ..., top_levels: _Optional[_Union[LevelRows, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., budget: _Optional[int] = ..., retired: _Optional[int] = ..., probes: _Optional[int] = ..., weighted_levels: _Optional[int] = ..., pins: _Optional[_Iterable[_Union[PinStatus, _Mapping]]] = ..., train_return: _Optional[float] = ..., normalized: bool = ...) -> None: ...
 
 class PinStatus(_message.Message):
     __slots__ = ("worker", "lane", "levels", "names", "total")
@@ -396,6 +402,24 @@ class ReportProbesRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., outcomes: _Optional[_Union[Outcomes, _Mapping]] = ...) -> None: ...
 
 class ReportProbesResponse(_message.Message):
+    __slots__ = ("warnings",)
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DescribeEnvironmentRequest(_message.Message):
+    __slots__ = ("run", "epoch", "request_id", "environment_json")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENT_JSON_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    request_id: str
+    environment_json: str
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., environment_json: _Optional[str] = ...) -> None: ...
+
+class DescribeEnvironmentResponse(_message.Message):
     __slots__ = ("warnings",)
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     warnings: _containers.RepeatedScalarFieldContainer[str]

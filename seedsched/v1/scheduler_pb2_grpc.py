@@ -117,6 +117,11 @@ class SchedulerServiceStub(object):
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ReportProbesRequest.SerializeToString,
                 response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ReportProbesResponse.FromString,
                 _registered_method=True)
+        self.DescribeEnvironment = channel.unary_unary(
+                '/seedsched.v1.SchedulerService/DescribeEnvironment',
+                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentRequest.SerializeToString,
+                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentResponse.FromString,
+                _registered_method=True)
         self.ListLevels = channel.unary_unary(
                 '/seedsched.v1.SchedulerService/ListLevels',
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ListLevelsRequest.SerializeToString,
@@ -244,6 +249,13 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeEnvironment(self, request, context):
+        """Records how a worker builds its environments, so that an evaluation can play the same.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListLevels(self, request, context):
         """Lists levels with their statistics, in the order of the config.
         """
@@ -327,6 +339,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.ReportProbes,
                     request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ReportProbesRequest.FromString,
                     response_serializer=seedsched_dot_v1_dot_scheduler__pb2.ReportProbesResponse.SerializeToString,
+            ),
+            'DescribeEnvironment': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeEnvironment,
+                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentRequest.FromString,
+                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentResponse.SerializeToString,
             ),
             'ListLevels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListLevels,
@@ -691,6 +708,33 @@ class SchedulerService(object):
             '/seedsched.v1.SchedulerService/ReportProbes',
             seedsched_dot_v1_dot_scheduler__pb2.ReportProbesRequest.SerializeToString,
             seedsched_dot_v1_dot_scheduler__pb2.ReportProbesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeEnvironment(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedsched.v1.SchedulerService/DescribeEnvironment',
+            seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentRequest.SerializeToString,
+            seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentResponse.FromString,
             options,
             channel_credentials,
             insecure,

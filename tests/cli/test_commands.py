@@ -43,8 +43,9 @@ def test_check_holds_max_probability_to_its_limit_of_levels(tmp_path, updates, l
 def test_check_prints_the_options_in_force(tmp_path):
     strategy = {"name": "plr", "temperature": 0.5}
     file = write_yaml(tmp_path / "run.yaml", curriculum={"levels": [MAZE], "strategy": strategy})
-    assert "transform=rank, temperature=0.5" in cli("check", file).stdout
-    assert "transform=power" in cli("check", file, "--set=strategy.preset=default").stdout
+    assert "transform=power, temperature=0.5" in cli("check", file).stdout
+    assert "transform=rank" in cli("check", file, "--set=strategy.preset=paper").stdout
+    assert "write KEY=VALUE" in refused("check", file, "--set=levels.0.distribution_mode=")
 
 
 @pytest.mark.parametrize(
@@ -104,7 +105,7 @@ def test_an_operator_serves_exports_imports_and_deletes(tmp_path):
 
 def test_status_shows_workers_levels_and_what_goes_wrong(client):
     name = "[red]job[/red] :smile:"
-    run = client.open_run(name, config(4, {"name": "plr", "temperature": 0.1}))
+    run = client.open_run(name, config(4, {"name": "plr", "preset": "paper"}))
     at = ("--address", client.address, "--run", name)
     worker = run.worker(7, 4)
     play(run, [worker], rounds=2)

@@ -104,7 +104,7 @@ def test_from_starts_a_new_run_with_the_weights_and_the_shared_statistics(projec
             "curriculum.levels=[{env_name: Pendulum-v1, tasks: [{name: neptune, g: 11.2}, io]}]",
         ),
     ]
-    train(project, "tuned", 1, *changes, "--set", "train.config.lr=0")
+    train(project, "tuned", 1, *changes, "--set", "evaluation=null", "--set", "train.config.lr=0")
 
     assert weights("tuned", 1) == weights("whole", 4)  # so the new lr holds, too
     assert table(project / "tuned/progress.csv")[0]["env_steps"] == "400"
@@ -122,12 +122,12 @@ def test_from_refuses_another_network(project):
 
 
 def test_check_names_the_tasks_and_what_is_wrong(project):
-    def check(change, run=refused):
-        return run("check", project / "run.yaml", "--set", change)
+    def check(change):
+        return refused("check", project / "run.yaml", "--set", change)
 
-    done = check("curriculum.levels[0].held_out_tasks=null", cli)
+    done = cli("check", project / "run.yaml")
     assert "4 tasks (moon, venus, earth, neptune); column prior (numbers)" in done.stdout
-    assert "no held_out_tasks" in done.stderr
+    assert "no held_out_tasks" in check("curriculum.levels[0].held_out_tasks=null")
     assert "has no attribute 'UBC'" in check("curriculum.strategy.name=mine:UBC")
     assert "would learn nothing" in refused(
         "check", project / "run.yaml", *SWEEP, "--set", "curriculum.strategy=plr"

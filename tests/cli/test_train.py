@@ -33,7 +33,8 @@ def file(tmp_path_factory):
     return write_yaml(
         tmp_path_factory.mktemp("config") / "run.yaml",
         curriculum={
-            "levels": [{"env_name": "starpilot", "distribution_mode": "easy", "num_levels": 8}]
+            "levels": [{"env_name": "starpilot", "distribution_mode": "easy", "num_levels": 8}],
+            "strategy": "plr",
         },
         train={
             "iterations": ITERATIONS,

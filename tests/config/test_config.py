@@ -47,7 +47,7 @@ def test_defaults():
     config = Config(levels=[MAZE])
     assert (config.budget, config.strategy.name, config.updates, config.seed) == (
         5,
-        "plr",
+        "frontier",
         "rounds",
         0,
     )
@@ -182,7 +182,7 @@ def test_overrides():
 
 def test_held_out_levels_avoid_every_mode_of_their_game():
     pools = [MAZE | {"distribution_mode": "easy"}, {"env_name": "maze", "seeds": [10**9 + 1]}]
-    held_out = Config(levels=pools).level_set().held_out(4)
+    held_out = Config(levels=pools).held_out(4)
     assert [(level.distribution_mode, level.start_level - 10**9) for level in held_out] == [
         ("easy", 0),
         ("hard", 0),

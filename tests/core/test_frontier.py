@@ -34,6 +34,7 @@ def three_kinds(level, rng):
 
 @pytest.mark.parametrize("updates", ["rounds", "live"])
 @pytest.mark.parametrize("lanes", [5, 32])
+@pytest.mark.filterwarnings("ignore:.*no level.s return varies")  # true of the first few episodes
 def test_it_favours_the_frontier_and_starves_no_level(updates, lanes):
     run = trained(three_kinds, cartpole(40, "frontier", updates=updates), lanes=lanes)
     assert probabilities(run)[:4].sum() > 0.6
@@ -62,8 +63,9 @@ def test_games_are_compared_on_one_scale(declared):
     def result(level, rng):
         return contest(rng, 0.5 * (level % 20 < 5), [*prizes.values()][level // 20])
 
-    shares = probabilities(trained(result, {"levels": pools, "strategy": "frontier"}))
-    assert shares[:5].sum() == pytest.approx(shares[20:25].sum(), rel=0.3)
+    runs = [trained(result, {"levels": pools, "seed": seed}) for seed in range(10)]
+    shares = np.mean([probabilities(run) for run in runs], axis=0)
+    assert shares[:5].sum() == pytest.approx(shares[20:25].sum(), rel=0.25)
     assert shares[:5].sum() > 2 * 5 / 40, "both are favoured"
 
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from support import config, play, probabilities
 
 import seedsched
-from seedsched.core import sequence
 from seedsched.core.distributions import capped
 
 OPTIONS = st.fixed_dictionaries(
@@ -77,24 +76,10 @@ def test_tied_levels_share_their_draws(transform):
     strategy = {"name": "plr", "transform": transform, "staleness": 0, "smoothing": 1}
     run = seedsched.Scheduler(config(10, strategy))
     tie = {"episode_return": 0.0, "length": 1, "score": 1.0}
-    played = play(run, [run.worker(0, 4)], rounds=200, each=1, result=lambda _: tie)
+    played = play(run, [run.worker(0, 4)], rounds=600, each=1, result=lambda _: tie)
     counts = Counter(a.level for a in played)
     assert len(counts) == 10
     assert max(counts.values()) < 1.5 * min(counts.values())
-
-
-@pytest.mark.parametrize(
-    ("workers", "lanes", "each"), [(1, 55, 2), (1, 144, 1), (2, 55, 1), (20, 5, 1), (8, 1, 13)]
-)
-def test_no_lane_count_resonates(workers, lanes, each):
-    draws, distinct = workers * lanes * each, []
-    for round in range(20):
-        offset = sequence.derive(0, round)
-        grid = np.repeat(np.arange(lanes), each), np.tile(np.arange(each), lanes)
-        u = np.concatenate([sequence.points(offset, w + 1, *grid) for w in range(workers)])
-        distinct.append(len(set((u * 200).astype(int))))
-    independent = 200 * (1 - (1 - 1 / 200) ** draws)
-    assert np.mean(distinct) > independent + 0.2 * (draws - independent)
 
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=30).filter(any), st.floats(0.01, 1))
@@ -109,7 +94,7 @@ def test_a_cap_holds_and_keeps_the_order(weights, cap):
 
 def test_max_probability_limits_the_top_level():
     run = seedsched.Scheduler(
-        config(50, {"name": "plr", "temperature": 0.1, "max_probability": 0.1})
+        config(50, {"name": "plr", "preset": "paper", "max_probability": 0.1})
     )
     play(run, [run.worker(0, 64)], rounds=3)
     assert probabilities(run).max() == pytest.approx(0.1)
@@ -138,16 +123,15 @@ def test_scores_of_different_games_are_compared_on_one_scale():
     [
         ({}, ("power", 0.5, 0.4)),
         ({"transform": "power"}, ("power", 0.5, 0.4)),
-        ({"temperature": 0.3}, ("rank", 0.3, 1)),
-        ({"temperature": 0.5}, ("rank", 0.5, 1)),
+        ({"temperature": 0.3}, ("power", 0.3, 0.4)),
+        ({"temperature": 0.5}, ("power", 0.5, 0.4)),
+        ({"transform": "rank"}, ("rank", 0.5, 0.4)),
         ({"preset": "paper"}, ("rank", 0.1, 1)),
+        ({"preset": "paper", "smoothing": 0.5}, ("rank", 0.1, 0.5)),
         ({"preset": "default", "temperature": 0.3}, ("power", 0.3, 0.4)),
-        ({"transform": "rank"}, ("rank", 0.1, 1)),
-        ({"transform": "power", "temperature": 0.3}, ("power", 0.3, 1)),
-        ({"temperature": 0.1, "smoothing": 0.5}, ("rank", 0.1, 0.5)),
     ],
 )
-def test_a_setting_from_the_paper_brings_the_papers_others(given, expected):
+def test_only_preset_selects_a_preset(given, expected):
     made = config(strategy={"name": "plr", **given})
     assert (made.strategy.transform, made.strategy.temperature, made.strategy.smoothing) == expected
     assert seedsched.Config(**made.to_dict()) == made

@@ -148,7 +148,7 @@ def sql(statement):
         (lambda path: path.write_bytes(path.read_bytes()[:9000]), "damaged"),
         (sql("UPDATE snapshots SET data = substr(data, 1, 200)"), "damaged"),
         (sql("INSERT INTO journal VALUES ('job', 0, 'advance', x'00', 1)"), "damaged"),
-        (sql("PRAGMA user_version = 3"), "newer seedsched"),
+        (sql("PRAGMA user_version = 99"), "newer seedsched"),
     ],
     ids=["emptied", "cut", "snapshot", "journal", "newer"],
 )

@@ -176,7 +176,7 @@ def test_any_changed_byte_of_a_snapshot_is_noticed(blob, data):
 @given(SNAPSHOTS, st.data())
 def test_a_forged_snapshot_with_a_true_checksum_is_refused_or_usable(blob, data):
     tree = node = snapshot.decode(blob)
-    while isinstance(node[key := data.draw(st.sampled_from(sorted(node)))], dict):
+    while isinstance(node[key := data.draw(st.sampled_from(sorted(node)))], dict) and node[key]:
         node = node[key]
     old, options = node[key], [JSON]
     if isinstance(old, np.ndarray):

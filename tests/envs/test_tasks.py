@@ -94,10 +94,11 @@ def test_evaluation_plays_the_held_out_tasks_from_different_starts():
     assert len(np.unique(envs.reset()[0], axis=0)) == 4
 
 
-def test_with_no_held_out_tasks_evaluation_says_that_it_plays_the_training_ones():
-    with pytest.warns(seedsched.SeedschedWarning, match="no held_out_tasks"):
-        result = evaluate(planets(levels=[{"env_name": "Pendulum-v1", "tasks": TASKS}]))
-    assert list(result.pools) == ["moon", "earth"]
+def test_training_tasks_are_never_played_as_held_out():
+    curriculum = planets(levels=[{"env_name": "Pendulum-v1", "tasks": TASKS}])
+    with pytest.raises(seedsched.ConfigError, match="no held_out_tasks"):
+        evaluate(curriculum)
+    assert list(evaluate(curriculum, levels="train").pools) == ["moon", "earth"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Environments as other libraries use them: in their checkers, and in their evaluators."""
 
-import warnings
-
 import pytest
 from gymnasium.utils.env_checker import check_env
 from support import cartpole, config
@@ -28,13 +26,15 @@ def test_the_checkers_pass_with_every_check_on(kind, render_mode):
     sb3.check_env(ENVIRONMENTS[kind](render_mode=render_mode), skip_render_check=False)
 
 
-def test_repeating_a_level_that_nobody_chose_is_said_once():
-    env = ProcgenEnv(env_name="heist")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert [env.reset()[1]["start_level"] for _ in range(4)] == [0] * 4
-    [warning] = caught
-    assert "levels=run.config.held_out" in str(warning.message)
+def test_where_nobody_chose_a_level_it_plays_held_out_ones():
+    env, resumed = ProcgenEnv(env_name="heist"), ProcgenEnv(env_name="heist")
+    played = {env.reset()[1]["start_level"] for _ in range(20)}
+    assert len(played) == 20 and min(played) == 1_000_000_000
+    for options in (None, {"start_level": 17}):
+        env.reset(options=options)
+        resumed.load_state_dict(env.state_dict())
+        assert resumed.reset()[1] == env.reset()[1]
+    assert env.reset()[1]["start_level"] == 17
     chosen = ProcgenEnv(env_name="heist", start_level=0)
     assert [chosen.reset()[1]["start_level"] for _ in range(4)] == [0] * 4
 

@@ -27,7 +27,7 @@ class Still:
 
 
 def arena(curriculum, evaluation=None):
-    return Arena(recipe=Recipe(), training=curriculum.level_set(), evaluation=evaluation)
+    return Arena(Recipe(), curriculum.level_set(), curriculum.level_set(), evaluation)
 
 
 @pytest.mark.parametrize("levels", ["held_out", "train", range(50, 62)])

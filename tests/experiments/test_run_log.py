@@ -79,10 +79,11 @@ def test_a_resumed_log_has_no_doubled_rows(backend, tmp_path, new_process):
 
 def test_the_steps_may_be_a_total_or_a_rounds_own(tmp_path):
     log = seedsched.RunLog(tmp_path, seedsched.Scheduler(cartpole(strategy="uniform")))
-    for steps in ({"env_steps": 64}, {"env_steps": 64}, {"new_steps": 100}, {"env_steps": 500}):
+    for steps in ({"env_steps": 64}, {"env_steps": 128}, {"new_steps": 100}, {"env_steps": 500}):
         log.advance(**steps)
-    with pytest.raises(seedsched.InvalidArgumentError, match="new_steps"):
-        log.advance(env_steps=400)
+    for not_a_total in (500, 400, 64):
+        with pytest.raises(seedsched.InvalidArgumentError, match="new_steps"):
+            log.advance(env_steps=not_a_total)
     assert column(tmp_path / "progress.csv", "env_steps") == ["64", "128", "228", "500"]
 
 
@@ -121,12 +122,12 @@ def test_a_comparison_needs_an_evaluation(tmp_path):
     assert "log.evaluation" in refused("report", tmp_path, "--json")
 
 
-def test_runs_that_are_unlike_are_not_compared_in_silence(tmp_path):
-    Script(tmp_path / "long").train(4).log.close()
-    Script(tmp_path / "short").train(2).log.close()
-    warning = cli("report", tmp_path, "--json").stderr
-    assert "took 400 steps" in warning
-    assert "the same strategy and seed" in warning
+def test_train_return_reaches_the_table_and_tensorboard(tmp_path):
+    script = Script(tmp_path).train(2)
+    logged = column(tmp_path / "progress.csv", "train_return")
+    assert float(logged[-1]) == script.run.status().train_return
+    [events] = tmp_path.glob("tensorboard/*")
+    assert events.read_bytes().count(b"curriculum/train_return") == 2
 
 
 def test_return_on_training_levels_is_not_logged_as_held_out(tmp_path):

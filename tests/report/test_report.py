@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,10 +16,10 @@ from seedsched.config.train import TrainConfig
 from seedsched.core import tickets
 from seedsched.core.strategies import StrategyConfig
 from seedsched.experiments import checkpoints
+from seedsched.experiments.grouping import strategy_label
 from seedsched.experiments.metrics import round_metrics
 from seedsched.experiments.report import write_report
-from seedsched.experiments.report.data import RunData
-from seedsched.experiments.report.folders import run_folders
+from seedsched.experiments.report.comparing import run_folders
 from seedsched.experiments.run_folder import RunFolder
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -61,7 +60,8 @@ def simulated_run(
             folder.log_episodes(round, steps, episodes)
             folder.log_progress(round + 1, steps, round_metrics(run.status(), episodes))
             mean = round / 11 + curriculum.seed + gain
-            folder.evaluations.append([(round + 1, steps, 10, mean, mean - 2, mean + 2, None)])
+            row = (round + 1, steps, 10, mean, mean - 2, mean + 2, None, 0, None)
+            folder.evaluations.means.append([row])
             if round + 1 in resumed:
                 folder.begin(file, "run", round + 1, {})
     (path / checkpoints.LOOSE_SNAPSHOT).write_bytes(run.snapshot())
@@ -140,7 +140,7 @@ def test_seeds_are_grouped_by_strategy_and_judged_against_uniform(browser, tmp_p
     opened(browser, tmp_path / "runs")
 
     legend = texts(browser, "#helping .charts section:first-child .legendtext")
-    assert legend == ["uniform (3 runs)", "plr temperature=1.0 (3 runs)"]
+    assert legend == ["uniform (3 runs)", "plr:temperature=1.0 (3 runs)"]
     # The last held-out returns are 1, 2, 3 and 7, 8, 9. t(2) is 4.30 and t(4) is 2.78.
     cells = texts(browser, ".summary td")
     assert (cells[2], cells[7:9]) == ("2 (0 to 4.48)", ["8 (5.52 to 10)", "+6 (3.73 to 8.27)"])
@@ -157,6 +157,21 @@ def test_seeds_are_grouped_by_strategy_and_judged_against_uniform(browser, tmp_p
     browser.implicitly_wait(10)
     assert last.find_element(By.CSS_SELECTOR, ".hm image")
     browser.implicitly_wait(0)
+
+
+def test_unlike_runs_get_no_common_verdict_and_the_chart_has_train_return(browser, tmp_path):
+    long = simulated_run(tmp_path / "runs/long", config(12, "uniform"))
+    shutil.copytree(long, tmp_path / "runs/long_again")
+    simulated_run(tmp_path / "runs/short", config(12), rounds=6)
+    opened(browser, tmp_path / "runs")
+
+    assert texts(browser, "#helping > h3") == [
+        f"On 12 levels of coinrun easy, {steps},000 steps" for steps in (12, 6)
+    ]
+    assert texts(browser, ".verdict strong") == ["Unknown.", "Unknown."]
+    assert "left out: runs/long_again" in browser.find_element(By.ID, "helping").text
+    logged = [float(row["train_return"]) for row in RunFolder(long).progress.read()]
+    assert traces(browser, "Training return")[0]["y"] == pytest.approx(logged)
 
 
 def test_levels_and_pools_are_grouped_over_time_and_fit_a_phone(browser, tmp_path):
@@ -243,7 +258,7 @@ def test_runs_are_found_at_any_depth_but_not_inside_a_run(tmp_path):
 def test_an_evaluation_before_training_is_not_taken_for_its_result(tmp_path):
     log = RunFolder(simulated_run(tmp_path / "run", config(), rounds=2)).evaluations
     log.rewind(-1)
-    log.append([(0, 0, 10, 2.9, None, None, None)])
+    log.means.append([(0, 0, 10, 2.9, None, None, None, 0, None)])
     assert "no evaluation was logged" in refused("report", tmp_path / "run", "--json")
 
 
@@ -257,14 +272,13 @@ def test_a_run_with_no_episodes_and_a_folder_with_no_run(browser, tmp_path):
     ("given", "label"),
     [
         ({}, "plr"),
-        ({"smoothing": 1}, "plr smoothing=1.0"),
-        ({"transform": "rank"}, "plr temperature=0.1"),
-        ({"transform": "power", "temperature": 1}, "plr transform=power temperature=1.0"),
+        ({"smoothing": 1}, "plr:smoothing=1.0"),
+        ({"preset": "paper"}, "plr:preset=paper"),
+        ({"preset": "paper", "temperature": 1}, "plr:preset=paper:temperature=1.0"),
     ],
 )
 def test_a_label_has_only_the_options_that_matter(given, label):
-    config = {"curriculum": {"strategy": StrategyConfig(name="plr", **given).model_dump()}}
-    assert RunData.strategy.fget(SimpleNamespace(steering=[], config=config)) == label
+    assert strategy_label(StrategyConfig(name="plr", **given).model_dump()) == label
 
 
 def test_levels_are_drawn_by_a_make_env_from_beside_the_config(browser, tmp_path):

@@ -190,7 +190,7 @@ def test_an_outcome_strategy_works_with_dqn():
 
     pool = {"env_name": "CartPole-v1", "num_levels": 3, "success_return": 20}
     with pytest.raises(seedsched.ConfigError, match="frontier works with any"):
-        with_curriculum(dqn(), {"levels": [pool]}).build_algo()
+        with_curriculum(dqn(), {"levels": [pool], "strategy": "plr"}).build_algo()
     with built(with_curriculum(dqn(), {"levels": [pool], "strategy": "learnability"})) as algorithm:
         assert algorithm.train()["curriculum"]["episodes"] > 0
 

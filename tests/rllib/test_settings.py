@@ -94,7 +94,7 @@ def test_every_successor_exists_and_every_key_that_rllib_marks_as_retired_is_kno
     assert unknown == set()
 
 
-def test_a_config_in_python_is_told_what_has_no_effect():
+def test_a_config_in_python_is_refused_for_what_has_no_effect():
     config = PPOConfig().env_runners(observation_filter="MeanStdFilter")
-    with pytest.warns(seedsched.SeedschedWarning, match="no effect.*observation_filter"):
+    with pytest.raises(seedsched.ConfigError, match=r"no effect.*observation_filter"):
         with_curriculum(config, cartpole())

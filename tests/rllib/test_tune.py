@@ -36,7 +36,7 @@ def test_each_sample_gets_a_recorded_seed_that_repeats_it(tmp_path):
 
 @pytest.mark.slow
 def test_a_grid_over_options_keeps_the_users_seed(tmp_path):
-    strategy = {"name": "plr", "temperature": tune.grid_search([0.1, 5.0])}
+    strategy = {"name": "plr", "preset": "paper", "temperature": tune.grid_search([0.1, 5.0])}
     curriculum = {"levels": [LEVELS[0] | {"num_levels": 6}], "strategy": strategy, "seed": 7}
     results = fit(with_curriculum(ppo(), curriculum), tmp_path, 4)
     results.sort(key=lambda result: result.config["curriculum"]["strategy"]["temperature"])

@@ -84,8 +84,11 @@ def test_values_of_another_length_are_refused_and_nothing_is_lost():
     with pytest.raises(seedsched.InvalidArgumentError, match="has taken 30 steps"):
         envs.report_values(np.zeros((20, LANES)), np.zeros(LANES))
     with pytest.raises(seedsched.InvalidArgumentError, match="last_values"):
-        envs.report_values(np.zeros((30, LANES)))
-    envs.report_values(np.zeros((31, LANES)), gamma=0)
+        envs.report_values(np.zeros((30, LANES)), gamma=0, gae_lambda=1)
+    for named, missing in (({}, "gamma= and gae_lambda=$"), ({"gamma": 0}, "its gae_lambda=$")):
+        with pytest.raises(seedsched.InvalidArgumentError, match=missing):
+            envs.report_values(np.zeros((31, LANES)), **named)
+    envs.report_values(np.zeros((31, LANES)), gamma=0, gae_lambda=1)
     assert set(scores(run)) == {1}
 
 
@@ -95,3 +98,10 @@ def test_a_script_that_never_reports_does_not_fill_memory(monkeypatch):
     assert not envs._steps._rows
     with pytest.raises(seedsched.LimitError, match="after every rollout"):
         envs.report_values(np.zeros((31, LANES)))
+
+
+def test_a_scorer_does_not_guess_that_an_episodes_first_step_only_resets():
+    scorer = seedsched.RolloutScorer(played(1)[0], gamma=0.9, gae_lambda=0.9)
+    same_step = {"tickets": [[50], [51], [51]], "dones": [[True], [False], [False]]}
+    with pytest.raises(seedsched.InvalidArgumentError, match="autoreset_mode='same_step'"):
+        scorer.report(**same_step, rewards=np.ones((3, 1)), values=np.zeros((4, 1)))

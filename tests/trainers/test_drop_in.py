@@ -1,6 +1,8 @@
 """`seedsched.compat.ProcgenEnv`. tests/envs/test_procgen_wrapper.py compares it with Procgen's."""
 
 import pickle
+import subprocess
+import sys
 
 import gymnasium
 import numpy as np
@@ -27,12 +29,27 @@ def levels_in(results):
 
 
 def test_it_keeps_to_its_levels_and_ends_rounds_by_itself():
-    venv = drop_in(start_level=40, steps_per_round=100)
+    venv = drop_in(start_level=40, steps_per_round=100, strategy="frontier")
     results = rollout(venv, 350)
     assert levels_in(results) == set(range(40, 46))
     assert (venv.run.round, venv.run.config.strategy.name) == (3, "frontier")
     ended = sum(dones.sum() for _, _, dones, _ in results[:300])
     assert venv.run.status().episodes == ended > 6
+
+
+def test_only_a_strategy_or_a_folder_turns_the_curriculum_on(tmp_path):
+    assert drop_in().run.config.strategy.name == "uniform"
+    assert drop_in(out=tmp_path).run.config.strategy.name == "frontier"
+
+
+@pytest.mark.parametrize(("options", "lines"), [("", 1), ("strategy='uniform'", 0)])
+def test_it_says_once_how_to_turn_it_on(options, lines):
+    make = f"ProcgenEnv(1, 'maze', num_levels=5, {options})"
+    script = f"from seedsched.compat import ProcgenEnv; {make}; {make}"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert done.stderr.count('strategy="frontier"') == lines
 
 
 def test_the_seed_decides_and_is_random_by_default():
@@ -65,7 +82,7 @@ def test_a_round_of_plr_waits_for_its_values():
     for round in range(2):
         rollout(venv, 150)
         assert venv.run.round == round
-        venv.report_values(np.ones((150, 4)), np.ones(4))
+        venv.report_values(np.ones((150, 4)), np.ones(4), gamma=0.999, gae_lambda=0.95)
     assert venv.run.round == 2
     assert all(row.scored for row in venv.run.levels() if row.episodes)
 

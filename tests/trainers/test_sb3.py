@@ -5,9 +5,10 @@ import zipfile
 import cloudpickle
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from stable_baselines3 import A2C, DQN, PPO
-from stable_baselines3.common import vec_env
+from stable_baselines3.common import logger, vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from support import cartpole, config
 
@@ -131,17 +132,49 @@ def test_an_off_policy_model_ends_rounds_by_steps():
     assert run.round == 4
 
 
-def test_its_evaluator_plays_the_same_held_out_levels_each_time():
+@pytest.mark.parametrize(("count", "lanes"), [(6, 2), (10, 4), (3, 4)])
+def test_its_evaluator_plays_each_held_out_level_once_each_time(count, lanes):
     model = PPO("MlpPolicy", "CartPole-v1", seed=0, **SMALL)
-    held_out, seen = cartpole().held_out(6), []
-    envs = vec_env.VecMonitor(sb3.LevelVecEnv(levels=held_out, num_envs=2))
+    held_out, seen = cartpole().held_out(count), []
+    envs = vec_env.VecMonitor(sb3.LevelVecEnv(levels=held_out, num_envs=lanes))
 
     def note(local, _):
         seen.extend([local["info"]["start_level"]] if local["done"] else [])
 
     for _ in range(2):
-        evaluate_policy(model, envs, n_eval_episodes=6, callback=note)
-    assert sorted(seen[:6]) == sorted(seen[6:]) == sorted(level.start_level for level in held_out)
+        evaluate_policy(model, envs, n_eval_episodes=count, callback=note)
+    assert sorted(seen[:count]) == sorted(seen[count:]) == [x.start_level for x in held_out]
+
+
+def test_evaluate_normalises_a_models_observations_exactly_once(tmp_path):
+    run = seedsched.Scheduler(cartpole(5, "frontier"))
+    envs = vec_env.VecNormalize(sb3.LevelVecEnv(run.worker(0, 2), wrap=in_a_dict))
+    model = PPO("MultiInputPolicy", envs, seed=0, **SMALL)
+    model.set_logger(logger.configure(str(tmp_path), ["csv"]))
+    model.learn(128, sb3.CurriculumCallback(run)).logger.close()
+    logged = pd.read_csv(tmp_path / "progress.csv")["curriculum/train_return"]
+    assert logged.iloc[-1] == pytest.approx(run.status().train_return)
+    seen = []
+    model.policy.pi_features_extractor.register_forward_hook(lambda *a: seen.append(a[2].numpy()))
+
+    def first_input(policy, **options):
+        seen.clear()
+        seedsched.evaluate(policy, 2, config=run.config, gap=False, **options)
+        return seen[0][0]
+
+    start = gym.make("CartPole-v1").reset(seed=run.config.held_out(1)[0].start_level)[0]
+    expected = pytest.approx(envs.normalize_obs({"state": start})["state"])
+    assert first_input(model.predict, recurrent=True) == expected
+    assert first_input(lambda o: model.predict(o, deterministic=True)[0]) == expected
+    assert first_input(lambda o: model.predict(envs.normalize_obs(o))[0]) == expected
+    assert "predict" not in vars(model.policy)
+
+    model.save(tmp_path / "model.zip")
+    with pytest.raises(seedsched.InvalidArgumentError, match="loaded without it"):
+        first_input(PPO.load(tmp_path / "model.zip").predict, recurrent=True)
+    run = seedsched.Scheduler(cartpole(5))
+    with pytest.raises(seedsched.InvalidArgumentError, match="VecFrameStack"):
+        first_input(build(run, wrap=in_a_dict).predict, recurrent=True)
 
 
 def test_the_scores_are_its_own_advantages():

@@ -55,9 +55,8 @@ class Context:
         self.live = live
         self.draws_per_round = 0
         self.stuck = no_levels()
-        bounds = np.array([pool.returns() or (0.0, 1.0) for pool in levels.pools], float)
-        mixed = len({pool.env_name for pool in levels.pools}) > 1
-        self._spans = bounds[:, 1] - bounds[:, 0] if mixed else None
+        bounds = levels.return_bounds
+        self._spans = None if bounds is None else bounds[:, 1] - bounds[:, 0]
 
     @functools.cached_property
     def columns(self) -> dict[str, np.ndarray]:
@@ -195,3 +194,5 @@ class Draws(NamedTuple):
     worker: int
     lanes: np.ndarray
     turns: np.ndarray  # how many draws the lane has already made from this distribution
+    ranks: np.ndarray  # the lane's place among the run's known lanes; -1 until it has reported
+    known_lanes: int  # of all workers together

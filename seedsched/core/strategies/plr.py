@@ -41,8 +41,7 @@ class PLROptions(AdaptiveOptions):
     preset: Literal["default", "paper"] | None = pydantic.Field(
         None,
         exclude=True,  # a stored config spells every option out
-        description="Where the options that you leave out come from. If this is left out too, it "
-        "is paper when you give a temperature or a transform other than power.",
+        description="Where the options that you leave out come from.",
     )
     score: ScoreName = pydantic.Field("value_l1", description="What the learner measures.")
     transform: Transform = pydantic.Field(
@@ -85,9 +84,7 @@ class PLROptions(AdaptiveOptions):
     def _apply_preset(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        tuned = "temperature" in data or data.get("transform", "power") != "power"
-        preset = data.get("preset") or ("paper" if tuned else "default")
-        return {**PRESETS.get(str(preset), {}), **data}
+        return {**PRESETS.get(str(data.get("preset")), {}), **data}
 
     def size_per_level(self) -> Size:
         return Size(saved=17, derived=36 if self.transform in ("power", "softmax") else 110)

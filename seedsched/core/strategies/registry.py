@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
@@ -140,3 +141,21 @@ class StrategyConfig(Model):
     def learner_score(self) -> str | None:
         fallback = "value_l1" if find(self.name).needs == "score" else None
         return self.parsed().learner_score() or fallback
+
+
+def shortest_form(full: Mapping[str, object]) -> dict[str, object]:
+    """A stored strategy's name, with only the options that a user would have to write."""
+
+    def gives_full(form: dict[str, object]) -> bool:
+        with contextlib.suppress(ConfigError):  # a required option, or an unknown strategy
+            return StrategyConfig(**form).model_dump(mode="json") == full
+        return False
+
+    def shortened(form: dict[str, object]) -> dict[str, object]:
+        for option in [key for key in full if key != "name"]:
+            fewer = {key: value for key, value in form.items() if key != option}
+            form = fewer if gives_full(fewer) else form
+        return form
+
+    with_preset = {"name": full["name"], "preset": "paper", **full}
+    return min(shortened(dict(full)), shortened(with_preset), key=len)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from seedsched.core import sequence
 from seedsched.core.distributions import Distribution, Uniform
 from seedsched.core.levels import Pool
 from seedsched.core.ranking import Ranked
@@ -17,12 +16,14 @@ from seedsched.core.strategies.inputs import Batch, Draws
 from seedsched.core.strategies.options import StrategyOptions
 from seedsched.core.strategies.registry import register_strategy
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples are evenly spaced, however many there are
+
 
 @register_strategy("round_robin")
 class RoundRobin(FixedShape):
-    """Lanes walk a queue of the least-played levels, each from its own place.
+    """Deals a queue of the least-played levels out to the lanes, like cards.
 
-    Lanes cannot see each other within a round, so some may meet; the next queue evens that out.
+    A slow lane leaves some of its share unplayed, and those levels head the next round's queue.
     O(log levels) an episode.
     """
 
@@ -58,6 +59,9 @@ class RoundRobin(FixedShape):
         return Uniform(self.context.size)  # the shares in the long run
 
     def draw(self, draws: Draws) -> np.ndarray:
-        places = sequence.points(0, draws.worker, draws.lanes, np.zeros_like(draws.lanes))
-        starts = (places * (self.context.draws_per_round or self.context.size)).astype(np.int64)
-        return self.queue.at((starts + draws.turns) % self.context.size)
+        size = self.context.size
+        # Until it is known how many lanes there are, only each worker's first goes in order.
+        in_order = int(draws.worker * _GOLDEN_RATIO % 1 * size) + draws.turns
+        places = np.where(draws.lanes == 0, in_order, (draws.u * size).astype(np.int64))
+        places = np.where(draws.ranks < 0, places, draws.turns * draws.known_lanes + draws.ranks)
+        return self.queue.at(places % size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +13,8 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from seedsched.core.digest import fingerprint
 from seedsched.core.levels import Level
 from seedsched.core.reports import UNKNOWN
-from seedsched.envs.engines.protocol import Step
-from seedsched.errors import ConfigError, InexactError, InvalidArgumentError, SeedschedWarning
+from seedsched.envs.engines.protocol import Engine, Step
+from seedsched.errors import ConfigError, InexactError, InvalidArgumentError
 
 MakeEnv = Callable[[Level], gym.Env[Any, Any]]
 
@@ -56,8 +55,6 @@ class SeededEngine:
             raise ConfigError(f"expected a Gymnasium environment for {level}, got {env!r:.80}")
         if any(env is other for place, other in self._kept.items() if place[0] != lane):
             raise ConfigError("make_env returned one environment for two lanes; make a new one")
-        if reuse:
-            _warn_of_running_statistics(env)
         if old is not None and old is not env:
             old.close()
         self._kept[key] = env
@@ -139,14 +136,21 @@ class SeededEngine:
             env.close()
         self._kept.clear()
 
+    def running_normalizer(self) -> str | None:
+        """The name of a wrapper whose statistics would go on changing, if there is one."""
+        normalizers = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
+        for env in self._kept.values():
+            while isinstance(env, gym.Wrapper):
+                if isinstance(env, normalizers) and env.update_running_mean:
+                    return type(env).__name__
+                env = env.env
+        return None
 
-def _warn_of_running_statistics(env: gym.Env[Any, Any]) -> None:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
-            warnings.warn(
-                f"{type(env).__name__} keeps statistics across episodes, which neither a resume "
-                "nor an evaluation restores; use normalize_observations or normalize_returns",
-                SeedschedWarning,
-                stacklevel=2,
-            )
-        env = env.env
+
+def refuse_running_statistics(engine: Engine) -> None:
+    if isinstance(engine, SeededEngine) and (name := engine.running_normalizer()):
+        raise ConfigError(
+            f"{name} keeps statistics across episodes, but each episode has an environment of its "
+            "own, so returns, evaluations and resumes would be wrong. Put the wrapper around "
+            "seedsched's environment; with RLlib, use normalize_observations or normalize_returns"
+        )

@@ -12,12 +12,13 @@ import pandas as pd
 
 from seedsched.config.named_function import NamedFunction
 from seedsched.core import loading
+from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.levels import Level, LevelSet, Pool, game_label
 from seedsched.core.state import RunState
 from seedsched.core.status import status_of
 from seedsched.errors import SnapshotError
 from seedsched.experiments import checkpoints
-from seedsched.experiments.report import folders, mastery
+from seedsched.experiments.report import mastery
 from seedsched.experiments.report.episodes import Episodes, read
 from seedsched.experiments.run_folder import RunFolder
 from seedsched.experiments.tables import text_of
@@ -32,12 +33,14 @@ STEERING_ROWS = 20
 @dataclass
 class RunData:
     name: str
+    strategy: str
     config: dict[str, Any]
     make_env: NamedFunction | None
+    drawable: bool  # false if only the user's script can build the environment
     levels: LevelSet
     episodes: int
     judged: bool  # whether episodes say if they succeeded
-    curve: pd.DataFrame  # env_steps, mean_return, coverage, by time bin
+    curve: pd.DataFrame  # env_steps, train_return, coverage, by time bin
     progress: pd.DataFrame
     held_out: pd.DataFrame
     resumed_at: list[int]  # environment steps
@@ -54,22 +57,13 @@ class RunData:
     steering: list[tuple[int, str]]  # the last changes, by environment steps
     sweep_steps: int
 
-    @property
-    def strategy(self) -> str:
-        """The strategy's name, with the options that a user would have to give."""
-        words = folders.strategy_words(self.config["curriculum"]["strategy"])
-        return " ".join(words) + folders.STEERED * bool(self.steering)
 
-    @property
-    def games(self) -> str:
-        return folders.levels_label(self.levels)
-
-
-def load(path: Path, name: str) -> RunData:
+def load(path: Path, name: str, strategy: str) -> RunData:
     folder = RunFolder(path)
     record, state = folder.record(), _last_state(path)
     config = record["config"]
     make_env = config["train"].get("make_env")
+    environments = map(EnvironmentSpec.from_json, record.get("environments", ()))
     levels = LevelSet([Pool(**pool) for pool in config["curriculum"]["levels"]])
     current, ever = (state.levels, state.catalog.ever) if state else (levels, levels)
 
@@ -94,17 +88,21 @@ def load(path: Path, name: str) -> RunData:
     table["own"] = [_own_cells(state, row) for row in known]
 
     progress = read(folder.progress)
+    logged = progress["train_return"].groupby((progress["iteration"] - 1) // width).last()
+    curve["train_return"] = logged.reindex(curve.index).fillna(_train_return(episodes, current))
     steps, changes = progress.set_index("iteration")["env_steps"], folder.steering.read()
     return RunData(
         name=name,
+        strategy=strategy,
         config=config,
         make_env=NamedFunction(make_env, record.get("config_folder")) if make_env else None,
+        drawable=not any(spec.make_env or spec.opaque for spec in environments),
         levels=levels,
         episodes=len(episodes),
         judged=bool(episodes["success"].notna().any()),
         curve=curve,
         progress=progress.iloc[::-width][::-1],
-        held_out=read(folder.evaluations),
+        held_out=_held_out(folder),
         resumed_at=[int(steps[number]) for number in folder.resumes() if number in steps],
         heat=heat,
         groups=groups,
@@ -121,11 +119,25 @@ def load(path: Path, name: str) -> RunData:
     )
 
 
+def _held_out(folder: RunFolder) -> pd.DataFrame:
+    table = pd.DataFrame(folder.evaluations.rows(), columns=["env_steps", "mean", "low", "high"])
+    return table.apply(pd.to_numeric, errors="coerce")
+
+
 def _by_time(episodes: pd.DataFrame) -> pd.DataFrame:
     by_bin = episodes.assign(first=~episodes["level"].duplicated()).groupby("bin")
-    return by_bin.agg(
-        env_steps=("env_steps", "max"), mean_return=("episode_return", "mean"), new=("first", "sum")
-    )
+    return by_bin.agg(env_steps=("env_steps", "max"), new=("first", "sum"))
+
+
+def _train_return(episodes: pd.DataFrame, levels: LevelSet) -> pd.Series:
+    """The mean of each level's latest returns, by time bin. Before version 3, no log had it."""
+    kept = episodes[episodes["pool"] < len(levels.pools)]
+    in_pool = np.array(levels.offsets)[kept["pool"]]
+    returns = pd.Series(levels.comparable(in_pool, kept["episode_return"].to_numpy()), kept.index)
+    latest = returns.groupby([kept["level"], kept["bin"]]).mean()
+    before = latest.groupby("level").shift()
+    total = (latest - before.fillna(0)).groupby("bin").sum().cumsum()
+    return total / before.isna().groupby("bin").sum().cumsum()
 
 
 def _by_level(episodes: pd.DataFrame) -> pd.DataFrame:

@@ -21,8 +21,10 @@ def read(log: CsvLog, **dtypes: str) -> pd.DataFrame:
         whole = io.BytesIO(data[: data.rfind(b"\n") + 1])  # a live run may be in mid-line
         types = dict.fromkeys(log.columns, "float64") | dtypes
         header = next(csv.reader([data.partition(b"\n")[0].decode()]), [])
-        used = [*log.columns, *(dtypes.keys() & set(header) - set(log.columns))]
-        return pd.read_csv(whole, dtype=types, usecols=used, keep_default_na=False, na_values=[""])
+        optional = ("train_return", *dtypes.keys() - set(log.columns))
+        used = [name for name in types if name in header or name not in optional]
+        table = pd.read_csv(whole, dtype=types, usecols=used, keep_default_na=False, na_values=[""])
+        return table.assign(**{name: np.nan for name in log.columns if name not in table})
     except (OSError, ValueError) as error:
         raise SnapshotError(f"cannot read {log.path}: {error}") from None
 

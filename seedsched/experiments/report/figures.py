@@ -50,15 +50,22 @@ def held_out_return(strategies: Strategies) -> go.Figure | None:
             intervals=run.held_out[["low", "high"]].to_numpy().clip(*found.bounds)
         )
 
-    return _curves(strategies, line, "mean return")
+    return _curves(strategies, line, _return_title(strategies))
 
 
 def training_return(strategies: Strategies) -> go.Figure | None:
     return _curves(
         strategies,
-        lambda r: _line(r.curve, "mean_return", possible_returns(r.config)),
-        "mean return",
+        lambda r: _line(r.curve, "train_return", possible_returns(r.config)),
+        _return_title(strategies),
     )
+
+
+def _return_title(strategies: Strategies) -> str:
+    mixed = {run.levels.return_bounds is not None for runs in strategies.values() for run in runs}
+    if mixed == {True, False}:
+        return "return, normalised in runs of several games"
+    return "normalised return" if True in mixed else "mean return"
 
 
 def coverage(strategies: Strategies) -> go.Figure | None:

@@ -14,11 +14,11 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from seedsched.core.percent import formatted
+from seedsched.experiments.grouping import experiments
 from seedsched.experiments.report import data, figures, mastery
 from seedsched.experiments.report.advice import advice
-from seedsched.experiments.report.comparing import experiments
+from seedsched.experiments.report.comparing import run_folders
 from seedsched.experiments.report.data import RunData
-from seedsched.experiments.report.folders import run_folders, unlike_runs
 from seedsched.experiments.report.pictures import Pictures
 from seedsched.experiments.verdict import interval_text
 from seedsched.storage import atomic
@@ -29,16 +29,6 @@ _EXAMPLES = 4  # levels of each group
 class _Row(NamedTuple):
     cells: Any  # of a run's table
     picture: int | None
-
-
-def _by_strategy(runs: list[RunData]) -> dict[str, list[RunData]]:
-    """Runs on different levels are not seeds of one experiment."""
-    mixed = len({run.games for run in runs}) > 1
-    groups: dict[str, list[RunData]] = {}
-    for run in runs:
-        label = f"{run.strategy} on {run.games}" if mixed else run.strategy
-        groups.setdefault(label, []).append(run)
-    return groups
 
 
 def _examples(run: RunData, rows: list[_Row]) -> dict[str, list[_Row]]:
@@ -62,7 +52,14 @@ def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
     """Write one HTML file about these run folders, as `seedsched report` does."""
     paths = run_folders(folders)
     base = os.path.commonpath([path.parent for path in paths])
-    runs = [data.load(path, os.path.relpath(path, base)) for path in paths]
+    found, runs = experiments(paths), []
+    strategies: dict[str, list[RunData]] = {}  # each entry's runs are seeds of one experiment
+    for name, experiment in found.items():
+        for each in (*experiment.runs, *experiment.repeats):
+            runs.append(data.load(each.path, os.path.relpath(each.path, base), each.strategy))
+            if each.path in (counted.path for counted in experiment.runs):
+                label = f"{each.strategy} on {name}" if len(found) > 1 else each.strategy
+                strategies.setdefault(label, []).append(runs[-1])
     pictures, shown = Pictures(), []
     for run in runs:
         rows = [*map(_Row, run.table.itertuples(), pictures.numbers(run))]
@@ -73,9 +70,8 @@ def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
     )
     environment.filters |= {"number": _number, "interval": interval_text, "chart": _chart}
     page = environment.get_template("page.html").render(
-        experiments=experiments(paths),
-        unlike=unlike_runs(paths),
-        strategies=_by_strategy(runs),
+        experiments=found,
+        strategies=strategies,
         runs=shown,
         advice=advice,
         figures=figures,

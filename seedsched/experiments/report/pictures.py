@@ -46,6 +46,8 @@ class Pictures:
     def numbers(self, run: RunData) -> list[int | None]:
         """For each level in the run's table, its place in `urls`; None where it cannot be drawn."""
         levels, make_env = list(run.table["level"]), run.make_env
+        if not run.drawable:
+            return [None] * len(levels)
         options = run.config["train"]["config"].get("env_config", {})
         look = json.dumps([options, make_env and make_env.name], sort_keys=True)
         missing = [level for level in levels if (look, level) not in self._numbers]

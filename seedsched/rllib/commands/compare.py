@@ -17,20 +17,19 @@ from seedsched.rllib.commands.train import Training
 from seedsched.rllib.local_ray import quiet_rllib, ray_session
 
 
-def _train(trial: Trial) -> float:
+def _train(trial: Trial) -> None:
     training = Training(trial.file, trial.folder, resume=True)
     with training.running():
-        training.evaluate_before()
+        training.evaluate_if_due()
         last = [step.evaluation for step in training.iterate()][-1:]
         found = (last and last[0]) or training.evaluate()
     trial.finish(found, training.env_steps)
-    return found.mean
 
 
 def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None) -> None:
     """Train the trials that have no result yet. Each resumes from its own run folder."""
     # Building each job here finds every mistake before any of them starts.
-    waiting = {f"{t.strategy} seed {t.seed}": t for t in trials if t.result() is None}
+    waiting = {f"{t.strategy} seed {t.seed}": t for t in trials if not t.is_finished()}
     jobs = [Training(trial.file, trial.folder, resume=True) for trial in waiting.values()]
     if not jobs:
         return
@@ -38,11 +37,11 @@ def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None
     print(f"Training {len(jobs)} of the {len(trials)} runs", flush=True)
     classes = packed_classes()
 
-    def train(config: dict[str, str]) -> dict[str, float]:
+    def train(config: dict[str, str]) -> None:
         quiet_rllib()
         for packed in classes:
             packed.register()
-        return {"held_out_return": _train(waiting[config["trial"]])}
+        _train(waiting[config["trial"]])
 
     with ray_session(ray_address, num_cpus=max(usable_cores(), jobs[0].cpus())):
         out.mkdir(parents=True, exist_ok=True)
@@ -57,7 +56,7 @@ def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None
                 raise SeedschedError(
                     f"{len(results.errors)} trial(s) failed, the first with: {cause!r}"
                 )
-    if any(trial.result() is None for trial in trials):  # Tune returns quietly after Ctrl-C
+    if not all(trial.is_finished() for trial in trials):  # Tune returns quietly after Ctrl-C
         raise KeyboardInterrupt
 
 

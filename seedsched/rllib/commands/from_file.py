@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -13,6 +14,7 @@ from seedsched.config.named_function import NamedFunction
 from seedsched.errors import ConfigError, SeedschedWarning, suggest
 from seedsched.rllib.commands.rehearsal import rehearse
 from seedsched.rllib.commands.settings import Settings
+from seedsched.rllib.integration import retired
 from seedsched.rllib.integration.configure import with_curriculum
 from seedsched.rllib.integration.paper_ppo import PaperPPOLearner
 from seedsched.rllib.integration.plan import Plan
@@ -46,6 +48,7 @@ def build_config(
     run_name: str | None = None,
     *,
     apply_retired_keys: bool = True,
+    kept_defaults: Mapping[str, object] | None = None,
 ) -> AlgorithmConfig:
     """A checked config, which prefers the Procgen engine `engine`. This starts nothing.
 
@@ -56,10 +59,14 @@ def build_config(
     if apply_retired_keys:
         settings = Settings(file, defaults)
         values, normalize_observations = settings.values, settings.normalize_observations
+    elif ignored := retired.ignored_in(values, defaults):
+        message = f"this run began without these settings, and goes on so: {', '.join(ignored)}"
+        warnings.warn(message, SeedschedWarning, stacklevel=2)
+        values = {key: value for key, value in values.items() if key not in ignored}
     make_env = NamedFunction.checked(train.make_env, file.folder) if train.make_env else None
     try:
         config = with_curriculum(
-            _updated(defaults, values),
+            _updated(defaults, {**(kept_defaults or {}), **values}),
             file.curriculum,
             model=train.model,
             normalize_observations=normalize_observations,

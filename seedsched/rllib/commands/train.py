@@ -17,7 +17,7 @@ from ray.tune import PlacementGroupFactory
 
 from seedsched.client.client import Client
 from seedsched.config.config_file import ConfigFile
-from seedsched.config.train import SweepConfig
+from seedsched.config.train import BOOKKEEPING, SweepConfig
 from seedsched.core.limits import MAX_NAME_LENGTH
 from seedsched.core.model import differences
 from seedsched.core.sequence import derive
@@ -33,17 +33,6 @@ from seedsched.rllib import internals
 from seedsched.rllib.commands.from_file import build_config
 from seedsched.rllib.integration import warm_start
 from seedsched.rllib.local_ray import ray_session
-
-# These may change on resume: the weights do not depend on them.
-_HARMLESS = (
-    "iterations",
-    "total_steps",
-    "checkpoint_every",
-    "checkpoint_minutes",
-    "keep_checkpoints",
-    "evaluation",
-    "inexact",
-)
 
 
 @dataclass(frozen=True)
@@ -74,6 +63,8 @@ class Training:
         self.checkpoint: Path | None = None
         self._engine: str | None = None
         self._applies_retired_keys = True
+        self._kept_defaults: dict[str, object] = {}
+        self._evaluation_changed = False
         self.start_from = start_from
         self._inspect()
         if self.start_from is not None and self.checkpoint is None:
@@ -85,6 +76,7 @@ class Training:
             address,
             self.run_name,
             apply_retired_keys=self._applies_retired_keys,
+            kept_defaults=self._kept_defaults,
         )
 
     def _inspect(self) -> None:
@@ -103,8 +95,11 @@ class Training:
             raise RunExistsError(f"{self.folder.path} is a script's own log; choose another --out")
         before = ConfigFile.from_dict(record["config"]).to_dict()
         resume.check_curriculum(before["curriculum"], now["curriculum"])
+        for config in (before, now):
+            config["train"]["config"] = record["kept_defaults"] | config["train"]["config"]
+        self._evaluation_changed = before["train"]["evaluation"] != now["train"]["evaluation"]
         old, new = (
-            {k: v for k, v in c["train"].items() if k not in _HARMLESS} for c in (before, now)
+            {k: v for k, v in c["train"].items() if k not in BOOKKEEPING} for c in (before, now)
         )
         changes = [f"the config changed ({change})" for change in differences(old, new, "train")]
         resume.inexact(changes, self.file.train.inexact, refuse_by_default=True)
@@ -114,6 +109,7 @@ class Training:
             self.run_name = record["run_name"]
         if found := checkpoints.in_folder(self.folder.path):
             self._applies_retired_keys = record.get("applies_retired_keys", False)
+            self._kept_defaults = record["kept_defaults"]
             self.checkpoint = found[max(found)]
             self._engine = resume.engine_of(checkpoints.read_manifest(self.checkpoint))
 
@@ -156,6 +152,8 @@ class Training:
                 self.algorithm.restore_from_path(self.checkpoint)
             elif self.start_from is not None:
                 warm_start.start_from(self.algorithm.seedsched, self.start_from)
+            if self.file.train.evaluation:  # refused now, and not after hours of training
+                self.algorithm.seedsched.arena().held_out(1)
             self.folder.begin(
                 self.file,
                 self.run_name,
@@ -163,6 +161,7 @@ class Training:
                 self.algorithm.system(),
                 self._applies_retired_keys,
                 lineage={"started_from": str(self.start_from)} if self.start_from else None,
+                kept_defaults=self._kept_defaults,
             )
             self.folder.prune(self.file.train.keep_checkpoints)
             self._log = stack.enter_context(RunLog(self.folder, self.algorithm.curriculum))
@@ -178,23 +177,34 @@ class Training:
 
     @property
     def finished(self) -> bool:
-        train = self.file.train
-        return self.iteration >= (train.iterations or math.inf) or self.env_steps >= (
-            train.total_steps or math.inf
-        )
+        return self.file.train.is_over(self.iteration, self.env_steps)
 
     @property
     def saved(self) -> bool:
         """Whether the current iteration has a checkpoint."""
         return self.iteration in checkpoints.in_folder(self.folder.path)
 
-    def evaluate_before(self) -> Evaluation | None:
-        """Evaluate the first weights, if the config asks for that and they are still in place."""
+    def evaluate_if_due(self) -> Evaluation | None:
+        """Evaluate the present weights, if the config asks for that and the log lacks it."""
         wanted = self.file.train.evaluation
-        if self.iteration or not (wanted and wanted.before):
+        if wanted is None:
             return None
-        found = self.evaluate()
-        self._log.evaluation(found, iteration=0)
+        on_schedule = self.iteration % wanted.every == 0 if self.iteration else wanted.before
+        logged = {int(row["iteration"]) for row in self.folder.evaluations.rows()}
+        outdated = self.finished and self._evaluation_changed
+        if not (on_schedule or self.finished) or (self.iteration in logged and not outdated):
+            return None
+        return self.evaluate()
+
+    def evaluate(self) -> Evaluation:
+        """Evaluate the present weights, and log the result."""
+        wanted = self.file.train.evaluation
+        assert wanted is not None
+        policy = self.algorithm.policy(greedy=wanted.greedy)
+        found = evaluate_player(
+            policy.player(), policy.arena, wanted.episodes, gap=False, look_alikes=False
+        )
+        self._log.evaluation(found, iteration=self.iteration)
         return found
 
     def iterate(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Progress]:
@@ -205,17 +215,7 @@ class Training:
             result = self.algorithm.train()
             if stopping() and self.algorithm.seedsched.runners_lost > lost:
                 return  # the signal reached the runners too; the last checkpoint is still exact
-            wanted = train.evaluation
-            due = wanted and (
-                self.iteration % wanted.every == 0 or (wanted.before and self.finished)
-            )
-            progress = Progress(
-                self.iteration,
-                self.env_steps,
-                result["curriculum"],
-                self.evaluate() if due else None,
-            )
-            self._write(progress, result)
+            self._write(result)
             if train.sweep and self.iteration % train.sweep.every == 0:
                 self._sweep(train.sweep)
             stop = stopping()
@@ -225,15 +225,9 @@ class Training:
                 self.algorithm.save_to_path(self.checkpoint)
                 self.folder.prune(train.keep_checkpoints)
                 saved_at = time.monotonic()
-            yield progress
-
-    def evaluate(self) -> Evaluation:
-        wanted = self.file.train.evaluation
-        assert wanted is not None
-        policy = self.algorithm.policy(greedy=wanted.greedy)
-        return evaluate_player(
-            policy.player(), policy.arena, wanted.episodes, gap=False, look_alikes=False
-        )
+            # After the save, so that an evaluation that fails or is killed costs no training.
+            evaluation = self.evaluate_if_due()
+            yield Progress(self.iteration, self.env_steps, result["curriculum"], evaluation)
 
     def _sweep(self, wanted: SweepConfig) -> None:
         number, policy = self.iteration // wanted.every - 1, self.algorithm.policy()
@@ -245,15 +239,13 @@ class Training:
             {"sweep/steps": self.folder.log_sweep(self.iteration, played)}, self.iteration
         )
 
-    def _write(self, progress: Progress, result: ResultDict) -> None:
+    def _write(self, result: ResultDict) -> None:
         learner = result.get("learners", {}).get("default_policy", {})
         self._log.write(
-            progress.iteration,
-            progress.env_steps,
+            self.iteration,
+            self.env_steps,
             self.algorithm.last_episodes,
-            progress.metrics,
+            result["curriculum"],
             result["fingerprints"],
             {f"learner/{name}": float(x) for name, x in learner.items() if isinstance(x, Real)},
         )
-        if progress.evaluation is not None:
-            self._log.evaluation(progress.evaluation, iteration=progress.iteration)

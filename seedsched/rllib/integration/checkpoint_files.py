@@ -7,7 +7,6 @@ from typing import Any
 
 import cloudpickle
 
-from seedsched.core import snapshot, stored
 from seedsched.experiments import checkpoints
 from seedsched.rllib import internals
 from seedsched.rllib.integration.saving import JobState, hyperparameters
@@ -29,9 +28,6 @@ def write(checkpoint: Path, state: JobState, config: dict[str, Any]) -> None:
         for key, value in config.items()
         if key not in _ONLY_FOR_TRAINING and not key.startswith("callbacks_")
     }
-    outline, _ = snapshot.outline(state["snapshot"])
-    if stored.history_in(outline):  # the run was reconfigured, and evaluation must know its levels
-        config["curriculum"] = config["curriculum"] | {"levels": outline["config"]["levels"]}
     policy = {"config": config, "connectors": state["connectors"]}
     (checkpoint / checkpoints.FOLDER).mkdir()
     (checkpoint / checkpoints.SNAPSHOT).write_bytes(state["snapshot"])

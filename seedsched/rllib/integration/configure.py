@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import math
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.dqn import DQNConfig
@@ -29,17 +28,18 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import force_list
 from ray.tune.registry import get_trainable_cls
 
-from seedsched.config.curriculum import Config, ConfigLike
+from seedsched.config.curriculum import ConfigLike
 from seedsched.config.pools import expand_pools
 from seedsched.config.strategy_classes import packed_classes
 from seedsched.config.train import EvaluationConfig, Inexact, ModelName, TrainConfig
+from seedsched.core import held_out
 from seedsched.core.games import GAMES
-from seedsched.core.levels import LevelSet
 from seedsched.core.limits import check_run_name
 from seedsched.core.strategies.registry import custom_strategies
 from seedsched.envs.engines.seeded import MakeEnv
 from seedsched.envs.recipe import Wrap
-from seedsched.errors import ConfigError, SeedschedWarning
+from seedsched.errors import ConfigError
+from seedsched.experiments import checkpoints
 from seedsched.rllib import internals
 from seedsched.rllib.integration import observations, retired, tuning
 from seedsched.rllib.integration.extend import extend
@@ -82,13 +82,13 @@ def with_curriculum(
 ) -> AlgorithmConfig:
     """Have an RLlib config train on the levels of a curriculum, and return the config.
 
-        curriculum = {"levels": [{"env_name": "coinrun", "num_levels": 200}], "strategy": "plr"}
+        curriculum = {"levels": [{"env_name": "coinrun", "num_levels": 200}]}
         algorithm = with_curriculum(PPOConfig(), curriculum).build_algo()
         print(algorithm.train()["curriculum"])
 
     Call it after your other settings. The curriculum chooses the environment, so the config needs
     none. Each iteration is one round, `algorithm.curriculum` is the `Run`, and checkpoints hold
-    all that an exact resume needs.
+    all that an exact resume needs. PPO's value loss is not clipped, unless you set `vf_clip_param`.
 
     Args:
         config: For RLlib's new API stack, with torch and one agent. It is changed in place,
@@ -107,7 +107,8 @@ def with_curriculum(
             learner. Reported returns stay in the game's own units.
         make_env: A function from a `Level` to your own Gymnasium environment.
         wrap: A function that puts your wrappers around each environment.
-        evaluation_levels: Pools to evaluate on. The default is levels outside the training pools.
+        evaluation_levels: Pools to evaluate on, which may share no level with the training pools.
+            The default is the held-out seeds.
         threads: The learner's torch threads. More are faster, and give other bits.
         inexact: What to do where a run cannot equal the unbroken one: "refuse", or "allow" with
             a warning. By default, a changed layout is refused and the rest is allowed.
@@ -125,11 +126,15 @@ def with_curriculum(
     stored, variants = tuning.stored_form(curriculum)
     evaluation = EvaluationConfig(levels=expand_pools(evaluation_levels, Path()))
     checked = TrainConfig(model=model, threads=threads, inexact=inexact)
-    _warn_if_trained_on(evaluation, variants[0])
-    _warn_of_retired_keys(config)
+    if evaluation.levels or config.evaluation_interval:
+        for variant in variants:
+            held_out.check(variant.level_set(), variant.level_set(), evaluation.level_set())
+    _refuse_retired_keys(config)
     if internals.is_frozen(config):
         config = config.copy(copy_frozen=False)
 
+    _unclip_values(config)
+    _evaluate_each_level_alike(config, evaluation)
     previous = getattr(config, "curriculum", {}).get("seed")
     if config.seed is None or (isinstance(previous, int) and config.seed == previous % 2**31):
         # Without one, the seed is settled as the algorithm starts.
@@ -149,6 +154,7 @@ def with_curriculum(
         inexact=checked.inexact,
         strategies={name: cls for name, cls in custom_strategies().items() if ":" not in name},
         classes=packed_classes(),
+        version=checkpoints.VERSION,
     )
     if any(variant.updates == "rounds" for variant in variants):
         vars(config).update(PATIENCE)
@@ -170,20 +176,36 @@ def with_curriculum(
     return config
 
 
-def _warn_of_retired_keys(config: AlgorithmConfig) -> None:
+def _refuse_retired_keys(config: AlgorithmConfig) -> None:
     stock = next(cls for cls in type(config).__mro__ if cls.__module__.startswith("ray."))
     defaults = stock()
     own = {key: value for key, value in vars(config).items() if key in vars(defaults)}
     if ignored := retired.ignored_in(own, defaults):
-        message = f"these settings have no effect on this run: {'; '.join(ignored)}"
-        warnings.warn(message, SeedschedWarning, stacklevel=3)
+        listed = "; ".join(f"{key} ({cure})" for key, cure in ignored.items())
+        raise ConfigError(
+            f"RLlib has retired these settings, so they would have no effect: {listed}"
+        )
 
 
-def _warn_if_trained_on(evaluation: EvaluationConfig, curriculum: Config) -> None:
-    for pool in evaluation.levels or ():
-        if count := np.count_nonzero(curriculum.level_set().find(LevelSet([pool])) >= 0):
-            message = f"{count} evaluation level(s) of {pool.env_name} are also training levels"
-            warnings.warn(message, SeedschedWarning, stacklevel=3)
+def _unclip_values(config: AlgorithmConfig) -> None:
+    """RLlib's default leaves the critic no gradient where it is over 3.2 off, as on a win of 10."""
+    # The default is one object, so `is` tells it from a 10.0 that the user wrote.
+    if isinstance(config, PPOConfig) and config.vf_clip_param is PPOConfig().vf_clip_param:
+        config.vf_clip_param = math.inf
+
+
+def _evaluate_each_level_alike(config: AlgorithmConfig, evaluation: EvaluationConfig) -> None:
+    """RLlib averages episodes, so each listed level must get as many."""
+    if not evaluation.levels or config.evaluation_duration_unit != "episodes":
+        return
+    listed, episodes = evaluation.episodes, config.evaluation_duration
+    if episodes == AlgorithmConfig().evaluation_duration:
+        config.evaluation_duration = listed
+    elif isinstance(episodes, int) and episodes > listed and episodes % listed:
+        raise ConfigError(
+            f"evaluation_duration={episodes} would count some of the {listed} evaluation levels "
+            f"more than others; use a multiple of {listed}"
+        )
 
 
 def _use_pixel_model(config: AlgorithmConfig, model: str, procgen: bool) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,6 +17,7 @@ from seedsched.core.sequence import derive
 from seedsched.envs.engines.procgen_files import places, wheels
 from seedsched.errors import InvalidArgumentError
 from seedsched.experiments import resume
+from seedsched.experiments.arena import Arena
 from seedsched.experiments.metrics import round_metrics
 from seedsched.repro.determinism import describe_system, make_deterministic
 from seedsched.repro.generators import OwnGenerators
@@ -87,6 +87,7 @@ class DriverPart:
     def bind_runners(self, indices: Iterable[int] | None = None) -> None:
         """Give each env runner its worker of the run."""
         run, engine = self.job.run, self.plan.options.engine
+        self.plan.recipe().describe_to(run)
         on_runners(self.algorithm.env_runner_group, lambda part: part.bind(run, engine), indices)
 
     def step(self, stock: Callable[[], ResultDict]) -> ResultDict:
@@ -181,18 +182,20 @@ class DriverPart:
                 from_worker_or_learner_group=algorithm.learner_group, inference_only=True
             )
         policy = algorithm.env_runner.seedsched.policy(greedy)
-        policy.arena = dataclasses.replace(
-            policy.arena, training=self.job.run._link.synced().current
-        )
+        policy.arena = self.arena()
         return policy
+
+    def arena(self) -> Arena:
+        return self.plan.arena(self.job.run._link.synced())
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Prepare the runners that RLlib is about to evaluate on."""
-        algorithm = self.algorithm
+        algorithm, catalog = self.algorithm, self.job.run._link.synced()
+        self.plan.arena(catalog).held_out(1)  # refused here, and not in a runner's log
         with contextlib.ExitStack() as stack:
             if algorithm.eval_env_runner_group is None and algorithm.env_runner is not None:
-                stack.enter_context(algorithm.env_runner.seedsched.lent_for_evaluation())
+                stack.enter_context(algorithm.env_runner.seedsched.lent_for_evaluation(catalog))
             # RLlib leaves a local evaluation runner's filters empty, and others out of date.
             if not self.plan.live and not algorithm.config.evaluation_parallel_to_training:
                 algorithm.env_runner_group.sync_env_runner_states(
@@ -203,6 +206,7 @@ class DriverPart:
             states, engine = self.connector_states(), self.plan.options.engine
 
             def update(part: RunnerPart) -> None:
+                part.catalog = catalog
                 part.use_engine(engine)
                 part.load_connector_states(states)
 

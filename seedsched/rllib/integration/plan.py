@@ -16,6 +16,7 @@ from seedsched.config import Config
 from seedsched.config.pools import expand_pools
 from seedsched.config.strategy_classes import Packed
 from seedsched.config.train import Inexact
+from seedsched.core.catalog import Catalog
 from seedsched.core.games import GAMES
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.core.strategies import register_strategy
@@ -45,6 +46,7 @@ class Options:
     strategies: dict[str, type[Sampler]] = field(default_factory=dict)
     engine: str | None = None  # the Procgen engine that the job began on, and keeps to
     classes: tuple[Packed, ...] = ()  # the strategies that are named `module:Class`
+    version: int = 2  # of checkpoints, when this was made. Up to 2 it was not stored
 
     def __repr__(self) -> str:
         return "<seedsched options>"
@@ -90,7 +92,12 @@ class Plan:
             register_strategy(name)(strategy)
         for packed in self.options.classes:
             packed.register()
-        return Config.of(self.config.curriculum)
+        curriculum = self.config.curriculum
+        if self.options.version < 3:  # one that Tune searched has no defaults filled in
+            curriculum = curriculum | {
+                "strategy": _as_first_meant(curriculum.get("strategy", "plr"))
+            }
+        return Config.of(curriculum)
 
     def following(self, curriculum: Config) -> Plan:
         """This plan as it would be with the config that the run was reconfigured to."""
@@ -127,5 +134,21 @@ class Plan:
         with contextlib.closing(recipe.engine(self.levels.samples(), 1)) as engine:
             return engine.name
 
-    def arena(self) -> Arena:
-        return Arena(self.recipe(), self.levels, self.evaluation_levels)
+    def arena(self, catalog: Catalog | None = None) -> Arena:
+        """`catalog` is that of the run, which may have had other levels than the config's."""
+        current, ever = (catalog.current, catalog.ever) if catalog else (self.levels, self.levels)
+        return Arena(self.recipe(), current, ever, self.evaluation_levels)
+
+
+def _as_first_meant(strategy: object) -> object:
+    """Up to version 2, a temperature or a transform other than power implied `preset: paper`."""
+    if not isinstance(strategy, dict):
+        return strategy
+    if stages := strategy.get("stages"):
+        stages = [
+            each | {"strategy": _as_first_meant(each.get("strategy", "uniform"))} for each in stages
+        ]
+        return strategy | {"stages": stages}
+    tuned = "temperature" in strategy or strategy.get("transform", "power") != "power"
+    is_plr = strategy.get("name") in ("plr", "robust_plr")
+    return {"preset": "paper"} | strategy if is_plr and tuned else strategy

@@ -22,6 +22,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.spaces.space_utils import unbatch
 from ray.rllib.utils.typing import StateDict
 
+from seedsched.core import loading
 from seedsched.core.sequence import derive
 from seedsched.envs.engines import registry
 from seedsched.errors import InvalidArgumentError, SeedschedWarning, SnapshotError
@@ -127,7 +128,11 @@ class Policy:
             ) from None
         config = saved["config"]["class"].from_state(saved["config"])
         Plan(config).prefer_engine(engine)
-        return cls(config, module, saved["connectors"], greedy=greedy, seed=seed)
+        policy = cls(config, module, saved["connectors"], greedy=greedy, seed=seed)
+        policy.arena = Plan(config).arena(
+            loading.catalog_in((checkpoint / checkpoints.SNAPSHOT).read_bytes())
+        )
+        return policy
 
     def player(self, callback: EpisodeCallback | None = None) -> PolicyPlayer:
         """This policy in the form that the evaluation loop takes."""

@@ -158,14 +158,14 @@ def is_harmless(key: str, value: object, defaults: AlgorithmConfig) -> bool:
     return value in (same if key in SUCCESSORS else [*same, vars(defaults).get(key)])
 
 
-def ignored_in(values: dict[str, Any], defaults: AlgorithmConfig) -> list[str]:
+def ignored_in(values: dict[str, Any], defaults: AlgorithmConfig) -> dict[str, str]:
     """Each of these settings that RLlib takes and does not apply, with its replacement."""
     applied_by_rllib = ("num_workers", "num_cpus_for_driver", "create_env_on_driver")
-    return [
-        f"{key} ({cure})"
+    return {
+        key: cure
         for key, value in values.items()
         if key not in applied_by_rllib
         and (cure := advice(key, defaults))
         and value != vars(defaults).get(key)
         and not is_harmless(key, value, defaults)
-    ]
+    }

@@ -15,6 +15,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
+from seedsched.core.catalog import Catalog
 from seedsched.core.digest import feed, fingerprint
 from seedsched.core.sequence import derive
 from seedsched.envs.engines import registry
@@ -43,6 +44,7 @@ class RunnerPart:
         self.index: int = runner.worker_index or 0
         self.evaluating = bool(runner.config.in_evaluation)
         self.failure: SeedschedError | None = None  # what stopped the last sample, for the driver
+        self.catalog: Catalog | None = None  # the run's, which tells an evaluation what is held out
         self._env: RunnerEnv | None = None  # RLlib's local runner often has none
         self._worker: Worker | None = None
         # RLlib's seed + index would give runs of neighbouring seeds the same streams.
@@ -131,11 +133,11 @@ class RunnerPart:
         return Policy(self.plan.config, self.runner.module, self.connector_states(), greedy=greedy)
 
     @contextlib.contextmanager
-    def lent_for_evaluation(self) -> Iterator[None]:
+    def lent_for_evaluation(self, catalog: Catalog) -> Iterator[None]:
         """Lend a training runner to `Algorithm.evaluate()`, leaving its episodes as they are."""
         runner, training_metrics = self.runner, self.runner.metrics
         runner.metrics = MetricsLogger(stats_cls_lookup=runner.config.stats_cls_lookup, root=False)
-        self.evaluating = True
+        self.evaluating, self.catalog = True, catalog
         try:
             yield
         finally:
@@ -147,15 +149,15 @@ class RunnerPart:
         """Play this runner's share of the held-out levels. Steps round up to whole episodes."""
         runner, config = self.runner, self.runner.config
         policy = self.policy(greedy=not (config.explore if explore is None else explore))
-        player = policy.player(self._episode_callback)
+        player, arena = policy.player(self._episode_callback), self.plan.arena(self.catalog)
         stride, first = (runner.num_workers, self.index - 1) if self.index else (1, 0)
         samples: list[SingleAgentEpisode] = []
 
         def play_more(count: int) -> None:
             numbers = [first + (len(samples) + i) * stride for i in range(count)]
             planned = config.evaluation_duration if episodes else 0
-            levels = policy.arena.held_out(max([planned, *(n + 1 for n in numbers)]))
-            play(player, policy.arena.recipe, {n: levels[n] for n in numbers})
+            levels = arena.held_out(max([planned, *(n + 1 for n in numbers)]))
+            play(player, arena.recipe, {n: levels[n] for n in numbers})
             samples.extend(player.finished[n] for n in numbers)
 
         if steps is None:

@@ -71,7 +71,7 @@ def state_of(driver: DriverPart) -> JobState:
 def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
     """Goes around RLlib's own restore: refuses before it, and loads after its syncs."""
     engine, layout = _engine_for(driver, state)
-    run_state, seed = _run_to_restore(driver, state["snapshot"])
+    run_state, seed = _run_to_restore(driver, state)
     _check(driver, state, engine, layout)
     algorithm = driver.algorithm
     on_learners(algorithm.learner_group, lambda part: internals.accept_any_weights(part.learner))
@@ -87,8 +87,9 @@ def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
     _load(driver, state, keep_episodes=state["layout"] == layout)
 
 
-def _run_to_restore(driver: DriverPart, blob: bytes) -> tuple[bytes, int]:
+def _run_to_restore(driver: DriverPart, state: JobState) -> tuple[bytes, int]:
     """The saved run, with any options of its strategy that the user or PBT changed; its seed."""
+    blob = state["snapshot"]
     tree, now = snapshot.decode(blob), driver.plan.curriculum.to_dict()
     saved = tree["config"]
     if driver.chose_seed or driver.trial_name:  # PBT hands one trial another's checkpoint
@@ -97,7 +98,11 @@ def _run_to_restore(driver: DriverPart, blob: bytes) -> tuple[bytes, int]:
         resume.check_curriculum(saved, now, origin)
         return blob, saved["seed"]
     changes = differences(saved["strategy"], now["strategy"], "strategy")
-    if saved["strategy"]["name"] == now["strategy"]["name"]:
+    # Up to version 2, the same words may have meant `preset: paper`, so that is no chosen change.
+    other_preset = state["version"] < 3 and any(
+        "smoothing" in c or "transform" in c for c in changes
+    )
+    if saved["strategy"]["name"] == now["strategy"]["name"] and not other_preset:
         saved["strategy"] = now["strategy"]
     resume.check_curriculum(saved, now)
     if not changes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -15,6 +16,7 @@ from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.utils.spaces.space_utils import flatten_space
 
 from seedsched.core.strategies.plr import POLICY_SCORES
+from seedsched.envs.engines.seeded import refuse_running_statistics
 from seedsched.errors import ConfigError, SeedschedWarning
 from seedsched.rllib import internals
 from seedsched.rllib.integration.observations import left_out
@@ -77,7 +79,9 @@ def check_plan(plan: Plan) -> str:
     evaluated = plan.evaluation_levels.trial_levels() if plan.evaluation_levels else []
     # One engine over both finds evaluation levels that the policy could not play.
     engine = plan.recipe().engine([*plan.levels.trial_levels(), *evaluated], 1)
-    engine.close()
+    with contextlib.closing(engine):
+        if plan.options.version > 2:  # an earlier checkpoint must still open
+            refuse_running_statistics(engine)
     _check_spaces(plan, engine.observation_space, engine.action_space)
     late = [key for key, value in PATIENCE.items() if rounds and getattr(config, key) != value]
     problems = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,8 @@ from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.utils.typing import StateDict
 
 from seedsched.core import loading, succession
-from seedsched.core.level import Level
 from seedsched.core.model import differences
-from seedsched.core.state import RunState
-from seedsched.errors import SeedschedWarning, SnapshotError
+from seedsched.errors import SnapshotError
 from seedsched.repro import generators
 from seedsched.rllib import internals
 from seedsched.rllib.integration import checkpoint_files, saving
@@ -23,8 +20,6 @@ from seedsched.rllib.integration.group import on_learners, on_runners
 from seedsched.rllib.integration.learner import LearnerPart
 from seedsched.rllib.integration.policy import MODULE_FOLDER, ConnectorStates
 
-_HELD_OUT_CHECKED = 1000
-
 
 def start_from(driver: DriverPart, checkpoint: Path) -> None:
     """Counters, schedules, generators and running episodes stay those of the new job."""
@@ -32,7 +27,6 @@ def start_from(driver: DriverPart, checkpoint: Path) -> None:
     _check_fit(driver, checkpoint, saved["connectors"])
     old = loading.load_to_read(saved["snapshot"])
     state = succession.successor(old, driver.plan.curriculum)
-    _warn_of_leak(old, driver.plan.arena().held_out(_HELD_OUT_CHECKED))
     learners, groups = algorithm.learner_group, algorithm.env_runner_group
     own = on_learners(learners, lambda part: part.state_dict())
     normalizer = saved["learners"][0].get("normalizer")
@@ -53,17 +47,6 @@ def start_from(driver: DriverPart, checkpoint: Path) -> None:
         on_runners(group, lambda part: internals.accept_any_weights(part.runner))
         on_runners(group, lambda part: part.load_connector_states(saved["connectors"]))
         group.sync_weights(from_worker_or_learner_group=learners, inference_only=True)
-
-
-def _warn_of_leak(old: RunState, held_out: list[Level]) -> None:
-    trained, ever = old.trained(), old.catalog.ever
-    if seen := [x for x in dict.fromkeys(held_out) if (n := ever.index_of(x)) >= 0 and trained[n]]:
-        warnings.warn(
-            f"--from: that run trained on {len(seen)} of this one's evaluation levels, such as "
-            f"{seen[0]}, so their return is not held out",
-            SeedschedWarning,
-            stacklevel=2,
-        )
 
 
 def _check_fit(driver: DriverPart, checkpoint: Path, connectors: ConnectorStates) -> None:

@@ -1,0 +1,97 @@
+"""What a run stores of how its environments were built."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+import pydantic
+
+from seedsched.core.games import GAMES
+from seedsched.core.levels import LevelSet
+from seedsched.core.limits import MAX_ENVIRONMENT_BYTES
+from seedsched.core.model import Model, keywords
+from seedsched.errors import ConfigError, InvalidArgumentError
+
+_LONGEST_VALUE = 256  # as JSON
+_PROCGEN_SPEED = ("num_threads", "cache_bytes")
+_PROCGEN_DEFAULTS = {"center_agent": True, "use_backgrounds": True, "engine": "auto"}  # else false
+
+
+class EnvironmentSpec(Model):
+    """Code is only named here, so that a run never holds or runs any."""
+
+    model_config = pydantic.ConfigDict(allow_inf_nan=True)
+
+    options: dict[str, pydantic.JsonValue] = pydantic.Field({})  # those that change what is played
+    opaque: tuple[str, ...] = ()  # the names of other options, whose values are not plain data
+    make_env: str | None = None
+    wrap: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        levels: LevelSet,
+        options: Mapping[str, object],
+        make_env: object = None,
+        wrap: object = None,
+    ) -> EnvironmentSpec:
+        """Describe the environment that these arguments of `LevelEnv` build for `levels`."""
+        kept = {name: options[name] for name in sorted(options) if name != "reuse_env"}
+        if levels.pools[0].env_name in GAMES:
+            kept = {
+                name: value
+                for name, value in kept.items()
+                if name not in _PROCGEN_SPEED and value != _PROCGEN_DEFAULTS.get(name, False)
+            }
+        return cls(
+            options={name: value for name, value in kept.items() if _is_plain(value)},
+            opaque=[name for name, value in kept.items() if not _is_plain(value)],
+            make_env=_name_of(make_env),
+            wrap=_name_of(wrap),
+        )
+
+    def __str__(self) -> str:
+        parts = [f"{name}={value!r:.60}" for name, value in self.options.items()]
+        parts += [f"{name}=..." for name in self.opaque]
+        parts += [f"{key}={name}" for key in ("make_env", "wrap") if (name := getattr(self, key))]
+        return ", ".join(parts) or "no options"
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True)
+
+    @classmethod
+    def from_json(cls, text: str) -> EnvironmentSpec:
+        try:
+            if len(text) > MAX_ENVIRONMENT_BYTES:
+                raise ValueError(f"it is longer than {MAX_ENVIRONMENT_BYTES:,} characters")
+            return cls(**keywords(json.loads(text), "it"))
+        except (ValueError, RecursionError, ConfigError) as error:
+            raise InvalidArgumentError(f"this describes no environment: {error}") from None
+
+    def repeats(self, training: EnvironmentSpec) -> bool:
+        """Whether this may be the environment of `training`. Functions cannot be compared."""
+        if self.make_env and not training.make_env:
+            return True
+        same_options = (self.options, self.opaque) == (training.options, training.opaque)
+        lacks_function = (training.make_env and not self.make_env) or (
+            training.wrap and not self.wrap
+        )
+        return same_options and not lacks_function
+
+
+def _is_plain(value: object) -> bool:
+    """Whether JSON gives it back as it is. A tuple, for one, would come back as a list."""
+    try:
+        text = json.dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return len(text) <= _LONGEST_VALUE and repr(json.loads(text)) == repr(value)
+
+
+def _name_of(function: object) -> str | None:
+    """Without its module, which differs between a script and its subprocesses."""
+    if function is None:
+        return None
+    function = getattr(function, "func", function)  # a partial
+    return str(getattr(function, "__name__", type(function).__name__))

@@ -1,0 +1,49 @@
+"""What `run.config` knows beyond the config itself: how that run has been trained."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import pydantic
+
+from seedsched.config import Config
+from seedsched.core import held_out
+from seedsched.core.curriculum import Curriculum
+from seedsched.core.levels import Level, LevelSet
+
+if TYPE_CHECKING:
+    from seedsched.envs.recipe import Recipe
+
+
+@dataclass
+class Training:
+    """A link keeps this up to date, so a config that was taken early still knows what followed."""
+
+    ever: LevelSet  # every level that has been in the pools
+    environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
+    recipes: dict[str, Recipe] = field(default_factory=dict)  # of those that this process built
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Training, (self.ever, self.environments)  # a recipe may hold lambdas
+
+
+class RunConfig(Config):
+    """The `Config` of a run in progress."""
+
+    _training: Training | None = pydantic.PrivateAttr(None)
+
+    @classmethod
+    def of_run(cls, config: Curriculum, training: Training) -> RunConfig:
+        twin = cls.model_construct(config.model_fields_set, **dict(config))
+        twin._training = training
+        return twin
+
+    def held_out(self, count: int = 100) -> list[Level]:
+        return held_out.default_levels(self.level_set(), training_of(self).ever, count)
+
+
+def training_of(config: Config) -> Training:
+    """Of a config that is from no run, only the levels are known."""
+    known = config._training if isinstance(config, RunConfig) else None
+    return known or Training(config.level_set())

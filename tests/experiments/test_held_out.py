@@ -1,0 +1,195 @@
+"""Held-out return is of levels never trained on, each counted once, in training's environment."""
+
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from support import cartpole, config, play, refused, write_yaml
+
+import seedsched
+from seedsched import compat
+from seedsched.core.environment import EnvironmentSpec
+from seedsched.core.levels import HELD_OUT_START
+from seedsched.envs import LevelVectorEnv
+from seedsched.envs.engines.procgen_options import ProcgenOptions
+
+
+class Pays(gym.Env):
+    """One step, which pays `pay` or else the level's seed."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, pay=None):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        self.seed = seed
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        reward = self.seed if self.pay is None else np.sum(self.pay)
+        return np.zeros(1, np.float32), float(reward), True, False, {}
+
+
+gym.register("Pays-v0", Pays)
+gym.register("Easy-v0", Pays, kwargs={"pay": 10})
+gym.register("Hard-v0", Pays, kwargs={"pay": 0})
+PAYS = config(4, "uniform", "Pays-v0", None)
+
+
+def still(observations):
+    return np.zeros(len(observations), int)
+
+
+def evaluate(config, episodes=4, **options):
+    return seedsched.evaluate(still, episodes, config=config, **options)
+
+
+def doubled(env):
+    return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+
+@pytest.mark.parametrize(
+    ("built_with", "mean"),
+    [
+        ({"pay": 3}, 3),
+        ({"pay": (1, 2)}, 3),
+        ({"make_env": lambda level: Pays(7)}, 7),
+        ({"pay": 3, "wrap": doubled}, 6),
+    ],
+)
+def test_a_function_plays_the_environment_of_training(backend, built_with, mean):
+    run = backend.open(PAYS)
+    taken_early = run.config
+    LevelVectorEnv(run.worker(0), **built_with)
+    assert evaluate(run.config).mean == evaluate(taken_early).train_mean == mean
+
+
+def test_procgen_keeps_its_options_and_the_log_takes_the_result(tmp_path):
+    venv = compat.ProcgenEnv(1, "starpilot", num_levels=2, use_backgrounds=False, out=tmp_path)
+    black = []
+
+    def policy(frames):
+        black.append((frames.sum(-1) == 0).mean())
+        return np.full(len(frames), 4)
+
+    venv.log.evaluation(seedsched.evaluate(policy, 1, config=venv.run.config, gap=False))
+    assert black[0] > 0.9
+    venv.close()
+
+
+def test_options_that_are_given_change_only_themselves():
+    run = seedsched.Scheduler(PAYS)
+    LevelVectorEnv(run.worker(0), pay=3, wrap=doubled)
+    assert evaluate(run.config, env_config={"pay": 5}).mean == 10
+
+
+@pytest.mark.parametrize("reopen", ["snapshot", "pickle"])
+def test_elsewhere_options_are_still_known_and_missing_code_is_refused(backend, reopen):
+    def elsewhere(**built_with):
+        run = backend.open(PAYS)
+        LevelVectorEnv(run.worker(0), **built_with)
+        if reopen == "pickle":
+            return pickle.loads(pickle.dumps(run.config))
+        return backend.restore(run.snapshot()).config
+
+    assert evaluate(elsewhere(pay=3)).mean == 3
+    with pytest.raises(seedsched.InvalidArgumentError, match=r"pass env_config\['pay'\]"):
+        evaluate(elsewhere(pay=(1, 2)))
+    own = elsewhere(make_env=lambda level: Pays(7), wrap=doubled)
+    with pytest.raises(seedsched.InvalidArgumentError, match="pass make_env= and wrap="):
+        evaluate(own)
+    assert evaluate(own, make_env=lambda level: Pays(7), wrap=doubled).mean == 14
+
+
+def test_a_daemon_remembers_the_environment_after_a_kill(tmp_path):
+    with seedsched.serve(state_dir=tmp_path) as daemon:
+        LevelVectorEnv(seedsched.Client(daemon.address).open_run("r", PAYS).worker(0), pay=3)
+        daemon.process.kill()
+    with seedsched.serve(state_dir=tmp_path) as daemon:
+        assert evaluate(seedsched.Client(daemon.address).open_run("r").config).mean == 3
+
+
+def test_environments_that_differ_leave_the_choice_to_the_user():
+    run = seedsched.Scheduler(PAYS)
+    for number in range(2):
+        LevelVectorEnv(run.worker(number), pay=number)
+    with pytest.raises(seedsched.InvalidArgumentError, match="pay=0; pay=1"):
+        evaluate(run.config)
+    assert evaluate(run.config, env_config={"pay": 1}).mean == 1
+
+
+def test_procgens_defaults_and_its_speed_make_no_other_environment():
+    defaults = ProcgenOptions(num_threads=3, cache_bytes=0).model_dump()
+    assert EnvironmentSpec.of(config().level_set(), defaults) == EnvironmentSpec()
+
+
+def test_the_log_refuses_another_environment_or_a_single_training_level(tmp_path):
+    run = seedsched.Scheduler(PAYS)
+    LevelVectorEnv(run.worker(0), pay=3)
+    with seedsched.RunLog(tmp_path, run) as log:
+        with pytest.raises(seedsched.InvalidArgumentError, match="the run's has pay=3"):
+            log.evaluation(evaluate(PAYS))
+        with pytest.raises(seedsched.InvalidArgumentError, match="1 training levels"):
+            log.evaluation(evaluate(run.config, None, levels=range(3, 20)))
+
+
+def test_a_wrapper_with_running_statistics_is_refused():
+    def make_env(level):
+        return gym.wrappers.NormalizeReward(gym.make("CartPole-v1"))
+
+    with pytest.raises(seedsched.ConfigError, match="NormalizeReward keeps statistics"):
+        LevelVectorEnv(seedsched.Scheduler(cartpole()).worker(0), make_env)
+
+
+def test_a_level_that_has_left_the_pools_is_not_held_out(backend):
+    high = {"env_name": "Pays-v0", "start_level": HELD_OUT_START, "num_levels": 2}
+    run = backend.open({"levels": [high], "strategy": "uniform", "budget": 6})
+    play(run, [run.worker(0)])
+    run.reconfigure({"levels": PAYS.levels})
+    result = evaluate(run.config, 2)
+    assert result.returns == [HELD_OUT_START + 2, HELD_OUT_START + 3]
+    assert result.levels == run.config.held_out(2)
+
+
+def test_a_config_file_cannot_call_training_levels_held_out(tmp_path):
+    pool = {"env_name": "CartPole-v1", "num_levels": 20}
+    train = {"iterations": 1, "evaluation": {"levels": [pool | {"start_level": 19}]}}
+    file = write_yaml(tmp_path / "run.yaml", curriculum={"levels": [pool]}, train=train)
+    for command in (["check"], ["train", "--out", "out"], ["compare", "--out", "out"]):
+        assert "such as CartPole-v1 19, are or were" in refused(*command, file, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("episodes", [None, 3, 4, 100])
+def test_each_listed_level_counts_once(episodes):
+    result = evaluate(PAYS, episodes, levels=[10, 20, 60, 10][: 4 if episodes is None else 3])
+    assert result.mean == result.pools["Pays-v0"].mean == pytest.approx(30)
+
+
+@pytest.mark.parametrize(("easy", "hard", "episodes"), [(10, 190, 100), (32, 32, 100), (3, 1, 7)])
+def test_a_policy_that_cannot_overfit_has_no_gap(easy, hard, episodes):
+    pools = [
+        {"env_name": "Easy-v0", "num_levels": easy},
+        {"env_name": "Hard-v0", "num_levels": hard},
+    ]
+    result = evaluate({"levels": pools}, episodes)
+    assert (result.mean, result.gap) == pytest.approx((5, 0))
+
+
+def test_several_games_are_averaged_on_their_own_scales():
+    pools = [
+        {"env_name": "Easy-v0", "num_levels": 5, "return_range": (0, 20)},
+        {"env_name": "Hard-v0", "num_levels": 5, "return_range": (-1, 0)},
+    ]
+    result = evaluate({"levels": pools})
+    assert result.normalized
+    assert result.mean == result.normalized_return == result.train_mean == 0.75
+    assert (result.worst_tenth, result.pools["Easy-v0"].mean) == (0.5, 10)
+
+
+def test_procgens_games_are_normalised_by_the_papers_ranges():
+    pools = [{"env_name": name, "num_levels": 1} for name in ("starpilot", "leaper")]
+    result = evaluate({"levels": pools}, 2, gap=False)
+    starpilot, leaper = result.returns
+    assert result.mean == pytest.approx(((starpilot - 1.5) / 33.5 + (leaper - 1.5) / 8.5) / 2)
