@@ -35,6 +35,7 @@ nav:
   - Reference:
       - install.md
       - configuration.md
+      - level-files.md
       - commands.md
       - report.md
       - strategies.md

@@ -14,7 +14,7 @@ from support import NO_WAY_OUT, ROOT, can_isolate
 import seedsched
 
 pytestmark = pytest.mark.xdist_group("docs")
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PUBLIC = ["seedsched", *(f"seedsched.{name}" for name in ("envs", "compat", "rllib", "sb3"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -98,7 +98,7 @@ def follow(name, folder, shorter=""):
     return done.stdout + done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
 def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -119,7 +119,7 @@ def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_pat
         assert words in follow(f"recipes/{recipe}.md", tmp_path, shorter)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
 def test_the_demo_learns_and_prints_no_warning(tmp_path):
     train = ["seedsched", "train", ROOT / "examples/demo.yaml", "--out", "demo"]
