@@ -61,6 +61,14 @@ class DaemonUnavailableError(DaemonError):
 class InexactError(SeedschedError):
     """Carrying on would not equal the unbroken run."""
 
+    def __init__(self, reason: str, cure: str = "") -> None:
+        super().__init__(f"{reason}. {cure}" if cure else reason)
+        self.reason = reason
+
+
+class OtherSettingsError(SnapshotError, InexactError):
+    """A state was saved under other settings than those that it would go on with."""
+
 
 class SeedschedWarning(UserWarning):
     """Something is going wrong that would otherwise pass unnoticed."""

@@ -16,7 +16,7 @@ from seedsched.errors import InvalidArgumentError
 from seedsched.experiments.player import ROWS, Player
 from seedsched.experiments.results import Evaluation
 from seedsched.run import arguments
-from seedsched.run.training import training_of
+from seedsched.run.training import RunConfig, training_of, training_opened_with
 
 if TYPE_CHECKING:
     from seedsched.envs.engines.seeded import MakeEnv
@@ -122,7 +122,8 @@ def evaluate(
         from seedsched.experiments.trained_environment import as_in_training
 
         curriculum, seed = Config.of(config), arguments.whole("seed", seed, 0, 2**63 - 1)
-        training = training_of(curriculum)
+        own = None if isinstance(config, RunConfig) else training_opened_with(config)
+        training = own or training_of(curriculum)
         recipe = as_in_training(Recipe(dict(env_config or {}), make_env, wrap), training)
         arena = Arena(recipe, curriculum.level_set(), training.ever)
         with _normalizing(path) as function:

@@ -22,6 +22,7 @@ for variable in [name for name in os.environ if name.startswith(("SEEDSCHED_", "
     del os.environ[variable]
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and spare threads would only spin
 os.environ.pop("XDG_CACHE_HOME", None)
+os.environ.pop("XDG_STATE_HOME", None)
 os.environ["SEEDSCHED_PROCGEN_FETCH"] = "0"  # `make setup` put the library in the environment
 # Ray's workers and other children import the tests' helpers by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(

@@ -39,7 +39,7 @@ Address = Annotated[
 ]
 RayAddress = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join this Ray cluster.")]
 TokenFile = Annotated[Path | None, typer.Option(help="A file that holds the daemon's token.")]
-TlsCa = Annotated[Path | None, typer.Option(help="Use TLS, and trust this certificate.")]
+TlsCa = Annotated[Path | None, typer.Option(help="The certificate that the daemon was given.")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for the daemon.")]
 
 

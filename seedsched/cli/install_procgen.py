@@ -24,7 +24,8 @@ def install_procgen(
 ) -> None:
     """Get Procgen's library now, for an image or for machines with no network.
 
-    It goes in SEEDSCHED_PROCGEN_DIR if that is set, and otherwise in your cache folder.
+    A copy that is already there is verified, and repaired. A new one goes in SEEDSCHED_PROCGEN_DIR
+    if that is set, and otherwise in your cache folder.
     """
     from seedsched.envs.engines import procgen_library
     from seedsched.envs.engines.procgen_files import install, places
@@ -44,7 +45,6 @@ def install_procgen(
         store, found = named, places.in_named_store(named)
     else:
         store, found = places.cache_store(), places.find()
-    if found is None or wheel is not None:
-        found = install.install(store, wheel)
+    found = install.verify_or_install(found, store, wheel)
     procgen_library.open_library(found.library)  # a missing glib should show now
     print(f"Procgen's library is ready: {found.library}")

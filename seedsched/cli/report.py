@@ -23,7 +23,6 @@ def report(
     """Write one HTML file that shows and compares runs, and works offline."""
     from seedsched.experiments.report import compare_folders, write_report
 
-    common.allow_local_imports()
     if json:
         common.print_json(compare_folders(folders))
         if output is not None:

@@ -18,7 +18,12 @@ def serve(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Or unix:PATH. Port 0 picks one.")
     ] = "127.0.0.1:7333",
-    state_dir: Annotated[Path | None, typer.Option(help="Keep the runs on disk here.")] = None,
+    state_dir: Annotated[
+        Path | None, typer.Option(help="Where to keep the runs. [default: under your home folder]")
+    ] = None,
+    in_memory: Annotated[
+        bool, typer.Option("--in-memory", help="Keep nothing on disk: a restart forgets the runs.")
+    ] = False,
     config: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Create a run, named after the file.")
     ] = None,
@@ -27,9 +32,12 @@ def serve(
     ] = None,
     token_file: common.TokenFile = None,
     allow_anonymous: Annotated[
-        bool, typer.Option("--allow-anonymous", help="Listen beyond loopback with no token.")
+        bool, typer.Option("--allow-anonymous", help="With no token, let anyone in.")
     ] = False,
-    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate.")] = None,
+    allow_unencrypted: Annotated[
+        bool, typer.Option("--allow-unencrypted", help="Listen beyond loopback without TLS.")
+    ] = False,
+    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate of your own.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="Its PEM key.")] = None,
     metrics_listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")
@@ -56,6 +64,8 @@ def serve(
     from seedsched.server import daemon, logs
     from seedsched.transport.access import find_token
 
+    if in_memory and state_dir:
+        raise ConfigError("--in-memory keeps nothing in --state-dir; leave one out")
     files = config or []
     if run is not None and len(files) != 1:
         raise ConfigError("--run names the run of one --config")
@@ -71,8 +81,10 @@ def serve(
     settings = daemon.Settings(
         listen=listen,
         state_dir=state_dir,
+        default_state_dir=not (state_dir or in_memory),
         token=find_token(None, token_file),
         allow_anonymous=allow_anonymous,
+        allow_unencrypted=allow_unencrypted,
         tls_cert=tls_cert,
         tls_key=tls_key,
         metrics_listen=metrics_listen,

@@ -8,6 +8,7 @@ import os
 from dataclasses import dataclass
 
 from seedsched.client.connection import Connection
+from seedsched.client.credentials import Credentials
 from seedsched.client.remote import RemoteLink, import_run
 from seedsched.config.curriculum import Config, ConfigLike
 from seedsched.core.limits import check_run_name
@@ -40,16 +41,16 @@ class Client:
             run = client.open_run("first", "run.yaml")
             worker = run.worker(0, lanes=8)
 
-    A client, its runs and its workers can be pickled and forked.
+    A client, its runs and its workers can be pickled and forked. No pickle holds a token.
 
     Args:
         address: HOST:PORT or unix:PATH. By default SEEDSCHED_ADDRESS, or 127.0.0.1:7333.
         timeout: The seconds for which a call retries during an outage. It then raises
             `DaemonUnavailableError`.
-        token: The daemon's token. By default SEEDSCHED_TOKEN. Only a token that is passed here
-            goes into pickles.
+        token: The token that the daemon was given, if any. By default SEEDSCHED_TOKEN.
         token_file: A file that holds the token. By default SEEDSCHED_TOKEN_FILE.
-        tls_ca: Use TLS, and trust the certificate in this file. By default SEEDSCHED_TLS_CA.
+        tls_ca: The certificate that the daemon was given, if any. By default SEEDSCHED_TLS_CA.
+        allow_unencrypted: Call another machine without TLS. SEEDSCHED_ALLOW_UNENCRYPTED=1 does too.
     """
 
     def __init__(
@@ -60,9 +61,15 @@ class Client:
         token: str | None = None,
         token_file: access.PathLike | None = None,
         tls_ca: access.PathLike | None = None,
+        allow_unencrypted: bool = False,
     ) -> None:
         self.address = address or os.environ.get(access.ADDRESS_VARIABLE) or access.DEFAULT_ADDRESS
-        self._connection = Connection(self.address, timeout, token, token_file, tls_ca)
+        credentials = Credentials(token, token_file, tls_ca, allow_unencrypted)
+        self._connection = Connection(self.address, timeout, credentials)
+
+    @property
+    def _credentials(self) -> Credentials:
+        return self._connection.credentials
 
     def __repr__(self) -> str:
         return f"seedsched.Client({self.address!r})"
@@ -95,13 +102,15 @@ class Client:
         if config is not None:
             text = json.dumps(Config.of(config).to_dict(), separators=(",", ":"))
             self._connection.call("CreateRun", pb.CreateRunRequest(run=name, config_json=text))
-        return Run(RemoteLink(self._connection, name))
+        run = Run(RemoteLink(self._connection, name))
+        run._link.training.opened_with(config)
+        return run
 
-    def restore_run(self, name: str, blob: bytes, *, replace: bool = True) -> Run:
+    def restore_run(self, name: str, blob: bytes, *, replace: bool = False) -> Run:
         """Create the run `name` from `blob`, the bytes that `Run.snapshot()` returned.
 
-        If it exists, it is replaced, and its older handles raise `FencedError` from then on. With
-        `replace=False`, this raises `RunExistsError` instead.
+        If it exists, this raises `RunExistsError`. With `replace=True` it is replaced, and its
+        older handles raise `FencedError` from then on.
         """
         run = import_run(self._connection, check_run_name(name), blob, replace)
         return Run(RemoteLink(self._connection, name, run.epoch))

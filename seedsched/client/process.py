@@ -90,6 +90,7 @@ def serve(
     token: str | None = None,
     token_file: access.PathLike | None = None,
     allow_anonymous: bool = False,
+    allow_unencrypted: bool = False,
     tls_cert: access.PathLike | None = None,
     tls_key: access.PathLike | None = None,
     max_memory: int | None = None,
@@ -105,11 +106,12 @@ def serve(
     Args:
         listen: HOST:PORT or unix:PATH. Port 0 picks a free one, which `daemon.address` gives.
         state_dir: A folder in which runs outlive the daemon. Without it they are in memory only.
-        token: What clients must present. By default SEEDSCHED_TOKEN. An address that other
-            machines can reach needs one.
+        token: What clients must present. By default SEEDSCHED_TOKEN. Without one, only your own
+            processes get in.
         token_file: A file that holds the token. By default SEEDSCHED_TOKEN_FILE.
-        allow_anonymous: Listen beyond loopback with no token.
-        tls_cert: A PEM certificate, to use TLS.
+        allow_anonymous: With no token, let anyone in.
+        allow_unencrypted: Listen beyond loopback without TLS.
+        tls_cert: A PEM certificate, in place of the one that the daemon makes beyond loopback.
         tls_key: That certificate's PEM key.
         max_memory: The bytes that all runs must fit in. By default, what the machine or the
             container allows.
@@ -126,6 +128,7 @@ def serve(
             "state_dir": state_dir,
             "token": access.find_token(token, token_file),
             "allow_anonymous": allow_anonymous,
+            "allow_unencrypted": allow_unencrypted,
             "tls_cert": tls_cert,
             "tls_key": tls_key,
             "max_memory": max_memory,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import secrets
 from collections.abc import Collection, Iterator
@@ -17,12 +16,14 @@ from seedsched.core.curriculum import Curriculum
 from seedsched.core.digest import fingerprint
 from seedsched.core.host import Session, check_epoch
 from seedsched.core.levels import LevelSet, Pool
+from seedsched.core.log_position import LogPosition
 from seedsched.core.reports import Reports
 from seedsched.core.state import Advanced, Assigned
 from seedsched.core.status import Status
 from seedsched.core.steering import ALL_LANES
 from seedsched.core.steering_commands import (
     DescribeEnvironment,
+    MoveLog,
     Pin,
     Probe,
     Reconfigure,
@@ -75,6 +76,9 @@ class RemoteLink:
         if generation > self.catalog.generation:
             self._fetch_config()
 
+    def reachable(self) -> bool:
+        return self._connection.answers()
+
     def synced(self) -> Catalog:
         self._follow(self._get().run.generation)
         return self.catalog
@@ -83,6 +87,8 @@ class RemoteLink:
         request = pb.GetRunRequest(run=self.name, epoch=self.epoch, **parts)
         found = self._connection.call("GetRun", request)
         self.training.environments = tuple(found.environments_json)
+        position = found.log_position_json
+        self.logged = LogPosition.from_json(position) if position else None
         return found
 
     def config(self) -> Curriculum:
@@ -125,10 +131,18 @@ class RemoteLink:
         got = self._connection.call("AssignLevels", request)
         self._follow(got.generation)
         tickets, levels = columns.array(got.tickets), columns.array(got.levels)
-        return Assigned(got.round, tickets, levels, columns.array(got.replays, bool))
+        return Assigned(got.round, tickets, levels, columns.array(got.replays, bool), got.reserved)
+
+    def begin(self, epoch: str, level: int, unsent: set[int]) -> None:
+        unsent.add(level)
 
     def report(
-        self, epoch: str, session: Session | None, reports: Reports, begun: Collection[int] = ()
+        self,
+        epoch: str,
+        session: Session | None,
+        reports: Reports,
+        begun: Collection[int] = (),
+        idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
         outcomes, fragments, metrics = reports.outcomes, reports.fragments, self.catalog.metrics
         request = pb.ReportResultsRequest(
@@ -139,6 +153,7 @@ class RemoteLink:
             outcomes=columns.encode_outcomes(outcomes, metrics) if len(outcomes) else None,
             fragments=columns.encode_fragments(fragments) if len(fragments) else None,
             begun_levels=begun,
+            idle_lanes=idle_lanes,
         )
         response = self._connection.call("ReportResults", request)
         return response.round, list(response.warnings)
@@ -152,7 +167,14 @@ class RemoteLink:
             round=round,
             include_episodes=episodes,
         )
-        got = self._connection.call("AdvanceRound", request)
+        return self._advanced(self._connection.call("AdvanceRound", request))
+
+    def unlogged(self) -> list[Advanced]:
+        request = pb.ListUnloggedRoundsRequest(run=self.name, epoch=self.epoch)
+        rounds = self._connection.call("ListUnloggedRounds", request).rounds
+        return list(map(self._advanced, rounds))
+
+    def _advanced(self, got: pb.AdvanceRoundResponse) -> Advanced:
         self._follow(got.generation)
         outcomes = columns.decode_outcomes(got.episodes, self.catalog.metrics)
         return Advanced(got.round, outcomes, list(got.warnings))
@@ -179,6 +201,8 @@ class RemoteLink:
         if isinstance(command, DescribeEnvironment):
             request = pb.DescribeEnvironmentRequest(environment_json=command.description)
             return "DescribeEnvironment", request
+        if isinstance(command, MoveLog):
+            return "MoveLog", pb.MoveLogRequest(position_json=command.position)
         assert isinstance(command, Reconfigure)
         return "ReconfigureRun", pb.ReconfigureRunRequest(config_json=json.dumps(command.changes))
 
@@ -214,8 +238,3 @@ class RemoteLink:
             check_epoch(self.name, run.epoch, self.epoch)
         self.epoch = run.epoch
         self._fetch_config()
-
-    def without_token(self) -> RemoteLink:
-        twin = copy.copy(self)
-        twin._connection = self._connection.without_token()
-        return twin

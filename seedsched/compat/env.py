@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -12,18 +13,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from seedsched import interrupts
 from seedsched.compat import spaces
 from seedsched.compat.levels import Asked, Strategy, Unlimited
 from seedsched.compat.rounds import Rounds, RoundsLog
 from seedsched.compat.vector import ProcgenStyleVector
+from seedsched.config.train import Inexact
 from seedsched.core.curriculum import DEFAULT_STRATEGY
+from seedsched.core.levels import game_label
 from seedsched.core.limits import MAX_LANES, MAX_START_LEVEL
 from seedsched.envs.choice import Choice, check_render_mode
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning, SnapshotError
 from seedsched.experiments.run_log import RunLog
 from seedsched.run import arguments
 from seedsched.run.handle import Run
-from seedsched.run.pickling import PicklesNoToken
 from seedsched.run.scheduler import Scheduler
 from seedsched.run.worker import Worker
 
@@ -34,7 +37,7 @@ _KIND, _VERSION = "compat.ProcgenEnv", 1
 _UNSUPPORTED = ("use_sequential_levels", "debug", "debug_mode", "resource_root")
 
 
-class ProcgenEnv(PicklesNoToken):
+class ProcgenEnv:
     """`procgen.ProcgenEnv`, with its `num_levels` levels scheduled by a curriculum.
 
         from seedsched.compat import ProcgenEnv  # was: from procgen import ProcgenEnv
@@ -125,13 +128,15 @@ class ProcgenEnv(PicklesNoToken):
         if run is None:
             self._unlimited = Unlimited(asked, seed, self.num_envs)
             options = {"cache_bytes": 0, **options}  # no level comes twice
-            self._envs = ProcgenStyleVector(self._unlimited, None, self.num_envs, options)
+            settings: dict[str, object] = {"games": [game_label(*x) for x in asked.games()]}
+            self._envs = ProcgenStyleVector(self._unlimited, None, self.num_envs, options, settings)
         else:
             self._rounds = rounds = Rounds(run, steps_per_round)
             self.log = rounds.log = None if out is None else RoundsLog(out, rounds)
-            self.worker = rounds.worker = run.worker(worker, self.num_envs)
-            self._envs = ProcgenStyleVector(
-                Choice(self.worker), self.worker, self.num_envs, options
+            self.worker = run.worker(worker, self.num_envs)
+            settings = {"steps_per_round": steps_per_round}
+            self._envs = rounds.envs = ProcgenStyleVector(
+                Choice(self.worker), self.worker, self.num_envs, options, settings
             )
         self._actions: np.ndarray | None = None
         self._just_loaded = False
@@ -149,9 +154,17 @@ class ProcgenEnv(PicklesNoToken):
         return [None] * self.num_envs
 
     def reset(self) -> Observations:
-        """Return the current observations. As in Procgen, this restarts no episode."""
-        if not self._envs.just_began() and not self._just_loaded:
+        """Return the current observations. As in Procgen, this restarts no episode.
+
+        The exception is after a `step` that raised half way.
+        """
+        self._check_open()
+        if self._envs.torn:
+            self._envs.reset()
+        elif not self._envs.just_began() and not self._just_loaded:
             warnings.warn("reset() restarts no episode, as in Procgen", SeedschedWarning, 2)
+        if not self._just_loaded:
+            self._envs.forget_steps()
         return {"rgb": self._envs.frames()}
 
     def step_async(self, actions: ArrayLike) -> None:
@@ -163,14 +176,27 @@ class ProcgenEnv(PicklesNoToken):
         if self._actions is None:
             raise InvalidArgumentError("call step_async(actions) before each step_wait()")
         actions, self._actions, self._just_loaded = self._actions, None, False
+        self._check_open()
         infos: Any
-        frames, rewards, terminated, truncated, infos = self._envs.step(actions)
-        if self._rounds:
-            self._rounds.stepped()
+        with interrupts.deferred():
+            self._end_round_if_due()  # if that failed after the last step
+            frames, rewards, terminated, truncated, infos = self._envs.step(actions)
+            self._end_round_if_due()
         if self.render_mode is not None:
             for lane, info in enumerate(infos):
                 info["rgb"] = self._envs.large_picture(lane)
         return {"rgb": frames}, rewards.astype(np.float32), terminated | truncated, infos
+
+    def _end_round_if_due(self, scored: bool = False) -> None:
+        if self._rounds and not self._envs.torn:
+            self._rounds.end_if_due(scored)
+
+    def _check_open(self) -> None:
+        if self._envs.closed:
+            raise InvalidArgumentError(
+                "the environment is closed. Save its state before close(), and load one into a "
+                "new ProcgenEnv"
+            )
 
     def step(self, actions: ArrayLike) -> StepResult:
         """`step_async`, then `step_wait`."""
@@ -184,9 +210,10 @@ class ProcgenEnv(PicklesNoToken):
 
         Its keywords are `gamma`, `gae_lambda`, `rewards` (if you normalise them) and `logits`.
         """
-        self._envs.report_values(values, last_values, **more)
-        if self._rounds:
-            self._rounds.end_if_due()
+        self._check_open()
+        with interrupts.deferred():
+            self._envs.report_values(values, last_values, **more)
+            self._end_round_if_due(scored=True)
 
     def render(self, mode: str = "human") -> np.ndarray | None:
         """With "rgb_array", return the first environment's picture; large with `render_mode`."""
@@ -195,42 +222,63 @@ class ProcgenEnv(PicklesNoToken):
         return self._envs.large_picture(0) if self.render_mode else self._envs.frames()[0]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the episodes and the curriculum as plain data, to put in your checkpoint."""
+        """Return the episodes and the curriculum as plain data, to put in your checkpoint.
+
+        Raises:
+            InexactError: A step was cut short, by an error or a signal other than one Ctrl-C.
+        """
+        self._check_open()
+        self._end_round_if_due()
         state = {"kind": _KIND, "version": _VERSION, "envs": self._envs.state_dict()}
         if self._unlimited:
             return state | {"seed": self._unlimited.seed, "episodes": self._unlimited.episodes[:]}
         assert self.run and self._rounds
-        rounds = {"round": self._rounds.current, "steps": self._rounds.steps}
+        rounds = {"round": self._rounds.current, "steps": self._envs.round_steps}
         return state | rounds | {"run": self.run.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a `state_dict()`. `reset()` then returns the observations to act on."""
+    def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> None:
+        """Continue from a `state_dict()`. `reset()` then returns the observations to act on.
+
+        If this raises, nothing has changed. With `inexact="allow"`, other settings than the saved
+        ones, such as `steps_per_round`, get a warning and not an error.
+        """
+        self._check_open()
+        self._check_fits(state)
+        loading = self._envs._loading(state["envs"], inexact, run_is_loaded=False)
+        with loading as commit, interrupts.deferred():
+            if self.run is not None and self._rounds is not None:
+                # A run that was stored while "frontier" was the default goes on with it.
+                or_strategy = "frontier" if self._even_by_default else None
+                self.run._load(state["run"], self._any_seed, or_strategy)
+                self._rounds.current = state["round"]
+                self._envs.round_steps = self._envs.unlogged_steps = state["steps"]
+            if self._unlimited:
+                self._unlimited.seed, self._unlimited.episodes = state["seed"], state["episodes"][:]
+            if not commit():
+                self._envs._restart()
+            self._actions, self._just_loaded = None, True
+
+    def _check_fits(self, state: dict[str, Any]) -> None:
         arguments.saved_state(state, _KIND, _VERSION)
-        if ("run" in state) != (self.run is not None):
+        if ("seed" in state) != (self.run is None):
             raise SnapshotError("only one of this environment and that state has num_levels=0")
-        if len(state["envs"]["slots"]) != self.num_envs:  # found before the run is changed
-            raise SnapshotError(f"the state has num_envs={len(state['envs']['slots'])}")
-        if self.run is not None:
-            # A run that was stored while "frontier" was the default goes on with it.
-            self.run._load(
-                state["run"], self._any_seed, "frontier" if self._even_by_default else None
-            )
-        self._envs.load_state_dict(state["envs"])
-        if self._unlimited:
-            self._unlimited.seed, self._unlimited.episodes = state["seed"], state["episodes"][:]
-        if self._rounds:
-            self._rounds.current, self._rounds.steps = state["round"], state["steps"]
-        self._actions, self._just_loaded = None, True
+        keys = ("episodes",) if self.run is None else ("run", "round", "steps")
+        if missing := [key for key in ("envs", *keys) if key not in state]:
+            raise SnapshotError(f"this state is damaged: it lacks {missing[0]!r}")
+        if self._unlimited and not self._any_seed and state["seed"] != self._unlimited.seed:
+            raise SnapshotError(f"the state has rand_seed={state['seed']}; give that, or none")
 
     def close(self) -> None:
         """Free the environments. The episodes of an unfinished round still reach `out`."""
-        if self._rounds and self._rounds.steps and self.log and isinstance(self.run, Scheduler):
-            self._rounds.current = self.run.round
-            self._rounds.end()
-        self._rounds = None
-        if self.log:
-            self.log.close()
-        self._envs.close()
+        rounds, self._rounds = self._rounds, None
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._envs.close)
+            if rounds and self.log:
+                stack.callback(self.log.close)
+                trained = self._envs.round_steps and not self._just_loaded
+                if trained and isinstance(self.run, Scheduler):
+                    rounds.current = self.run.round
+                    rounds.end()
 
 
 @functools.cache

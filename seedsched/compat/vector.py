@@ -9,6 +9,7 @@ import numpy as np
 from seedsched.envs.choice import Choice
 from seedsched.envs.engines.procgen import ProcgenEngine
 from seedsched.envs.engines.procgen_options import FRAME, LARGE_FRAME
+from seedsched.envs.engines.protocol import Step
 from seedsched.envs.recipe import Recipe
 from seedsched.envs.vector import LevelVectorEnv
 from seedsched.run.worker import Worker
@@ -18,9 +19,32 @@ _NO, _YES = np.uint8(0), np.uint8(1)
 
 class ProcgenStyleVector(LevelVectorEnv):
     def __init__(
-        self, choice: Choice, worker: Worker | None, count: int, options: dict[str, Any]
+        self,
+        choice: Choice,
+        worker: Worker | None,
+        count: int,
+        options: dict[str, Any],
+        settings: dict[str, object],
     ) -> None:
+        """A saved state must have the same `settings`, as well as `options`."""
         self._assemble(Recipe(options).lanes(choice, worker, range(count)), "same_step")
+        self._lanes.settings |= settings
+        # These are counted within the step, so that no error can come between.
+        self.round_steps = self.unlogged_steps = 0
+
+    def _finish_step(self, step: Step, ended: list[int]) -> None:
+        super()._finish_step(step, ended)
+        self.round_steps += 1
+        self.unlogged_steps += 1
+
+    @property
+    def torn(self) -> bool:
+        return self._lanes.torn
+
+    def forget_steps(self) -> None:
+        """The next `report_values` is about the steps from here on."""
+        if self._steps:
+            self._steps.clear()
 
     def _infos(self, own: dict[int, dict[str, Any]]) -> Any:
         infos = [

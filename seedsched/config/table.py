@@ -33,8 +33,11 @@ SUMMARY_WORD = re.compile(
     r"|平均|median|médiane|mediana|медиана|overall|count|std|stdev|min|max|minimum|maximum) ?:?"
 )
 _NUMBER = re.compile(r"(?!0[0-9])[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
-# 50% and 1 500 are not read as numbers, but must not pass for text either.
-_LIKE_A_NUMBER = re.compile(r"(?!0\d)[-+−–]?\d+([\s.,_'’]\d{3})*([.,．]\d+)?([eE][-+]?\d+)?\s?%?")
+# 50%, $5 and 1 500 are not read as numbers, but must not pass for text either.
+_LIKE_A_NUMBER = re.compile(
+    r"[-+−–]?[$€£¥]?(?!0\d)\d+([\s.,_'’]\d{3})*([.,．]\d+)?([eE][-+]?\d+)?\s?[%$€£¥]?|\([\d.]+\)"
+)
+_IN_BETWEEN = re.compile(r"(?i)medium|mid|middle|moderate|normal|default")  # so, often the mean
 _BLANKS = ("na", "n/a", "nan", "null", "-")
 _FLAGS = {"true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False}
 
@@ -140,8 +143,9 @@ class Table:
             if not _is_number(cell) or (THOUSANDS.fullmatch(cell) and decimal not in cell):
                 raise LineError(
                     line,
-                    f"{cell!r:.40} is not a plain number. Write digits only, with no % and no "
-                    "mark for thousands. If it has three decimals, add a 0",
+                    f"{cell!r:.40} is not a plain number. Write digits only, with no unit, "
+                    "brackets or mark for thousands, and - for a minus. If it has three decimals, "
+                    "add a 0",
                 )
             numbers[line] = _number(cell)
         if self.holds_json or all(isinstance(number, int) for number in numbers.values()):
@@ -161,7 +165,7 @@ class Table:
     def refuse_summaries(self) -> None:
         """Refuse a row of totals or averages, which its label or its numbers give away."""
         for index, row in enumerate(self.rows):
-            at_end = index >= max(2, len(self.rows) - 2)
+            at_end = index >= max(2, len(self.rows) - 2) and not _IN_BETWEEN.fullmatch(row.label)
             if SUMMARY_WORD.fullmatch(row.label) or (at_end and _sums_up(row, self.rows[:index])):
                 raise LineError(
                     row.line,

@@ -9,9 +9,10 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from seedsched.core import snapshot, tickets
 from seedsched.core.host import Host, Session
 from seedsched.core.reports import FRAGMENT, OUTCOME, Reports, metric_count, with_metrics
-from seedsched.core.state import Advanced
+from seedsched.core.state import Advanced, Assigned
 from seedsched.core.steering_commands import JOURNALED, Steer
 from seedsched.core.strategies.inputs import no_levels
 
@@ -63,12 +64,44 @@ class OpenWorker:
 
 
 @dataclass(frozen=True)
+class Begin:
+    """Counts levels toward the budget before any report of them has come."""
+
+    worker: int
+    begun: np.ndarray = field(default_factory=no_levels)
+    reserved: np.ndarray = field(default_factory=no_levels)  # fetched ahead,
+    reserved_lanes: np.ndarray = field(default_factory=no_levels)  # each for this lane
+    idle_lanes: np.ndarray = field(default_factory=no_levels)  # which give up what they reserved
+    kind: ClassVar[str] = "begin"
+    size: ClassVar[int] = 0
+
+    @classmethod
+    def of_draws(cls, host: Host, worker: int, got: Assigned, at_once: int) -> Begin | None:
+        """The first `at_once` draws are played now, and the rest may be. None if none is new."""
+        new = np.flatnonzero(~host.state.begun[got.levels])
+        if not len(new):
+            return None
+        now, later = new[new < at_once], new[new >= at_once]
+        return cls(worker, got.levels[now], got.levels[later], tickets.lane(got.tickets[later]))
+
+    def check(self, host: Host, ahead: int) -> None:
+        """A level that was played counts, whoever says so."""
+
+    def apply(self, host: Host) -> None:
+        host.begin(self.begun)
+        host.release(self.worker, self.idle_lanes)
+        host.reserve(self.worker, self.reserved_lanes, self.reserved)
+
+    def payload(self) -> bytes:
+        return snapshot.encode(vars(self))
+
+
+@dataclass(frozen=True)
 class Report:
     reports: Reports
     epoch: str = ""  # empty skips the check that the run was not replaced
     worker: int = 0
     token: str = ""  # empty for a learner, which has no worker and sends only fragments
-    begun: np.ndarray = field(default_factory=no_levels)  # for `Host.note_begun`; no journal has it
     kind: ClassVar[str] = "report"
 
     @property
@@ -83,8 +116,7 @@ class Report:
         host.state.check(self.reports, ahead)
 
     def apply(self, host: Host) -> Accepted:
-        host.note_begun(self.begun)
-        return Accepted(host.state.round, host.state.accept(self.reports))
+        return Accepted(host.state.round, host.state.accept(self.reports) if self.size else [])
 
     def payload(self) -> bytes:
         outcomes, fragments = self.reports.outcomes, self.reports.fragments
@@ -114,13 +146,17 @@ class Entry(NamedTuple):
     kind: str
     payload: bytes
 
-    def command(self) -> OpenWorker | Advance | Report | Steer:
+    def command(self) -> OpenWorker | Advance | Begin | Report | Steer:
         if self.kind in JOURNALED:
             return JOURNALED[self.kind].from_payload(self.payload)
         if self.kind == OpenWorker.kind:
             return OpenWorker(Session(*json.loads(self.payload)))
         if self.kind == Advance.kind:
             return Advance(self.payload.decode())
+        if self.kind == Begin.kind:
+            return Begin(**snapshot.decode(self.payload))
+        if self.kind != Report.kind:
+            raise ValueError(f"the journal has an entry of the unknown kind {self.kind!r:.40}")
         count, metrics = _COUNT.unpack_from(self.payload)
         outcomes = np.frombuffer(self.payload, with_metrics(OUTCOME, metrics), count, _COUNT.size)
         fragments = np.frombuffer(self.payload, FRAGMENT, offset=_COUNT.size + outcomes.nbytes)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import pydantic
 
+from seedsched import tokens
 from seedsched.core.games import GAMES
 from seedsched.core.levels import LevelSet
 from seedsched.core.limits import MAX_ENVIRONMENT_BYTES
@@ -37,16 +38,23 @@ class EnvironmentSpec(Model):
         wrap: object = None,
     ) -> EnvironmentSpec:
         """Describe the environment that these arguments of `LevelEnv` build for `levels`."""
+        return cls.of_game(levels.pools[0].env_name, options, make_env, wrap)
+
+    @classmethod
+    def of_game(
+        cls, env_name: str, options: Mapping[str, object], make_env: object, wrap: object
+    ) -> EnvironmentSpec:
         kept = {name: options[name] for name in sorted(options) if name != "reuse_env"}
-        if levels.pools[0].env_name in GAMES:
+        if env_name in GAMES:
             kept = {
                 name: value
                 for name, value in kept.items()
                 if name not in _PROCGEN_SPEED and value != _PROCGEN_DEFAULTS.get(name, False)
             }
+        plain = {name: value for name, value in kept.items() if _is_plain(name, value)}
         return cls(
-            options={name: value for name, value in kept.items() if _is_plain(value)},
-            opaque=[name for name, value in kept.items() if not _is_plain(value)],
+            options=plain,
+            opaque=[name for name in kept if name not in plain],
             make_env=_name_of(make_env),
             wrap=_name_of(wrap),
         )
@@ -80,13 +88,13 @@ class EnvironmentSpec(Model):
         return same_options and not lacks_function
 
 
-def _is_plain(value: object) -> bool:
-    """Whether JSON gives it back as it is. A tuple, for one, would come back as a list."""
+def _is_plain(name: str, value: object) -> bool:
+    """Whether JSON gives it back as it is, and it is no secret. A tuple would become a list."""
     try:
-        text = json.dumps(value)
+        short = len(json.dumps(value)) <= _LONGEST_VALUE
     except (TypeError, ValueError):
         return False
-    return len(text) <= _LONGEST_VALUE and repr(json.loads(text)) == repr(value)
+    return short and repr(tokens.redacted({name: value})) == repr({name: value})
 
 
 def _name_of(function: object) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 
 import numpy as np
@@ -62,3 +63,14 @@ def check(training: LevelSet, ever: LevelSet, listed: LevelSet | None) -> None:
             "levels, so they are not held out. List others, for example with a start_level past "
             "the training levels; or list none, and get held-out seeds"
         )
+    trained = {_build_of(task): task for task in ever.tasks() if task.params}
+    for task in training.held_out_tasks() if listed is None else listed.tasks():
+        if twin := trained.get(_build_of(task)):
+            raise ConfigError(
+                f"task {task.name!r} has the very parameters of the training task {twin.name!r}, "
+                "so it is not held out. Give it a parameter that differs, or leave it out"
+            )
+
+
+def _build_of(task: Level) -> tuple[str, str]:
+    return task.env_name, json.dumps(dict(task.params), sort_keys=True)

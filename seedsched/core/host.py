@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from seedsched.core import limits
+from seedsched.core.log_position import LogPosition
 from seedsched.core.reports import OUTCOME, from_bytes, metric_count, to_bytes, with_metrics
 from seedsched.core.state import Advanced, Assigned, RunState
 from seedsched.core.status import Status, status_of
@@ -21,6 +22,9 @@ T = TypeVar("T")
 _FENCED_KEPT = 8
 _ADVANCES_KEPT = 64
 _REQUESTS_KEPT = 1024
+_MOST_RESERVED = 4 * limits.MAX_DRAWS_PER_CALL  # by one worker
+_NO_DRAWS = np.empty((0, 2), np.int64)
+_UNLOGGED_ROUNDS, _UNLOGGED_EPISODES = 1024, 1 << 18  # a log that has gone must not fill the memory
 
 
 class Session(NamedTuple):
@@ -58,16 +62,17 @@ class Host:
         self._last = Advanced(state.round, np.empty(0, OUTCOME), [])
         self.answered: dict[str, list[str]] = {}  # the warnings of steering calls, by request id
         self._levels_at_open: dict[int, int] = {}  # by worker
-        # The levels that workers are known to have begun. This is a hint, which copies share and
-        # nothing stores: it keeps `reconfigure` from taking a level in flight for an unused one.
-        self.begun = np.zeros(len(state.catalog.ever), bool)
+        # By worker, rows of lane and level: new levels that it fetched ahead in an open rollout.
+        # They count toward the budget until it says which of them it began.
+        self.reserved: dict[int, np.ndarray] = {}
+        self.unlogged: tuple[Advanced, ...] = ()  # ended rounds that the run's log has yet to write
 
     def without_strategy(self) -> Host:
         """An independent copy, whose state needs `start_strategy` before it can be used."""
         twin = copy.copy(self)
         twin.state = self.state.without_strategy()
         twin.sessions, twin._advances = self.sessions.copy(), self._advances.copy()
-        twin._fenced = copy.deepcopy(self._fenced)
+        twin._fenced, twin.reserved = copy.deepcopy(self._fenced), self.reserved.copy()
         twin.answered, twin._levels_at_open = self.answered.copy(), self._levels_at_open.copy()
         return twin
 
@@ -83,7 +88,8 @@ class Host:
     def _replaced(self, worker: int) -> FencedError:
         return FencedError(
             f"worker {worker} of run {self.name!r} was opened again, which fenced off this "
-            "handle; give each process its own worker number"
+            "handle. Give each process its own worker number. Environments of one process share "
+            "one worker, opened with a lane for each"
         )
 
     def check_open(self, session: Session) -> None:
@@ -108,6 +114,7 @@ class Host:
             fenced[:] = [*fenced, old.token][-_FENCED_KEPT:]
         if old != session:
             self._levels_at_open[session.worker] = len(self.state.catalog.ever)
+            self._take_as_begun(session.worker)  # the old handle can no longer say which it played
         self.sessions[session.worker] = session
         return self.state.round, self.state.next_ordinals(session.worker, session.lanes)
 
@@ -122,8 +129,7 @@ class Host:
     ) -> Assigned:
         """Draw levels. If the caller's `round` is over, start from ordinal 0 of this one.
 
-        A caller that `tracks_levels` follows changes of the config, and will say which draws after
-        the first it begins.
+        A caller that `tracks_levels` follows changes of the config.
         """
         if not len(lanes) == len(firsts) == len(counts):
             raise InvalidArgumentError("lanes, first_ordinals and counts differ in length")
@@ -132,18 +138,49 @@ class Host:
         if round != self.state.round:
             firsts = np.zeros_like(firsts)
         got = self.state.assign(session.worker, lanes, firsts, counts)
-        known = self._levels_at_open.get(session.worker, len(self.begun))
+        known = self._levels_at_open.get(session.worker, len(self.state.begun))
         if not tracks_levels and got.levels.max(initial=0) >= known:
             raise FencedError(
                 f"run {self.name!r} was given new levels after this worker was opened, and its "
                 "client is too old to follow that; open the run and its workers again"
             )
-        self.begun[got.levels[:1] if tracks_levels else got.levels] = True
         return got
 
-    def note_begun(self, numbers: np.ndarray) -> None:
+    def begin(self, numbers: np.ndarray) -> None:
+        begun = self.state.begun
+        begun[numbers[(numbers >= 0) & (numbers < len(begun))]] = True
+
+    def reserve(self, worker: int, lanes: np.ndarray, numbers: np.ndarray) -> None:
         if len(numbers):
-            self.begun[numbers[(numbers >= 0) & (numbers < len(self.begun))]] = True
+            rows = [self.reserved.get(worker, _NO_DRAWS), np.column_stack([lanes, numbers])]
+            self.reserved[worker] = np.concatenate(rows)
+            if len(self.reserved[worker]) > _MOST_RESERVED:  # it never says which it began
+                self._take_as_begun(worker)
+
+    def _take_as_begun(self, worker: int) -> None:
+        self.begin(self.reserved.pop(worker, _NO_DRAWS)[:, 1])
+
+    def release(self, worker: int, lanes: np.ndarray) -> None:
+        """These lanes will play none of the levels that they still hold."""
+        if len(lanes) and worker in self.reserved:
+            rows = self.reserved[worker]
+            self.reserved[worker] = rows[~np.isin(rows[:, 0], lanes)]
+
+    def reserved_levels(self) -> np.ndarray:
+        return np.concatenate([_NO_DRAWS, *self.reserved.values()])[:, 1]
+
+    def snapshot(self) -> bytes:
+        """The run for use elsewhere, where its workers cannot say what they began."""
+        return self.state.snapshot(self.reserved_levels())
+
+    def move_log(self, position: LogPosition) -> None:
+        self.state.logged = position
+        self.unlogged = tuple(each for each in self.unlogged if each.round > position.iteration)
+
+    def _keep_for_log(self, ended: Advanced) -> None:
+        rounds = (*self.unlogged, ended)[-_UNLOGGED_ROUNDS:]
+        sizes = np.cumsum([len(each.outcomes) for each in reversed(rounds)])
+        self.unlogged = rounds[-max(1, int((sizes <= _UNLOGGED_EPISODES).sum())) :]
 
     def answer(self, request_id: str, warnings: list[str]) -> list[str]:
         """Remember a steering call, so that its retry changes nothing."""
@@ -170,6 +207,8 @@ class Host:
             is_last = round == self._last.round
             return self._last if is_last else Advanced(round, np.empty(0, OUTCOME), [])
         self._last = self.state.advance()
+        if self.state.logged is not None:
+            self._keep_for_log(self._last)
         _remember(self._advances, request_id, self._last.round, _ADVANCES_KEPT)
         return self._last
 
@@ -186,6 +225,11 @@ class Host:
             "last_metrics": metric_count(self._last.outcomes),
             "answered": list(self.answered.items()),
             "levels_at_open": list(self._levels_at_open.items()),
+            "reserved": list(self.reserved.items()),
+            "unlogged": [
+                (each.round, to_bytes(each.outcomes), metric_count(each.outcomes))
+                for each in self.unlogged
+            ],
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -198,5 +242,10 @@ class Host:
         dtype = with_metrics(OUTCOME, saved.get("last_metrics", 0))
         self._last = Advanced(round, from_bytes(outcomes, dtype), warnings)
         self.answered = dict(saved.get("answered", ()))
-        self._levels_at_open = dict.fromkeys(self.sessions, len(self.begun))
+        self._levels_at_open = dict.fromkeys(self.sessions, len(self.state.begun))
         self._levels_at_open.update(saved.get("levels_at_open", ()))
+        self.reserved = dict(saved.get("reserved", ()))
+        self.unlogged = tuple(
+            Advanced(round, from_bytes(outcomes, with_metrics(OUTCOME, metrics)), [])
+            for round, outcomes, metrics in saved.get("unlogged", ())
+        )

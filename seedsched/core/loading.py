@@ -89,6 +89,7 @@ def _without_strategy(config: Curriculum, tree: dict[str, Any], build: Builder) 
     catalog = Catalog.of(tree["config"], config.level_set(), stored.history_in(tree))
     state = RunState(config, build, catalog)
     stored.fill(state, tree)
+    state.begun = state.trained()
     return state
 
 

@@ -6,7 +6,7 @@
 Numbers are little-endian. Version 2 is version 1 with one more key, `journal`: changes that are
 still to be applied. Only the export of a run that a daemon cannot load has it. Version 3 adds the
 key `extensions`, for a run that is steered or has tasks, columns or metrics. Version 4 adds each
-level's recent return, and the key `environments`.
+level's recent return, and the keys `environments`, `begun` and `logged`.
 """
 
 from __future__ import annotations

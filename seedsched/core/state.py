@@ -15,6 +15,7 @@ from seedsched.core.curriculum import Curriculum
 from seedsched.core.distributions import checked_weights
 from seedsched.core.ledger import Ledger, Settled
 from seedsched.core.levels import LevelSet
+from seedsched.core.log_position import LogPosition
 from seedsched.core.reports import FRAGMENT, Reports
 from seedsched.core.statistics import Statistics
 from seedsched.core.steering import Steering
@@ -38,6 +39,7 @@ class Assigned(NamedTuple):
     tickets: np.ndarray
     levels: np.ndarray  # their numbers in the catalog
     replays: np.ndarray
+    reserved: bool = False  # whether the caller must say when its lanes are done with them
 
 
 class Advanced(NamedTuple):
@@ -66,7 +68,9 @@ class RunState:
         self.abandons = Abandons()
         self.steering = Steering()
         self.spent = no_levels()  # levels that had been trained on when they were retired
+        self.begun = np.zeros(len(catalog.ever), bool)  # by number: an episode has started on it
         self.environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
+        self.logged: LogPosition | None = None  # None if the run has never had a `RunLog`
         self.health = health.Health()
         self.watch = Watch()
         self.starved_rounds = 0  # in a row without what the strategy needs
@@ -126,7 +130,7 @@ class RunState:
         twin = copy.copy(self)
         vars(twin).pop("strategy", None)
         twin.ledger, twin.abandons = self.ledger.copy(), self.abandons.copy()
-        for name in ("statistics", "health", "watch", "waiting"):
+        for name in ("statistics", "health", "watch", "waiting", "begun"):
             setattr(twin, name, copy.deepcopy(getattr(self, name)))
         twin.shares = self.shares if self.custom else None  # a snapshot may need those
         return twin
@@ -154,6 +158,7 @@ class RunState:
         waiting = self.waiting.saved_bytes + _LEDGER_BYTES * self.waiting.outcome_count
         kept = self.ledger.saved_bytes() + 16 * len(self.abandons) + self.steering.saved_bytes
         extra = self.statistics.probes.nbytes + 8 * len(self.levels) * self.custom
+        extra += len(self.begun) // 8
         return self._level_bytes + self.custom_bytes + waiting + kept + extra
 
     @property
@@ -161,7 +166,11 @@ class RunState:
         return 0 if self.live else self.waiting.outcome_count
 
     def trained(self) -> np.ndarray:
-        """By number, whether a level is known to have been trained on."""
+        """By number, whether an episode has started on a level."""
+        return self.begun | self._reported()
+
+    def _reported(self) -> np.ndarray:
+        """The levels that the rest of the state shows to have been trained on."""
         trained = self.statistics.episodes > 0
         for levels in (
             self.spent,
@@ -289,6 +298,7 @@ class RunState:
         return Advanced(self.round, outcomes, warnings)
 
     def _fold(self, reports: Reports) -> Settled:
+        self.begun[reports.outcomes["level"]] = True  # even if a report is too late to count
         settled, probes = self.ledger.settle(reports, self.round), self.waiting.take_probes()
         outcomes, metrics = settled.outcomes, self.config.metrics
         if self._judges:
@@ -410,5 +420,9 @@ class RunState:
             *self.watch.standing(self._picture()),
         ]
 
-    def snapshot(self) -> bytes:
-        return snapshot.encode(stored.tree_of(self))
+    def snapshot(self, reserved: np.ndarray | None = None) -> bytes:
+        """The `reserved` levels are stored as begun."""
+        begun = self.begun.copy()
+        if reserved is not None:
+            begun[reserved] = True
+        return snapshot.encode(stored.tree_of(self, begun & ~self._reported()))

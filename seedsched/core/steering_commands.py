@@ -11,6 +11,7 @@ import numpy as np
 from seedsched.core import snapshot, stored, succession
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Host
+from seedsched.core.log_position import LogPosition
 from seedsched.core.reports import (
     OUTCOME,
     Reports,
@@ -130,6 +131,21 @@ class DescribeEnvironment(Steer):
 
 
 @dataclass(frozen=True)
+class MoveLog(Steer):
+    position: str  # a `LogPosition`, as JSON
+    kind: ClassVar[str] = "log"
+
+    def validate(self, state: RunState) -> LogPosition:
+        position = LogPosition.from_json(self.position)
+        if position.iteration > state.round:
+            raise InvalidArgumentError(f"only {state.round} rounds can have been logged")
+        return position
+
+    def change(self, host: Host) -> None:
+        host.move_log(self.validate(host.state))
+
+
+@dataclass(frozen=True)
 class Reconfigure(Steer):
     """No journal holds this: a daemon stores a whole snapshot in its place."""
 
@@ -140,12 +156,9 @@ class Reconfigure(Steer):
         return succession.revised(state.config, self.changes)
 
     def change(self, host: Host) -> list[str]:
-        warnings = succession.reconfigure(host.state, self.validate(host.state), host.begun)
-        if added := len(host.state.catalog.ever) - len(host.begun):
-            host.begun = np.r_[host.begun, np.zeros(added, bool)]
-        return warnings
+        return succession.reconfigure(host.state, self.validate(host.state), host.reserved_levels())
 
 
 JOURNALED: dict[str, type[Steer]] = {
-    cls.kind: cls for cls in (Pin, SetWeights, Probe, DescribeEnvironment)
+    cls.kind: cls for cls in (Pin, SetWeights, Probe, DescribeEnvironment, MoveLog)
 }

@@ -15,6 +15,7 @@ from seedsched.core.curriculum import Curriculum
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.health import Health
 from seedsched.core.ledger import Ledger
+from seedsched.core.log_position import LogPosition
 from seedsched.core.reports import FRAGMENT, Reports, from_bytes, to_bytes
 from seedsched.core.statistics import Statistics
 from seedsched.core.steering import Steering
@@ -39,12 +40,15 @@ class Storable(Protocol):
     abandons: Abandons
     steering: Steering
     spent: np.ndarray
+    begun: np.ndarray
     environments: tuple[str, ...]
+    logged: LogPosition | None
     strategy: Sampler
     shares: np.ndarray | None
 
 
-def tree_of(state: Storable) -> dict[str, Any]:
+def tree_of(state: Storable, begun: np.ndarray) -> dict[str, Any]:
+    """`begun` flags the levels that have been started, and that no report shows yet."""
     held, config = state.waiting.reports(), state.config.to_dict()
     outcomes, fragments = held.outcomes, held.fragments
     if not state.live:  # equal states give equal bytes, whatever arrived first or twice
@@ -62,6 +66,8 @@ def tree_of(state: Storable) -> dict[str, Any]:
         "strategy": snapshot.keeping_scalars(state.strategy.state_dict()),
         **({"abandons": state.abandons.to_array()} if state.abandons else {}),
         "environments": state.environments,
+        **({"begun": np.packbits(begun)} if begun.any() else {}),
+        **({"logged": state.logged.to_json()} if state.logged else {}),
         snapshot.EXTENSIONS: _extensions(state, config),
     }
 
@@ -123,6 +129,11 @@ def fill(state: Storable, tree: dict[str, Any]) -> None:
     state.ledger.load_state_dict(tree["ledger"], size)
     state.statistics.load_state_dict(_with_recent_returns(tree["statistics"]))
     state.environments = checked_environments(tree.get("environments", []))
+    if "begun" in tree:
+        bits = snapshot.like(tree["begun"], np.packbits(state.begun), "begun")
+        state.begun = np.unpackbits(bits, count=size).astype(bool)
+    if "logged" in tree:
+        state.logged = LogPosition.from_json(tree["logged"])
     if "abandons" in tree:
         state.abandons.load(tree["abandons"], size)
     if "steering" in extensions:

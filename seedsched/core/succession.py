@@ -36,14 +36,16 @@ def revised(config: Curriculum, changes: Mapping[str, Any]) -> Curriculum:
     return new if metrics == new.metrics else new.model_copy(update={"metrics": metrics})
 
 
-def reconfigure(state: RunState, config: Curriculum, drawn: np.ndarray) -> list[str]:
-    """Make `state` follow a `revised` config. `drawn` flags levels that may be in flight."""
+def reconfigure(state: RunState, config: Curriculum, reserved: np.ndarray) -> list[str]:
+    """Make `state` follow a `revised` config. The `reserved` levels may yet be played."""
     if config.to_dict() == state.config.to_dict():
         return []
     old, levels = state.catalog, config.level_set()
     catalog = old.following(levels, config.metrics, lineage(state.config.to_dict()))
     trained = np.zeros(len(catalog.ever), bool)
-    trained[: len(old.ever)] = state.trained() | drawn
+    trained[: len(old.ever)] = state.trained()
+    begun = trained.copy()
+    trained[reserved] = True
     spent = catalog.retired()[trained[catalog.retired()]]
     # A run that is already over its budget may still change, if that takes it no further.
     so_far = len(old.current) + len(state.retired())
@@ -59,6 +61,7 @@ def reconfigure(state: RunState, config: Curriculum, drawn: np.ndarray) -> list[
     past = _past(state, config, np.where(numbers < len(old.ever), numbers, -1))
 
     state.statistics = state.statistics.taken(_padded(len(old.ever), len(catalog.ever)))
+    state.begun = begun
     state.adopt(config, catalog)
     state.steering, state.spent = steering, np.union1d(state.spent, spent)
     state.take_over(past)
@@ -82,6 +85,7 @@ def successor(old: RunState, config: Curriculum) -> RunState:
     ]
     others = np.full(len(state.catalog.ever) - len(numbers), -1)  # they use none of the budget
     state.statistics = old.statistics.taken(np.r_[numbers, others], metrics)
+    state.begun = state.statistics.episodes > 0
     state.episodes = int(state.statistics.episodes.sum())
     state.statistics.last_played = (
         state.statistics.last_played + state.episodes - old.episodes

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from seedsched import interrupts
 from seedsched.envs.engines.procgen_options import ACTIONS, FRAME
 from seedsched.envs.single import ProcgenEnv
+from seedsched.errors import SnapshotError
 from seedsched.run.worker import Worker
 
 try:
@@ -51,6 +53,10 @@ class GymProcgenEnv(gym.Env):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
         if self._steps is None:
             self._begin()
+        with interrupts.deferred():
+            return self._step(action)
+
+    def _step(self, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
         self._frame, reward, terminated, truncated, info = self.inner.step(action)
         self._steps = (self._steps or 0) + 1
         done = terminated or truncated
@@ -68,9 +74,11 @@ class GymProcgenEnv(gym.Env):
         return self.inner.state_dict() | {"steps": self._steps, "frame": self._frame.tobytes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not {"steps", "frame"} <= state.keys():
+            raise SnapshotError("this is not the state_dict() of a GymProcgenEnv")
+        steps, frame = state["steps"], np.frombuffer(state["frame"], np.uint8).reshape(FRAME)
         self.inner.load_state_dict(state)
-        self._steps = state["steps"]
-        self._frame = np.frombuffer(state["frame"], np.uint8).reshape(FRAME)
+        self._steps, self._frame = steps, frame
 
     def close(self) -> None:
         self.inner.close()

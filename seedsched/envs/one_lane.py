@@ -7,7 +7,10 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from seedsched import interrupts
+from seedsched.config.train import Inexact
 from seedsched.core.reports import UNKNOWN
+from seedsched.envs import saving
 from seedsched.envs.lanes import Lanes, ResetNeededError
 from seedsched.run.worker import Worker
 
@@ -36,9 +39,8 @@ class OneLaneEnv(gym.Env[Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         last = self._lanes.assignments[0]
-        own = self._lanes.start(
-            0, self._lanes.choice.at_reset(last.level if last else None, seed, options)
-        )
+        level = self._lanes.choice.at_reset(last.level if last else None, seed, options)
+        own = self._lanes.reset({0: level})[0]
         return self._lanes.engine.observe_lane(0), own | self._lanes.info(0)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -70,11 +72,22 @@ class OneLaneEnv(gym.Env[Any, Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that `load_state_dict` needs to continue this episode, even half way."""
-        return self._lanes.state_dict()
+        return saving.state_of(self._lanes)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a `state_dict()`. Load the run's own state first."""
-        self._lanes.load_state_dict(state)
+    def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> Any:
+        """Continue from a `state_dict()`, and return the observation to act on.
+
+        Load the run's own state first. `inexact` is as for `LevelVectorEnv.load_state_dict`.
+        """
+        with saving.Load(self._lanes, state, inexact) as load:
+            return self._commit(load)
+
+    def _commit(self, load: saving.Load) -> Any:
+        with interrupts.deferred():
+            load.commit()
+            if not load.exact:
+                return self.reset()[0]
+        return self._lanes.engine.observe_lane(0) if self._lanes.assignments[0] else None
 
     def close(self) -> None:
         self._lanes.close()

@@ -74,7 +74,13 @@ class Recipe:
             recipe = dataclasses.replace(self, preferred=preferred or self.preferred)
             return recipe.engine(samples, len(numbers))
 
-        return Lanes(make_engine, self.describe_to, choice, worker, numbers)
+        game = choice.samples[0].env_name
+        spec = EnvironmentSpec.of_game(game, self.options, self.make_env, self.wrap)
+        # A function may be renamed, and the engine has a check of its own.
+        settings = {name: value for name, value in spec.options.items() if name != "engine"}
+        settings |= dict.fromkeys(spec.opaque, "given")
+        settings |= {name: "given" for name in ("make_env", "wrap") if getattr(spec, name)}
+        return Lanes(make_engine, self.describe_to, choice, worker, numbers, settings)
 
     def _seeded(
         self, name: str, make: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int

@@ -8,8 +8,9 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
+from seedsched.config.train import Inexact
 from seedsched.core.levels import Level
-from seedsched.envs import lane_claims
+from seedsched.envs import lane_claims, saving
 from seedsched.envs.choice import Choice, check_render_mode
 from seedsched.envs.engines.seeded import MakeEnv
 from seedsched.envs.one_lane import OneLaneEnv
@@ -87,15 +88,22 @@ class LevelEnv(OneLaneEnv):
         self._take_lane()
         return super().reset(seed=seed, options=options)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a `state_dict()`, on its lane. Load the run's own state first."""
+    def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> Any:
+        """Continue from a `state_dict()`, on its lane, and return the observation to act on.
+
+        Load the run's own state first. `inexact` is as for `LevelVectorEnv.load_state_dict`.
+        """
+        lane = self._lanes.numbers[0]
         if self.worker is not None and self._lane is None:
             with contextlib.suppress(LookupError, TypeError):  # loading says what is damaged
-                self._lanes.numbers[0] = state["worker"]["ordinals"][0][0]
-        super().load_state_dict(state)
-        if self._lanes.assignments[0] is not None:
-            self._lane = self._lanes.numbers[0]
+                lane = state["worker"]["ordinals"][0][0]
+        with saving.Load(self._lanes, state, inexact, numbers=[lane]) as load:
+            if state["slots"][0] is not None:
+                self._lane = lane
+            observation = self._commit(load)
+        if observation is not None:
             self._take_lane()
+        return observation
 
     def close(self) -> None:
         """Free the environment and its lane."""

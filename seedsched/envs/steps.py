@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from seedsched.core.catalog import Catalog
 from seedsched.envs.engines.protocol import Step
 from seedsched.envs.lanes import Lanes
-from seedsched.errors import InvalidArgumentError, LimitError, SnapshotError
+from seedsched.errors import ConfigError, InvalidArgumentError, LimitError, SnapshotError
 from seedsched.run.handle import Run
 from seedsched.scoring import stretches
 from seedsched.scoring.chunks import ChunkScorer, Fragment, check_finite, learner_settings
@@ -30,23 +31,37 @@ _STEP = np.dtype(
     ]
 )
 _MOST_STEPS = 1 << 20  # of all lanes together; a script that never reports must not fill memory
+# Under a strategy that needs no scores, most scripts never report. These bound what they pay.
+_LONGEST_UNNEEDED, _LONGEST_UNNEEDED_SAVED = 4096, 256  # steps of each lane
 
 
 class StepMemory:
-    """The steps since the last report or reset."""
+    """The steps since the last report or reset.
 
-    def __init__(self, lanes: int, same_step: bool) -> None:
-        self._row, self._same_step = np.zeros(lanes, _STEP), same_step
+    A report must cover all that were taken under a strategy that needs scores. It may leave out
+    those before, so a run can change to such a strategy at any step.
+    """
+
+    def __init__(self, run: Run, lanes: int, same_step: bool) -> None:
+        self._run, self._row, self._same_step = run, np.zeros(lanes, _STEP), same_step
         self._scorer = ChunkScorer("value_l1", 1.0, 1.0)  # each report brings its own settings
+        self._catalog: Catalog | None = None  # of the config that `_needs_scores` is about
+        self._needs_scores = self._has_reported = False
         self.clear()
 
     def clear(self) -> None:
-        self._rows, self._count = bytearray(), 0
+        self._rows = bytearray()  # of the latest steps
+        self._count = self._unneeded = 0  # steps, and those of them that need no score
 
     def add(self, lanes: Lanes, step: Step) -> None:
         """Call this before the lanes whose episodes ended start their next."""
+        if self._catalog is not self._run._link.catalog:
+            self._catalog, self._needs_scores = self._run._link.catalog, _needs_scores(self._run)
         self._count += 1
-        if self._count * len(self._row) > _MOST_STEPS:
+        if not self._needs_scores:
+            self._unneeded = self._count
+        forgotten = not self._needs_scores and self._count > _LONGEST_UNNEEDED
+        if forgotten or (self._count - self._unneeded) * len(self._row) > _MOST_STEPS:
             self._rows.clear()
             return
         row = self._row
@@ -58,7 +73,6 @@ class StepMemory:
 
     def report(
         self,
-        run: Run,
         values: ArrayLike | None,
         last_values: ArrayLike | None,
         *,
@@ -67,18 +81,20 @@ class StepMemory:
         rewards: ArrayLike | None,
         logits: ArrayLike | None,
     ) -> list[Fragment]:
-        if self._count * len(self._row) > _MOST_STEPS:
+        if (self._count - self._unneeded) * len(self._row) > _MOST_STEPS:
+            self.clear()
             raise LimitError(
                 f"the environment remembers at most {_MOST_STEPS:,} steps over all its lanes, and "
-                "has taken more; call report_values() after every rollout"
+                "has taken more, so those get no scores; call report_values() after every rollout"
             )
-        if values is not None:
-            values = array("values", values, float)
-            self._check_rows(values, has_last_row=last_values is None)
-        steps = np.frombuffer(bytes(self._rows), _STEP).reshape(-1, len(self._row))
-        score = stretches.default_score(run)
+        score = stretches.default_score(self._run)
         scorer = ChunkScorer(score, *learner_settings(score, gamma, gae_lambda))
         scorer.load_state_dict(self._scorer.state_dict())
+        count = self._steps_in(values, last_values, logits)
+        known = np.frombuffer(bytes(self._rows), _STEP).reshape(-1, len(self._row))
+        steps = np.zeros((count, len(self._row)), _STEP)  # a step that was forgotten has no length
+        if shared := min(count, len(known)):
+            steps[-shared:] = known[-shared:]
         signals = Signals.read(
             scorer.score,
             steps.shape,
@@ -88,31 +104,51 @@ class StepMemory:
             logits=logits,
             raw_rewards=None if rewards is None else steps["reward"],
         )
-        fragments = stretches.report(run, scorer, _stretches(steps), signals)
-        self._scorer = scorer
+        fragments = stretches.report(self._run, scorer, _stretches(steps), signals)
+        self._scorer, self._has_reported = scorer, True
         self.clear()
         check_finite(scorer.score, fragments)
         return fragments
 
-    def _check_rows(self, values: np.ndarray, has_last_row: bool) -> None:
-        if values.shape[:1] not in ((self._count,), (self._count + has_last_row,)):
+    def _steps_in(
+        self, values: ArrayLike | None, last_values: ArrayLike | None, logits: ArrayLike | None
+    ) -> int:
+        """How many of the latest steps a report is about."""
+        if values is None:
+            given = len(np.atleast_1d(array("logits", logits, None))) if logits is not None else 0
+            return min(max(given, self._count - self._unneeded), self._count)
+        shape = array("values", values, None).shape
+        given = shape[0] if shape else -1
+        if last_values is None and given != self._count:
+            given -= 1
+        if not self._count - self._unneeded <= given <= self._count:
             raise InvalidArgumentError(
                 f"values should have the shape {(self._count, len(self._row))}, got "
-                f"{values.shape}: the environment has taken {self._count} steps since its last "
+                f"{shape}: the environment has taken {self._count} steps since its last "
                 "reset() or report_values(). Call report_values() once after every rollout"
             )
+        return given
 
     def state_dict(self) -> dict[str, Any]:
-        rows = zlib.compress(self._rows, 1)
-        return {"rows": rows, "count": self._count, "scorer": self._scorer.state_dict()}
+        unused = self._unneeded == self._count > _LONGEST_UNNEEDED_SAVED and not self._has_reported
+        return {
+            "rows": zlib.compress(b"" if unused else self._rows, 1),
+            "count": self._count,
+            "unneeded": self._unneeded,
+            "has_reported": self._has_reported,
+            "scorer": self._scorer.state_dict(),
+        }
 
     def loaded(self, state: dict[str, Any] | None) -> StepMemory:
         """A memory like this one, with a saved state. An environment's version 1 state has none."""
-        memory = StepMemory(len(self._row), self._same_step)
+        memory = StepMemory(self._run, len(self._row), self._same_step)
         if state is not None:
             try:
                 memory._rows = bytearray(zlib.decompress(state["rows"]))
                 memory._count = state["count"]
+                # Version 2 does not say, so a report may leave out any of its steps.
+                memory._unneeded = state.get("unneeded", state["count"])
+                memory._has_reported = state.get("has_reported", True)
                 memory._scorer.load_state_dict(state["scorer"])
             except (KeyError, TypeError, ValueError, zlib.error) as error:
                 raise SnapshotError(
@@ -121,10 +157,18 @@ class StepMemory:
         return memory
 
 
+def _needs_scores(run: Run) -> bool:
+    try:
+        return run._link.config().strategy.learner_score() is not None
+    except ConfigError:  # only the daemon has the strategy
+        return True
+
+
 def _stretches(steps: np.ndarray) -> Iterator[Stretch]:
     for lane, column in enumerate(steps.T):
         # Within an episode, each step's length is one more than the one before.
-        starts = np.flatnonzero((column["length"] <= 1) | (np.arange(len(column)) == 0)).tolist()
+        lengths = column["length"]
+        starts = np.flatnonzero((lengths <= 1) | (np.r_[0, lengths][:-1] == 0)).tolist()
         for start, stop in zip(starts, [*starts[1:], len(column)], strict=False):
             ticket, level, length, *_ = column[start].tolist()
             *_, ends, terminal = column[stop - 1].tolist()

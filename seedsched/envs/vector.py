@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
+from seedsched import interrupts
+from seedsched.config.train import Inexact
 from seedsched.core.levels import Level
 from seedsched.core.limits import MAX_LANES
 from seedsched.core.reports import UNKNOWN
+from seedsched.envs import saving
 from seedsched.envs.choice import Choice, check_render_mode
+from seedsched.envs.engines.protocol import Step
 from seedsched.envs.engines.seeded import MakeEnv
-from seedsched.envs.lanes import STATE_VERSION, Lanes, ResetNeededError
+from seedsched.envs.lanes import Lanes, ResetNeededError
 from seedsched.envs.recipe import Recipe, Wrap
 from seedsched.envs.steps import StepMemory
 from seedsched.errors import ConfigError, InvalidArgumentError
@@ -54,6 +58,8 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
     """
 
+    _takes_values = True  # false where an adapter scores the rollouts by itself
+
     def __init__(
         self,
         worker: Worker | None = None,
@@ -86,7 +92,10 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             )
         self._lanes, self.num_envs = lanes, len(lanes.numbers)
         self._same_step = known[autoreset_mode] is AutoresetMode.SAME_STEP
-        self._steps = StepMemory(self.num_envs, self._same_step) if lanes.worker else None
+        lanes.settings["autoreset_mode"] = "same_step" if self._same_step else "next_step"
+        self._steps = None
+        if lanes.worker is not None and self._takes_values:
+            self._steps = StepMemory(run_of(lanes.worker), self.num_envs, self._same_step)
         self.metadata = {
             "render_modes": ["rgb_array"],
             "render_fps": 15,
@@ -150,10 +159,10 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             for slot in range(self.num_envs)
             if wanted[slot] or self._lanes.assignments[slot] is None
         }
-        if self._steps and len(levels) == self.num_envs:
-            self._steps.clear()
-        with self._batched():
-            own = {slot: self._lanes.start(slot, level) for slot, level in levels.items()}
+        with interrupts.deferred(), self._batched():
+            own = self._lanes.reset(levels)
+            if self._steps and len(levels) == self.num_envs:
+                self._steps.clear()
         return self._observe(), self._infos(own)
 
     def _each(self, name: str, value: Any) -> list[Any]:
@@ -164,23 +173,28 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         return list(value)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        """Take one step on every lane, and report the episodes that it ends to the worker."""
-        lanes = self._lanes
-        if lanes.assignments[-1] is None:
+        """Take one step on every lane, and report the episodes that it ends to the worker.
+
+        Ctrl-C takes effect once the step is whole, so that its state can be saved.
+        """
+        if self._lanes.assignments[-1] is None:
             raise ResetNeededError("no episode is running; call reset() first")
-        with self._batched():
-            step, ended = lanes.step(actions)
-            if self._steps:
-                self._steps.add(lanes, step)
-            own = step.infos
-            for slot in ended:
-                if step.successes[slot] != UNKNOWN:
-                    own[slot] = own.get(slot, {}) | {"success": bool(step.successes[slot])}
-                if self._same_step:
-                    final = own.get(slot, {}) | lanes.info(slot)
-                    own[slot] = {"final_obs": lanes.engine.observe_lane(slot), "final_info": final}
-                    own[slot] |= lanes.start(slot)
-        return self._observe(), step.rewards, step.terminated, step.truncated, self._infos(own)
+        with interrupts.deferred(), self._batched():
+            step, _ = self._lanes.step(actions, self._finish_step)
+        infos = self._infos(step.infos)
+        return self._observe(), step.rewards, step.terminated, step.truncated, infos
+
+    def _finish_step(self, step: Step, ended: list[int]) -> None:
+        lanes, own = self._lanes, step.infos
+        if self._steps:
+            self._steps.add(lanes, step)
+        for slot in ended:
+            if step.successes[slot] != UNKNOWN:
+                own[slot] = own.get(slot, {}) | {"success": bool(step.successes[slot])}
+            if self._same_step:
+                final = own.get(slot, {}) | lanes.info(slot)
+                own[slot] = {"final_obs": lanes.engine.observe_lane(slot), "final_info": final}
+                own[slot] |= lanes.start(slot)
 
     def report_values(
         self,
@@ -211,17 +225,17 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             InvalidArgumentError: An array has the wrong shape, and nothing was reported. Or an
                 episode has a number that is not finite, and only the others were scored.
         """
-        if self._steps is None or self.worker is None:
+        if self._steps is None:
             raise InvalidArgumentError("this environment has no curriculum to report values to")
-        self._steps.report(
-            run_of(self.worker),
-            values,
-            last_values,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            rewards=rewards,
-            logits=logits,
-        )
+        with interrupts.deferred():
+            self._steps.report(
+                values,
+                last_values,
+                gamma=gamma,
+                gae_lambda=gae_lambda,
+                rewards=rewards,
+                logits=logits,
+            )
 
     def _observe(self) -> Any:
         return self._lanes.engine.observe()
@@ -241,16 +255,52 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         return tuple(self._lanes.engine.render(slot) for slot in range(self.num_envs))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that `load_state_dict` needs to continue every episode, even half way."""
-        steps = {"steps": self._steps.state_dict()} if self._steps else {}
-        return self._lanes.state_dict() | steps
+        """Return all that `load_state_dict` needs to continue every episode, even half way.
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a `state_dict()`. Load the run's own state first."""
-        arguments.saved_state(state, "environment", STATE_VERSION)
-        steps = self._steps and self._steps.loaded(state.get("steps"))
-        self._lanes.load_state_dict(state)
-        self._steps = steps
+        Raises:
+            InexactError: A step was cut short, by an error or a signal other than one Ctrl-C.
+        """
+        state = saving.state_of(self._lanes)
+        return state | {"steps": self._steps.state_dict()} if self._steps else state
+
+    def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> Any:
+        """Continue from a `state_dict()`, and return the observations to act on.
+
+        Load the run's own state first. If this raises, the environment is as it was.
+
+        Args:
+            state: What `state_dict()` returned.
+            inexact: With "allow", go on with a warning under other settings, and start the
+                episodes anew if the environment does not replay them from their seeds and actions.
+
+        Raises:
+            SnapshotError: The state is damaged, or of other lanes or settings.
+            InexactError: The environment does not replay the episodes.
+        """
+        with self._loading(state, inexact) as commit, interrupts.deferred():
+            if not commit():
+                self._restart()
+        return self._observe() if self._lanes.assignments[-1] else None
+
+    @contextlib.contextmanager
+    def _loading(
+        self, state: dict[str, Any], inexact: Inexact | None, run_is_loaded: bool = True
+    ) -> Iterator[Callable[[], bool]]:
+        """Raise, or yield a function that finishes the load and says whether episodes go on."""
+        with saving.Load(self._lanes, state, inexact, run_is_loaded=run_is_loaded) as load:
+            steps = self._steps and self._steps.loaded(state.get("steps"))
+
+            def commit() -> bool:
+                load.commit()
+                self._steps, self.closed = steps, False
+                return load.exact
+
+            yield commit
+
+    def _restart(self) -> None:
+        """Start an episode on every lane, within the rollout that is under way."""
+        with self._batched():
+            self._lanes.reset(dict.fromkeys(range(self.num_envs)))
 
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self, "_lanes"):

@@ -16,7 +16,7 @@ from seedsched.experiments.run_folder import RunFolder
 from seedsched.experiments.summary import Comparison, compare, possible_returns
 from seedsched.storage import atomic
 
-_RESULT = "result.json"
+_RESULT, _SUMMARY = "result.json", "summary.json"
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,19 @@ def list_trials(
     for trial in trials:
         trial.check_length()
     _check_same_defaults(trials)
+    _check_own_summary(out / _SUMMARY)
     return trials
+
+
+def _check_own_summary(path: Path) -> None:
+    try:
+        is_own = all("returns" in each for each in json.loads(path.read_bytes()).values())
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except (OSError, ValueError, TypeError, AttributeError):
+        is_own = False
+    if not is_own:
+        raise RunExistsError(f"compare would overwrite your own {path}; choose another --out")
 
 
 def _check_same_defaults(trials: Sequence[Trial]) -> None:
@@ -110,5 +122,5 @@ def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Comparison]:
         assert last is not None
         runs.setdefault(trial.strategy, []).append((trial.seed, last.figures))
     summary = compare(runs, possible_returns(trials[0].file.to_dict()))
-    atomic.write_bytes(out / "summary.json", json.dumps(summary, indent=1).encode())
+    atomic.write_bytes(out / _SUMMARY, json.dumps(summary, indent=1).encode())
     return summary

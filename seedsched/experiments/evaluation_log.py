@@ -36,6 +36,7 @@ class LastEvaluation(NamedTuple):
     iteration: int
     env_steps: int
     listed: str | None
+    episodes: int
     figures: Figures
 
 
@@ -55,12 +56,14 @@ class EvaluationLog:
         low, high = found.interval or (None, None)
         figures = (found.mean, low, high, found.normalized_return, int(found.normalized))
         whole = PoolResult(len(found.returns), found.mean, found.worst_tenth, None)
-        self.rewind(iteration - 1)  # a resumed script may evaluate once more
-        self.pools.append(
+        pools = {"": whole, **found.pools}
+        rows = [
             (iteration, " ".join(name.splitlines()), *dataclasses.astuple(result))
-            for name, result in {"": whole, **found.pools}.items()
-        )
-        self.means.append([(iteration, env_steps, len(found.returns), *figures, found.listed)])
+            for name, result in pools.items()
+        ]
+        self.pools.put(iteration, rows)
+        row = (iteration, env_steps, len(found.returns), *figures, found.listed)
+        self.means.put(iteration, [row])
 
     def rewind(self, iteration: int) -> None:
         self.means.rewind(iteration)
@@ -80,13 +83,13 @@ class EvaluationLog:
     def last(self, steps: list[int]) -> LastEvaluation | None:
         if found := self._result(steps):
             figures = Figures(found.mean, found.worst_tenth, found.pools, found.normalized)
-            return LastEvaluation(len(steps), steps[-1], None, figures)
+            return LastEvaluation(len(steps), steps[-1], None, len(found.returns), figures)
         if not (rows := self.rows()):
             return None
         with self.means.reading():
             row = rows[-1]
             iteration, env_steps = int(row["iteration"]), int(row["env_steps"])
-            mean = float(row["mean"])
+            mean, episodes = float(row["mean"]), int(row["episodes"])
         if (steps and not iteration) or math.isnan(mean):
             return None  # it was before training, or of raw returns that have no common scale
         pools = self._pools_at(iteration)
@@ -94,7 +97,7 @@ class EvaluationLog:
         # Where the means differ, the worst tenth is of several games' raw returns too.
         worst_tenth = whole.worst_tenth if whole and whole.mean == mean else math.nan
         figures = Figures(mean, worst_tenth, pools, row["normalized"] == "1")
-        return LastEvaluation(iteration, env_steps, row["listed"] or None, figures)
+        return LastEvaluation(iteration, env_steps, row["listed"] or None, episodes, figures)
 
     def _pools_at(self, iteration: int) -> dict[str, PoolResult]:
         with self.pools.reading():

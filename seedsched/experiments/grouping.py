@@ -18,6 +18,7 @@ from seedsched.core.digest import fingerprint
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.levels import LevelSet, Pool, game_label
 from seedsched.core.strategies.registry import shortest_form
+from seedsched.experiments.evaluation_log import LastEvaluation
 from seedsched.experiments.results import Figures
 from seedsched.experiments.run_folder import RunFolder
 from seedsched.experiments.statistics import BASELINE, Bounds
@@ -33,7 +34,7 @@ _LABEL = re.compile(
     r"(.*[_.-])?(strategy|curriculum|out|output|dir|folder|logdir|resume|track|verbose)"
     r"|((run|exp|experiment)_)?(name|id)|wandb.*|checkpoint"
 )
-_OURS = ("levels", "environment", "updates", "evaluation levels")  # no user's settings
+_OURS = ("levels", "environment", "updates", "evaluated on")  # no user's settings
 _SAME_STEPS = 0.02  # asynchronous trainers never stop at the same step
 
 
@@ -65,7 +66,7 @@ class LoggedRun:
             "levels": _identity(levels),
             "environment": _environment(record, levels),
             "updates": curriculum["updates"],
-            "evaluation levels": last and last.listed,
+            "evaluated on": last and _evaluated_on(last),
             **{
                 key: value
                 for key, value in settings.items()
@@ -149,9 +150,16 @@ def experiments(paths: Sequence[Path]) -> dict[str, Experiment]:
     return dict(zip(_names(firsts), found, strict=True))
 
 
+def _evaluated_on(last: LastEvaluation) -> str:
+    """All runs get the same held-out seeds, so another number of them is another sample."""
+    if last.listed:
+        return f"the list {last.listed[:6]}"
+    return f"{last.episodes:,} held-out episodes"
+
+
 def _alike(first: LoggedRun, run: LoggedRun) -> bool:
     if run.figures is None:  # it joins no verdict
-        return first.conditions | {"evaluation levels": None} == run.conditions
+        return first.conditions | {"evaluated on": None} == run.conditions
     return first.conditions == run.conditions and first.as_long_as(run)
 
 

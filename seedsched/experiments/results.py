@@ -85,10 +85,10 @@ class Evaluation:
         listed: A fingerprint of the levels, if you listed them.
     """
 
-    returns: list[float]
-    lengths: list[int]
-    successes: list[bool | None]
-    levels: list[Level]
+    returns: list[float] = dataclasses.field(repr=False)
+    lengths: list[int] = dataclasses.field(repr=False)
+    successes: list[bool | None] = dataclasses.field(repr=False)
+    levels: list[Level] = dataclasses.field(repr=False)
     mean: float
     interval: tuple[float, float] | None
     normalized_return: float | None

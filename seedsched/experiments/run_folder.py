@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
 import shutil
@@ -21,20 +22,22 @@ from seedsched.errors import (
     SnapshotError,
     StorageError,
 )
-from seedsched.experiments import checkpoints
+from seedsched.experiments import board, checkpoints
 from seedsched.experiments.evaluation_log import EvaluationLog, LastEvaluation
 from seedsched.experiments.results import Played
 from seedsched.experiments.tables import CsvLog, heading, text_of
 from seedsched.repro import fingerprints
 from seedsched.repro.fingerprints import FingerprintLog
-from seedsched.run.handle import Run
 from seedsched.run.rows import Episode
 from seedsched.storage import atomic, locks
+from seedsched.transport import access
 
 # Version 1 lacks pools.csv, steering.csv, sweeps.csv, the columns of tasks and metrics, and all
 # that run.json has after `system`. Version 2 lacks the columns `train_return`, `normalized` and
-# `listed`, and `kept_defaults`, `environments` and `steps_from_episodes` in run.json.
+# `listed`; `kept_defaults`, `environments` and `steps_from_episodes` in run.json; and pictures.npz.
 VERSION = 3
+ASIDE = "earlier_"  # and a number: a subfolder with rows that were replaced
+PICTURES = "pictures.npz"
 EPISODE_COLUMNS = (
     "round",
     "worker",
@@ -76,17 +79,35 @@ class RunFolder:
         # These two exist only in a run that has use for them.
         self.steering = CsvLog(path / "steering.csv", STEERING_COLUMNS)
         self.sweeps = CsvLog(path / "sweeps.csv", SWEEP_COLUMNS)
-        self._in_force = ""
+        self._in_force, self._swept = "", 0
         self._record = path / "run.json"
         self._resumes = path / "resumes.json"
 
     def holds_run(self) -> bool:
         """A start that failed before its first iteration leaves nothing worth keeping."""
-        if checkpoints.in_folder(self.path):
-            return True
-        if not self._record.exists():
-            return self.episodes.path.exists() or self.progress.path.exists()
-        return self.progress.path.exists() and self.progress.path.read_bytes().count(b"\n") > 1
+        self.check_own()
+        return bool(checkpoints.in_folder(self.path)) or self.progress.last_key() > 0
+
+    def check_own(self) -> None:
+        """Raise if a file that seedsched did not write has the name of one that it would."""
+        if self._has_own_record():
+            logs = (*self._logs, self.steering, self.sweeps)
+            foreign = [log.path for log in logs if log.is_foreign()]
+        else:
+            foreign = [path for path in self.own_files() if path.parent == self.path]
+        if foreign:
+            raise RunExistsError(
+                f"{self.path} holds {', '.join(path.name for path in foreign)}, which seedsched "
+                "did not write or cannot read, and would overwrite. Give the run a folder of its "
+                f"own, such as {self.path / 'curriculum'}"
+            )
+
+    def _has_own_record(self) -> bool:
+        try:
+            record = json.loads(self._record.read_bytes())
+            return {"version", "system"} <= record.keys() and "curriculum" in record["config"]
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return False
 
     def record(self) -> dict[str, Any]:
         try:
@@ -113,7 +134,7 @@ class RunFolder:
         """Add to run.json what was not yet known when the run began."""
         record = self.record()
         if record | facts != record:
-            atomic.write_bytes(self._record, json.dumps(record | facts, indent=1).encode())
+            self._write_record(record | facts)
 
     def script_settings(self) -> dict[str, object]:
         return fingerprints.config_in(self.path).get("settings", {})
@@ -170,12 +191,18 @@ class RunFolder:
     ) -> None:
         """Make the folder as it was at the checkpoint of `iteration`, or empty for 0.
 
+        If it has later rows, it is first copied to a subfolder.
+
         `lineage` has the checkpoint that the run was `started_from`, or its catalog's `origin`.
         `kept_defaults` are RLlib settings that the file leaves out, and an earlier release applied.
         """
-        if iteration and self._record.exists() and self.record()["version"] < VERSION:
-            self.evaluations.upgrade(self.steps_logged())
-            self.progress.replace(self.progress.read())
+        self.check_own()
+        resumed = iteration > 0
+        if resumed:
+            self.upgrade()
+        keep_first = resumed or script_settings is not None  # a script may evaluate, then train
+        if max(self.progress.last_key(), self.evaluations.means.last_key()) > iteration:
+            self.set_aside(copy=keep_first)
         config = file.to_dict()
         if script_settings is not None:
             config["train"] = {"config": config["train"]["config"]}  # no other key applies
@@ -184,50 +211,66 @@ class RunFolder:
         record |= {"kept_defaults": dict(kept_defaults or {}), **(lineage or {})}
         if script_settings is not None:
             record["own_script"] = True
-        if file.train.make_env and file.folder:  # its module may be there, and a report needs it
-            record["config_folder"] = str(file.folder)
-        atomic.write_bytes(self._record, json.dumps(record, indent=1).encode())
-        if iteration:
+        self._write_record(record)
+        if resumed:
             resumes = sorted({*self.resumes(), iteration})
             atomic.write_bytes(self._resumes, json.dumps(resumes).encode())
         self.episodes.rewind(iteration - 1)
-        if not iteration:  # a start that failed may have left an earlier version's headers
+        if not keep_first:  # a start that failed may have left an earlier version's headers
             self.progress.replace([])
             self.evaluations.means.replace([])
         self.progress.rewind(iteration)
-        self.evaluations.rewind(iteration or -1)
+        self.evaluations.rewind(iteration if keep_first else -1)
         for log in self._optional_logs():
             log.rewind(iteration)
         self._in_force = text_of(["", *(row["in_force"] for row in self.steering.read())][-1])
+        self._swept = self.sweep_steps()
         described = config | ({"settings": script_settings} if script_settings else {})
         self.fingerprints = FingerprintLog(self.path, described, system=system)
         self.fingerprints.rewind(iteration)
-        for draft in self.path.glob("checkpoints/.checkpoint_*"):
-            shutil.rmtree(draft)
+
+    def upgrade(self) -> None:
+        """Bring the tables of an earlier version to today's, so that rows can be added."""
+        if self._record.exists() and (record := self.record())["version"] < VERSION:
+            self.evaluations.upgrade(self.steps_logged())
+            self.progress.replace(self.progress.read())
+            self._write_record(record | {"version": VERSION})
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        train = record["config"]["train"]
+        train["config"] = access.redacted(train["config"])
+        atomic.write_bytes(self._record, json.dumps(record, indent=1).encode())
+
+    def set_aside(self, copy: bool = False) -> Path:
+        """Move or copy the run's own files to a new subfolder, which is then a run folder too."""
+        names = (self.path / f"{ASIDE}{number}" for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        self.transfer(aside, copy)
+        return aside
+
+    def transfer(self, target: Path, copy: bool = False) -> None:
+        """The record arrives first and leaves last, so no table is ever without one."""
+        target.mkdir(exist_ok=True)
+        atomic.write_bytes(target / self._record.name, self._record.read_bytes())
+        for path in self.own_files():
+            new = target / path.relative_to(self.path)
+            new.parent.mkdir(exist_ok=True)
+            if copy:
+                shutil.copyfile(path, new)
+                atomic.sync(new)
+            else:
+                path.replace(new)
 
     def _optional_logs(self) -> list[CsvLog]:
         return [log for log in (self.steering, self.sweeps) if log.path.exists()]
 
-    # `RunLog` calls these four. They have work to do only in the folder of a user's script.
-
-    def check_open(self) -> None:
-        """Raise if the folder may no longer be written."""
-
-    def continue_from(self, iteration: int, run: Run) -> None:
-        """Drop what is later than `iteration`, unless `begin` has."""
-
-    def keep(self, run: Run, levels: int) -> None:
-        """Store the run's state, unless checkpoints do."""
-
-    def close(self) -> None:
-        """Release the lock, unless whoever called `locked` will."""
-
     def own_files(self) -> list[Path]:
-        """Those that seedsched wrote, the checkpoints apart. Users may keep others beside them."""
-        names = (fingerprints.FILE_NAME, checkpoints.LOOSE_SNAPSHOT, "tensorboard")
-        logs = (*self._logs, *self._optional_logs())
+        """Those that seedsched writes, the checkpoints apart. Users may keep others beside them."""
+        names = (fingerprints.FILE_NAME, checkpoints.LOOSE_SNAPSHOT, PICTURES)
+        logs = (*self._logs, self.steering, self.sweeps)
         paths = [*(log.path for log in logs), *(self.path / name for name in names)]
-        return [path for path in (*paths, self._resumes, self._record) if path.exists()]
+        paths += [*board.own_files(self.path), self._resumes, self._record]
+        return [path for path in paths if path.exists()]
 
     def steps_logged(self) -> list[int]:
         """The environment steps at the end of each iteration."""
@@ -260,23 +303,23 @@ class RunFolder:
 
     def log_steering(self, iteration: int, env_steps: int, lines: Sequence[str]) -> None:
         if (text := "; ".join(lines)) != self._in_force:
-            self.steering.rewind(iteration - 1)  # which makes the file
-            self.steering.append([(iteration, env_steps, text)])
+            self.steering.put(iteration, [(iteration, env_steps, text)])
             self._in_force = text
 
     def log_sweep(self, iteration: int, played: Sequence[Played]) -> int:
         """Returns the steps of all sweeps so far."""
         mean = sum(p.episode_return for p in played) / len(played)
-        self.sweeps.rewind(iteration - 1)
-        self.sweeps.append([(iteration, len(played), sum(p.length for p in played), mean)])
-        return self.sweep_steps()
+        steps = sum(p.length for p in played)
+        self.sweeps.put(iteration, [(iteration, len(played), steps, mean)])
+        self._swept += steps
+        return self._swept
 
     def sweep_steps(self) -> int:
         with self.sweeps.reading():
             return sum(int(row["steps"]) for row in self.sweeps.read())
 
     def log_progress(self, iteration: int, env_steps: int, metrics: Mapping[str, float]) -> None:
-        values = [metrics[column] for column in PROGRESS_COLUMNS[2:]]
+        values = [metrics.get(column, math.nan) for column in PROGRESS_COLUMNS[2:]]
         self.progress.append(
             [(iteration, env_steps, *(None if math.isnan(v) else v for v in values))]
         )
@@ -289,6 +332,9 @@ class RunFolder:
         return self.path / "checkpoints" / f"checkpoint_{iteration:06d}"
 
     def prune(self, keep: int | None) -> None:
+        """Delete all but the last `keep` checkpoints, and any that a crash left unfinished."""
+        for draft in self.path.glob("checkpoints/.checkpoint_*"):
+            shutil.rmtree(draft)
         for old in list(checkpoints.in_folder(self.path).values())[: -keep if keep else 0]:
             # Renamed first, so that a crash cannot leave half a checkpoint under its name.
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import time
 import warnings
@@ -16,9 +15,11 @@ from seedsched.config.curriculum import Config
 from seedsched.config.train import TrainConfig
 from seedsched.core.curriculum import mismatches
 from seedsched.core.environment import EnvironmentSpec
-from seedsched.errors import RunExistsError, SeedschedWarning, StorageError
-from seedsched.experiments import checkpoints
-from seedsched.experiments.run_folder import RunFolder
+from seedsched.core.log_position import LogPosition
+from seedsched.errors import RunExistsError, SeedschedError, SeedschedWarning, StorageError
+from seedsched.experiments import board, checkpoints
+from seedsched.experiments.run_folder import ASIDE, RunFolder
+from seedsched.repro import fingerprints
 from seedsched.repro.determinism import describe_system
 from seedsched.run.handle import Run
 from seedsched.storage import atomic
@@ -37,13 +38,21 @@ class ScriptFolder(RunFolder):
         super().__init__(path.absolute())
         self._env_config = dict(env_config)
         self._settings, self._kept_at = dict(settings), -math.inf
+        self._environments: tuple[str, ...] = ()
+        self._counts_steps = True
         if earlier := _open.get(path.resolve()):  # as when a notebook's cell is run again
             earlier.close()
         with contextlib.ExitStack() as stack:
+            self.check_own()
             stack.enter_context(self.locked())
             self._check_same(run, any_seed=True)  # a state with its own seed may yet be loaded
             self._release = weakref.finalize(self, stack.pop_all().close)
         _open[path.resolve()] = self
+
+    def holds_run(self) -> bool:
+        """Any checkpoints here are the script's own."""
+        self.check_own()
+        return self.progress.last_key() > 0
 
     def _check_same(self, run: Run, *, any_seed: bool) -> None:
         if not self.holds_run():
@@ -58,18 +67,68 @@ class ScriptFolder(RunFolder):
                 "choose another folder"
             )
 
+    @property
+    def is_open(self) -> bool:
+        return self._release.alive
+
     def check_open(self) -> None:
-        if not self._release.alive:
+        if not self.is_open:
             raise StorageError(f"the log of {self.path} was closed, or replaced by a newer one")
 
+    def find(self, run: Run, position: LogPosition, last: int) -> LogPosition:
+        """Make the folder hold the rows that led to the run's state, and drop none.
+
+        `position` is what the run knows of its log. Returns the last row up to iteration `last`.
+        """
+        self.check_own()
+        if not _leads_to(self, run, position):
+            earlier = [RunFolder(path) for path in self.path.glob(f"{ASIDE}*") if path.is_dir()]
+            earlier.sort(key=lambda folder: -folder.path.stat().st_mtime)
+            own = next((each for each in earlier if _leads_to(each, run, position)), None)
+            if own is None:
+                self._check_same(run, any_seed=not position.iteration)
+            self._make_room(position.iteration, quietly=own is not None)
+            if own is not None:
+                own.transfer(self.path)
+                _remove_if_empty(own.path)
+        if not self._record.exists():
+            self.continue_from(position.iteration, run)
+        self.upgrade()
+        with self.progress.reading():
+            rows = {int(row["iteration"]): int(row["env_steps"]) for row in self.progress.read()}
+        found = max((i for i in rows if position.iteration <= i <= last), default=None)
+        if found is None:
+            return position
+        return LogPosition(found, rows[found], fingerprints.histories_in(self.path).get(found, ""))
+
+    def _make_room(self, iteration: int, quietly: bool) -> None:
+        """A job may restart before its first checkpoint. But the name may also be a slip."""
+        if not self._record.exists():
+            return
+        trained, evaluated = self.holds_run(), self.evaluations.means.last_key() >= 0
+        if not (trained or evaluated):
+            for path in self.own_files():
+                if path.parent == self.path:  # headers, and the record of a start that failed
+                    path.unlink()
+            return
+        aside = self.set_aside()
+        if trained and not quietly:
+            reason = "starts from round 0" if not iteration else "did not come from it"
+            warnings.warn(
+                f"{self.path} held a run, and this one {reason}, so the old files were moved to "
+                f"{aside.name}. They come back when a state of that run is loaded",
+                SeedschedWarning,
+                stacklevel=2,
+            )
+
     def continue_from(self, iteration: int, run: Run) -> None:
-        self._check_same(run, any_seed=not iteration)
-        if not iteration and self.holds_run():
-            self._set_aside()
+        """Get ready to write the rounds after `iteration`. Later rows are set aside."""
+        kept = self.record() if self._record.exists() else {}
+        if kept and not self._settings:  # a script that gives none has not changed them
+            self._settings = self.script_settings()
         config, origin = run.config, run._link.catalog.origin
-        if origin and self.holds_run():  # the folder goes on describing the run as it began
-            record = self.record()
-            config, origin = Config(**record["config"]["curriculum"]), record.get("origin", "")
+        if origin and kept:  # the folder goes on describing the run as it began
+            config, origin = Config(**kept["config"]["curriculum"]), kept.get("origin", "")
         training = run._link.training
         if self._env_config and not training.environments:  # they are not seedsched's
             run._describe_environment(EnvironmentSpec.of(training.ever, self._env_config))
@@ -85,26 +144,21 @@ class ScriptFolder(RunFolder):
             lineage={"origin": origin} if origin else None,
         )
         self._note_environments(run)
+        self._counts_steps = True
+        if iteration and kept.get("steps_from_episodes"):
+            self.note_steps_from_episodes()
+
+    def note_steps_from_episodes(self) -> None:
+        if self._counts_steps:
+            self.amend(steps_from_episodes=True)
+            self._counts_steps = False
 
     def _note_environments(self, run: Run) -> None:
         self._environments = run._link.training.environments
         self.amend(environments=list(self._environments))
 
-    def _set_aside(self) -> None:
-        """A job may restart before its first checkpoint. But the name may also be a slip."""
-        names = (self.path / f"earlier_{number}" for number in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
-        aside.mkdir()
-        for path in self.own_files():
-            path.rename(aside / path.name)
-        warnings.warn(
-            f"{self.path} held a run, and this one starts from round 0, so the old files were "
-            f"moved to {aside.name}. To resume, load the run's state before it plays",
-            SeedschedWarning,
-            stacklevel=2,
-        )
-
     def keep(self, run: Run, levels: int) -> None:
+        """Store the run's state, for `seedsched levels` and the report."""
         if run._link.training.environments != self._environments:
             self._note_environments(run)
         waited = time.monotonic() - self._kept_at >= _SECONDS_BETWEEN_LARGE_SNAPSHOTS
@@ -114,3 +168,22 @@ class ScriptFolder(RunFolder):
 
     def close(self) -> None:
         self._release()
+
+
+def _leads_to(folder: RunFolder, run: Run, position: LogPosition) -> bool:
+    """Whether the run's state comes of this folder's rounds."""
+    try:
+        histories = fingerprints.histories_in(folder.path)
+        seed = folder.record()["config"]["curriculum"]["seed"]
+    except SeedschedError:
+        return False
+    if position.history:
+        return histories.get(position.iteration) == position.history
+    # A state of an earlier release, or one from before the log, does not say which rows are its.
+    return 0 < position.iteration <= max(histories, default=0) and seed == run.config.seed
+
+
+def _remove_if_empty(folder: Path) -> None:
+    for path in (folder / board.FOLDER, folder):
+        with contextlib.suppress(OSError):
+            path.rmdir()

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
+import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from seedsched.errors import SnapshotError
 from seedsched.storage import atomic
+
+_LONGEST_ROW = 1 << 14  # bytes
 
 
 def _cell(value: Any) -> Any:
@@ -57,6 +61,41 @@ class CsvLog:
             file.truncate(end)
         if not end:
             self.append([self.columns])
+
+    def is_foreign(self) -> bool:
+        """Whether a file of this name exists that is not this table, in any version."""
+        if not self.path.exists():
+            return False
+        with open(self.path, "rb") as file:
+            start, header = file.read(64), ",".join(self.columns[:3]).encode()
+        return not (start.startswith(header) or header.startswith(start.rstrip(b"\0")))
+
+    def last_key(self) -> int:
+        """The first cell of the last whole row; -1 if there is none."""
+        if not self.path.exists():
+            return -1
+        with open(self.path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_ROW))
+            keys = [line.partition(b",")[0] for line in file.read().split(b"\n")[1:-1]]
+        return next((int(key) for key in reversed(keys) if key.isdigit()), -1)
+
+    def put(self, key: int, rows: Iterable[Sequence[Any]]) -> None:
+        """Write the rows that start with `key`, in place of any that do. The others stay."""
+        if self.path.exists() and self.last_key() < key and self._ends_whole():
+            self.append(rows)
+            return
+        self.rewind(sys.maxsize)
+        header, *lines = self.path.read_bytes().splitlines(keepends=True)
+        keyed = [(int(line.partition(b",")[0]), line) for line in lines]
+        text = io.StringIO()
+        write_rows(text, rows)
+        before, after = [x for k, x in keyed if k < key], [x for k, x in keyed if k > key]
+        atomic.write_bytes(self.path, b"".join([header, *before, text.getvalue().encode(), *after]))
+
+    def _ends_whole(self) -> bool:
+        with open(self.path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+            return file.read() == b"\n"
 
     def widen(self, columns: Sequence[str]) -> list[str]:
         """Add any of these columns that the file lacks, and return all that it then has."""

@@ -15,6 +15,7 @@ from seedsched.errors import InvalidArgumentError, SnapshotError
 from seedsched.repro.determinism import describe_system
 from seedsched.repro.generators import generator_state
 from seedsched.storage import atomic
+from seedsched.transport import access
 
 __all__ = ["FingerprintLog", "compare", "fingerprint"]
 
@@ -57,6 +58,13 @@ def config_in(folder: Path) -> dict[str, Any]:
     return (_read(path)[0].get("config") if path.exists() else None) or {}
 
 
+def histories_in(folder: Path) -> dict[int, str]:
+    """By iteration, the `history` that was logged with it, or ""."""
+    path = folder / FILE_NAME
+    entries = _read(path)[1:] if path.exists() else []
+    return {entry["iteration"]: entry.get("history", "") for entry in entries}
+
+
 class FingerprintLog:
     """Logs a hash of what each iteration computed, so that `seedsched diff` can compare two runs.
 
@@ -87,7 +95,10 @@ class FingerprintLog:
     def rewind(self, iteration: int) -> None:
         """Keep only what was logged up to `iteration`."""
         old = _read(self.path)[1:] if self.path.exists() else []
-        entries = [self._header, *(entry for entry in old if entry["iteration"] <= iteration)]
+        entries = [
+            access.redacted(self._header),
+            *(entry for entry in old if entry["iteration"] <= iteration),
+        ]
         atomic.write_bytes(
             self.path, "".join(json.dumps(e, default=str) + "\n" for e in entries).encode()
         )
@@ -100,14 +111,15 @@ class FingerprintLog:
             iteration, {name: fingerprint(value) for name, value in components.items()}
         )
 
-    def write(self, iteration: int, fingerprints: dict[str, str]) -> dict[str, str]:
-        """Log fingerprints that were already taken."""
+    def write(
+        self, iteration: int, fingerprints: dict[str, str], history: str = ""
+    ) -> dict[str, str]:
+        """Log fingerprints that were already taken. `history` stands for all of them so far."""
         if self._last is None or iteration <= self._last:
             self.rewind(iteration - 1)
+        entry = {"iteration": int(iteration), "fingerprints": fingerprints}
         with open(self.path, "a", encoding="utf-8") as file:
-            file.write(
-                json.dumps({"iteration": int(iteration), "fingerprints": fingerprints}) + "\n"
-            )
+            file.write(json.dumps(entry | ({"history": history} if history else {})) + "\n")
         self._last = iteration
         return fingerprints
 

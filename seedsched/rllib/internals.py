@@ -356,6 +356,12 @@ def schedule_state(learner: Learner) -> dict[str, Any]:
             for name, optimizer in learner._named_optimizers.items()
         },
         "schedules": {key: schedule.state_dict() for key, schedule in _schedules(learner).items()},
+        # DQN's and SAC's: when the target networks were last updated, and the temperature.
+        "target_updates": dict(getattr(learner, "last_update_ts_by_mid", {})),
+        "log_alpha": {
+            module: value.detach().cpu().clone()
+            for module, value in getattr(learner, "curr_log_alpha", {}).items()
+        },
     }
 
 
@@ -381,3 +387,7 @@ def load_schedule_state(
     for key, schedule in _schedules(learner).items():
         if key in state["schedules"] and not (new_rate and key[0] == "lr"):
             schedule.load_state_dict(state["schedules"][key])
+    if hasattr(learner, "last_update_ts_by_mid"):
+        learner.last_update_ts_by_mid = defaultdict(int, state.get("target_updates", {}))
+    for module, value in state.get("log_alpha", {}).items():
+        learner.curr_log_alpha[module].data.copy_(value)

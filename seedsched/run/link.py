@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from seedsched.core.catalog import Catalog
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Session
+from seedsched.core.log_position import LogPosition
 from seedsched.core.reports import Reports
 from seedsched.core.state import Advanced, Assigned
 from seedsched.core.status import Status
@@ -26,8 +27,12 @@ class Link(Protocol):
     epoch: str
     catalog: Catalog  # it knows every level that an answer has mentioned
     training: Training
+    logged: LogPosition | None  # as of the last call of `round` or `synced`
     live: bool
     in_process: bool
+
+    def reachable(self) -> bool:
+        """Whether a call would be answered now."""
 
     def synced(self) -> Catalog:
         """The catalog, after asking whether another handle has reconfigured the run."""
@@ -50,12 +55,22 @@ class Link(Protocol):
         counts: list[int],
     ) -> Assigned: ...
 
+    def begin(self, epoch: str, level: int, unsent: set[int]) -> None:
+        """Note that an episode starts on this level; or add it to `unsent`, for the next report."""
+
     def report(
-        self, epoch: str, session: Session | None, reports: Reports, begun: Collection[int] = ()
+        self,
+        epoch: str,
+        session: Session | None,
+        reports: Reports,
+        begun: Collection[int] = (),
+        idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
-        """The round in which the reports were taken, and warnings."""
+        """The round in which the reports were taken, and warnings. The rest is as in `Begin`."""
 
     def advance(self, episodes: bool, round: int | None = None) -> Advanced: ...
+
+    def unlogged(self) -> Sequence[Advanced]: ...
 
     def steer(self, command: Steer) -> list[str]:
         """Returns warnings."""
@@ -69,9 +84,6 @@ class Link(Protocol):
     def snapshot(self) -> bytes: ...
 
     def restore(self, blob: bytes) -> None: ...
-
-    def without_token(self) -> Link:
-        """This link, or a copy of it, whose pickle holds no token."""
 
 
 def warn(name: str, messages: Iterable[str]) -> None:

@@ -20,14 +20,14 @@ class Outbox:
 
     def __init__(self) -> None:
         self.unsent: list[tuple[int, int, int, float, float, int]] = []
-        self.begun: set[int] = set()  # new levels in flight, of which the run has not heard
+        self.begun: set[int] = set()  # levels that were started, of which the run may not know
+        self.reserving: set[int] = set()  # lanes for which the run holds levels in reserve
         self.lengths: deque[tuple[int, int]] = deque(maxlen=_LENGTHS_KEPT)  # of the last tickets
         self._metrics: dict[int, list[float]] = {}  # by ticket
 
     def add(self, ticket: int, level: int, outcome: Outcome, metrics: list[float] | None) -> None:
         self.unsent.append((ticket, level, *outcome))
         self.lengths.append((ticket, outcome[0]))
-        self.begun.discard(level)
         if metrics:
             self._metrics.setdefault(ticket, metrics)
 

@@ -6,17 +6,19 @@ import contextlib
 import os
 import secrets
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 
+from seedsched import interrupts
 from seedsched.config.curriculum import Config, ConfigLike
 from seedsched.config.strategy_classes import adopt_imported
 from seedsched.core import loading, snapshot
 from seedsched.core.catalog import Catalog
-from seedsched.core.commands import Advance, OpenWorker, Report
+from seedsched.core.commands import Advance, Begin, OpenWorker, Report
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Host, Session
 from seedsched.core.reports import Reports
@@ -55,6 +57,7 @@ class Scheduler(Run):
 
     def __init__(self, config: ConfigLike) -> None:
         super().__init__(LocalLink(RunState.new(Config.of(config))))
+        self._link.training.opened_with(config)
 
     @classmethod
     def restore(cls, blob: bytes) -> Scheduler:
@@ -74,6 +77,8 @@ class Scheduler(Run):
         return scheduler
 
     def __reduce__(self) -> Any:
+        if get_spawning_popen() is not None:  # inside a function that a child is to call
+            raise InvalidArgumentError(_ONE_PROCESS)
         return type(self).restore, (self.snapshot(),)
 
 
@@ -101,11 +106,12 @@ class LocalLink:
 
     def _adopt(self, state: RunState) -> None:
         self.epoch = secrets.token_hex(16)
+        self._begun: set[int] = set()
         self._keeper = Keeper(Host(self.name, state, self.epoch))
         self._follow(state)
 
     def _follow(self, state: RunState) -> None:
-        self.catalog, self.live = state.catalog, state.live
+        self.catalog, self.live, self.logged = state.catalog, state.live, state.logged
         self.training.ever, self.training.environments = state.catalog.ever, state.environments
 
     @property
@@ -119,6 +125,9 @@ class LocalLink:
         if os.getpid() != self._process:
             raise InvalidArgumentError(_ONE_PROCESS)
         return self._lock
+
+    def reachable(self) -> bool:
+        return os.getpid() == self._process
 
     def synced(self) -> Catalog:
         return self.catalog
@@ -151,27 +160,45 @@ class LocalLink:
             self._host.check_session(session.worker, session.token)
             return self._host.assign(session, round, *np.array([lanes, firsts, counts], np.int64))
 
+    def begin(self, epoch: str, level: int, unsent: set[int]) -> None:
+        with self._held():
+            if epoch == self.epoch:
+                self._begun.add(level)
+
+    def _count_begun(self) -> None:
+        """One command for many levels, at the moments when the budget is read or saved."""
+        if self._begun:
+            self._keeper.transact([Begin(0, np.array(list(self._begun)))])
+            self._begun.clear()
+
     def report(
-        self, epoch: str, session: Session | None, reports: Reports, begun: Collection[int] = ()
+        self,
+        epoch: str,
+        session: Session | None,
+        reports: Reports,
+        begun: Collection[int] = (),
+        idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
         worker, token = (session.worker, session.token) if session else (0, "")
         with self._held():
-            if begun and epoch == self.epoch:
-                self._host.note_begun(np.array(list(begun)))
-                if not len(reports):
-                    return self._host.state.round, []
             return self._keeper.transact([Report(reports, epoch, worker, token)])[0]
 
     def steer(self, command: Steer) -> list[str]:
         with self._held():
+            self._count_begun()
             [warnings] = self._keeper.transact([command])
             self._follow(self._host.state)
             return warnings
 
     def advance(self, episodes: bool, round: int | None = None) -> Advanced:
         with self._held():
+            self._count_begun()
             ended = None if round is None else self._host.already_ended(round)
             return ended or self._keeper.transact([Advance()])[0]
+
+    def unlogged(self) -> Sequence[Advanced]:
+        with self._held():
+            return self._host.unlogged
 
     def round(self) -> int:
         with self._held():
@@ -191,12 +218,10 @@ class LocalLink:
 
     def snapshot(self) -> bytes:
         with self._held():
-            return self._host.state.snapshot()
+            self._count_begun()
+            return self._host.snapshot()
 
     def restore(self, blob: bytes) -> None:
         state = loading.load(blob).state
-        with self._held():
+        with self._held(), interrupts.deferred():
             self._adopt(state)
-
-    def without_token(self) -> LocalLink:
-        return self

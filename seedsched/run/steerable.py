@@ -113,7 +113,7 @@ class Steerable:
             ConfigError: The result is not valid, is over the budget, or retires all of a pin.
         """
         changes = given_keys(config, must_import=self._link.in_process)
-        flush_workers(self._link)  # so that the run knows which levels they have begun
+        flush_workers(self._link)  # so that they give up the levels that they fetched ahead
         self._steer(Reconfigure(changes))
         self._link.synced()
 

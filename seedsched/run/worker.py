@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import secrets
@@ -112,6 +113,7 @@ class Worker:
         self._usual = [0] * self.lanes  # draws of each lane in the round before
         self._copied = False
         self._outbox = Outbox()
+        self._known.clear()
         self._drop_prefetched()
 
     def _drop_prefetched(self) -> None:
@@ -154,11 +156,11 @@ class Worker:
             level, place = self._known.get(number) or self._level(number)
             if type(level) is Task:
                 level = self._known_from.played(level, ticket)
-            if not replay:
-                self._outbox.begun.add(number)
             return Assignment(level, ticket, lane, replay, place)
 
     def _level(self, number: int) -> tuple[Level, int]:
+        """Look up a level that this handle has not started lately, and note that it starts."""
+        self._link.begin(self._epoch, number, self._outbox.begun)
         if len(self._known) >= _LEVELS_KEPT:
             self._known.clear()
         catalog = self._known_from
@@ -186,7 +188,7 @@ class Worker:
     def resume(self, assignment: Assignment) -> None:
         """Say that an episode from a checkpoint is running again. The environments call this."""
         with self._lock:
-            self._outbox.begun.add(self.number_of(assignment))
+            self._link.begin(self._epoch, self.number_of(assignment), self._outbox.begun)
 
     def _catch_up(self) -> None:
         if self._epoch == self._link.epoch:  # otherwise the next call says why it is refused
@@ -210,6 +212,8 @@ class Worker:
         got = self._link.assign(
             self._epoch, self._session, self._round, list(wants), firsts, counts
         )
+        if got.reserved:
+            self._outbox.reserving.update(wants)
         if self._known_from is not self._link.catalog:
             self._known_from = self._link.catalog
             self._known.clear()
@@ -300,17 +304,29 @@ class Worker:
         """Send the batched reports. If that fails, they are kept for the next flush."""
         with self._lock:
             try:
-                self._outbox.deliver(self._report)
-                if self._outbox.begun:
-                    with contextlib.suppress(FencedError):  # no report is lost by that
-                        self._link.report(self._epoch, self._session, Reports(), self._outbox.begun)
-                    self._outbox.begun.clear()
+                self._outbox.deliver(functools.partial(self._report, last=True))
+                self._announce_begun()
             finally:
                 self._confirmed = False
 
-    def _report(self, reports: Reports) -> None:
-        round, warnings = self._link.report(self._epoch, self._session, reports, self._outbox.begun)
-        self._outbox.begun.clear()
+    def _announce_begun(self) -> None:
+        outbox = self._outbox
+        if outbox.begun or outbox.reserving:
+            with contextlib.suppress(FencedError):  # no report is lost by that
+                self._link.report(
+                    self._epoch, self._session, Reports(), outbox.begun, outbox.reserving
+                )
+            outbox.begun, outbox.reserving = set(), set()
+
+    def _report(self, reports: Reports, last: bool = False) -> None:
+        """After the `last` report of a rollout, no level that was fetched ahead is played."""
+        outbox = self._outbox
+        round, warnings = self._link.report(
+            self._epoch, self._session, reports, outbox.begun, outbox.reserving if last else ()
+        )
+        outbox.begun.clear()
+        if last:
+            outbox.reserving.clear()
         if self._confirmed and round != self._round and not self._link.live:
             self._drop_prefetched()
             warnings = [*warnings, ADVANCED_IN_ROLLOUT]
@@ -337,6 +353,20 @@ class Worker:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a `state_dict()`. Load the run's state first."""
+        round, ordinals = self._read_state(state)
+        with self._lock:
+            if self._epoch != self._link.epoch:
+                self._open()
+            self._drop_prefetched()
+            self._copied = False
+            if round > self._round:
+                self._round, self._ordinals = round, [0] * self.lanes
+            if round == self._round:  # otherwise that round is over, and its ordinals with it
+                for lane, ordinal in ordinals.items():
+                    self._ordinals[lane] = ordinal
+
+    def _read_state(self, state: dict[str, Any]) -> tuple[int, dict[int, int]]:
+        """The round and the ordinals of a state. Raises unless this worker can load it."""
         arguments.saved_state(state, "worker", 1)
         try:
             number, round = state["number"], arguments.whole("round", state["round"], 0, 2**62)
@@ -350,16 +380,7 @@ class Worker:
             raise SnapshotError(f"this state does not fit {self!r}: {error}") from None
         if number != self.number:
             raise SnapshotError(f"this state is of worker {number}, not of worker {self.number}")
-        with self._lock:
-            if self._epoch != self._link.epoch:
-                self._open()
-            self._drop_prefetched()
-            self._copied = False
-            if round > self._round:
-                self._round, self._ordinals = round, [0] * self.lanes
-            if round == self._round:  # otherwise that round is over, and its ordinals with it
-                for lane, ordinal in ordinals.items():
-                    self._ordinals[lane] = ordinal
+        return round, ordinals
 
 
 def holds_reports(link: Link) -> bool:

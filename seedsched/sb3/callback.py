@@ -17,13 +17,12 @@ from seedsched.errors import ConfigError
 from seedsched.experiments.run_log import RunLog
 from seedsched.run import arguments
 from seedsched.run.handle import Run
-from seedsched.run.pickling import PicklesNoToken
 from seedsched.sb3 import saving
 from seedsched.sb3.scorers import scorer_of
 from seedsched.scoring.rollouts import RolloutScorer
 
 
-class CurriculumCallback(PicklesNoToken, BaseCallback):
+class CurriculumCallback(BaseCallback):
     """Scores each rollout and advances the round: `model.learn(n, CurriculumCallback(run))`.
 
     The model's environment is a `ProcgenVecEnv` or `LevelVecEnv` of `run`, or one of
@@ -79,6 +78,9 @@ class CurriculumCallback(PicklesNoToken, BaseCallback):
                     "call seedsched.sb3.save between calls of learn()"
                 )
 
+    def _on_training_start(self) -> None:
+        saving.learning.add(self.model)
+
     def _on_rollout_start(self) -> None:
         if self._run._link.catalog.generation != self._generation:
             self._init_callback()  # the new strategy may need what this model cannot give
@@ -119,6 +121,7 @@ class CurriculumCallback(PicklesNoToken, BaseCallback):
                 self.logger.record(f"curriculum/{name}", value)
 
     def _on_training_end(self) -> None:
+        saving.learning.discard(self.model)
         if self._rollouts and not self._in_rollout:  # another callback may have cut one short
             self._save()
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecFrameStack, unwrap_vec_wrapper
 
 from seedsched.errors import InvalidArgumentError
 
 Observations = np.ndarray | dict[str, np.ndarray]
+Tensors: TypeAlias = "torch.Tensor | dict[str, torch.Tensor]"
 Policy = Callable[..., object]
 
 
@@ -29,23 +33,44 @@ def normalizing(function: Policy) -> Iterator[Policy]:
         raw[:] = _arrays(observations)
         return function(observations, *rest)
 
-    def watch(model: BaseAlgorithm) -> Policy:
-        stock = model.policy.predict
+    def is_raw(observation: object) -> bool:
+        parts = _arrays(observation)
+        return bool(parts) and all(any(_same(part, ours) for ours in raw) for part in parts)
 
-        def predict(observation: Observations, *rest: object, **more: object) -> object:
-            if all(any(_same(x, ours) for ours in raw) for x in _arrays(observation)):
-                observation = _as_trained(model, observation)
-            return stock(observation, *rest, **more)
+    def watch_predict(model: BaseAlgorithm) -> Policy:
+        stock = model.policy.obs_to_tensor  # which every `predict` starts with
 
-        return predict
+        def obs_to_tensor(observation: Observations) -> object:
+            return stock(_as_trained(model, observation) if is_raw(observation) else observation)
+
+        return obs_to_tensor
+
+    def watch_forward(model: BaseAlgorithm) -> Policy:
+        stock = model.policy.extract_features
+
+        def extract_features(tensors: Tensors, *rest: object, **more: object) -> object:
+            given = _as_arrays(tensors)
+            if is_raw(given) and (trained := _as_trained(model, given)) is not given:
+                tensors = obs_as_tensor(trained, model.device)
+            return stock(tensors, *rest, **more)
+
+        return extract_features
 
     models = (each for each in gc.get_objects() if BaseAlgorithm in type(each).__mro__)
+    watchers = {"obs_to_tensor": watch_predict, "extract_features": watch_forward}
     with contextlib.ExitStack() as stack:
         for model in models:
-            if hasattr(model, "policy") and "predict" not in vars(model.policy):
-                model.policy.predict = watch(model)
-                stack.callback(delattr, model.policy, "predict")
+            for name, watch in watchers.items():
+                if hasattr(model, "policy") and name not in vars(model.policy):
+                    setattr(model.policy, name, watch(model))
+                    stack.callback(delattr, model.policy, name)
         yield policy
+
+
+def _as_arrays(tensors: Tensors) -> Observations:
+    if isinstance(tensors, dict):
+        return {key: part.detach().cpu().numpy() for key, part in tensors.items()}
+    return tensors.detach().cpu().numpy()
 
 
 def _arrays(observations: object) -> list[np.ndarray]:

@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import io
 import os
 import pickle
+import traceback
 import warnings
+import weakref
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 
+from seedsched import interrupts
+from seedsched.config.train import Inexact
+from seedsched.core.model import differences
+from seedsched.envs import saving
 from seedsched.errors import InexactError, InvalidArgumentError, SeedschedWarning, SnapshotError
 from seedsched.experiments import resume
 from seedsched.repro.determinism import describe_system
 from seedsched.repro.generators import generator_state, set_generator_state
 from seedsched.run import arguments
 from seedsched.run.handle import Run, run_of
+from seedsched.sb3 import settings
 from seedsched.sb3.scorers import current_scorer
 from seedsched.sb3.vec_env import LevelVecEnv
 from seedsched.storage import atomic
 
 _MEMBER = "seedsched.pkl"  # beside Stable-Baselines3's own files in the archive
-_KIND, _VERSION = "Stable-Baselines3 checkpoint", 1
+# Version 1 lacks `memory` and `settings`.
+_KIND, _VERSION = "Stable-Baselines3 checkpoint", 2
 # What training changes on a model, apart from its networks and optimiser.
 _PROGRESS = (
     "num_timesteps",
@@ -38,7 +50,6 @@ _PROGRESS = (
     "_last_obs",
     "_last_original_obs",
     "_last_episode_starts",
-    "_last_lstm_states",
 )
 # The same for each of its wrappers. VecNormalize's own `save` leaves out `returns`.
 _WRAPPER_STATE = {
@@ -50,6 +61,13 @@ _WRAPPER_STATE = {
     vec_env.VecCheckNan: (),
     vec_env.VecVideoRecorder: (),
 }
+# The models whose `learn()` is under way, or raised. `CurriculumCallback` keeps this up to date.
+learning: weakref.WeakSet[BaseAlgorithm] = weakref.WeakSet()
+_BETWEEN_ROLLOUTS = (
+    BaseCallback.on_training_start.__code__,
+    BaseCallback.on_rollout_start.__code__,
+    BaseCallback.on_training_end.__code__,
+)
 
 
 def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
@@ -61,7 +79,7 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
     Raises:
         InvalidArgumentError: The model is off-policy, or its environment is not a `ProcgenVecEnv`
             or `LevelVecEnv` with a worker.
-        InexactError: A rollout is under way, or was not yet trained on.
+        InexactError: A rollout or an update is under way, or was cut short.
     """
     envs, run = curriculum_of(model)
     buffer = model.rollout_buffer
@@ -71,6 +89,12 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
             "the model is in the middle of a rollout, which a checkpoint cannot hold. Save after "
             "learn(), or use CurriculumCallback(run, checkpoint=path)"
         )
+    stack = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    if model in learning and not any(code in _BETWEEN_ROLLOUTS for code in stack):
+        raise InexactError(
+            "learn() was cut short, so the model may be half way through an update, which a "
+            "checkpoint cannot hold. CurriculumCallback(run, checkpoint=path) saves between them"
+        )
     state = {
         "kind": _KIND,
         "version": _VERSION,
@@ -78,6 +102,8 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
         "run": run.state_dict(),
         "scorer": current_scorer(model, run).state_dict(),
         "wrappers": [(type(each).__name__, _state_of(each)) for each in _wrappers(model)],
+        "memory": _moved(getattr(model, "_last_lstm_states", None), "cpu"),
+        "settings": settings.of(model),
         "generators": generator_state(),
         "system": describe_system(),
     }
@@ -89,15 +115,25 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
     atomic.write_bytes(Path(path), archive.getvalue())
 
 
-def load(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
+def load(
+    model: OnPolicyAlgorithm, path: str | os.PathLike[str], *, inexact: Inexact | None = None
+) -> None:
     """Load what `save` wrote into a model that was built, with its wrappers, as the saved one was.
 
         model.learn(total - model.num_timesteps, callback, reset_num_timesteps=False)
 
     then continues as if training had never stopped. The file holds pickles, so load only your own.
+    If this raises, nothing has changed.
+
+    Args:
+        model: The model to load into.
+        path: What `save` wrote.
+        inexact: With "allow", go on with a warning under other hyperparameters, and start the
+            episodes anew if the environment does not replay them from their seeds and actions.
 
     Raises:
-        SnapshotError: The file is not from `save`, or its curriculum or wrappers differ.
+        SnapshotError: The file is not from `save`, or its curriculum, wrappers or settings differ.
+        InexactError: The environment does not replay the episodes.
     """
     envs, run = curriculum_of(model)
     try:
@@ -114,19 +150,61 @@ def load(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
     data, parameters, _ = load_from_zip_file(
         io.BytesIO(Path(path).read_bytes()), device=model.device
     )
+    _check_same_network(model, parameters, path)
+    if "settings" not in state:
+        _warn_if_recurrent(model, path)
+    changes = settings.changes(state.get("settings") or settings.in_archive(data, model), model)
+    saving.check_settings(changes, inexact)
 
-    run.load_state_dict(state["run"])
-    envs.load_state_dict(state["envs"])
-    current_scorer(model, run).load_state_dict(state["scorer"])
-    for wrapper, (_, own) in zip(wrappers, state["wrappers"], strict=True):
-        if hasattr(type(wrapper), "load_state_dict"):
-            wrapper.load_state_dict(own)
-        else:
-            vars(wrapper).update(own)
-    model.set_parameters(parameters, device=model.device)
-    vars(model).update({name: data[name] for name in _PROGRESS if name in data})
-    model.rollout_buffer.reset()
-    set_generator_state(state["generators"])
+    loading = envs._envs._loading(state["envs"], inexact, run_is_loaded=False)
+    with loading as commit, interrupts.deferred():
+        with contextlib.ExitStack() as undo:
+            for wrapper, (_, own) in zip(wrappers, state["wrappers"], strict=True):
+                if hasattr(type(wrapper), "load_state_dict"):  # a user's own may refuse its state
+                    undo.callback(wrapper.load_state_dict, copy.deepcopy(wrapper.state_dict()))
+                    wrapper.load_state_dict(own)
+            run.load_state_dict(state["run"])
+            undo.pop_all()
+        episodes_go_on = commit()
+        current_scorer(model, run).load_state_dict(state["scorer"])
+        for wrapper, (_, own) in zip(wrappers, state["wrappers"], strict=True):
+            if not hasattr(type(wrapper), "load_state_dict"):
+                vars(wrapper).update(own)
+        model.set_parameters(parameters, device=model.device)
+        vars(model).update({name: data[name] for name in _PROGRESS if name in data})
+        if state.get("memory") is not None:
+            model._last_lstm_states = _moved(state["memory"], model.device)
+        if not episodes_go_on:
+            model._last_obs = None  # so that `learn` resets the environments and their wrappers
+        model.rollout_buffer.reset()
+        learning.discard(model)
+        set_generator_state(state["generators"])
+
+
+def _check_same_network(
+    model: OnPolicyAlgorithm, parameters: dict[str, Any], path: str | os.PathLike[str]
+) -> None:
+    saved, now = (
+        {name: tuple(tensor.shape) for name, tensor in weights.items()}
+        for weights in (parameters["policy"], model.policy.state_dict())
+    )
+    if changes := differences(saved, now):
+        raise SnapshotError(f"{path} holds another network (saved -> now): {changes[0]}")
+
+
+def _warn_if_recurrent(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
+    if hasattr(model, "_last_lstm_states"):
+        warnings.warn(
+            f"{path} is from a release that did not save the LSTM's state, so the running episodes "
+            "go on without their memory",
+            SeedschedWarning,
+            stacklevel=3,
+        )
+
+
+def _moved(states: Any, device: object) -> Any:
+    """sb3-contrib's recurrent states: a named tuple of pairs of tensors."""
+    return states and type(states)(*(tuple(x.to(device) for x in pair) for pair in states))
 
 
 def curriculum_of(model: OnPolicyAlgorithm) -> tuple[LevelVecEnv, Run]:

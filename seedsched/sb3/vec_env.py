@@ -14,12 +14,15 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvStepReturn,
 )
 
+from seedsched.config.train import Inexact
 from seedsched.envs.engines.seeded import MakeEnv
 from seedsched.envs.vector import LevelVectorEnv
 from seedsched.run.worker import Worker
 
 
 class _ByLane(LevelVectorEnv):
+    _takes_values = False
+
     def _infos(self, own: dict[int, dict[str, Any]]) -> Any:
         return [own.get(lane, {}) | self._lanes.info(lane) for lane in range(self.num_envs)]
 
@@ -77,9 +80,9 @@ class LevelVecEnv(VecEnv):
         """Return every episode as it stands. `seedsched.sb3.save` calls this."""
         return self._envs.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a `state_dict()`. Load the run's own state first."""
-        self._envs.load_state_dict(state)
+    def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> Any:
+        """As `seedsched.envs.LevelVectorEnv.load_state_dict`. Load the run's own state first."""
+        return self._envs.load_state_dict(state, inexact=inexact)
 
     def close(self) -> None:
         """Free the environments."""

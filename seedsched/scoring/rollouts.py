@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from seedsched.errors import InvalidArgumentError
 from seedsched.run import arguments
 from seedsched.run.handle import Run
-from seedsched.run.pickling import PicklesNoToken
 from seedsched.run.worker import reported_lengths
 from seedsched.scoring import stretches
 from seedsched.scoring.chunks import ChunkScorer, Fragment, check_finite
@@ -44,7 +43,7 @@ class _Rows(NamedTuple):
     terminals: list[bool]
 
 
-class RolloutScorer(PicklesNoToken):
+class RolloutScorer:
     """Computes each episode's score from your rollout's arrays, and reports it to the run.
 
     seedsched's vector environments do this with less to get wrong: see their `report_values`.

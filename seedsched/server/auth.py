@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hmac
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import grpc
@@ -13,20 +13,20 @@ from seedsched.errors import AuthenticationError
 from seedsched.server import logs
 from seedsched.transport import access, failures
 
-_OPEN = "/grpc.health.v1.Health/"  # probes carry no secrets
+_OPEN = ("/grpc.health.", "/grpc.reflection.")  # these tell nothing of any run
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        self._expected = f"Bearer {token}".encode()
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._expected = [f"Bearer {token}".encode() for token in tokens]
         self._refused = 0
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
-        if handler_call_details.method.startswith(_OPEN) or hmac.compare_digest(
-            given.encode(errors="replace"), self._expected
+        if handler_call_details.method.startswith(_OPEN) or any(
+            hmac.compare_digest(given.encode(errors="replace"), each) for each in self._expected
         ):
             return await continuation(handler_call_details)
         self._refused += 1
@@ -37,7 +37,8 @@ class TokenCheck(grpc.aio.ServerInterceptor):
 
 async def _refuse(requests: Any, context: grpc.aio.ServicerContext) -> None:
     error = AuthenticationError(
-        "the daemon needs a token, and this one is missing or wrong. "
-        f"Set {access.TOKEN_FILE_VARIABLE} or {access.TOKEN_VARIABLE}"
+        "the daemon needs a token, and this one is missing or wrong. If it was given one, set "
+        f"{access.TOKEN_FILE_VARIABLE} or {access.TOKEN_VARIABLE} to that. If not, it lets in only "
+        "the user who started it, with the same home folder and neither variable set"
     )
     await context.abort(*failures.to_status(error))

@@ -11,6 +11,7 @@ import sys
 from seedsched.core.strategies import registry
 from seedsched.errors import SeedschedError
 from seedsched.server import daemon, logs
+from seedsched.transport import failures
 
 
 def _answer(**fields: str) -> None:
@@ -27,5 +28,5 @@ def main() -> None:
             registry.add(name, cls)
         daemon.run(daemon.Settings(**settings, parent=parent), lambda at: _answer(address=at))
     except SeedschedError as error:
-        _answer(error=str(error), kind=type(error).__name__)
+        _answer(error=str(error), kind=failures.kind_of(error).__name__)
         sys.exit(2)

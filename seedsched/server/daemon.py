@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import secrets
 import shutil
 import signal
+import socket
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -18,8 +20,8 @@ from grpc_reflection.v1alpha import reflection
 
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.limits import MAX_MESSAGE_BYTES, MAX_RUNS
-from seedsched.errors import ConfigError
-from seedsched.server import listener, logs
+from seedsched.errors import ConfigError, RunExistsError, StorageError
+from seedsched.server import default_state, listener, logs
 from seedsched.server.auth import TokenCheck
 from seedsched.server.endpoint import Endpoint
 from seedsched.server.memory import Memory
@@ -29,7 +31,7 @@ from seedsched.server.served import Facilities
 from seedsched.server.service import Service
 from seedsched.storage.database import Database
 from seedsched.storage.writer import Writer
-from seedsched.transport import access
+from seedsched.transport import access, encryption, owner_keys
 from seedsched.v1 import scheduler_pb2, scheduler_pb2_grpc
 
 _SERVICE = scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"].full_name
@@ -47,8 +49,11 @@ _OPTIONS = [
 class Settings:
     listen: str = access.DEFAULT_ADDRESS
     state_dir: access.PathLike | None = None
+    default_state_dir: bool = False  # in place of `state_dir`
     token: str | None = field(default=None, repr=False)
+    owner_token: str = field(default_factory=secrets.token_urlsafe, repr=False)
     allow_anonymous: bool = False
+    allow_unencrypted: bool = False
     tls_cert: access.PathLike | None = None
     tls_key: access.PathLike | None = None
     metrics_listen: str | None = None
@@ -58,13 +63,27 @@ class Settings:
     parent: int | None = None  # stop when this process is no longer the parent
     scratch: bool = False  # and then delete `state_dir`
 
+    @property
+    def tokens(self) -> list[str]:
+        """Those that let a caller in; none if every caller is let in. TLS is keyed by the first."""
+        if self.token:
+            return [self.token, self.owner_token]
+        private = access.socket_path(self.listen)  # only its owner may open the socket's file
+        return [] if self.allow_anonymous or private else [self.owner_token]
+
+    @property
+    def makes_certificate(self) -> bool:
+        exposed = not access.is_local(self.listen)
+        return exposed and not (self.tls_cert or self.tls_key or self.allow_unencrypted)
+
 
 def run(settings: Settings, ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `ready` gets the address once calls are answered."""
-    if not (access.is_local(settings.listen) or settings.token or settings.allow_anonymous):
+    if settings.makes_certificate and not settings.tokens:
         raise ConfigError(
-            f"{settings.listen} can be reached from other machines, so it needs a token: pass "
-            f"--token-file or set {access.TOKEN_VARIABLE}. To let anyone in, pass --allow-anonymous"
+            f"{settings.listen} can be reached from other machines, and with --allow-anonymous "
+            "there is no token to encrypt its traffic by. Pass --tls-cert and --tls-key, or else "
+            "--allow-unencrypted"
         )
     if not 0 < settings.strategy_timeout <= 1e6:
         raise ConfigError(
@@ -87,34 +106,72 @@ async def _serve(
         loop.add_signal_handler(number, stop.set)
 
     tls = listener.credentials(settings.tls_cert, settings.tls_key)
+    if settings.makes_certificate:
+        tls = grpc.ssl_server_credentials([encryption.server_identity(settings.tokens[0])])
     listener.claim(settings.listen, stack)
     writer = None
-    if settings.state_dir is not None:
+    if settings.default_state_dir:
+        writer = Writer(default_state.open_for(settings.listen))
+    elif settings.state_dir is not None:
         writer = Writer(Database(Path(settings.state_dir).expanduser()))
+    if writer is not None:
         stack.callback(writer.close)
+    folder = writer.database.path.parent if writer else None
     roster = Roster(Facilities(writer, Memory(settings.max_memory), settings.strategy_timeout))
     try:
         await roster.recover()
         for name, config in settings.runs.items():
             stored = roster.served.get(name)
             if stored is None or stored.loaded:
-                await roster.create(name, config)
-        await _answer_calls(settings, roster, tls, ready, stop)
+                await _create(roster, name, config, folder)
+        await _answer_calls(settings, roster, tls, folder, ready, stop, stack)
     finally:
         roster.stop_strategies()
+
+
+async def _create(roster: Roster, name: str, config: Curriculum, folder: Path | None) -> None:
+    try:
+        await roster.create(name, config)
+    except RunExistsError as error:
+        raise RunExistsError(
+            f"{error}. The daemon keeps that run in {folder}. --run gives the new one another "
+            "name, and `seedsched runs delete` removes the old one"
+        ) from None
+
+
+def _let_owner_in(settings: Settings, address: str, stack: contextlib.ExitStack) -> None:
+    if not settings.tokens or access.socket_path(address):
+        return
+    host, port = access.split_address(address)
+    authority = encryption.authority(settings.tokens[0]) if settings.makes_certificate else b""
+    key = owner_keys.OwnerKey(
+        machine=socket.gethostname(),
+        host=host,
+        pid=os.getpid(),
+        token=settings.owner_token,
+        authority=authority.decode() or None,
+        was_given_token=bool(settings.token),
+    )
+    try:
+        stack.callback(owner_keys.publish(key, port).unlink, missing_ok=True)
+    except StorageError:
+        if not settings.token:  # with one, a service needs no folder of its own
+            raise
 
 
 async def _answer_calls(
     settings: Settings,
     roster: Roster,
     tls: grpc.ServerCredentials | None,
+    folder: Path | None,
     ready: Callable[[str], None],
     stop: asyncio.Event,
+    stack: contextlib.ExitStack,
 ) -> None:
     metrics = Metrics(roster)
     if settings.metrics_listen:
         logs.event("metrics_listening", address=metrics.listen(settings.metrics_listen))
-    checks = [TokenCheck(settings.token)] if settings.token else None
+    checks = [TokenCheck(settings.tokens)] if settings.tokens else None
     server = grpc.aio.server(interceptors=checks, options=_OPTIONS)
     endpoint, probes = Endpoint(Service(roster), metrics), health.aio.HealthServicer()
     scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(endpoint, server)
@@ -124,9 +181,18 @@ async def _answer_calls(
         [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     address = listener.bind(server, settings.listen, tls)
+    _let_owner_in(settings, address, stack)
+    if folder and settings.default_state_dir:
+        default_state.note_address(folder, address)
     await server.start()
-    durable = settings.state_dir is not None
-    logs.event("listening", address=address, durable=durable, tls=bool(tls), auth=bool(checks))
+    logs.event(
+        "listening",
+        address=address,
+        durable=bool(folder),
+        state_dir=folder and str(folder),
+        tls=bool(tls),
+        auth=bool(checks),
+    )
     ready(address)
 
     while not stop.is_set() and settings.parent in (None, os.getppid()):

@@ -30,6 +30,10 @@ def _control_group_limits() -> Iterator[int]:
                 yield int(Path("/sys/fs/cgroup", controllers, folder, file).read_text())
 
 
+class OutgrownError(LimitError):
+    """A user's strategy has taken all that its run may have."""
+
+
 class Memory:
     """Each run claims what it will need once all its levels have been played.
 
@@ -51,12 +55,22 @@ class Memory:
         least = max(0, min(limits))
         return max(least - _OWN_USE, least // 8)  # so that small runs fit under any cap
 
-    def claim(self, run: object, size: int, replacing: object = None) -> None:
-        """Raise `LimitError` if there is no room for `run` to have, or to grow to, this size."""
+    def claim(self, run: object, size: int, replacing: object = None, grown: int = 0) -> None:
+        """Raise `LimitError` if there is no room for `run` to have, or to grow to, this size.
+
+        A run must leave as much free as it has `grown` since it was opened. So the one that has
+        grown most is always the first to be refused, and there is room left for the others.
+        """
         with self._lock:
             if size > self._claims.get(run, 0):
                 others = [n for key, n in self._claims.items() if key not in (run, replacing)]
                 needed, free = size + max([size, *others]), self._available() - sum(others)
+                if grown and needed + grown > free:
+                    raise OutgrownError(
+                        f"its strategy's saved state has grown until the run takes {size >> 20:,} "
+                        "MiB of the daemon's memory, and the rest is kept for other runs. Have the "
+                        "strategy keep less, or give the daemon more memory (see --max-memory)"
+                    )
                 if needed > free:
                     raise LimitError(
                         f"the daemon has too little memory to hold, save and reload this run: it "

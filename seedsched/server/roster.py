@@ -9,7 +9,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 
 from seedsched.core import limits, loading, snapshot
-from seedsched.core.commands import Accepted, Report
+from seedsched.core.commands import Accepted, Begin, Command, Report
 from seedsched.core.curriculum import Curriculum, mismatches
 from seedsched.core.host import Host, check_epoch
 from seedsched.core.state import RunState
@@ -21,7 +21,7 @@ from seedsched.storage import database
 
 _LOADING_SECONDS = 3  # how long a start waits for users' strategies before it serves the rest
 
-Waiting = tuple[Report, "asyncio.Future[Accepted]"]
+Waiting = tuple[Report, Begin | None, "asyncio.Future[Accepted]"]
 
 
 class _Gate(asyncio.Lock):
@@ -70,7 +70,9 @@ class Roster:
         run = self.served.get(limits.check_run_name(name))
         if run is None:
             hint = suggest(name, self.served) if self.served else "it has no runs"
-            lost = "" if self._writer else " (without --state-dir, a restart forgets all runs)"
+            lost = (
+                "" if self._writer else " (it keeps its runs in memory, so a restart forgets them)"
+            )
             raise RunNotFoundError(f"the daemon has no run named {name!r}{lost}; {hint}")
         if epoch:
             check_epoch(name, run.glance.epoch, epoch)
@@ -132,7 +134,8 @@ class Roster:
                 self.find(name, old_epoch)
             if old and not replace:
                 raise RunExistsError(
-                    f"run {name!r} exists; choose another name, or ask to replace it"
+                    f"run {name!r} exists; choose another name, or ask to replace it with "
+                    "replace=True or --replace"
                 )
             return await self._install(name, load, "run_restored")
 
@@ -174,11 +177,11 @@ class Roster:
             run.close("it was deleted")
             logs.event("run_deleted", run=name)
 
-    async def report(self, name: str, report: Report) -> Accepted:
+    async def report(self, name: str, report: Report, begin: Begin | None) -> Accepted:
         """Whoever gets the lock commits all the reports that queued up behind it."""
         gate = self._gate(name)
         answer: asyncio.Future[Accepted] = asyncio.get_running_loop().create_future()
-        gate.reports.append((report, answer))
+        gate.reports.append((report, begin, answer))
         async with gate:
             if not answer.done():
                 group, gate.reports = gate.reports, []
@@ -189,15 +192,17 @@ class Roster:
         try:
             run = self.find(name)
             run.check_served()
-            results = await run.change([report for report, _ in group])
+            commands: list[Command[object]] = [report for report, _, _ in group]
+            results = await run.change(commands + [begin for _, begin, _ in group if begin])
         except Exception as error:
             if len(group) == 1:
-                group[0][1].set_exception(error)
+                group[0][2].set_exception(error)
                 return
             for member in group:  # one worker's mistake must not fail the others
                 await self._commit(name, [member])
             return
-        for (report, answer), result in zip(group, results, strict=True):
+        for (report, _, answer), result in zip(group, results, strict=False):
+            assert isinstance(result, Accepted)
             if report.token:
                 run.activity.heard(report.worker, len(report.reports.outcomes))
             run.log_warnings(result.warnings)

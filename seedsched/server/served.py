@@ -13,15 +13,16 @@ from seedsched.core import loading
 from seedsched.core.commands import Command, Entry
 from seedsched.core.curriculum import Curriculum
 from seedsched.core.host import Host
+from seedsched.core.log_position import LogPosition
 from seedsched.core.state import Builder
 from seedsched.core.steering_commands import Reconfigure
 from seedsched.core.strategies import Context, StrategyConfig
 from seedsched.core.strategies.sampler import Sampler
 from seedsched.core.transaction import Keeper
-from seedsched.errors import ConfigError, DaemonError, StorageError
+from seedsched.errors import ConfigError, DaemonError, LimitError, StorageError
 from seedsched.server import logs
 from seedsched.server.activity import Activity
-from seedsched.server.memory import Memory
+from seedsched.server.memory import Memory, OutgrownError
 from seedsched.server.strategy_process import StrategyProcess
 from seedsched.storage import database
 from seedsched.storage.writer import Writer
@@ -36,6 +37,7 @@ JOURNAL_BYTES = 2 << 20
 JOURNAL_ENTRIES = 2000
 BUSY_SECONDS = 2  # in one call, after which a strategy is listed as busy
 _PROCESS_BYTES = 64 << 20
+_STATE_COPIES = 6  # of a user's strategy's state: both processes hold it, and send copies
 _RETIRED_BYTES = 116  # that a level keeps once it has left the pools
 
 
@@ -64,6 +66,7 @@ class Glance(NamedTuple):
     generation: int = 0
     metrics: tuple[str, ...] = ()
     environments: tuple[str, ...] = ()
+    logged: LogPosition | None = None
 
 
 class Served:
@@ -83,6 +86,7 @@ class Served:
         self._process = StrategyProcess(facilities.strategy_timeout)
         self._keeper: Keeper | None = None
         self._custom, self._claimed = False, 0
+        self._first_state_bytes = 0  # of a user's strategy, when it was opened or reconfigured
         self._next_try = 0  # after a failed compaction
         self._warned: tuple[int, list[str]] = (-1, [])
 
@@ -126,6 +130,7 @@ class Served:
         """Build or load the run, after `reserve`. This blocks, so call it in a thread."""
         with self._turn():
             host = make_host(self._build)
+        self._first_state_bytes = host.state.custom_bytes
         self._claim_growth(host)
         self._describe(host)
         self._keeper = Keeper(host)
@@ -150,8 +155,20 @@ class Served:
         return contextlib.nullcontext() if self._custom else self._memory.turn(self)
 
     def _claim_growth(self, host: Host) -> None:
-        if self._custom:  # only it knows its size; both processes hold that, and send copies
-            self._memory.claim(self, self._claimed + 6 * host.state.custom_bytes)
+        if self._custom:  # only it knows its size
+            size = host.state.custom_bytes
+            grown = _STATE_COPIES * max(0, size - self._first_state_bytes)
+            self._memory.claim(self, self._claimed + _STATE_COPIES * size, grown=grown)
+
+    def _set_aside_outgrown(self, reason: str) -> None:
+        """Its strategy's process ends. The daemon keeps the last state, so it can be exported."""
+        assert self._keeper is not None
+        self._process.stop(reason)
+        self._memory.release(self)
+        with contextlib.suppress(LimitError):  # another run has just taken the room
+            kept = self._claimed - _PROCESS_BYTES + self._keeper.host.state.custom_bytes
+            self._memory.claim(self, kept)
+        logs.event("run_set_aside", logging.ERROR, run=self.name, error=reason)
 
     def _look(self, host: Host) -> None:
         state = host.state
@@ -169,6 +186,7 @@ class Served:
             state.catalog.generation,
             state.config.metrics,
             state.environments,
+            state.logged,
         )
 
     async def read(self, work: Callable[[Host], T], size: int = 0) -> T:
@@ -207,6 +225,9 @@ class Served:
 
         try:
             results = self._keeper.transact(commands, journal)
+        except OutgrownError as error:
+            self._set_aside_outgrown(str(error))
+            raise LimitError(f"run {self.name!r} was set aside: {error}") from None
         except Exception as error:
             if isinstance(error, ConfigError | DaemonError):
                 self.strategy_failure = f"its last change failed, and was undone: {error}"
@@ -233,6 +254,7 @@ class Served:
         config, size = command.validate(host.state), len(host.state.catalog.ever)
 
         def store(_: Sequence[Command[object]]) -> None:
+            self._first_state_bytes = host.state.custom_bytes
             self._claim_growth(host)
             self._store(host)
 
@@ -279,7 +301,7 @@ class Served:
 
         def snapshot(host: Host) -> bytes:
             with self._turn():
-                return host.state.snapshot()
+                return host.snapshot()
 
         def from_disk() -> bytes:
             assert self._writer is not None

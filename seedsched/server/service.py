@@ -10,16 +10,18 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from seedsched.core import limits
-from seedsched.core.commands import Advance, OpenWorker, Report
+from seedsched.core.commands import Advance, Begin, OpenWorker, Report
 from seedsched.core.curriculum import Curriculum, without_columns
 from seedsched.core.host import Host, Session
 from seedsched.core.levels import LevelSet, Pool
+from seedsched.core.log_position import LogPosition
 from seedsched.core.model import keywords
 from seedsched.core.reports import Reports
 from seedsched.core.state import Assigned
 from seedsched.core.steering import ALL_LANES
 from seedsched.core.steering_commands import (
     DescribeEnvironment,
+    MoveLog,
     Pin,
     Probe,
     Reconfigure,
@@ -38,7 +40,7 @@ _MAX_TOP = 10_000
 _MAX_CONFIG_PARTS = 200_000  # lists and mappings; 64 stages of 1,024 pools have far fewer
 SteeringRequest: TypeAlias = (
     "pb.PinLevelsRequest | pb.SetWeightsRequest | pb.ReconfigureRunRequest | pb.ReportProbesRequest"
-    " | pb.DescribeEnvironmentRequest"
+    " | pb.DescribeEnvironmentRequest | pb.MoveLogRequest"
 )
 
 
@@ -98,7 +100,7 @@ class Service:
         run = self._roster.find(request.run, request.epoch)
         # A run that is set aside gives its config too: a client needs that to open and export it.
         known = run.described if request.include_config else None
-        if not request.include_status and (known or (run.loaded and not run.set_aside)):
+        if not request.include_status and (known or run.loaded):
             return await self._describe(run, request)
         async with self._roster.hold(request.run, request.epoch, wait=not request.no_wait) as run:
             response = await self._describe(run, request)
@@ -113,6 +115,8 @@ class Service:
 
     async def _describe(self, run: Served, request: pb.GetRunRequest) -> pb.GetRunResponse:
         response = pb.GetRunResponse(run=_summary(run), environments_json=run.glance.environments)
+        if run.glance.logged is not None:
+            response.log_position_json = run.glance.logged.to_json()
         if request.include_config:
             described = run.described
             assert described is not None
@@ -151,12 +155,16 @@ class Service:
             raise LimitError(f"one call may ask for at most {limits.MAX_DRAWS_PER_CALL:,} levels")
         lanes, firsts, counts = map(columns.array, asked)
 
-        def assign(host: Host) -> Assigned:
+        def assign(host: Host) -> tuple[Assigned, Begin | None]:
             session = host.check_session(request.worker, request.session)
-            return host.assign(session, request.round, lanes, firsts, counts, request.tracks_levels)
+            got = host.assign(session, request.round, lanes, firsts, counts, request.tracks_levels)
+            at_once = 1 if request.tracks_levels else len(got.levels)
+            return got, Begin.of_draws(host, session.worker, got, at_once)
 
         async with self._roster.hold(request.run, request.epoch) as run:
-            got = await run.read(assign, int(counts.sum()))
+            got, begin = await run.read(assign, int(counts.sum()))
+            if begin is not None:
+                await run.change([begin])
             run.activity.heard(request.worker)
         return pb.AssignLevelsResponse(
             round=got.round,
@@ -165,6 +173,7 @@ class Service:
             replays=got.replays.tolist(),
             names=run.namer(got.levels, got.tickets),
             generation=run.glance.generation,
+            reserved=begin is not None and len(begin.reserved) > 0,
         )
 
     async def ReportResults(self, request: pb.ReportResultsRequest) -> pb.ReportResultsResponse:
@@ -173,14 +182,11 @@ class Service:
             columns.decode_outcomes(request.outcomes, metrics),
             columns.decode_fragments(request.fragments),
         )
-        begun = columns.array(request.begun_levels)
-        if len(begun) and not len(reports):  # nothing to store
-            async with self._roster.hold(request.run, request.epoch) as run:
-                await run.read(lambda host: host.note_begun(begun))
-                return pb.ReportResultsResponse(round=run.glance.round)
-        round, warnings = await self._roster.report(
-            request.run, Report(reports, request.epoch, request.worker, request.session, begun)
-        )
+        report, begin = Report(reports, request.epoch, request.worker, request.session), None
+        if request.begun_levels or request.idle_lanes:
+            idle = columns.array(request.idle_lanes if request.session else ())
+            begin = Begin(request.worker, columns.array(request.begun_levels), idle_lanes=idle)
+        round, warnings = await self._roster.report(request.run, report, begin)
         return pb.ReportResultsResponse(round=round, warnings=warnings)
 
     def _metrics(self, name: str) -> Sequence[str]:
@@ -227,6 +233,26 @@ class Service:
     ) -> pb.DescribeEnvironmentResponse:
         command = DescribeEnvironment(request.environment_json)
         return pb.DescribeEnvironmentResponse(warnings=await self._steer(request, command))
+
+    async def MoveLog(self, request: pb.MoveLogRequest) -> pb.MoveLogResponse:
+        command = MoveLog(LogPosition.from_json(request.position_json).to_json())
+        return pb.MoveLogResponse(warnings=await self._steer(request, command))
+
+    async def ListUnloggedRounds(
+        self, request: pb.ListUnloggedRoundsRequest
+    ) -> pb.ListUnloggedRoundsResponse:
+        def encode(host: Host) -> list[pb.AdvanceRoundResponse]:
+            return [
+                pb.AdvanceRoundResponse(
+                    round=each.round,
+                    episodes=columns.encode_outcomes(each.outcomes, host.state.config.metrics),
+                    generation=host.state.catalog.generation,
+                )
+                for each in host.unlogged
+            ]
+
+        async with self._roster.hold(request.run, request.epoch) as run:
+            return pb.ListUnloggedRoundsResponse(rounds=await run.read(encode))
 
     async def _steer(self, request: SteeringRequest, command: Steer) -> list[str]:
         command = dataclasses.replace(command, request_id=_short(request.request_id, "request_id"))

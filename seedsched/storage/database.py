@@ -17,7 +17,8 @@ from seedsched.errors import StorageError
 from seedsched.storage import atomic
 from seedsched.storage.locks import try_lock
 
-# All have the same tables. Journals hold steering and metrics from 2 on, and environments from 3.
+# All have the same tables. Journals hold steering and metrics from 2 on, and from 3 on
+# environments, begun levels and the log's position.
 VERSION = 3
 FILE_NAME = "seedsched.db"
 _APPLICATION_ID = 0x53454544
@@ -35,6 +36,10 @@ CREATE TABLE journal (
 """
 
 Statement = tuple[str, Sequence[Any]]
+
+
+class InUseError(StorageError):
+    """Another daemon holds the state folder."""
 
 
 class Stored(NamedTuple):
@@ -81,7 +86,7 @@ class Database:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = try_lock(folder / "lock")
             if lock is None:
-                raise StorageError(
+                raise InUseError(
                     f"another daemon is already using {folder}; stop it, or choose another "
                     "--state-dir"
                 )
@@ -90,6 +95,8 @@ class Database:
                 self._create()
             self._check_header()
             self._db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+            # WAL then needs no shared memory, which a network file system cannot give.
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
             self._check_contents()
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")

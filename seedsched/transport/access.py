@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import os
 import socket
 from pathlib import Path
 
+from pydantic import JsonValue
+
+from seedsched import tokens
 from seedsched.errors import ConfigError
 
 DEFAULT_ADDRESS = "127.0.0.1:7333"
@@ -14,6 +18,8 @@ ADDRESS_VARIABLE = "SEEDSCHED_ADDRESS"
 TOKEN_VARIABLE = "SEEDSCHED_TOKEN"
 TOKEN_FILE_VARIABLE = "SEEDSCHED_TOKEN_FILE"
 TLS_CA_VARIABLE = "SEEDSCHED_TLS_CA"
+UNENCRYPTED_VARIABLE = "SEEDSCHED_ALLOW_UNENCRYPTED"
+TLS_NAME = "seedsched"  # in the certificates that daemons make, whatever their address
 
 PathLike = str | os.PathLike[str]
 
@@ -35,16 +41,29 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def resolve(host: str) -> set[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    """The host's IP addresses; none if its name is not known."""
+    try:
+        return {ipaddress.ip_address(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
+    except (OSError, UnicodeError):
+        return set()
+
+
 def is_local(address: str) -> bool:
-    """Whether only this machine can reach the address."""
+    """Whether only this machine can reach a daemon that listens on the address."""
     if socket_path(address):
         return True
-    host, _ = split_address(address)
-    try:
-        found = socket.getaddrinfo(host, None)
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"cannot resolve the host of {address!r}: {error}") from None
-    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+    if not (found := resolve(split_address(address)[0])):
+        raise ConfigError(f"cannot resolve the host of {address!r}")
+    return all(each.is_loopback for each in found)
+
+
+def is_this_machine(address: str) -> bool:
+    """Whether a call to the address stays on this machine."""
+    if socket_path(address):
+        return True
+    found = resolve(split_address(address)[0])
+    return bool(found) and all(each.is_loopback or each.is_unspecified for each in found)
 
 
 def read_file(path: PathLike, what: str) -> bytes:
@@ -66,4 +85,12 @@ def find_token(token: str | None = None, token_file: PathLike | None = None) -> 
     token = token.strip()
     if not (0 < len(token) <= 1024 and token.isascii() and token.isprintable()):
         raise ConfigError("a token must be one line of 1 to 1,024 printable ASCII characters")
+    tokens.remember(token)
     return token
+
+
+def redacted(data: object) -> JsonValue:
+    """`tokens.redacted`, which then also knows the token that the environment names."""
+    with contextlib.suppress(ConfigError):
+        find_token()
+    return tokens.redacted(data)

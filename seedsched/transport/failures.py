@@ -25,10 +25,14 @@ def by_name(name: str) -> type[errors.SeedschedError]:
     return next((cls for cls in _CODES if cls.__name__ == name), errors.DaemonError)
 
 
+def kind_of(error: errors.SeedschedError) -> type[errors.SeedschedError]:
+    return next((cls for cls in type(error).__mro__ if cls in _CODES), errors.DaemonError)
+
+
 def to_status(error: errors.SeedschedError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str]]]:
     # The message travels in a header, and clients drop calls whose headers pass 8 KB.
     message = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
-    kind = next((cls for cls in type(error).__mro__ if cls in _CODES), errors.DaemonError)
+    kind = kind_of(error)
     return _CODES[kind], message, ((TRAILER, kind.__name__),)
 
 

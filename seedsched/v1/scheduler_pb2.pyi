@@ -62,18 +62,20 @@ class GetRunRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ..., no_wait: bool = ..., tracks_levels: bool = ...) -> None: ...
 
 class GetRunResponse(_message.Message):
-    __slots__ = ("run", "config_json", "status", "catalog_json", "environments_json")
+    __slots__ = ("run", "config_json", "status", "catalog_json", "environments_json", "log_position_json")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     CATALOG_JSON_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENTS_JSON_FIELD_NUMBER: _ClassVar[int]
+    LOG_POSITION_JSON_FIELD_NUMBER: _ClassVar[int]
     run: Run
     config_json: str
     status: RunStatus
     catalog_json: str
     environments_json: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ..., catalog_json: _Optional[str] = ..., environments_json: _Optional[_Iterable[str]] = ...) -> None: ...
+    log_position_json: str
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ..., catalog_json: _Optional[str] = ..., environments_json: _Optional[_Iterable[str]] = ..., log_position_json: _Optional[str] = ...) -> None: ...
 
 class RunStatus(_message.Message):
     __slots__ = ("levels_seen", "pending", "effective_levels", "top_probability", "stage", "episodes_per_second", "top_levels", "workers", "warnings", "budget", "retired", "probes", "weighted_levels", "pins", "train_return", "normalized")
@@ -202,20 +204,22 @@ class AssignLevelsRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., round: _Optional[int] = ..., lanes: _Optional[_Iterable[int]] = ..., first_ordinals: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tracks_levels: bool = ...) -> None: ...
 
 class AssignLevelsResponse(_message.Message):
-    __slots__ = ("round", "tickets", "levels", "replays", "names", "generation")
+    __slots__ = ("round", "tickets", "levels", "replays", "names", "generation", "reserved")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     LEVELS_FIELD_NUMBER: _ClassVar[int]
     REPLAYS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
     round: int
     tickets: _containers.RepeatedScalarFieldContainer[int]
     levels: _containers.RepeatedScalarFieldContainer[int]
     replays: _containers.RepeatedScalarFieldContainer[bool]
     names: LevelNames
     generation: int
-    def __init__(self, round: _Optional[int] = ..., tickets: _Optional[_Iterable[int]] = ..., levels: _Optional[_Iterable[int]] = ..., replays: _Optional[_Iterable[bool]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ..., generation: _Optional[int] = ...) -> None: ...
+    reserved: bool
+    def __init__(self, round: _Optional[int] = ..., tickets: _Optional[_Iterable[int]] = ..., levels: _Optional[_Iterable[int]] = ..., replays: _Optional[_Iterable[bool]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ..., generation: _Optional[int] = ..., reserved: bool = ...) -> None: ...
 
 class LevelNames(_message.Message):
     __slots__ = ("games", "game_indices", "start_levels", "tasks_json")
@@ -278,7 +282,7 @@ class Fragments(_message.Message):
     def __init__(self, tickets: _Optional[_Iterable[int]] = ..., first_steps: _Optional[_Iterable[int]] = ..., steps: _Optional[_Iterable[int]] = ..., totals: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportResultsRequest(_message.Message):
-    __slots__ = ("run", "epoch", "worker", "session", "outcomes", "fragments", "begun_levels")
+    __slots__ = ("run", "epoch", "worker", "session", "outcomes", "fragments", "begun_levels", "idle_lanes")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +290,7 @@ class ReportResultsRequest(_message.Message):
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
     FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
     BEGUN_LEVELS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_LANES_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     worker: int
@@ -293,7 +298,8 @@ class ReportResultsRequest(_message.Message):
     outcomes: Outcomes
     fragments: Fragments
     begun_levels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., outcomes: _Optional[_Union[Outcomes, _Mapping]] = ..., fragments: _Optional[_Union[Fragments, _Mapping]] = ..., begun_levels: _Optional[_Iterable[int]] = ...) -> None: ...
+    idle_lanes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., outcomes: _Optional[_Union[Outcomes, _Mapping]] = ..., fragments: _Optional[_Union[Fragments, _Mapping]] = ..., begun_levels: _Optional[_Iterable[int]] = ..., idle_lanes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReportResultsResponse(_message.Message):
     __slots__ = ("round", "warnings")
@@ -424,6 +430,38 @@ class DescribeEnvironmentResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     warnings: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class MoveLogRequest(_message.Message):
+    __slots__ = ("run", "epoch", "request_id", "position_json")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    POSITION_JSON_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    request_id: str
+    position_json: str
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., position_json: _Optional[str] = ...) -> None: ...
+
+class MoveLogResponse(_message.Message):
+    __slots__ = ("warnings",)
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ListUnloggedRoundsRequest(_message.Message):
+    __slots__ = ("run", "epoch")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ...) -> None: ...
+
+class ListUnloggedRoundsResponse(_message.Message):
+    __slots__ = ("rounds",)
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    rounds: _containers.RepeatedCompositeFieldContainer[AdvanceRoundResponse]
+    def __init__(self, rounds: _Optional[_Iterable[_Union[AdvanceRoundResponse, _Mapping]]] = ...) -> None: ...
 
 class ListLevelsRequest(_message.Message):
     __slots__ = ("run", "epoch", "page_size", "page_token", "include_retired")

@@ -126,7 +126,10 @@ def test_check_names_the_tasks_and_what_is_wrong(project):
         return refused("check", project / "run.yaml", "--set", change)
 
     done = cli("check", project / "run.yaml")
-    assert "4 tasks (moon, venus, earth, neptune); column prior (numbers)" in done.stdout
+    assert (
+        "4 tasks (moon, venus, earth, neptune); held out: mars; column prior (numbers)"
+        in done.stdout
+    )
     assert "no held_out_tasks" in check("curriculum.levels[0].held_out_tasks=null")
     assert "has no attribute 'UBC'" in check("curriculum.strategy.name=mine:UBC")
     assert "would learn nothing" in refused(

@@ -96,12 +96,29 @@ def test_a_copy_that_lost_a_picture_is_fetched_anew(machine, index):
     assert FETCHING in machine.play().stderr
 
 
-def test_a_wheel_repairs_a_damaged_library(machine):
-    machine.cli("install-procgen", PROCGEN_WHEEL)
-    with next(machine.store.rglob("libenv.so")).open("r+b") as library:
-        library.write(bytes(64))
-    assert "delete it and run" in machine.refused("install-procgen")
-    assert "is ready" in machine.cli("install-procgen", PROCGEN_WHEEL).stdout
+@pytest.mark.parametrize(
+    ("name", "where"), [("libenv.so", ()), ("alienBeige_stand.png", ("--in-env",))]
+)
+def test_a_copy_with_one_wrong_byte_is_repaired_where_it_is(machine, index, name, where):
+    machine.cli("install-procgen", *where, PROCGEN_WHEEL)
+    machine.allow_fetching(PIP_INDEX_URL=index.url)
+    assert (machine.cli("install-procgen").stderr, index.downloads) == ("", 0)
+
+    path = next((machine.env / "share" if where else machine.store).rglob(name))
+    true = path.read_bytes()
+    path.write_bytes(true[:-1] + bytes([true[-1] ^ 1]))
+    assert "is damaged" in machine.cli("install-procgen").stderr
+    assert path.read_bytes() == true
+
+
+def test_a_damaged_package_is_not_called_ready(tmp_path, package):
+    machine = Machine(tmp_path, hide=["envpool"])
+    site = next(machine.env.glob("lib/*/site-packages"))
+    shutil.copytree(package.parent, site, dirs_exist_ok=True)
+    named = {"SEEDSCHED_PROCGEN_DIR": site / "procgen"}
+    assert "is ready" in machine.cli("install-procgen", **named).stdout
+    next(site.rglob("alienBeige_stand.png")).write_bytes(b"")
+    assert "--force-reinstall" in machine.refused("install-procgen", **named)
 
 
 def test_a_named_folder_that_lacks_pictures_is_refused_until_it_is_filled(machine, package):

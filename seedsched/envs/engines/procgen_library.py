@@ -63,7 +63,7 @@ def open_library(path: Path) -> ctypes.CDLL:
             cure = (
                 f"It should be Procgen {wheels.VERSION}, built for {wheels.machine()}, on a file "
                 "system that lets programs run; SEEDSCHED_PROCGEN_DIR chooses another folder. If "
-                "the file is damaged, delete it and run `seedsched install-procgen`"
+                "the file is damaged, run `seedsched install-procgen`"
             )
         raise MissingDependencyError(
             f"Procgen's library {path} cannot be loaded: {error}. {cure}"

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from seedsched.config.named_function import NamedFunction
 from seedsched.core import loading
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.levels import Level, LevelSet, Pool, game_label
@@ -35,8 +34,8 @@ class RunData:
     name: str
     strategy: str
     config: dict[str, Any]
-    make_env: NamedFunction | None
-    drawable: bool  # false if only the user's script can build the environment
+    path: Path
+    drawable: bool  # false if the environment takes the user's own code to build
     levels: LevelSet
     episodes: int
     judged: bool  # whether episodes say if they succeeded
@@ -95,13 +94,13 @@ def load(path: Path, name: str, strategy: str) -> RunData:
         name=name,
         strategy=strategy,
         config=config,
-        make_env=NamedFunction(make_env, record.get("config_folder")) if make_env else None,
-        drawable=not any(spec.make_env or spec.opaque for spec in environments),
+        path=path,
+        drawable=not (make_env or any(spec.make_env or spec.opaque for spec in environments)),
         levels=levels,
         episodes=len(episodes),
         judged=bool(episodes["success"].notna().any()),
         curve=curve,
-        progress=progress.iloc[::-width][::-1],
+        progress=progress.dropna(subset="effective_levels").iloc[::-width][::-1],
         held_out=_held_out(folder),
         resumed_at=[int(steps[number]) for number in folder.resumes() if number in steps],
         heat=heat,

@@ -7,20 +7,21 @@ import contextlib
 import io
 import json
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from seedsched.config.named_function import NamedFunction
 from seedsched.core.games import GAMES
 from seedsched.core.levels import Level, one_of_each_game
 from seedsched.errors import SeedschedWarning
+from seedsched.experiments import pictures as stored
 from seedsched.experiments.report.data import RunData
+from seedsched.experiments.run_folder import PICTURES
 
 if TYPE_CHECKING:
-    import gymnasium as gym
-
     from seedsched.envs.engines.protocol import Engine
 
 _LARGEST = (480, 200)  # pixels
@@ -45,49 +46,43 @@ class Pictures:
 
     def numbers(self, run: RunData) -> list[int | None]:
         """For each level in the run's table, its place in `urls`; None where it cannot be drawn."""
-        levels, make_env = list(run.table["level"]), run.make_env
-        if not run.drawable:
-            return [None] * len(levels)
+        levels = list(run.table["level"])
+        drawable = run.drawable and not stored.imports_a_module(x.env_name for x in levels)
         options = run.config["train"]["config"].get("env_config", {})
-        look = json.dumps([options, make_env and make_env.name], sort_keys=True)
+        look = json.dumps(options if drawable else str(run.path), sort_keys=True)
         missing = [level for level in levels if (look, level) not in self._numbers]
         try:
-            for level, picture in zip(missing, _drawn(missing, options, make_env), strict=True):
-                self.urls.append(_data_url(picture))
+            frames = _drawn(missing, options) if drawable else _stored(missing, run.path)
+            for level, frame in frames:
+                self.urls.append(_data_url(ImageOps.contain(Image.fromarray(frame), _LARGEST)))
                 self._numbers[look, level] = len(self.urls) - 1
-        except Exception as error:  # any environment's code runs here, and the rest is still of use
+        except Exception as error:  # the rest of the report is still of use
             warnings.warn(
                 f"the report has no pictures of levels: {error}", SeedschedWarning, stacklevel=2
             )
         return [self._numbers.get((look, level)) for level in levels]
 
 
-def _drawn(
-    levels: list[Level], options: dict[str, Any], make_env: NamedFunction | None
-) -> list[Image.Image]:
+def _stored(levels: list[Level], folder: Path) -> Iterator[tuple[Level, np.ndarray]]:
+    frames = stored.read(folder / PICTURES)
+    return ((level, frames[key]) for level in levels if (key := stored.key_of(level)) in frames)
+
+
+def _drawn(levels: list[Level], options: dict[str, Any]) -> Iterator[tuple[Level, np.ndarray]]:
+    """Only Procgen and the environments that come with Gymnasium are drawn here."""
     if not levels:
-        return []
+        return
     from seedsched.envs.recipe import Recipe
 
-    def rendering(level: Level) -> gym.Env[Any, Any]:
-        assert make_env is not None
-        env = make_env(level)  # written for training, so it seldom asks for pictures
-        if "rgb_array" in env.metadata.get("render_modes", ()):
-            env.unwrapped.render_mode = "rgb_array"
-        return env
-
-    procgen = levels[0].env_name in GAMES and not make_env
+    procgen = levels[0].env_name in GAMES
     # Generated backgrounds use the level's random numbers, so turning them on changes the level.
     if procgen and not options.get("use_generated_assets"):
         options = options | _CLEAREST
-    recipe = Recipe(options, rendering if make_env else None, render_mode="rgb_array")
-    pictures = []
+    recipe = Recipe(options, render_mode="rgb_array")
     with contextlib.closing(recipe.engine(one_of_each_game(levels), 1)) as engine:
         for level in levels:
             engine.start(0, level)
-            frame = _of_procgen(engine, level) if procgen else _frame(engine)
-            pictures.append(ImageOps.contain(Image.fromarray(frame), _LARGEST))
-    return pictures
+            yield level, _of_procgen(engine, level) if procgen else _frame(engine)
 
 
 def _of_procgen(engine: Engine, level: Level) -> np.ndarray:

@@ -26,13 +26,14 @@ from seedsched.errors import ConfigError, RunExistsError, SeedschedError
 from seedsched.experiments import checkpoints, resume
 from seedsched.experiments.evaluation import evaluate_player
 from seedsched.experiments.results import Evaluation
+from seedsched.experiments.round_writer import RoundWriter, check_held_out
 from seedsched.experiments.run_folder import RunFolder
-from seedsched.experiments.run_log import RunLog
 from seedsched.experiments.sweep import sweep
 from seedsched.rllib import internals
 from seedsched.rllib.commands.from_file import build_config
 from seedsched.rllib.integration import warm_start
 from seedsched.rllib.local_ray import ray_session
+from seedsched.transport import access
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Training:
                 "or choose another --out"
             )
         record, now = self.folder.record(), self.file.to_dict()
+        now["train"]["config"] = access.redacted(now["train"]["config"])  # as the record's is
         if record.get("own_script"):
             raise RunExistsError(f"{self.folder.path} is a script's own log; choose another --out")
         before = ConfigFile.from_dict(record["config"]).to_dict()
@@ -164,7 +166,9 @@ class Training:
                 kept_defaults=self._kept_defaults,
             )
             self.folder.prune(self.file.train.keep_checkpoints)
-            self._log = stack.enter_context(RunLog(self.folder, self.algorithm.curriculum))
+            self._log = RoundWriter(self.folder, self.algorithm.curriculum, draws_make_env=True)
+            stack.callback(self._log.close)
+            self._log.start_at(self.env_steps)
             yield
 
     @property
@@ -204,7 +208,8 @@ class Training:
         found = evaluate_player(
             policy.player(), policy.arena, wanted.episodes, gap=False, look_alikes=False
         )
-        self._log.evaluation(found, iteration=self.iteration)
+        check_held_out(found, self.algorithm.curriculum)
+        self._log.evaluation(self.iteration, self.env_steps, found)
         return found
 
     def iterate(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Progress]:
@@ -235,17 +240,18 @@ class Training:
         played = sweep(
             policy.player(), policy.arena.recipe, self.algorithm.curriculum, wanted, number
         )
-        self._log.scalars(
-            {"sweep/steps": self.folder.log_sweep(self.iteration, played)}, self.iteration
-        )
+        steps = self.folder.log_sweep(self.iteration, played)
+        self._log.scalars(self.env_steps, {"sweep/steps": steps})
 
     def _write(self, result: ResultDict) -> None:
         learner = result.get("learners", {}).get("default_policy", {})
-        self._log.write(
+        self._log.round(
             self.iteration,
             self.env_steps,
             self.algorithm.last_episodes,
             result["curriculum"],
+            self.algorithm.curriculum.status(top=0).steering(),
             result["fingerprints"],
-            {f"learner/{name}": float(x) for name, x in learner.items() if isinstance(x, Real)},
         )
+        numbers = {name: float(x) for name, x in learner.items() if isinstance(x, Real)}
+        self._log.scalars(self.env_steps, {f"learner/{name}": x for name, x in numbers.items()})

@@ -31,6 +31,7 @@ from seedsched.rllib.integration.runner import RunnerPart
 from seedsched.rllib.integration.validate import check_plan
 from seedsched.run.rows import Episode
 from seedsched.scoring import unfinished
+from seedsched.transport.encryption import KeyPair
 
 _LIVE_SCORE_SECONDS = 0.2  # between two collections of a live learner's scores
 
@@ -47,6 +48,7 @@ class DriverPart:
             self._seed_parts()
         self.generators = OwnGenerators(derive(plan.seed, "driver"))
         self.stepping = False
+        self.cut_short = False  # whether the last iteration raised
         self._scores_due = 0.0
         self._down: set[int] = set()  # the runners that are known to have failed
         self.runners_lost = 0
@@ -88,13 +90,25 @@ class DriverPart:
         """Give each env runner its worker of the run."""
         run, engine = self.job.run, self.plan.options.engine
         self.plan.recipe().describe_to(run)
-        on_runners(self.algorithm.env_runner_group, lambda part: part.bind(run, engine), indices)
+        group, indices = self.algorithm.env_runner_group, None if indices is None else [*indices]
+        credentials, sealed = self.job.client._credentials, {}
+        if token := credentials.token:  # Ray's own traffic is not encrypted
+            keys = on_runners(group, lambda part: part.keys.public, indices)
+            sealed = {index: KeyPair.seal(token, key) for index, key in keys.items()}
+
+        def bind(part: RunnerPart) -> None:
+            if part.index in sealed:  # these credentials are those inside `run`, also once copied
+                credentials.token = part.keys.unseal(sealed[part.index])
+            part.bind(run, engine)
+
+        on_runners(group, bind, indices)
 
     def step(self, stock: Callable[[], ResultDict]) -> ResultDict:
         """Run one of RLlib's iterations, and end the round."""
         make_deterministic(self.plan.options.threads)
+        self.job.begin_training()
         self.follow_run()
-        self.stepping = True
+        self.stepping = self.cut_short = True
         try:
             with self.generators:
                 result = stock()
@@ -102,6 +116,7 @@ class DriverPart:
             self.stepping = False
         self._forward_scores()
         self.last_episodes = self.job.run.advance(episodes=True).episodes
+        self.cut_short = False
         return result | {
             "curriculum": round_metrics(self.job.run.status(top=0), self.last_episodes)
             | {"seed": self.plan.seed},

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import secrets
 import shutil
 import tempfile
 import threading
 import time
 import warnings
 
+from seedsched.client.client import Client
 from seedsched.client.process import Daemon
 from seedsched.errors import SeedschedError, SeedschedWarning
+from seedsched.transport import access
 
 _MOST_STARTS_A_MINUTE = 5
 
@@ -18,9 +21,11 @@ _MOST_STARTS_A_MINUTE = 5
 class OwnDaemon:
     """It keeps its state on disk and its port, so its clients only see a short outage."""
 
-    def __init__(self, listen: str, token: str | None) -> None:
+    def __init__(self, listen: str) -> None:
         self._folder = tempfile.mkdtemp(prefix="seedsched-job-")
-        self._token, self._stopping, self._lock = token, False, threading.Lock()
+        self._stopping, self._lock = False, threading.Lock()
+        # Its runners may have no way to learn a new token, so each start has the same.
+        self._tokens = {"token": access.find_token(), "owner_token": secrets.token_urlsafe()}
         try:
             self.current = self._start(listen)
         except BaseException:
@@ -30,8 +35,14 @@ class OwnDaemon:
         atexit.register(self.stop)
         threading.Thread(target=self._watch, name="seedsched-daemon-watch", daemon=True).start()
 
+    def client(self, timeout: float) -> Client:
+        token = self._tokens["token"] or self._tokens["owner_token"]
+        client = Client(self.address, timeout=timeout, token=token, tls_ca="")
+        client._credentials.unencrypted = False  # whatever the environment says of other daemons
+        return client
+
     def _start(self, listen: str) -> Daemon:
-        settings = {"listen": listen, "token": self._token, "state_dir": self._folder}
+        settings = {"listen": listen, "state_dir": self._folder, **self._tokens}
         # A slow strategy holds up no other job here.
         daemon = Daemon(settings | {"scratch": True, "strategy_timeout": 1e6})
         atexit.unregister(daemon.stop)  # or the watch would start it again as Python exits

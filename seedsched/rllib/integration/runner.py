@@ -30,6 +30,7 @@ from seedsched.rllib.integration.policy import ConnectorStates, Policy
 from seedsched.rllib.integration.shortcuts import shortcuts
 from seedsched.run.handle import Run
 from seedsched.run.worker import Worker
+from seedsched.transport.encryption import KeyPair
 
 
 class NotBoundError(ConfigError):
@@ -45,6 +46,7 @@ class RunnerPart:
         self.evaluating = bool(runner.config.in_evaluation)
         self.failure: SeedschedError | None = None  # what stopped the last sample, for the driver
         self.catalog: Catalog | None = None  # the run's, which tells an evaluation what is held out
+        self.keys = KeyPair()  # through which the driver hands it the daemon's token
         self._env: RunnerEnv | None = None  # RLlib's local runner often has none
         self._worker: Worker | None = None
         # RLlib's seed + index would give runs of neighbouring seeds the same streams.
@@ -200,6 +202,17 @@ class RunnerPart:
             state["rollout"] = internals.rollout_state(self.runner)
         return zlib.compress(cloudpickle.dumps(state), 1)
 
+    def check(self, saved: bytes) -> str | None:
+        """Return why the episodes of a `save()` could not go on exactly, and change nothing."""
+        state = cloudpickle.loads(zlib.decompress(saved))
+        if "env" not in state or self._env is None or state["env"]["engine"] != self._env.engine:
+            return None
+        try:
+            with self._env._loading(state["env"], None, run_is_loaded=False):
+                return None
+        except InexactError as error:
+            return f"{error.reason}, so running episodes start anew"
+
     def load(self, saved: bytes) -> str | None:
         """Continue from `save()`. Returns why the running episodes start anew, if they do."""
         state = cloudpickle.loads(zlib.decompress(saved))
@@ -213,7 +226,7 @@ class RunnerPart:
                 self._env.load_state_dict(state["env"])
             except InexactError as error:
                 self._restart_episodes()
-                return f"{error}, so running episodes start anew"
+                return f"{error.reason}, so running episodes start anew"
             internals.load_rollout_state(self.runner, state["rollout"])
         return None
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
+import cloudpickle
 import ray
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from seedsched.core import loading, snapshot, stored
 from seedsched.core.model import differences
@@ -18,6 +21,12 @@ from seedsched.rllib.integration.driver import DriverPart
 from seedsched.rllib.integration.group import on_learners, on_runners
 from seedsched.rllib.integration.policy import ConnectorStates
 from seedsched.rllib.integration.runner import RunnerPart
+
+_SETTINGS = (
+    *("gamma", "lambda_", "n_step", "tau", "target_network_update_freq", "training_intensity"),
+    *("train_batch_size_per_learner", "minibatch_size", "num_epochs", "rollout_fragment_length"),
+    *("clip_param", "vf_loss_coeff", "kl_target", "use_kl_loss", "grad_clip", "batch_mode"),
+)
 
 
 class Layout(TypedDict):
@@ -40,6 +49,8 @@ class JobState(TypedDict):
     iteration: int
     snapshot: bytes
     hyperparameters: dict[str, Any]  # missing from version 1 states that were kept in memory
+    settings: dict[str, Any]  # these two are missing before version 3
+    replay_buffer: bytes | None
 
 
 def hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,11 +59,20 @@ def hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: settings.get(name) for name in names}
 
 
+def _settings(config: AlgorithmConfig) -> dict[str, Any]:
+    """The others that decide what is learned."""
+    return {name: getattr(config, name) for name in _SETTINGS if hasattr(config, name)}
+
+
 def state_of(driver: DriverPart) -> JobState:
     algorithm, options = driver.algorithm, driver.plan.options
     if driver.stepping:
         reason = "this checkpoint is taken within an iteration; save in on_train_result instead"
         resume.inexact([reason], options.inexact, refuse_by_default=False)
+    elif driver.cut_short:
+        reason = "the last iteration was cut short, so this would save half of it"
+        resume.inexact([reason], options.inexact, refuse_by_default=True)
+    buffer = algorithm.local_replay_buffer
     return JobState(
         version=checkpoints.VERSION,
         layout=_layout(driver),
@@ -63,6 +83,9 @@ def state_of(driver: DriverPart) -> JobState:
         generators=driver.generators.state,
         iteration=algorithm.iteration,
         hyperparameters=hyperparameters(vars(algorithm.config)),
+        settings=_settings(algorithm.config),
+        # The whole object: its own `get_state` leaves out its generator.
+        replay_buffer=None if buffer is None else zlib.compress(cloudpickle.dumps(buffer), 1),
         snapshot=driver.job.run.snapshot(),  # last: the runners have flushed by now
     )
 
@@ -73,10 +96,12 @@ def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
     engine, layout = _engine_for(driver, state)
     run_state, seed = _run_to_restore(driver, state)
     _check(driver, state, engine, layout)
+    replays = state["layout"] == layout and _episodes_replay(driver, state)
     algorithm = driver.algorithm
     on_learners(algorithm.learner_group, lambda part: internals.accept_any_weights(part.learner))
     for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group):
         on_runners(group, lambda part: internals.accept_any_weights(part.runner))
+    driver.cut_short = True
     yield
     driver.job.restore(run_state)
     if driver.chose_seed:
@@ -84,7 +109,8 @@ def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
     driver.plan.prefer_engine(engine)
     driver.follow_run()
     driver.bind_runners()
-    _load(driver, state, keep_episodes=state["layout"] == layout)
+    _load(driver, state, keep_episodes=state["layout"] == layout, warned=not replays)
+    driver.cut_short = False
 
 
 def _run_to_restore(driver: DriverPart, state: JobState) -> tuple[bytes, int]:
@@ -152,21 +178,44 @@ def _check(driver: DriverPart, state: JobState, engine: str | None, layout: Layo
     ]
     resume.inexact(changes, plan.options.inexact, refuse_by_default=not plan.live)
 
+    if driver.trial_name is None:  # population-based training changes them on purpose
+        now = _settings(driver.algorithm.config)
+        changes = differences(state.get("settings", now), now)
+        resume.inexact(changes, plan.options.inexact, refuse_by_default=True)
+
     reasons = []
     if plan.live:
         reasons += [
             "with `updates: live`, results depend on timing, and running episodes start anew"
         ]
-    if driver.algorithm.local_replay_buffer is not None:
-        reasons += ["RLlib does not save the replay buffer"]
+    if driver.algorithm.local_replay_buffer is not None and not state.get("replay_buffer"):
+        reasons += ["the checkpoint is from a release that did not save the replay buffer"]
     if set(range(1, state["layout"]["num_env_runners"] + 1)) - set(state["runners"]):
         reasons += ["an env runner was down when the checkpoint was taken"]
     resume.inexact(reasons, plan.options.inexact, refuse_by_default=False)
     resume.warn_of_system(state["system"], driver.system(engine))
 
 
-def _load(driver: DriverPart, state: JobState, keep_episodes: bool) -> None:
+def _episodes_replay(driver: DriverPart, state: JobState) -> bool:
+    """Refuse, or warn, before anything is loaded, if the running episodes cannot go on."""
+    saved = {index: ray.put(blob) for index, blob in state["runners"].items()}
+
+    def check(part: RunnerPart) -> str | None:
+        return part.check(ray.get(saved[part.index])) if part.index in saved else None
+
+    problems = [*filter(None, on_runners(driver.algorithm.env_runner_group, check).values())]
+    _refuse_lost_episodes(driver, problems)
+    return not problems
+
+
+def _refuse_lost_episodes(driver: DriverPart, problems: list[str]) -> None:
+    resume.inexact(problems[:1], driver.plan.options.inexact, refuse_by_default=True)
+
+
+def _load(driver: DriverPart, state: JobState, keep_episodes: bool, warned: bool) -> None:
     algorithm = driver.algorithm
+    if buffer := state.get("replay_buffer"):
+        algorithm.local_replay_buffer = cloudpickle.loads(zlib.decompress(buffer))
     driver.generators.state = state["generators"]
     connectors, iteration, learners = state["connectors"], state["iteration"], state["learners"]
     # Each runner fetches only its own state from Ray's object store.
@@ -188,4 +237,5 @@ def _load(driver: DriverPart, state: JobState, keep_episodes: bool) -> None:
         algorithm.learner_group,
         lambda part: part.load_state_dict(learners[part.rank % len(learners)], changed, steps),
     )
-    resume.inexact(problems[:1], driver.plan.options.inexact, refuse_by_default=True)
+    if not warned:
+        _refuse_lost_episodes(driver, problems)

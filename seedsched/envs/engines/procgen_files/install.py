@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import filecmp
 import os
 import shutil
 import sys
@@ -46,15 +45,30 @@ def find_or_fetch() -> places.Files:
     return install(places.cache_store())
 
 
+def verify_or_install(found: places.Files | None, store: Path, wheel: Path | None) -> places.Files:
+    """Check the library that was `found`, and repair a copy of ours where it is."""
+    if found is not None and wheel is None:
+        stores = (store, places.environment_store())
+        holder = next((each for each in stores if places.whole_copy(each) == found), None)
+        if holder is None:  # an installed package, or the user's own build
+            places.check_package(found)
+            return found
+        if places.verified_copy(holder):
+            return found
+        print(f"The copy in {holder} is damaged, and will be replaced", file=sys.stderr)
+        store = holder
+    return install(store, wheel)
+
+
 def install(store: Path, wheel: Path | None = None) -> places.Files:
-    """Unpack `wheel` into `store`, or else a fetched wheel, unless a whole copy is there."""
+    """Unpack `wheel` into `store`, or else a fetched wheel, unless a true copy is there."""
     wheels.for_this_machine()
     try:
         store.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             locks.hold_if_possible(store / ".procgen.lock", stack, wait=True)
             # Another process may have finished while this one waited.
-            if wheel is not None or not places.whole_copy(store):
+            if wheel is not None or not places.verified_copy(store):
                 _add_copy(store, wheel)
     except OSError as error:
         raise MissingDependencyError(
@@ -88,14 +102,9 @@ def _add_copy(store: Path, wheel: Path | None) -> None:
         draft.mkdir()
         (unpacked / "procgen" / "data").rename(draft / "data")
         (unpacked / f"procgen-{wheels.VERSION}.dist-info" / "LICENSE").rename(draft / "LICENSE")
-        if places.whole_copy(store) and _has_files_of(copy, draft):
+        if places.verified_copy(store):
             return  # running jobs may be reading it
         places.record_sizes(draft)
         if copy.exists():
             copy.rename(scratch / "damaged")
         atomic.publish(draft, copy)
-
-
-def _has_files_of(copy: Path, original: Path) -> bool:
-    names = [str(path.relative_to(original)) for path in original.rglob("*") if path.is_file()]
-    return filecmp.cmpfiles(original, copy, names, shallow=False)[0] == names

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import base64
+import csv
+import hashlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -12,7 +16,7 @@ from typing import NamedTuple
 import platformdirs
 
 from seedsched.envs.engines.procgen_files import wheels
-from seedsched.errors import ConfigError
+from seedsched.errors import ConfigError, MissingDependencyError
 
 FOLDER_SETTING = "SEEDSCHED_PROCGEN_DIR"
 LIBRARY = {"darwin": "libenv.dylib", "win32": "env.dll"}.get(sys.platform, "libenv.so")
@@ -63,9 +67,41 @@ def whole_copy(store: Path) -> Files | None:
     try:
         sizes = json.loads((copy / _SIZES).read_text())
         whole = all(os.path.getsize(f"{copy}/{name}") == size for name, size in sizes.items())
-    except (OSError, ValueError):
+    except (OSError, ValueError, AttributeError):
         return None
     return _in_package(copy) if whole else None
+
+
+def checksum(files: Files) -> str:
+    paths = [*sorted(files.assets.rglob("*.png"), key=Path.as_posix), files.library]
+    parts = (hashlib.sha256(path.read_bytes()).digest() for path in paths)
+    return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def verified_copy(store: Path) -> Files | None:
+    """Our copy in `store`, if every byte is the makers'."""
+    found = whole_copy(store)
+    return found if found and checksum(found) == wheels.for_this_machine().contents else None
+
+
+def check_package(files: Files) -> None:
+    """Raise if these are the files of an installed package, and not as its installer left them."""
+    for package in importlib.metadata.distributions(name="procgen"):
+        # `package.files` leaves out those that are missing.
+        for name, recorded, _ in csv.reader((package.read_text("RECORD") or "").splitlines()):
+            path = Path(str(package.locate_file(name)))
+            is_used = path == files.library or path.is_relative_to(files.assets)
+            if is_used and recorded and not _has_hash(path, recorded):
+                raise MissingDependencyError(
+                    f"the installed procgen package is damaged: {path} is missing or changed. Run "
+                    f"`pip install --force-reinstall --no-deps procgen=={package.version}`"
+                )
+
+
+def _has_hash(path: Path, recorded: str) -> bool:
+    algorithm, _, expected = recorded.partition("=")
+    found = hashlib.new(algorithm, path.read_bytes()).digest() if path.is_file() else b""
+    return base64.urlsafe_b64encode(found).decode().rstrip("=") == expected
 
 
 def _in_package(package: Path) -> Files | None:

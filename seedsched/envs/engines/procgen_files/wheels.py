@@ -16,6 +16,7 @@ PICTURES = 1288  # the PNG files in data/assets
 class Wheel(NamedTuple):
     platform_tag: str
     sha256: str
+    contents: str  # the `places.checksum` of its library and pictures
 
     @property
     def download_command(self) -> str:
@@ -30,12 +31,17 @@ _WHEELS = {
     "linux-x86_64": Wheel(
         "manylinux_2_17_x86_64.manylinux2014_x86_64",
         "4b594d14e42f0f2166e59a9e294477b906eb99c90c3343b570b7124cbc865f53",
+        "7ac440911e29d39f0a5d3d2607d149e11226cfac5b0b193ba1518980db3f132d",
     ),
     "darwin-x86_64": Wheel(
-        "macosx_10_9_x86_64", "277c0e781dc80ec568f0da428185d0b767ff1b6610304af85c7b7522d0ecfec6"
+        "macosx_10_9_x86_64",
+        "277c0e781dc80ec568f0da428185d0b767ff1b6610304af85c7b7522d0ecfec6",
+        "6fe5b1adbad86dc49311010a7f8a9bde7744f1639c9c2a3791cfb5c4b6e27cf6",
     ),
     "win32-amd64": Wheel(
-        "win_amd64", "a102baeb3d4dfffd2909787ef601a75f5f3988cd0f4402143684af88927d044a"
+        "win_amd64",
+        "a102baeb3d4dfffd2909787ef601a75f5f3988cd0f4402143684af88927d044a",
+        "c3b43cd111373e778f70a00c116f5ebe43145208ee685dd1d67b5941128564d7",
     ),
 }
 
