@@ -31,6 +31,8 @@ class Faulty(seedsched.Strategy):
             raise RuntimeError("a bug in update")
         if self.fault() == "interrupt":
             raise KeyboardInterrupt
+        if self.fault() == "leak":
+            self.kept = np.zeros(len(getattr(self, "kept", ())) + (1 << 20))
         if self.fault() == "unsavable":
             self.extra = {1, 2}
 

@@ -1,8 +1,10 @@
 """Helpers that several test modules share."""
 
 import contextlib
+import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,6 +41,16 @@ def config(levels=20, strategy="plr", game="coinrun", mode="easy", **settings):
 
 def cartpole(levels=20, strategy="plr", **settings):
     return config(levels, strategy, "CartPole-v1", None, **settings)
+
+
+def unrepeatable(env):
+    """Like Crafter, it shows something else each time for the same seed and actions."""
+    import gymnasium
+
+    def jitter(observation):
+        return observation * np.float32(1 - int.from_bytes(os.urandom(2), "big") / 1e7)
+
+    return gymnasium.wrappers.TransformObservation(env, jitter, env.observation_space)
 
 
 def result_of(assignment):
@@ -136,6 +148,29 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def interrupted_at(line, presses=1):
+    """Press Ctrl-C when that many of seedsched's lines have run, and see that it is not lost."""
+    lines, caught = itertools.count(), False
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGINT)
+        return trace if frame.f_globals.get("__name__", "").startswith("seedsched") else None
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs have none
+    sys.settrace(trace)
+    try:
+        yield
+    except KeyboardInterrupt:
+        caught = True
+    finally:
+        sys.settrace(None)
+        signal.signal(signal.SIGINT, handler)
+    assert caught == (next(lines) > line)
 
 
 def alive(process):

@@ -5,9 +5,10 @@ import json
 import pickle
 import re
 import shutil
+import warnings
 
 import pytest
-from support import FIXTURES, cli, refused
+from support import FIXTURES, cartpole, cli, refused
 
 import seedsched
 
@@ -156,3 +157,38 @@ def test_a_steered_run(tmp_path):
             ]
             worker = run.worker(0, 2)
             assert [worker.next_level(lane).level.name for lane in range(2)] == ["c", "b"]
+
+
+@pytest.mark.parametrize("source", ["scheduler.snapshot", "daemon"])
+def test_a_run_that_knows_its_log_and_its_episodes_in_flight(source, tmp_path):
+    pytest.importorskip("tensorboardX")
+    saved = shutil.copytree(FIXTURES / "logged_v4", tmp_path / "saved")
+    with seedsched.serve(state_dir=saved / "daemon") as daemon:
+        run = seedsched.Client(daemon.address).open_run("fixture")
+        if source != "daemon":
+            run = seedsched.Scheduler.restore((saved / source).read_bytes())
+        with pytest.raises(seedsched.ConfigError, match="over the budget of 4"):
+            run.reconfigure({"levels": [{"env_name": "CartPole-v1", "seeds": [8, 9]}]})
+        with seedsched.RunLog(tmp_path / "new", run) as log, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "rounds ended without the log")
+            log.advance(new_steps=20)
+    rows = [*csv.DictReader((tmp_path / "new/progress.csv").read_text().splitlines())]
+    assert rows[-1]["env_steps"] == "120"
+    assert len(rows) == (2 if source == "daemon" else 1)  # only it keeps rounds for the log
+
+
+@pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")  # of other versions
+def test_a_recurrent_models_checkpoint():
+    contrib = pytest.importorskip("sb3_contrib")
+    from seedsched import sb3
+
+    run = seedsched.Scheduler(cartpole(4, "round_robin"))
+    small = {
+        "n_steps": 8,
+        "batch_size": 8,
+        "policy_kwargs": {"lstm_hidden_size": 2, "net_arch": []},
+    }
+    model = contrib.RecurrentPPO("MlpLstmPolicy", sb3.LevelVecEnv(run.worker(0)), **small)
+    sb3.load(model, FIXTURES / "logged_v4/recurrent.zip")
+    memory = seedsched.fingerprint(tuple(model._last_lstm_states))
+    assert (memory, run.round) == ((FIXTURES / "logged_v4/memory.txt").read_text(), 1)

@@ -44,7 +44,12 @@ _TRANSIENT = {
 }
 _NOT_LET_IN = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNAUTHENTICATED}
 _PROBE_SECONDS = 5
-_TLS_FAULTS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER", "Hostname Verification")
+_TLS_FAULTS = (
+    "CERTIFICATE_VERIFY_FAILED",
+    "certificate signature failure",
+    "WRONG_VERSION_NUMBER",
+    "Hostname Verification",
+)
 _inherited: list[grpc.Channel] = []  # a child that finalised these would close its parent's calls
 
 

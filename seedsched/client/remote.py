@@ -41,9 +41,7 @@ def import_run(
 ) -> pb.Run:
     if not isinstance(blob, bytes | bytearray | memoryview):
         raise SnapshotError(f"a snapshot is bytes, got {type(blob).__name__}")
-    # Handles of one epoch that load the same bytes, as the ranks of a job do, ask for the same new
-    # epoch. The daemon takes all but the first for retries, so none of them fences off another.
-    epoch = fingerprint(old_epoch, bytes(blob)) if old_epoch else secrets.token_hex(16)
+    epoch = _epoch_after(old_epoch, bytes(blob)) if old_epoch else secrets.token_hex(16)
 
     def pieces() -> Iterator[pb.ImportRunRequest]:
         yield pb.ImportRunRequest(run=name, new_epoch=epoch, replace=replace, epoch=old_epoch)
@@ -51,6 +49,16 @@ def import_run(
             yield pb.ImportRunRequest(data=bytes(blob[start : start + columns.CHUNK_BYTES]))
 
     return connection.retry(lambda stub, **options: stub.ImportRun(pieces(), **options)).run
+
+
+def _epoch_after(old_epoch: str, blob: bytes) -> str:
+    """Return the same epoch to all ranks that load one state, so that none fences off another.
+
+    The daemon takes all but the first for retries.
+    """
+    tree = snapshot.decode(blob)
+    tree.pop("logged", None)  # a rank may have saved while another was still writing the log
+    return fingerprint(old_epoch, tree)
 
 
 class RemoteLink:

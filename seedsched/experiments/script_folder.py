@@ -81,10 +81,10 @@ class ScriptFolder(RunFolder):
         `position` is what the run knows of its log. Returns the last row up to iteration `last`.
         """
         self.check_own()
-        if not _leads_to(self, run, position):
+        if not _leads_to(self, run, position, last):
             earlier = [RunFolder(path) for path in self.path.glob(f"{ASIDE}*") if path.is_dir()]
             earlier.sort(key=lambda folder: -folder.path.stat().st_mtime)
-            own = next((each for each in earlier if _leads_to(each, run, position)), None)
+            own = next((each for each in earlier if _leads_to(each, run, position, last)), None)
             if own is None:
                 self._check_same(run, any_seed=not position.iteration)
             self._make_room(position.iteration, quietly=own is not None)
@@ -170,7 +170,7 @@ class ScriptFolder(RunFolder):
         self._release()
 
 
-def _leads_to(folder: RunFolder, run: Run, position: LogPosition) -> bool:
+def _leads_to(folder: RunFolder, run: Run, position: LogPosition, last: int) -> bool:
     """Whether the run's state comes of this folder's rounds."""
     try:
         histories = fingerprints.histories_in(folder.path)
@@ -180,7 +180,7 @@ def _leads_to(folder: RunFolder, run: Run, position: LogPosition) -> bool:
     if position.history:
         return histories.get(position.iteration) == position.history
     # A state of an earlier release, or one from before the log, does not say which rows are its.
-    return 0 < position.iteration <= max(histories, default=0) and seed == run.config.seed
+    return 0 < (position.iteration or last) <= max(histories, default=0) and seed == run.config.seed
 
 
 def _remove_if_empty(folder: Path) -> None:

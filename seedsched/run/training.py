@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -29,14 +29,16 @@ class Training:
     given: object = None  # the config, mapping or path that the user opened the run with
 
     def opened_with(self, given: object) -> None:
-        self.given = given
-        _opened.add(self)
+        if given is not None:
+            self.given = given
+            _opened.append(self)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Training, (self.ever, self.environments)  # a recipe may hold lambdas
 
 
-_opened: weakref.WeakSet[Training] = weakref.WeakSet()
+# These outlive their runs, since a script may evaluate after its training function has returned.
+_opened: deque[Training] = deque(maxlen=64)
 
 
 class RunConfig(Config):

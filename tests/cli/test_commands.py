@@ -86,7 +86,7 @@ def test_init_writes_a_config_and_overwrites_nothing(tmp_path):
 
 def test_an_operator_serves_exports_imports_and_deletes(tmp_path):
     with Served(
-        "--config", write_yaml(tmp_path / "lab.yaml", curriculum={"levels": [MAZE]})
+        "--in-memory", "--config", write_yaml(tmp_path / "lab.yaml", curriculum={"levels": [MAZE]})
     ) as daemon:
         at, run = ("--address", daemon.address), seedsched.Client(daemon.address).open_run("lab")
         play(run, [run.worker(0)])

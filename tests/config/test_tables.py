@@ -125,6 +125,8 @@ def test_a_table_of_tasks(tmp_path, text, encoding):
         ("name,g\na,007\nb,120\nc,345\n", "line 2: .*JSON or YAML"),
         ("name,g\na,'1\nb,2\n", "line 2: .*JSON or YAML"),
         ("name,g\na,50%\nb,25%\n", "line 2: .*digits only"),
+        ("name,g\na,$5\nb,$2\n", "line 2: .*digits only"),
+        ("name,g\na,(5)\nb,(2)\n", "line 2: .*digits only"),
         ("name;g\na;0.5\nb;1,500\n", "line 3: .*digits only"),
         ("| name | say |\n|---|---|\n| a | b |\n", "line 2: .*ruler"),
         ("name,say\na,b\nname,say\nc,d\n", "line 3: .*repeats the header"),
@@ -189,3 +191,8 @@ def test_numbers_come_back_as_they_were_written(tmp_path, values, marks):
     rows = [f"t{n}{delimiter}{value!r}".replace(".", point) for n, value in enumerate(values)]
     pool = pool_from(tmp_path / "tasks.csv", "\n".join([f"name{delimiter}g", *rows]), "tasks_file")
     assert [task["g"] for task in pool.tasks] == values
+
+
+def test_a_medium_task_is_no_row_of_means(tmp_path):
+    pool = pool_from(tmp_path / "tasks.csv", "name,g\neasy,2\nhard,6\nmedium,4\n", "tasks_file")
+    assert len(seedsched.Config(levels=[pool]).level_set()) == 3

@@ -82,7 +82,7 @@ def test_sigterm_exits_0_and_the_files_are_private(tmp_path):
         run = seedsched.Client(daemon.address).open_run("job", config())
         play(run, [run.worker(0)])
         files = [tmp_path / "state", *(tmp_path / "state").iterdir()]
-        assert len(files) == 5
+        assert len(files) == 4
         assert not any(path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for path in files)
         before = run.snapshot()
         daemon.process.terminate()
@@ -100,15 +100,15 @@ def test_the_journal_is_bounded(tmp_path):
             rounds=40,
             result=lambda _: {"episode_return": 0.0, "length": 1, "score": 0.5},
         )
-        with contextlib.closing(sqlite3.connect(tmp_path / "seedsched.db")) as database:
-            [(size,)] = database.execute("SELECT total(length(payload)) FROM journal")
-            assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+    with contextlib.closing(sqlite3.connect(tmp_path / "seedsched.db")) as database:
+        [(size,)] = database.execute("SELECT total(length(payload)) FROM journal")
+        assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
     assert 0 < size < served.JOURNAL_BYTES < 80_000 * 33
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):
     with Served("--state-dir", tmp_path) as daemon:
-        run = seedsched.Client(daemon.address).open_run("job", config(strategy="uniform"))
+        run = seedsched.Client(daemon.address).open_run("job", config(1, "uniform"))
         worker, reported = run.worker(0), 0
         # Past this limit, writes fail as they do on a full disk.
         resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (200_000, -1))
@@ -190,8 +190,42 @@ def test_a_run_whose_strategy_is_gone_does_not_stop_the_others(state, tmp_path):
 
 
 def test_a_frozen_daemon_is_noticed_before_grpcs_own_minute():
-    with Served() as daemon, seedsched.Client(daemon.address, timeout=1) as client:
+    with Served("--in-memory") as daemon, seedsched.Client(daemon.address, timeout=1) as client:
         run = client.open_run("job", config())
         daemon.process.send_signal(signal.SIGSTOP)
         call = ThreadPoolExecutor().submit(run.advance)
         assert isinstance(call.exception(timeout=55), seedsched.DaemonUnavailableError)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_the_budget_holds_across_a_restart_with_episodes_in_flight(tmp_path, stop):
+    with Served("--state-dir", tmp_path) as daemon:
+        run = seedsched.Client(daemon.address).open_run("job", config(4, "uniform"))
+        with (worker := run.worker(0)).rollout():
+            worker.next_level()
+            daemon.process.send_signal(stop)
+            daemon.process.wait()
+            daemon.start()
+            others = [{"env_name": "maze", "num_levels": 4}]
+            with pytest.raises(seedsched.ConfigError, match="over the budget of 4"):
+                seedsched.Client(daemon.address).open_run("job").reconfigure({"levels": others})
+
+
+@pytest.mark.parametrize(("flags", "kept"), [([], ["job"]), (["--in-memory"], [])])
+def test_serve_keeps_its_runs_unless_it_is_told_not_to(flags, kept, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with Served(*flags) as daemon:
+        client = seedsched.Client(daemon.address)
+        client.open_run("job", config())
+        with Served() as neighbour:
+            assert seedsched.Client(neighbour.address).list_runs() == []
+        daemon.kill()
+        daemon.start()
+        assert [run.name for run in client.list_runs()] == kept
+
+
+def test_state_needs_no_shared_memory_so_a_network_folder_can_hold_it(tmp_path):
+    with Served("--state-dir", tmp_path) as daemon:
+        seedsched.Client(daemon.address).open_run("job", config())
+        assert (tmp_path / "seedsched.db-wal").exists()
+        assert not (tmp_path / "seedsched.db-shm").exists()

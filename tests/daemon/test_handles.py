@@ -81,7 +81,7 @@ def test_a_restore_fences_off_older_handles(client):
     assignment = worker.next_level()
     run.advance()
 
-    fresh = client.restore_run("restored", blob)
+    fresh = client.restore_run("restored", blob, replace=True)
 
     for call in (
         lambda: run.load_state_dict({"kind": "run", "version": 1, "snapshot": blob}),
@@ -99,9 +99,9 @@ def test_a_restore_fences_off_older_handles(client):
 def test_a_failed_restore_changes_nothing(client):
     run = client.open_run("kept", config())
     with pytest.raises(seedsched.SnapshotError):
-        client.restore_run("kept", run.snapshot()[:-5])
-    with pytest.raises(seedsched.RunExistsError):
-        client.restore_run("kept", run.snapshot(), replace=False)
+        client.restore_run("kept", run.snapshot()[:-5], replace=True)
+    with pytest.raises(seedsched.RunExistsError, match="replace=True"):
+        client.restore_run("kept", run.snapshot())
     assert run.advance().round == 1
 
 
@@ -129,7 +129,7 @@ def test_a_large_run_travels_in_pieces(client):
     play(run, [run.worker(0, 64)])
     blob = run.snapshot()
     assert len(blob) > 1 << 20
-    assert client.restore_run("large", blob).snapshot() == blob
+    assert client.restore_run("large", blob, replace=True).snapshot() == blob
     client.delete_run("large")
     assert len(client.open_run("paged", config(40_000)).levels()) == 40_000
 

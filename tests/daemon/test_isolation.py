@@ -119,6 +119,23 @@ def test_a_run_can_be_deleted_while_it_hangs(switch):
         assert client.open_run("bad", config()).round == 0
 
 
+def test_the_run_that_keeps_growing_is_the_one_that_stops(switch, tmp_path):
+    (tmp_path / "other").mkdir()
+    healthy = Switch(tmp_path / "other").config()
+    with seedsched.serve(max_memory=768 << 20) as daemon:
+        client = seedsched.Client(daemon.address)
+        good, bad = client.open_run("healthy", healthy), fill(client, switch)[1]
+        switch.set("leak")
+        with pytest.raises(seedsched.LimitError, match="'bad' was set aside"):
+            for _ in range(100):
+                bad.advance()
+        play(good, [good.worker(0)], rounds=3)
+        assert client.open_run("new", healthy).round == 0
+        assert [run.name for run in client.list_runs() if run.set_aside] == ["bad"]
+        with pytest.raises(seedsched.StorageError, match="set aside"):
+            bad.advance()
+
+
 def test_only_runs_that_fit_are_accepted_and_they_all_load_again(tmp_path):
     settings = {"state_dir": tmp_path, "max_memory": 700 << 20}
     with seedsched.serve(**settings) as daemon:

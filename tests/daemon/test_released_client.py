@@ -7,6 +7,8 @@ import sys
 import pytest
 from support import ROOT, config
 
+import seedsched
+
 PROGRAM = """
 import sys, seedsched
 assert not hasattr(seedsched.Run, "pin")
@@ -25,6 +27,13 @@ for command in sys.stdin:
     except seedsched.SeedschedError as error:
         print(type(error).__name__, flush=True)
 """
+
+
+@pytest.fixture
+def daemon(monkeypatch):
+    monkeypatch.setenv("SEEDSCHED_TOKEN", "one that an old client can be told")
+    with seedsched.serve() as running:
+        yield running
 
 
 @pytest.fixture
@@ -51,7 +60,9 @@ def old_client(daemon, tmp_path):
         yield ask
 
 
-def test_it_plays_the_right_levels_of_a_run_that_is_steered(client, old_client):
+def test_it_plays_the_right_levels_of_a_run_that_is_steered(daemon, old_client):
+    client = seedsched.Client(daemon.address)
+
     def seeds(*listed):
         return {"levels": [{"env_name": "coinrun", "distribution_mode": "easy", "seeds": listed}]}
 

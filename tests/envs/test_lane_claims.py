@@ -74,3 +74,9 @@ def test_subprocesses_with_their_own_lanes_or_workers_lose_nothing(client):
     played = sum(episodes_played(makers, context="spawn") for _ in range(2))
     assert len(run.advance(episodes=True).episodes) == played == 18
     client.delete_run("own lanes")
+
+
+def test_a_run_of_this_process_is_not_copied_into_a_subprocess():
+    worker = seedsched.Scheduler(PENDULUM).worker(0, 2)
+    with pytest.raises(seedsched.InvalidArgumentError, match="in-process Scheduler"):
+        episodes_played([maker(worker, lane=lane) for lane in range(2)], context="spawn")

@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from support import cartpole, config
+from support import cartpole, config, unrepeatable
 
 import seedsched
 from seedsched.envs import LevelEnv, LevelVectorEnv, ProcgenEnv
@@ -72,6 +72,33 @@ def test_an_environment_that_does_not_replay_is_reported():
     env.reset()
     with pytest.raises(seedsched.InexactError, match="more than its seed"):
         env.load_state_dict(env.state_dict())
+
+
+def test_such_an_environment_can_go_on_with_new_episodes():
+    run = seedsched.Scheduler(cartpole(strategy="uniform"))
+    envs = LevelVectorEnv(run.worker(0, 2), wrap=unrepeatable)
+    tickets, state = envs.reset()[1]["ticket"], envs.state_dict()
+    with pytest.raises(seedsched.InexactError, match='inexact="allow"'):
+        envs.load_state_dict(state)
+    assert np.array_equal(envs.step([0, 0])[4]["ticket"], tickets)
+    with pytest.warns(seedsched.SeedschedWarning, match="start anew"):
+        assert envs.load_state_dict(state, inexact="allow") in envs.observation_space
+    assert not set(envs.step([0, 0])[4]["ticket"]) & set(tickets)
+
+
+def test_a_step_that_fails_half_way_leaves_nothing_to_save():
+    class Failing(gym.Wrapper):
+        def step(self, action):
+            return super().step(action) if action else 1 / 0
+
+    envs = LevelVectorEnv(seedsched.Scheduler(cartpole()).worker(0, 2), wrap=Failing)
+    observations, state = envs.reset()[0], envs.state_dict()
+    with pytest.raises(ZeroDivisionError):
+        envs.step([1, 0])
+    with pytest.raises(seedsched.InexactError, match="no state to save"):
+        envs.state_dict()
+    assert np.array_equal(envs.load_state_dict(state), observations)
+    assert envs.step([1, 1])[1].sum() == 2
 
 
 @pytest.mark.parametrize(

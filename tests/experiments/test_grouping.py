@@ -55,7 +55,7 @@ def answers(found):
         ({"rounds": 5}, "500 steps"),
         ({"steps": 120}, "480 steps"),
         ({"env_config": {"max_episode_steps": 50}}, "max_episode_steps=50"),
-        ({"listed": "others"}, "evaluation levels"),
+        ({"listed": "others"}, "the list others"),
     ],
     ids=str,
 )

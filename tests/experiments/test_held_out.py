@@ -1,5 +1,6 @@
 """Held-out return is of levels never trained on, each counted once, in training's environment."""
 
+import gc
 import pickle
 
 import gymnasium as gym
@@ -130,7 +131,7 @@ def test_the_log_refuses_another_environment_or_a_single_training_level(tmp_path
     LevelVectorEnv(run.worker(0), pay=3)
     with seedsched.RunLog(tmp_path, run) as log:
         with pytest.raises(seedsched.InvalidArgumentError, match="the run's has pay=3"):
-            log.evaluation(evaluate(PAYS))
+            log.evaluation(evaluate(PAYS.model_copy()))
         with pytest.raises(seedsched.InvalidArgumentError, match="1 training levels"):
             log.evaluation(evaluate(run.config, None, levels=range(3, 20)))
 
@@ -163,7 +164,8 @@ def test_a_config_file_cannot_call_training_levels_held_out(tmp_path):
 
 @pytest.mark.parametrize("episodes", [None, 3, 4, 100])
 def test_each_listed_level_counts_once(episodes):
-    result = evaluate(PAYS, episodes, levels=[10, 20, 60, 10][: 4 if episodes is None else 3])
+    levels = [10, 20, 60, 10][: 4 if episodes is None else 3]
+    result = evaluate(PAYS.model_copy(), episodes, levels=levels)
     assert result.mean == result.pools["Pays-v0"].mean == pytest.approx(30)
 
 
@@ -193,3 +195,19 @@ def test_procgens_games_are_normalised_by_the_papers_ranges():
     result = evaluate({"levels": pools}, 2, gap=False)
     starpilot, leaper = result.returns
     assert result.mean == pytest.approx(((starpilot - 1.5) / 33.5 + (leaper - 1.5) / 8.5) / 2)
+
+
+def test_the_config_that_a_run_was_opened_with_stands_for_it():
+    written = {"levels": [{"env_name": "Pays-v0", "num_levels": 4}], "strategy": "uniform"}
+    LevelVectorEnv(seedsched.Scheduler(written).worker(0), pay=3)
+    gc.collect()
+    assert evaluate(written).mean == 3
+    LevelVectorEnv(seedsched.Scheduler(written).worker(0), pay=4)
+    with pytest.raises(seedsched.InvalidArgumentError, match=r"config=run\.config"):
+        evaluate(written)
+
+
+def test_a_renamed_training_task_is_not_held_out():
+    tasks = {"tasks": [{"name": "a", "pay": 1}], "held_out_tasks": [{"name": "b", "pay": 1}]}
+    with pytest.raises(seedsched.ConfigError, match="very parameters of the training task 'a'"):
+        evaluate(seedsched.Config(levels=[{"env_name": "Pays-v0", **tasks}]))

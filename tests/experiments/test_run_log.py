@@ -1,11 +1,13 @@
 """A script's own run folder, and the commands that read it."""
 
+import contextlib
 import csv
 import json
+import os
 
 import numpy as np
 import pytest
-from support import cartpole, cli, refused
+from support import cartpole, cli, play, refused
 from tensorboardX.proto.event_pb2 import Event
 
 import seedsched
@@ -156,3 +158,81 @@ def test_a_steered_run_resumes_in_its_folder_and_the_report_says_what_was_in_for
     assert (
         "pinned to CartPole-v1 3; reconfigured to uniform" in (tmp_path / "report.html").read_text()
     )
+
+
+def test_evaluating_the_best_checkpoint_keeps_the_later_rounds(tmp_path):
+    script = Script(tmp_path).train(1)
+    best = script.save()
+    script.train(4).load(best)
+    script.log.evaluation(seedsched.evaluate(lean, 4, config=script.run.config, gap=False))
+    script.log.close()
+    assert column(tmp_path / "progress.csv", "iteration") == ["1", "2", "3", "4"]
+    assert column(tmp_path / "evaluations.csv", "env_steps") == ["100", "200", "400"]
+    assert not [*tmp_path.glob("earlier_*")]
+
+
+def test_training_on_from_an_older_state_sets_the_later_rows_aside(tmp_path):
+    script = Script(tmp_path).train(1)
+    saved = script.save()
+    script.train(4)
+    rows = (tmp_path / "episodes.csv").read_text()
+    script.load(saved).train(2)
+    assert column(tmp_path / "progress.csv", "iteration") == ["1", "2"]
+    assert (tmp_path / "earlier_1/episodes.csv").read_text() == rows
+
+
+def test_a_resume_after_a_false_start_gets_its_history_back(tmp_path):
+    Script(tmp_path / "whole").train(4).log.close()
+    saved = Script(tmp_path / "parts").train(3).save()
+    with pytest.warns(seedsched.SeedschedWarning, match="moved to earlier_1"):
+        Script(tmp_path / "parts", seed=5).train(1)
+    Script(tmp_path / "parts").load(saved).train(4).log.close()
+    for name in ("episodes.csv", "progress.csv", "evaluations.csv"):
+        assert (tmp_path / "parts" / name).read_text() == (tmp_path / "whole" / name).read_text()
+    [false_start] = tmp_path.glob("parts/earlier_*")
+    assert column(false_start / "progress.csv", "iteration") == ["1"]
+
+
+@pytest.mark.parametrize("name", ["run.json", "progress.csv", "episodes.csv", "steering.csv"])
+def test_a_users_file_with_one_of_our_names_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text('{"mine": 1}\n')
+    with pytest.raises(seedsched.RunExistsError, match=name):
+        Script(tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"mine": 1}\n'}
+
+
+def test_a_users_other_files_stay_where_they_are(tmp_path):
+    Script(tmp_path).train(1).log.close()
+    own = [tmp_path / name for name in ("notes.csv", "tensorboard/events.out.tfevents.1.mine")]
+    for path in own:
+        path.write_text("mine")
+    with pytest.warns(seedsched.SeedschedWarning, match="moved to earlier_1"):
+        Script(tmp_path).train(1)
+    assert [path.read_text() for path in own] == ["mine", "mine"]
+
+
+def test_rounds_that_other_processes_ended_are_logged_too(client, tmp_path):
+    run = client.open_run("ranks", cartpole(5, "frontier"))
+    with seedsched.RunLog(tmp_path, run):
+        other = client.open_run("ranks")
+        played = play(other, [other.worker(1, 2)], rounds=3)
+    assert column(tmp_path / "progress.csv", "iteration") == ["1", "2", "3"]
+    assert len(column(tmp_path / "episodes.csv", "round")) == len(played)
+    client.delete_run("ranks")
+
+
+def test_a_resume_into_a_new_folder_goes_on_counting_steps(tmp_path):
+    saved = Script(tmp_path / "first").train(2).save()
+    Script(tmp_path / "second").load(saved).log.advance(new_steps=7)
+    assert column(tmp_path / "second/progress.csv", "env_steps") == ["207"]
+
+
+def test_steering_each_round_appends_to_its_table(tmp_path):
+    run, files = seedsched.Scheduler(cartpole(strategy="uniform")), set()
+    with seedsched.RunLog(tmp_path, run) as log, contextlib.ExitStack() as stack:
+        for level in range(5):
+            run.pin(0, [level])
+            log.advance(new_steps=1)
+            held = stack.enter_context(open(tmp_path / "steering.csv"))  # so no inode is reused
+            files.add(os.fstat(held.fileno()).st_ino)
+    assert (len(files), len(column(tmp_path / "steering.csv", "iteration"))) == (1, 5)

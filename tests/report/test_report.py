@@ -15,6 +15,7 @@ from seedsched.config.config_file import ConfigFile
 from seedsched.config.train import TrainConfig
 from seedsched.core import tickets
 from seedsched.core.strategies import StrategyConfig
+from seedsched.envs import LevelVectorEnv
 from seedsched.experiments import checkpoints
 from seedsched.experiments.grouping import strategy_label
 from seedsched.experiments.metrics import round_metrics
@@ -281,22 +282,42 @@ def test_a_label_has_only_the_options_that_matter(given, label):
     assert strategy_label(StrategyConfig(name="plr", **given).model_dump()) == label
 
 
-def test_levels_are_drawn_by_a_make_env_from_beside_the_config(browser, tmp_path):
-    module, page = tmp_path / "my_grid.py", tmp_path / "again.html"
-    module.write_text("from minigrid.envs import LavaGapEnv\nmake = lambda level: LavaGapEnv(5)\n")
-    grids = config(3, "uniform", "Grid-v0", None)
-    run = simulated_run(tmp_path / "run", grids, make_env="my_grid:make", beside=tmp_path)
+GRID = """
+import gymnasium, pathlib
+from minigrid.envs import LavaGapEnv
+pathlib.Path(__file__).with_name("imported").touch()
+make = lambda level: LavaGapEnv(5)
+gymnasium.register("Grid-v0", LavaGapEnv, kwargs={"size": 5})
+"""
 
-    opened(browser, run)
+
+def test_pictures_that_take_a_users_code_are_stored_while_training(browser, tmp_path, monkeypatch):
+    (tmp_path / "my_grid.py").write_text(GRID)
+    monkeypatch.syspath_prepend(tmp_path)
+    run = seedsched.Scheduler(config(3, "uniform", "my_grid:Grid-v0", None))
+    envs = LevelVectorEnv(run.worker(0), max_steps=5)
+    with seedsched.RunLog(tmp_path / "run", run) as log:
+        envs.reset()
+        for _ in range(100):
+            envs.step([0])
+        log.advance()
+    (tmp_path / "imported").unlink()
+
+    cli("report", "run", "-o", "page.html", cwd=tmp_path)
+
+    browser.get((tmp_path / "page.html").as_uri())
     images = browser.find_elements(By.CSS_SELECTOR, "td img")
     assert [image.get_property("naturalWidth") for image in images] == [200] * 3
+    assert not (tmp_path / "imported").exists()
 
-    (tmp_path / "run/my_grid.py").touch()
-    assert cli("report", run, "-o", page, cwd=run).stderr == "", "not the working folder's module"
 
-    module.write_text(module.read_text() + "LavaGapEnv.metadata = {}\n")  # now it cannot render
-    opened(browser, run)
-    assert browser.find_elements(By.CSS_SELECTOR, "td img") == []
-
-    module.unlink()
-    assert "cannot import my_grid:make" in cli("report", run, "-o", page).stderr
+@pytest.mark.parametrize(
+    ("name", "make_env"), [("Grid-v0", "my_grid:make"), ("my_grid:Grid-v0", None)]
+)
+def test_reading_a_folder_runs_none_of_its_code(tmp_path, name, make_env):
+    grids = config(3, "uniform", name, None)
+    run = simulated_run(tmp_path / "run", grids, make_env=make_env, beside=tmp_path / "run")
+    (run / "my_grid.py").write_text(GRID)
+    for command in (("report", ".", "-o", "page.html"), ("levels", "."), ("diff", ".", ".")):
+        cli(*command, cwd=run, check=command[0] != "diff")
+    assert not (run / "imported").exists()

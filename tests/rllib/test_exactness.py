@@ -5,6 +5,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.rl_module import RLModule
 from rllib_support import (
     Dawdle,
@@ -93,6 +96,36 @@ def test_procgen_resumes_in_the_middle_of_its_episodes(tmp_path):
         restored.stop()
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"), [(DQNConfig, "CartPole-v1"), (SACConfig, "Pendulum-v1")], ids=["dqn", "sac"]
+)
+def test_a_replay_buffer_is_restored_exactly(kind, name, tmp_path):
+    job = kind().env_runners(num_env_runners=0, num_envs_per_env_runner=2)
+    job.environment(env_config={"max_episode_steps": 15})
+    job.reporting(min_sample_timesteps_per_iteration=24, min_time_s_per_iteration=0)
+    job.training(num_steps_sampled_before_learning_starts=16, train_batch_size_per_learner=8)
+    job.training(target_network_update_freq=10).rl_module(model_config={"fcnet_hiddens": [8]})
+    job = with_curriculum(job, config(5, "frontier", name, None))
+    expected, paths = saved_at_every_iteration(job, tmp_path, 4)
+    assert len({row["weights"] for row in expected}) == 4
+    for start in (1, 2):
+        restored = Algorithm.from_checkpoint(paths[start])
+        assert trace(restored, 4 - start) == expected[start:]
+        restored.stop()
+
+
+def test_half_an_iteration_is_not_saved(tmp_path):
+    class Interrupt(RLlibCallback):
+        def on_sample_end(self, **_):
+            raise KeyboardInterrupt
+
+    with built(with_curriculum(ppo().callbacks(Interrupt), cartpole())) as algorithm:
+        with pytest.raises(KeyboardInterrupt):
+            algorithm.train()
+        with pytest.raises(seedsched.InexactError, match="cut short"):
+            algorithm.save_to_path(tmp_path)
+
+
 def test_state_in_memory_rolls_back_too():
     with built(everything()) as algorithm:
         algorithm.train()
@@ -112,6 +145,7 @@ def test_what_cannot_be_exact_is_refused_or_announced(tmp_path):
             seedsched.InexactError,
             "num_envs_per_env_runner: 3 -> 2",
         ),
+        (with_curriculum(ppo(gamma=0.5), cartpole()), seedsched.InexactError, "gamma: 0.99 -> 0.5"),
         (
             with_curriculum(ppo(), cartpole(21), inexact="allow"),
             seedsched.SnapshotError,

@@ -229,6 +229,23 @@ def test_a_checkpoint_restores_into_a_new_run_and_not_the_live_one(client, tmp_p
     assert client.open_run("live job").round == 3
 
 
+def test_a_job_inherits_a_run_only_by_restoring_its_checkpoint(client, tmp_path):
+    def job():
+        return built(with_curriculum(ppo(), cartpole(), client.address, run_name="same name"))
+
+    with job() as first:
+        expected = trace(first, 1)
+        first.save_to_path(tmp_path)
+    with job() as second, pytest.warns(seedsched.SeedschedWarning, match="another job's"):
+        assert trace(second, 1) == expected
+    assert client.open_run("same name").round == 1
+    with job() as resumed:
+        resumed.restore_from_path(tmp_path)
+        resumed.train()
+    rounds = [run.round for run in client.list_runs() if run.name.startswith("same name")]
+    assert rounds == [2, 1]
+
+
 @pytest.mark.slow
 def test_tune_gives_each_trial_a_run_and_restores_it(client, tmp_path):
     class CrashOnce(RLlibCallback):

@@ -49,6 +49,21 @@ def test_every_rank_may_load_the_runs_state(ranks):
     assert play(ranks[1], workers, rounds=2) == expected
 
 
+def test_ranks_may_save_before_and_after_one_of_them_logs(ranks, tmp_path):
+    pytest.importorskip("tensorboardX")
+    with seedsched.RunLog(tmp_path, ranks[0]) as log:
+        ranks[1].advance(round=0)
+        early = ranks[1].state_dict()
+        log.advance(round=0, env_steps=10)
+        late = ranks[0].state_dict()
+        ranks[1].load_state_dict(early)
+        ranks[0].load_state_dict(late)
+        log.advance(round=1, new_steps=10)
+    rows = (tmp_path / "progress.csv").read_text().splitlines()[1:]
+    assert [row.split(",")[:2] for row in rows] == [["1", "10"], ["2", "20"]]
+    assert ranks[1].round == 2
+
+
 def test_a_rank_that_loads_after_the_others_went_on_is_fenced(ranks):
     saved = ranks[0].state_dict()
     ranks[0].load_state_dict(saved)

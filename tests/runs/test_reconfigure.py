@@ -108,6 +108,29 @@ def test_swapping_cannot_skirt_the_budget(backend, ending):
     assert (again.status().retired, len(again.levels(retired=True))) == (2, 5)
 
 
+def test_a_snapshot_knows_the_episodes_in_flight(backend):
+    worker = (run := backend.open(config(4, "uniform"))).worker(0, 2)
+    for lane in range(2):
+        worker.next_level(lane)
+    worker.flush()
+    with pytest.raises(seedsched.ConfigError, match="over the budget of 4"):
+        backend.restore(run.snapshot()).reconfigure({"levels": pools(10, 11, 12)})
+
+
+def test_what_robust_plr_is_steered_to_train_on_counts(backend):
+    worker = (run := backend.open(config(4, "robust_plr"))).worker(0, 2)
+    run.set_weights({0: 1, 1: 1})
+    run.advance()
+    drawn = [worker.next_level(lane) for lane in range(2)]
+    for assignment in drawn:
+        worker.abandon(assignment)
+    run.set_weights(None)
+    run.advance()
+    assert all(assignment.replay for assignment in drawn)
+    with pytest.raises(seedsched.ConfigError, match="over the budget of 4"):
+        run.reconfigure({"levels": pools(10, 11, 12, 13)})
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -72,10 +72,11 @@ def test_a_failed_advance_changes_nothing_and_names_the_fault(open_run, staged, 
 def test_a_live_report_that_the_strategy_fails_on_is_kept_for_the_next_flush(open_run, tmp_path):
     switch = Switch(tmp_path)
     run = open_run(switch.config(updates="live"))
-    worker, before = run.worker(0), run.snapshot()
+    worker = run.worker(0)
+    assignment, before = worker.next_level(), run.snapshot()
     switch.set("nan")
     with pytest.raises(seedsched.ConfigError, match="gave nan"):
-        worker.report(worker.next_level(), 1.0, 3)
+        worker.report(assignment, 1.0, 3)
     assert run.snapshot() == before
     switch.set("")
     worker.flush()

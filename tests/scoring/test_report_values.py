@@ -82,7 +82,7 @@ def test_it_works_under_gymnasiums_wrappers_with_tensors(backend):
 def test_values_of_another_length_are_refused_and_nothing_is_lost():
     run, envs, _ = played(30)
     with pytest.raises(seedsched.InvalidArgumentError, match="has taken 30 steps"):
-        envs.report_values(np.zeros((20, LANES)), np.zeros(LANES))
+        envs.report_values(np.zeros((20, LANES)), np.zeros(LANES), gamma=0, gae_lambda=1)
     with pytest.raises(seedsched.InvalidArgumentError, match="last_values"):
         envs.report_values(np.zeros((30, LANES)), gamma=0, gae_lambda=1)
     for named, missing in (({}, "gamma= and gae_lambda=$"), ({"gamma": 0}, "its gae_lambda=$")):

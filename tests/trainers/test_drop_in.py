@@ -7,7 +7,7 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
-from support import cli, config
+from support import cli, config, interrupted_at
 
 import seedsched
 from seedsched.compat import ProcgenEnv
@@ -158,3 +158,57 @@ def test_the_log_counts_the_steps_of_rounds_that_the_script_ends(tmp_path):
         venv.log.advance()
     with pytest.raises(seedsched.InvalidArgumentError, match=r"venv\.log\.scalars"):
         drop_in(out=tmp_path / "automatic").log.advance(scalars={"loss": 1.0})
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_a_state_saved_after_ctrl_c_is_whole_or_refused(presses):
+    venv = drop_in(strategy="frontier", steps_per_round=100)
+    rollout(venv, 99)  # the next step also ends a round
+    before = venv.state_dict()
+    rollout(venv, 1)
+    whole, refusals = [seedsched.fingerprint(x) for x in (before, venv.state_dict())], 0
+    for line in range(0, 200, 7):
+        venv.load_state_dict(before)
+        with interrupted_at(line, presses):
+            rollout(venv, 1)
+        try:
+            assert seedsched.fingerprint(venv.state_dict()) in whole
+        except seedsched.InexactError:
+            refusals += 1
+    assert bool(refusals) == (presses == 2)
+
+
+def test_a_refused_load_changes_nothing():
+    other = drop_in(strategy="frontier", steps_per_round=50)
+    rollout(other, 120)
+    fewer = drop_in(strategy="frontier", num_envs=2)
+    venv, twin = (drop_in(strategy="frontier") for _ in range(2))
+    for state, cause in ((other.state_dict(), "steps_per_round"), (fewer.state_dict(), "2 lanes")):
+        with pytest.raises(seedsched.SnapshotError, match=cause):
+            venv.load_state_dict(state)
+    np.testing.assert_equal(rollout(venv, 100), rollout(twin, 100))
+    assert venv.run.snapshot() == twin.run.snapshot()
+    with pytest.warns(seedsched.SeedschedWarning, match="steps_per_round"):
+        venv.load_state_dict(other.state_dict(), inexact="allow")
+    assert venv.run.round == 2
+
+
+def test_a_closed_one_neither_saves_nor_loads():
+    saved = (venv := drop_in()).state_dict()
+    venv.close()
+    for call in (venv.state_dict, lambda: venv.load_state_dict(saved)):
+        with pytest.raises(seedsched.InvalidArgumentError, match="closed"):
+            call()
+
+
+def test_it_can_switch_to_plr_and_until_then_its_checkpoints_stay_small():
+    venv = drop_in(strategy="frontier")
+    rollout(venv, 300)
+    size = len(pickle.dumps(venv.state_dict()))
+    rollout(venv, 4200)
+    assert len(pickle.dumps(venv.state_dict())) < 1.5 * size
+    venv.run.reconfigure({"strategy": "plr"})
+    for seed in range(2):
+        rollout(venv, 256, seed)
+        venv.report_values(np.ones((257, 4)), gamma=0.999, gae_lambda=0.95)
+    assert any(row.scored for row in venv.run.levels())

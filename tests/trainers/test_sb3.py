@@ -7,10 +7,12 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common import logger, vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from support import cartpole, config
+from stable_baselines3.common.utils import obs_as_tensor
+from support import cartpole, config, unrepeatable
 
 import seedsched
 from seedsched import sb3
@@ -69,6 +71,61 @@ def test_training_resumes_exactly(backend, tmp_path, algorithm, wrap):
     resumed.learn(448 - 192, sb3.CurriculumCallback(run), reset_num_timesteps=False)
 
     assert ending(resumed, run) == expected
+
+
+def test_a_recurrent_model_resumes_with_its_memory(tmp_path):
+    def recurrent():
+        run = seedsched.Scheduler(cartpole(5, "frontier"))
+        small = SMALL | {"batch_size": 32, "n_epochs": 1, "policy_kwargs": {"lstm_hidden_size": 8}}
+        model = RecurrentPPO("MlpLstmPolicy", sb3.LevelVecEnv(run.worker(0, 2)), seed=0, **small)
+        return model, sb3.CurriculumCallback(run)
+
+    whole, callback = recurrent()
+    whole.learn(128, callback)
+    half, callback = recurrent()
+    sb3.save(half.learn(64, callback), tmp_path / "model.zip")
+    resumed, callback = recurrent()
+    sb3.load(resumed, tmp_path / "model.zip")
+    resumed.learn(64, callback, reset_num_timesteps=False)
+    assert seedsched.fingerprint(resumed.policy) == seedsched.fingerprint(whole.policy)
+
+
+def test_half_an_update_is_not_saved(tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = build(run := seedsched.Scheduler(cartpole()))
+    model.policy.optimizer.register_step_post_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(64, sb3.CurriculumCallback(run))
+    with pytest.raises(seedsched.InexactError, match="half way through an update"):
+        sb3.save(model, tmp_path / "model.zip")
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "gamma", "cause"), [(unrepeatable, 0.99, "led elsewhere"), (None, 0.9, "gamma")]
+)
+def test_an_inexact_load_changes_nothing_unless_it_is_allowed(tmp_path, wrap, gamma, cause):
+    def start(gamma):
+        run = seedsched.Scheduler(cartpole(5, "frontier"))
+        envs = vec_env.VecNormalize(sb3.LevelVecEnv(run.worker(0, 2), wrap=wrap))
+        return PPO("MlpPolicy", envs, gamma=gamma, **SMALL), run
+
+    model, run = start(0.99)
+    sb3.save(model.learn(64, sb3.CurriculumCallback(run)), tmp_path / "model.zip")
+    weights = seedsched.fingerprint(model.policy)
+    model, run = start(gamma)
+    before = ending(model, run)
+    with pytest.raises(seedsched.SeedschedError, match=f'{cause}.*inexact="allow"'):
+        sb3.load(model, tmp_path / "model.zip")
+    assert ending(model, run) == before
+
+    with pytest.warns(seedsched.SeedschedWarning, match=cause):
+        sb3.load(model, tmp_path / "model.zip", inexact="allow")
+    assert seedsched.fingerprint(model.policy) == weights
+    model.learn(64, sb3.CurriculumCallback(run), reset_num_timesteps=False)
+    assert (run.round, model.num_timesteps) == (2, 128)
 
 
 def test_a_file_that_does_not_fit_is_refused(tmp_path):
@@ -167,7 +224,8 @@ def test_evaluate_normalises_a_models_observations_exactly_once(tmp_path):
     assert first_input(model.predict, recurrent=True) == expected
     assert first_input(lambda o: model.predict(o, deterministic=True)[0]) == expected
     assert first_input(lambda o: model.predict(envs.normalize_obs(o))[0]) == expected
-    assert "predict" not in vars(model.policy)
+    assert first_input(lambda o: model.policy(obs_as_tensor(o, "cpu"))[0]) == expected
+    assert not {"obs_to_tensor", "extract_features"} & vars(model.policy).keys()
 
     model.save(tmp_path / "model.zip")
     with pytest.raises(seedsched.InvalidArgumentError, match="loaded without it"):
