@@ -43,6 +43,8 @@ def join_address(host: str, port: int) -> str:
 
 def resolve(host: str) -> set[ipaddress.IPv4Address | ipaddress.IPv6Address]:
     """The host's IP addresses; none if its name is not known."""
+    with contextlib.suppress(ValueError):
+        return {ipaddress.ip_address(host)}
     try:
         return {ipaddress.ip_address(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
     except (OSError, UnicodeError):
