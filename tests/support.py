@@ -151,15 +151,15 @@ def wait_until(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def interrupted_at(line, presses=1):
-    """Press Ctrl-C when that many of seedsched's lines have run, and see that it is not lost."""
+def interrupted_at(line, presses=1, within="seedsched"):
+    """Press Ctrl-C when that many lines of these packages have run, and see that it is not lost."""
     lines, caught = itertools.count(), False
 
     def trace(frame, event, _):
         if event == "line" and next(lines) == line:
             for _ in range(presses):
                 signal.raise_signal(signal.SIGINT)
-        return trace if frame.f_globals.get("__name__", "").startswith("seedsched") else None
+        return trace if frame.f_globals.get("__name__", "").startswith(within) else None
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs have none
     sys.settrace(trace)

@@ -153,3 +153,13 @@ def test_through_a_durable_daemon(tmp_path):
         machine = functools.partial(Interrupted, "gymnasium", daemon, tmp_path)
         few = settings(max_examples=5, stateful_step_count=14)
         run_state_machine_as_test(machine, settings=few)
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_a_run_can_be_saved_after_ctrl_c_inside_grpc(client, presses):
+    run = client.open_run("interrupted", cartpole(strategy="uniform"))
+    for line in range(0, 150, 3):
+        with interrupted_at(line, presses, within=("grpc", "threading")):
+            run.advance()
+        assert seedsched.Scheduler.restore(run.snapshot()).round <= run.round
+    client.delete_run("interrupted")

@@ -21,6 +21,8 @@ def diff(first: Folder, second: Folder, json: common.Json = False) -> None:
     else:
         if found.iteration is None:
             print(f"The runs are equal over {found.compared} iterations.")
+        elif found.only_in and not found.compared:
+            print("The runs have no iteration in common.")
         elif found.only_in:
             print(
                 f"The runs are equal over {found.compared} iterations, "

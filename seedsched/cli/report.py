@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,8 @@ def report(
     """Write one HTML file that shows and compares runs, and works offline."""
     from seedsched.experiments.report import compare_folders, write_report
 
+    for part in ("AUDIO", "VIDEO"):  # or pygame, which draws CartPole, complains of each device
+        os.environ.setdefault(f"SDL_{part}DRIVER", "dummy")
     if json:
         common.print_json(compare_folders(folders))
         if output is not None:

@@ -104,6 +104,8 @@ class Client:
             self._connection.call("CreateRun", pb.CreateRunRequest(run=name, config_json=text))
         run = Run(RemoteLink(self._connection, name))
         run._link.training.opened_with(config)
+        if config is not None and run.round:
+            run._found_trained = run._link.epoch
         return run
 
     def restore_run(self, name: str, blob: bytes, *, replace: bool = False) -> Run:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from seedsched import interrupts
 from seedsched.client.credentials import Access, Credentials
 from seedsched.errors import (
     AuthenticationError,
@@ -50,7 +51,8 @@ _TLS_FAULTS = (
     "WRONG_VERSION_NUMBER",
     "Hostname Verification",
 )
-_inherited: list[grpc.Channel] = []  # a child that finalised these would close its parent's calls
+# Finalising these would close a parent process's calls, or wait for a lock that is never freed.
+_abandoned: list[grpc.Channel] = []
 
 
 class Connection:
@@ -82,8 +84,11 @@ class Connection:
 
     def _leave_parent(self) -> None:
         if self._process != os.getpid():
-            _inherited.extend(filter(None, [self._channel]))
-            self._forget_channel()
+            self._abandon_channel()
+
+    def _abandon_channel(self) -> None:
+        _abandoned.extend(filter(None, [self._channel]))
+        self._forget_channel()
 
     def _connect(self) -> tuple[SchedulerServiceStub, Access]:
         self._leave_parent()
@@ -139,18 +144,28 @@ class Connection:
             metadata = (("authorization", f"Bearer {way_in.token}"),) if way_in.token else None
             try:
                 left = max(deadline - time.monotonic(), 0.1)
-                return attempt(stub, timeout=left, metadata=metadata)
+                return self._uninterrupted(attempt, stub, timeout=left, metadata=metadata)
             except grpc.RpcError as error:
                 if error.code() not in _NOT_LET_IN or not self._finds_another_way(way_in):
                     self._raise_unless_transient(error, way_in)
                 if time.monotonic() >= deadline:
+                    tls = ". One that uses TLS needs its token, or else tls_ca"
                     raise DaemonUnavailableError(
                         f"the seedsched daemon at {self.address} did not answer for "
                         f"{self.timeout:g} s ({error.details()}). Check that `seedsched serve` "
-                        "runs there. One that uses TLS needs its token, or else tls_ca"
+                        f"runs there{'' if 'refused' in error.details() else tls}"
                     ) from None
             time.sleep(pause)
             pause = min(2 * pause, 0.25)
+
+    def _uninterrupted(self, call: Callable[..., T], *args: object, **options: object) -> T:
+        """Ctrl-C inside gRPC can leave its locks held, so the first waits for the answer."""
+        with interrupts.deferred():
+            try:
+                return call(*args, **options)
+            except KeyboardInterrupt:
+                self._abandon_channel()
+                raise
 
     def _raise_unless_transient(self, error: grpc.RpcError, way_in: Access) -> None:
         if known := failures.from_status(error):

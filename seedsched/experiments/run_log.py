@@ -16,6 +16,7 @@ from seedsched.core.steering_commands import MoveLog
 from seedsched.errors import (
     FencedError,
     InvalidArgumentError,
+    RunExistsError,
     RunNotFoundError,
     SeedschedWarning,
 )
@@ -132,7 +133,8 @@ class RunLog:
             self._follow_run()
             self._write(self._unlogged(), warn=len(self._run.status(top=0).workers) < 2)
             iteration = self._run.round
-            if iteration and not self._link.live and self._folder.progress.last_key() < 0:
+            never_logged = not self._position.history and self._folder.progress.last_key() < 0
+            if iteration and never_logged and not self._link.live:
                 self._warn_of_lost_rounds()
             self._writer.evaluation(iteration, self._steps_so_far(), result)
 
@@ -171,6 +173,12 @@ class RunLog:
         logged, waiting = self._attach(), self._link.unlogged()
         last = waiting[0].round - 1 if waiting else self._run.round
         self._writer.close_board()
+        if (
+            logged.history
+            and self._run._inherits()
+            and not self._folder.leads_to(self._run, logged)
+        ):
+            raise RunExistsError(f"{self._run._inheritance()}. Its log is in another folder")
         if self._epoch and not last:  # this log's own run, back at its start
             self._position = logged
         else:
@@ -199,6 +207,8 @@ class RunLog:
             return None
         steps = arguments.whole("env_steps", env_steps, 0, _MOST_STEPS)
         if steps <= self._position.env_steps > 0:
+            if self._run._inherits():
+                raise RunExistsError(f"env_steps fell, and {self._run._inheritance()}")
             raise InvalidArgumentError(
                 f"env_steps was {self._position.env_steps}, and is now {steps}. It counts all "
                 "steps so far, so it must rise; for the steps of one round, pass new_steps"

@@ -101,6 +101,9 @@ class ScriptFolder(RunFolder):
             return position
         return LogPosition(found, rows[found], fingerprints.histories_in(self.path).get(found, ""))
 
+    def leads_to(self, run: Run, position: LogPosition) -> bool:
+        return _leads_to(self, run, position, position.iteration)
+
     def _make_room(self, iteration: int, quietly: bool) -> None:
         """A job may restart before its first checkpoint. But the name may also be a slip."""
         if not self._record.exists():
@@ -118,7 +121,7 @@ class ScriptFolder(RunFolder):
                 f"{self.path} held a run, and this one {reason}, so the old files were moved to "
                 f"{aside.name}. They come back when a state of that run is loaded",
                 SeedschedWarning,
-                stacklevel=2,
+                stacklevel=5,  # the script's call of `advance` or `evaluation`
             )
 
     def continue_from(self, iteration: int, run: Run) -> None:

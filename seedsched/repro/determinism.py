@@ -6,13 +6,19 @@ import contextlib
 import os
 import platform
 import sys
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import seedsched
+from seedsched.core.model import differences
 
 _PACKAGES = ("numpy", "torch", "ray", "gymnasium", "procgen", "envpool")
+_OF_TORCH = (
+    *("cpu_instructions", "threads", "deterministic_algorithms"),
+    *("cudnn_deterministic", "cudnn_benchmark"),
+)
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "MKL_CBWR", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
 
 
@@ -38,6 +44,13 @@ def processor() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor()
+
+
+def system_differences(one: Mapping[str, object], other: Mapping[str, object]) -> list[str]:
+    """Compare two results of `describe_system`. Only a process that loaded torch describes it."""
+    if ("threads" in one) != ("threads" in other):
+        one, other = ({k: x[k] for k in x if k not in _OF_TORCH} for x in (one, other))
+    return differences(dict(one), dict(other))
 
 
 def describe_system() -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 from seedsched.core.digest import fingerprint
 from seedsched.core.model import differences
 from seedsched.errors import InvalidArgumentError, SnapshotError
-from seedsched.repro.determinism import describe_system
+from seedsched.repro.determinism import describe_system, system_differences
 from seedsched.repro.generators import generator_state
 from seedsched.storage import atomic
 from seedsched.transport import access
@@ -137,15 +137,14 @@ class Comparison:
 def compare(first: Path, second: Path) -> Comparison:
     logs = [_read(folder if folder.is_file() else folder / FILE_NAME) for folder in (first, second)]
     a, b = ({e["iteration"]: e["fingerprints"] for e in log[1:]} for log in logs)
-    config, system = (
-        differences(logs[0][0].get(k) or {}, logs[1][0].get(k) or {}) for k in ("config", "system")
-    )
-    for count, iteration in enumerate(sorted(a.keys() | b.keys())):
-        if iteration not in a or iteration not in b:
-            return Comparison(
-                count, iteration, [], str(first if iteration in a else second), config, system
-            )
+    one, other = (log[0] for log in logs)
+    config = differences(one.get("config") or {}, other.get("config") or {})
+    system = system_differences(one.get("system") or {}, other.get("system") or {})
+    shared = sorted(a.keys() & b.keys())
+    for count, iteration in enumerate(shared):
         x, y = a[iteration], b[iteration]
         if names := [n for n in dict.fromkeys([*COMPONENTS, *x, *y]) if x.get(n) != y.get(n)]:
             return Comparison(count, iteration, names, None, config, system)
-    return Comparison(len(a), None, [], None, config, system)
+    extra = min(a.keys() ^ b.keys(), default=None)
+    only_in = None if extra is None else str(first if extra in a else second)
+    return Comparison(len(shared), extra, [], only_in, config, system)

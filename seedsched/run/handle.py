@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -44,6 +45,7 @@ class Run(Steerable):
     """
 
     _began: tuple[str, int] | None = None  # the epoch and round that its last `advance` began
+    _found_trained: str | None = None  # its epoch, if `open_run` had a config and found rounds
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -70,6 +72,17 @@ class Run(Steerable):
         if spec.to_json() not in self._link.training.environments:
             self._link.steer(DescribeEnvironment(spec.to_json()))
             self._link.synced()
+
+    def _inherits(self) -> bool:
+        """Whether this may be a new job that found an old one's run. Loading a state settles it."""
+        return self._found_trained == self._link.epoch
+
+    def _inheritance(self) -> str:
+        return (
+            f"the daemon's run {self.name!r} had been trained before this job opened it. To start "
+            "afresh, choose another name, or delete that run with `seedsched runs delete`. To "
+            "continue it, load your checkpoint's state, or open it with no config"
+        )
 
     @property
     def round(self) -> int:
@@ -107,6 +120,8 @@ class Run(Steerable):
             round = arguments.whole("round", round, 0, 2**62)
         if not self._link.live and holds_reports(self._link):
             warn(self.name, [ADVANCED_IN_ROLLOUT])
+        if self._began is None and self._inherits():
+            logging.getLogger("seedsched").warning("seedsched: %s", self._inheritance())
         result = self._link.advance(episodes, round)
         before, self._began = self._began, (self._link.epoch, result.round)
         if round is None and before and before[0] == self._link.epoch and not self._link.live:

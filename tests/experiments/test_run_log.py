@@ -236,3 +236,32 @@ def test_steering_each_round_appends_to_its_table(tmp_path):
             held = stack.enter_context(open(tmp_path / "steering.csv"))  # so no inode is reused
             files.add(os.fstat(held.fileno()).st_ino)
     assert (len(files), len(column(tmp_path / "steering.csv", "iteration"))) == (1, 5)
+
+
+def test_diff_compares_a_resume_in_a_new_folder_with_the_unbroken_run(tmp_path):
+    whole = Script(tmp_path / "whole").train(2)
+    saved = whole.save()
+    whole.train(4)
+    resumed = Script(tmp_path / "resumed").load(saved)
+    resumed.log.evaluation(seedsched.evaluate(lean, 2, config=resumed.run.config, gap=False))
+    resumed.train(4)
+    shown = cli("diff", tmp_path / "whole", tmp_path / "resumed", check=False).stdout
+    assert "equal over 2 iterations, but only" in shown
+
+
+def test_a_new_job_is_told_that_its_name_was_taken(client, tmp_path, caplog):
+    def job(folder, *config):
+        return Script(tmp_path / folder, client.open_run("taken", *config))
+
+    config = cartpole(5, "frontier")
+    saved = job("first", config).train(2).save()
+    for folder in ("first", "second"):
+        with pytest.raises(seedsched.RunExistsError, match="choose another name"):
+            job(folder, config).log.advance(env_steps=100)
+    assert not caplog.text
+    assert job("second", config).load(saved).train(3).run.round == 3
+    assert job("third").train(4).run.round == 4
+    assert not caplog.text
+    client.open_run("taken", config).advance()
+    assert "trained before this job opened it" in caplog.text
+    client.delete_run("taken")

@@ -291,6 +291,11 @@ gymnasium.register("Grid-v0", LavaGapEnv, kwargs={"size": 5})
 """
 
 
+def test_a_report_of_cartpole_prints_nothing_of_sound_cards(tmp_path):
+    run = simulated_run(tmp_path / "run", config(3, "uniform", "CartPole-v1", None))
+    assert cli("report", run, "-o", tmp_path / "page.html").stderr == ""
+
+
 def test_pictures_that_take_a_users_code_are_stored_while_training(browser, tmp_path, monkeypatch):
     (tmp_path / "my_grid.py").write_text(GRID)
     monkeypatch.syspath_prepend(tmp_path)
