@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import cartpole, play, probabilities
 
@@ -157,6 +157,7 @@ def test_it_says_why_it_has_turned_uniform(step):
     st.integers(1, 5),
     st.integers(1, 4),
 )
+@example([(0.0, 1), (1e-262, 1), (-1e54, 1)], 3, 1)  # a variance that dwarfs the range of returns
 def test_any_returns_give_a_distribution_with_its_uniform_share(episodes, levels, each):
     run = seedsched.Scheduler(cartpole(levels, "frontier"))
     outcomes = (outcome(*episode) for episode in episodes * 20)

@@ -23,6 +23,7 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.filterwarnings("ignore:.*every score is 0")  # as a few tied scores can be
 @given(OPTIONS, st.integers(1, 300), st.integers(1, 40), st.integers(0, 99), st.booleans())
 def test_probabilities_and_draws_follow_the_dense_formula(options, size, lanes, seed, ties):
     run = seedsched.Scheduler(config(size, {"name": "plr", **options}, seed=seed))

@@ -158,6 +158,7 @@ def test_rllibs_own_ways_to_restore_stay_on_it(machine, library, kind):
 def test_a_run_that_the_first_release_stored_stays_on_it(machine, library, tmp_path):
     out = shutil.copytree(STORED / "run", tmp_path / "run")
     resume = ("train", STORED / "run.yaml", "--out", out, "--resume", "--iterations=3")
+    resume += ("--set=strategy=plr",)  # what a file that named no strategy got then
     without = Machine(tmp_path / "without", hide=["envpool"])
     assert 'pip install ".[envpool]"' in without.cli(*resume, status=2, **library).stderr
     evaluate = ("evaluate", out, "--episodes=2", "--json")

@@ -16,7 +16,7 @@ from seedsched.core.strategies.registry import register_strategy
 from seedsched.core.strategies.return_bounds import ReturnBounds
 from seedsched.core.trees import SumTree
 
-_HALF_SPREAD = 0.15  # the spread that earns half of the full claim
+_HALF_CLAIM = 0.15  # the share of the greatest variance that earns half of the full claim
 _LEAST_ROOM = 0.05  # left to a level whose mean is at the top of the range
 # Slow progress looks like chance, so while no level has shown more, those that vary get some draws.
 _LEAST_BELIEF, _LEAST_GRANTED = 0.03, 0.45
@@ -125,8 +125,8 @@ def _known(count: np.ndarray) -> np.ndarray:
 def _claims(recent: np.ndarray, low: np.ndarray, span: np.ndarray) -> np.ndarray:
     count, total, squares = recent
     variance = chance.scatter(count, total, squares) / np.maximum(count - 1, 0.001)
-    # 1 for even odds of the lowest and the highest return. A claim levels off below that, so with
-    # dense rewards, where every level varies, none stands out by the luck of a few episodes.
-    spread = 4 * variance / span / span
+    # A claim levels off below the variance of even odds of the lowest and the highest return, so
+    # with dense rewards, where every level varies, none stands out by the luck of a few episodes.
+    even_odds = span * span / 4
     room = _LEAST_ROOM + 1 - ((total / count - low) / span).clip(0, 1)
-    return _known(count) * spread / (spread + _HALF_SPREAD) * room * room
+    return _known(count) * variance / (variance + _HALF_CLAIM * even_odds) * room * room
