@@ -89,7 +89,8 @@ def test_two_nodes_with_a_cut_link_train_the_same_weights_as_one(tmp_path):
             run(node, "ip", "address", "add", f"{address}/24", "dev", "wire")
             run(node, "sh", "-c", "ip link set lo up && ip link set wire up")
             node += ["env", "-u", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", *RAY_AUTH]
-            node += [f"RAY_TMPDIR={folder}"]
+            # With no home in common, the runner can get the daemon's token only through Ray.
+            node += [f"RAY_TMPDIR={folder}", f"XDG_STATE_HOME={tmp_path / address}"]
         # The head has no CPU to offer, so the env runner must go to the other node.
         run(
             head,
@@ -123,14 +124,16 @@ def test_two_nodes_with_a_cut_link_train_the_same_weights_as_one(tmp_path):
             run(other, "ip", "link", "set", "wire", "down")
             time.sleep(2)
             stalled = iterations()
-            # Its daemon listens for the other node, and turns away a caller with no token.
+            # Its daemon listens for the other node, and lets in only its owner.
             [address] = daemon_addresses(head)
+            list_runs = [*SEEDSCHED, "runs", "list", "--address", address]
+            assert "two-" in subprocess.check_output([*head, *list_runs], text=True)
             stranger = subprocess.run(
-                [*head, *SEEDSCHED, "runs", "list", "--address", address],
+                [*head, f"XDG_STATE_HOME={tmp_path / 'stranger'}", *list_runs],
                 capture_output=True,
                 text=True,
             )
-            assert "needs a token" in stranger.stderr
+            assert "the token is missing or wrong" in stranger.stderr
             assert iterations() == stalled
             run(other, "ip", "link", "set", "wire", "up")
             assert job.wait(300) == 0, (tmp_path / "log").read_text()

@@ -47,10 +47,11 @@ def test_a_grid_over_options_keeps_the_users_seed(tmp_path):
 
 @pytest.mark.slow
 def test_population_based_training_mutates_options_and_hyperparameters(tmp_path):
-    mutations = {"kl_coeff": lambda: 5.0, "curriculum": {"strategy": {"staleness": lambda: 0.9}}}
+    options = {"uniform_share": lambda: 0.9}
+    mutations = {"kl_coeff": lambda: 5.0, "curriculum": {"strategy": options}}
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",
-        metric="env_runners/episode_return_mean",
+        metric="curriculum/train_return",
         mode="max",
         perturbation_interval=2,
         hyperparam_mutations=mutations,
@@ -61,7 +62,7 @@ def test_population_based_training_mutates_options_and_hyperparameters(tmp_path)
     space = with_curriculum(ppo(), {"levels": LEVELS})
     results = fit(space, tmp_path, 3, num_samples=2, scheduler=scheduler)
     kept, mutated = sorted(results, key=lambda result: result.config["kl_coeff"])
-    assert mutated.config["curriculum"]["strategy"]["staleness"] == 0.9
+    assert mutated.config["curriculum"]["strategy"]["uniform_share"] == 0.9
     assert mutated.metrics["curriculum"]["seed"] == kept.metrics["curriculum"]["seed"]
     assert mutated.metrics["curriculum"]["round"] == 3
     assert mutated.metrics["learners"]["default_policy"]["curr_kl_coeff"] >= 2.5
