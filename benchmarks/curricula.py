@@ -22,10 +22,10 @@ from suite.results import BASELINE, Trial
 from suite.tasks import NAMED_TASKS, TASKS
 
 import seedsched
-from seedsched.config.config_file import ConfigFile
-from seedsched.core.strategies.registry import built_in_names
-from seedsched.cores import usable_cores
-from seedsched.experiments.comparison import load_arm
+from seedsched.config.config import ConfigFile
+from seedsched.core.registry import built_in_names
+from seedsched.experiments.trials import load_arm
+from seedsched.processes import usable_cores
 
 NEED_A_PLAN = {"stages", "fixed_weights"}  # which no default can supply
 

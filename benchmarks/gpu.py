@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from seedsched.experiments.run_folder import RunFolder
+from seedsched.logs.run_folder import RunFolder
 
 CONFIG = Path(__file__).parents[1] / "examples/plr_paper.yaml"
 SEEDSCHED = [sys.executable, "-m", "seedsched"]

@@ -13,8 +13,8 @@ from suite.ppo import train
 from suite.procgen_task import ProcgenTask
 from suite.tasks import on_grids
 
-from seedsched.config.config_file import ConfigFile
-from seedsched.experiments.comparison import load_arm
+from seedsched.config.config import ConfigFile
+from seedsched.experiments.trials import load_arm
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("file", type=Path)

@@ -12,7 +12,7 @@ from measure import LANES, config, in_turns, play_rollout, play_rounds, ratios, 
 from peers import Syllabus, bare_server
 
 import seedsched
-from seedsched.client.connection import Connection
+from seedsched.daemon.connection import Connection
 
 SPAWN = multiprocessing.get_context("spawn")
 PROCESSES, SECONDS = 2, 2

@@ -77,15 +77,15 @@ def rebuilding(game):
 
 def warm_cache(game):
     """Returns an environment that keeps the process's cache alive, and the cache's bytes."""
-    keeper, size = ProcgenEnv(env_name=game, distribution_mode="easy"), 0
+    transactions, size = ProcgenEnv(env_name=game, distribution_mode="easy"), 0
     for level in range(200):
-        keeper.reset(options={"start_level": level})
-        size += len(keeper.state_dict()["slots"][0]["engine"]["state"])
-    return keeper, size
+        transactions.reset(options={"start_level": level})
+        size += len(transactions.state_dict()["slots"][0]["engine"]["state"])
+    return transactions, size
 
 
 def shares_of_native(client, game):
-    _keeper, size = warm_cache(game)
+    _transactions, size = warm_cache(game)
     natives = {threads: native(game, threads) for threads in (0, 2, 4)}
     rates = in_turns(natives | {"ours": ours(client, game)}, REPEATS)
     best = max(natives, key=lambda threads: statistics.median(rates[threads]))

@@ -2,17 +2,23 @@
 
 python trainer.py (curriculum | stock) [KEY=VALUE ...]
 
-It imports seedsched by the first release's names, so that it runs on that release as well.
+It also runs on the first release, whose modules have other names.
 """
 
 import os
+import pkgutil
 import sys
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from seedsched.config.run_file import RunFile
-from seedsched.training import local_ray
+
+import seedsched
+
+IS_FIRST_RELEASE = Path(seedsched.__file__).with_name("training").is_dir()
+local_ray = pkgutil.resolve_name(
+    f"seedsched.{'training' if IS_FIRST_RELEASE else 'rllib'}.local_ray"
+)
 
 
 class NativeProcgen(gym.vector.VectorEnv):
@@ -60,9 +66,16 @@ answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)  # whatever Ray prints is no answer
 local_ray.prepare()
 with local_ray.ray_session(num_cpus=4):
-    from seedsched.rllib.from_file import build_config
+    if IS_FIRST_RELEASE:
+        from seedsched.config.run_file import RunFile as ConfigFile
+        from seedsched.rllib.from_file import build_config
+    else:
+        from seedsched.config.config import ConfigFile
+        from seedsched.processes import keep_freed_memory
+        from seedsched.rllib.train import build_config
 
-    file = RunFile.load(Path(__file__).with_name("training.yaml"), sys.argv[2:])
+        keep_freed_memory()  # as `seedsched train` does
+    file = ConfigFile.load(Path(__file__).with_name("training.yaml"), sys.argv[2:])
     config = build_config(file)
     algorithm = (stock_config(file, config) if sys.argv[1] == "stock" else config).build_algo()
     for _ in sys.stdin:

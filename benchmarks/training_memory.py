@@ -5,7 +5,7 @@ from pathlib import Path
 
 from measure import report
 
-from seedsched.config.config_file import ConfigFile
+from seedsched.config.config import ConfigFile
 from seedsched.rllib import local_ray
 
 BATCH, MINIBATCH, FRAME = 16_384, 2048, (64, 64, 3)
@@ -34,7 +34,7 @@ with local_ray.ray_session(num_cpus=2):
     import torch
 
     from seedsched.rllib import ImpalaCNN
-    from seedsched.rllib.commands.from_file import build_config
+    from seedsched.rllib.train import build_config
 
     file = ConfigFile.load(Path(__file__).with_name("training.yaml"), CHANGES)
     algorithm = build_config(file).build_algo()

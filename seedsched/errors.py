@@ -75,7 +75,7 @@ class SeedschedWarning(UserWarning):
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest choice, or all of them."""
+    """Return the end of a message about an unknown word: the nearest choice, or all of them."""
     options = sorted(choices)
     nearest = difflib.get_close_matches(str(word)[:100].lower(), options, n=1)
     if nearest:

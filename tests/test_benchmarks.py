@@ -44,7 +44,7 @@ def test_a_spoiled_level_cannot_be_won_and_a_sound_one_can():
     from suite import grids
 
     import seedsched
-    from seedsched.config.named_function import NamedFunction
+    from seedsched.config.imports import NamedFunction
 
     make_env = NamedFunction.checked("minigrid_env:make_env", ROOT / "examples")
     levels = [seedsched.Level("MiniGrid-Empty-5x5-v0", None, seed) for seed in (0, 1)]
@@ -88,7 +88,7 @@ def test_the_suites_tiny_network_is_the_one_that_a_config_names():
     import torch
     from suite.pixel_networks import TinyNetwork
 
-    from seedsched.rllib.integration.models import TinyCNN
+    from seedsched.rllib.models import TinyCNN
 
     ours, theirs = TinyNetwork(), TinyCNN()
     first, second, third = (weight for weight in theirs.parameters() if weight.ndim > 1)
@@ -107,7 +107,7 @@ def test_a_procgen_task_is_judged_once_on_each_held_out_level_of_both_modes(coun
     from suite.tasks import TASKS
 
     from seedsched.envs import ProcgenVectorEnv
-    from seedsched.experiments.comparison import load_arm
+    from seedsched.experiments.trials import load_arm
 
     def run_and_jump(observations):
         return np.tile(100.0 * (np.arange(16) == 8), (len(observations), 1))

@@ -1,11 +1,15 @@
 """Whatever a release stored opens, whole, in this one. fixtures/make.py wrote the files."""
 
+import contextlib
 import csv
 import json
 import pickle
+import random
 import re
 import shutil
+import sqlite3
 import warnings
+from pathlib import Path
 
 import pytest
 from support import FIXTURES, cartpole, cli, refused
@@ -46,6 +50,51 @@ def test_a_state_folder(release, tmp_path):
         check_contents(seedsched.Client(daemon.address).open_run("fixture"))
 
 
+def test_the_upgrade_of_a_state_folder_keeps_the_original(tmp_path):
+    def dump(path):
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            return [*database.execute("PRAGMA user_version"), *database.iterdump()]
+
+    state = shutil.copytree(FIXTURES / "steered_v3/daemon", tmp_path / "state")
+    before = dump(shutil.copy(state / "seedsched.db", tmp_path))
+    with seedsched.serve(state_dir=state) as daemon:
+        seedsched.Client(daemon.address).open_run("fixture").advance()
+    assert dump(state / "seedsched.db.v2") == before != dump(state / "seedsched.db")
+    assert (state / "seedsched.db.v2").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("commit", ["20a4c54", "4ef8b64"])
+def test_pickled_handles_of_a_daemons_run(commit, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / f"handles_{commit}", tmp_path / "saved"))
+    saved = pickle.loads(Path("handles.pkl").read_bytes())  # with no daemon running
+    assert saved["summary"].episodes[0].metrics == saved["status"].top_levels[0].metrics == {}
+    with seedsched.serve("unix:daemon.sock", state_dir="daemon"), saved["client"] as client:
+        worker, run = saved["worker"], saved["run"]
+        worker.report(saved["running"], 2.0, 5, 0.5)
+        worker.report(worker.next_level(), 3.0, 5, 0.5)
+        assert [episode.episode_return for episode in run.advance(episodes=True).episodes] == [2, 3]
+        assert [each.episodes for each in (*saved["runs"], *client.list_runs())] == [1, 3]
+
+
+def test_only_a_run_that_could_keep_no_columns_fits_a_config_with_some():
+    def config(**pool):
+        saved = seedsched.Scheduler.restore(old["snapshot"]).config.to_dict()
+        return saved | {"levels": [saved["levels"][0] | pool]}
+
+    blob = (FIXTURES / "v1/scheduler.snapshot").read_bytes()
+    old = {"kind": "run", "version": 1, "snapshot": blob}
+    with_columns = config(columns={"prior": [1, 2, 3]})
+    for _ in range(2):  # the second time from its own state
+        run = seedsched.Scheduler(with_columns)
+        run.load_state_dict(old)
+        old = run.state_dict()
+    check_contents(run)
+    with pytest.raises(seedsched.SnapshotError, match="columns"):
+        seedsched.Scheduler(with_columns).load_state_dict(
+            seedsched.Scheduler(config()).state_dict()
+        )
+
+
 def test_state_dicts(release):
     pytest.importorskip("gymnasium")
     from seedsched.envs import ProcgenEnv
@@ -55,9 +104,17 @@ def test_state_dicts(release):
     env = ProcgenEnv(run.worker(0, 2), lane=1)
     run.load_state_dict(states["run"])
     env.load_state_dict(states["env"])
-    seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9).load_state_dict(states["scorer"])
+    scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9)
+    scorer.load_state_dict(states["scorer"])
     seedsched.set_generator_state(states["generators"])
     assert seedsched.fingerprint(env.step(7)[0]) == states["next_frame"]
+    assert random.getstate() == states["generators"]["python"]
+
+    running = next(slot["ticket"] for slot in states["env"]["slots"])
+    while not any(env.step(4)[2:4]):
+        pass
+    [ended] = (each for each in run.advance(episodes=True).episodes if each.ticket == running)
+    assert (ended.level.start_level, ended.lane) == (states["env"]["slots"][0]["start_level"], 1)
 
 
 def test_a_run_folder_with_its_checkpoint(release, tmp_path):
@@ -74,7 +131,17 @@ def test_a_run_folder_with_its_checkpoint(release, tmp_path):
 
     assert (out / "episodes.csv").read_text().startswith((release / "run/episodes.csv").read_text())
     assert "equal over 2 iterations" in cli("diff", release / "run", out, check=False).stdout
-    assert (out / "checkpoints/checkpoint_000003").is_dir()
+    trained = [*csv.DictReader((out / "episodes.csv").read_text().splitlines())]
+    lengths = [int(row["length"]) for row in trained]
+    assert 384 - max(lengths) * 2 < sum(lengths) <= 384  # the running episode went on
+    before, after = (
+        seedsched.load_policy(out / f"checkpoints/checkpoint_00000{n}") for n in (2, 3)
+    )
+    moved = [
+        abs(after.module.get_state()[name] - weights).max()
+        for name, weights in before.module.get_state().items()
+    ]
+    assert 0 < max(moved) < 1e-3  # a step of Adam from the stored weights
 
 
 @pytest.mark.slow
@@ -133,9 +200,13 @@ def test_a_stable_baselines_checkpoint_with_its_run_folder(tmp_path):
 
     result = seedsched.evaluate(model.predict, 2, config=run.config, recurrent=True)
     assert json.loads(cli("report", out, "--json").stdout)["plr"]["returns"] == [result.mean]
+    weights = {name: x.clone() for name, x in model.policy.state_dict().items()}
     with seedsched.RunLog(out, run) as log:
         model.learn(64, sb3.CurriculumCallback(run, log=log), reset_num_timesteps=False)
-    assert (model.num_timesteps, run.round) == (192, 3)
+    assert (model.num_timesteps, run.round, model._n_updates) == (192, 3, 3)
+    moved = [float(abs(x - weights[name]).max()) for name, x in model.policy.state_dict().items()]
+    assert 0 < max(moved) < 0.01  # a step of RMSProp from the stored weights
+    assert envs.obs_rms.count == pytest.approx(192 + 2, abs=0.01)
     assert "equal over 2 iterations" in cli("diff", saved / "run", out, check=False).stdout
 
 

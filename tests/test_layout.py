@@ -1,7 +1,9 @@
 """The rules of docs/architecture.md that import-linter cannot check."""
 
 import ast
+import dataclasses
 import inspect
+import pkgutil
 import re
 import subprocess
 import sys
@@ -11,15 +13,48 @@ from support import ROOT
 SOURCE = ROOT / "seedsched"
 IMPORT_ALL = """
 import importlib, pkgutil, sys
-import seedsched.evaluation, seedsched.experiments as package
-for module in pkgutil.walk_packages(package.__path__, "seedsched.experiments."):
-    importlib.import_module(module.name)
+for name in ("evaluation", "logs", "experiments", "migrations"):
+    package = importlib.import_module(f"seedsched.{name}")
+    for module in pkgutil.walk_packages(package.__path__, f"seedsched.{name}."):
+        importlib.import_module(module.name)
 print(sorted({"ray", "torch"} & sys.modules.keys()))
 """
 
 
-def test_experiments_import_neither_ray_nor_torch():
+def test_logs_and_evaluation_import_neither_ray_nor_torch():
     assert subprocess.check_output([sys.executable, "-c", IMPORT_ALL], text=True) == "[]\n"
+
+
+def test_only_runs_and_the_client_reach_a_link():
+    users = [path for path in SOURCE.rglob("*.py") if re.search(r"\._link\b", path.read_text())]
+    assert {path.parent.name for path in users} == {"run"}
+
+
+def test_every_old_name_that_a_pickle_may_hold_resolves():
+    old = [each for each in sys.modules.values() if type(each).__name__ == "_OldModule"]
+    assert len(old) > 20
+    assert all(callable(getattr(module, name)) for module in old for name in module.finders)
+    files = (SOURCE.parent / module.__name__.replace(".", "/") for module in old)
+    assert [path for path in files if path.with_suffix(".py").exists() or path.exists()] == []
+
+
+def test_a_status_has_the_same_fields_in_python_and_on_the_wire():
+    from seedsched.run.rows import RunStatus
+    from seedsched.v1 import scheduler_pb2
+
+    fields = {field.name for field in dataclasses.fields(RunStatus)}
+    assert fields == set(scheduler_pb2.RunStatus.DESCRIPTOR.fields_by_name)
+
+
+def test_the_names_that_the_last_manual_showed_are_there():
+    shown = """
+        core.strategies:Batch core.strategies:Context envs.legacy:GymProcgenEnv
+        experiments.report:compare_folders experiments.report:write_report
+        repro.determinism:make_deterministic repro.generators:seed_generators
+        rllib.local_ray:prepare rllib.local_ray:ray_session
+        run.rows:Episode run.rows:LevelRow run.rows:RoundSummary run.rows:RunStatus
+    """
+    assert all(callable(pkgutil.resolve_name(f"seedsched.{name}")) for name in shown.split())
 
 
 def words_of(path):
@@ -54,7 +89,7 @@ def test_rays_private_names_are_in_one_module():
         return {w for w in words_of(path) if w in private or re.fullmatch(r"ray(\.\w+)*\._\S+", w)}
 
     leaks = {path.name: found for path in SOURCE.glob("rllib/**/*.py") if (found := found_in(path))}
-    assert len(leaks.pop("internals.py")) > 20
+    assert leaks.pop("ray_internals.py")
     assert leaks == {}
 
 

@@ -1,5 +1,6 @@
 """The wheel holds the whole package. `make test-install` runs the main job from one."""
 
+import ast
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from importlib import metadata
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from support import ROOT, cli
 
 
@@ -52,3 +54,48 @@ def test_all_asks_only_for_an_engine_that_has_a_wheel_and_is_needed(processor, p
     asked = {each.name for each in requirements if each.marker and each.marker.evaluate(machine)}
     assert "ray" in asked
     assert asked & {"procgen", "envpool"} == expected
+
+
+def requirements_of(extra):
+    """The names of the packages that an extra asks for itself, on any machine."""
+    declared = map(Requirement, metadata.requires("seedsched"))
+    wanted = (r for r in declared if "extra" not in str(r.marker) or f'"{extra}"' in str(r.marker))
+    return {canonicalize_name(requirement.name) for requirement in wanted}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.partition(".")[0]
+
+
+@pytest.mark.parametrize(
+    ("extras", "packages"),
+    [
+        ("", "core strategies config run daemon v1"),
+        ("gymnasium envpool", "envs scoring evaluation compat"),
+        ("rllib", "rllib"),
+        ("sb3", "sb3"),
+        ("all sb3 envpool", "**"),
+    ],
+)
+def test_all_that_is_imported_is_declared(extras, packages):
+    declared = {name for extra in extras.split(" ") for name in requirements_of(extra)}
+    paths = [p for name in packages.split() for p in ROOT.glob(f"seedsched/{name}/**/*.py")]
+    imported = {name for path in paths for name in imports_of(path)}
+    # The old gym is used only if the user has it, and only `replay` needs Pillow.
+    optional = {"seedsched", "gym", *(["PIL"] if "evaluation" in packages else [])}
+    homes = metadata.packages_distributions() | {"envpool": ["envpool"]}
+    undeclared = [
+        name
+        for name in imported - sys.stdlib_module_names - optional
+        if not declared & set(map(canonicalize_name, homes[name]))
+    ]
+    assert imported
+    assert undeclared == []
+
+
+def test_a_bare_install_has_nothing_for_environments_or_logs():
+    assert not requirements_of("") & {"gymnasium", "loky", "scipy", "tensorboardx", "torch"}

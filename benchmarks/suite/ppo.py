@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 import seedsched
-from seedsched.config.config_file import ConfigFile
+from seedsched.config.config import ConfigFile
 
 
 class Network(Protocol):
@@ -107,7 +107,9 @@ def train(file: ConfigFile, task: Playable) -> Iterator[float]:
     run, rng = seedsched.Scheduler(file.curriculum), np.random.default_rng(file.curriculum.seed)
     worker = run.worker(0, lanes)
     network = task.network(ppo["lr"], ppo["grad_clip"], file.curriculum.seed)
-    scorer = seedsched.RolloutScorer(run, gamma=gamma, gae_lambda=lambda_, autoreset="same_step")
+    scorer = seedsched.RolloutScorer(
+        run, gamma=gamma, gae_lambda=lambda_, autoreset_mode="same_step"
+    )
     scale = ReturnScale(gamma) if file.train.normalize_returns else None
     task.start(worker, rng)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from seedsched.config.config_file import ConfigFile
-from seedsched.config.named_function import NamedFunction
+from seedsched.config.config import ConfigFile
+from seedsched.config.imports import NamedFunction
 from seedsched.core.games import GAMES
 from suite import coins, grids
 from suite.arrays import ArrayTask

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import seedsched
-from seedsched.core.percent import formatted
+from seedsched.core.diagnostics import format_number
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -46,7 +46,10 @@ Timeout = Annotated[float, typer.Option(help="Seconds to wait for the daemon.")]
 def connect(
     address: str | None, token_file: Path | None, tls_ca: Path | None, timeout: float
 ) -> seedsched.Client:
-    """A daemon that is down is reported in seconds, and a slow call still gets `timeout`."""
+    """Return a client, once the daemon has answered.
+
+    A daemon that is down is reported in seconds, and a slow call still gets `timeout`.
+    """
     with seedsched.Client(
         address, token_file=token_file, tls_ca=tls_ca, timeout=min(timeout, 3)
     ) as probe:
@@ -60,11 +63,11 @@ def print_json(data: Any) -> None:
 
 
 def number(value: float | None, form: str = ".3g") -> str:
-    return "-" if value is None or value != value else formatted(value, form)
+    return "-" if value is None or value != value else format_number(value, form)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """Cells are plain text, so that a name with brackets is not read as markup."""
+    """Return a table whose cells are plain text, so that brackets are not read as markup."""
     from rich.table import Table
     from rich.text import Text
 
@@ -103,7 +106,7 @@ def level_table(rows: Iterable[LevelRow], scores: bool = True) -> Table:
 
 
 def allow_local_imports() -> None:
-    """A config's `make_env` may be in the working folder. Ray's workers look there too."""
+    """Let this process and Ray's workers import from the working folder."""
     sys.path.append(os.getcwd())
     os.environ["PYTHONPATH"] = os.pathsep.join(
         filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()])
@@ -116,12 +119,12 @@ def warn(message: str) -> None:
 
 def prepare_checkpoint(path: str) -> None:
     """Refuse a wrong path at once, then import RLlib, which takes seconds."""
-    from seedsched.experiments import checkpoints
+    from seedsched.logs import checkpoints
     from seedsched.rllib import local_ray
 
     if "://" not in path:
         checkpoints.locate(Path(path))
     allow_local_imports()
-    import seedsched.rllib.integration  # noqa: F401
+    import seedsched.rllib.policy  # noqa: F401
 
     local_ray.quiet_rllib()

@@ -10,22 +10,11 @@ from typing import Annotated, Any
 import typer
 
 import seedsched
-from seedsched.cli import (
-    check,
-    compare,
-    diff,
-    doctor,
-    evaluate,
-    init,
-    install_procgen,
-    levels,
-    replay,
-    report,
-    runs,
-    serve,
-    status,
-    train,
-)
+from seedsched.cli.config import check, init
+from seedsched.cli.daemon import runs_app, serve, status
+from seedsched.cli.doctor import doctor, install_procgen
+from seedsched.cli.results import diff, evaluate, levels, replay, report
+from seedsched.cli.train import compare, train
 
 app = typer.Typer(
     help="Decides which level each reinforcement-learning worker plays next.",
@@ -36,22 +25,22 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    init.init,
-    check.check,
-    train.train,
-    evaluate.evaluate,
-    diff.diff,
-    compare.compare,
-    report.report,
-    replay.replay,
-    levels.levels,
-    serve.serve,
-    status.status,
-    install_procgen.install_procgen,
-    doctor.doctor,
+    init,
+    check,
+    train,
+    evaluate,
+    diff,
+    compare,
+    report,
+    replay,
+    levels,
+    serve,
+    status,
+    install_procgen,
+    doctor,
 ):
     app.command()(command)
-app.add_typer(runs.app, name="runs")
+app.add_typer(runs_app, name="runs")
 
 
 def _version(wanted: bool) -> None:

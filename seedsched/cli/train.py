@@ -1,18 +1,28 @@
+"""`seedsched train` and `seedsched compare`."""
+
 from __future__ import annotations
 
 import enum
+import os
+import signal
 import sys
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from seedsched.cli import common
-from seedsched.cli.stopping import StopRequest
 
 if TYPE_CHECKING:
-    from seedsched.experiments.results import Evaluation
-    from seedsched.rllib.commands.train import Training
+    from seedsched.evaluation.results import Evaluation
+    from seedsched.experiments.summary import Comparison
+    from seedsched.rllib.train import Training
+
+_SAME_SIGNAL_SECONDS = 1  # Slurm and a job's own script may each pass on one SIGTERM
 
 
 class Inexact(str, enum.Enum):
@@ -49,7 +59,7 @@ def train(
     ray_address: common.RayAddress = None,
 ) -> None:
     """Train with RLlib, on levels from the curriculum."""
-    from seedsched.config.config_file import ConfigFile
+    from seedsched.config.config import ConfigFile
     from seedsched.rllib import local_ray
 
     flags = {
@@ -66,7 +76,7 @@ def train(
         loaded = ConfigFile.load(file, [*changes, f"train.config.seed={seed}"])
     local_ray.prepare(ray_address)
     common.allow_local_imports()
-    from seedsched.rllib.commands.train import Training
+    from seedsched.rllib.train import Training
 
     local_ray.quiet_rllib()
     training = Training(loaded, out, resume=resume, address=address, start_from=start_from)
@@ -153,3 +163,122 @@ def _held_out(row: dict[str, str]) -> str:
     interval = " (95% interval {:.3g} to {:.3g})".format(*ends) if ends else ""
     figure = "Normalised held-out return" if row["normalized"] == "1" else "Held-out return"
     return f"{figure} {when}: {mean:.3g}{interval}"
+
+
+class StopRequest:
+    """The first signal ends the run after its iteration, with a checkpoint; a second, at once."""
+
+    def __init__(self, wait_for_loss: Callable[[], None]) -> None:
+        """Take over both signals. `wait_for_loss` returns once the iteration cannot be finished."""
+        self.signal, self._since, self._wait_for_loss = 0, 0.0, wait_for_loss
+        self._training = True
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self.signal:
+            self.signal, self._since = number, time.monotonic()
+            print("\nStopping after this iteration. Ctrl-C again stops now.", file=sys.stderr)
+            threading.Thread(target=self._exit_on_loss, daemon=True).start()
+        elif number == signal.SIGINT or time.monotonic() - self._since > _SAME_SIGNAL_SECONDS:
+            raise KeyboardInterrupt
+
+    def done(self) -> None:
+        """Note that no iteration is running any more, so that Ray may go."""
+        self._training = False
+
+    def _exit_on_loss(self) -> None:
+        self._wait_for_loss()
+        if not self._training:
+            return
+        print(
+            "Ray was stopped too, so this iteration is lost. --resume continues from the last "
+            "checkpoint",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(128 + self.signal)  # any call on Ray would now wait for a minute
+
+
+def compare(
+    file: common.ConfigPath,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a run folder for each trial.")],
+    strategies: Annotated[
+        str | None,
+        typer.Option(
+            help="Names or module:Class, each with any :option=value. [default: uniform, and the "
+            "file's own; or frontier, if that is uniform too]"
+        ),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each strategy.")] = 5,
+    first_seed: Annotated[int, typer.Option(min=0)] = 0,
+    overrides: common.Overrides = None,
+    ray_address: common.RayAddress = None,
+) -> None:
+    """Compare strategies by held-out return, over several seeds. Run it again to resume."""
+    from seedsched.rllib import local_ray
+
+    local_ray.prepare(ray_address)
+    common.allow_local_imports()
+    os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each run has its own logs
+    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # its banner names a scratch folder
+    from seedsched.config.config import ConfigFile
+    from seedsched.experiments.trials import list_trials, write_summary
+    from seedsched.rllib.train import train_all
+
+    local_ray.quiet_rllib()
+    if strategies is None:
+        own = ConfigFile.load(file, overrides or ()).curriculum.strategy.name
+        strategies = f"uniform,{'frontier' if own == 'uniform' else own}"
+    names = [name.strip() for name in strategies.split(",") if name.strip()]
+    trials = list_trials(file, names, range(first_seed, first_seed + seeds), out, overrides or ())
+    try:
+        train_all(trials, out, ray_address)
+    except KeyboardInterrupt:
+        done = sum(trial.is_finished() for trial in trials)
+        print(
+            f"Stopped with {done} of {len(trials)} runs finished. The same command continues.",
+            file=sys.stderr,
+        )
+        raise
+    _show_comparison(write_summary(trials, out))
+    common.show(f"Wrote {out / 'summary.json'}. Next: seedsched report {out}")
+
+
+def _show_comparison(summary: dict[str, Comparison]) -> None:
+    from seedsched.experiments.summary import interval_text, verdicts
+
+    rows = (
+        (
+            name,
+            common.number(found["mean"]),
+            interval_text(found["mean_interval"]) or "-",
+            common.number(found["iqm"]),
+            interval_text(found["iqm_interval"]) or "-",
+            common.number(found["probability_of_beating_uniform"], ".0%"),
+            common.number(found["worst_tenth"]),
+        )
+        for name, found in summary.items()
+    )
+    first = next(iter(summary.values()))  # every trial plays the same levels
+    mean = "normalised held-out mean" if first["normalized"] else "held-out mean"
+    columns = ["strategy", mean, "95% interval", "IQM", "95% interval", "beats uniform"]
+    common.show(common.table([*columns, "worst tenth"], rows))
+
+    pools = first["pools"]
+    if len(pools) > 1:
+        pool_rows = (
+            (
+                pool,
+                name,
+                common.number(found["pools"][pool]["mean"]),
+                interval_text(found["pools"][pool]["mean_interval"]) or "-",
+                common.number(found["pools"][pool]["worst_tenth"]),
+            )
+            for pool in pools
+            for name, found in summary.items()
+        )
+        columns = ["pool", "strategy", "held-out mean", "95% interval", "worst tenth"]
+        common.show("", common.table(columns, pool_rows))
+    for verdict in verdicts(summary):
+        common.show("", f"{verdict.answer} {verdict.reason}")

@@ -1,5 +1,6 @@
 """Configs, as users write them: in Python or in YAML, with level lists in files."""
 
-from seedsched.config.curriculum import Config
+from seedsched.config.config import Config
+from seedsched.config.imports import NamedFunction
 
-__all__ = ["Config"]
+__all__ = ["Config", "NamedFunction"]

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from seedsched.config.train import TrainConfig
-from seedsched.core.curriculum import Curriculum
+from seedsched.config.config import TrainConfig
+from seedsched.core import registry
+from seedsched.core.config import Curriculum
 from seedsched.core.games import GAMES, MODES
-from seedsched.core.strategies import registry
 
 FILE_NAME = "seedsched.schema.json"
 
@@ -67,7 +67,7 @@ def schema() -> dict[str, Any]:
 
 
 def _standard_bounds(node: Any) -> Any:
-    """pydantic writes a bound under its own name when a validator runs before it."""
+    """Rename the bounds that pydantic writes under its own names when a validator runs first."""
     names = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
     if isinstance(node, dict):
         return {names.get(key, key): _standard_bounds(value) for key, value in node.items()}

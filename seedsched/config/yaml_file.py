@@ -65,7 +65,7 @@ class Document:
         return ConfigError(f"{self.source}, line {line}: {message}")
 
     def _check_depth(self, text: str) -> None:
-        """The composer recurses in C, so deep nesting must be refused before it runs."""
+        """Refuse deep nesting before the composer runs, since that recurses in C."""
         depth = 0
         for event in yaml.parse(text, Loader=_Loader):
             depth += isinstance(event, yaml.CollectionStartEvent)

@@ -1,20 +1,32 @@
-"""The ways to change a run. `transaction.Keeper.transact` is what carries them out."""
+"""The commands that change a run. `transactions.Transactions` applies them."""
 
 from __future__ import annotations
 
 import json
 import struct
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from seedsched.core import snapshot, tickets
-from seedsched.core.host import Host, Session
-from seedsched.core.reports import FRAGMENT, OUTCOME, Reports, metric_count, with_metrics
-from seedsched.core.state import Advanced, Assigned
-from seedsched.core.steering_commands import JOURNALED, Steer
-from seedsched.core.strategies.inputs import no_levels
+from seedsched.core.config import Curriculum
+from seedsched.core.reconfigure import reconfigure, revised_config
+from seedsched.core.reports import (
+    FRAGMENT,
+    OUTCOME,
+    Reports,
+    from_bytes,
+    metric_count,
+    to_bytes,
+    with_metrics,
+)
+from seedsched.core.run_host import RunHost, Session
+from seedsched.core.run_state import Advanced, Assigned, LogPosition, RunState, checked_environments
+from seedsched.core.steering import Steering
+from seedsched.core.strategies import no_levels
+from seedsched.errors import InvalidArgumentError
 
 Result_co = TypeVar("Result_co", covariant=True)
 _COUNT = struct.Struct("<II")  # of outcomes, and of their metrics
@@ -27,14 +39,14 @@ class Command(Protocol[Result_co]):
     def size(self) -> int:
         """The number of reports that it carries."""
 
-    def check(self, host: Host, ahead: int) -> None:
+    def check(self, host: RunHost, ahead: int) -> None:
         """Raise if it must be refused, given that `ahead` reports go first. Change nothing."""
 
-    def apply(self, host: Host) -> Result_co:
+    def apply(self, host: RunHost) -> Result_co:
         """Make the change. Given equal hosts, this must always do the same."""
 
     def payload(self) -> bytes:
-        """All that `apply` needs, for a journal."""
+        """Return all that `apply` needs, for a journal."""
 
 
 class Opened(NamedTuple):
@@ -53,10 +65,10 @@ class OpenWorker:
     kind: ClassVar[str] = "open"
     size: ClassVar[int] = 0
 
-    def check(self, host: Host, ahead: int) -> None:
+    def check(self, host: RunHost, ahead: int) -> None:
         host.check_open(self.session)
 
-    def apply(self, host: Host) -> Opened:
+    def apply(self, host: RunHost) -> Opened:
         return Opened(*host.open_worker(self.session))
 
     def payload(self) -> bytes:
@@ -76,18 +88,21 @@ class Begin:
     size: ClassVar[int] = 0
 
     @classmethod
-    def of_draws(cls, host: Host, worker: int, got: Assigned, at_once: int) -> Begin | None:
-        """The first `at_once` draws are played now, and the rest may be. None if none is new."""
+    def of_draws(cls, host: RunHost, worker: int, got: Assigned, at_once: int) -> Begin | None:
+        """Return the command that counts the new levels among these draws.
+
+        The first `at_once` draws are played now, and the rest may be. None if none is new.
+        """
         new = np.flatnonzero(~host.state.begun[got.levels])
         if not len(new):
             return None
         now, later = new[new < at_once], new[new >= at_once]
         return cls(worker, got.levels[now], got.levels[later], tickets.lane(got.tickets[later]))
 
-    def check(self, host: Host, ahead: int) -> None:
-        """A level that was played counts, whoever says so."""
+    def check(self, host: RunHost, ahead: int) -> None:
+        """Accept it: a level that was played counts, whoever says so."""
 
-    def apply(self, host: Host) -> None:
+    def apply(self, host: RunHost) -> None:
         host.begin(self.begun)
         host.release(self.worker, self.idle_lanes)
         host.reserve(self.worker, self.reserved_lanes, self.reserved)
@@ -101,21 +116,21 @@ class Report:
     reports: Reports
     epoch: str = ""  # empty skips the check that the run was not replaced
     worker: int = 0
-    token: str = ""  # empty for a learner, which has no worker and sends only fragments
+    session_id: str = ""  # empty for a learner, which has no worker and sends only fragments
     kind: ClassVar[str] = "report"
 
     @property
     def size(self) -> int:
         return len(self.reports)
 
-    def check(self, host: Host, ahead: int) -> None:
+    def check(self, host: RunHost, ahead: int) -> None:
         if self.epoch:
             host.check_epoch(self.epoch)
-        if self.token or len(self.reports.outcomes):
-            host.check_session(self.worker, self.token)
+        if self.session_id or len(self.reports.outcomes):
+            host.check_session(self.worker, self.session_id)
         host.state.check(self.reports, ahead)
 
-    def apply(self, host: Host) -> Accepted:
+    def apply(self, host: RunHost) -> Accepted:
         return Accepted(host.state.round, host.state.accept(self.reports) if self.size else [])
 
     def payload(self) -> bytes:
@@ -130,10 +145,10 @@ class Advance:
     kind: ClassVar[str] = "advance"
     size: ClassVar[int] = 0
 
-    def check(self, host: Host, ahead: int) -> None:
-        """A round may always end."""
+    def check(self, host: RunHost, ahead: int) -> None:
+        """Accept it: a round may always end."""
 
-    def apply(self, host: Host) -> Advanced:
+    def apply(self, host: RunHost) -> Advanced:
         return host.advance(self.request_id)
 
     def payload(self) -> bytes:
@@ -161,3 +176,142 @@ class Entry(NamedTuple):
         outcomes = np.frombuffer(self.payload, with_metrics(OUTCOME, metrics), count, _COUNT.size)
         fragments = np.frombuffer(self.payload, FRAGMENT, offset=_COUNT.size + outcomes.nbytes)
         return Report(Reports(outcomes, fragments))
+
+
+@dataclass(frozen=True)
+class Steer(ABC):
+    """Levels are given by their ids, which a `reconfigure` in between does not change."""
+
+    kind: ClassVar[str]
+    request_id: str = field(default="", kw_only=True)  # a retry repeats it
+
+    @property
+    def size(self) -> int:
+        return sum(len(value) for value in vars(self).values() if isinstance(value, np.ndarray))
+
+    def check(self, host: RunHost, ahead: int) -> None:
+        if self.request_id not in host.answered:
+            self.validate(host.state)
+
+    def apply(self, host: RunHost) -> list[str]:
+        if self.request_id in host.answered:
+            return host.answered[self.request_id]
+        return host.answer(self.request_id, self.change(host) or [])
+
+    @abstractmethod
+    def validate(self, state: RunState) -> object:
+        """Raise if the command must be refused."""
+
+    @abstractmethod
+    def change(self, host: RunHost) -> list[str] | None: ...
+
+    def payload(self) -> bytes:
+        return snapshot.encode(vars(self))
+
+    @classmethod
+    def from_payload(cls, payload: bytes) -> Steer:
+        return cls(**snapshot.decode(payload))
+
+
+@dataclass(frozen=True)
+class Pin(Steer):
+    worker: int
+    lane: int  # or `steering.ALL_LANES`
+    levels: np.ndarray  # none lift the pin
+    kind: ClassVar[str] = "pin"
+
+    def validate(self, state: RunState) -> Steering:
+        indices = state.catalog.checked_indices(self.levels)
+        return state.steering.with_pin(self.worker, self.lane, indices)
+
+    def change(self, host: RunHost) -> list[str]:
+        host.state.steer(self.validate(host.state))
+        session = host.sessions.get(self.worker)
+        if session and self.lane >= session.lanes and len(self.levels):
+            return [f"worker {self.worker} has no lane {self.lane}, so that pin has no effect"]
+        return []
+
+
+@dataclass(frozen=True)
+class SetWeights(Steer):
+    levels: np.ndarray  # none hand back to the strategy
+    weights: np.ndarray
+    kind: ClassVar[str] = "weights"
+
+    def validate(self, state: RunState) -> Steering:
+        return state.steering.with_weights(state.catalog.checked_indices(self.levels), self.weights)
+
+    def change(self, host: RunHost) -> None:
+        host.state.steer(self.validate(host.state))
+
+
+@dataclass(frozen=True)
+class Probe(Steer):
+    outcomes: np.ndarray  # whose tickets are 0
+    kind: ClassVar[str] = "probe"
+
+    def validate(self, state: RunState) -> None:
+        state.catalog.checked_indices(self.outcomes["level"])
+        if (self.outcomes["length"] < 0).any():
+            raise InvalidArgumentError("the probes were refused: a length is negative")
+        state.check(Reports(self.outcomes), tickets_count=False)
+
+    def change(self, host: RunHost) -> None:
+        self.validate(host.state)  # a journal may have come in a snapshot
+        host.state.accept_probes(self.outcomes)
+
+    def payload(self) -> bytes:
+        records = {"outcomes": to_bytes(self.outcomes), "metrics": metric_count(self.outcomes)}
+        return snapshot.encode(vars(self) | records)
+
+    @classmethod
+    def from_payload(cls, payload: bytes) -> Probe:
+        saved = snapshot.decode(payload)
+        outcomes = from_bytes(saved["outcomes"], with_metrics(OUTCOME, saved["metrics"]))
+        return cls(outcomes, request_id=saved["request_id"])
+
+
+@dataclass(frozen=True)
+class DescribeEnvironment(Steer):
+    description: str  # an `EnvironmentSpec`, as JSON
+    kind: ClassVar[str] = "environment"
+
+    def validate(self, state: RunState) -> tuple[str, ...]:
+        return checked_environments([*state.environments, self.description])
+
+    def change(self, host: RunHost) -> None:
+        host.state.environments = self.validate(host.state)
+
+
+@dataclass(frozen=True)
+class MoveLog(Steer):
+    position: str  # a `LogPosition`, as JSON
+    kind: ClassVar[str] = "log"
+
+    def validate(self, state: RunState) -> LogPosition:
+        position = LogPosition.from_json(self.position)
+        if position.iteration > state.round:
+            raise InvalidArgumentError(f"only {state.round} rounds can have been logged")
+        return position
+
+    def change(self, host: RunHost) -> None:
+        host.move_log(self.validate(host.state))
+
+
+@dataclass(frozen=True)
+class Reconfigure(Steer):
+    """Changes the config. No journal holds this: a daemon stores a whole snapshot instead."""
+
+    changes: dict[str, Any]  # keys of the curriculum, as JSON
+    kind: ClassVar[str] = "reconfigure"
+
+    def validate(self, state: RunState) -> Curriculum:
+        return revised_config(state.config, self.changes)
+
+    def change(self, host: RunHost) -> list[str]:
+        return reconfigure(host.state, self.validate(host.state), host.reserved_levels())
+
+
+JOURNALED: dict[str, type[Steer]] = {
+    cls.kind: cls for cls in (Pin, SetWeights, Probe, DescribeEnvironment, MoveLog)
+}

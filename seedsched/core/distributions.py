@@ -1,4 +1,4 @@
-"""Probability distributions over a run's levels, each with a fast way to draw from it."""
+"""Probability distributions over a run's levels, and the trees that make drawing fast."""
 
 from __future__ import annotations
 
@@ -8,30 +8,116 @@ from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
+from sortedcontainers import SortedList
 
+from seedsched.core.hashing import derive_seed
 from seedsched.core.levels import LevelSet
-from seedsched.core.sequence import derive
-from seedsched.core.trees import BELOW_ONE, LogSumTree, SumTree, descend
+from seedsched.core.limits import MAX_LEVELS
 from seedsched.errors import ConfigError
 
+FAN_OUT = 16
+BELOW_ONE = float(np.nextafter(1.0, 0.0))
+
 _REDRAWS = 8
+
+_INDEX_BITS = (MAX_LEVELS - 1).bit_length()
+_INDEX_MASK = (1 << _INDEX_BITS) - 1
+_CHUNK = 1 << 16
+
+
+class SumTree:
+    """A tree of sums, each recomputed from its children and never adjusted by a difference.
+
+    A tree rebuilt from its leaves therefore equals the one that was updated, bit for bit.
+    """
+
+    empty: float = 0
+
+    def __init__(self, leaves: np.ndarray) -> None:
+        self.size = len(leaves)
+        self.layers: list[np.ndarray] = []  # leaves first; each row holds one node's children
+        values = leaves
+        while not self.layers or len(values) > 1:
+            layer = np.full((-(-len(values) // FAN_OUT), FAN_OUT), self.empty, dtype=leaves.dtype)
+            layer.reshape(-1)[: len(values)] = values
+            self.layers.append(layer)
+            values = self._combine(layer)
+        self.total = values[0].item()
+
+    @property
+    def leaves(self) -> np.ndarray:
+        return self.layers[0].reshape(-1)[: self.size]
+
+    def set(self, indices: np.ndarray, values: np.ndarray | float) -> None:
+        if not len(indices):
+            return
+        for layer in self.layers:
+            layer.reshape(-1)[indices] = values
+            indices = indices // FAN_OUT if len(layer) > len(indices) else np.arange(len(layer))
+            values = totals = self._combine(layer[indices])
+        self.total = totals[0].item()
+
+    def find(self, u: np.ndarray) -> np.ndarray:
+        """Return the leaves at the quantiles `u` of the weights."""
+        return descend(u, len(self.layers), self.children)
+
+    def children(self, depth: int, nodes: np.ndarray) -> np.ndarray:
+        return self.layers[depth][nodes]
+
+    def _combine(self, rows: np.ndarray) -> np.ndarray:
+        return rows.sum(axis=1, dtype=rows.dtype)
+
+
+class LogSumTree(SumTree):
+    """Holds logarithms, for weights such as exp(score / 0.01) that would overflow."""
+
+    empty = -np.inf
+
+    def children(self, depth: int, nodes: np.ndarray) -> np.ndarray:
+        rows = self.layers[depth][nodes]
+        return np.exp(rows - rows.max(axis=1, keepdims=True))
+
+    def _combine(self, rows: np.ndarray) -> np.ndarray:
+        return np.logaddexp.reduce(rows, axis=1)
+
+
+def descend(
+    u: np.ndarray, depth: int, children: Callable[[int, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Walk from the root to the leaves, given the weights of each node's children."""
+    nodes = np.zeros(len(u), dtype=np.int64)
+    row = np.arange(len(u))
+    for layer in reversed(range(depth)):
+        weights = children(layer, nodes)
+        ends = weights.cumsum(axis=1, dtype=np.float64)
+        target = u * ends[:, -1]
+        child = (ends > target[:, None]).argmax(axis=1)
+        weight = weights[row, child]
+        u = ((target - ends[row, child]) / weight + 1).clip(0, BELOW_ONE)
+        nodes = nodes * FAN_OUT + child
+    return nodes
 
 
 class Distribution(Protocol):
     def draw(self, u: np.ndarray) -> np.ndarray:
-        """The level at each quantile in [0, 1). Evenly spread quantiles give an even sample."""
+        """Return the level at each quantile in [0, 1).
+
+        Evenly spread quantiles give an even sample.
+        """
 
     def probabilities(self) -> np.ndarray:
-        """One probability for each level. O(levels), so no draw calls it."""
+        """Return one probability for each level. O(levels), so no draw calls it."""
 
 
 def permutation(size: int, seed: int) -> np.ndarray:
     # RandomState's stream is frozen across NumPy versions; Generator's is not.
-    return np.random.RandomState(derive(seed, "order") % 2**32).permutation(size).astype(np.int32)
+    return (
+        np.random.RandomState(derive_seed(seed, "order") % 2**32).permutation(size).astype(np.int32)
+    )
 
 
 def checked_weights(given: npt.ArrayLike, levels: LevelSet, source: str) -> np.ndarray:
-    """`given` as floats. Raises, and names `source` as the cause, if they cannot be drawn from."""
+    """Return `given` as floats. If they cannot be drawn from, raise, and blame `source`."""
     rule = f"{source} must return {len(levels)} finite, non-negative numbers"
     try:
         weights = np.asarray(given, dtype=np.float64)
@@ -72,7 +158,7 @@ class Weighted:
 
 
 class Mixture:
-    """Each part takes one stretch of the quantiles, in order."""
+    """Several distributions, each of which takes one interval of the quantiles, in order."""
 
     def __init__(self, parts: Sequence[tuple[float, Distribution]]) -> None:
         self.parts = [(share, part) for share, part in parts if share > 0]
@@ -139,8 +225,8 @@ class Excluding:
 
 
 def _scrambled(u: np.ndarray) -> np.ndarray:
-    """New quantiles that depend only on the old ones, yet are unrelated to them."""
-    return np.array([derive(quantile.hex()) >> 11 for quantile in u.tolist()]) * 2.0**-53
+    """Return new quantiles that depend only on the old ones, yet are unrelated to them."""
+    return np.array([derive_seed(quantile.hex()) >> 11 for quantile in u.tolist()]) * 2.0**-53
 
 
 class Thinned:
@@ -266,3 +352,89 @@ def capped(probabilities: np.ndarray, cap: float) -> np.ndarray:
     full = int(np.argmax(descending / tails * left <= cap))
     scaled = np.minimum(probabilities, descending[full]) / tails[full] * max(left[full], 0.0)
     return np.where(probabilities > descending[full], cap, scaled)
+
+
+def _keys(levels: np.ndarray, scores: np.ndarray) -> list[int]:
+    """Return integers that sort by falling score, then by level.
+
+    Far smaller and faster than tuples.
+    """
+    bits = (0.0 - scores).view(np.int64)  # the subtraction also turns -0.0 into 0.0
+    ordered = np.where(bits < 0, -(bits & np.iinfo(np.int64).max), bits)
+    return [s << _INDEX_BITS | i for s, i in zip(ordered.tolist(), levels.tolist(), strict=True)]
+
+
+class Ranked:
+    """Rank r weighs `rank_weights(r)`, counted from 1. Tied levels share their ranks' weight.
+
+    An update or a draw is O(log levels).
+    """
+
+    def __init__(
+        self,
+        scores: np.ndarray,
+        members: np.ndarray,
+        rank_weights: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
+        self.scores = np.where(members, scores, np.nan)
+        self.rank_weights = rank_weights
+        self.edges = np.zeros(len(scores) + 1)
+        np.cumsum(rank_weights(np.arange(1.0, len(scores) + 1)), out=self.edges[1:])
+        levels = self._best_first()
+        keys: list[int] = []
+        for start in range(0, len(levels), _CHUNK):
+            chunk = levels[start : start + _CHUNK]
+            keys += _keys(chunk, self.scores[chunk])
+        self.order = SortedList(keys)
+
+    def set(self, levels: np.ndarray, scores: np.ndarray) -> None:
+        """Give distinct `levels` new scores, adding those that had none."""
+        changed = self.scores[levels] != scores
+        levels, scores = levels[changed], scores[changed]
+        known = levels[~np.isnan(self.scores[levels])]
+        for key in _keys(known, self.scores[known]):
+            self.order.remove(key)
+        self.order.update(_keys(levels, scores))
+        self.scores[levels] = scores
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        """Return the levels at these places, from 0 for the best. Tied ones go by their index."""
+        return np.array([self.order[place] & _INDEX_MASK for place in places.tolist()], np.int64)
+
+    def draw(self, u: np.ndarray) -> np.ndarray:
+        order, edges, size = self.order, self.edges, len(self.order)
+        targets = u * edges[size]
+        ranks = np.searchsorted(edges, targets, side="right") - 1
+        distinct, inverse = np.unique(ranks, return_inverse=True)
+        keys = [order[rank] for rank in distinct.tolist()]
+        levels = np.array([key & _INDEX_MASK for key in keys], dtype=np.int64)[inverse]
+        high = 0
+        for rank, key in zip(distinct.tolist(), keys, strict=True):
+            if rank < high or not self._tied(rank, key >> _INDEX_BITS):
+                continue
+            low, high = order.bisect_left(key & ~_INDEX_MASK), order.bisect_right(key | _INDEX_MASK)
+            mine = (ranks >= low) & (ranks < high)
+            within = (targets[mine] - edges[low]) / (edges[high] - edges[low])
+            places = np.minimum(low + (within * (high - low)).astype(np.int64), high - 1)
+            levels[mine] = self.at(places)
+        return levels
+
+    def _tied(self, rank: int, score: int) -> bool:
+        order = self.order
+        return (rank > 0 and order[rank - 1] >> _INDEX_BITS == score) or (
+            rank + 1 < len(order) and order[rank + 1] >> _INDEX_BITS == score
+        )
+
+    def probabilities(self) -> np.ndarray:
+        levels = self._best_first()
+        weights = self.rank_weights(np.arange(1.0, len(levels) + 1))
+        ordered = self.scores[levels]
+        starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
+        sizes = np.diff(np.r_[starts, len(levels)])
+        result = np.zeros(len(self.scores))
+        result[levels] = np.repeat(np.add.reduceat(weights, starts) / sizes, sizes)
+        return result / weights.sum()
+
+    def _best_first(self) -> np.ndarray:
+        levels = np.flatnonzero(~np.isnan(self.scores))
+        return levels[np.argsort(-self.scores[levels], kind="stable")]

@@ -11,7 +11,7 @@ from seedsched import tokens
 from seedsched.core.games import GAMES
 from seedsched.core.levels import LevelSet
 from seedsched.core.limits import MAX_ENVIRONMENT_BYTES
-from seedsched.core.model import Model, keywords
+from seedsched.core.validation import Model, keywords
 from seedsched.errors import ConfigError, InvalidArgumentError
 
 _LONGEST_VALUE = 256  # as JSON
@@ -20,7 +20,7 @@ _PROCGEN_DEFAULTS = {"center_agent": True, "use_backgrounds": True, "engine": "a
 
 
 class EnvironmentSpec(Model):
-    """Code is only named here, so that a run never holds or runs any."""
+    """How environments were built. Code is only named, so that a run never holds or runs any."""
 
     model_config = pydantic.ConfigDict(allow_inf_nan=True)
 
@@ -78,7 +78,10 @@ class EnvironmentSpec(Model):
             raise InvalidArgumentError(f"this describes no environment: {error}") from None
 
     def repeats(self, training: EnvironmentSpec) -> bool:
-        """Whether this may be the environment of `training`. Functions cannot be compared."""
+        """Return whether this may be the environment of `training`.
+
+        Functions cannot be compared.
+        """
         if self.make_env and not training.make_env:
             return True
         same_options = (self.options, self.opaque) == (training.options, training.opaque)
@@ -89,7 +92,10 @@ class EnvironmentSpec(Model):
 
 
 def _is_plain(name: str, value: object) -> bool:
-    """Whether JSON gives it back as it is, and it is no secret. A tuple would become a list."""
+    """Return whether JSON gives it back as it is, and it is no secret.
+
+    A tuple would become a list.
+    """
     try:
         short = len(json.dumps(value)) <= _LONGEST_VALUE
     except (TypeError, ValueError):
@@ -98,7 +104,7 @@ def _is_plain(name: str, value: object) -> bool:
 
 
 def _name_of(function: object) -> str | None:
-    """Without its module, which differs between a script and its subprocesses."""
+    """Return a function's name without its module, which differs in a script's subprocesses."""
     if function is None:
         return None
     function = getattr(function, "func", function)  # a partial

@@ -42,14 +42,14 @@ def time_limit(game: str, mode: str | None) -> int:
 
 
 def published_returns(env_name: str, mode: str | None) -> tuple[float, float] | None:
-    """The bounds of Procgen's normalised return, where its paper gives them."""
+    """Return the bounds of Procgen's normalised return, where its paper gives them."""
     if env_name not in GAMES or mode not in ("easy", "hard"):
         return None
     return GAMES[env_name].easy_returns if mode == "easy" else GAMES[env_name].hard_returns
 
 
 def resolve(env_name: str, mode: str | None) -> tuple[str, str | None]:
-    """The canonical spelling of a game and mode, or of a Gymnasium id, which has no mode."""
+    """Return the canonical spelling of a game and mode, or of a Gymnasium id, which has no mode."""
     name = env_name.strip()
     if name.lower() in GAMES:
         return name.lower(), _resolve_mode(name.lower(), mode)

@@ -28,7 +28,7 @@ def default_levels(training: LevelSet, ever: LevelSet, count: int) -> list[Level
 
 
 def _seeds(ever: LevelSet, game: tuple[str, str | None], count: int) -> list[Level]:
-    """Seeds that are in no pool of the game, in any mode."""
+    """Return seeds that are in no pool of the game, in any mode."""
     used = np.concatenate([pool.start_levels() for pool in ever.pools if pool.env_name == game[0]])
     used = used[used >= HELD_OUT_START]
     candidates = np.arange(HELD_OUT_START, HELD_OUT_START + count + len(used))

@@ -4,27 +4,65 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from seedsched.core import tickets
-from seedsched.core.closed import ClosedTickets
 from seedsched.core.limits import MAX_PENDING
-from seedsched.core.reports import (
-    ABANDONED,
-    FRAGMENT,
-    Reports,
-    first_of_each,
-    from_bytes,
-    to_bytes,
-)
+from seedsched.core.reports import ABANDONED, FRAGMENT, Reports, first_of_each, from_bytes, to_bytes
 
 # Closed tickets are remembered one by one for this many rounds. An older ticket is open only if
 # its lane has closed nothing since, so memory follows the lanes and not the length of the run.
 EXACT_ROUNDS = 16
 # How long a finished episode waits for the fragments of its score.
 SCORE_ROUNDS = 32
+
+
+class ClosedTickets:
+    """A sorted array for each round of draws, so that a large round does not slow the next ones."""
+
+    def __init__(self) -> None:
+        self._rounds: dict[int, np.ndarray] = {}  # arrays are replaced, never changed in place
+
+    def __len__(self) -> int:
+        return sum(map(len, self._rounds.values()))
+
+    def copy(self) -> ClosedTickets:
+        twin = ClosedTickets()
+        twin._rounds = self._rounds.copy()
+        return twin
+
+    def add(self, new: np.ndarray) -> None:
+        for round, chosen in _by_round(new):
+            both = np.concatenate([self._rounds.get(round, new[:0]), new[chosen]])
+            self._rounds[round] = np.sort(both, kind="stable")
+
+    def has(self, candidates: np.ndarray) -> np.ndarray:
+        found = np.zeros(len(candidates), bool)
+        for round, chosen in _by_round(candidates):
+            if (closed := self._rounds.get(round)) is not None:
+                places = np.searchsorted(closed, candidates[chosen])
+                found[chosen] = closed[np.minimum(places, len(closed) - 1)] == candidates[chosen]
+        return found
+
+    def keep_last(self, rounds: int, now: int) -> None:
+        self._rounds = {
+            round: closed
+            for round, closed in self._rounds.items()
+            if tickets.age(int(closed[0]), now) <= rounds
+        }
+
+    def in_order(self) -> np.ndarray:
+        arrays = [self._rounds[round] for round in sorted(self._rounds)]
+        return np.concatenate([np.empty(0, np.int64), *arrays])
+
+
+def _by_round(some: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    rounds = tickets.round_bits(some)
+    for round in set(rounds.tolist()):
+        yield round, rounds == round
 
 
 class Settled(NamedTuple):
@@ -42,27 +80,30 @@ class Ledger:
     def __init__(self, ticket_rounds: int) -> None:
         self.ticket_rounds = ticket_rounds
         self.closed = ClosedTickets()
-        self.latest: dict[int, int] = {}  # slot -> serial of its last closed ticket
+        self.latest: dict[int, int] = {}  # lane id -> serial of its last closed ticket
         self.unscored: dict[int, tuple[int, int, int]] = {}  # ticket -> level, length, round ended
         self.fragments: dict[int, dict[int, tuple[int, float]]] = {}  # ticket -> first step -> ...
         self.fragment_count = 0
-        self._slots = np.empty(0, np.int64)  # the keys of `latest`, sorted
+        self._lane_ids = np.empty(0, np.int64)  # the keys of `latest`, sorted
 
-    def _known_slots(self) -> np.ndarray:
-        if len(self._slots) != len(self.latest):
-            self._slots = np.array(sorted(self.latest), np.int64)
-        return self._slots
+    def _known_lane_ids(self) -> np.ndarray:
+        if len(self._lane_ids) != len(self.latest):
+            self._lane_ids = np.array(sorted(self.latest), np.int64)
+        return self._lane_ids
 
     @property
     def first_worker(self) -> int | None:
         """The lowest that has closed a ticket."""
-        return int(self._known_slots()[0]) >> tickets.LANE_BITS if self.latest else None
+        return int(self._known_lane_ids()[0]) >> tickets.LANE_BITS if self.latest else None
 
     def ranks(self, worker: int, lanes: np.ndarray) -> np.ndarray:
-        """Each lane's place among all the lanes that have closed a ticket; -1 if it has not."""
-        known, slots = self._known_slots(), worker << tickets.LANE_BITS | lanes
-        ranks = known.searchsorted(slots)
-        return np.where(known.searchsorted(slots, "right") > ranks, ranks, -1)
+        """Return each lane's rank among all the lanes that have closed a ticket.
+
+        It is -1 if it has not.
+        """
+        known, lane_ids = self._known_lane_ids(), worker << tickets.LANE_BITS | lanes
+        ranks = known.searchsorted(lane_ids)
+        return np.where(known.searchsorted(lane_ids, "right") > ranks, ranks, -1)
 
     def settle(self, reports: Reports, round: int) -> Settled:
         """Drop the reports whose ticket was already counted, and record the rest.
@@ -102,25 +143,25 @@ class Ledger:
         return Settled(outcomes, done[~fresh], levels[~fresh], scores[~fresh], abandoned, *counts)
 
     def _classify(self, candidates: np.ndarray, round: int) -> tuple[np.ndarray, int]:
-        """Which tickets are still open, and how many of the others are too old to tell."""
+        """Return which tickets are still open, and how many of the others are too old to tell."""
         ages = tickets.age(candidates, round)
         is_open = (ages <= min(self.ticket_rounds, round)) & ~self.closed.has(candidates)
         expired = int(np.count_nonzero(ages > self.ticket_rounds))
         for i in np.flatnonzero(is_open & (ages > EXACT_ROUNDS)).tolist():
             ticket = int(candidates[i])
-            lead = tickets.serial(ticket, round) - self.latest.get(tickets.slot(ticket), -1)
+            lead = tickets.serial(ticket, round) - self.latest.get(tickets.lane_id(ticket), -1)
             is_open[i] = lead > 0
             expired += lead < 0
         return is_open, expired
 
     def _close(self, closing: np.ndarray, round: int) -> None:
         self.closed.add(closing)
-        # Sorted tickets end each run of one slot and round with its highest ordinal.
+        # Sorted tickets end each run of one lane and round with its highest ordinal.
         ends = closing[first_of_each(closing[::-1] >> tickets.ORDINAL_BITS)[::-1]]
-        slots, serials = tickets.slot(ends).tolist(), tickets.serial(ends, round).tolist()
-        for slot, serial in zip(slots, serials, strict=True):
-            if serial > self.latest.get(slot, -1):
-                self.latest[slot] = serial
+        lane_ids, serials = tickets.lane_id(ends).tolist(), tickets.serial(ends, round).tolist()
+        for lane_id, serial in zip(lane_ids, serials, strict=True):
+            if serial > self.latest.get(lane_id, -1):
+                self.latest[lane_id] = serial
 
     def _keep_fragments(self, fragments: np.ndarray, round: int) -> set[int]:
         touched: set[int] = set()
@@ -138,7 +179,7 @@ class Ledger:
         return touched
 
     def _complete(self, touched: set[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Tickets, levels and scores of the finished episodes that their fragments now cover."""
+        """Return the tickets, levels and scores of episodes that their fragments now cover."""
         done, levels, scores = [], [], []
         for ticket in sorted(touched):
             if ticket not in self.unscored or ticket not in self.fragments:

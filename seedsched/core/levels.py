@@ -1,23 +1,342 @@
-"""The levels of a list of pools, in order."""
+"""Levels and tasks, the pools that list them, and the set of all levels of a run."""
 
 from __future__ import annotations
 
 import bisect
+import copy
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, ClassVar, cast
 
 import numpy as np
+import pydantic
 
-from seedsched.core import plain
-from seedsched.core.level import Level, Task, game_label, one_of_each_game
-from seedsched.core.limits import MAX_START_LEVEL
-from seedsched.core.pool import Pool
+from seedsched.core import games, limits
+from seedsched.core.limits import MAX_LEVELS, MAX_START_LEVEL
+from seedsched.core.snapshot import parse_cost
+from seedsched.core.validation import Float, Int, Model
+from seedsched.errors import ConfigError
+from seedsched.migrations.pickles import pickled_as
 
-__all__ = ["HELD_OUT_START", "Level", "LevelSet", "Pool", "Task", "game_label", "one_of_each_game"]
+Cell = float | str | None
+TaskEntry = dict[str, Any]  # `name`, and beside it the parameters
 
 HELD_OUT_START = 1_000_000_000
 _TRIED = 100  # tasks
+
+
+@pickled_as("seedsched")
+@dataclass(frozen=True, slots=True)
+class Level:
+    """One level, named as Procgen names it: `Level("coinrun", "easy", 17)`.
+
+    Attributes:
+        env_name: A Procgen game, or a Gymnasium id.
+        distribution_mode: Procgen's "easy", "hard", "extreme" or "memory". None for a Gymnasium id.
+        start_level: Procgen's level seed. For a Gymnasium id, the seed that `reset` gets.
+        name, params: None and empty, unless the level is a `Task`.
+    """
+
+    env_name: str
+    distribution_mode: str | None
+    start_level: int
+    # With no annotation these are no fields, so they are in no export or fingerprint.
+    name = cast("str | None", None)
+    params = cast("Mapping[str, Any]", MappingProxyType({}))
+
+    def __str__(self) -> str:
+        return f"{game_label(self.env_name, self.distribution_mode)} {self.start_level}"
+
+
+@pickled_as("seedsched")
+@dataclass(frozen=True, eq=False)
+class Task(Level):
+    """A level that is a named set of parameters. Each episode on it has a new reset seed.
+
+    Tasks of one environment and name are equal, whatever their seeds.
+
+    Attributes:
+        name: Its name in the config.
+        params: The other keys of its entry there.
+        start_level: In an assignment or an episode, that episode's reset seed. Elsewhere, 0.
+    """
+
+    name: str = ""
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Task and (self.env_name, self.name) == (other.env_name, other.name)
+
+    def __hash__(self) -> int:
+        return hash((self.env_name, self.name))
+
+    def seeded(self, seed: int) -> Task:
+        """Return this task with `seed` as its reset seed, and a copy of its parameters."""
+        return Task(self.env_name, None, seed, self.name, copy.deepcopy(self.params))
+
+
+def level_from(fields: Mapping[str, Any]) -> Level:
+    """Rebuild a level from what `dataclasses.asdict` gave."""
+    return Task(**fields) if "name" in fields else Level(**fields)
+
+
+def game_label(env_name: str, mode: str | None) -> str:
+    return f"{env_name} {mode}" if mode else env_name
+
+
+def one_of_each_game(levels: Iterable[Level]) -> list[Level]:
+    return list({(level.env_name, level.distribution_mode): level for level in levels}.values())
+
+
+def checked_name(what: str, value: object) -> str:
+    """Return a name that is safe in a line of text, and as a key in a snapshot."""
+    text = str(value) if type(value) is int else value
+    if not isinstance(text, str):
+        raise ValueError(f"{what} should be text, got {value!r:.60}; put it in quotes")
+    text = text.strip()
+    if not (0 < len(text) <= limits.MAX_NAME_LENGTH and text.isprintable() and text[0] != "$"):
+        raise ValueError(
+            f"{what} should be 1 to {limits.MAX_NAME_LENGTH} printable characters that do not "
+            f"start with $, got {value!r:.60}"
+        )
+    return text
+
+
+def checked_task(entry: object) -> TaskEntry:
+    """Return a task as a mapping, with its parameters checked. A bare name has none."""
+    given = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
+    if "name" not in given:
+        raise ValueError(f"each task needs a `name`, and {entry!r:.60} has none")
+    own = checked_name("a task's name", given.pop("name"))
+    try:
+        return {"name": own, **_checked_value(given, limits.MAX_PARAM_DEPTH)}
+    except ValueError as error:
+        raise ValueError(f"task {own!r}: {error}") from None
+
+
+def _checked_value(value: object, depth: int) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping | list | tuple):
+        if depth < 0 or len(value) > limits.MAX_TASK_VALUES:
+            raise ValueError(
+                f"its parameters are past the limit of {limits.MAX_PARAM_DEPTH} nested lists or "
+                f"mappings, or of {limits.MAX_TASK_VALUES:,} values"
+            )
+        if isinstance(value, Mapping):
+            return {
+                checked_name("a key", key): _checked_value(item, depth - 1)
+                for key, item in value.items()
+            }
+        return [_checked_value(item, depth - 1) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"a parameter is {value}, and numbers must be finite")
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise ValueError(
+        "parameters are numbers, text, true, false, null, lists and mappings, but one is a "
+        f"{type(value).__name__}. Give it a name here, and look that up in make_env"
+    )
+
+
+def check_tasks(tasks: list[TaskEntry]) -> None:
+    """Raise if the tasks of one run are together past the limits."""
+    text = json.dumps(tasks, separators=(",", ":")).encode()
+    if (
+        len(tasks) > limits.MAX_TASKS
+        or len(text) > limits.MAX_TASK_BYTES
+        or parse_cost(text) - len(text) // 16 > limits.MAX_TASK_VALUES
+    ):
+        raise ValueError(
+            f"a run's tasks are limited to {limits.MAX_TASKS:,}, with about "
+            f"{limits.MAX_TASK_VALUES:,} values and {limits.MAX_TASK_BYTES >> 20} MiB of JSON in "
+            f"all; these are {len(tasks):,}, with {len(text):,} bytes. Keep large data in files, "
+            "and name those"
+        )
+
+
+def checked_column(key: str, cells: object) -> tuple[Cell, ...]:
+    """Return a column's cells. NaN becomes None, which stands for a blank."""
+    if isinstance(cells, str | Mapping) or not isinstance(cells, Iterable):
+        raise ValueError(f"column {key!r} should be a list with a value for each level")
+    return tuple(_checked_cell(key, cell) for cell in cells)
+
+
+def _checked_cell(key: str, cell: object) -> Cell:
+    cell = cell.item() if isinstance(cell, np.generic) else cell
+    if cell is None or isinstance(cell, str):
+        return cell
+    if not isinstance(cell, int | float) or abs(cell) > limits.MAX_MAGNITUDE:
+        raise ValueError(f"column {key!r} holds {cell!r:.60}, which is no finite number or text")
+    return None if math.isnan(cell) else float(cell)
+
+
+def columns_fit(tables: list[dict[str, tuple[Cell, ...]]]) -> bool:
+    """Return whether the columns of all pools of one run are within the limits."""
+    names = {key for table in tables for key in table}
+    return len(names) <= limits.MAX_COLUMNS and len(json.dumps(tables)) <= limits.MAX_COLUMN_BYTES
+
+
+class Pool(Model):
+    """A range or list of levels of one game and mode, or a list of named tasks."""
+
+    refused_keys: ClassVar[Mapping[str, str]] = {
+        "use_sequential_levels": "it adds 997 to the seed at each level's end, "
+        "which leaves the budget; remove it",
+    }
+
+    env_name: str = pydantic.Field(description="A Procgen game, or a Gymnasium id.")
+    distribution_mode: str | None = pydantic.Field(
+        None, description="easy, hard, extreme or memory. Procgen's default is hard."
+    )
+    start_level: Int | None = pydantic.Field(None, description="The first seed; 0 by default.")
+    num_levels: Int | None = pydantic.Field(None, description="How many consecutive seeds.")
+    seeds: tuple[int, ...] | None = pydantic.Field(None, description="A list instead of a range.")
+    name: str | None = pydantic.Field(None, description="What `stages` calls this pool.")
+    return_range: tuple[Float, Float] | None = pydantic.Field(
+        None, description="Lowest and highest return, to compare environments on one scale."
+    )
+    success_return: Float | None = pydantic.Field(
+        None, description="An episode succeeds when its return is at least this."
+    )
+    tasks: tuple[TaskEntry, ...] | None = pydantic.Field(
+        None, description="Instead of seeds: each task's `name`, with its parameters beside it."
+    )
+    held_out_tasks: tuple[TaskEntry, ...] | None = pydantic.Field(
+        None, description="Tasks that only evaluations play."
+    )
+    columns: dict[str, tuple[Cell, ...]] | None = pydantic.Field(
+        None, description="By name, a value for each level, such as a difficulty prior."
+    )
+
+    def __hash__(self) -> int:
+        return hash((self.game, self.first_seed, self.size))
+
+    @pydantic.field_validator("tasks", "held_out_tasks", mode="before")
+    @classmethod
+    def _plain_tasks(cls, tasks: Any) -> Any:
+        return list(map(checked_task, tasks)) if isinstance(tasks, list | tuple) else tasks
+
+    @pydantic.field_validator("columns", mode="before")
+    @classmethod
+    def _plain_columns(cls, columns: Any) -> Any:
+        if not isinstance(columns, Mapping):
+            return columns
+        named = {checked_name("a column's name", key): cells for key, cells in columns.items()}
+        return {key: checked_column(key, cells) for key, cells in named.items()} or None
+
+    @pydantic.field_validator("seeds", mode="before")
+    @classmethod
+    def _plain_seeds(cls, seeds: Any) -> Any:
+        if isinstance(seeds, np.ndarray):
+            seeds = seeds.tolist()
+        if isinstance(seeds, list | tuple | range):
+            if len(seeds) > MAX_LEVELS:
+                raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
+            if bool in set(map(type, seeds)):
+                raise ValueError("should be whole numbers, not true or false")
+        return sorted(seeds) if isinstance(seeds, set | frozenset) else seeds
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Pool:
+        try:
+            name, mode = games.resolve(self.env_name, self.distribution_mode)
+        except ConfigError as error:
+            raise ValueError(str(error)) from None
+        self.__dict__.update(env_name=name, distribution_mode=mode)
+        if self.tasks is None:
+            self._check_seeds()
+        else:
+            self._check_tasks()
+        if self.return_range and not self.return_range[1] - self.return_range[0] >= 1e-9:
+            raise ValueError("return_range should be [lowest, highest], with lowest < highest")
+        for key, cells in (self.columns or {}).items():
+            if len(cells) != self.size:
+                raise ValueError(f"column {key!r} has {len(cells)} values for {self.size} levels")
+        return self
+
+    def _check_tasks(self) -> None:
+        if self.env_name in games.GAMES:
+            raise ValueError("Procgen's levels are seeds, so its pools take no tasks")
+        if (self.seeds, self.num_levels, self.start_level) != (None, None, None):
+            raise ValueError("give either tasks or seeds; each episode on a task gets a new seed")
+        if not self.tasks:
+            raise ValueError("tasks is empty; list at least one")
+
+    def _check_seeds(self) -> None:
+        if self.held_out_tasks is not None:
+            raise ValueError("held_out_tasks belongs beside `tasks` or `tasks_file`")
+        if self.seeds is None:
+            if self.num_levels is None:
+                raise ValueError("say which levels: give num_levels, seeds, file or tasks")
+            if self.num_levels < 1:
+                raise ValueError(
+                    f"num_levels is {self.num_levels}, but must be at least 1 "
+                    "(to Procgen, 0 means unlimited levels, which leaves the budget)"
+                )
+            self.__dict__["start_level"] = low = self.start_level or 0
+            high = low + self.num_levels - 1
+        else:
+            if self.num_levels is not None or self.start_level is not None:
+                raise ValueError("give either seeds or start_level and num_levels, not both")
+            if not self.seeds:
+                raise ValueError("seeds is empty; list at least one level")
+            low, high = min(self.seeds), max(self.seeds)
+        if low < 0 or high > MAX_START_LEVEL:
+            raise ValueError(
+                f"level {low if low < 0 else high} is out of range: "
+                f"a start_level is from 0 to {MAX_START_LEVEL}"
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        # Not `exclude_none`, which would also drop a task's parameters that are null.
+        return {key: x for key, x in self.model_dump(mode="json").items() if x is not None}
+
+    @property
+    def size(self) -> int:
+        return len(self.seeds or self.tasks or ()) or self.num_levels or 0
+
+    def task(self, entry: TaskEntry) -> Task:
+        params = copy.deepcopy(entry)
+        return Task(self.env_name, None, 0, params.pop("name"), params)
+
+    @property
+    def game(self) -> tuple[str, str | None]:
+        return self.env_name, self.distribution_mode
+
+    @property
+    def first_seed(self) -> int:
+        return self.seeds[0] if self.seeds else self.start_level or 0
+
+    def holds(self, level: Level) -> bool:
+        """Return whether it lists this level of its game. Its held-out tasks count too."""
+        if self.tasks or level.name:
+            entries = (*(self.tasks or ()), *(self.held_out_tasks or ()))
+            return any(entry["name"] == level.name for entry in entries)
+        if self.seeds is not None:
+            return level.start_level in self.seeds
+        return 0 <= level.start_level - (self.start_level or 0) < self.size
+
+    def start_levels(self) -> np.ndarray:
+        """Return each level's seed; 0 for a task."""
+        if self.tasks:
+            return np.zeros(self.size, np.int32)
+        if self.seeds is not None:
+            return np.array(self.seeds, dtype=np.int32)
+        return np.arange(self.size, dtype=np.int32) + np.int32(self.start_level or 0)
+
+    def returns(self) -> tuple[float, float] | None:
+        """Return bounds for comparing returns. Extreme and memory borrow those of hard."""
+        mode = "easy" if self.distribution_mode == "easy" else "hard"
+        return self.return_range or games.published_returns(self.env_name, mode)
 
 
 class LevelSet(Sequence[Level]):
@@ -29,7 +348,9 @@ class LevelSet(Sequence[Level]):
         self.games = list(dict.fromkeys(pool.game for pool in pools))
         self.has_tasks = any(pool.tasks for pool in pools)
         self.column_names = list(dict.fromkeys(key for p in pools for key in p.columns or ()))
-        self._listed: dict[int, dict[int, int]] = {}  # by pool, the place of each of its seeds
+        self._sorted_seeds: dict[
+            int, tuple[np.ndarray, np.ndarray]
+        ] = {}  # and their order, by pool
 
     def __len__(self) -> int:
         return self.offsets[-1]
@@ -59,7 +380,7 @@ class LevelSet(Sequence[Level]):
 
     @functools.cached_property
     def task_indices(self) -> dict[str, int]:
-        """By name."""
+        """The index of each task, by name."""
         return {
             entry["name"]: offset + place
             for pool, offset in zip(self.pools, self.offsets, strict=False)
@@ -67,7 +388,7 @@ class LevelSet(Sequence[Level]):
         }
 
     def index_of(self, level: Level) -> int:
-        """-1 if it is in no pool."""
+        """Return a level's index, or -1 if it is in no pool."""
         if level.name is not None:
             index = self.task_indices.get(level.name, -1)
             return index if index >= 0 and self[index] == level else -1
@@ -76,15 +397,22 @@ class LevelSet(Sequence[Level]):
                 continue
             place = level.start_level - pool.first_seed
             if pool.seeds:
-                if number not in self._listed:
-                    self._listed[number] = {seed: i for i, seed in enumerate(pool.seeds)}
-                place = self._listed[number].get(level.start_level, -1)
+                place = self._find_seed(number, level.start_level)
             if 0 <= place < pool.size:
                 return self.offsets[number] + place
         return -1
 
+    def _find_seed(self, pool: int, seed: int) -> int:
+        """Return where a pool lists this seed, or -1."""
+        if pool not in self._sorted_seeds:
+            seeds = self.pools[pool].start_levels()
+            self._sorted_seeds[pool] = np.sort(seeds), np.argsort(seeds).astype(np.int32)
+        seeds, order = self._sorted_seeds[pool]
+        found = bisect.bisect_left(seeds, seed)
+        return int(order[found]) if found < len(seeds) and seeds[found] == seed else -1
+
     def find(self, other: LevelSet) -> np.ndarray:
-        """`index_of` for every level of `other`."""
+        """Return `index_of` every level of `other`."""
         games = {game: n for n, game in enumerate(dict.fromkeys([*self.games, *other.games]))}
         names = dict.fromkeys([*self.task_indices, *other.task_indices])
         tasks = {name: n for n, name in enumerate(names, MAX_START_LEVEL + 1)}
@@ -98,13 +426,13 @@ class LevelSet(Sequence[Level]):
         nearest = order[np.searchsorted(mine[order], theirs).clip(max=len(mine) - 1)]
         return np.where(mine[nearest] == theirs, nearest, -1)
 
-    def columns_of(self, index: int) -> dict[str, plain.Cell]:
+    def columns_of(self, index: int) -> dict[str, Cell]:
         number = bisect.bisect_right(self.offsets, index) - 1
         place = index - self.offsets[number]
         return {key: cells[place] for key, cells in (self.pools[number].columns or {}).items()}
 
     def columns(self) -> dict[str, np.ndarray]:
-        """Floats with NaN for blanks, or else text with "" for blanks."""
+        """Return each column as floats with NaN for blanks, or else as text with "" for blanks."""
         arrays = {}
         for key in self.column_names:
             cells = [x for p in self.pools for x in (p.columns or {}).get(key, [None] * p.size)]
@@ -117,11 +445,11 @@ class LevelSet(Sequence[Level]):
         return arrays
 
     def samples(self) -> list[Level]:
-        """One level of each game and mode."""
+        """Return one level of each game and mode."""
         return one_of_each_game(self[offset] for offset in self.offsets[:-1])
 
     def trial_levels(self) -> list[Level]:
-        """What to build before a run starts, so that a task's wrong parameter is found then."""
+        """Return what to build before a run starts, to find a task's wrong parameter early."""
         return [*self.samples(), *self.tasks()[:_TRIED], *self.held_out_tasks()[:_TRIED]]
 
     def pool_of(self, indices: np.ndarray) -> np.ndarray:
@@ -168,7 +496,7 @@ class LevelSet(Sequence[Level]):
         return np.array([each or (0.0, 1.0) for each in bounds], float)
 
     def comparable(self, indices: np.ndarray, returns: np.ndarray) -> np.ndarray:
-        """These levels' returns, normalised if `return_bounds` says that they must be."""
+        """Return these levels' returns, normalised if `return_bounds` says that they must be."""
         if self.return_bounds is None:
             return returns
         low, high = self.return_bounds[self.pool_of(indices)].T

@@ -1,6 +1,8 @@
-"""Limits that keep one run, or one caller, from exhausting a shared daemon."""
+"""Limits that keep one run from exhausting a daemon, and estimates of its size."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from seedsched.errors import InvalidArgumentError
 
@@ -33,6 +35,8 @@ MAX_JSON_VALUES = 2_000_000  # in a snapshot that a daemon takes, and 8 more for
 # Procgen computes start_level + 1 in a signed 32-bit integer.
 MAX_START_LEVEL = 2**31 - 2
 
+BYTES_PER_LEVEL = 61  # of the statistics that every run keeps and saves
+
 
 def check_run_name(name: str) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
@@ -40,3 +44,19 @@ def check_run_name(name: str) -> str:
             f"a run name must be 1 to {MAX_NAME_LENGTH} printable characters, got {repr(name)[:60]}"
         )
     return name
+
+
+class Size(NamedTuple):
+    saved: int  # bytes that go into a snapshot, before compression
+    derived: int  # bytes in memory that a restore recomputes, such as sum trees
+
+    def times(self, count: int) -> Size:
+        return Size(self.saved * count, self.derived * count)
+
+    def plus(self, other: Size) -> Size:
+        return Size(self.saved + other.saved, self.derived + other.derived)
+
+    @property
+    def memory(self) -> int:
+        """What is saved is held twice: in the run, and in the savepoint of its transactions."""
+        return 2 * self.saved + self.derived

@@ -1,4 +1,4 @@
-"""What workers and learners send: outcomes, score fragments and abandoned tickets."""
+"""Reports as record arrays: outcomes and score fragments, and the buffers that hold them."""
 
 from __future__ import annotations
 
@@ -24,9 +24,12 @@ OUTCOME = np.dtype(
 )
 FRAGMENT = np.dtype([("ticket", "<i8"), ("first_step", "<i4"), ("steps", "<i4"), ("total", "<f8")])
 
+# The most episodes of a live run that wait to be returned by `advance()`.
+LIVE_LOG = 1 << 18
+
 
 def with_metrics(dtype: np.dtype, count: int) -> np.dtype:
-    """The records of a run with `count` metrics. NaN stands for one that was not reported."""
+    """Return `dtype` with room for `count` metrics. NaN stands for one that was not reported."""
     return np.dtype([*dtype.descr, ("metrics", "<f8", (count,))]) if count else dtype
 
 
@@ -35,7 +38,7 @@ def metric_count(records: np.ndarray) -> int:
 
 
 def widened(outcomes: np.ndarray, count: int) -> np.ndarray:
-    """With room for `count` metrics. Metrics are only ever added at the end."""
+    """Return the outcomes with room for `count` metrics, which are only ever added at the end."""
     known = metric_count(outcomes)
     if known >= count:
         return outcomes
@@ -88,7 +91,7 @@ class Reports:
 
 
 def to_bytes(records: np.ndarray) -> np.ndarray:
-    """Records as a plain array that a snapshot can hold."""
+    """Return records as a plain array that a snapshot can hold."""
     return np.frombuffer(records.tobytes(), np.uint8)
 
 
@@ -97,7 +100,133 @@ def from_bytes(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def first_of_each(keys: np.ndarray) -> np.ndarray:
-    """Which entries of a sorted array differ from the one before."""
+    """Return which entries of a sorted array differ from the one before."""
     first = np.ones(len(keys), dtype=bool)
     np.not_equal(keys[1:], keys[:-1], out=first[1:])
     return first
+
+
+class RecordBuffer:
+    """A record array that grows at its end, and can be cut at its start."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self._use(np.empty(0, dtype))
+
+    def _use(self, records: np.ndarray) -> None:
+        self._array, self._start, self._stop = records, 0, len(records)
+        self.dtype = records.dtype
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    def __deepcopy__(self, memo: object) -> RecordBuffer:
+        twin = RecordBuffer(self.dtype)
+        twin._use(self.records.copy())
+        return twin
+
+    @property
+    def records(self) -> np.ndarray:
+        """A view of the records, which stays valid when the buffer changes."""
+        return self._array[self._start : self._stop]
+
+    def _make_room(self, count: int) -> None:
+        size = len(self)
+        larger = np.empty(2 * size + count + 64, self.dtype)
+        larger[:size] = self.records
+        self._array, self._start, self._stop = larger, 0, size
+
+    def append(self, record: tuple[object, ...]) -> None:
+        if self._stop == len(self._array):
+            self._make_room(1)
+        self._array[self._stop] = record
+        self._stop += 1
+
+    def extend(self, records: np.ndarray) -> None:
+        if count := len(records):
+            if self._stop + count > len(self._array):
+                self._make_room(count)
+            self._array[self._stop : self._stop + count] = records
+            self._stop += count
+
+    def drop(self, count: int) -> None:
+        """Remove the first `count` records."""
+        self._start += count
+
+    def take(self) -> np.ndarray:
+        """Remove all records, and return them."""
+        records = self.records
+        self._use(np.empty(0, self.dtype))
+        return records
+
+    def widen(self, metrics: int) -> None:
+        """Give outcomes room for this many metrics."""
+        self._use(widened(self.records, metrics))
+
+
+class PendingReports:
+    """The reports and probes that wait for the end of the round."""
+
+    def __init__(self) -> None:
+        self.metrics = 0
+        self.outcomes = RecordBuffer(OUTCOME)  # in a live run, these are already applied
+        self.fragments = RecordBuffer(FRAGMENT)
+        self.probes = RecordBuffer(OUTCOME)
+
+    @property
+    def saved_bytes(self) -> int:
+        outcomes = len(self.outcomes) + len(self.probes)
+        return outcomes * self.outcomes.dtype.itemsize + len(self.fragments) * FRAGMENT.itemsize
+
+    def widen(self, metrics: int) -> None:
+        self.metrics = metrics
+        self.outcomes.widen(metrics)
+        self.probes.widen(metrics)
+
+    def fitted(self, outcomes: np.ndarray) -> np.ndarray:
+        """Return the outcomes with a column for each of the run's metrics."""
+        return widened(outcomes, self.metrics)
+
+    def add(self, reports: Reports) -> None:
+        self.outcomes.extend(self.fitted(reports.outcomes))
+        self.fragments.extend(reports.fragments)
+
+    def add_probes(self, probes: np.ndarray) -> None:
+        self.probes.extend(self.fitted(probes))
+
+    def log(self, outcomes: np.ndarray, late_tickets: np.ndarray, late_scores: np.ndarray) -> None:
+        """Keep a live run's episodes, and give the earlier ones their late scores."""
+        self.outcomes.extend(outcomes)
+        self.outcomes.drop(max(0, len(self.outcomes) - LIVE_LOG))
+        if len(late_tickets):
+            log = self.outcomes.records
+            rows = _last_rows_of(late_tickets, log["ticket"])
+            log["score"][rows] = late_scores[np.searchsorted(late_tickets, log["ticket"][rows])]
+
+    def reports(self) -> Reports:
+        return Reports(self.outcomes.records, self.fragments.records)
+
+    def take_reports(self) -> Reports:
+        return Reports(self.outcomes.take(), self.fragments.take())
+
+    def sorted_probes(self) -> np.ndarray:
+        """Return a copy of the probes, in an order that does not depend on their arrival."""
+        probes = self.probes.records
+        if not len(probes):
+            return probes
+        return probes[np.argsort(probes.view(f"S{probes.dtype.itemsize}"))]
+
+    def take_probes(self) -> np.ndarray:
+        probes = self.sorted_probes()
+        self.probes.drop(len(probes))
+        return probes
+
+
+def _last_rows_of(wanted: np.ndarray, log: np.ndarray) -> np.ndarray:
+    """Return the rows of the `wanted` tickets. Scores come soon, so it searches from the end."""
+    recent = 1024
+    while True:
+        start = max(0, len(log) - recent)
+        rows = start + np.flatnonzero(np.isin(log[start:], wanted))
+        if len(rows) >= len(wanted) or not start:
+            return rows
+        recent *= 4

@@ -3,10 +3,7 @@
     "seedsched\\n" | version: u32 | SHA-256 of the rest | payload size: u64 | zlib(payload)
     payload = JSON size: u64 | JSON | the arrays' bytes, in the order they appear in the JSON
 
-Numbers are little-endian. Version 2 is version 1 with one more key, `journal`: changes that are
-still to be applied. Only the export of a run that a daemon cannot load has it. Version 3 adds the
-key `extensions`, for a run that is steered or has tasks, columns or metrics. Version 4 adds each
-level's recent return, and the keys `environments`, `begun` and `logged`.
+Numbers are little-endian. `RunState.state_dict` gives the keys of a run's tree.
 """
 
 from __future__ import annotations
@@ -21,12 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from seedsched.core.limits import MAX_JSON_VALUES, MAX_LEVELS, MAX_SNAPSHOT_BYTES
-from seedsched.core.sizes import BYTES_PER_LEVEL
+from seedsched.core.limits import BYTES_PER_LEVEL, MAX_JSON_VALUES, MAX_LEVELS, MAX_SNAPSHOT_BYTES
 from seedsched.errors import LimitError, SnapshotError
 
-VERSION = 4
-JOURNAL, EXTENSIONS = "journal", "extensions"
+VERSION = 5
 _MAGIC = b"seedsched\n"
 _HEAD = struct.Struct("<10sI32s")
 _SIZE = struct.Struct("<Q")
@@ -41,7 +36,7 @@ def damaged(reason: object) -> SnapshotError:
 
 
 def _split(tree: dict[str, Any]) -> tuple[bytes, list[np.ndarray]]:
-    """The JSON of a tree, and the arrays that it refers to."""
+    """Return the JSON of a tree, and the arrays that it refers to."""
     arrays: list[np.ndarray] = []
 
     def lift(value: object) -> object:
@@ -69,18 +64,18 @@ def keeping_scalars(value: Any) -> Any:
 
 
 def measure(tree: dict[str, Any]) -> tuple[int, int]:
-    """The bytes that a tree adds to a payload, and the `parse_cost` of its JSON."""
+    """Return the bytes that a tree adds to a payload, and the `parse_cost` of its JSON."""
     text, arrays = _split(tree)
     return len(text) + sum(array.nbytes for array in arrays), parse_cost(text)
 
 
 def parse_cost(text: bytes) -> int:
-    """About how many values JSON holds. A list or a mapping takes the memory of four."""
+    """Estimate how many values JSON holds. A list or a mapping takes the memory of four."""
     return text.count(b",") + 4 * (text.count(b"[") + text.count(b"{")) + len(text) // 16
 
 
 def parse_allowance(levels: int) -> int:
-    """The highest `parse_cost` that a daemon accepts for a run of this many levels."""
+    """Return the highest `parse_cost` that a daemon accepts for a run of this many levels."""
     return MAX_JSON_VALUES + 8 * min(levels, MAX_LEVELS)
 
 
@@ -139,7 +134,7 @@ class _Payload:
             yield piece
 
     def text(self, strict: bool) -> bytes:
-        """The JSON. Parsed, it can take thirty times its size, so it is weighed first."""
+        """Return the JSON. Parsed, it can take thirty times its size, so it is weighed first."""
         (length,) = _SIZE.unpack(b"".join(self.pieces(_SIZE.size)))
         allowed = parse_allowance((self.left - length) // BYTES_PER_LEVEL)
         limited = strict or length > _MOST_EXPANSION * self.compressed
@@ -186,6 +181,11 @@ def _parse(
     return tree
 
 
+def version_of(blob: bytes) -> int:
+    """Return the format version of a snapshot that `decode` or `outline` has accepted."""
+    return _HEAD.unpack_from(blob)[1]
+
+
 def decode(blob: bytes) -> dict[str, Any]:
     payload = _Payload(blob)
     tree = _parse(payload, False, payload.array)
@@ -195,7 +195,7 @@ def decode(blob: bytes) -> dict[str, Any]:
 
 
 def outline(blob: bytes, *, strict: bool = False) -> tuple[dict[str, Any], int]:
-    """The tree with None for each array, and the payload's size. No array is decompressed.
+    """Return the tree with None for each array, and the payload's size. No array is decompressed.
 
     With `strict`, JSON past `parse_allowance` is refused even if `encode` could have written it.
     """
@@ -204,7 +204,7 @@ def outline(blob: bytes, *, strict: bool = False) -> tuple[dict[str, Any], int]:
 
 
 def like(saved: Any, template: Any, name: str) -> Any:
-    """`saved`, if it has the type and shape of `template` and is finite; else ValueError."""
+    """Return `saved`, or raise ValueError unless it is finite and shaped as `template` is."""
     if isinstance(template, np.ndarray):
         fits = isinstance(saved, np.ndarray) and saved.dtype == template.dtype
         fits = fits and saved.shape == template.shape and bool(np.isfinite(saved).all())

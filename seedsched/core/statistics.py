@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from seedsched.core import snapshot
 from seedsched.core.reports import with_metrics
-from seedsched.core.strategies.inputs import Batch
+from seedsched.core.strategies import Batch, no_levels
 
 LEVEL_ROW = np.dtype(
     [
@@ -31,9 +32,12 @@ LEVEL_ROW = np.dtype(
 _MEMORY, _LEAST_PASSES, _MOST_PASSES = 0.03, 0.5, 4
 _SAMPLE = 500  # levels
 
+STUCK_AFTER = 8  # abandoned episodes on a level, with no finished one between
+_COUNTED_PER_BATCH = 2  # one reset of a large vector abandons many episodes at once
+
 
 class Statistics:
-    """Each array has an entry for each level that the run has ever had."""
+    """What is known of each level that the run has ever had, by level id."""
 
     def __init__(self, size: int, metrics: int = 0) -> None:
         self.episodes = np.zeros(size, np.int64)
@@ -53,7 +57,7 @@ class Statistics:
         self.probes = np.zeros(0, np.int64)
 
     def taken(self, levels: np.ndarray, metrics: Sequence[int] | None = None) -> Statistics:
-        """A copy with these levels and metrics, in this order. -1 gives a new one."""
+        """Return a copy with these levels and metrics, in this order. -1 gives a new one."""
         twin = copy.copy(self)
         for name, array in vars(self).items():
             if len(array):
@@ -72,7 +76,7 @@ class Statistics:
         np.add.at(self.probes, levels, 1)
 
     def update(self, batch: Batch, now: int) -> None:
-        """`now` counts the run's episodes, these included."""
+        """Add a batch. `now` counts the run's episodes, these included."""
         levels = batch.played
         # A level forgets by time and not by visits, so a neglected one is current after one visit.
         waited = now - self.last_played[levels]
@@ -95,7 +99,7 @@ class Statistics:
             self.metric_counts[levels, column] += batch.total(~np.isnan(values)).astype(np.int64)
 
     def recent_sample(self, levels: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
-        """Places in `levels` and their weights, for a mean in which every level counts equally.
+        """Return indices into `levels`, and weights, for a mean that counts levels equally.
 
         Of many levels, most were played long ago, so only the latest count. One of those that had
         waited n times as long as they span also stands for n - 1 levels that are still waiting.
@@ -138,3 +142,49 @@ def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     taken = np.zeros((len(rows), *array.shape[1:]), array.dtype)
     taken[rows >= 0] = array[rows[rows >= 0]]
     return taken
+
+
+class Abandons:
+    def __init__(self) -> None:
+        self._streaks: dict[int, int] = {}  # by level
+        self.stuck = no_levels()  # sorted
+
+    def __len__(self) -> int:
+        return len(self._streaks)
+
+    def update(self, batch: Batch) -> None:
+        if not self._streaks and not len(batch.abandoned):
+            return
+        changed = False
+        finished = set(batch.played.tolist())
+        for level in finished:
+            changed |= self._streaks.pop(level, 0) == STUCK_AFTER
+        for level, count in Counter(batch.abandoned.tolist()).items():
+            before = self._streaks.get(level, 0)
+            if level not in finished and before < STUCK_AFTER:
+                self._streaks[level] = min(before + min(count, _COUNTED_PER_BATCH), STUCK_AFTER)
+                changed |= self._streaks[level] == STUCK_AFTER
+        if changed:
+            self._find_stuck()
+
+    def _find_stuck(self) -> None:
+        stuck = [level for level, streak in self._streaks.items() if streak == STUCK_AFTER]
+        self.stuck = np.array(sorted(stuck), np.int64)
+
+    def levels(self) -> list[int]:
+        """Return the levels whose last episode was abandoned."""
+        return list(self._streaks)
+
+    def copy(self) -> Abandons:
+        twin = copy.copy(self)
+        twin._streaks = self._streaks.copy()
+        return twin
+
+    def to_array(self) -> np.ndarray:
+        return np.array(sorted(self._streaks.items()), np.int64)
+
+    def load(self, saved: np.ndarray, num_levels: int) -> None:
+        self._streaks = dict(saved.astype(np.int64, casting="equiv").tolist())
+        if not all(0 <= level < num_levels for level in self._streaks):
+            raise ValueError("an abandoned level is outside the run")
+        self._find_stuck()

@@ -12,7 +12,7 @@ import numpy as np
 
 from seedsched.core import limits
 from seedsched.core.distributions import Weighted
-from seedsched.core.strategies.inputs import Draws, no_levels, renumber
+from seedsched.core.strategies import Draws, no_levels, renumber
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError
 
 ALL_LANES = -1
@@ -27,7 +27,7 @@ class Pinned(NamedTuple):
 
 @dataclass(frozen=True)
 class Steering:
-    """It never changes: each method returns a new one. Levels are places in the config."""
+    """Pins and weights, by level index. It never changes: each method returns a new one."""
 
     pins: Mapping[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by worker and lane
     weighted: np.ndarray = field(default_factory=no_levels)  # sorted; empty if the strategy rules
@@ -49,7 +49,7 @@ class Steering:
         return 16 * len(self.weighted) + sum(24 + 8 * len(pin) for pin in self.pins.values())
 
     def with_pin(self, worker: int, lane: int, levels: np.ndarray) -> Steering:
-        """No levels lift the pin. Lifting a worker's lifts those of its lanes too."""
+        """Set a pin, or with no levels lift it. Lifting a worker's lifts those of its lanes too."""
         if not (0 <= worker < limits.MAX_WORKERS and ALL_LANES <= lane < limits.MAX_LANES):
             raise InvalidArgumentError(
                 f"a worker is from 0 to {limits.MAX_WORKERS - 1}, and a lane from 0 to "
@@ -71,7 +71,7 @@ class Steering:
         return dataclasses.replace(self, pins=pins)
 
     def with_weights(self, levels: np.ndarray, weights: np.ndarray) -> Steering:
-        """No levels hand the choice back to the strategy."""
+        """Set the weights, or with no levels hand the choice back to the strategy."""
         if len(levels) != len(weights) or len(np.unique(levels)) < len(levels):
             raise InvalidArgumentError("give each level once, and one weight for each")
         if not (np.isfinite(weights) & (weights >= 0)).all() or (len(levels) and not weights.any()):
@@ -81,7 +81,7 @@ class Steering:
         return Steering(self.pins, levels[kept], weights[kept])
 
     def redirect(self, draws: Draws, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The levels to play in place of the strategy's `chosen`, and which draws were steered."""
+        """Return the levels that replace the strategy's `chosen`, and which were steered."""
         levels = self.weighted[self._by_weight.draw(draws.u)] if self.overrides else chosen.copy()
         steered = np.full(len(levels), self.overrides)
         for lane in (ALL_LANES, *set(draws.lanes.tolist())) if self.pins else ():
@@ -91,25 +91,25 @@ class Steering:
         return levels, steered
 
     def probabilities(self, size: int) -> np.ndarray:
-        """Of a draw on a lane that is not pinned, while it `overrides`."""
+        """Return each level's chance on a lane that is not pinned, while it `overrides`."""
         return np.bincount(self.weighted, self._by_weight.probabilities(), size)
 
-    def renumbered(self, places: np.ndarray) -> Steering:
-        """`places` gives each level its place in the next config, or -1 if it is retired."""
-        pins = {key: np.sort(renumber(pin, places)) for key, pin in self.pins.items()}
+    def renumbered(self, indices: np.ndarray) -> Steering:
+        """Return this steering for the next config. `indices` has each level's there, or -1."""
+        pins = {key: np.sort(renumber(pin, indices)) for key, pin in self.pins.items()}
         for (worker, _), pin in pins.items():
             if not len(pin):
                 raise ConfigError(
                     f"worker {worker} is pinned to levels that would all be retired. First pin it "
                     f"to others, or lift that with run.pin(worker={worker}, levels=None)"
                 )
-        kept = places[self.weighted] >= 0
+        kept = indices[self.weighted] >= 0
         if self.overrides and not kept.any():
             raise ConfigError(
                 "every level that set_weights favours would be retired. First call "
                 "run.set_weights(None)"
             )
-        return Steering(pins).with_weights(places[self.weighted][kept], self.weights[kept])
+        return Steering(pins).with_weights(indices[self.weighted][kept], self.weights[kept])
 
     def listed(self, most: int) -> list[Pinned]:
         return [Pinned(*key, pin[:most], len(pin)) for key, pin in sorted(self.pins.items())]

@@ -1,16 +1,32 @@
 """A ticket is one int64 that names a draw: its round, worker, lane and ordinal.
 
 Only the round's low 16 bits are kept. Tickets expire long before those repeat.
-Each function takes integers or arrays of them.
+The functions on tickets take integers or arrays of them.
+
+Each draw also has a quantile in [0, 1), from a scrambled digital net over lanes and ordinals.
+Its binary digits are the XOR of its ordinal's and of one column of Pascal's triangle mod 2 for each
+set bit of its lane. So 2^a ordinals of 2^b lanes fall one in each of 2^(a+b) equal cells, and no
+draw needs to know how many others there will be.
+
+Unscrambled, two points can lie just either side of a cell's edge, and so on the same level. Any two
+scrambled points are distributed as under Owen's scrambling: each is uniform within its cell. Draws
+then repeat a level no more often than independent ones, whatever the levels' probabilities.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from seedsched.core.hashing import derive_seed
+
 ORDINAL_BITS, LANE_BITS, WORKER_BITS, ROUND_BITS = 22, 12, 13, 16
 _ROUND_SHIFT = ORDINAL_BITS + LANE_BITS + WORKER_BITS
 _ROUND_MASK = (1 << ROUND_BITS) - 1
+
+_DIGITS = 53  # that a float holds
+_REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
 
 def pack(round: int, worker: Any, lane: Any, ordinal: Any) -> Any:
@@ -26,21 +42,21 @@ def round_bits(ticket: Any) -> Any:
 
 
 def age(ticket: Any, round: int) -> Any:
-    """Rounds since the draw."""
+    """Return the rounds since the draw."""
     return (round - round_bits(ticket)) & _ROUND_MASK
 
 
-def slot(ticket: Any) -> Any:
-    """Worker and lane as one number."""
+def lane_id(ticket: Any) -> Any:
+    """Return worker and lane as one number."""
     return ticket >> ORDINAL_BITS & (1 << WORKER_BITS + LANE_BITS) - 1
 
 
 def worker(ticket: Any) -> Any:
-    return slot(ticket) >> LANE_BITS
+    return lane_id(ticket) >> LANE_BITS
 
 
 def lane(ticket: Any) -> Any:
-    return slot(ticket) & (1 << LANE_BITS) - 1
+    return lane_id(ticket) & (1 << LANE_BITS) - 1
 
 
 def ordinal(ticket: Any) -> Any:
@@ -48,5 +64,32 @@ def ordinal(ticket: Any) -> Any:
 
 
 def serial(ticket: Any, round: int) -> Any:
-    """A number that grows with every draw of one lane, across rounds."""
+    """Return a number that grows with every draw of one lane, across rounds."""
     return (round - age(ticket, round)) << ORDINAL_BITS | ordinal(ticket)
+
+
+def _digit_table(bits: range) -> np.ndarray:
+    """Return the digits for each value of these bits of a lane.
+
+    A number's lowest bit is its first.
+    """
+    table = np.zeros(1, np.uint64)
+    for bit in bits:
+        column = sum(1 << row for row in range(_DIGITS) if row & bit == bit)  # Lucas's theorem
+        table = np.concatenate([table, table ^ np.uint64(column)])
+    return table
+
+
+_LOW_DIGITS = _digit_table(range(LANE_BITS))
+_HIGH_DIGITS = _digit_table(range(LANE_BITS, LANE_BITS + WORKER_BITS))
+
+
+def quantiles(key: str, lanes: np.ndarray, ordinals: np.ndarray) -> np.ndarray:
+    """Return the quantile of each lane and ordinal. Those of different keys are independent."""
+    digits = _LOW_DIGITS[lanes % len(_LOW_DIGITS)] ^ _HIGH_DIGITS[lanes >> LANE_BITS]
+    digits ^= ordinals.astype(np.uint64)
+    # Carries run upward, so each digit is flipped by the ones before it and never by later ones.
+    digits *= np.uint64(derive_seed(key, "factor") | 1)
+    digits += np.uint64(derive_seed(key, "shift"))
+    fractions = _REVERSED_BYTES[digits.astype("<u8", copy=False).view(np.uint8)].view(">u8")
+    return (fractions >> np.uint64(64 - _DIGITS)) * 2.0**-_DIGITS

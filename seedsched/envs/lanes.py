@@ -11,12 +11,11 @@ import numpy as np
 from seedsched.core import games
 from seedsched.core.levels import Level
 from seedsched.core.reports import UNKNOWN
-from seedsched.envs.choice import Choice
-from seedsched.envs.engines import registry
-from seedsched.envs.engines.protocol import Engine, Step
-from seedsched.envs.engines.seeded import refuse_running_statistics
+from seedsched.envs.engines.base import Engine, Step
+from seedsched.envs.engines.gym_engine import refuse_running_statistics
+from seedsched.envs.level_source import LevelSource
 from seedsched.errors import DaemonError, InvalidArgumentError, SeedschedError
-from seedsched.run.handle import Run, run_of
+from seedsched.run.view import RunView
 from seedsched.run.worker import Assignment, Worker
 
 NO_TICKET = -1
@@ -41,40 +40,42 @@ def _facts(assignment: Assignment) -> tuple[Any, ...]:
 
 
 def declared_metrics(info: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Those that an episode's last info holds. NaN there stands for a missing one."""
+    """Return the metrics that an episode's last info holds. NaN there stands for a missing one."""
     return {name: info[name] for name in names if name in info and np.all(info[name] == info[name])}
 
 
 class Lanes:
-    """Slot i of the engine plays lane `numbers[i]` of the worker, if there is a worker."""
+    """An environment's episodes. Slot i of its engine plays lane `numbers[i]` of its worker."""
 
     def __init__(
         self,
         make_engine: Callable[[str | None, Sequence[Level]], Engine],
-        describe: Callable[[Run], None],
-        choice: Choice,
+        describe: Callable[[RunView], None],
+        level_source: LevelSource,
         worker: Worker | None,
         numbers: Sequence[int],
         settings: Mapping[str, object],
     ) -> None:
-        """`make_engine` takes the Procgen engine to prefer, if any, and a level of each game.
+        """Build the engine.
+
+        `make_engine` takes the Procgen engine to prefer, and a level of each game.
 
         `describe` tells a run how the environments are built. A saved state must have the same
         `settings`.
         """
         self.make_engine, self.describe, self.settings = make_engine, describe, dict(settings)
-        self.samples = {(x.env_name, x.distribution_mode): x for x in choice.samples}
+        self.samples = {(x.env_name, x.distribution_mode): x for x in level_source.samples}
         self.engine = self._new_engine(None)
         if worker is not None:
             refuse_running_statistics(self.engine)
-            describe(run_of(worker))
-        self.choice, self.worker, self.numbers = choice, worker, list(numbers)
+            describe(worker.view)
+        self.level_source, self.worker, self.numbers = level_source, worker, list(numbers)
         self.assignments: list[Assignment | None] = [None] * len(numbers)
         self.playing = np.zeros(len(numbers), bool)
         self.returns = np.zeros(len(numbers))
         self.lengths = np.zeros(len(numbers), np.int64)
         self.facts = {key: np.zeros(len(numbers), dtype) for key, dtype in _FACTS.items()}
-        self.level_numbers = np.zeros(len(numbers), np.int64)  # which outlast a `reconfigure`
+        self.level_ids = np.zeros(len(numbers), np.int64)  # which outlast a `reconfigure`
         self.closed = False
         self.torn = False  # while a step or reset is under way, and after one that raised
 
@@ -82,12 +83,12 @@ class Lanes:
         return self.make_engine(preferred, list(self.samples.values()))
 
     def _make_room_for(self, level: Level) -> None:
-        """Procgen's engine is built for its games, and `reconfigure` may have added one."""
+        """Rebuild Procgen's engine if `reconfigure` has added this level's game."""
         game = (level.env_name, level.distribution_mode)
         if game in self.samples or level.env_name not in games.GAMES or self.worker is None:
             return
         self.samples[game] = level
-        old, self.engine = self.engine, self._new_engine(registry.family(self.engine.name))
+        old, self.engine = self.engine, self._new_engine(self.engine.spec.procgen)
         for slot, assignment in enumerate(self.assignments):
             if assignment is not None:
                 self.engine.load(slot, assignment.level, old.save(slot))
@@ -105,7 +106,7 @@ class Lanes:
                 "to play a chosen level, make an environment without a worker"
             )
         if self.closed:  # Stable-Baselines3's checker, for one, resets after a close
-            self.engine, self.closed = self._new_engine(registry.family(self.engine.name)), False
+            self.engine, self.closed = self._new_engine(self.engine.spec.procgen), False
         others_torn, self.torn = self.torn and len(levels) < len(self.numbers), True
         infos = {slot: self.start(slot, level) for slot, level in levels.items()}
         self.torn = others_torn
@@ -122,7 +123,7 @@ class Lanes:
         last = self.assignments[slot]
         if self.worker is None:
             self.playing[slot] = False
-            level = level or self.choice.following(
+            level = level or self.level_source.following(
                 last.level if last else None, slot, len(self.numbers)
             )
             return Assignment(level, NO_TICKET, slot, False, NO_TICKET)
@@ -145,7 +146,7 @@ class Lanes:
         if "task" in self.facts:
             self.facts["task"][slot] = assignment.level.name
         if self.worker is not None:
-            self.level_numbers[slot] = self.worker.number_of(assignment)
+            self.level_ids[slot] = self.worker.number_of(assignment)
 
     def info(self, slot: int) -> dict[str, Any]:
         assignment = self.assignments[slot]
@@ -153,8 +154,8 @@ class Lanes:
         info = dict(zip(_FACTS, _facts(assignment), strict=True))
         if assignment.level.name is not None:
             info["task"] = assignment.level.name
-        if self.worker is not None and self.level_numbers[slot] != assignment.level_index:
-            info["level_number"] = int(self.level_numbers[slot])  # max_mc keeps records by that
+        if self.worker is not None and self.level_ids[slot] != assignment.level_index:
+            info["level_number"] = int(self.level_ids[slot])  # max_mc keeps records by that
         return info
 
     def step(

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from seedsched import interrupts
-from seedsched.envs.engines.procgen_options import ACTIONS, FRAME
+from seedsched.envs.engines.libenv import ACTIONS, FRAME
 from seedsched.envs.single import ProcgenEnv
 from seedsched.errors import SnapshotError
+from seedsched.processes import defer_interrupts
 from seedsched.run.worker import Worker
 
 try:
@@ -19,7 +19,7 @@ except ImportError:  # only Procgen's package for Python 3.10 brings it
 
 
 class GymProcgenEnv(gym.Env):
-    """`step` returns four values and `reset` the observation alone.
+    """Procgen with the old `gym` API: `step` returns four values, and `reset` one.
 
     As in Procgen, an episode's last step returns the first frame of the next, so calling
     `reset()` after `done` is allowed but not needed.
@@ -37,7 +37,7 @@ class GymProcgenEnv(gym.Env):
         self._steps: int | None = None
 
     def seed(self, seed: int | None = None) -> list[int | None]:
-        """Does nothing, as in Procgen."""
+        """Do nothing, as in Procgen."""
         return [seed]
 
     def reset(self, **ignored: Any) -> np.ndarray:
@@ -53,7 +53,7 @@ class GymProcgenEnv(gym.Env):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
         if self._steps is None:
             self._begin()
-        with interrupts.deferred():
+        with defer_interrupts():
             return self._step(action)
 
     def _step(self, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:

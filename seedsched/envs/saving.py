@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from seedsched.config.train import Inexact
+from seedsched.config.config import Inexact
 from seedsched.core import games
 from seedsched.core.levels import Level, Task
-from seedsched.core.model import differences
-from seedsched.envs.engines import registry, selection
-from seedsched.envs.engines.protocol import Engine
+from seedsched.core.validation import differences
+from seedsched.envs.engines import selection
+from seedsched.envs.engines.base import Engine, EngineSpec
 from seedsched.envs.lanes import TORN, Lanes
 from seedsched.errors import (
     ConfigError,
@@ -22,12 +22,10 @@ from seedsched.errors import (
     SeedschedWarning,
     SnapshotError,
 )
+from seedsched.migrations.checkpoints import upgrade_environment
 from seedsched.run import arguments
-from seedsched.run.handle import run_of
 from seedsched.run.worker import Assignment
 
-# Version 1 lacks a vector environment's `steps` and a slot's task, and version 2 lacks `repeats`
-# and `settings`.
 VERSION = 3
 _CURE = 'To carry on all the same, load with inexact="allow"'
 
@@ -53,10 +51,10 @@ def state_of(lanes: Lanes) -> dict[str, Any]:
     return {
         "kind": "environment",
         "version": VERSION,
-        "engine": lanes.engine.name,
+        "engine": str(lanes.engine.spec),
         "settings": dict(lanes.settings),
         "slots": slots,
-        "repeats": lanes.choice.repeats,
+        "repeats": lanes.level_source.repeats,
         "worker": lanes.worker.state_dict(lanes.numbers) if lanes.worker else None,
     }
 
@@ -84,6 +82,7 @@ class Load(contextlib.AbstractContextManager["Load"]):
     """A state that was checked, and put on an engine of its own. Only `commit` changes the lanes.
 
     Attributes:
+        state: The state, in today's format.
         exact: False if the episodes did not replay, and that was allowed.
     """
 
@@ -96,9 +95,10 @@ class Load(contextlib.AbstractContextManager["Load"]):
         run_is_loaded: bool = True,
         numbers: Sequence[int] | None = None,
     ) -> None:
-        """`numbers` are the worker's lanes to play from now on, if those are to change."""
+        """Check a state. `numbers` are the worker's lanes to play from now on, if those change."""
         arguments.saved_state(state, "environment", VERSION)
-        self._lanes, self._state, self._numbers = lanes, state, list(numbers or lanes.numbers)
+        self.state = upgrade_environment(state)
+        self._lanes, self._numbers = lanes, list(numbers or lanes.numbers)
         with contextlib.ExitStack() as stack:
             try:
                 self._episodes = self._read(run_is_loaded)
@@ -110,8 +110,8 @@ class Load(contextlib.AbstractContextManager["Load"]):
                 raise SnapshotError(
                     f"this state is damaged or of another environment: {reason}"
                 ) from None
-            changes = differences(state.get("settings", lanes.settings), lanes.settings)
-            check_settings(changes, inexact)
+            saved = self.state["settings"]
+            check_settings([] if saved is None else differences(saved, lanes.settings), inexact)
             self.exact = self._replay(inexact)
             self._uncommitted = stack.pop_all()
 
@@ -119,13 +119,13 @@ class Load(contextlib.AbstractContextManager["Load"]):
         self._uncommitted.close()
 
     def _read(self, run_is_loaded: bool) -> dict[int, _Episode]:
-        state, worker = self._state, self._lanes.worker
+        state, worker = self.state, self._lanes.worker
         if len(state["slots"]) != len(self._numbers):
             raise ValueError(f"it has {len(state['slots'])} lanes, not {len(self._numbers)}")
         if worker is not None:
             if state["worker"] is None:
                 raise ValueError("it was saved without a worker")
-            if [*worker._read_state(state["worker"])[1]] != self._numbers:
+            if [*worker.read_state(state["worker"])[1]] != self._numbers:
                 raise ValueError("it is of other lanes")
         episodes = {
             slot: _episode(saved, self._numbers[slot])
@@ -141,19 +141,19 @@ class Load(contextlib.AbstractContextManager["Load"]):
         return episodes
 
     def _new_engine(self) -> Engine:
-        """The kind that saved the state, unless the user chose another."""
-        lanes, saved = self._lanes, self._state["engine"]
+        """Build the kind of engine that saved the state, unless the user chose another."""
+        lanes, saved = self._lanes, EngineSpec.parse(self.state["engine"])
         self._samples = lanes.samples.copy()
         for level in (episode.assignment.level for episode in self._episodes.values()):
             if lanes.worker is not None and level.env_name in games.GAMES:  # `reconfigure` added it
                 self._samples.setdefault((level.env_name, level.distribution_mode), level)
-        current = registry.family(lanes.engine.name)
-        wanted = current and (registry.family(saved) or current)
+        current = lanes.engine.spec.procgen
+        wanted = current and (saved.procgen or current)
         engine = lanes.make_engine(wanted, list(self._samples.values()))
-        if engine.name != saved:
+        if engine.spec != saved:
             engine.close()
-            cure = selection.cure_for(registry.family(saved))
-            raise ValueError(f"its engine is {saved!r}, not {engine.name!r}{cure}")
+            cure = selection.cure_for(saved.procgen)
+            raise ValueError(f"its engine is '{saved}', not '{engine.spec}'{cure}")
         return engine
 
     def _replay(self, inexact: Inexact | None) -> bool:
@@ -168,16 +168,16 @@ class Load(contextlib.AbstractContextManager["Load"]):
         return True
 
     def commit(self) -> None:
-        """Unless the load is `exact`, the lanes then need a reset."""
+        """Put the state in place. Unless the load is `exact`, the lanes then need a reset."""
         lanes, worker = self._lanes, self._lanes.worker
         if worker is not None:
-            worker.load_state_dict(self._state["worker"])
+            worker.load_state_dict(self.state["worker"])
             lanes.torn = True
-            lanes.describe(run_of(worker))  # its state may predate these environments
+            lanes.describe(worker.view)  # its state may predate these environments
         old, lanes.engine, lanes.samples = lanes.engine, self._engine, self._samples
         self._uncommitted.pop_all()
         lanes.numbers, lanes.closed = self._numbers, False
-        lanes.choice.repeats = bool(self._state.get("repeats", True))
+        lanes.level_source.repeats = bool(self.state["repeats"])
         lanes.forget_episodes()
         for slot, (assignment, playing, episode_return, length, _) in self._episodes.items():
             if worker is not None:

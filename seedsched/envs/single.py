@@ -1,25 +1,41 @@
-"""A Gymnasium environment on one lane."""
+"""Gymnasium environments on one lane of a worker."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
+import os
+import tempfile
+import weakref
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+from filelock import BaseFileLock
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector.utils import concatenate, create_empty_array
 
-from seedsched.config.train import Inexact
+from seedsched.config.config import Inexact
+from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level
-from seedsched.envs import lane_claims, saving
-from seedsched.envs.choice import Choice, check_render_mode
-from seedsched.envs.engines.seeded import MakeEnv
-from seedsched.envs.one_lane import OneLaneEnv
-from seedsched.envs.recipe import Recipe, Wrap
+from seedsched.core.reports import UNKNOWN
+from seedsched.envs import saving
+from seedsched.envs.engines.gym_engine import MakeEnv
+from seedsched.envs.factory import EnvFactory, Wrap
+from seedsched.envs.lanes import ResetNeededError
+from seedsched.envs.level_source import LevelSource, check_render_mode
+from seedsched.errors import InvalidArgumentError
+from seedsched.files import try_lock
+from seedsched.processes import defer_interrupts
 from seedsched.run import arguments
 from seedsched.run.worker import Worker
 
+_claims: weakref.WeakValueDictionary[tuple[int, str, int], LaneClaim]
+_claims = weakref.WeakValueDictionary()
 
-class LevelEnv(OneLaneEnv):
+
+class LevelEnv(gym.Env[Any, Any]):
     """An environment that asks its worker for a level at each reset, and reports each outcome.
 
         env = LevelEnv(run.worker(0), make_env=lambda level: gym.make("CartPole-v1"))
@@ -42,6 +58,9 @@ class LevelEnv(OneLaneEnv):
         **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
     """
 
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
+    plays_levels = True
+
     def __init__(
         self,
         worker: Worker | None = None,
@@ -56,14 +75,16 @@ class LevelEnv(OneLaneEnv):
         render_mode: str | None = None,
         **options: Any,
     ) -> None:
-        choice = Choice(worker, env_name, distribution_mode, start_level, levels)
+        level_source = LevelSource(worker, env_name, distribution_mode, start_level, levels)
         if lane is not None:
             lane = arguments.whole("lane", lane, 0, worker.lanes - 1 if worker else 0)
-        recipe = Recipe(options, make_env, wrap, render_mode=check_render_mode(render_mode))
-        lanes = recipe.lanes(choice, worker, [lane or 0])
-        super().__init__(lanes, render_mode)
+        factory = EnvFactory(options, make_env, wrap, render_mode=check_render_mode(render_mode))
+        lanes = factory.lanes(level_source, worker, [lane or 0])
+        self._lanes, self.render_mode = lanes, render_mode
+        self.observation_space = lanes.engine.observation_space
+        self.action_space = lanes.engine.action_space
         self._lane = lane
-        self._claim: lane_claims.LaneClaim | None = None
+        self._claim: LaneClaim | None = None
 
         def remake(render_mode: str | None = render_mode, **_: object) -> LevelEnv:
             own = {"lane": lanes.numbers[0], "wrap": wrap, "render_mode": render_mode, **options}
@@ -73,9 +94,19 @@ class LevelEnv(OneLaneEnv):
             # Tells Gymnasium's checker that equal reset seeds need not give equal episodes.
             self.spec = EnvSpec("seedsched/Curriculum-v0", remake, nondeterministic=True)
 
+    @property
+    def worker(self) -> Worker | None:
+        """The worker whose lane this is; None without a curriculum."""
+        return self._lanes.worker
+
+    @property
+    def engine(self) -> str:
+        """What plays the levels, such as "procgen", "envpool" or "gymnasium"."""
+        return str(self._lanes.engine.spec)
+
     def _take_lane(self) -> None:
         if self.worker is not None:
-            self._claim = lane_claims.claim(self.worker, self._lane)
+            self._claim = _claim_lane(self.worker, self._lane)
             self._lane = self._lanes.numbers[0] = self._claim.lane
 
     def reset(
@@ -86,7 +117,42 @@ class LevelEnv(OneLaneEnv):
         Without a worker, `options={"start_level": n}` or `seed=n` chooses the level.
         """
         self._take_lane()
-        return super().reset(seed=seed, options=options)
+        super().reset(seed=seed)
+        last = self._lanes.assignments[0]
+        level = self._lanes.level_source.at_reset(last.level if last else None, seed, options)
+        own = self._lanes.reset({0: level})[0]
+        return self._lanes.engine.observe_lane(0), own | self._lanes.info(0)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Take one step. If it ends the episode, the outcome is reported to the worker."""
+        if not self._lanes.playing[0]:
+            raise ResetNeededError("no episode is running; call reset() first")
+        batch: Any = [action]
+        if isinstance(self.action_space, gym.spaces.Dict | gym.spaces.Tuple):
+            batch = concatenate(self.action_space, batch, create_empty_array(self.action_space, 1))
+        step, ended = self._lanes.step(batch)
+        info = step.infos.get(0, {}) | self._lanes.info(0)
+        if ended and step.successes[0] != UNKNOWN:
+            info["success"] = bool(step.successes[0])
+        observation = self._lanes.engine.observe_lane(0)
+        return (
+            observation,
+            float(step.rewards[0]),
+            bool(step.terminated[0]),
+            bool(step.truncated[0]),
+            info,
+        )
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        if self._lanes.assignments[0] is None:
+            raise ResetNeededError("there is nothing to render; call reset() first")
+        return self._lanes.engine.render(0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that `load_state_dict` needs to continue this episode, even half way."""
+        return saving.state_of(self._lanes)
 
     def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> Any:
         """Continue from a `state_dict()`, on its lane, and return the observation to act on.
@@ -100,15 +166,19 @@ class LevelEnv(OneLaneEnv):
         with saving.Load(self._lanes, state, inexact, numbers=[lane]) as load:
             if state["slots"][0] is not None:
                 self._lane = lane
-            observation = self._commit(load)
-        if observation is not None:
-            self._take_lane()
-        return observation
+            with defer_interrupts():
+                load.commit()
+                if not load.exact:
+                    return self.reset()[0]
+        if self._lanes.assignments[0] is None:
+            return None
+        self._take_lane()
+        return self._lanes.engine.observe_lane(0)
 
     def close(self) -> None:
         """Free the environment and its lane."""
         self._claim = None
-        super().close()
+        self._lanes.close()
 
 
 class ProcgenEnv(LevelEnv):
@@ -128,3 +198,57 @@ class ProcgenEnv(LevelEnv):
         self, worker: Worker | None = None, lane: int | None = None, **options: Any
     ) -> None:
         super().__init__(worker, lane=lane, **options)
+
+
+class LaneClaim:
+    """Keeps other environments off a lane, where they would share levels and tickets."""
+
+    def __init__(self, worker: Worker, lane: int) -> None:
+        self.lane = lane
+        if worker.view.in_process:
+            return
+        # The kernel releases a file lock when its process dies, so a replacement finds it free.
+        name = f"seedsched-lane-{fingerprint(worker.session_id, lane)}"
+        path = Path(tempfile.gettempdir(), name)
+        if (lock := try_lock(path)) is None:
+            # Taking the next free lane would make the run depend on which process started first.
+            raise InvalidArgumentError(
+                f"an environment in another process plays lane {lane} of worker {worker.number}, "
+                "and the two would get the same levels and tickets. Give each its own lane, as in "
+                "[functools.partial(LevelEnv, worker, lane=n) for n in range(worker.lanes)]"
+            )
+        weakref.finalize(self, _release, lock, os.getpid())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(None), ()  # a copy of the environment makes its own claim
+
+
+def _release(lock: BaseFileLock, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must not end its parent's claim
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
+
+
+def _claim_key(worker: Worker, lane: int) -> tuple[int, str, int]:
+    return os.getpid(), worker.session_id, lane
+
+
+def _claim_lane(worker: Worker, lane: int | None) -> LaneClaim:
+    """Claim `lane`, or else the first that no environment of this process plays."""
+    if lane is None:
+        lane = _free_lane(worker)
+    if (found := _claims.get(_claim_key(worker, lane))) is None:
+        found = _claims[_claim_key(worker, lane)] = LaneClaim(worker, lane)
+    return found
+
+
+def _free_lane(worker: Worker) -> int:
+    if _claim_key(worker, 0) in _claims:
+        gc.collect()  # or the lane would depend on when a dropped environment is collected
+    for lane in range(worker.lanes):
+        if _claim_key(worker, lane) not in _claims:
+            return lane
+    raise InvalidArgumentError(
+        f"other environments play all {worker.lanes} lane(s) of worker {worker.number}. Close one, "
+        f"or open the worker with a lane for each: run.worker({worker.number}, lanes=...)"
+    )

@@ -11,91 +11,44 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
-from seedsched import interrupts
-from seedsched.config.train import Inexact
+from seedsched.config.config import Inexact
 from seedsched.core.levels import Level
 from seedsched.core.limits import MAX_LANES
 from seedsched.core.reports import UNKNOWN
 from seedsched.envs import saving
-from seedsched.envs.choice import Choice, check_render_mode
-from seedsched.envs.engines.protocol import Step
-from seedsched.envs.engines.seeded import MakeEnv
+from seedsched.envs.engines.base import Step
+from seedsched.envs.engines.gym_engine import MakeEnv
+from seedsched.envs.factory import EnvFactory, Wrap
 from seedsched.envs.lanes import Lanes, ResetNeededError
-from seedsched.envs.recipe import Recipe, Wrap
-from seedsched.envs.steps import StepMemory
+from seedsched.envs.level_source import LevelSource, check_render_mode
+from seedsched.envs.step_memory import StepMemory
 from seedsched.errors import ConfigError, InvalidArgumentError
+from seedsched.processes import defer_interrupts
 from seedsched.run import arguments
-from seedsched.run.handle import run_of
 from seedsched.run.worker import Worker
 
 _MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}
 
 
-class LevelVectorEnv(VectorEnv[Any, Any, Any]):
-    """A vector environment that plays the levels of all a worker's lanes, and reports them.
+class LaneVectorEnv(VectorEnv[Any, Any, Any]):
+    """Gymnasium's vector interface over `Lanes`. Trainers' adapters build on this class."""
 
-        envs = LevelVectorEnv(run.worker(0, lanes=8))
-        observations, info = envs.reset()
-        with envs.worker.rollout():  # batches the calls, which matters with a daemon
-            envs.step(envs.action_space.sample())
+    infos_by_lane = False  # give a list with a dict for each lane, not a dict of arrays
+    takes_values = True  # false where an adapter scores the rollouts by itself
 
-    Args:
-        worker: From `run.worker(...)`. Without one there is no curriculum: it plays held-out
-            seeds, or with `reset(options={"start_level": n})` the level that you choose.
-        make_env: A function from a `Level` to your own Gymnasium environment. It is called for
-            each episode, and the result is reset with `seed=level.start_level`.
-        wrap: A function that puts your wrappers around each environment. `state_dict()` then
-            covers their state too.
-        env_name: The game or Gymnasium id to play without a worker.
-        distribution_mode: That game's mode.
-        start_level: The one level of it to play.
-        levels: Or `Level`s or seeds to play in turn, such as `run.config.held_out(100)`. A reset
-            with a seed starts the list over.
-        render_mode: None, or "rgb_array".
-        num_envs: The number of lanes without a worker. `n` above may then be a list.
-        autoreset_mode: With "next_step", a lane starts its next level on the step after its
-            episode ends, and ignores that step's action. With "same_step" it starts at once.
-        **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
-    """
-
-    _takes_values = True  # false where an adapter scores the rollouts by itself
-
-    def __init__(
-        self,
-        worker: Worker | None = None,
-        make_env: MakeEnv | None = None,
-        *,
-        wrap: Wrap | None = None,
-        num_envs: int | None = None,
-        env_name: str | None = None,
-        distribution_mode: str | None = None,
-        start_level: int | None = None,
-        levels: Iterable[Level | int] | None = None,
-        render_mode: str | None = None,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-        **options: Any,
-    ) -> None:
-        choice = Choice(worker, env_name, distribution_mode, start_level, levels)
-        if worker is not None and num_envs not in (None, worker.lanes):
-            raise ConfigError(f"num_envs is {num_envs}, but the worker has {worker.lanes} lanes")
-        count = worker.lanes if worker else arguments.whole("num_envs", num_envs or 1, 1, MAX_LANES)
-        recipe = Recipe(options, make_env, wrap, render_mode=check_render_mode(render_mode))
-        self.render_mode = render_mode
-        self._assemble(recipe.lanes(choice, worker, range(count)), autoreset_mode)
-
-    def _assemble(self, lanes: Lanes, autoreset_mode: AutoresetMode | str) -> None:
+    def __init__(self, lanes: Lanes, autoreset_mode: AutoresetMode | str) -> None:
         known: dict[Any, AutoresetMode] = {**_MODES, **{mode: mode for mode in _MODES.values()}}
         known |= {mode.value: mode for mode in _MODES.values()}
         if autoreset_mode not in known:
             raise ConfigError(
                 f"autoreset_mode should be one of {[*_MODES]}, got {autoreset_mode!r}"
             )
-        self._lanes, self.num_envs = lanes, len(lanes.numbers)
+        self.lanes, self.num_envs = lanes, len(lanes.numbers)
         self._same_step = known[autoreset_mode] is AutoresetMode.SAME_STEP
         lanes.settings["autoreset_mode"] = "same_step" if self._same_step else "next_step"
         self._steps = None
-        if lanes.worker is not None and self._takes_values:
-            self._steps = StepMemory(run_of(lanes.worker), self.num_envs, self._same_step)
+        if lanes.worker is not None and self.takes_values:
+            self._steps = StepMemory(lanes.worker.view, self.num_envs, self._same_step)
         self.metadata = {
             "render_modes": ["rgb_array"],
             "render_fps": 15,
@@ -109,28 +62,28 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
     @property
     def engine(self) -> str:
         """What plays the levels, such as "procgen", "envpool" or "gymnasium"."""
-        return self._lanes.engine.name
+        return str(self.lanes.engine.spec)
 
     @property
     def worker(self) -> Worker | None:
         """The worker whose lanes these are; None without a curriculum."""
-        return self._lanes.worker
+        return self.lanes.worker
 
     @property
     def plays_in_turn(self) -> bool:
         """Whether it was given a list of `levels`."""
-        return self._lanes.choice.has_list
+        return self.lanes.level_source.has_list
 
     @property
     def envs(self) -> list[Any]:
-        """As on Gymnasium's SyncVectorEnv. For Procgen, each entry has `render()` alone."""
-        return self._lanes.engine.views()
+        """Each lane's environment, as on SyncVectorEnv. For Procgen, it has `render()` alone."""
+        return self.lanes.engine.views()
 
     def _batched(self) -> contextlib.AbstractContextManager[Any]:
         return self.worker.rollout() if self.worker else contextlib.nullcontext()
 
     def _last_level(self, slot: int) -> Level | None:
-        last = self._lanes.assignments[slot]
+        last = self.lanes.assignments[slot]
         return last.level if last else None
 
     def reset(
@@ -149,7 +102,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             self._each("reset_mask", True if mask is None else mask),
         )
         levels = {
-            slot: self._lanes.choice.at_reset(
+            slot: self.lanes.level_source.at_reset(
                 self._last_level(slot),
                 seeds[slot],
                 {k: v[slot] for k, v in columns.items()},
@@ -157,10 +110,10 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
                 self.num_envs,
             )
             for slot in range(self.num_envs)
-            if wanted[slot] or self._lanes.assignments[slot] is None
+            if wanted[slot] or self.lanes.assignments[slot] is None
         }
-        with interrupts.deferred(), self._batched():
-            own = self._lanes.reset(levels)
+        with defer_interrupts(), self._batched():
+            own = self.lanes.reset(levels)
             if self._steps and len(levels) == self.num_envs:
                 self._steps.clear()
         return self._observe(), self._infos(own)
@@ -177,15 +130,15 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
 
         Ctrl-C takes effect once the step is whole, so that its state can be saved.
         """
-        if self._lanes.assignments[-1] is None:
+        if self.lanes.assignments[-1] is None:
             raise ResetNeededError("no episode is running; call reset() first")
-        with interrupts.deferred(), self._batched():
-            step, _ = self._lanes.step(actions, self._finish_step)
+        with defer_interrupts(), self._batched():
+            step, _ = self.lanes.step(actions, self._finish_step)
         infos = self._infos(step.infos)
         return self._observe(), step.rewards, step.terminated, step.truncated, infos
 
     def _finish_step(self, step: Step, ended: list[int]) -> None:
-        lanes, own = self._lanes, step.infos
+        lanes, own = self.lanes, step.infos
         if self._steps:
             self._steps.add(lanes, step)
         for slot in ended:
@@ -227,7 +180,7 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         """
         if self._steps is None:
             raise InvalidArgumentError("this environment has no curriculum to report values to")
-        with interrupts.deferred():
+        with defer_interrupts():
             self._steps.report(
                 values,
                 last_values,
@@ -238,21 +191,23 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             )
 
     def _observe(self) -> Any:
-        return self._lanes.engine.observe()
+        return self.lanes.engine.observe()
 
-    def _infos(self, own: dict[int, dict[str, Any]]) -> dict[str, Any]:
+    def _infos(self, own: dict[int, dict[str, Any]]) -> Any:
+        if self.infos_by_lane:
+            return [own.get(slot, {}) | self.lanes.info(slot) for slot in range(self.num_envs)]
         infos: dict[str, Any] = {}
         for slot, info in own.items():
             self._add_info(infos, info, slot)
         everywhere = np.ones(self.num_envs, bool)
-        for key, column in self._lanes.facts.items():
+        for key, column in self.lanes.facts.items():
             infos[key], infos["_" + key] = column.copy(), everywhere
         return infos
 
     def render(self) -> Any:
         if self.render_mode is None:
             return None
-        return tuple(self._lanes.engine.render(slot) for slot in range(self.num_envs))
+        return tuple(self.lanes.engine.render(slot) for slot in range(self.num_envs))
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that `load_state_dict` needs to continue every episode, even half way.
@@ -260,8 +215,8 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
         Raises:
             InexactError: A step was cut short, by an error or a signal other than one Ctrl-C.
         """
-        state = saving.state_of(self._lanes)
-        return state | {"steps": self._steps.state_dict()} if self._steps else state
+        state = saving.state_of(self.lanes)
+        return state | {"steps": self._steps.state_dict() if self._steps else None}
 
     def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> Any:
         """Continue from a `state_dict()`, and return the observations to act on.
@@ -277,18 +232,18 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
             SnapshotError: The state is damaged, or of other lanes or settings.
             InexactError: The environment does not replay the episodes.
         """
-        with self._loading(state, inexact) as commit, interrupts.deferred():
+        with self.loading(state, inexact) as commit, defer_interrupts():
             if not commit():
-                self._restart()
-        return self._observe() if self._lanes.assignments[-1] else None
+                self.restart()
+        return self._observe() if self.lanes.assignments[-1] else None
 
     @contextlib.contextmanager
-    def _loading(
+    def loading(
         self, state: dict[str, Any], inexact: Inexact | None, run_is_loaded: bool = True
     ) -> Iterator[Callable[[], bool]]:
         """Raise, or yield a function that finishes the load and says whether episodes go on."""
-        with saving.Load(self._lanes, state, inexact, run_is_loaded=run_is_loaded) as load:
-            steps = self._steps and self._steps.loaded(state.get("steps"))
+        with saving.Load(self.lanes, state, inexact, run_is_loaded=run_is_loaded) as load:
+            steps = self._steps and self._steps.loaded(load.state.get("steps"))
 
             def commit() -> bool:
                 load.commit()
@@ -297,14 +252,65 @@ class LevelVectorEnv(VectorEnv[Any, Any, Any]):
 
             yield commit
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         """Start an episode on every lane, within the rollout that is under way."""
         with self._batched():
-            self._lanes.reset(dict.fromkeys(range(self.num_envs)))
+            self.lanes.reset(dict.fromkeys(range(self.num_envs)))
 
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self, "_lanes"):
-            self._lanes.close()
+            self.lanes.close()
+
+
+class LevelVectorEnv(LaneVectorEnv):
+    """A vector environment that plays the levels of all a worker's lanes, and reports them.
+
+        envs = LevelVectorEnv(run.worker(0, lanes=8))
+        observations, info = envs.reset()
+        with envs.worker.rollout():  # batches the calls, which matters with a daemon
+            envs.step(envs.action_space.sample())
+
+    Args:
+        worker: From `run.worker(...)`. Without one there is no curriculum: it plays held-out
+            seeds, or with `reset(options={"start_level": n})` the level that you choose.
+        make_env: A function from a `Level` to your own Gymnasium environment. It is called for
+            each episode, and the result is reset with `seed=level.start_level`.
+        wrap: A function that puts your wrappers around each environment. `state_dict()` then
+            covers their state too.
+        env_name: The game or Gymnasium id to play without a worker.
+        distribution_mode: That game's mode.
+        start_level: The one level of it to play.
+        levels: Or `Level`s or seeds to play in turn, such as `run.config.held_out(100)`. A reset
+            with a seed starts the list over.
+        render_mode: None, or "rgb_array".
+        num_envs: The number of lanes without a worker. `n` above may then be a list.
+        autoreset_mode: With "next_step", a lane starts its next level on the step after its
+            episode ends, and ignores that step's action. With "same_step" it starts at once.
+        **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
+    """
+
+    def __init__(
+        self,
+        worker: Worker | None = None,
+        make_env: MakeEnv | None = None,
+        *,
+        wrap: Wrap | None = None,
+        num_envs: int | None = None,
+        env_name: str | None = None,
+        distribution_mode: str | None = None,
+        start_level: int | None = None,
+        levels: Iterable[Level | int] | None = None,
+        render_mode: str | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        **options: Any,
+    ) -> None:
+        level_source = LevelSource(worker, env_name, distribution_mode, start_level, levels)
+        if worker is not None and num_envs not in (None, worker.lanes):
+            raise ConfigError(f"num_envs is {num_envs}, but the worker has {worker.lanes} lanes")
+        count = worker.lanes if worker else arguments.whole("num_envs", num_envs or 1, 1, MAX_LANES)
+        factory = EnvFactory(options, make_env, wrap, render_mode=check_render_mode(render_mode))
+        self.render_mode = render_mode
+        super().__init__(factory.lanes(level_source, worker, range(count)), autoreset_mode)
 
 
 class ProcgenVectorEnv(LevelVectorEnv):

@@ -1,1 +1,1 @@
-"""Run folders, evaluation, statistics and reports, for any trainer. No Ray or torch."""
+"""Compares runs: trials, their summary over seeds, and the HTML report. No Ray or torch."""

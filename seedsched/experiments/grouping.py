@@ -13,17 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from seedsched.config.train import BOOKKEEPING
-from seedsched.core.digest import fingerprint
+from seedsched.config.config import BOOKKEEPING
 from seedsched.core.environment import EnvironmentSpec
+from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import LevelSet, Pool, game_label
-from seedsched.core.strategies.registry import shortest_form
-from seedsched.experiments.evaluation_log import LastEvaluation
-from seedsched.experiments.results import Figures
-from seedsched.experiments.run_folder import RunFolder
-from seedsched.experiments.statistics import BASELINE, Bounds
-from seedsched.experiments.summary import Comparison, compare, possible_returns
-from seedsched.experiments.verdict import Verdict, verdicts
+from seedsched.core.registry import shortest_form
+from seedsched.evaluation.results import Figures
+from seedsched.evaluation.statistics import BASELINE, Bounds
+from seedsched.experiments.summary import Comparison, Verdict, compare, possible_returns, verdicts
+from seedsched.logs.run_folder import LastEvaluation, RunFolder
 
 HOW_TO_EVALUATE = (
     "Set train.evaluation, or in your own script call log.evaluation(seedsched.evaluate(...))"
@@ -125,7 +123,7 @@ class Experiment:
         return verdicts(self.summary())
 
     def next_command(self) -> str:
-        """The command that gives these strategies, and uniform, enough seeds or more."""
+        """Return the command that gives these strategies, and uniform, enough seeds or more."""
         arms = [run.strategy.partition(", ")[0] for run in self.runs]
         others = [name for name in arms if name != BASELINE] or ["frontier"]
         names = shlex.quote(",".join(dict.fromkeys([BASELINE, *others])))
@@ -134,7 +132,7 @@ class Experiment:
 
 
 def experiments(paths: Sequence[Path]) -> dict[str, Experiment]:
-    """By a name that has their levels, and all that tells them from the others."""
+    """Group the runs, under names that give their levels and all that tells the groups apart."""
     runs = [LoggedRun.read(path) for path in paths]
     _drop_names_of_runs(runs)
     without_sweeps = {run.strategy for run in runs if not run.sweeps}
@@ -151,7 +149,7 @@ def experiments(paths: Sequence[Path]) -> dict[str, Experiment]:
 
 
 def _evaluated_on(last: LastEvaluation) -> str:
-    """All runs get the same held-out seeds, so another number of them is another sample."""
+    """Name the evaluation's levels. Another number of held-out seeds is another sample."""
     if last.listed:
         return f"the list {last.listed[:6]}"
     return f"{last.episodes:,} held-out episodes"
@@ -164,7 +162,7 @@ def _alike(first: LoggedRun, run: LoggedRun) -> bool:
 
 
 def _drop_names_of_runs(runs: Sequence[LoggedRun]) -> None:
-    """Text that differs from each seed of a strategy to the next, such as a path, is no setting."""
+    """Drop the text settings that differ between all seeds of a strategy, such as a path."""
     arms = defaultdict(list)
     for run in runs:
         arms[run.strategy, run.conditions["levels"]].append(run)
@@ -200,7 +198,7 @@ def _names(firsts: Sequence[LoggedRun]) -> list[str]:
 
 
 def strategy_label(strategy: Mapping[str, object], steered: bool = False) -> str:
-    """As `compare --strategies` takes it. A steered run is no sample of what it began with."""
+    """Name a strategy as `compare --strategies` takes it, and mark a run that was steered."""
     options = shortest_form(strategy)
     words = [str(options.pop("name")), *(f"{key}={value}" for key, value in options.items())]
     return ":".join(words) + ", then steered" * steered
@@ -212,7 +210,7 @@ def levels_label(levels: LevelSet) -> str:
 
 
 def _identity(levels: LevelSet) -> str:
-    """The same for the same levels, however the pools list them."""
+    """Return a hash that is the same for the same levels, however the pools list them."""
     seeds = {
         str(game): np.sort(
             np.concatenate([p.start_levels() for p in levels.pools if p.game == game])

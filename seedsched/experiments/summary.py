@@ -1,17 +1,18 @@
-"""The figures of `summary.json`: each strategy's evaluations, summed up over seeds."""
+"""Each strategy's evaluations summed up over seeds, and the verdict against uniform."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from seedsched.core.games import GAMES
 from seedsched.core.levels import LevelSet, Pool
-from seedsched.experiments.results import Figures, PoolResult
-from seedsched.experiments.statistics import (
+from seedsched.evaluation.results import Figures, PoolResult
+from seedsched.evaluation.statistics import (
+    BASELINE,
     UNBOUNDED,
     Bounds,
     Interval,
@@ -22,6 +23,8 @@ from seedsched.experiments.statistics import (
 )
 
 _WON_OR_LOST = {"coinrun", "heist", "jumper", "leaper", "maze", "ninja"}  # for 10 or 0
+
+_FEWEST_SEEDS = 3  # two can agree by luck, and their interval is then too narrow
 
 
 class PoolSummary(TypedDict):
@@ -42,7 +45,7 @@ class Comparison(Summary):
 
 
 def possible_returns(config: Mapping[str, Any]) -> Bounds:
-    """The lowest and highest return that a stored config's episodes can have, where known."""
+    """Return the lowest and highest return that a stored config allows, where known."""
     train = config["train"]
     chosen = (train.get("evaluation") or {}).get("levels") or ()
     pools = [Pool(**pool) for pool in (*config["curriculum"]["levels"], *chosen)]
@@ -73,7 +76,7 @@ def _pool_summary(results: Sequence[PoolResult], bounds: Bounds) -> PoolSummary:
 def compare(
     runs: Mapping[str, Sequence[tuple[int, Figures]]], bounds: Bounds = UNBOUNDED
 ) -> dict[str, Comparison]:
-    """`runs` has, for each strategy, the seed and the last evaluation of each of its runs."""
+    """Compare strategies. `runs` has the seed and last evaluation of each one's runs."""
     by_seed = {name: sorted(each, key=lambda run: run[0]) for name, each in runs.items()}
     means = {name: [figures.mean for _, figures in each] for name, each in by_seed.items()}
     summaries, compared = summarize(means, bounds=bounds), {}
@@ -93,3 +96,51 @@ def compare(
             normalized=each[0][1].normalized,
         )
     return compared
+
+
+class Verdict(NamedTuple):
+    answer: str
+    reason: str
+    settled: bool = False  # if not, more runs are needed
+
+
+def interval_text(interval: Interval | None) -> str:
+    """Empty where there were too few seeds for one."""
+    return " to ".join(f"{end:.3g}" for end in interval or () if end is not None)
+
+
+def verdicts(summary: Mapping[str, Comparison]) -> list[Verdict]:
+    """Return a verdict for each strategy other than uniform."""
+    found = [_verdict(name, summary) for name in summary if name != BASELINE]
+    return found or [Verdict("Unknown.", "Only uniform was run, so there is nothing to judge.")]
+
+
+def _verdict(name: str, summary: Mapping[str, Comparison]) -> Verdict:
+    own, uniform = summary[name], summary.get(BASELINE)
+    figure = "normalised held-out return" if own["normalized"] else "held-out return"
+    reached = f"{name} reached a {figure} of {own['mean']:.3g} {_on_seeds(own)}"
+    if uniform is None:
+        return Verdict("Unknown.", f"{reached}, but there is no run of uniform to compare it with.")
+    reason = f"{reached}, and uniform {uniform['mean']:.3g} {_on_seeds(uniform)}."
+    low, high = own["gain_interval"]
+    if low is None or high is None or min(len(own["seeds"]), len(uniform["seeds"])) < _FEWEST_SEEDS:
+        needed = f"A verdict needs {_FEWEST_SEEDS} seeds of each, and 5 or more are better."
+        return Verdict("Too few seeds to tell.", f"{reason} {needed}")
+    reason += (
+        f" The difference is {own['gain']:+.3g}, "
+        f"with a 95% interval of {interval_text(own['gain_interval'])}."
+    )
+    if own["worst_tenth"] is not None and uniform["worst_tenth"] is not None:
+        reason += (
+            f" On the worst tenth of the levels it reached {own['worst_tenth']:.3g}, "
+            f"and uniform {uniform['worst_tenth']:.3g}."
+        )
+    if low > 0:
+        return Verdict(f"Yes, {name} helps.", reason, settled=True)
+    if high < 0:
+        return Verdict(f"No, {name} does worse.", reason, settled=True)
+    return Verdict("No clear difference.", f"{reason} More seeds would narrow the interval.")
+
+
+def _on_seeds(found: Comparison) -> str:
+    return "on 1 seed" if len(found["seeds"]) == 1 else f"on {len(found['seeds'])} seeds"

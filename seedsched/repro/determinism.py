@@ -6,20 +6,21 @@ import contextlib
 import os
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import seedsched
-from seedsched.core.model import differences
+from seedsched.core.validation import differences
 
 _PACKAGES = ("numpy", "torch", "ray", "gymnasium", "procgen", "envpool")
 _OF_TORCH = (
     *("cpu_instructions", "threads", "deterministic_algorithms"),
     *("cudnn_deterministic", "cudnn_benchmark"),
 )
-_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "MKL_CBWR", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
+_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+_VARIABLES = (_CUBLAS, "MKL_CBWR", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
 
 
 def make_deterministic(threads: int = 1) -> None:
@@ -29,13 +30,32 @@ def make_deterministic(threads: int = 1) -> None:
     """
     import torch
 
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault(_CUBLAS, ":4096:8")
     torch.set_num_threads(threads)
     if not torch.are_deterministic_algorithms_enabled():
         torch.set_deterministic_debug_mode("warn")
     torch.utils.deterministic.fill_uninitialized_memory = False  # a debugging aid, and slow
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.benchmark = False
+
+
+@contextlib.contextmanager
+def deterministic(threads: int = 1) -> Iterator[None]:
+    """Do as `make_deterministic` within the block, and then put the process's settings back."""
+    import torch
+
+    cudnn, debugging = torch.backends.cudnn, torch.utils.deterministic
+    with contextlib.ExitStack() as undo:
+        if _CUBLAS not in os.environ:
+            undo.callback(os.environ.pop, _CUBLAS, None)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        undo.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        fills = debugging.fill_uninitialized_memory
+        undo.callback(setattr, debugging, "fill_uninitialized_memory", fills)
+        make_deterministic(threads)
+        yield
 
 
 def processor() -> str:
@@ -54,7 +74,7 @@ def system_differences(one: Mapping[str, object], other: Mapping[str, object]) -
 
 
 def describe_system() -> dict[str, Any]:
-    """Versions, hardware and numerical settings of this process."""
+    """Return versions, hardware and numerical settings of this process."""
     facts: dict[str, Any] = {
         "seedsched": seedsched.__version__,
         "python": platform.python_version(),

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seedsched.core.digest import fingerprint
-from seedsched.core.model import differences
+from seedsched import files
+from seedsched.core.hashing import fingerprint
+from seedsched.core.validation import differences
+from seedsched.daemon import access
 from seedsched.errors import InvalidArgumentError, SnapshotError
+from seedsched.migrations.snapshots import upgrade_described_run
 from seedsched.repro.determinism import describe_system, system_differences
 from seedsched.repro.generators import generator_state
-from seedsched.storage import atomic
-from seedsched.transport import access
 
 __all__ = ["FingerprintLog", "compare", "fingerprint"]
 
@@ -34,7 +35,10 @@ COMPONENTS = (
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
-    """The header, then one entry an iteration. A last line that a crash cut short is left out."""
+    """Return the header, then one entry an iteration.
+
+    A last line that a crash cut short is left out.
+    """
     try:
         lines = path.read_text(encoding="utf-8").split("\n")[:-1]
         entries = [json.loads(line) for line in lines]
@@ -53,13 +57,13 @@ def _read(path: Path) -> list[dict[str, Any]]:
 
 
 def config_in(folder: Path) -> dict[str, Any]:
-    """What the folder's log says of its run; nothing if it has no log."""
+    """Return what the folder's log says of its run; nothing if it has no log."""
     path = folder / FILE_NAME
     return (_read(path)[0].get("config") if path.exists() else None) or {}
 
 
 def histories_in(folder: Path) -> dict[int, str]:
-    """By iteration, the `history` that was logged with it, or ""."""
+    """Return, by iteration, the `history` that was logged with it, or ""."""
     path = folder / FILE_NAME
     entries = _read(path)[1:] if path.exists() else []
     return {entry["iteration"]: entry.get("history", "") for entry in entries}
@@ -99,7 +103,7 @@ class FingerprintLog:
             access.redacted(self._header),
             *(entry for entry in old if entry["iteration"] <= iteration),
         ]
-        atomic.write_bytes(
+        files.write_atomically(
             self.path, "".join(json.dumps(e, default=str) + "\n" for e in entries).encode()
         )
         self._last = iteration
@@ -138,7 +142,8 @@ def compare(first: Path, second: Path) -> Comparison:
     logs = [_read(folder if folder.is_file() else folder / FILE_NAME) for folder in (first, second)]
     a, b = ({e["iteration"]: e["fingerprints"] for e in log[1:]} for log in logs)
     one, other = (log[0] for log in logs)
-    config = differences(one.get("config") or {}, other.get("config") or {})
+    configs = [upgrade_described_run(header.get("config") or {}) for header in (one, other)]
+    config = differences(configs[0], configs[1])
     system = system_differences(one.get("system") or {}, other.get("system") or {})
     shared = sorted(a.keys() & b.keys())
     for count, iteration in enumerate(shared):

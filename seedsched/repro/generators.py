@@ -56,7 +56,7 @@ def seed_generators(seed: int) -> None:
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Whatever the block draws, the generators are afterwards as they were before."""
+    """Put the generators back after the block, whatever it draws."""
     before = generator_state()
     try:
         yield

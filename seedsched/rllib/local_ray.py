@@ -43,7 +43,7 @@ def quiet_rllib() -> None:
 
 @contextlib.contextmanager
 def _home_without_probe() -> Iterator[None]:
-    """Ray asks cloud metadata addresses which cloud it is on, unless one file is in HOME.
+    """Keep Ray from asking cloud metadata addresses, which it does unless one file is in HOME.
 
     The user's home is not ours to write to, so Ray gets a stand-in that links to all of it.
     """
@@ -66,7 +66,7 @@ def _home_without_probe() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_token() -> Iterator[None]:
-    """With no token, Ray writes one to the home folder, and logs that in a way that alarms."""
+    """Give Ray a token. It would write one to the home folder, with an alarming log line."""
     given = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
     if given or (Path.home() / ".ray/auth_token").exists():
         yield
@@ -80,7 +80,7 @@ def _own_token() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _sigterm_blocked() -> Iterator[None]:
-    """The processes that start meanwhile, and their children, inherit the block for good."""
+    """Block SIGTERM for good in the processes that start meanwhile, and in their children."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         yield
@@ -119,7 +119,7 @@ def ray_session(
     prepare(address)
     import ray
 
-    from seedsched.rllib import internals
+    from seedsched.rllib import ray_internals
 
     if ray.is_initialized():
         yield
@@ -129,9 +129,9 @@ def ray_session(
         if address:
             options: dict[str, Any] = {"address": address}
         else:
-            stack.callback(internals.forget_token)  # it is good for this cluster alone
+            stack.callback(ray_internals.forget_token)  # it is good for this cluster alone
             stack.enter_context(_home_without_probe())
-            stack.enter_context(internals.launches_that_survive_grpc())
+            stack.enter_context(ray_internals.launches_that_survive_grpc())
             stack.enter_context(_own_token())
             options = {"address": "local", "include_dashboard": False, **local_options}
             options.setdefault("_system_config", {"max_direct_call_object_size": _INLINE_BYTES})

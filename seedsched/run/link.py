@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from seedsched.core.catalog import Catalog
-from seedsched.core.curriculum import Curriculum
-from seedsched.core.host import Session
-from seedsched.core.log_position import LogPosition
+from seedsched.config.training import Training
+from seedsched.core.commands import Steer
+from seedsched.core.config import Curriculum
+from seedsched.core.level_ids import Catalog
+from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
-from seedsched.core.state import Advanced, Assigned
-from seedsched.core.status import Status
-from seedsched.core.steering_commands import Steer
+from seedsched.core.run_host import Session
+from seedsched.core.run_state import Advanced, Assigned, LogPosition
 from seedsched.errors import SeedschedWarning
-from seedsched.run.training import Training
+from seedsched.run.rows import RunStatus
+
+LENGTHS_KEPT = 1 << 14
+
+
+class EarlierJob(NamedTuple):
+    """What `open_run` found in a run that it was asked to create, but that had been trained."""
+
+    epoch: str
+    workers: frozenset[int]
 
 
 class Link(Protocol):
-    """The methods mirror `Host`. Each worker passes the epoch in which it was opened."""
+    """The methods mirror `RunHost`. Each worker passes the epoch in which it was opened."""
 
     name: str
     epoch: str
@@ -30,18 +40,24 @@ class Link(Protocol):
     logged: LogPosition | None  # as of the last call of `round` or `synced`
     live: bool
     in_process: bool
+    # The tickets and lengths of the last episodes that this process reported.
+    reported_lengths: deque[tuple[int, int]]
+    earlier_job: EarlierJob | None
 
     def reachable(self) -> bool:
-        """Whether a call would be answered now."""
+        """Return whether a call would be answered now."""
 
     def synced(self) -> Catalog:
-        """The catalog, after asking whether another handle has reconfigured the run."""
+        """Return the catalog, after asking whether another handle has reconfigured the run."""
 
     def config(self) -> Curriculum:
-        """That of `catalog`."""
+        """Return the config of `catalog`."""
+
+    def learner_needs(self) -> LearnerNeeds:
+        """Return what the strategy of that config asks of a learner."""
 
     def revision(self, epoch: str, session: Session) -> int | None:
-        """A number that changes whenever a draw might; None if asking would cost a call."""
+        """Return a number that changes whenever a draw might; None if asking would cost a call."""
 
     def open_worker(self, session: Session) -> tuple[int, list[int]]: ...
 
@@ -50,9 +66,9 @@ class Link(Protocol):
         epoch: str,
         session: Session,
         round: int,
-        lanes: list[int],
-        firsts: list[int],
-        counts: list[int],
+        lanes: np.ndarray,
+        firsts: np.ndarray,
+        counts: np.ndarray,
     ) -> Assigned: ...
 
     def begin(self, epoch: str, level: int, unsent: set[int]) -> None:
@@ -66,18 +82,18 @@ class Link(Protocol):
         begun: Collection[int] = (),
         idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
-        """The round in which the reports were taken, and warnings. The rest is as in `Begin`."""
+        """Send reports, and return their round and any warnings. The rest is as in `Begin`."""
 
     def advance(self, episodes: bool, round: int | None = None) -> Advanced: ...
 
     def unlogged(self) -> Sequence[Advanced]: ...
 
     def steer(self, command: Steer) -> list[str]:
-        """Returns warnings."""
+        """Apply a command, and return its warnings."""
 
     def round(self) -> int: ...
 
-    def status(self, top: int) -> Status: ...
+    def status(self, top: int) -> RunStatus: ...
 
     def level_rows(self, retired: bool) -> Iterator[np.ndarray]: ...
 

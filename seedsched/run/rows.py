@@ -1,24 +1,27 @@
-"""The records that a run returns."""
+"""The records that a run returns, its status among them, and how they are computed."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from seedsched.core import tickets
-from seedsched.core.catalog import Catalog
-from seedsched.core.level import Level
-from seedsched.core.plain import Cell
-from seedsched.core.status import Status
+from seedsched.core.diagnostics import concentration_warnings
+from seedsched.core.level_ids import Catalog
+from seedsched.core.levels import Cell, Level
+from seedsched.core.reports import OUTCOME, metric_count
+from seedsched.core.run_host import RunHost
+from seedsched.core.run_state import RunState
+from seedsched.core.statistics import LEVEL_ROW
 from seedsched.core.steering import ALL_LANES
+from seedsched.migrations.pickles import set_slots
 
 _PINS_DESCRIBED = 16
-# For a field that earlier releases lacked. `fingerprint` leaves it out while it is empty.
-_ADDED = {"added": True}
+
+_PINNED_SHOWN = 64  # levels of one pin
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +37,10 @@ class LevelRow:
     mean_length: float | None
     success_rate: float | None
     # The mean of each declared metric, and the other cells of the level's row in its table.
-    metrics: dict[str, float | None] = field(default_factory=dict, hash=False, metadata=_ADDED)
-    columns: dict[str, Cell] = field(default_factory=dict, hash=False, metadata=_ADDED)
-    probes: int = field(default=0, metadata=_ADDED)
-    retired: bool = field(default=False, metadata=_ADDED)
+    metrics: dict[str, float | None] = field(default_factory=dict, hash=False)
+    columns: dict[str, Cell] = field(default_factory=dict, hash=False)
+    probes: int = 0
+    retired: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +56,11 @@ class Episode:
     length: int
     success: bool | None
     score: float | None  # None if it had not arrived when the round ended
-    metrics: dict[str, float | None] = field(default_factory=dict, hash=False, metadata=_ADDED)
+    metrics: dict[str, float | None] = field(default_factory=dict, hash=False)
+
+
+for _row in (LevelRow, Episode):  # `dataclass` would replace such a method in the class
+    _row.__setstate__ = set_slots  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,7 @@ class PinStatus:
         )
 
 
+# A new field is computed in `status_of`, and has the same name in the proto's RunStatus.
 @dataclass(frozen=True)
 class RunStatus:
     """How a run is going, from `run.status()`.
@@ -111,15 +119,15 @@ class RunStatus:
     top_levels: list[LevelRow]
     workers: list[WorkerStatus]
     warnings: list[str]
-    budget: int = field(default=0, metadata=_ADDED)
-    retired: int = field(default=0, metadata=_ADDED)  # left the pools, but count toward the budget
-    probes: int = field(default=0, metadata=_ADDED)
-    weighted_levels: int = field(default=0, metadata=_ADDED)  # that `set_weights` favours
-    pins: list[PinStatus] = field(default_factory=list, hash=False, metadata=_ADDED)
-    strategy: str = field(default="", metadata=_ADDED)
-    reconfigured: int = field(default=0, metadata=_ADDED)  # how often
-    train_return: float | None = field(default=None, metadata=_ADDED)
-    normalized: bool = field(default=False, metadata=_ADDED)
+    budget: int = 0
+    retired: int = 0  # left the pools, but count toward the budget
+    probes: int = 0
+    weighted_levels: int = 0  # that `set_weights` favours
+    pins: list[PinStatus] = field(default_factory=list, hash=False)
+    strategy: str = ""
+    reconfigured: int = 0  # how often
+    train_return: float | None = None
+    normalized: bool = False
 
     def steering(self) -> list[str]:
         """Say in words what is pinned, overridden, reconfigured or retired."""
@@ -139,102 +147,128 @@ class RunStatus:
         return lines
 
 
-class Naming(NamedTuple):
-    """Turns the numbers in a run's answers into levels and metrics."""
-
-    levels: Mapping[int, Level] | Sequence[Level]
-    metrics: Sequence[str]
-    catalog: Catalog | None = None
-
-    @classmethod
-    def of(cls, catalog: Catalog) -> Naming:
-        return cls(catalog.ever, catalog.metrics, catalog)
-
-    def metrics_of(self, found: Sequence[np.ndarray]) -> dict[str, float | None]:
-        """`found` is the rest of a record: empty, or its one field of metrics."""
-        values = map(_known, found[0].tolist()) if found else ()
-        return dict.fromkeys(self.metrics) | dict(zip(self.metrics, values, strict=False))
-
-
 def _known(value: float) -> float | None:
     return None if math.isnan(value) else value
 
 
-def level_rows(rows: np.ndarray, naming: Naming) -> list[LevelRow]:
-    catalog = naming.catalog
-    places = (catalog.places(rows["level"]) if catalog else rows["level"]).tolist()
-    table = catalog.current if catalog and catalog.current.column_names else None
+def _metrics_of(records: np.ndarray, names: Sequence[str]) -> list[dict[str, float | None]]:
+    """Return each record's metrics by name. Those that were declared later are None."""
+    if not metric_count(records):
+        return [dict.fromkeys(names) for _ in range(len(records))]
     return [
-        LevelRow(
-            naming.levels[number],
-            episodes,
-            _known(score) or 0.0,
-            probability,
-            not math.isnan(score),
-            _known(rest[0]),
-            _known(rest[1]),
-            _known(rest[2]),
-            naming.metrics_of(rest[4:]) if naming.metrics else {},
-            table.columns_of(place) if table and place >= 0 else {},
-            rest[3],
-            place < 0,
-        )
-        for place, (number, episodes, score, probability, *rest) in zip(
-            places, rows.tolist(), strict=True
-        )
+        dict.fromkeys(names) | dict(zip(names, map(_known, values), strict=False))
+        for values in records["metrics"].tolist()
     ]
 
 
-def episodes(outcomes: np.ndarray, round: int, catalog: Catalog) -> list[Episode]:
-    naming = Naming.of(catalog)
+def level_rows(records: np.ndarray, catalog: Catalog) -> list[LevelRow]:
+    """Turn `statistics.LEVEL_ROW` records into the rows that users get."""
+    levels = catalog.current
+    facts = records[list(LEVEL_ROW.names or ())].tolist()
+    indices = catalog.indices(records["level"]).tolist()
+    metrics = _metrics_of(records, catalog.metrics)
+    rows = []
+    for fact, index, own_metrics in zip(facts, indices, metrics, strict=True):
+        level_id, episodes, score, probability, mean_return, mean_length, success, probes = fact
+        row = LevelRow(
+            level=catalog.ever[level_id],
+            episodes=episodes,
+            score=_known(score) or 0.0,
+            probability=probability,
+            scored=not math.isnan(score),
+            mean_return=_known(mean_return),
+            mean_length=_known(mean_length),
+            success_rate=_known(success),
+            metrics=own_metrics,
+            columns=levels.columns_of(index) if levels.column_names and index >= 0 else {},
+            probes=probes,
+            retired=index < 0,
+        )
+        rows.append(row)
+    return rows
+
+
+def episode_rows(outcomes: np.ndarray, round: int, catalog: Catalog) -> list[Episode]:
+    """Turn `reports.OUTCOME` records into the episodes that users get."""
+    facts = outcomes[list(OUTCOME.names or ())].tolist()
     return [
         Episode(
             round,
             tickets.worker(ticket),
             tickets.lane(ticket),
             ticket,
-            catalog.played(catalog.ever[number], ticket),
+            catalog.played(catalog.ever[level_id], ticket),
             episode_return,
             length,
             None if success < 0 else bool(success),
             _known(score),
-            naming.metrics_of(metrics) if naming.metrics else {},
+            metrics,
         )
-        for ticket, number, length, episode_return, score, success, *metrics in outcomes.tolist()
+        for (ticket, level_id, length, episode_return, score, success), metrics in zip(
+            facts, _metrics_of(outcomes, catalog.metrics), strict=True
+        )
     ]
 
 
-def run_status(name: str, status: Status, naming: Naming) -> RunStatus:
+def status_of(host: RunHost, top: int) -> RunStatus:
+    """Compute a run's status, with its `top` likeliest levels."""
+    state, catalog = host.state, host.state.catalog
+    probabilities = np.nan_to_num(state.probabilities())  # unknown without the strategy
+    likely = probabilities[probabilities > 0]
+    best = _likeliest(probabilities, max(top, 1))
+    peak = float(probabilities[best[0]])
+    warnings = state.warnings()
+    if not state.steering.overrides:
+        warnings += concentration_warnings(state.levels[int(best[0])], peak, len(state.levels))
+    episodes, retired = state.statistics.episodes, state.retired()
+    seen = int(np.count_nonzero(episodes) - np.count_nonzero(episodes[retired]))
     return RunStatus(
-        name=name,
-        round=status.round,
-        levels=status.levels,
-        levels_seen=status.seen,
-        coverage=status.seen / status.levels,
-        episodes=status.episodes,
-        pending=status.pending,
-        episodes_per_second=status.episodes_per_second,
-        effective_levels=status.effective_levels,
-        top_probability=status.top_probability,
-        stage=status.stage,
-        top_levels=level_rows(status.top, naming),
-        workers=[WorkerStatus(*worker) for worker in status.workers],
-        warnings=status.warnings,
-        strategy=status.strategy,
-        reconfigured=status.generation,
-        budget=status.budget,
-        retired=status.retired,
-        probes=status.probes,
-        weighted_levels=status.weighted,
-        train_return=status.train_return,
-        normalized=status.normalized,
+        name=host.name,
+        round=state.round,
+        levels=len(state.levels),
+        levels_seen=seen,
+        coverage=seen / len(state.levels),
+        episodes=state.episodes,
+        pending=state.pending,
+        episodes_per_second=None,
+        effective_levels=float(np.exp(-(likely * np.log(likely)).sum())),
+        top_probability=peak,
+        stage=state.strategy.stage_number(),
+        top_levels=level_rows(state.level_rows(catalog.ids(best[:top])), catalog),
+        workers=[WorkerStatus(s.worker, s.lanes, None) for s in sorted(host.sessions.values())],
+        warnings=warnings,
+        budget=state.config.budget or 0,
+        retired=len(retired),
+        probes=int(state.statistics.probes.sum()) + len(state.waiting.probes),
+        weighted_levels=len(state.steering.weighted),
         pins=[
             PinStatus(
                 pin.worker,
                 None if pin.lane == ALL_LANES else pin.lane,
-                [naming.levels[number] for number in pin.levels.tolist()],
+                [state.levels[index] for index in pin.levels.tolist()],
                 pin.total,
             )
-            for pin in status.pins
+            for pin in state.steering.listed(_PINNED_SHOWN)
         ],
+        strategy=state.config.strategy.name,
+        reconfigured=catalog.generation,
+        train_return=_train_return(state),
+        normalized=state.levels.return_bounds is not None,
     )
+
+
+def _likeliest(probabilities: np.ndarray, count: int) -> np.ndarray:
+    """Return the indices of the `count` highest, without sorting them all."""
+    count = min(count, len(probabilities))
+    lowest = np.partition(probabilities, -count)[-count]
+    above, tied = np.flatnonzero(probabilities > lowest), np.flatnonzero(probabilities == lowest)
+    return np.r_[above[np.argsort(-probabilities[above], kind="stable")], tied][:count]
+
+
+def _train_return(state: RunState) -> float | None:
+    ids = state.catalog.ids(np.arange(len(state.levels)))
+    indices, weights = state.statistics.recent_sample(ids, state.episodes)
+    if not len(indices):
+        return None
+    returns = state.levels.comparable(indices, state.statistics.recent_return[ids[indices]])
+    return float(np.average(returns, weights=weights))

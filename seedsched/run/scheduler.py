@@ -6,6 +6,7 @@ import contextlib
 import os
 import secrets
 import threading
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
@@ -13,22 +14,23 @@ from typing import Any
 
 import numpy as np
 
-from seedsched import interrupts
-from seedsched.config.curriculum import Config, ConfigLike
-from seedsched.config.strategy_classes import adopt_imported
-from seedsched.core import loading, snapshot
-from seedsched.core.catalog import Catalog
-from seedsched.core.commands import Advance, Begin, OpenWorker, Report
-from seedsched.core.curriculum import Curriculum
-from seedsched.core.host import Host, Session
+from seedsched.config.config import Config, ConfigLike
+from seedsched.config.imports import adopt_imported
+from seedsched.config.training import Training
+from seedsched.core import restore, snapshot
+from seedsched.core.commands import Advance, Begin, OpenWorker, Report, Steer
+from seedsched.core.config import Curriculum
+from seedsched.core.level_ids import Catalog
+from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
-from seedsched.core.state import Advanced, Assigned, RunState
-from seedsched.core.status import Status
-from seedsched.core.steering_commands import Steer
-from seedsched.core.transaction import Keeper
+from seedsched.core.run_host import RunHost, Session
+from seedsched.core.run_state import Advanced, Assigned, RunState
+from seedsched.core.transactions import Transactions
 from seedsched.errors import InvalidArgumentError
-from seedsched.run.handle import Run
-from seedsched.run.training import Training
+from seedsched.processes import defer_interrupts
+from seedsched.run.link import LENGTHS_KEPT, EarlierJob
+from seedsched.run.rows import RunStatus, status_of
+from seedsched.run.run import Run
 
 _PAGE = 1 << 16
 _ONE_PROCESS = (
@@ -68,7 +70,7 @@ class Scheduler(Run):
         """
         config = snapshot.outline(blob)[0].get("config")
         adopt_imported(config.get("strategy") if isinstance(config, dict) else None)
-        return cls._of(loading.load(blob).state)
+        return cls._of(restore.load(blob).state)
 
     @classmethod
     def _of(cls, state: RunState) -> Scheduler:
@@ -83,8 +85,8 @@ class Scheduler(Run):
 
 
 def open_to_read(blob: bytes) -> Run:
-    """A saved run to list and show, even if its strategy's class is missing here."""
-    return Scheduler._of(loading.load_to_read(blob))
+    """Return a saved run to list and show, even if its strategy's class is missing here."""
+    return Scheduler._of(restore.load_to_read(blob))
 
 
 def _refuse_to_send(scheduler: Scheduler) -> Any:
@@ -102,21 +104,24 @@ class LocalLink:
         self._lock = threading.Lock()
         self._process = os.getpid()
         self.training = Training(state.catalog.ever)
+        self.reported_lengths: deque[tuple[int, int]] = deque(maxlen=LENGTHS_KEPT)
+        self.earlier_job: EarlierJob | None = None
         self._adopt(state)
 
     def _adopt(self, state: RunState) -> None:
         self.epoch = secrets.token_hex(16)
         self._begun: set[int] = set()
-        self._keeper = Keeper(Host(self.name, state, self.epoch))
+        self._transactions = Transactions(RunHost(self.name, state, self.epoch))
         self._follow(state)
 
     def _follow(self, state: RunState) -> None:
         self.catalog, self.live, self.logged = state.catalog, state.live, state.logged
-        self.training.ever, self.training.environments = state.catalog.ever, state.environments
+        self.training.follow(state.catalog, state.environments)
+        self._needs = state.learner_needs
 
     @property
-    def _host(self) -> Host:
-        return self._keeper.host
+    def _host(self) -> RunHost:
+        return self._transactions.host
 
     def __reduce__(self) -> Any:
         raise InvalidArgumentError(_ONE_PROCESS)
@@ -136,29 +141,32 @@ class LocalLink:
         with self._held():
             return self._host.state.config
 
+    def learner_needs(self) -> LearnerNeeds:
+        return self._needs
+
     def revision(self, epoch: str, session: Session) -> int:
         with self._held():
             self._host.check_epoch(epoch)
-            self._host.check_session(session.worker, session.token)
+            self._host.check_session(session.worker, session.session_id)
             return self._host.state.revision
 
     def open_worker(self, session: Session) -> tuple[int, list[int]]:
         with self._held():
-            return self._keeper.transact([OpenWorker(session)])[0]
+            return self._transactions.transact([OpenWorker(session)])[0]
 
     def assign(
         self,
         epoch: str,
         session: Session,
         round: int,
-        lanes: list[int],
-        firsts: list[int],
-        counts: list[int],
+        lanes: np.ndarray,
+        firsts: np.ndarray,
+        counts: np.ndarray,
     ) -> Assigned:
         with self._held():
             self._host.check_epoch(epoch)
-            self._host.check_session(session.worker, session.token)
-            return self._host.assign(session, round, *np.array([lanes, firsts, counts], np.int64))
+            self._host.check_session(session.worker, session.session_id)
+            return self._host.assign(session, round, lanes, firsts, counts)
 
     def begin(self, epoch: str, level: int, unsent: set[int]) -> None:
         with self._held():
@@ -166,9 +174,9 @@ class LocalLink:
                 self._begun.add(level)
 
     def _count_begun(self) -> None:
-        """One command for many levels, at the moments when the budget is read or saved."""
+        """Count the begun levels in one command, before the budget is read or saved."""
         if self._begun:
-            self._keeper.transact([Begin(0, np.array(list(self._begun)))])
+            self._transactions.transact([Begin(0, np.array(list(self._begun)))])
             self._begun.clear()
 
     def report(
@@ -179,14 +187,14 @@ class LocalLink:
         begun: Collection[int] = (),
         idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
-        worker, token = (session.worker, session.token) if session else (0, "")
+        worker, session_id = (session.worker, session.session_id) if session else (0, "")
         with self._held():
-            return self._keeper.transact([Report(reports, epoch, worker, token)])[0]
+            return self._transactions.transact([Report(reports, epoch, worker, session_id)])[0]
 
     def steer(self, command: Steer) -> list[str]:
         with self._held():
             self._count_begun()
-            [warnings] = self._keeper.transact([command])
+            [warnings] = self._transactions.transact([command])
             self._follow(self._host.state)
             return warnings
 
@@ -194,7 +202,7 @@ class LocalLink:
         with self._held():
             self._count_begun()
             ended = None if round is None else self._host.already_ended(round)
-            return ended or self._keeper.transact([Advance()])[0]
+            return ended or self._transactions.transact([Advance()])[0]
 
     def unlogged(self) -> Sequence[Advanced]:
         with self._held():
@@ -204,9 +212,9 @@ class LocalLink:
         with self._held():
             return self._host.state.round
 
-    def status(self, top: int) -> Status:
+    def status(self, top: int) -> RunStatus:
         with self._held():
-            return self._host.status(top)
+            return status_of(self._host, top)
 
     def level_rows(self, retired: bool) -> Iterator[np.ndarray]:
         start, total = 0, 1
@@ -222,6 +230,6 @@ class LocalLink:
             return self._host.snapshot()
 
     def restore(self, blob: bytes) -> None:
-        state = loading.load(blob).state
-        with self._held(), interrupts.deferred():
+        state = restore.load(blob).state
+        with self._held(), defer_interrupts():
             self._adopt(state)

@@ -12,13 +12,12 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import obs_as_tensor
 
-from seedsched.core.strategies.plr import POLICY_SCORES
+from seedsched.core.strategies import POLICY_SCORES
 from seedsched.errors import ConfigError
-from seedsched.experiments.run_log import RunLog
+from seedsched.logs.run_log import RunLog
 from seedsched.run import arguments
-from seedsched.run.handle import Run
-from seedsched.sb3 import saving
-from seedsched.sb3.scorers import scorer_of
+from seedsched.run.run import Run
+from seedsched.sb3.checkpoints import curriculum_of, models_in_training, save, scorer_of
 from seedsched.scoring.rollouts import RolloutScorer
 
 
@@ -57,21 +56,22 @@ class CurriculumCallback(BaseCallback):
         self._in_rollout = False
 
     def _init_callback(self) -> None:
-        strategy, self._generation = self._run.config.strategy, self._run._link.catalog.generation
-        if strategy.parsed().replays_only():
+        view = self._run.view
+        self._generation, needs = view.refresh().generation, view.learner_needs()
+        if needs.replays_only:
             raise ConfigError("robust_plr needs a learner that can skip episodes; use plr")
         discrete = isinstance(self.model.action_space, gym.spaces.Discrete)
-        if strategy.learner_score() in POLICY_SCORES and not discrete:
-            raise ConfigError(f"the {strategy.learner_score()} score needs a Discrete action space")
+        if needs.score in POLICY_SCORES and not discrete:
+            raise ConfigError(f"the {needs.score} score needs a Discrete action space")
         if hasattr(self.model, "rollout_buffer"):
             self._scorer = scorer_of(self.model, self._run)
-        elif strategy.learner_score():
+        elif needs.score:
             raise ConfigError(
-                f"{strategy.name} needs scores, which only an on-policy model gives; "
-                "frontier works with any"
+                f"{self._run.status(top=0).strategy} needs scores, which only an on-policy model "
+                "gives; frontier works with any"
             )
         if self._checkpoint is not None:
-            saving.curriculum_of(self.model)
+            curriculum_of(self.model)
             if self.model.use_sde:  # its noise is drawn before any callback can save
                 raise ConfigError(
                     "with use_sde, a checkpoint during learn() would not resume exactly; "
@@ -79,10 +79,10 @@ class CurriculumCallback(BaseCallback):
                 )
 
     def _on_training_start(self) -> None:
-        saving.learning.add(self.model)
+        models_in_training.add(self.model)
 
     def _on_rollout_start(self) -> None:
-        if self._run._link.catalog.generation != self._generation:
+        if self._run.view.catalog.generation != self._generation:
             self._init_callback()  # the new strategy may need what this model cannot give
         if self._rollouts >= self._checkpoint_every:
             self._save()
@@ -121,13 +121,13 @@ class CurriculumCallback(BaseCallback):
                 self.logger.record(f"curriculum/{name}", value)
 
     def _on_training_end(self) -> None:
-        saving.learning.discard(self.model)
+        models_in_training.discard(self.model)
         if self._rollouts and not self._in_rollout:  # another callback may have cut one short
             self._save()
 
     def _save(self) -> None:
         if self._checkpoint is not None:
-            saving.save(self.model, self._checkpoint)
+            save(self.model, self._checkpoint)
         self._rollouts = 0
 
     def _score(self, scorer: RolloutScorer, buffer: RolloutBuffer) -> None:

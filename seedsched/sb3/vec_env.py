@@ -14,17 +14,14 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvStepReturn,
 )
 
-from seedsched.config.train import Inexact
-from seedsched.envs.engines.seeded import MakeEnv
+from seedsched.config.config import Inexact
+from seedsched.envs.engines.gym_engine import MakeEnv
 from seedsched.envs.vector import LevelVectorEnv
 from seedsched.run.worker import Worker
 
 
 class _ByLane(LevelVectorEnv):
-    _takes_values = False
-
-    def _infos(self, own: dict[int, dict[str, Any]]) -> Any:
-        return [own.get(lane, {}) | self._lanes.info(lane) for lane in range(self.num_envs)]
+    infos_by_lane, takes_values = True, False
 
 
 class LevelVecEnv(VecEnv):
@@ -39,23 +36,23 @@ class LevelVecEnv(VecEnv):
     def __init__(
         self, worker: Worker | None = None, make_env: MakeEnv | None = None, **options: Any
     ) -> None:
-        self._envs = envs = _ByLane(worker, make_env, autoreset_mode="same_step", **options)
+        self.vector = envs = _ByLane(worker, make_env, autoreset_mode="same_step", **options)
         # evaluate_policy gives leftover episodes to the last lanes, so they get leftover levels.
-        envs._lanes.choice.last_slot_first = True
+        envs.lanes.level_source.last_slot_first = True
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
     @property
     def worker(self) -> Worker | None:
         """The worker whose lanes these are; None without a curriculum."""
-        return self._envs.worker
+        return self.vector.worker
 
     def reset(self) -> VecEnvObs:
         """Start a level on every lane. A list of `levels` starts over."""
         keys = {key for options in self._options for key in options}
         options = {key: [each.get(key) for each in self._options] for key in keys}
         # Any seed starts a list over, so that every evaluation plays the same levels.
-        seeds = 0 if self._envs.plays_in_turn else self._seeds
-        observations, self.reset_infos = self._envs.reset(seed=seeds, options=options)
+        seeds = 0 if self.vector.plays_in_turn else self._seeds
+        observations, self.reset_infos = self.vector.reset(seed=seeds, options=options)
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -67,7 +64,7 @@ class LevelVecEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         """Step every lane. Where an episode ends, the info is still that episode's."""
         infos: Any
-        observations, rewards, terminated, truncated, infos = self._envs.step(self._actions)
+        observations, rewards, terminated, truncated, infos = self.vector.step(self._actions)
         dones = terminated | truncated
         for lane in dones.nonzero()[0].tolist():
             self.reset_infos[lane] = first = infos[lane]
@@ -78,29 +75,32 @@ class LevelVecEnv(VecEnv):
 
     def state_dict(self) -> dict[str, Any]:
         """Return every episode as it stands. `seedsched.sb3.save` calls this."""
-        return self._envs.state_dict()
+        return self.vector.state_dict()
 
     def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> Any:
-        """As `seedsched.envs.LevelVectorEnv.load_state_dict`. Load the run's own state first."""
-        return self._envs.load_state_dict(state, inexact=inexact)
+        """Do as `seedsched.envs.LevelVectorEnv.load_state_dict`. Load the run's own state first."""
+        return self.vector.load_state_dict(state, inexact=inexact)
 
     def close(self) -> None:
         """Free the environments."""
-        self._envs.close()
+        self.vector.close()
 
     def get_images(self) -> list[np.ndarray | None]:
         """Return a picture of each lane, if `render_mode` is "rgb_array"."""
-        return list(self._envs.render() or [None] * self.num_envs)
+        return list(self.vector.render() or [None] * self.num_envs)
 
     def _targets(self, indices: VecEnvIndices) -> list[Any]:
-        """Each lane's Gymnasium environment. Procgen's lanes have none, so the vector stands in."""
-        views = (self._envs.envs[lane] for lane in self._get_indices(indices))
-        return [view if isinstance(view, gym.Env) else self._envs for view in views]
+        """Return each lane's Gymnasium environment.
+
+        Procgen's lanes have none, so the vector stands in.
+        """
+        views = (self.vector.envs[lane] for lane in self._get_indices(indices))
+        return [view if isinstance(view, gym.Env) else self.vector for view in views]
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """Return an attribute of each lane's environment."""
         return [
-            getattr(env, attr_name) if env is self._envs else env.get_wrapper_attr(attr_name)
+            getattr(env, attr_name) if env is self.vector else env.get_wrapper_attr(attr_name)
             for env in self._targets(indices)
         ]
 

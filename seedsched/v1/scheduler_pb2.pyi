@@ -44,41 +44,51 @@ class CreateRunResponse(_message.Message):
     def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ...) -> None: ...
 
 class GetRunRequest(_message.Message):
-    __slots__ = ("run", "epoch", "include_config", "include_status", "top_levels", "no_wait", "tracks_levels")
+    __slots__ = ("run", "epoch", "include_config", "include_status", "top_levels", "no_wait")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_CONFIG_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_STATUS_FIELD_NUMBER: _ClassVar[int]
     TOP_LEVELS_FIELD_NUMBER: _ClassVar[int]
     NO_WAIT_FIELD_NUMBER: _ClassVar[int]
-    TRACKS_LEVELS_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     include_config: bool
     include_status: bool
     top_levels: int
     no_wait: bool
-    tracks_levels: bool
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ..., no_wait: bool = ..., tracks_levels: bool = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ..., no_wait: bool = ...) -> None: ...
 
 class GetRunResponse(_message.Message):
-    __slots__ = ("run", "config_json", "status", "catalog_json", "environments_json", "log_position_json")
+    __slots__ = ("run", "config_json", "status", "catalog_json", "environments_json", "log_position_json", "learner_needs")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     CATALOG_JSON_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENTS_JSON_FIELD_NUMBER: _ClassVar[int]
     LOG_POSITION_JSON_FIELD_NUMBER: _ClassVar[int]
+    LEARNER_NEEDS_FIELD_NUMBER: _ClassVar[int]
     run: Run
     config_json: str
     status: RunStatus
     catalog_json: str
     environments_json: _containers.RepeatedScalarFieldContainer[str]
     log_position_json: str
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ..., catalog_json: _Optional[str] = ..., environments_json: _Optional[_Iterable[str]] = ..., log_position_json: _Optional[str] = ...) -> None: ...
+    learner_needs: LearnerNeeds
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ..., catalog_json: _Optional[str] = ..., environments_json: _Optional[_Iterable[str]] = ..., log_position_json: _Optional[str] = ..., learner_needs: _Optional[_Union[LearnerNeeds, _Mapping]] = ...) -> None: ...
+
+class LearnerNeeds(_message.Message):
+    __slots__ = ("score", "replays_only", "scores_unfinished")
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    REPLAYS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SCORES_UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    score: str
+    replays_only: bool
+    scores_unfinished: bool
+    def __init__(self, score: _Optional[str] = ..., replays_only: bool = ..., scores_unfinished: bool = ...) -> None: ...
 
 class RunStatus(_message.Message):
-    __slots__ = ("levels_seen", "pending", "effective_levels", "top_probability", "stage", "episodes_per_second", "top_levels", "workers", "warnings", "budget", "retired", "probes", "weighted_levels", "pins", "train_return", "normalized")
+    __slots__ = ("levels_seen", "pending", "effective_levels", "top_probability", "stage", "episodes_per_second", "top_levels", "workers", "warnings", "budget", "retired", "probes", "weighted_levels", "pins", "train_return", "normalized", "name", "round", "levels", "coverage", "episodes", "strategy", "reconfigured")
     LEVELS_SEEN_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
     EFFECTIVE_LEVELS_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +105,13 @@ class RunStatus(_message.Message):
     PINS_FIELD_NUMBER: _ClassVar[int]
     TRAIN_RETURN_FIELD_NUMBER: _ClassVar[int]
     NORMALIZED_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    COVERAGE_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    STRATEGY_FIELD_NUMBER: _ClassVar[int]
+    RECONFIGURED_FIELD_NUMBER: _ClassVar[int]
     levels_seen: int
     pending: int
     effective_levels: float
@@ -111,7 +128,14 @@ class RunStatus(_message.Message):
     pins: _containers.RepeatedCompositeFieldContainer[PinStatus]
     train_return: float
     normalized: bool
-    def __init__(self, levels_seen: _Optional[int] = ..., pending: _Optional[int] = ..., effective_levels: _Optional[float] = ..., top_probability: _Optional[float] = ..., stage: _Optional[int] = ..., episodes_per_second: _Optional[float] = ..., top_levels: _Optional[_Union[LevelRows, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., budget: _Optional[int] = ..., retired: _Optional[int] = ..., probes: _Optional[int] = ..., weighted_levels: _Optional[int] = ..., pins: _Optional[_Iterable[_Union[PinStatus, _Mapping]]] = ..., train_return: _Optional[float] = ..., normalized: bool = ...) -> None: ...
+    name: str
+    round: int
+    levels: int
+    coverage: float
+    episodes: int
+    strategy: str
+    reconfigured: int
+    def __init__(self, levels_seen: _Optional[int] = ..., pending: _Optional[int] = ..., effective_levels: _Optional[float] = ..., top_probability: _Optional[float] = ..., stage: _Optional[int] = ..., episodes_per_second: _Optional[float] = ..., top_levels: _Optional[_Union[LevelRows, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., budget: _Optional[int] = ..., retired: _Optional[int] = ..., probes: _Optional[int] = ..., weighted_levels: _Optional[int] = ..., pins: _Optional[_Iterable[_Union[PinStatus, _Mapping]]] = ..., train_return: _Optional[float] = ..., normalized: bool = ..., name: _Optional[str] = ..., round: _Optional[int] = ..., levels: _Optional[int] = ..., coverage: _Optional[float] = ..., episodes: _Optional[int] = ..., strategy: _Optional[str] = ..., reconfigured: _Optional[int] = ...) -> None: ...
 
 class PinStatus(_message.Message):
     __slots__ = ("worker", "lane", "levels", "names", "total")

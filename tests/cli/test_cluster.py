@@ -48,7 +48,7 @@ def run(prefix, *command):
 
 def daemon_addresses(node):
     [pid] = subprocess.check_output(
-        [*node, "pgrep", "-f", "seedsched.server.child"], text=True
+        [*node, "pgrep", "-f", "seedsched.daemon.server"], text=True
     ).split()
     sockets = subprocess.check_output([*node, "ss", "-Hltnp"], text=True).splitlines()
     return [line.split()[3] for line in sockets if f"pid={pid}," in line]

@@ -119,8 +119,9 @@ def test_a_full_disk_gets_one_message(file, tmp_path):
 
 def test_the_cores_are_those_that_the_job_was_granted():
     def cores(prefix=(), **variables):
+        script = "from seedsched.processes import usable_cores; print(usable_cores())"
         done = subprocess.run(
-            [*prefix, sys.executable, "-c", "from seedsched.cores import *; print(usable_cores())"],
+            [*prefix, sys.executable, "-c", script],
             env=os.environ | variables,
             capture_output=True,
         )

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, Served, cli, refused
+from support import ROOT, ServedRun, cli, refused
 
 import seedsched
 
@@ -23,7 +23,7 @@ SHORT = [
 SWEEP = ("--set", "train.sweep={every: 2, levels: 3}")
 PACK = """
 import pickle, seedsched
-from seedsched.config.strategy_classes import packed_classes
+from seedsched.config.imports import packed_classes
 pickle.dump((seedsched.Config.load("ucb/run.yaml"), packed_classes()), open("packed", "wb"))
 """
 USE = """
@@ -91,7 +91,7 @@ def test_commands_that_read_a_run_need_no_strategy(project, tmp_path):
 def test_from_starts_a_new_run_with_the_weights_and_the_shared_statistics(project):
     from ray.rllib.core.rl_module.rl_module import RLModule
 
-    from seedsched.rllib.integration.policy import MODULE_FOLDER
+    from seedsched.rllib.policy import MODULE_FOLDER
 
     def weights(name, iteration):
         folder = project / name / f"checkpoints/checkpoint_{iteration:06d}" / MODULE_FOLDER
@@ -141,7 +141,7 @@ def test_a_daemon_loads_the_class_of_its_own_config_and_none_that_a_client_names
     from seedsched.v1 import scheduler_pb2 as pb
 
     (project / "other.py").write_text("raise SystemExit('imported')")
-    with Served("--in-memory", "--config", project / "run.yaml", cwd=project) as daemon:
+    with ServedRun("--in-memory", "--config", project / "run.yaml", cwd=project) as daemon:
         client = seedsched.Client(daemon.address)
         assert client.open_run("run").worker(0).next_level().level.name == "neptune"
         text = json.dumps({"strategy": "other:Class"})

@@ -13,8 +13,8 @@ from support import ROOT, write_yaml
 
 import seedsched
 from seedsched import Config, ConfigError, Level
-from seedsched.config.config_file import ConfigFile
-from seedsched.config.named_function import NamedFunction
+from seedsched.config.config import ConfigFile
+from seedsched.config.imports import NamedFunction
 from seedsched.config.schema import schema_text
 from seedsched.config.yaml_file import Document
 

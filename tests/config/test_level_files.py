@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seedsched import ConfigError
-from seedsched.config.level_file import read_levels
+from seedsched.config.level_files import read_levels
 
 MAZE = ("maze", "easy")
 

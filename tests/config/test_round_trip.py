@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seedsched
-from seedsched.cli.levels import levels as export
+from seedsched.cli.results import levels as export
 
 AWKWARD = ["007", "=1+1", "-x", "+1", "@a", "#a", "# a", "true", "null", "NA", "1,5", "1.500", "12"]
 AWKWARD += ["'a", "'=a", "=a'", '"a"', "[1]", "{", "a,b", "a;b;c", "4m²", "Total", "#N/A", "x"]

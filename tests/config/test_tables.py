@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import cli
 
 import seedsched
-from seedsched.cli.levels import levels as export
+from seedsched.cli.results import levels as export
 
 STANDARD = "env_name,distribution_mode,start_level,episodes,score,probability,"
 STANDARD += "mean_return,mean_length,success_rate"
@@ -80,14 +80,6 @@ def test_columns_reach_the_strategy_and_the_export(tmp_path):
     # That process lacks the strategy, so it knows no probability.
     shown = [(row["prior"], row["table_score"], row["probability"]) for row in rows]
     assert shown == [("3.0", "'=a", ""), ("1.0", "b", ""), ("", "", "")]
-
-
-def test_a_run_from_before_columns_were_kept_still_fits_its_config(tmp_path):
-    pool = pool_from(tmp_path / "levels.csv", "seed,prior\n3,1\n")
-    old = seedsched.Scheduler({"levels": [{"env_name": "Pendulum-v1", "seeds": [3]}]})
-    run = seedsched.Scheduler({"levels": [pool]})
-    run.load_state_dict(old.state_dict())
-    assert run.snapshot() == old.snapshot()
 
 
 @pytest.mark.parametrize(

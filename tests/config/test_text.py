@@ -6,7 +6,7 @@ import pytest
 
 import seedsched
 from seedsched import Config, ConfigError
-from seedsched.config.config_file import ConfigFile
+from seedsched.config.config import ConfigFile
 from seedsched.config.yaml_file import Document
 
 CONFIG = "curriculum:\n  levels:\n    - env_name: maze\n      num_levels: 3\n"

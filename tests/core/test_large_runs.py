@@ -8,8 +8,8 @@ from support import config, play, probabilities
 
 import seedsched
 from seedsched.core import tickets
-from seedsched.core.closed import ClosedTickets
-from seedsched.core.strategies import learning_progress
+from seedsched.core.ledger import ClosedTickets
+from seedsched.strategies import learning_progress
 
 
 def progressing(monkeypatch, few_levels):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import config, play
 
 import seedsched
-from seedsched.core import sequence
+from seedsched.core.tickets import quantiles
 
 LEVELS = 200
 LAYOUTS = [
@@ -33,7 +33,7 @@ def independent(draws):
 @given(st.integers(1, 70), st.integers(1, 20), st.text())
 def test_within_any_cell_points_are_more_often_in_opposite_halves(lanes, turns, key):
     """That is the condition under which a scrambled net varies less than independent points."""
-    u = sequence.points(key, np.repeat(np.arange(lanes), turns), np.tile(np.arange(turns), lanes))
+    u = quantiles(key, np.repeat(np.arange(lanes), turns), np.tile(np.arange(turns), lanes))
     pairs = []
     for depth in range(14):
         counts = np.bincount((u * 2**depth).astype(int))
@@ -42,7 +42,7 @@ def test_within_any_cell_points_are_more_often_in_opposite_halves(lanes, turns, 
 
 
 def test_a_point_is_uniform_and_two_are_not_neighbours():
-    u = np.array([sequence.points(str(key), np.arange(2), np.zeros(2, int)) for key in range(4000)])
+    u = np.array([quantiles(str(key), np.arange(2), np.zeros(2, int)) for key in range(4000)])
     assert np.bincount((u[:, 0] * 8).astype(int)) == pytest.approx([500] * 8, rel=0.15)
     assert np.mean(abs(u[:, 0] - u[:, 1]) < 0.05) < 0.02  # 0.1 for independent points
 

@@ -8,7 +8,7 @@ import pytest
 from support import config, play, probabilities, result_of
 
 import seedsched
-from seedsched.core.strategies import registry
+from seedsched.core import registry
 
 
 class LowestReturn(seedsched.Strategy):

@@ -144,7 +144,7 @@ def test_the_daemon_dies_with_its_parent():
 
 def test_the_client_and_the_daemon_load_no_training_library():
     script = (
-        "import sys, seedsched, seedsched.server.daemon, seedsched.cli.main\n"
+        "import sys, seedsched, seedsched.daemon.server, seedsched.cli.main\n"
         "for name in ('Client', 'Config', 'Scheduler', 'serve', 'RolloutScorer'):\n"
         "    getattr(seedsched, name)\n"
         "print({'ray', 'torch', 'procgen', 'gym', 'gymnasium'} & set(sys.modules))"

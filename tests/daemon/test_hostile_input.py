@@ -13,12 +13,12 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Served, config, play, probabilities
+from support import ServedRun, config, play, probabilities
 
 import seedsched
 from seedsched.core import limits, snapshot
 from seedsched.core.reports import OUTCOME, Reports
-from seedsched.transport import failures
+from seedsched.daemon import codec
 from seedsched.v1 import scheduler_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["SchedulerService"]
@@ -33,7 +33,7 @@ JSON = st.recursive(
 
 
 def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
-    with Served("--in-memory") as daemon:
+    with ServedRun("--in-memory") as daemon:
         client = seedsched.Client(daemon.address)
         run, call = client.open_run("job", config()), client._connection.call
         worker = run.worker(0)
@@ -41,7 +41,7 @@ def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
         resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (cap, cap))
 
         huge = json.dumps({"levels": [{"env_name": "maze", "num_levels": limits.MAX_LEVELS + 1}]})
-        session = {"run": "job", "session": worker._session.token}
+        session = {"run": "job", "session": worker._session.session_id}
         for method, request, message in [
             ("CreateRun", pb.CreateRunRequest(run="big", config_json=huge), "limit is 16,777,216"),
             (
@@ -139,7 +139,7 @@ def test_bytes_that_are_no_request_do_not_stop_the_daemon(client, method, body):
         try:
             list(channel.unary_stream(f"/{SERVICE.full_name}/{method.name}")(body, timeout=30))
         except grpc.RpcError as error:
-            assert not isinstance(failures.from_status(error), seedsched.DaemonError)
+            assert not isinstance(codec.decode_error(error), seedsched.DaemonError)
     assert isinstance(client.list_runs(), list)
 
 

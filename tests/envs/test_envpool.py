@@ -110,7 +110,7 @@ def test_a_job_on_arm_is_told_once_and_resumes_exactly_beside_the_library(tmp_pa
 
 OWN_SCRIPT = """
 import pathlib, sys
-from seedsched.training import local_ray
+from seedsched.rllib import local_ray
 
 local_ray.prepare()
 from ray.rllib.algorithms.algorithm import Algorithm

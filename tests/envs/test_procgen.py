@@ -10,7 +10,7 @@ from support import FIXTURES, config, reported
 import seedsched
 from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
-from seedsched.envs.recipe import Recipe
+from seedsched.envs.factory import EnvFactory
 
 
 @pytest.mark.parametrize("game", GAMES)
@@ -65,7 +65,7 @@ def test_the_final_frame_survives_a_caller_who_edits_observations():
 
 def test_the_final_frame_is_right_when_lanes_are_read_one_at_a_time():
     level = seedsched.Level("starpilot", "hard", 3)
-    engine = Recipe().engine([level], 2)
+    engine = EnvFactory().engine([level], 2)
     engine.start(0, level)
     engine.start(1, level)
     playing, ended = np.array([False, True]), False

@@ -70,7 +70,7 @@ def test_the_first_use_fetches_with_one_line_and_keeps_only_what_is_needed(onlin
 
 def test_processes_that_start_at_once_fetch_once(machine, index):
     machine.allow_fetching(PIP_INDEX_URL=index.url)
-    install = "from seedsched.envs.engines.procgen_library import load; print(load()[1])"
+    install = "from seedsched.envs.engines.libenv import load; print(load()[1])"
     answers = [
         process.communicate() for process in [machine.start("-c", install) for _ in range(8)]
     ]

@@ -7,8 +7,8 @@ from support import cartpole, config, unrepeatable
 
 import seedsched
 from seedsched.envs import LevelEnv, LevelVectorEnv, ProcgenEnv
-from seedsched.envs.engines import registry
-from seedsched.envs.engines.seeded import SeededEngine
+from seedsched.envs.engines import selection
+from seedsched.envs.engines.gym_engine import SeededEngine
 
 
 def minigrid(level):
@@ -120,8 +120,8 @@ def test_a_registered_engine_is_chosen_by_name(monkeypatch):
     def build(samples, lanes, options):
         return SeededEngine("poles", lambda level: gym.make("CartPole-v1"), False, samples, lanes)
 
-    monkeypatch.setattr(registry, "_entries", dict(registry._entries))
-    registry.register("poles", registry.EngineEntry(lambda: None, build))
+    monkeypatch.setattr(selection, "_entries", dict(selection._entries))
+    selection.register_engine("poles", selection.EngineEntry(lambda: None, build))
     env = LevelEnv(env_name="maze", engine="poles")
     assert (env.engine, env.reset()[0].shape) == ("poles", (4,))
     with pytest.raises(seedsched.ConfigError, match="did you mean 'poles'"):

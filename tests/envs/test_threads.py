@@ -8,7 +8,7 @@ import pytest
 
 import seedsched
 from seedsched.envs import ProcgenVectorEnv
-from seedsched.envs.engines.crew import Crew
+from seedsched.envs.engines.procgen import StepPool
 
 
 def started(games, **options):
@@ -56,4 +56,4 @@ def test_an_error_on_another_thread_reaches_the_caller():
             raise KeyError(part)
 
     with pytest.raises(KeyError):
-        Crew(4, 1).run(work)
+        StepPool(4, 1).run(work)

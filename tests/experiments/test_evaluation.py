@@ -6,10 +6,10 @@ from support import config
 import seedsched
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.envs import ProcgenEnv
-from seedsched.envs.recipe import Recipe
-from seedsched.experiments.arena import Arena
-from seedsched.experiments.evaluation import evaluate_player
-from seedsched.experiments.results import Evaluation, Played
+from seedsched.envs.factory import EnvFactory
+from seedsched.evaluation.loop import evaluate_player
+from seedsched.evaluation.results import Evaluation, Played
+from seedsched.evaluation.setup import EvaluationSetup
 
 
 class Still:
@@ -17,7 +17,7 @@ class Still:
 
     playing = contextlib.nullcontext
 
-    def begin(self, seat, sight):
+    def begin(self, seat, timestep):
         pass
 
     observe = begin
@@ -26,14 +26,16 @@ class Still:
         return [0] * len(seats)
 
 
-def arena(curriculum, evaluation=None):
-    return Arena(Recipe(), curriculum.level_set(), curriculum.level_set(), evaluation)
+def evaluation_setup(curriculum, evaluation=None):
+    return EvaluationSetup(EnvFactory(), curriculum.level_set(), curriculum.level_set(), evaluation)
 
 
 @pytest.mark.parametrize("levels", ["held_out", "train", range(50, 62)])
 def test_success_return_decides_success(levels):
     pool = {"env_name": "CartPole-v1", "num_levels": 12, "success_return": 10}
-    result = evaluate_player(Still(), arena(seedsched.Config(levels=[pool])), 12, levels=levels)
+    result = evaluate_player(
+        Still(), evaluation_setup(seedsched.Config(levels=[pool])), 12, levels=levels
+    )
     assert result.successes == [value >= 10 for value in result.returns]
     assert set(result.successes) == {True, False}
 
@@ -41,7 +43,9 @@ def test_success_return_decides_success(levels):
 def test_an_evaluation_pools_own_success_return_comes_first():
     training = {"env_name": "CartPole-v1", "num_levels": 5, "success_return": 500}
     held_out = LevelSet([Pool(env_name="CartPole-v1", seeds=[8, 9], success_return=1)])
-    result = evaluate_player(Still(), arena(seedsched.Config(levels=[training]), held_out), 2)
+    result = evaluate_player(
+        Still(), evaluation_setup(seedsched.Config(levels=[training]), held_out), 2
+    )
     assert result.successes == [True, True]
 
 
@@ -54,8 +58,10 @@ def test_held_out_mazes_that_equal_a_training_maze_are_counted():
     training = set(map(first_frame, curriculum.level_set()))
     held_out = curriculum.held_out(400)
     expected = sum(first_frame(level) in training for level in held_out)
-    assert arena(curriculum).look_alikes(held_out) == expected > 0
-    assert evaluate_player(Still(), arena(config(5, game="starpilot")), 3).look_alikes == 0
+    assert evaluation_setup(curriculum).look_alikes(held_out) == expected > 0
+    assert (
+        evaluate_player(Still(), evaluation_setup(config(5, game="starpilot")), 3).look_alikes == 0
+    )
 
 
 def summed_up(returns, *pools):

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 import seedsched
+from seedsched.evaluation.results import Evaluation, Played
 from seedsched.experiments.grouping import experiments
 from seedsched.experiments.report import compare_folders
-from seedsched.experiments.results import Evaluation, Played
 
 POOL = {"env_name": "CartPole-v1", "num_levels": 20}
 

@@ -13,7 +13,7 @@ from seedsched import compat
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.levels import HELD_OUT_START
 from seedsched.envs import LevelVectorEnv
-from seedsched.envs.engines.procgen_options import ProcgenOptions
+from seedsched.envs.engines.libenv import ProcgenOptions
 
 
 class Pays(gym.Env):
@@ -211,3 +211,14 @@ def test_a_renamed_training_task_is_not_held_out():
     tasks = {"tasks": [{"name": "a", "pay": 1}], "held_out_tasks": [{"name": "b", "pay": 1}]}
     with pytest.raises(seedsched.ConfigError, match="very parameters of the training task 'a'"):
         evaluate(seedsched.Config(levels=[{"env_name": "Pays-v0", **tasks}]))
+
+
+def test_a_written_config_stands_for_its_run_however_many_came_after():
+    from seedsched.envs import LevelEnv
+
+    config = {"levels": [{"env_name": "CartPole-v1", "num_levels": 2}]}
+    LevelEnv(seedsched.Scheduler(config).worker(0), max_episode_steps=3).close()
+    for _ in range(100):
+        seedsched.Scheduler(dict(config))
+    gc.collect()
+    assert seedsched.evaluate(lambda o: np.zeros(16, int), 2, config=config).lengths == [3, 3]

@@ -249,19 +249,25 @@ def test_diff_compares_a_resume_in_a_new_folder_with_the_unbroken_run(tmp_path):
     assert "equal over 2 iterations, but only" in shown
 
 
-def test_a_new_job_is_told_that_its_name_was_taken(client, tmp_path, caplog):
-    def job(folder, *config):
-        return Script(tmp_path / folder, client.open_run("taken", *config))
+def test_a_new_job_is_refused_a_run_that_an_earlier_one_trained(client, tmp_path):
+    def opened(*config):
+        return seedsched.Client(client.address).open_run("taken", *config)
 
     config = cartpole(5, "frontier")
-    saved = job("first", config).train(2).save()
+    saved = Script(tmp_path / "first", opened(config)).train(2).save()
     for folder in ("first", "second"):
         with pytest.raises(seedsched.RunExistsError, match="choose another name"):
-            job(folder, config).log.advance(env_steps=100)
-    assert not caplog.text
-    assert job("second", config).load(saved).train(3).run.round == 3
-    assert job("third").train(4).run.round == 4
-    assert not caplog.text
-    client.open_run("taken", config).advance()
-    assert "trained before this job opened it" in caplog.text
+            Script(tmp_path / folder, opened(config)).log.advance(env_steps=100)
+    assert Script(tmp_path / "second", opened(config)).load(saved).train(3).run.round == 3
+    assert Script(tmp_path / "third", opened()).train(4).run.round == 4
+
+    for workers in ([], [0], [0, 1]):
+        run = opened(config)
+        for number in workers:
+            run.worker(number)
+        with pytest.raises(seedsched.RunExistsError, match="trained before this job opened it"):
+            run.advance()
+    late_rank = opened(config)
+    late_rank.worker(2)
+    assert late_rank.advance(round=4).round == 5
     client.delete_run("taken")

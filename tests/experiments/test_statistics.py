@@ -6,11 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from seedsched.core.percent import percent
-from seedsched.experiments.results import Figures
-from seedsched.experiments.statistics import gain_interval, summarize
-from seedsched.experiments.summary import compare
-from seedsched.experiments.verdict import verdicts
+from seedsched.core.diagnostics import percent
+from seedsched.evaluation.results import Figures
+from seedsched.evaluation.statistics import gain_interval, summarize
+from seedsched.experiments.summary import compare, verdicts
 
 
 def test_the_summary_figures():

@@ -11,17 +11,16 @@ from selenium.webdriver.common.by import By
 from support import cli, config, refused, result_of
 
 import seedsched
-from seedsched.config.config_file import ConfigFile
-from seedsched.config.train import TrainConfig
+from seedsched.config.config import ConfigFile, TrainConfig
 from seedsched.core import tickets
-from seedsched.core.strategies import StrategyConfig
+from seedsched.core.registry import StrategyConfig
 from seedsched.envs import LevelVectorEnv
-from seedsched.experiments import checkpoints
 from seedsched.experiments.grouping import strategy_label
-from seedsched.experiments.metrics import round_metrics
 from seedsched.experiments.report import write_report
-from seedsched.experiments.report.comparing import run_folders
-from seedsched.experiments.run_folder import RunFolder
+from seedsched.experiments.report.page import run_folders
+from seedsched.logs import checkpoints
+from seedsched.logs.round_writer import round_metrics
+from seedsched.logs.run_folder import RunFolder
 
 pytestmark = pytest.mark.xdist_group("browser")
 HOSTILE = "<img src=x onerror=document.title=1>&<"

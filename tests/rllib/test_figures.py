@@ -1,5 +1,7 @@
 """With RLlib's defaults, the critic learns and each evaluation level counts once."""
 
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from support import cartpole, config
 
 import seedsched
 from seedsched.rllib import with_curriculum
-from seedsched.rllib.integration.plan import Plan
+from seedsched.rllib.plan import Plan
 
 POOL = {"env_name": "CartPole-v1", "num_levels": 5}
 
@@ -71,6 +73,6 @@ def test_training_levels_are_refused_as_evaluation_levels():
 def test_a_curriculum_that_tune_stored_unfilled_keeps_its_meaning(strategy, transform):
     settings = with_curriculum(ppo(), cartpole())
     settings.curriculum = {"levels": [POOL]} | ({"strategy": strategy} if strategy else {})
-    del vars(settings.curriculum_options)["version"]  # as in the pickle of an earlier release
+    settings.curriculum_options = dataclasses.replace(settings.curriculum_options, version=2)
     found = Plan(settings).curriculum.strategy
     assert (found.name, found.transform) == ("plr", transform)

@@ -19,6 +19,7 @@ from support import alive, cartpole, config, wait_until
 
 import seedsched
 from seedsched.envs import ProcgenEnv
+from seedsched.repro.determinism import deterministic
 from seedsched.rllib import CurriculumCallback, ImpalaCNN, SmallCNN, with_curriculum
 
 SEEN = []
@@ -388,3 +389,26 @@ def test_checkpoints_open_by_uri_and_by_relative_path(tmp_path, monkeypatch):
     restored = type(algorithm).from_checkpoint("saved")
     assert restored.train()["curriculum"]["round"] == 1
     restored.stop()
+
+
+def test_a_job_leaves_the_settings_of_the_users_process_alone():
+    def settings():
+        cudnn = torch.backends.cudnn
+        modes = torch.get_deterministic_debug_mode(), cudnn.deterministic, cudnn.benchmark
+        return torch.get_num_threads(), *modes, os.environ.get("CUBLAS_WORKSPACE_CONFIG")
+
+    with deterministic(3):  # which puts back what the test changes
+        torch.set_deterministic_debug_mode(0)
+        torch.backends.cudnn.deterministic = False
+        before = settings()
+        config = PPOConfig().env_runners(num_env_runners=0).training(num_epochs=1)
+        config.training(train_batch_size_per_learner=128)
+        levels = [{"env_name": "CartPole-v1", "num_levels": 3}]
+        algorithm = with_curriculum(config, {"levels": levels}).build_algo()
+        try:
+            algorithm.train()
+            system = algorithm.system()
+        finally:
+            algorithm.stop()
+        assert settings() == before
+    assert (system["threads"], system["deterministic_algorithms"]) == (1, True)

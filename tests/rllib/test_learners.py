@@ -6,7 +6,7 @@ from support import cartpole
 
 import seedsched
 from seedsched.rllib import with_curriculum
-from seedsched.rllib.integration.group import on_learners
+from seedsched.rllib.learner import on_learners
 
 
 @pytest.mark.parametrize("learners", [2, pytest.param(3, marks=pytest.mark.slow)])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from seedsched.rllib.integration import models
+from seedsched.rllib import models
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 3), (35, 42, 1), (7, 7, 3), (2, 64, 64, 3)], ids=str)

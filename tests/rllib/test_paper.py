@@ -7,9 +7,9 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from rllib_support import built, ppo, trace
 from support import ROOT, cartpole
 
-from seedsched.config.config_file import ConfigFile
+from seedsched.config.config import ConfigFile
 from seedsched.rllib import PaperPPOLearner, with_curriculum
-from seedsched.rllib.commands.from_file import build_config
+from seedsched.rllib.train import build_config
 
 
 class Watched(PaperPPOLearner):

@@ -7,12 +7,10 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from support import cartpole
 
 import seedsched
-from seedsched.config.config_file import ConfigFile
-from seedsched.rllib import with_curriculum
-from seedsched.rllib.commands.from_file import build_config
-from seedsched.rllib.integration import retired
-from seedsched.rllib.integration.environment import RunnerEnv
-from seedsched.rllib.integration.plan import Plan
+from seedsched.config.config import ConfigFile
+from seedsched.rllib import obsolete_keys, with_curriculum
+from seedsched.rllib.plan import Plan, RunnerEnv
+from seedsched.rllib.train import build_config
 
 # The kinds of setting that configs for Ray 0.8 have, such as the NeurIPS Procgen starter kit's.
 OLD_STYLE = {
@@ -87,10 +85,12 @@ def test_a_key_and_its_successor_may_not_disagree():
 
 def test_every_successor_exists_and_every_key_that_rllib_marks_as_retired_is_known():
     configs = [PPOConfig(), APPOConfig(), DQNConfig()]
-    for successor in retired.SUCCESSORS.values():
+    for successor in obsolete_keys.SUCCESSORS.values():
         assert any(hasattr(config, successor.partition(".")[0]) for config in configs), successor
     marked = {(key, config) for config in configs for key, v in vars(config).items() if v == -1}
-    unknown = {key for key, config in marked if key[0] != "_" and not retired.advice(key, config)}
+    unknown = {
+        key for key, config in marked if key[0] != "_" and not obsolete_keys.advice(key, config)
+    }
     assert unknown == set()
 
 

@@ -9,8 +9,8 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from rllib_support import built, ppo, trace
 from support import cartpole, config
 
-from seedsched.rllib import with_curriculum
-from seedsched.rllib.integration import frames, runner, values
+from seedsched.rllib import env_runner, learner_connectors, with_curriculum
+from seedsched.rllib.learner_connectors import SetFramesAside
 
 
 def starpilot(base):
@@ -35,8 +35,8 @@ class Dim(ConnectorV2):
 def test_training_has_the_same_bits_without_them(monkeypatch, job):
     with built(job()) as algorithm:
         shortened = trace(algorithm, 2)
-    monkeypatch.setattr(runner, "shortcuts", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(frames.SetFramesAside, "__call__", lambda _, batch, **kwargs: batch)
+    monkeypatch.setattr(env_runner, "shortcuts", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(SetFramesAside, "__call__", lambda _, batch, **kwargs: batch)
     with built(job()) as algorithm:
         assert trace(algorithm, 2) == shortened
 
@@ -69,8 +69,8 @@ def test_values_are_those_of_the_whole_batch_and_take_a_minibatch_at_most(monkey
         sizes.append(seen)
         return found
 
-    cheap, sizes = getattr(values, way), []
-    monkeypatch.setattr(values, way, watched)
+    cheap, sizes = getattr(learner_connectors, f"_values_{way}"), []
+    monkeypatch.setattr(learner_connectors, f"_values_{way}", watched)
     with built(starpilot(change(ppo(batch=360, num_epochs=1)))) as algorithm:
         algorithm.train()
         algorithm.train()  # the runner must have the learner's new weights

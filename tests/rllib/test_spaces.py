@@ -8,8 +8,8 @@ from rllib_support import built
 from support import wait_until
 
 import seedsched
-from seedsched.config.config_file import ConfigFile
-from seedsched.rllib.commands.from_file import build_config
+from seedsched.config.config import ConfigFile
+from seedsched.rllib.train import build_config
 
 VECTOR, PIXELS = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (64, 64, 3), np.uint8)
 TWO = spaces.Discrete(2)
@@ -62,8 +62,9 @@ def learns_and_plays(config):
             )
         )
         policy = algorithm.policy()
-        env = policy.arena.recipe.engine(policy.arena.training.samples(), 1)
-        env.start(0, policy.arena.training.samples()[0])
+        setup = policy.evaluation_setup
+        env = setup.factory.engine(setup.training.samples(), 1)
+        env.start(0, setup.training.samples()[0])
         return env.action_space.contains(policy(env.observe_lane(0)))
 
 

@@ -37,7 +37,7 @@ def test_a_run_that_a_callback_steers_resumes_exactly(tmp_path):
         assert {seed for free, seed in played if not free} == {1}
         assert {seed for _, seed in played} & {40, 41}
         assert whole.learner_group._learner.seedsched._scoring.scorer.score == "max_mc"
-        assert [x.start_level for x in whole.policy().arena.training] == [40, 4, 1, 41]
+        assert [x.start_level for x in whole.policy().evaluation_setup.training] == [40, 4, 1, 41]
 
     with built(config()) as resumed:
         for iteration in (3, 1, 2):  # the second goes back to before the reconfigure

@@ -5,8 +5,8 @@ import ray
 from support import cartpole
 
 import seedsched
-from seedsched.config.config_file import ConfigFile
-from seedsched.rllib.commands.train import Training
+from seedsched.config.config import ConfigFile
+from seedsched.rllib.train import Training
 
 
 @pytest.mark.slow

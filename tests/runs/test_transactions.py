@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import config, play, result_of
 
 import seedsched
-from seedsched.core import transaction
+from seedsched.core import transactions
 
 FAULTS = {
     "update raises": "a bug in update",
@@ -131,7 +131,7 @@ def test_ctrl_c_at_any_moment_leaves_the_round_ended_or_untouched(strategy, call
     run, unharmed = (seedsched.Scheduler(config(8, strategy)) for _ in range(2))
     worker, twin = run.worker(0), unharmed.worker(0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transaction, "_MOST_WORK", savepoint_work)
+        patch.setattr(transactions, "_MOST_WORK", savepoint_work)
         for round, call in enumerate(calls):
             report_five(worker), report_five(twin)
             with interrupt_at(call):

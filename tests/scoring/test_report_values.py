@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import cartpole
 
 import seedsched
-from seedsched.envs import LevelVectorEnv, steps
-from seedsched.scoring.chunks import SCORES
+from seedsched.envs import LevelVectorEnv, step_memory
+from seedsched.scoring.scores import SCORES
 
 SETTINGS, LANES = {"gamma": 0.9, "gae_lambda": 0.8}, 3
 
@@ -93,7 +93,7 @@ def test_values_of_another_length_are_refused_and_nothing_is_lost():
 
 
 def test_a_script_that_never_reports_does_not_fill_memory(monkeypatch):
-    monkeypatch.setattr(steps, "_MOST_STEPS", 30)
+    monkeypatch.setattr(step_memory, "_MOST_STEPS", 30)
     _, envs, _ = played(30)
     assert not envs._steps._rows
     with pytest.raises(seedsched.LimitError, match="after every rollout"):

@@ -7,7 +7,7 @@ from support import cartpole
 
 import seedsched
 from seedsched.envs import LevelVectorEnv
-from seedsched.scoring.chunks import SCORES
+from seedsched.scoring.scores import SCORES
 
 GAMMA, LAMBDA = 0.9, 0.8
 
@@ -74,7 +74,9 @@ def test_scores_follow_their_definitions_across_rollouts(score, length, autorese
             n: convert(np.array(c)) for n, c in zip(names, zip(*rows, strict=True), strict=True)
         }
         # A new scorer each time: its state alone must carry the unfinished episode.
-        scorer = seedsched.RolloutScorer(run, gamma=GAMMA, gae_lambda=LAMBDA, autoreset=autoreset)
+        scorer = seedsched.RolloutScorer(
+            run, gamma=GAMMA, gae_lambda=LAMBDA, autoreset_mode=autoreset
+        )
         if state:
             scorer.load_state_dict(state)
         scorer.report(**arrays, last_values=value)
@@ -120,7 +122,7 @@ def one_step_episodes(run, scorer, rewards, values, **arrays):
 @pytest.mark.parametrize("score", ["value_l1", "max_mc"])
 def test_a_nan_on_one_lane_costs_the_others_nothing(score):
     run = seedsched.Scheduler(cartpole(1, {"name": "plr", "score": score}))
-    scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9, autoreset="same_step")
+    scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9, autoreset_mode="same_step")
     with pytest.raises(seedsched.InvalidArgumentError, match=r"lane\(s\) \[1\]"):
         one_step_episodes(run, scorer, [1, np.nan, 1], [0.25, 0, 0.5])
     one_step_episodes(run, scorer, [1, 1, 1], [0, 0, 0])
@@ -129,7 +131,7 @@ def test_a_nan_on_one_lane_costs_the_others_nothing(score):
 
 def test_max_mc_of_a_mastered_level_stays_zero_as_the_reward_scale_drifts():
     run = seedsched.Scheduler(cartpole(1, {"name": "plr", "score": "max_mc"}))
-    scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9, autoreset="same_step")
+    scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9, autoreset_mode="same_step")
     for scaled in (3.0, 1.5, 0.8):
         one_step_episodes(run, scorer, [scaled], [scaled], raw_rewards=[[10.0]])
     scores = [episode.score for episode in run.advance(episodes=True).episodes]

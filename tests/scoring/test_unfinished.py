@@ -35,12 +35,6 @@ def test_a_level_has_the_score_of_its_latest_part(unfinished, expected):
     assert found == expected
 
 
-def test_a_config_that_does_not_use_it_is_stored_as_earlier_releases_can_read_it():
-    assert (
-        "score_unfinished" not in config(1, PLR | {"score_unfinished": False}).to_dict()["strategy"]
-    )
-
-
 @pytest.mark.parametrize(
     "strategy",
     [

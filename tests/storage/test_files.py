@@ -6,8 +6,8 @@ import stat
 import pytest
 
 import seedsched
-from seedsched.experiments.run_folder import RunFolder
-from seedsched.storage import atomic
+from seedsched import files
+from seedsched.logs.run_folder import RunFolder
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o444])
@@ -16,7 +16,7 @@ def test_an_atomic_write_keeps_a_link_and_the_files_mode(tmp_path, mode):
     target.write_text("old")
     target.chmod(mode)
     link.symlink_to(target)
-    atomic.write_bytes(link, b"new")
+    files.write_atomically(link, b"new")
     assert link.is_symlink()
     assert (target.read_text(), stat.S_IMODE(target.stat().st_mode)) == ("new", mode)
     assert sorted(os.listdir(tmp_path)) == ["link", "target"]

@@ -17,7 +17,7 @@ from support import cartpole, config, unrepeatable
 import seedsched
 from seedsched import sb3
 from seedsched.envs import LevelEnv, ProcgenEnv
-from seedsched.scoring.chunks import SCORES
+from seedsched.scoring.scores import SCORES
 
 SMALL = {"n_steps": 32, "device": "cpu", "policy_kwargs": {"net_arch": [8]}}
 

@@ -1,1 +1,1 @@
-"""Engines play levels. Each follows `protocol.Engine`, and is found through `registry`."""
+"""Engines play levels. Each follows `base.Engine`, and is found through `selection`."""

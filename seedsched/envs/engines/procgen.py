@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
-from collections.abc import Collection
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from seedsched.core import games
-from seedsched.core.digest import fingerprint
+from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level
-from seedsched.core.model import differences
-from seedsched.envs.engines import procgen_library, procgen_options
-from seedsched.envs.engines.crew import Crew
-from seedsched.envs.engines.fresh_states import FreshStates
-from seedsched.envs.engines.procgen_library import Buffers, Instance
-from seedsched.envs.engines.procgen_options import FRAME, LARGE_FRAME, ProcgenOptions
-from seedsched.envs.engines.protocol import Step
+from seedsched.core.validation import differences
+from seedsched.envs.engines import libenv
+from seedsched.envs.engines.base import EngineSpec, Step
+from seedsched.envs.engines.libenv import FRAME, LARGE_FRAME, Buffers, Instance, ProcgenOptions
 from seedsched.errors import InvalidArgumentError
+from seedsched.processes import usable_cores
+
+_shared: weakref.WeakValueDictionary[object, FreshStates] = weakref.WeakValueDictionary()
+
+_PARTS_EACH = 2  # with more than one, whoever is ahead takes over from whoever is behind
 
 
 def _kind(level: Level) -> str:
-    """Procgen aborts when an instance gets the state of another kind of level.
+    """Return the kind of a level. Procgen aborts when an instance gets another kind's state.
 
     That is another game, or another mode of chaser, which keeps a maze generator of its size.
     """
@@ -36,18 +44,20 @@ class ProcgenEngine:
     Otherwise each lane has its own instance of each kind that it has played.
     """
 
-    name = "procgen"
+    spec = EngineSpec("procgen")
 
     def __init__(self, samples: Collection[Level], lanes: int, options: ProcgenOptions) -> None:
-        procgen_library.load()
-        self.observation_space, self.action_space = procgen_options.spaces()
+        libenv.load()
+        self.observation_space, self.action_space = libenv.spaces()
         self._options, self._lanes = options, lanes
         self._kinds = set(map(_kind, samples))
         self._together = len(self._kinds) == 1 and lanes > 1
         self.fresh = FreshStates.shared(options.rendering(), options.cache_bytes)
         self._buffers = Buffers(lanes)
-        self._crew = Crew(lanes, options.num_threads)
-        shards = self._crew.parts if self._together else [range(i, i + 1) for i in range(lanes)]
+        self._step_pool = StepPool(lanes, options.num_threads)
+        shards = (
+            self._step_pool.parts if self._together else [range(i, i + 1) for i in range(lanes)]
+        )
         self._shard_of = [shard for shard in shards for _ in shard]
         self._instances: dict[tuple[str, range], Instance] = {}
         self._painters: dict[str, tuple[Instance, np.ndarray]] = {}
@@ -81,7 +91,7 @@ class ProcgenEngine:
         return {}
 
     def checked(self, actions: Any) -> np.ndarray:
-        return procgen_options.checked_actions(actions, self._lanes)
+        return libenv.checked_actions(actions, self._lanes)
 
     def _step_part(
         self, playing: np.ndarray, starts: dict[int, Level], batch: np.ndarray, part: range
@@ -99,7 +109,7 @@ class ProcgenEngine:
         buffers = self._buffers
         buffers.actions[:] = actions
         batch, self._batch = np.empty_like(buffers.frames), None
-        self._crew.run(functools.partial(self._step_part, playing, starts, batch))
+        self._step_pool.run(functools.partial(self._step_part, playing, starts, batch))
         self._batch = batch
         self._steps_left -= playing
         ended = buffers.ended & playing
@@ -126,7 +136,10 @@ class ProcgenEngine:
         return self._final.get(lane, self._buffers.frames[lane]).copy()
 
     def large_picture(self, lane: int) -> np.ndarray:
-        """The lane as Procgen draws it for people. Drawing it while stepping would be slow."""
+        """Return the lane as Procgen draws it for people.
+
+        Drawing it while stepping would be slow.
+        """
         level = self._levels[lane]
         if _kind(level) not in self._painters:
             canvas = np.zeros((1, *LARGE_FRAME), np.uint8)
@@ -167,9 +180,86 @@ class ProcgenEngine:
             self._final[lane] = np.frombuffer(state["final"], np.uint8).reshape(FRAME)
 
     def close(self) -> None:
-        self._crew.close()
+        self._step_pool.close()
         for instance in self._instances.values():
             instance.close()
         self._instances.clear()
         self._painters.clear()
         self._current.clear()
+
+
+class FreshStates:
+    """Holds at most `limit` bytes, and drops the least recently used state first."""
+
+    def __init__(self, rendering: dict[str, bool], limit: int) -> None:
+        self._rendering, self._limit = rendering, limit
+        self._states: OrderedDict[Level, bytes] = OrderedDict()
+        self._scratch = Buffers(1)
+        self._lock = threading.Lock()
+        self.size = self.rebuilds = 0
+
+    @classmethod
+    def shared(cls, rendering: dict[str, bool], limit: int) -> FreshStates:
+        """Return one cache for all environments of a process that have the same options."""
+        return _shared.setdefault((*rendering.items(), limit), cls(rendering, limit))
+
+    def get(self, level: Level) -> bytes:
+        with self._lock:
+            state = self._states.get(level)
+            if state is not None:
+                self._states.move_to_end(level)
+                return state
+            instance = Instance(level, self._rendering, self._scratch, range(1))
+            state = self._states[level] = instance.get_state(0)
+            instance.close()
+            self.rebuilds += 1
+            self.size += len(state)
+            while self.size > self._limit:
+                self.size -= len(self._states.popitem(last=False)[1])
+            return state
+
+
+class StepPool:
+    """Shares a step among threads. Procgen's own pool wakes the caller after every lane."""
+
+    def __init__(self, lanes: int, threads: int | None) -> None:
+        if threads is None:
+            threads = min(usable_cores(), 8, lanes // 8) - 1
+        self._threads = max(0, min(threads, lanes - 1))
+        self._pool = self._new_pool()
+        count = min(lanes, _PARTS_EACH * (self._threads + 1)) if self._threads else 1
+        self.parts = [range(lanes * i // count, lanes * (i + 1) // count) for i in range(count)]
+
+    def run(self, work: Callable[[range], None]) -> None:
+        """Call `work` on each part of the lanes. It is parallel as far as it releases the GIL."""
+        left = collections.deque(self.parts)
+        helping: list[Future[None]] = []
+        try:
+            with contextlib.suppress(RuntimeError):  # pools refuse work once the main thread ends
+                helping += (self._pool.submit(_drain, left.pop, work) for _ in range(self._threads))
+            _drain(left.popleft, work)
+            # A thread that has not begun is not waited for. In a forked child, none ever will.
+            for future in [future for future in helping if not future.cancel()]:
+                future.result()
+        except BaseException:
+            # A signal can leave the pool with a thread that it does not know of. Only a shutdown
+            # ends that one, and Python would wait for it for ever.
+            left.clear()
+            self.close()
+            self._pool = self._new_pool()
+            raise
+
+    def _new_pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(max(1, self._threads), "seedsched-step")
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+def _drain(take: Callable[[], range], work: Callable[[range], None]) -> None:
+    while True:
+        try:
+            part = take()
+        except IndexError:
+            return
+        work(part)

@@ -10,15 +10,14 @@ import numpy as np
 
 from seedsched.core import games
 from seedsched.core.levels import Level
-from seedsched.envs.engines import procgen_options
-from seedsched.envs.engines.procgen_library import Buffers, Instance
-from seedsched.envs.engines.procgen_options import ProcgenOptions
+from seedsched.envs.engines import libenv
+from seedsched.envs.engines.libenv import Buffers, Instance, ProcgenOptions
 from seedsched.errors import MissingDependencyError, missing_extra
 
 
 class _OneEpisode(gym.Env[np.ndarray, int]):
     def __init__(self, level: Level, options: ProcgenOptions) -> None:
-        self.observation_space, self.action_space = procgen_options.spaces()
+        self.observation_space, self.action_space = libenv.spaces()
         self._level, self._options = level, options
         self._steps_left = games.time_limit(level.env_name, level.distribution_mode)
 
@@ -26,7 +25,7 @@ class _OneEpisode(gym.Env[np.ndarray, int]):
         raise NotImplementedError
 
     def _act(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
-        """The frame, the reward, whether the episode ended, and whether the level was solved."""
+        """Return the frame, the reward, whether the episode ended, and whether it was won."""
         raise NotImplementedError
 
     def reset(
@@ -36,7 +35,7 @@ class _OneEpisode(gym.Env[np.ndarray, int]):
         return self._frame, {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        frame, reward, ended, solved = self._act(procgen_options.checked_actions(action, 1))
+        frame, reward, ended, solved = self._act(libenv.checked_actions(action, 1))
         self._steps_left -= 1
         if not ended:
             self._frame = frame
@@ -51,7 +50,7 @@ class _OneEpisode(gym.Env[np.ndarray, int]):
 
 
 class RebuiltProcgen(_OneEpisode):
-    """For `use_generated_assets`, under which Procgen's `get_state` aborts."""
+    """Procgen with `use_generated_assets`, under which its `get_state` aborts."""
 
     def _build(self) -> np.ndarray:
         self._buffers = Buffers(1)

@@ -1,4 +1,4 @@
-"""What `engine: auto` means: the makers' library if it can be had, and otherwise EnvPool."""
+"""The registry of Procgen engines, and what `engine: auto` chooses."""
 
 from __future__ import annotations
 
@@ -6,22 +6,77 @@ import contextlib
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from typing import NamedTuple
 
-from seedsched.envs.engines import registry
-from seedsched.envs.engines.procgen_files import wheels
+from seedsched.core.levels import Level
+from seedsched.envs.engines import libenv, procgen_files, rebuilt
+from seedsched.envs.engines.base import Engine, EngineSpec
+from seedsched.envs.engines.gym_engine import SeededEngine
+from seedsched.envs.engines.libenv import ProcgenOptions
+from seedsched.envs.engines.procgen import ProcgenEngine
 from seedsched.envs.engines.rebuilt import import_envpool
-from seedsched.errors import MissingDependencyError, SeedschedWarning
+from seedsched.errors import ConfigError, MissingDependencyError, SeedschedWarning, suggest
 
 # Child processes inherit this, so that they follow their parent without saying it again.
 _FELL_BACK = "SEEDSCHED_FELL_BACK_TO_ENVPOOL"
 _preferred: ContextVar[str | None] = ContextVar("preferred_engine", default=None)
 
 
+class EngineEntry(NamedTuple):
+    """One way to play Procgen's games."""
+
+    load: Callable[[], object]  # raises MissingDependencyError, with the cure, if it cannot run
+    # Takes one level of each game and mode that will be played, the lanes, and the options.
+    build: Callable[[Sequence[Level], int, ProcgenOptions], Engine]
+
+
+_entries: dict[str, EngineEntry] = {}
+
+
+def register_engine(name: str, entry: EngineEntry) -> None:
+    """Add an engine. Those that `entry` builds must have this name in their `spec`."""
+    _entries[name] = entry
+
+
+def find_engine(name: str) -> EngineEntry:
+    if name not in _entries:
+        raise ConfigError(
+            f"engine: unknown value {name!r:.60}; {suggest(name, ['auto', *_entries])}"
+        )
+    return _entries[name]
+
+
+def _makers(samples: Sequence[Level], lanes: int, options: ProcgenOptions) -> Engine:
+    if options.use_generated_assets:
+        return SeededEngine(
+            EngineSpec("procgen", "rebuilt"),
+            lambda level: rebuilt.RebuiltProcgen(level, options),
+            False,
+            samples,
+            lanes,
+        )
+    return ProcgenEngine(samples, lanes, options)
+
+
+def _envpool(samples: Sequence[Level], lanes: int, options: ProcgenOptions) -> Engine:
+    return SeededEngine(
+        EngineSpec("envpool"),
+        lambda level: rebuilt.EnvPoolProcgen(level, options),
+        False,
+        samples,
+        lanes,
+    )
+
+
+register_engine("procgen", EngineEntry(libenv.load, _makers))
+register_engine("envpool", EngineEntry(rebuilt.import_envpool, _envpool))
+
+
 @contextlib.contextmanager
 def preferring(engine: str | None) -> Iterator[None]:
-    """Have `auto` mean `engine` if that can run, also within a user's `make_env`."""
+    """Have `auto` mean `engine` within a user's `make_env`, which takes no such argument."""
     token = _preferred.set(engine or _preferred.get())
     try:
         yield
@@ -38,7 +93,7 @@ def envpool_runs() -> bool:
 
 
 def cure_for(saved_on: str | None) -> str:
-    """The end of a message about a state that was saved on an engine that is not in use."""
+    """Return the end of a message about a state that was saved on an engine that is not in use."""
     if saved_on != "envpool" or envpool_runs():
         return ""
     return (
@@ -47,15 +102,20 @@ def cure_for(saved_on: str | None) -> str:
     )
 
 
-def choose(asked: str) -> str:
-    """The engine for the `engine` option, loaded. Raises, with the cure, if none can run."""
+def stand_in() -> str | None:
+    """Return the engine that `auto` has had to take in place of the makers' library, if any."""
+    return "envpool" if _FELL_BACK in os.environ else None
+
+
+def choose(asked: str, preferred: str | None = None) -> str:
+    """Return the engine for the `engine` option, loaded. Raise, with the cure, if none can run."""
     if asked != "auto":
-        registry.find(asked).load()
+        find_engine(asked).load()
         return asked
-    if (_preferred.get() == "envpool" or _FELL_BACK in os.environ) and envpool_runs():
+    if "envpool" in (preferred or _preferred.get(), stand_in()) and envpool_runs():
         return "envpool"
     try:
-        registry.find("procgen").load()
+        find_engine("procgen").load()
     except MissingDependencyError as error:
         _fall_back(error)
         return "envpool"
@@ -63,15 +123,15 @@ def choose(asked: str) -> str:
 
 
 def fallback_reason(error: MissingDependencyError) -> str:
-    """Why EnvPool stands in for a library that failed with `error`. Raises if it cannot."""
+    """Return why EnvPool stands in for a library that failed with `error`. Raise if it cannot."""
     try:
         import_envpool()
     except MissingDependencyError as envpool_error:
-        lacks_only_qt = not wheels.exists() and importlib.util.find_spec("envpool")
+        lacks_only_qt = not procgen_files.has_wheel() and importlib.util.find_spec("envpool")
         raise (envpool_error if lacks_only_qt else error) from None
-    if wheels.exists():
+    if procgen_files.has_wheel():
         return str(error)
-    return f"Procgen's makers have no wheel for {wheels.machine()}"
+    return f"Procgen's makers have no wheel for {procgen_files.machine()}"
 
 
 def _fall_back(error: MissingDependencyError) -> None:

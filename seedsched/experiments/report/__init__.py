@@ -11,7 +11,6 @@ try:
 except ImportError as error:
     raise missing_extra(f"{error.name}, which reports need,", "report") from None
 
-from seedsched.experiments.report.comparing import compare_folders
-from seedsched.experiments.report.page import write_report
+from seedsched.experiments.report.page import compare_folders, write_report
 
 __all__ = ["compare_folders", "write_report"]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import csv
+import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,23 +12,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from seedsched.core import loading
+from seedsched.core import restore
 from seedsched.core.environment import EnvironmentSpec
-from seedsched.core.levels import Level, LevelSet, Pool, game_label
-from seedsched.core.state import RunState
-from seedsched.core.status import status_of
+from seedsched.core.levels import Level, LevelSet, Pool, Task, game_label
+from seedsched.core.run_host import RunHost
+from seedsched.core.run_state import RunState
 from seedsched.errors import SnapshotError
-from seedsched.experiments import checkpoints
-from seedsched.experiments.report import mastery
-from seedsched.experiments.report.episodes import Episodes, read
-from seedsched.experiments.run_folder import RunFolder
-from seedsched.experiments.tables import text_of
+from seedsched.logs import checkpoints
+from seedsched.logs.csv_log import CsvLog, text_of
+from seedsched.logs.run_folder import RunFolder
 from seedsched.run import rows
+from seedsched.run.rows import status_of
 
 TIME_BINS = 200
 HEAT_ROWS = 200
 TABLE_ROWS = 300
 STEERING_ROWS = 20
+
+_TASK = 1 << 62  # set in the key of a level that is a task
+
+GROUPS = NEVER_SOLVED, BEING_LEARNED, MASTERED = ("never solved", "being learned", "mastered")
+RECENT, TO_MASTER = 5, 4  # a level is mastered while it wins this many of so many episodes
 
 
 @dataclass
@@ -44,7 +50,7 @@ class RunData:
     held_out: pd.DataFrame
     resumed_at: list[int]  # environment steps
     heat: pd.DataFrame  # share of episodes, by level and time
-    groups: pd.DataFrame  # levels in each of `mastery.GROUPS`, by pool and time bin
+    groups: pd.DataFrame  # levels in each of `GROUPS`, by pool and time bin
     pools: pd.DataFrame  # name, levels, share of the episodes, and the groups at the end
     table: pd.DataFrame
     levels_played: int
@@ -70,8 +76,8 @@ def load(path: Path, name: str, strategy: str) -> RunData:
     episodes = log.table
     width = max(1, -(-int(episodes["round"].to_numpy().max(initial=0) + 1) // TIME_BINS))
     episodes["bin"], episodes["pool"] = episodes["round"] // width, log.pools(current)
-    mastery.add_groups(episodes)
-    table, curve, groups = _by_level(episodes), _by_time(episodes), mastery.over_time(episodes)
+    _add_groups(episodes)
+    table, curve, groups = _by_level(episodes), _by_time(episodes), _groups_over_time(episodes)
     played = len(table)
     size = max(played, len(current) + (len(state.retired()) if state else 0))
     curve["coverage"] = curve["new"].cumsum() / size
@@ -86,7 +92,7 @@ def load(path: Path, name: str, strategy: str) -> RunData:
     table["score"] = [row.score if row and row.scored else np.nan for row in known]
     table["own"] = [_own_cells(state, row) for row in known]
 
-    progress = read(folder.progress)
+    progress = _read_table(folder.progress)
     logged = progress["train_return"].groupby((progress["iteration"] - 1) // width).last()
     curve["train_return"] = logged.reindex(curve.index).fillna(_train_return(episodes, current))
     steps, changes = progress.set_index("iteration")["env_steps"], folder.steering.read()
@@ -129,7 +135,7 @@ def _by_time(episodes: pd.DataFrame) -> pd.DataFrame:
 
 
 def _train_return(episodes: pd.DataFrame, levels: LevelSet) -> pd.Series:
-    """The mean of each level's latest returns, by time bin. Before version 3, no log had it."""
+    """Return the mean of each level's latest returns, by time bin, where the log has none."""
     kept = episodes[episodes["pool"] < len(levels.pools)]
     in_pool = np.array(levels.offsets)[kept["pool"]]
     returns = pd.Series(levels.comparable(in_pool, kept["episode_return"].to_numpy()), kept.index)
@@ -171,7 +177,7 @@ def _heat(episodes: pd.DataFrame, shown: pd.Index) -> pd.DataFrame:
 
 
 def _most_telling(table: pd.DataFrame) -> pd.DataFrame:
-    """All levels if they fit; else the most played of each group, and the lowest returns."""
+    """Return all levels if they fit; else the most played of each group, and the lowest returns."""
     table = table.sort_values("episodes", ascending=False, kind="stable")
     if len(table) <= TABLE_ROWS:
         return table
@@ -181,9 +187,9 @@ def _most_telling(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _last_state(folder: Path) -> RunState | None:
-    """The run at its last checkpoint, if it has one."""
+    """Return the run at its last checkpoint, if it has one."""
     with contextlib.suppress(SnapshotError, OSError, ValueError):
-        return loading.load_to_read(checkpoints.snapshot_in(folder).read_bytes())
+        return restore.load_to_read(checkpoints.snapshot_in(folder).read_bytes())
     return None
 
 
@@ -192,24 +198,26 @@ def _scores(state: RunState | None) -> np.ndarray | None:
         return None
     if state.strategy.level_scores() is None and "score" not in state.strategy.signals():
         return None
-    numbers = state.catalog.numbers(np.arange(len(state.levels)))
-    scores = state.level_rows(numbers, with_probabilities=False)["score"]
+    ids = state.catalog.ids(np.arange(len(state.levels)))
+    scores = state.level_rows(ids, with_probabilities=False)["score"]
     return scores[~np.isnan(scores)]
 
 
 def _warnings(state: RunState | None) -> list[str]:
     if state is None or state.stands_in:
         return []
-    state.watch.assumed_age = state.round  # a snapshot does not say how long a problem has lasted
-    return status_of(state, 0, {}).warnings
+    state.problems.assumed_age = (
+        state.round
+    )  # a snapshot does not say how long a problem has lasted
+    return status_of(RunHost("", state, ""), 0).warnings
 
 
 def _rows_of(state: RunState | None, levels: list[Level]) -> list[rows.LevelRow | None]:
     if state is None:
         return [None] * len(levels)
-    numbers = np.array([state.catalog.ever.index_of(level) for level in levels], np.int64)
-    found = rows.level_rows(state.level_rows(numbers.clip(0)), rows.Naming.of(state.catalog))
-    return [row if number >= 0 else None for number, row in zip(numbers, found, strict=True)]
+    ids = np.array([state.catalog.ever.index_of(level) for level in levels], np.int64)
+    found = rows.level_rows(state.level_rows(ids.clip(0)), state.catalog)
+    return [row if number >= 0 else None for number, row in zip(ids, found, strict=True)]
 
 
 def _own_cells(state: RunState | None, row: rows.LevelRow | None) -> list[float | str]:
@@ -218,3 +226,87 @@ def _own_cells(state: RunState | None, row: rows.LevelRow | None) -> list[float 
     metrics, columns = (row.metrics, row.columns) if row else ({}, {})
     cells = [*map(metrics.get, state.config.metrics), *map(columns.get, state.levels.column_names)]
     return [np.nan if cell is None else cell for cell in cells]
+
+
+def _read_table(log: CsvLog, **dtypes: str) -> pd.DataFrame:
+    try:
+        data = log.path.read_bytes()
+        whole = io.BytesIO(data[: data.rfind(b"\n") + 1])  # a live run may be in mid-line
+        types = dict.fromkeys(log.columns, "float64") | dtypes
+        header = next(csv.reader([data.partition(b"\n")[0].decode()]), [])
+        optional = ("train_return", *dtypes.keys() - set(log.columns))
+        used = [name for name in types if name in header or name not in optional]
+        table = pd.read_csv(whole, dtype=types, usecols=used, keep_default_na=False, na_values=[""])
+        return table.assign(**{name: np.nan for name in log.columns if name not in table})
+    except (OSError, ValueError) as error:
+        raise SnapshotError(f"cannot read {log.path}: {error}") from None
+
+
+class Episodes:
+    """A run's episodes. `table` has one key for each level, which groups far faster."""
+
+    def __init__(self, log: CsvLog) -> None:
+        texts = dict.fromkeys(("env_name", "distribution_mode", "task"), "category")
+        self.table = table = _read_table(log, **texts)
+        self._games, self._modes, self._tasks = (
+            [*map(text_of, table[column].cat.categories)] if column in table else []
+            for column in texts
+        )
+        games, modes = (table[column].cat.codes.to_numpy(np.int64) for column in [*texts][:2])
+        table["level"] = _level_key(games, modes, table["start_level"].to_numpy(np.int64))
+        if "task" in table:
+            codes = table["task"].cat.codes.to_numpy(np.int64)
+            table["level"] = np.where(codes >= 0, _TASK | codes, table["level"])
+
+    def level_of(self, key: int, known: LevelSet) -> Level:
+        if key & _TASK:
+            task = self._tasks[key ^ _TASK]
+            index = known.task_indices.get(task)
+            return Task("", None, 0, task) if index is None else known[index]
+        return Level(self._games[key >> 40], [None, *self._modes][key >> 32 & 255], key & 2**32 - 1)
+
+    def pools(self, levels: LevelSet) -> np.ndarray:
+        """Return each episode's pool. It is one past the last for a retired level."""
+        indices = np.full(len(self.table), len(levels.pools))
+        for index, pool in enumerate(levels.pools):
+            indices[self.table["level"].isin(self._keys_of(pool))] = index
+        return indices
+
+    def _keys_of(self, pool: Pool) -> np.ndarray:
+        if pool.tasks:
+            return _TASK | np.flatnonzero(pd.Index(self._tasks).isin(t["name"] for t in pool.tasks))
+        game = pd.Index(self._games).get_indexer([pool.env_name])
+        mode = pd.Index(self._modes).get_indexer([pool.distribution_mode])
+        return _level_key(game, mode, pool.start_levels())
+
+
+def _level_key(games: np.ndarray, modes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """Pack a level into one integer. A mode of -1 stands for none."""
+    return (games << 8 | modes + 1) << 32 | seeds
+
+
+def _add_groups(episodes: pd.DataFrame) -> None:
+    """Give each episode its level's `recent_wins`, and its `group` as a place in `GROUPS`."""
+    levels = episodes["level"]
+    wins = episodes["success"].fillna(0).groupby(levels).cumsum()
+    recent_wins = wins - wins.groupby(levels).shift(RECENT, fill_value=0)
+    episodes["recent_wins"] = recent_wins
+    episodes["group"] = np.where(recent_wins >= TO_MASTER, 2, np.where(wins > 0, 1, 0))
+
+
+def _groups_over_time(episodes: pd.DataFrame) -> pd.DataFrame:
+    """Return how many levels each group has, by pool and time bin.
+
+    The episodes have their `group`.
+    """
+    before = episodes.groupby("level")["group"].shift(fill_value=-1)
+    moves = pd.DataFrame(
+        {
+            name: (episodes["group"] == index).astype(int) - (before == index)
+            for index, name in enumerate(GROUPS)
+        }
+    )
+    keys = ["pool", "bin"]
+    every = pd.MultiIndex.from_product([np.unique(episodes[key]) for key in keys], names=keys)
+    totals = moves.groupby([episodes[key] for key in keys]).sum().reindex(every, fill_value=0)
+    return totals.groupby("pool").cumsum()

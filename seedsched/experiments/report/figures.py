@@ -11,9 +11,8 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb, qualitative
 
-from seedsched.experiments.report.data import RunData
-from seedsched.experiments.report.mastery import GROUPS
-from seedsched.experiments.statistics import Bounds, mean_interval
+from seedsched.evaluation.statistics import Bounds, mean_interval
+from seedsched.experiments.report.data import GROUPS, RunData
 from seedsched.experiments.summary import possible_returns
 
 Strategies = dict[str, list[RunData]]
@@ -28,7 +27,7 @@ _LAYOUT = {
 
 
 def _text(name: str) -> str:
-    """Plotly reads tags in labels."""
+    """Escape a label, since Plotly reads tags in it."""
     return html.escape(name, quote=False)
 
 
@@ -85,7 +84,7 @@ def effective_levels(strategies: Strategies) -> go.Figure | None:
 def _curves(
     strategies: Strategies, line_of: Callable[[RunData], _Line], title: str
 ) -> go.Figure | None:
-    """A line for each run; for several seeds of one strategy, also their mean and its interval."""
+    """Draw a line for each run, and for several seeds of a strategy their mean and its interval."""
     figure, resumes = go.Figure(), []
     for number, (label, runs) in enumerate(strategies.items()):
         colour = qualitative.D3[number % len(qualitative.D3)]
@@ -128,7 +127,7 @@ def _error_bars(line: _Line) -> dict[str, object] | None:
 
 
 def _add_band(figure: go.Figure, lines: list[_Line], name: str, style: dict[str, Any]) -> None:
-    """Over the steps that every run reached."""
+    """Draw the mean and its interval, over the steps that every run reached."""
     start, end = max(line.steps[0] for line in lines), min(line.steps[-1] for line in lines)
     grid = np.linspace(min(start, end), end, min(len(line.steps) for line in lines))
     values = np.array([np.interp(grid, line.steps, line.values) for line in lines])
@@ -150,7 +149,7 @@ def _add_band(figure: go.Figure, lines: list[_Line], name: str, style: dict[str,
 
 
 def groups_over_time(run: RunData, pool: int | None = None) -> go.Figure | None:
-    """Of one pool, or of all. The blank above the groups is the levels not yet played."""
+    """Draw one pool's groups, or all. The blank above them is the levels not yet played."""
     groups, pools = run.groups, run.pools
     if pool is not None:
         groups, pools = groups[groups.index.get_level_values("pool") == pool], pools.loc[[pool]]
@@ -172,7 +171,7 @@ def groups_over_time(run: RunData, pool: int | None = None) -> go.Figure | None:
 
 
 def spread(values: np.ndarray, title: str) -> go.Figure | None:
-    """Binned here, so that the page need not hold a million values."""
+    """Draw a histogram, binned here so that the page need not hold a million values."""
     if not values.any():
         return None
     counts, edges = np.histogram(values, 30, (min(0, values.min()), values.max()))

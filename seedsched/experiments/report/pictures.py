@@ -17,12 +17,12 @@ from PIL import Image, ImageOps
 from seedsched.core.games import GAMES
 from seedsched.core.levels import Level, one_of_each_game
 from seedsched.errors import SeedschedWarning
-from seedsched.experiments import pictures as stored
 from seedsched.experiments.report.data import RunData
-from seedsched.experiments.run_folder import PICTURES
+from seedsched.logs import pictures
+from seedsched.logs.run_folder import PICTURES
 
 if TYPE_CHECKING:
-    from seedsched.envs.engines.protocol import Engine
+    from seedsched.envs.engines.base import Engine
 
 _LARGEST = (480, 200)  # pixels
 _TILES, _SAME_COLOUR = 64, 8  # across the world of coinrun and ninja; of 255
@@ -45,9 +45,12 @@ class Pictures:
         self._numbers: dict[tuple[str, Level], int] = {}
 
     def numbers(self, run: RunData) -> list[int | None]:
-        """For each level in the run's table, its place in `urls`; None where it cannot be drawn."""
+        """Return, for each level in the run's table, its place in `urls`.
+
+        It is None where it cannot be drawn.
+        """
         levels = list(run.table["level"])
-        drawable = run.drawable and not stored.imports_a_module(x.env_name for x in levels)
+        drawable = run.drawable and not pictures.imports_a_module(x.env_name for x in levels)
         options = run.config["train"]["config"].get("env_config", {})
         look = json.dumps(options if drawable else str(run.path), sort_keys=True)
         missing = [level for level in levels if (look, level) not in self._numbers]
@@ -64,22 +67,22 @@ class Pictures:
 
 
 def _stored(levels: list[Level], folder: Path) -> Iterator[tuple[Level, np.ndarray]]:
-    frames = stored.read(folder / PICTURES)
-    return ((level, frames[key]) for level in levels if (key := stored.key_of(level)) in frames)
+    frames = pictures.read(folder / PICTURES)
+    return ((level, frames[key]) for level in levels if (key := pictures.key_of(level)) in frames)
 
 
 def _drawn(levels: list[Level], options: dict[str, Any]) -> Iterator[tuple[Level, np.ndarray]]:
-    """Only Procgen and the environments that come with Gymnasium are drawn here."""
+    """Draw levels of Procgen, or of the environments that come with Gymnasium."""
     if not levels:
         return
-    from seedsched.envs.recipe import Recipe
+    from seedsched.envs.factory import EnvFactory
 
     procgen = levels[0].env_name in GAMES
     # Generated backgrounds use the level's random numbers, so turning them on changes the level.
     if procgen and not options.get("use_generated_assets"):
         options = options | _CLEAREST
-    recipe = Recipe(options, render_mode="rgb_array")
-    with contextlib.closing(recipe.engine(one_of_each_game(levels), 1)) as engine:
+    factory = EnvFactory(options, render_mode="rgb_array")
+    with contextlib.closing(factory.engine(one_of_each_game(levels), 1)) as engine:
         for level in levels:
             engine.start(0, level)
             yield level, _of_procgen(engine, level) if procgen else _frame(engine)
@@ -95,7 +98,7 @@ def _of_procgen(engine: Engine, level: Level) -> np.ndarray:
 
 
 def _without_rock(frame: np.ndarray) -> np.ndarray:
-    """These games cut a small level into a large world of one kind of tile."""
+    """Crop a map. These games cut a small level into a large world of one kind of tile."""
     side = frame.shape[1] // _TILES
     tiles = frame.reshape(-1, side, _TILES, side, 3).mean((1, 3))
     rows, columns = np.nonzero(np.abs(tiles - tiles[1, -2]).max(2) > _SAME_COLOUR)
@@ -115,7 +118,7 @@ def _frame(engine: Engine) -> np.ndarray:
 
 
 def _strip(engine: Engine, level: Level) -> np.ndarray:
-    """Frames from the time that an agent who does nothing survives."""
+    """Return frames from the time that an agent who does nothing survives."""
 
     def ended() -> bool:
         step = engine.step(np.array([_WAIT]), np.array([True]), {})

@@ -1,0 +1,313 @@
+"""`seedsched evaluate`, `replay`, `report`, `diff` and `levels`, which read what a run stored."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json as json_module
+import math
+import os
+import sys
+from collections.abc import Callable, Container
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import seedsched
+from seedsched.cli import common
+
+if TYPE_CHECKING:
+    from seedsched.run.rows import LevelRow
+
+    Getter = Callable[[LevelRow], object]
+
+Folder = Annotated[Path, typer.Argument(help="A run folder.")]
+
+_ABSENT = object()  # a parameter that a task lacks, which is not the same as null
+
+
+def report(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The HTML file. [default: report.html]")
+    ] = None,
+    json: Annotated[
+        bool,
+        typer.Option("--json", help="Print the comparison's figures. Writes HTML only with -o."),
+    ] = False,
+) -> None:
+    """Write one HTML file that shows and compares runs, and works offline."""
+    from seedsched.experiments.report import compare_folders, write_report
+
+    for part in ("AUDIO", "VIDEO"):  # or pygame, which draws CartPole, complains of each device
+        os.environ.setdefault(f"SDL_{part}DRIVER", "dummy")
+    if json:
+        common.print_json(compare_folders(folders))
+        if output is not None:
+            write_report(folders, output)
+    else:
+        output = output or Path("report.html")
+        write_report(folders, output)
+        print(f"Wrote {output}")
+
+
+def diff(first: Folder, second: Folder, json: common.Json = False) -> None:
+    """Find where two runs part. Exits 0 if they are equal, 1 if not."""
+    from seedsched.repro.fingerprints import compare
+
+    found = compare(first, second)
+    if json:
+        common.print_json(dataclasses.asdict(found) | {"equal": found.iteration is None})
+    else:
+        if found.iteration is None:
+            print(f"The runs are equal over {found.compared} iterations.")
+        elif found.only_in and not found.compared:
+            print("The runs have no iteration in common.")
+        elif found.only_in:
+            print(
+                f"The runs are equal over {found.compared} iterations, "
+                f"but only {found.only_in} has iteration {found.iteration}."
+            )
+        else:
+            cause, *effects = found.components
+            also = f" (also: {', '.join(effects)})" if effects else ""
+            print(f"The runs first differ at iteration {found.iteration}, in {cause}{also}.")
+        for title, changes in (("config", found.config), ("versions and hardware", found.system)):
+            if changes:
+                print(f"Differences in {title}:", *changes, sep="\n  ")
+    raise typer.Exit(0 if found.iteration is None else 1)
+
+
+def levels(
+    path: Annotated[
+        Path | None, typer.Argument(help="A run folder, a checkpoint or a snapshot.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .csv or .json file.")
+    ] = None,
+    retired: Annotated[
+        bool, typer.Option("--all", help="Also the levels that were trained on, and then retired.")
+    ] = False,
+    address: common.Address = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A daemon's run, in place of PATH.")
+    ] = None,
+    token_file: common.TokenFile = None,
+    tls_ca: common.TlsCa = None,
+    timeout: common.Timeout = 60,
+    json: common.Json = False,
+) -> None:
+    """Export the level table as CSV or JSON. `file:` and `tasks_file:` read either back."""
+    from seedsched.logs import checkpoints
+    from seedsched.logs.csv_log import write_rows
+    from seedsched.run.scheduler import open_to_read
+
+    with contextlib.ExitStack() as stack:
+        source: seedsched.Run
+        if path is None:
+            client = stack.enter_context(common.connect(address, token_file, tls_ca, timeout))
+            names = [run] if run else [each.name for each in client.list_runs()]
+            if len(names) != 1:
+                raise seedsched.InvalidArgumentError(
+                    f"the daemon has {len(names)} runs; name one with --run"
+                )
+            source = client.open_run(names[0])
+        elif run or address:
+            raise seedsched.InvalidArgumentError("give either PATH, or --address and --run")
+        else:
+            source = open_to_read(checkpoints.snapshot_in(path).read_bytes())
+        as_json = json or bool(output and output.suffix.lower() == ".json")
+        columns = _columns(source, retired, as_json)
+        rows = (
+            [cell(row) for cell in columns.values()] for row in source.iter_levels(retired=retired)
+        )
+        out = (
+            stack.enter_context(open(output, "w", encoding="utf-8", newline=""))
+            if output
+            else sys.stdout
+        )
+        if as_json:
+            objects = [
+                {key: x for key, x in zip(columns, row, strict=True) if x is not _ABSENT}
+                for row in rows
+            ]
+            out.write(json_module.dumps({"levels": objects}) + "\n")
+        else:
+            write_rows(out, [list(columns)])
+            write_rows(out, rows)
+
+
+def _columns(run: seedsched.Run, retired: bool, as_json: bool) -> dict[str, Getter]:
+    """Return, by heading, the run's statistics, the user's columns and the tasks' parameters."""
+    catalog = run.view.refresh()
+    columns: dict[str, Getter] = {
+        "env_name": lambda row: _name(row.level.env_name, as_json),
+        "distribution_mode": lambda row: row.level.distribution_mode,
+        "start_level": lambda row: None if row.level.name else row.level.start_level,
+        "episodes": lambda row: row.episodes,
+        "score": lambda row: row.score if row.scored else None,
+        "probability": lambda row: None if math.isnan(row.probability) else row.probability,
+        "mean_return": lambda row: row.mean_return,
+        "mean_length": lambda row: row.mean_length,
+        "success_rate": lambda row: row.success_rate,
+    }
+    if catalog.ever.has_tasks:
+        columns = {"name": lambda row: _name(row.level.name, as_json), **columns}
+    if run.status(top=0).probes:
+        columns["probes"] = lambda row: row.probes
+    if retired:
+        columns["retired"] = lambda row: row.retired
+
+    # Without this divider, a reader could not tell the metrics from an older export's parameters.
+    if catalog.metrics and catalog.ever.has_tasks:
+        columns["metrics:"] = lambda row: None
+    for key in catalog.metrics:
+        columns[_heading(key, "metrics:", columns)] = functools.partial(_metric, key)
+
+    if catalog.current.column_names:
+        columns["columns:"] = lambda row: None
+    for key in catalog.current.column_names:
+        cells = (x for pool in catalog.current.pools for x in (pool.columns or {}).get(key, ()))
+        all_text = float not in map(type, cells)
+        getter = functools.partial(_column, key, as_json, all_text)
+        columns[_heading(key, "columns:", columns)] = getter
+
+    parameters = [item for task in catalog.ever.tasks() for item in task.params.items()]
+    not_text = {key for key, value in parameters if not isinstance(value, str)}
+    if parameters:
+        columns["parameters:"] = lambda row: None
+    for key in dict(parameters):
+        getter = functools.partial(_parameter, key, as_json, key not in not_text)
+        columns[_heading(key, "parameters:", columns)] = getter
+    return columns
+
+
+def _heading(name: str, divider: str, taken: Container[str]) -> str:
+    """Return `name`, with a prefix where it would repeat a heading or be read back as another."""
+    from seedsched.config.tables import PREFIXES, is_index
+
+    mistakable = name in PREFIXES or name.startswith((*PREFIXES.values(), "'")) or is_index(name)
+    if name in taken or mistakable or (divider == "metrics:" and name == "name"):
+        return PREFIXES[divider] + name
+    return name
+
+
+def _name(name: str | None, as_json: bool) -> str | None:
+    """Return a name as a cell. Only a leading quote could be mistaken, so only that is escaped."""
+    if name and name[0] in "'\"" and not as_json:
+        return json_module.dumps(name, ensure_ascii=False)
+    return name
+
+
+def _metric(key: str, row: LevelRow) -> float | None:
+    return row.metrics.get(key)
+
+
+def _column(key: str, as_json: bool, all_text: bool, row: LevelRow) -> object:
+    value = row.columns.get(key)
+    return value if as_json or value is None else _csv_cell(value, all_text)
+
+
+def _parameter(key: str, as_json: bool, all_text: bool, row: LevelRow) -> object:
+    if key not in row.level.params:
+        return _ABSENT if as_json else None
+    value = row.level.params[key]
+    return value if as_json else _csv_cell(value, all_text)
+
+
+def _csv_cell(value: object, all_text: bool) -> object:
+    """Return a value as it is, or as JSON where it would be read back as something else."""
+    from seedsched.config.tables import is_plain_text
+
+    if isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, str) and all_text and is_plain_text(value):
+        return value
+    return json_module.dumps(value, ensure_ascii=not str(value).isprintable())
+
+
+def evaluate(
+    path: common.Checkpoint,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, help="[default: 100, or one for each level given]")
+    ] = None,
+    levels: Annotated[
+        str, typer.Option(help="held_out, train, a level file, seeds such as 0-9,17, or tasks.")
+    ] = "held_out",
+    greedy: common.Greedy = False,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the sampled actions.")] = 0,
+    num_envs: Annotated[int, typer.Option(min=1, help="Changes only the speed.")] = 16,
+    gap: Annotated[
+        bool, typer.Option(help="Play training levels too, for the train-test gap.")
+    ] = True,
+    json: common.Json = False,
+) -> None:
+    """Play a checkpoint, on held-out levels by default."""
+    common.prepare_checkpoint(path)
+    with contextlib.redirect_stdout(sys.stderr):  # an environment may print
+        result = seedsched.evaluate(
+            path, episodes, levels=levels, greedy=greedy, seed=seed, num_envs=num_envs, gap=gap
+        )
+    if json:
+        common.print_json(result.to_dict())
+        return
+    interval = (
+        " (95% interval {:.4g} to {:.4g})".format(*result.interval) if result.interval else ""
+    )
+    figure = "normalised return" if result.normalized else "mean return"
+    print(f"{figure:<18} {result.mean:.4g}{interval}, over {len(result.returns)} episodes")
+    for label, value in (
+        ("worst tenth", result.worst_tenth),
+        ("normalised return", None if result.normalized else result.normalized_return),
+        ("on training levels", result.train_mean),
+        ("train-test gap", result.gap),
+    ):
+        if value is not None:
+            print(f"{label:<18} {value:.4g}")
+    if result.look_alikes:
+        print(
+            f"{result.look_alikes} of the {len(set(result.levels))} held-out levels start exactly "
+            "as a training level does"
+        )
+    if len(result.pools) > 1:
+        rows = (
+            (
+                name,
+                pool.episodes,
+                common.number(pool.mean, ".4g"),
+                common.number(pool.worst_tenth, ".4g"),
+                common.number(pool.success_rate, ".0%"),
+            )
+            for name, pool in result.pools.items()
+        )
+        common.show("", common.table(["pool", "episodes", "mean", "worst tenth", "solved"], rows))
+
+
+def replay(
+    path: common.Checkpoint,
+    level: Annotated[
+        str, typer.Option("--level", "--start-level", help="A start_level, or a task's name.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The GIF file.")] = Path(
+        "replay.gif"
+    ),
+    env_name: Annotated[str | None, typer.Option(help="If the run mixes games.")] = None,
+    distribution_mode: Annotated[str | None, typer.Option(help="If the run mixes modes.")] = None,
+    greedy: common.Greedy = False,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the sampled actions.")] = 0,
+) -> None:
+    """Save a GIF of a checkpoint playing one level."""
+    common.prepare_checkpoint(path)
+    from seedsched.evaluation.api import load_policy
+    from seedsched.evaluation.loop import save_gif
+
+    policy = load_policy(path, greedy=greedy, seed=seed)
+    chosen = policy.evaluation_setup.level(level, env_name, distribution_mode)
+    played = save_gif(policy.player(), policy.evaluation_setup.factory, chosen, output)
+    print(
+        f"Wrote {output}: {played.level}, return {played.episode_return:g} in {played.length} steps"
+    )

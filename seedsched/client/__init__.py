@@ -1,1 +1,0 @@
-"""Talks to a daemon, and starts one."""

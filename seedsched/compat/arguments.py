@@ -1,0 +1,149 @@
+"""What `procgen.ProcgenEnv`'s arguments say about levels, and the spaces that it has."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from seedsched.config import Config
+from seedsched.core import games
+from seedsched.core.hashing import derive_seed
+from seedsched.core.levels import Level
+from seedsched.core.limits import MAX_START_LEVEL
+from seedsched.envs.engines.libenv import ACTIONS, FRAME
+from seedsched.envs.level_source import LevelSource
+from seedsched.errors import ConfigError, SeedschedWarning, suggest
+
+Strategy = str | Mapping[str, Any]
+# Procgen's exploration mode is one hard level of each of these games.
+_EXPLORATION = {
+    "caveflyer": 1259048185,
+    "climber": 1561126160,
+    "coinrun": 1949448038,
+    "heist": 876640971,
+    "jumper": 1434825276,
+    "leaper": 1318677581,
+    "maze": 158988835,
+    "ninja": 1123500215,
+}
+
+
+class ProcgenArgs(NamedTuple):
+    """Procgen's arguments about levels. None stands for one that was left out."""
+
+    env_name: str
+    distribution_mode: str | None
+    num_levels: int | None
+    start_level: int | None
+
+    def games(self) -> list[tuple[str, str | None]]:
+        """Return each game and its mode. Procgen takes several, with commas between them."""
+        names = [name.strip().lower() for name in str(self.env_name).split(",")]
+        for name in set(names) - games.GAMES.keys():
+            raise ConfigError(f"unknown game {name!r:.100}; {suggest(name, games.GAMES)}")
+        return [games.resolve(name, self.distribution_mode) for name in names]
+
+    def without_exploration(self) -> ProcgenArgs:
+        if self.distribution_mode != "exploration":
+            return self
+        if self.env_name not in _EXPLORATION or (self.num_levels, self.start_level) != (None, None):
+            raise ConfigError(
+                "the exploration mode takes no num_levels or start_level, and exists only for "
+                + ", ".join(_EXPLORATION)
+            )
+        return ProcgenArgs(self.env_name, "hard", 1, _EXPLORATION[self.env_name])
+
+    def config(self, strategy: Strategy, seed: int) -> Config:
+        numbers = {"num_levels": self.num_levels, "start_level": self.start_level}
+        pools = [
+            {"env_name": name, "distribution_mode": mode, **numbers}
+            for name, mode in dict.fromkeys(self.games())
+        ]
+        return Config(levels=pools, strategy=strategy, seed=seed)
+
+    def check_against(self, config: Config, strategy: Strategy | None, seed: int | None) -> None:
+        """Raise if the arguments contradict the config of the run that is joined."""
+        levels, names = config.level_set(), {name for name, _ in self.games()}
+        found: dict[str, tuple[object, set[Any]]] = {
+            "distribution_mode": (self.distribution_mode, {mode for _, mode in levels.games}),
+            "num_levels": (self.num_levels, {len(levels), len(levels) // len(names)}),
+            "start_level": (self.start_level, {int(levels.start_levels().min())}),
+        }
+        faults = [
+            f"{key} is {given!r}, and the run's is {max(actual)!r}"
+            for key, (given, actual) in found.items()
+            if given is not None and given not in actual
+        ]
+        if names != (actual_names := {name for name, _ in levels.games}):
+            faults.append(
+                f"env_name is {self.env_name!r}, and the run's {','.join(actual_names)!r}"
+            )
+        named = isinstance(strategy, str) and strategy == config.strategy.name
+        if strategy and not named and Config(**config.to_dict() | {"strategy": strategy}) != config:
+            faults.append(f"strategy is {strategy!r}, and the run's is {config.strategy.name!r}")
+        if faults:
+            raise ConfigError(f"{'; '.join(faults)}. A run that you join has its own config")
+        if seed not in (None, config.seed):
+            warnings.warn(
+                f"rand_seed={seed} has no effect: the run that is joined has the seed "
+                f"{config.seed}, and gives each worker levels of its own",
+                SeedschedWarning,
+                stacklevel=3,
+            )
+
+
+class Unlimited(LevelSource):
+    """`num_levels=0`: each episode is on a random level. As in Procgen, a lane keeps its game."""
+
+    def __init__(self, args: ProcgenArgs, seed: int, lanes: int) -> None:
+        self._games = args.games()
+        super().__init__(None, levels=[Level(*game, 0) for game in self._games])
+        self.seed, self.episodes = seed, [0] * lanes
+
+    def following(self, last: Level | None, slot: int, slots: int) -> Level:
+        self.episodes[slot] += 1
+        number = derive_seed(self.seed, "unlimited", slot, self.episodes[slot]) % MAX_START_LEVEL
+        return Level(*self._games[slot % len(self._games)], number)
+
+
+class _NewBeforeOld(abc.ABCMeta):
+    """Makes a space of both Gymnasium and the old `gym`: scripts test `isinstance` with either."""
+
+    def mro(cls) -> list[type]:
+        """Order the bases by hand: Python refuses, since the two `Dict`s order theirs apart."""
+        new, old = cls.__bases__
+        return [*dict.fromkeys([cls, *new.__mro__[:-1], *old.__mro__])]
+
+
+@functools.cache
+def _of_both(name: str) -> type:
+    new, old = getattr(gymnasium.spaces, name), getattr(sys.modules["gym"].spaces, name)
+
+    def equal(self: object, other: object) -> bool:
+        return bool((new if isinstance(other, new) else old).__eq__(self, other))
+
+    def reduce(self: object) -> tuple[object, ...]:  # a pickle must load where there is no gym
+        return object.__new__, (new,), vars(self)
+
+    return _NewBeforeOld(name, (new, old), {"__eq__": equal, "__reduce__": reduce})
+
+
+def _space_class(name: str) -> Any:
+    # Importing gym prints a notice, so it counts only if the script has imported it.
+    has_gym = sys.modules.get("gym", gymnasium) is not gymnasium
+    return _of_both(name) if has_gym else getattr(gymnasium.spaces, name)
+
+
+def procgen_observation_space() -> gymnasium.spaces.Dict:
+    return _space_class("Dict")({"rgb": _space_class("Box")(0, 255, FRAME, np.uint8)})
+
+
+def procgen_action_space() -> gymnasium.spaces.Discrete:
+    return _space_class("Discrete")(ACTIONS)

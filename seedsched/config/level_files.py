@@ -1,0 +1,420 @@
+"""Reads the level files and task files that pools name, and spells out ranges of seeds."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from seedsched.config import tables
+from seedsched.config.tables import Columns, Game, LineError, Row, Table, column_name
+from seedsched.config.text import SAVE_AS_UTF8, UNDECODED, read_text
+from seedsched.config.yaml_file import Document
+from seedsched.core import games
+from seedsched.core.levels import TaskEntry, checked_column, checked_task, columns_fit, game_label
+from seedsched.core.limits import MAX_LEVELS, MAX_START_LEVEL
+from seedsched.errors import ConfigError, SeedschedWarning, suggest
+
+_LEVEL_HEADINGS = ("seed", "seeds", "level", "levels", "start_level", "level_seed")
+_RANGE = re.compile(r"([0-9]{1,20}) ?(?:-|–|\.\.) ?([0-9]{1,20})")
+_WHOLE = re.compile(r"([0-9]{1,20})([.,]0*)?")
+# NumPy's savetxt writes every digit, whereas a spreadsheet's 1.23E+09 has lost some.
+_SCIENTIFIC = re.compile(r"[0-9]\.[0-9]{9,}[eE]\+0[0-9]")
+
+_TASK_HEADINGS = ("name", "task", "task_name")
+
+
+def expand_pools(pools: Any, folder: Path) -> Any:
+    """Return pools with their files read and their written ranges spelled out."""
+    if isinstance(pools, Mapping):
+        pools = [pools]
+    if not isinstance(pools, list | tuple):
+        return pools
+    expanded = []
+    for number, pool in enumerate(pools):
+        try:
+            expanded.append(_expand(dict(pool), folder) if isinstance(pool, Mapping) else pool)
+        except (ConfigError, ValueError) as error:
+            raise ConfigError(f"levels[{number}]: {error}") from None
+    unasked = [
+        new
+        for old, new in zip(pools, expanded, strict=True)
+        if isinstance(new, dict) and "columns" in new and "columns" not in old
+    ]
+    if not columns_fit([pool["columns"] for pool in unasked]):
+        message = "the level files' other columns are too large to keep; name a few under `columns`"
+        warnings.warn(message, SeedschedWarning, stacklevel=2)
+        for pool in unasked:
+            del pool["columns"]
+    return expanded
+
+
+def _path(key: str, file: object, folder: Path) -> Path:
+    if not isinstance(file, str | os.PathLike):
+        raise ValueError(f"{key} should be a path, got {file!r:.60}")
+    path = folder / os.path.expanduser(file)
+    if not path.exists() and "\\" in str(file):  # written on Windows
+        return folder / str(file).replace("\\", "/")
+    return path
+
+
+def _column_names(columns: object) -> list[str] | None:
+    """Return the columns that a pool asks for by name.
+
+    It is None if it spells them out, or says nothing.
+    """
+    columns = [columns] if isinstance(columns, str) else columns
+    return list(map(str, columns)) if isinstance(columns, list | tuple) else None
+
+
+def _game(pool: dict[str, Any]) -> Game:
+    if "env_name" not in pool:
+        raise ValueError("env_name is required")
+    mode = pool.get("distribution_mode")
+    return games.resolve(str(pool["env_name"]), None if mode is None else str(mode))
+
+
+def _fill_seeds(pool: dict[str, Any], folder: Path) -> None:
+    path, column = _path("file", pool.pop("file"), folder), pool.pop("column", None)
+    if pool.keys() & {"seeds", "start_level", "num_levels"}:
+        raise ValueError("give either a file, or seeds, or start_level and num_levels")
+    spelled_out = isinstance(pool.get("columns"), Mapping)
+    wanted = [] if spelled_out else _column_names(pool.pop("columns", None))
+    column = None if column is None else str(column)
+    pool["seeds"], columns = read_levels(path, _game(pool), column, wanted)
+    if columns:
+        pool["columns"] = {name: checked_column(name, cells) for name, cells in columns.items()}
+
+
+def _fill_tasks(pool: dict[str, Any], folder: Path) -> None:
+    exported: dict[str, list[object]] = {}
+    for key in ("tasks", "held_out_tasks"):
+        if f"{key}_file" in pool:
+            if key in pool:
+                raise ValueError(f"give either {key} or {key}_file, not both")
+            path = _path(f"{key}_file", pool.pop(f"{key}_file"), folder)
+            pool[key], columns = read_tasks(path, _game(pool))
+            if key == "tasks":
+                exported = columns
+    if exported and pool.get("columns") is None:
+        pool["columns"] = exported
+    listed = [key for key in ("tasks", "held_out_tasks") if isinstance(pool.get(key), list | tuple)]
+    if (wanted := _column_names(pool.get("columns"))) is None or "tasks" not in listed:
+        return
+    # These describe a task to the strategy, and do not go to its environment.
+    tasks = list(map(checked_task, pool["tasks"]))
+    known = {key for task in tasks for key in task} - {"name"} | exported.keys()
+    for name in set(wanted) - known:
+        raise ValueError(f"no task has {name!r}, which `columns` names; {suggest(name, known)}")
+    pool["columns"] = {x: exported.get(x) or [task.get(x) for task in tasks] for x in wanted}
+    moved = set(wanted) - exported.keys()
+    for key in listed:
+        pool[key] = [
+            {k: v for k, v in checked_task(t).items() if k not in moved} for t in pool[key]
+        ]
+
+
+def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if "file" in pool:
+        _fill_seeds(pool, folder)
+    _fill_tasks(pool, folder)
+    seeds = pool.get("seeds")
+    if isinstance(seeds, str):
+        seeds = [seeds]
+    if isinstance(seeds, list) and str in set(map(type, seeds)):
+        parts: list[Sequence[object]] = []
+        for item in seeds:
+            if isinstance(item, str):
+                parts += map(parse_seeds, split_seeds(item.replace("\n", " ").strip("[]() ")))
+            else:
+                parts.append([item])
+        if sum(map(len, parts)) > MAX_LEVELS:
+            raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
+        pool["seeds"] = [seed for part in parts for seed in part]
+    return pool
+
+
+def read_levels(
+    path: Path, game: Game, column: str | None = None, wanted: Sequence[str] | None = None
+) -> tuple[list[int], Columns]:
+    """Return the seeds of `game`, and the `wanted` other columns (by default, all of them)."""
+    text = read_text(path, tables.MAX_BYTES)
+    is_json = bool(re.match(r"\s*(\[\s*)?\{", text))
+    with tables.errors_in(path, is_json):
+        table, key = _read_json(text, column) if is_json else _read_lines(text.split("\n"), column)
+        table.keep_game(game)
+        if table.is_export and "name" in table.headings:  # a row with a name is a task
+            table.rows = [row for row in table.rows if not row.cells.get("name")]
+        lines = _seed_lines(table, key)
+        if not lines:
+            raise ValueError(f"it lists no levels of {game_label(*game)}")
+        columns = {}
+        for name, heading in _other_columns(table, key, wanted).items():
+            written = heading + "".join(row.cells.get(heading, "") for row in table.rows)
+            if wanted is None and UNDECODED.search(written):
+                message = f"{path}: column {heading!r} is left out, because {SAVE_AS_UTF8}"
+                warnings.warn(message, SeedschedWarning, stacklevel=2)
+                continue
+            values = table.column(heading)
+            if values or wanted:
+                columns[name] = [values.get(line) for line in lines.values()]
+    return list(lines), columns
+
+
+def _read_lines(lines: list[str], column: str | None) -> tuple[Table, str]:
+    """Return a table or a list, and the heading of its levels."""
+    header = tables.find_header(lines, [column_name(column)] if column else _LEVEL_HEADINGS)
+    if header is None and column:
+        raise ValueError(f"no column is named {column!r}")
+    if header is None:
+        return _read_list(lines, 1), "seed"
+    header_line, delimiter = header
+    if delimiter not in lines[header_line - 1] and not column:  # a word alone heads a list
+        tables.check_titles(lines[: header_line - 1], delimiter)
+        return _read_list(lines, header_line), "seed"
+    table = tables.read_csv(lines, header_line, delimiter)
+    key = _level_heading(table, column)
+    if not table.is_export:
+        table.rows = [row for row in table.rows if not _is_total_without_level(row, key)]
+        table.refuse_summaries()
+        for row in table.rows:
+            if lines[row.line - 1].lstrip(' "').startswith("#"):
+                raise LineError(row.line, "is this row a comment, or a level? Delete it, or its #")
+    return table, key
+
+
+def _is_total_without_level(row: Row, key: str) -> bool:
+    return row.cells[key] in ("", row.label) and bool(tables.SUMMARY_WORD.fullmatch(row.label))
+
+
+def _read_list(lines: list[str], first_line: int) -> Table:
+    title = ""
+    texts: dict[int, str] = {}
+    for line, written in enumerate(lines[first_line - 1 :], first_line):
+        if tables.SPREADSHEET_ERROR.fullmatch(written.strip(', ;\t"')):
+            raise LineError(line, f"{written.strip()!r} is a spreadsheet's error, not a level")
+        text = written.partition("#")[0].strip()
+        if not text.strip(',;|" \t'):
+            continue
+        if texts or re.search(r"\d", text) or text in ("[", "("):
+            texts[line] = text
+        else:
+            title = text
+    if not texts:
+        raise ValueError("found no levels, and no column named seed, level or start_level")
+
+    first, last = min(texts), max(texts)
+    in_brackets = texts[first][0] + texts[last][-1] in ("[]", "()")
+    if in_brackets:
+        texts[first] = texts[first][1:]
+        texts[last] = texts[last][:-1]
+    table = Table(["seed"])
+    for line, text in texts.items():
+        try:
+            cells = split_seeds(text)
+        except ValueError as error:
+            raise LineError(line, str(error)) from None
+        # Several such lines, or one under as many headings, may be a table.
+        if len(cells) > 1 and not in_brackets:
+            headings = tables.split_line(title, _delimiter(text))
+            if len(texts) > 1 or len(headings) == len(cells):
+                raise LineError(
+                    line,
+                    f"is {text!r:.40} levels, a title or a table's row? Put levels one on each "
+                    "line or all in one row, and # before a title. A table needs commas, and a "
+                    "column headed seed",
+                )
+        table.rows += [Row(line, {"seed": cell}) for cell in cells]
+    return table
+
+
+def _read_json(text: str, column: str | None) -> tuple[Table, str]:
+    """Return a row for each item of the chosen list, and the heading of its levels."""
+    data = tables.parse_json(text)
+    if isinstance(data, dict):
+        lists = [key for key, value in data.items() if isinstance(value, list)]
+        chosen = [key for key in lists if column and column_name(key) == column_name(column)]
+        if chosen:
+            column = None  # it named the list, and not a key of the objects in it
+        else:
+            chosen = [key for key in lists if column_name(key) in _LEVEL_HEADINGS]
+        if len(chosen) != 1:
+            raise ValueError(
+                f"which list holds the levels? Name one of {lists[:10]} with `column:` beside "
+                "`file:`"
+            )
+        data = data[chosen[0]]
+    table = tables.from_objects([x if isinstance(x, dict) else {"seed": x} for x in data])
+    return table, _level_heading(table, column)
+
+
+def _level_heading(table: Table, column: str | None) -> str:
+    if column:
+        found = table.find([column_name(column)])
+    else:
+        found = table.find(["start_level"] if table.is_export else _LEVEL_HEADINGS)
+    if len(found) != 1:
+        raise LineError(
+            table.line,
+            f"which column holds the levels? Name one of {(found or table.headings)[:10]} with "
+            "`column:` beside `file:`",
+        )
+    return found[0]
+
+
+def _seed_lines(table: Table, key: str) -> dict[int, int]:
+    """Return the line of each seed, in the file's order."""
+    lines: dict[int, int] = {}
+    for row in table.rows:
+        try:
+            seeds = parse_seeds(table.text(row, key))
+        except ValueError as error:
+            raise LineError(row.line, str(error)) from None
+        if len(lines) + len(seeds) > MAX_LEVELS:
+            raise LineError(row.line, f"this is past the limit of {MAX_LEVELS:,} levels")
+        for seed in seeds:
+            if seed in lines:
+                raise LineError(row.line, f"level {seed} is listed twice (first at {lines[seed]})")
+            lines[seed] = row.line
+    return lines
+
+
+def _other_columns(table: Table, key: str, wanted: Sequence[str] | None) -> dict[str, str]:
+    """Return the heading of each column to keep, by the name that the pool gives it."""
+    headings: dict[str, str] = {}
+    for heading in table.headings + list(table.sections["metrics:"].values()):
+        name = column_name(heading)
+        if name in headings and not table.is_export:
+            raise LineError(table.line, f"two columns are headed {name!r}")
+        if heading != key and name not in tables.GAME_HEADINGS and not tables.is_index(heading):
+            headings[name] = heading
+    if wanted is None:
+        return table.sections["columns:"] if table.is_export else headings
+    headings |= table.sections["columns:"]
+    names = [name if name in headings else column_name(name) for name in wanted]
+    for name in names:
+        if name not in headings:
+            raise ValueError(f"it has no column {name!r}; {suggest(name, headings)}")
+    return {name: headings[name] for name in names}
+
+
+def _delimiter(text: str) -> str:
+    return next((mark for mark in ";|\t," if mark in text), " ")
+
+
+def split_seeds(text: str) -> list[str]:
+    """Return the seeds and ranges in a row of them, which has one kind of delimiter."""
+    if text.isdecimal():
+        return [text]
+    zeros_follow = re.search(r"\b[1-9][0-9]{0,2}[, ]0[0-9]{2}\b", text)  # 1,000
+    commas_differ = ", " in text and re.search(r"[0-9],[0-9]{3}\b", text)  # 3, 1,912
+    if zeros_follow or commas_differ:
+        raise ValueError(f"{text!r:.40} may have a mark for thousands; write digits only")
+    text = re.sub(r" ([-–]|\.\.) ", r"\1", text)
+    return [cell for cell in tables.split_line(text, _delimiter(text)) if cell]
+
+
+def parse_seeds(cell: str) -> range:
+    """Return the seeds of one number or one range. Raises ValueError with the cause."""
+    if (match := _WHOLE.fullmatch(cell)) and not tables.THOUSANDS.fullmatch(cell):
+        first = last = int(match[1])
+    elif match := _RANGE.fullmatch(cell):
+        first, last = int(match[1]), int(match[2])
+    elif _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():
+        first = last = int(float(cell))
+    else:
+        raise ValueError(f"{cell!r:.40} is not a level; write digits only, as in 1912 or 0-199")
+    if not first <= last <= MAX_START_LEVEL:
+        raise ValueError(f"{cell!r} runs backwards, or past the last level, {MAX_START_LEVEL}")
+    return range(first, last + 1)
+
+
+def read_tasks(path: Path, game: Game) -> tuple[list[TaskEntry], Columns]:
+    """Return the tasks, and the columns that an export holds beside their parameters."""
+    text = read_text(path, tables.MAX_BYTES)
+    is_json = text.lstrip().startswith("{")
+    if not is_json and path.suffix.lower() in (".json", ".yaml", ".yml"):
+        listed = Document.read(path).data
+        if not isinstance(listed, list):
+            raise ConfigError(f"{path} should hold a list of tasks")
+        return listed, {}
+    with tables.errors_in(path, is_json):
+        table = _read_json_export(text) if is_json else _read_task_table(text.split("\n"))
+        keys = [heading for name in _TASK_HEADINGS for heading in table.find([name])]
+        if not keys:
+            raise LineError(table.line, "found no column headed `name`, for the tasks' names")
+        if table.is_export:
+            _refuse_undivided(table)
+            table.keep_game(game)
+            table.rows = [row for row in table.rows if row.cells.get(keys[0])]
+            parameters = table.sections["parameters:"]
+        else:
+            parameters = {heading: heading for heading in table.headings if heading != keys[0]}
+        tasks = _tasks_in(table, keys[0], parameters)
+        if not tasks:
+            raise ValueError(f"it lists no tasks of {game[0]}")
+        columns = {}
+        for name, heading in table.sections["columns:"].items():
+            if values := table.column(heading):
+                columns[name] = [values.get(row.line) for row in table.rows]
+    return tasks, columns
+
+
+def _read_json_export(text: str) -> Table:
+    rows = tables.parse_json(text).get("levels")
+    if isinstance(rows, list) and all(isinstance(row, dict) for row in rows):
+        table = tables.from_objects(rows)
+        if table.is_export:
+            return table
+    raise ValueError("it should hold a list of tasks")
+
+
+def _read_task_table(lines: list[str]) -> Table:
+    header = tables.find_header(lines, _TASK_HEADINGS)
+    if header is None:
+        raise ValueError("found no column headed `name`, for the tasks' names")
+    table = tables.read_csv(lines, *header)
+    if table.is_export:
+        return table
+    for row in table.rows:
+        written = lines[row.line - 1].lstrip(' "')
+        alone = sum(map(bool, row.cells.values())) == 1
+        undivided = len(table.headings) > 1 and table.delimiter not in written
+        if undivided or written.startswith("#" if alone else "# "):
+            raise LineError(
+                row.line, "is this row a comment, or a task? Delete it, or write it as the others"
+            )
+    table.refuse_summaries()
+    return table
+
+
+def _refuse_undivided(table: Table) -> None:
+    """Refuse an export with no dividers, whose parameters would be lost among the statistics."""
+    for heading in table.headings:
+        if heading not in {"name", "probes", "retired", *tables.EXPORT_HEADINGS}:
+            raise LineError(
+                table.line,
+                f"is {heading!r} a parameter? Export the run again, or put the parameters last, "
+                "after an empty column headed 'parameters:'",
+            )
+
+
+def _tasks_in(table: Table, key: str, parameters: dict[str, str]) -> list[TaskEntry]:
+    if UNDECODED.search("".join(parameters)):
+        raise LineError(table.line, SAVE_AS_UTF8)
+    if "name" in parameters:
+        raise LineError(table.line, "two columns are headed 'name'")
+    values = {parameter: table.column(heading) for parameter, heading in parameters.items()}
+    tasks: dict[str, TaskEntry] = {}
+    for row in table.rows:
+        name = table.text(row, key)
+        if not name:
+            raise LineError(row.line, "a name is missing")
+        if name in tasks:
+            raise LineError(row.line, f"task {name!r} is listed twice")
+        given = {parameter: x[row.line] for parameter, x in values.items() if row.line in x}
+        tasks[name] = {"name": name, **given}
+    return list(tasks.values())

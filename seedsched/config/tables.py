@@ -1,0 +1,328 @@
+"""Tables of levels or tasks. docs/level-files.md states the rules; the rest is refused."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import json
+import math
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seedsched.config.text import SAVE_AS_UTF8, UNDECODED
+from seedsched.errors import ConfigError
+
+Game = tuple[str, str | None]
+Columns = dict[str, list[object]]
+
+MAX_BYTES = 128 << 20
+GAME_HEADINGS = ("env_name", "distribution_mode")
+EXPORT_HEADINGS = {*GAME_HEADINGS, "start_level", "episodes", "score", "probability"}
+EXPORT_HEADINGS |= {"mean_return", "mean_length", "success_rate"}
+# An export's empty divider columns, and the prefix that a heading after each may have.
+PREFIXES = {"metrics:": "metric_", "columns:": "table_", "parameters:": "param_"}
+
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|DIV/0!|[A-ZÄÖÜА-Я]+!|NV|Н/Д)")
+THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+SUMMARY_WORD = re.compile(
+    r"(?i)((.+ |sub-?)?totals?|totale|totaal|sum|summe|summa|somme|suma|soma|gesamt|итого|всего"
+    r"|сумма|合计|合計|mean|average|avg|mittelwert|durchschnitt|moyenne|media|média|promedio|среднее"
+    r"|平均|median|médiane|mediana|медиана|overall|count|std|stdev|min|max|minimum|maximum) ?:?"
+)
+_NUMBER = re.compile(r"(?!0[0-9])[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+# 50%, $5 and 1 500 are not read as numbers, but must not pass for text either.
+_LIKE_A_NUMBER = re.compile(
+    r"[-+−–]?[$€£¥]?(?!0\d)\d+([\s.,_'’]\d{3})*([.,．]\d+)?([eE][-+]?\d+)?\s?[%$€£¥]?|\([\d.]+\)"
+)
+_IN_BETWEEN = re.compile(r"(?i)medium|mid|middle|moderate|normal|default")  # so, often the mean
+_BLANKS = ("na", "n/a", "nan", "null", "-")
+_FLAGS = {"true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False}
+
+
+class LineError(ValueError):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+@contextlib.contextmanager
+def errors_in(path: Path, is_json: bool) -> Iterator[None]:
+    """Turn a ValueError into a ConfigError that names the file, and the line if it is known."""
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except LineError as error:
+        unit = "item" if is_json else "line"
+        raise ConfigError(f"{path}, {unit} {error.line}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, str]  # by heading
+    label: str = ""  # the first cell with text, which may be in an index column
+
+
+class Table:
+    def __init__(self, headings: list[str], line: int = 1, delimiter: str = ",") -> None:
+        self.line = line
+        self.delimiter = delimiter
+        self.rows: list[Row] = []
+        self.is_export = set(headings) >= EXPORT_HEADINGS or bool(PREFIXES.keys() & headings)
+        if set(map(column_name, headings)) >= EXPORT_HEADINGS and not self.is_export:
+            raise LineError(line, "this export's headings were changed; restore them")
+        self.holds_json = self.is_export  # whether a cell may be written as JSON
+        self.headings: list[str] = []  # those before the first divider
+        self.sections: dict[str, dict[str, str]] = {divider: {} for divider in PREFIXES}
+        divider = None
+        for heading in headings:
+            if heading in PREFIXES:
+                divider = heading
+            elif divider is None:
+                self.headings.append(heading)
+            elif heading in EXPORT_HEADINGS:
+                raise LineError(line, f"the column {heading!r} belongs before {divider!r}")
+            else:
+                name = _unguarded(heading).removeprefix(PREFIXES[divider])
+                self.sections[divider][name] = heading
+
+    def find(self, names: Collection[str]) -> list[str]:
+        """Return the headings that are one of `names`, in any letter case."""
+        return [heading for heading in self.headings if column_name(heading) in names]
+
+    def text(self, row: Row, heading: str) -> str:
+        """Return a cell as text, whatever it looks like."""
+        cell = row.cells.get(heading, "")
+        if UNDECODED.search(cell):
+            raise LineError(row.line, SAVE_AS_UTF8)
+        if self.holds_json:
+            return str(_from_json(row, cell)) if cell.startswith('"') else _unguarded(cell)
+        if SPREADSHEET_ERROR.fullmatch(cell):
+            raise LineError(row.line, f"{cell!r} is a spreadsheet's error; correct or delete it")
+        return cell
+
+    def column(self, heading: str) -> dict[int, object]:
+        """Return the values of a column that are not blank, by line."""
+        values: dict[int, object] = {}
+        plain: dict[int, str] = {}
+        for row in self.rows:
+            cell = row.cells.get(heading, "")
+            text = self.text(row, heading)
+            if self.holds_json and (cell == "null" or cell.startswith(('"', "[", "{"))):
+                values[row.line] = _from_json(row, cell)
+            elif text:
+                plain[row.line] = text
+
+        filled = {line: cell for line, cell in plain.items() if cell.lower() not in _BLANKS}
+        numbers = {line: cell for line, cell in filled.items() if _looks_numeric(cell)}
+        flags = {line: cell for line, cell in filled.items() if cell.lower() in _FLAGS}
+        typed = numbers | flags if self.holds_json else max(numbers, flags, key=len)
+        if 2 * len(typed) < len(filled):
+            return values | plain
+        for line, cell in filled.items():
+            if line not in typed:
+                raise LineError(
+                    line,
+                    f"column {heading!r} holds numbers or flags, but also {cell!r:.40}. Correct "
+                    "that or, if the column is text, give it in JSON or YAML",
+                )
+        values |= {line: _FLAGS[cell.lower()] for line, cell in flags.items()}
+        return values | self._numbers(numbers)
+
+    def _numbers(self, cells: dict[int, str]) -> dict[int, float]:
+        # Other cells show which mark is for decimals. Failing that, semicolons mean the comma.
+        clear = "".join(cell for cell in cells.values() if not THOUSANDS.fullmatch(cell))
+        decimal = "," if "," in clear or (self.delimiter == ";" and "." not in clear) else "."
+        numbers = {}
+        for line, cell in cells.items():
+            if not _is_number(cell) or (THOUSANDS.fullmatch(cell) and decimal not in cell):
+                raise LineError(
+                    line,
+                    f"{cell!r:.40} is not a plain number. Write digits only, with no unit, "
+                    "brackets or mark for thousands, and - for a minus. If it has three decimals, "
+                    "add a 0",
+                )
+            numbers[line] = _number(cell)
+        if self.holds_json or all(isinstance(number, int) for number in numbers.values()):
+            return numbers
+        return {line: float(number) for line, number in numbers.items()}
+
+    def keep_game(self, game: Game) -> None:
+        """Drop the rows of other games and modes."""
+        for name, value in zip(GAME_HEADINGS, game, strict=True):
+            for heading in self.find([name]):
+                for row in self.rows:
+                    if value and not self.text(row, heading):
+                        raise LineError(row.line, f"this row's {name} is missing; fill it in")
+                own = (value or "").lower()
+                self.rows = [row for row in self.rows if self.text(row, heading).lower() == own]
+
+    def refuse_summaries(self) -> None:
+        """Refuse a row of totals or averages, which its label or its numbers give away."""
+        for index, row in enumerate(self.rows):
+            at_end = index >= max(2, len(self.rows) - 2) and not _IN_BETWEEN.fullmatch(row.label)
+            if SUMMARY_WORD.fullmatch(row.label) or (at_end and _sums_up(row, self.rows[:index])):
+                raise LineError(
+                    row.line,
+                    "is this a row of totals or averages? Delete it or, if it is not, give the "
+                    "table as JSON",
+                )
+
+
+def _sums_up(row: Row, above: list[Row]) -> bool:
+    """Return whether the row has new text, and only sums or means of the numbers above."""
+    texts = {cell for cell in [row.label, *row.cells.values()] if cell and not _is_number(cell)}
+    texts -= {cell for other in above for cell in [other.label, *other.cells.values()]}
+    matches = []
+    for heading, cell in row.cells.items():
+        column = [float(_number(x.cells[heading])) for x in above if _is_number(x.cells[heading])]
+        if not column or not _is_number(cell):
+            continue
+        value = _number(cell)
+        if len({round(b - a, 9) for a, b in itertools.pairwise([*column, value])}) == 1:
+            continue  # 1, 2, 3 only counts on
+        decimals = len(cell.replace(",", ".").partition(".")[2])
+        rounding = min(0.51 * 0.1**decimals, 0.05 * abs(value))
+        is_sum = abs(value - sum(column)) <= rounding and value not in column  # unlike 0, 1, 1
+        matches.append(is_sum or abs(value - sum(column) / len(column)) <= rounding)
+    return bool(texts) and bool(matches) and all(matches)
+
+
+def column_name(heading: str) -> str:
+    return re.sub(r"[\s_-]+", "_", heading.strip("#\u200b ").lower())
+
+
+def is_index(heading: str) -> bool:
+    """Return whether pandas or a spreadsheet wrote the column by itself."""
+    return heading in ("", "#") or heading.lower().startswith("unnamed:")
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:  # longer than any cell may be
+        cells = [line]
+    return [cell.strip() for cell in cells]
+
+
+def find_header(lines: list[str], names: Collection[str]) -> tuple[int, str] | None:
+    """Return the number and the delimiter of the first line that has one of `names` as a cell.
+
+    A line with nothing else in it may be a title, so it counts only if no wider one follows.
+    """
+    narrow = None
+    filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(' \t,;|"'))
+    for number, line in itertools.islice(filled, 50):
+        from_numpy = re.fullmatch(r"# [^ ]+[,;\t][^ ]+", line)  # savetxt writes `# seed,prior`
+        if line.lstrip().startswith("# ") and not from_numpy:
+            continue
+        for delimiter in sorted(",;\t|", key=line.count, reverse=True):
+            cells = [cell for cell in split_line(line, delimiter) if cell]
+            if any(column_name(cell) in names for cell in cells):
+                if len(cells) > 1 or line.startswith(delimiter):
+                    return number, delimiter
+                narrow = narrow or (number, delimiter)
+    return narrow
+
+
+def check_titles(titles: list[str], delimiter: str) -> None:
+    """Refuse a line above the header that has a number for a cell, or digits and no word."""
+    for line, title in enumerate(titles, 1):
+        only_digits = any(map(str.isdecimal, title)) and not any(map(str.isalpha, title))
+        is_data = only_digits or any(map(_is_number, split_line(title, delimiter)))
+        if is_data and not title.startswith("#"):
+            raise LineError(line, "is this a title, or data? Put # before it, or move it down")
+
+
+def read_csv(lines: list[str], header_line: int, delimiter: str) -> Table:
+    """Return the rows below the header, without empty rows and index columns."""
+    check_titles(lines[: header_line - 1], delimiter)
+    (_, header), *records = _records(lines, header_line, delimiter)
+    header[0] = header[0].removeprefix("# ")
+    headings = [heading for heading in header if not is_index(heading)]
+    if len(set(headings)) < len(headings):
+        raise LineError(header_line, f"two columns are headed {max(headings, key=header.count)!r}")
+    table = Table(headings, header_line, delimiter)
+    for line, cells in records:
+        if len(cells) > len(header):
+            raise LineError(line, f"this row has {len(cells)} cells, and the header {len(header)}")
+        if cells == header or re.fullmatch("[-:+=]{3,}", "".join(cells)):
+            raise LineError(line, "this row is a ruler, or repeats the header; delete it")
+        label = next((cell for cell in cells if cell and not _is_number(cell)), "")
+        pairs = itertools.zip_longest(header, cells, fillvalue="")
+        table.rows.append(Row(line, {x: cell for x, cell in pairs if not is_index(x)}, label))
+    return table
+
+
+def _records(lines: list[str], first: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line and the cells of each row that holds anything, without empty last cells."""
+    rest = (line + "\n" for line in lines[first - 1 :])
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = first
+    try:
+        for record in reader:
+            cells = [cell.strip() for cell in record]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise LineError(line, f"{error}; quote a whole cell, and double quotes inside it") from None
+
+
+def parse_json(text: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("an object repeats a key, and JSON would keep only the last")
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=without_repeats)
+
+
+def from_objects(objects: list[dict[str, object]]) -> Table:
+    """Return a row for each JSON object. Null is blank, except as a task's parameter."""
+    table = Table(list(dict.fromkeys(key for item in objects for key in item)))
+    table.holds_json = True
+    parameters = set(table.sections["parameters:"].values())
+    for number, item in enumerate(objects, 1):
+        given = {key: x for key, x in item.items() if x is not None or key in parameters}
+        cells = {key: json.dumps(x, ensure_ascii=False) for key, x in given.items()}
+        table.rows.append(Row(number, cells))
+    return table
+
+
+def is_plain_text(text: str) -> bool:
+    """Return whether an export's cell reads back as this text without quotes, among other text."""
+    if _looks_numeric(text) or text.lower() in (*_FLAGS, *_BLANKS, ""):
+        return False
+    return text.isprintable() and text == text.strip() and text[0] not in "'\"[{"
+
+
+def _looks_numeric(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell) or _LIKE_A_NUMBER.fullmatch(cell))
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell)) and math.isfinite(float(cell.replace(",", ".")))
+
+
+def _number(cell: str) -> float:
+    return int(cell) if cell.lstrip("+-").isdecimal() else float(cell.replace(",", "."))
+
+
+def _unguarded(cell: str) -> str:
+    """Remove the apostrophe that keeps a spreadsheet from running an export's text as a formula."""
+    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
+
+
+def _from_json(row: Row, cell: str) -> object:
+    try:
+        return json.loads(cell)
+    except ValueError:
+        raise LineError(row.line, f"{cell!r:.40} is not valid JSON") from None

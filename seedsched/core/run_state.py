@@ -1,0 +1,559 @@
+"""One run's state: draws levels, takes reports, folds them in, and saves itself."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seedsched.core import limits, registry, snapshot, tickets
+from seedsched.core.config import Curriculum
+from seedsched.core.diagnostics import Health, ProblemTracker, RunFacts
+from seedsched.core.distributions import checked_weights
+from seedsched.core.environment import EnvironmentSpec
+from seedsched.core.ledger import Ledger, Settled
+from seedsched.core.level_ids import Catalog
+from seedsched.core.levels import LevelSet
+from seedsched.core.registry import StrategyConfig
+from seedsched.core.reports import FRAGMENT, PendingReports, Reports, from_bytes, to_bytes
+from seedsched.core.statistics import Abandons, Statistics
+from seedsched.core.steering import Steering
+from seedsched.core.strategies import (
+    Batch,
+    Conditions,
+    Context,
+    Draws,
+    Past,
+    Sampler,
+    checked_draws,
+    no_levels,
+)
+from seedsched.core.tickets import quantiles
+from seedsched.errors import ConfigError, InvalidArgumentError, LimitError, SnapshotError
+
+_LONGEST = 256  # as JSON
+
+# A live run turns the round by itself after this many reports, which bounds the ledger.
+LIVE_ROUND = 4096
+_LEDGER_BYTES = 56  # the most that one report adds to the ledger
+
+Builder = Callable[[StrategyConfig, Context], Sampler]
+
+_COUNTERS = ("round", "episodes", "live_reports", "draws_per_round")
+
+
+class LogPosition(NamedTuple):
+    """How far a run's log has got. It is in snapshots, so a resumed log goes on from there."""
+
+    iteration: int  # the rounds that were logged
+    env_steps: int
+    history: str  # a fingerprint of all the rows so far; empty if that is not known
+
+    def to_json(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def from_json(cls, text: str) -> LogPosition:
+        try:
+            iteration, env_steps, history = json.loads(text[:_LONGEST])
+            counts = all(type(n) is int and 0 <= n <= 2**62 for n in (iteration, env_steps))
+            if not counts or not isinstance(history, str):
+                raise ValueError("expected two whole numbers and a string")
+        except (ValueError, TypeError) as error:
+            raise InvalidArgumentError(f"this is no position of a log: {error}") from None
+        return cls(iteration, env_steps, history)
+
+
+class Assigned(NamedTuple):
+    round: int
+    tickets: np.ndarray
+    levels: np.ndarray  # their ids
+    replays: np.ndarray
+    reserved: bool = False  # whether the caller must say when its lanes are done with them
+
+
+class Advanced(NamedTuple):
+    round: int  # the one that now begins
+    outcomes: np.ndarray  # of the one that ended
+    warnings: list[str]
+
+
+class RunState:
+    """A run's state. Make one with `new` or `restore.load`, and change it in `Transactions`.
+
+    A method that raises may leave it half changed.
+    """
+
+    strategy: Sampler  # set by `start_strategy`
+
+    def __init__(self, config: Curriculum, build: Builder, catalog: Catalog | None = None) -> None:
+        catalog = catalog or Catalog(config.level_set(), config.seed, config.metrics)
+        self.live = config.updates == "live"
+        self._build = build
+        self.custom_bytes = 0  # of a user's strategy's state, when it was last checked
+        self.stands_in = False  # whether the strategy is missing, so that the run can only be read
+        self.statistics = Statistics(len(catalog.ever))
+        self.waiting = PendingReports()
+        self.ledger = Ledger(config.ticket_rounds)
+        self.abandons = Abandons()
+        self.steering = Steering()
+        self.spent = no_levels()  # levels that had been trained on when they were retired
+        self.begun = np.zeros(len(catalog.ever), bool)  # by id: an episode has started on it
+        self.environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
+        self.logged: LogPosition | None = None  # None if the run has never had a `RunLog`
+        self.health = Health()
+        self.problems = ProblemTracker()
+        self.starved_rounds = 0  # in a row without what the strategy needs
+        self.draws_per_round = 0
+        self.round = 0
+        self.episodes = 0
+        self.revision = 0  # changes whenever a draw might
+        self.live_reports = 0
+        self.shares: np.ndarray | None = None  # the strategy's probabilities, once asked for
+        self.adopt(config, catalog)
+
+    def adopt(self, config: Curriculum, catalog: Catalog) -> None:
+        """Set all that follows from the config, apart from the strategy."""
+        self.config, self.catalog, self.levels = config, catalog, catalog.current
+        self.custom = bool(config.strategy.custom_names())  # whether a user's code takes part
+        self._why_slow = config.why_slow()
+        self.learner_needs = config.strategy.learner_needs()
+        retired = len(catalog.ever) - len(self.levels)
+        self._level_bytes = config.state_size().saved + retired * (84 + 16 * len(config.metrics))
+        self._level_bytes += 11 * len(catalog.ever) * catalog.renumbered
+        known = self.statistics.metric_sums.shape[1]
+        metrics = [i if i < known else -1 for i in range(len(config.metrics))]
+        self.statistics = self.statistics.with_metrics(metrics)
+        self.waiting.widen(len(metrics))
+        self._judges = any(p.success_return is not None for p in config.levels + catalog.ever.pools)
+
+    @classmethod
+    def new(cls, config: Curriculum, build: Builder = StrategyConfig.build) -> RunState:
+        state = cls(config, build)
+        state.start_strategy(None)
+        if state.custom:
+            state.check_strategy()
+        return state
+
+    def new_strategy(self, levels: LevelSet | None = None) -> Sampler:
+        context = Context(levels or self.levels, self.config.seed, self.live)
+        return self._build(self.config.strategy, context)
+
+    def start_strategy(self, saved: dict[str, Any] | None) -> None:
+        self.strategy = self.new_strategy()
+        if saved is not None:
+            self.strategy.set_conditions(self._conditions())
+            self.strategy.load_state_dict(saved)
+
+    def take_over(self, past: Past) -> None:
+        """Start the config's strategy anew, in a run that has a past."""
+        self.strategy, self.custom_bytes = self.new_strategy(), 0
+        self._changed()
+        self.strategy.inherit(past)
+        self._changed()
+        if past.predecessor is None:
+            self.health.rounds_without_score = self.health.rounds_without_success = 0
+            if self.round:
+                self.strategy.begin_round(self.round)
+
+    def without_strategy(self) -> RunState:
+        """Return an independent copy, which needs `start_strategy` before it can be used."""
+        twin = copy.copy(self)
+        vars(twin).pop("strategy", None)
+        twin.ledger, twin.abandons = self.ledger.copy(), self.abandons.copy()
+        for name in ("statistics", "health", "problems", "waiting", "begun"):
+            setattr(twin, name, copy.deepcopy(getattr(self, name)))
+        twin.shares = self.shares if self.custom else None  # a snapshot may need those
+        return twin
+
+    def check_strategy(self) -> None:
+        """Raise unless the strategy, as it stands, can be drawn from, shown and saved."""
+        self.assign(0, np.array([0]), np.array([0]), np.array([8]))
+        self.starved_rounds = self.health.starved_rounds(self._signals())
+        if not self.custom:
+            return
+        self._known_probabilities()
+        name = self.config.strategy.name
+        try:
+            self.custom_bytes, _ = snapshot.measure(self.strategy.state_dict())
+        except SnapshotError as error:
+            raise ConfigError(f"strategy {name!r} could not be saved: {error}") from None
+        if self._saved_bytes() > limits.MAX_SNAPSHOT_BYTES:
+            raise LimitError(
+                f"strategy {name!r} could not be saved: its state of {self.custom_bytes:,} bytes "
+                f"takes a snapshot past the limit of {limits.MAX_SNAPSHOT_BYTES:,}"
+            )
+
+    def _saved_bytes(self) -> int:
+        """Return the most that a snapshot's payload can take, now or after the next advance."""
+        waiting = self.waiting.saved_bytes + _LEDGER_BYTES * len(self.waiting.outcomes)
+        kept = self.ledger.saved_bytes() + 16 * len(self.abandons) + self.steering.saved_bytes
+        extra = self.statistics.probes.nbytes + 8 * len(self.levels) * self.custom
+        extra += len(self.begun) // 8
+        return self._level_bytes + self.custom_bytes + waiting + kept + extra
+
+    @property
+    def pending(self) -> int:
+        return 0 if self.live else len(self.waiting.outcomes)
+
+    def trained(self) -> np.ndarray:
+        """Return, by id, whether an episode has started on a level."""
+        return self.begun | self._reported()
+
+    def _reported(self) -> np.ndarray:
+        """Return the levels that the rest of the state shows to have been trained on."""
+        trained = self.statistics.episodes > 0
+        for levels in (
+            self.spent,
+            self.abandons.levels(),
+            self.waiting.reports().outcomes["level"],
+        ):
+            trained[levels] = True
+        return trained
+
+    def retired(self) -> np.ndarray:
+        """Return the ids of the levels that left the pools, but still count toward the budget."""
+        ids = self.catalog.retired()
+        return ids[self.trained()[ids]] if len(ids) else ids
+
+    def steer(self, steering: Steering) -> None:
+        self.steering = steering
+        self.revision += 1
+
+    def assign(
+        self, worker: int, lanes: np.ndarray, firsts: np.ndarray, counts: np.ndarray
+    ) -> Assigned:
+        """Draw `counts[i]` levels for `lanes[i]`, from ordinal `firsts[i]` on. Changes nothing."""
+        if counts.sum() > limits.MAX_DRAWS_PER_CALL:
+            raise LimitError(f"one call may ask for at most {limits.MAX_DRAWS_PER_CALL:,} levels")
+        if (firsts + counts).max(initial=0) > limits.MAX_DRAWS_PER_LANE:
+            raise LimitError(
+                f"a lane may draw at most {limits.MAX_DRAWS_PER_LANE:,} levels in one round; "
+                "call run.advance()"
+            )
+        turns = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        lanes, ordinals = np.repeat(lanes, counts), np.repeat(firsts, counts) + turns
+        ranks = self.ledger.ranks(worker, lanes)
+        u = self._quantiles(worker, lanes, ranks, ordinals)
+        turns = turns if self.live else ordinals
+        draws = Draws(u, worker, lanes, turns, ranks, len(self.ledger.latest))
+        name = self.config.strategy.name
+        levels = checked_draws(self.strategy.draw(draws), draws, len(self.levels), name)
+        replays = self.strategy.replays(draws)
+        if self.steering:
+            levels, steered = self.steering.redirect(draws, levels)
+            # Under robust_plr the flag says whether to train, and a user's choice is trained on.
+            replays = None if replays is None else replays | steered
+        ids = self.catalog.ids(levels)
+        if replays is None:
+            replays = self.statistics.episodes[ids] > 0
+        drawn = tickets.pack(self.round, worker, lanes, ordinals)
+        return Assigned(self.round, drawn, ids, replays)
+
+    def _quantiles(
+        self, worker: int, lanes: np.ndarray, ranks: np.ndarray, ordinals: np.ndarray
+    ) -> np.ndarray:
+        """Return quantiles: even over all known lanes, and over the new lanes of each worker."""
+        key, first = f"{self.config.seed}/round {self.round}", self.ledger.first_worker
+        if first is None:
+            return quantiles(f"{key}/worker {worker}", lanes, ordinals)
+        # The first worker's key, so that a lone worker draws the same before and after it reports.
+        u = quantiles(f"{key}/worker {first}", ranks, ordinals)
+        if ranks.min(initial=0) < 0:
+            new = ranks < 0
+            u[new] = quantiles(f"{key}/new in {worker}", lanes[new], ordinals[new])
+        return u
+
+    def next_ordinals(self, worker: int, lanes: int) -> list[int]:
+        """Return, for each lane, one past its highest reported ordinal in this round."""
+        held = self.waiting.reports()
+        known = np.concatenate(
+            [
+                held.outcomes["ticket"],
+                held.fragments["ticket"],
+                self.ledger.closed.in_order(),
+                np.fromiter(self.ledger.fragments, np.int64),
+            ]
+        )
+        low = tickets.pack(self.round, worker, 0, 0)
+        known = known[(known >= low) & (known - low < lanes << tickets.ORDINAL_BITS)]
+        ordinals = np.zeros(lanes, np.int64)
+        np.maximum.at(ordinals, tickets.lane(known), tickets.ordinal(known) + 1)
+        return ordinals.tolist()
+
+    def check(self, reports: Reports, ahead: int = 0, tickets_count: bool = True) -> None:
+        """Raise unless `accept` can take these reports, once it has taken `ahead` others."""
+        reports.check(len(self.catalog.ever), len(self.config.metrics))
+        for records in (reports.outcomes, reports.fragments) if tickets_count else ():
+            if len(records) and tickets.age(records["ticket"], self.round).max() > self.round:
+                raise InvalidArgumentError(
+                    f"a ticket is from a later round than this run's ({self.round}): "
+                    "it belongs to another run, or was drawn before the run was rolled back"
+                )
+        fragments = self.ledger.fragment_count + len(self.waiting.fragments)
+        outcomes = self.pending + len(self.waiting.probes)
+        for waiting, new in ((outcomes, reports.outcomes), (fragments, reports.fragments)):
+            if len(new) and waiting + ahead + len(new) > limits.MAX_PENDING:
+                raise LimitError(
+                    f"at most {limits.MAX_PENDING:,} reports may be pending; "
+                    "call run.advance() to fold them in"
+                )
+        each = self.waiting.outcomes.dtype.itemsize + _LEDGER_BYTES
+        if self._saved_bytes() + (ahead + len(reports)) * each > limits.MAX_SNAPSHOT_BYTES:
+            raise LimitError(
+                "with these reports the run could not be saved: a snapshot holds at most "
+                f"{limits.MAX_SNAPSHOT_BYTES:,} bytes. Call run.advance() more often"
+            )
+
+    def accept(self, reports: Reports) -> list[str]:
+        """Take checked reports, and return warnings."""
+        if not self.live:
+            self.waiting.add(reports)
+            return self.health.piled_up(self.pending)
+        closed = len(self.ledger.closed)
+        settled = self._fold(Reports(self.waiting.fitted(reports.outcomes), reports.fragments))
+        self.waiting.log(settled.outcomes, settled.late_tickets, settled.late_scores)
+        self.live_reports += len(self.ledger.closed) - closed  # a retry adds nothing
+        return self._next_round() if self.live_reports >= LIVE_ROUND else []
+
+    def accept_probes(self, probes: np.ndarray) -> None:
+        """Take checked outcomes that were not trained on. Their tickets mean nothing."""
+        self.waiting.add_probes(probes)
+        if self.live:
+            self._fold(Reports(self.waiting.fitted(probes[:0])))
+
+    def advance(self) -> Advanced:
+        held = self.waiting.take_reports()
+        outcomes = held.outcomes if self.live else self._fold(held).outcomes
+        warnings = self._next_round()
+        return Advanced(self.round, outcomes, warnings)
+
+    def _fold(self, reports: Reports) -> Settled:
+        self.begun[reports.outcomes["level"]] = True  # even if a report is too late to count
+        settled, probes = self.ledger.settle(reports, self.round), self.waiting.take_probes()
+        outcomes, metrics = settled.outcomes, self.config.metrics
+        if self._judges:
+            _judge_successes(outcomes, self.catalog)
+            _judge_successes(probes, self.catalog)
+        late = settled.late_levels, settled.late_scores
+        batch = Batch.of(outcomes, *late, settled.abandoned, metrics)
+        self.abandons.update(batch)
+        self.statistics.update(batch, self.episodes + len(outcomes))
+        if len(probes):
+            self.statistics.count_probes(probes["level"])
+        if len(probes) or self.catalog.renumbered:
+            batch = _strategy_batch(settled, probes, self.catalog)
+        self.episodes += len(outcomes)
+        self.health.episodes += len(outcomes)
+        self.health.expired += settled.expired
+        self.health.conflicts += settled.conflicts
+        self.health.successes += int(np.count_nonzero(batch.successes >= 0))
+        self.health.scores += len(batch.scored)
+        self.health.fragments += settled.fragments
+        # In a live run, the draws that share one distribution are those of one episode a lane.
+        if len(outcomes):
+            self.draws_per_round = len(self.ledger.latest if self.live else outcomes)
+        self._changed()
+        self.strategy.update(batch)
+        return settled
+
+    def _next_round(self) -> list[str]:
+        self.round += 1
+        self.live_reports = 0
+        self.ledger.expire(self.round)
+        episodes, signals = self.health.episodes, self._signals()
+        warnings = self.health.end_round(self.config.strategy.name, signals)
+        self.starved_rounds = self.health.starved_rounds(signals)
+        self._changed()
+        self.strategy.begin_round(self.round)
+        return warnings + self.problems.end_round(
+            self.round, episodes, len(self.levels), self._facts
+        )
+
+    def _signals(self) -> set[str]:
+        """Return what the strategy needs reported: nothing, while `set_weights` overrides it."""
+        return set() if self.steering.overrides else self.strategy.signals()
+
+    def _conditions(self) -> Conditions:
+        stuck = self.catalog.indices(self.abandons.stuck)
+        stuck = np.sort(stuck[stuck >= 0]) if self.catalog.renumbered else stuck
+        return Conditions(self.draws_per_round, stuck)
+
+    def _changed(self) -> None:
+        self.revision += 1
+        self.shares = None
+        self.strategy.set_conditions(self._conditions())
+
+    def _known_probabilities(self) -> np.ndarray | None:
+        if self.shares is None:
+            found = self.strategy.draw_probabilities()
+            if self.custom and found is not None:
+                source = f"the distribution of strategy {self.config.strategy.name!r}"
+                found = checked_weights(found, self.levels, source)
+            self.shares = found
+        return self.shares
+
+    def probabilities(self) -> np.ndarray:
+        """Return each level's chance on a lane that is not pinned, by index."""
+        if self.steering.overrides:
+            return self.steering.probabilities(len(self.levels))
+        found = self._known_probabilities()
+        if found is None:
+            raise ConfigError(
+                f"strategy {self.config.strategy.name!r} must define weights() or distribution()"
+            )
+        return found
+
+    def _scores(self, ids: np.ndarray) -> np.ndarray:
+        own, last = self.strategy.level_scores(), self.statistics.score[ids]
+        if own is None:
+            return last
+        indices = self.catalog.indices(ids)
+        own = np.asarray(own, float)[indices]
+        return np.where(np.isnan(own) | (indices < 0), last, own)
+
+    def level_rows(self, ids: np.ndarray, with_probabilities: bool = True) -> np.ndarray:
+        indices = self.catalog.indices(ids)
+        shares = self.probabilities()[indices] if with_probabilities else np.nan
+        return self.statistics.rows(ids, self._scores(ids), np.where(indices < 0, 0, shares))
+
+    def listing(self, start: int, count: int, retired: bool) -> tuple[np.ndarray, int]:
+        """Return the rows of a page of `run.levels()`, and how many rows all pages have."""
+        extra, size = self.retired() if retired else no_levels(), len(self.levels)
+        page = np.arange(start, min(start + count, size + len(extra)))
+        ids = np.r_[self.catalog.ids(page[page < size]), extra[page[page >= size] - size]]
+        return self.level_rows(ids), size + len(extra)
+
+    def _facts(self) -> RunFacts:
+        ids, statistics = self.catalog.ids(np.arange(len(self.levels))), self.statistics
+        # While the user steers, the strategy's own faults do not show in the draws.
+        probabilities = None if self.steering else self._known_probabilities()
+        # A strategy that gets no scores at all has a warning of its own.
+        starved = "score" in self._signals() and not statistics.scored.any()
+        return RunFacts(
+            self.config,
+            self.round,
+            self.levels,
+            statistics.taken(ids) if self.catalog.renumbered else statistics,
+            no_levels() if probabilities is None else probabilities,
+            self._scores(ids),
+            self._conditions().stuck,
+            None if starved or probabilities is None else self.strategy.why_uniform(),
+            self._why_slow,
+            len(self.retired()),
+        )
+
+    def warnings(self) -> list[str]:
+        """Return the warnings that hold now."""
+        return [
+            *self.health.starved(self.config.strategy.name, self._signals()),
+            *self.health.piled_up(self.pending),
+            *self.problems.standing(self._facts()),
+        ]
+
+    def snapshot(self, reserved: np.ndarray | None = None) -> bytes:
+        """Return the run as bytes. The `reserved` levels are stored as begun."""
+        return snapshot.encode(self.state_dict(reserved))
+
+    def state_dict(self, reserved: np.ndarray | None = None) -> dict[str, Any]:
+        """Return all that a snapshot holds. A new key needs a step in migrations/snapshots.py."""
+        begun = self.begun.copy()
+        if reserved is not None:
+            begun[reserved] = True
+        outcomes, fragments = self.waiting.outcomes.records, self.waiting.fragments.records
+        if not self.live:  # equal states give equal bytes, whatever arrived first or twice
+            outcomes = outcomes[np.unique(outcomes["ticket"], return_index=True)[1]]
+            keys = fragments[["ticket", "first_step"]]
+            fragments = fragments[np.unique(keys, return_index=True)[1]]
+        config = self.config.to_dict()
+        names_a_class = any(":" in name for name in registry.names_in(config["strategy"]))
+        return {
+            "config": config,
+            "catalog": self.catalog.history(),
+            **{key: getattr(self, key) for key in _COUNTERS},
+            "outcomes": to_bytes(outcomes),
+            "fragments": to_bytes(fragments),
+            "probes": to_bytes(self.waiting.sorted_probes()),
+            "health": dataclasses.asdict(self.health),
+            "ledger": self.ledger.state_dict(),
+            "statistics": self.statistics.state_dict(),
+            "abandons": self.abandons.to_array(),
+            "steering": self.steering.state_dict(),
+            "strategy": snapshot.keeping_scalars(self.strategy.state_dict()),
+            "begun": np.packbits(begun & ~self._reported()),
+            "spent": self.spent,
+            "environments": self.environments,
+            "logged": self.logged and self.logged.to_json(),
+            "probabilities": self.shares if names_a_class else None,  # to show without the class
+            "journal": [],  # commands that are still to be applied: see `restore.with_journal`
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Load all but the config, the catalog and the strategy into a new state."""
+        for key in _COUNTERS:
+            setattr(self, key, snapshot.like(saved[key], 0, key))
+        if self.round >= 1 << 40:
+            raise ValueError("the round is out of range")
+        size, dtype = len(self.catalog.ever), self.waiting.outcomes.dtype
+        held = Reports(
+            from_bytes(saved["outcomes"], dtype), from_bytes(saved["fragments"], FRAGMENT)
+        )
+        probes = from_bytes(saved["probes"], dtype)
+        for reports in (held, Reports(probes)):
+            reports.check(size, self.waiting.metrics)
+        self.waiting.add(held)
+        self.waiting.add_probes(probes)
+        self.health = Health(**{k: snapshot.like(v, 0, k) for k, v in saved["health"].items()})
+        self.ledger.load_state_dict(saved["ledger"], size)
+        self.statistics.load_state_dict(saved["statistics"])
+        self.abandons.load(saved["abandons"], size)
+        self.steering = Steering.load(saved["steering"], len(self.levels))
+        self.spent = saved["spent"].astype(np.int64, casting="equiv")
+        if ((self.spent < 0) | (self.spent >= size)).any():
+            raise ValueError("a retired level is outside the run")
+        bits = snapshot.like(saved["begun"], np.packbits(self.begun), "begun")
+        self.begun = np.unpackbits(bits, count=size).astype(bool) | self._reported()
+        self.environments = checked_environments(saved["environments"])
+        if saved["logged"] is not None:
+            self.logged = LogPosition.from_json(saved["logged"])
+
+
+def _judge_successes(outcomes: np.ndarray, catalog: Catalog) -> None:
+    """Set the successes that a pool's `success_return` decides."""
+    indices = catalog.indices(outcomes["level"])
+    bar = _success_returns(catalog.current, indices.clip(0))
+    if catalog.renumbered:
+        bar = np.where(indices < 0, _success_returns(catalog.ever, outcomes["level"]), bar)
+    reached = outcomes["episode_return"] >= bar
+    outcomes["success"] = np.where(np.isnan(bar), outcomes["success"], reached)
+
+
+def _success_returns(levels: LevelSet, indices: np.ndarray) -> np.ndarray:
+    return np.array([pool.success_return for pool in levels.pools], float)[levels.pool_of(indices)]
+
+
+def _strategy_batch(settled: Settled, probes: np.ndarray, catalog: Catalog) -> Batch:
+    """Return the strategy's batch: by index, with the probes, and without retired levels."""
+    outcomes = np.concatenate([probes, settled.outcomes])
+    outcomes["level"] = catalog.indices(outcomes["level"])
+    kept = outcomes["level"] >= 0
+    late, abandoned = catalog.indices(settled.late_levels), catalog.indices(settled.abandoned)
+    return Batch.of(
+        outcomes[kept],
+        late[late >= 0],
+        settled.late_scores[late >= 0],
+        abandoned[abandoned >= 0],
+        catalog.metrics,
+        int(kept[: len(probes)].sum()),
+    )
+
+
+def checked_environments(descriptions: Sequence[str]) -> tuple[str, ...]:
+    """Check the descriptions, and sort them, so that it does not matter which worker came first."""
+    for text in descriptions:
+        EnvironmentSpec.from_json(text)
+    return tuple(sorted(set(descriptions))[: limits.MAX_ENVIRONMENTS])

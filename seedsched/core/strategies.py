@@ -1,0 +1,379 @@
+"""The interface between a run and its strategy. A level is its index in `run.levels()`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from seedsched.core.levels import LevelSet, Pool
+from seedsched.core.limits import Size
+from seedsched.core.validation import Model
+from seedsched.errors import ConfigError
+from seedsched.migrations.pickles import pickled_as
+
+ScoreName = Literal[
+    "value_l1",
+    "gae",
+    "one_step_td_error",
+    "positive_value_loss",
+    "max_mc",
+    "policy_entropy",
+    "least_confidence",
+    "min_margin",
+]
+POLICY_SCORES = ("policy_entropy", "least_confidence", "min_margin")  # not in units of reward
+
+
+def no_levels() -> np.ndarray:
+    return np.empty(0, np.int64)
+
+
+def renumber(levels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Translate levels into a subset's own indices, and drop those outside it.
+
+    `numbers` gives each level of the run its index in the subset, in the same order, or -1.
+    """
+    translated = numbers[levels]
+    return translated[translated >= 0]
+
+
+class Conditions(NamedTuple):
+    """The fields of `Context` that change while a run goes on."""
+
+    draws_per_round: int
+    stuck: np.ndarray
+
+    def renumbered(self, numbers: np.ndarray) -> Conditions:
+        return Conditions(self.draws_per_round, renumber(self.stuck, numbers))
+
+
+class Context:
+    """The facts about a run that a strategy may read, as `self.context`.
+
+    Attributes:
+        size: The number of levels.
+        levels: The levels themselves: `levels[i]` is the `Level` of index i.
+        columns: By name, an array with the pools' `columns`: floats with NaN for blanks, or text.
+        seed: The curriculum's seed.
+        live: Whether the run has `updates: live`.
+        draws_per_round: How many episodes ended in the last round that had any; 0 before it.
+        stuck: The sorted levels whose episodes keep being abandoned.
+    """
+
+    def __init__(self, levels: LevelSet, seed: int, live: bool) -> None:
+        self.levels = levels
+        self.size = len(levels)
+        self.seed = seed
+        self.live = live
+        self.draws_per_round = 0
+        self.stuck = no_levels()
+        bounds = levels.return_bounds
+        self._spans = None if bounds is None else bounds[:, 1] - bounds[:, 0]
+
+    @functools.cached_property
+    def columns(self) -> dict[str, np.ndarray]:
+        return self.levels.columns()
+
+    def common_scale(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Divide each level's value by its game's range of returns, if the run mixes games."""
+        return values if self._spans is None else values / self._spans[self.levels.pool_of(levels)]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The episodes that ended since the last update, in an order that timing does not affect.
+
+    Attributes:
+        levels, returns, lengths, successes: One entry for each episode. A success is 1, 0, or
+            -1 where it is unknown.
+        played: The distinct levels of those episodes, sorted.
+        counts: The number of episodes on each level in `played`.
+        groups: For each episode, the place of its level in `played`.
+        scored: The distinct levels that got scores, possibly for episodes of earlier batches.
+        scores: The mean of the new scores of each level in `scored`.
+        abandoned: The level of each episode that was given up. These are in no other field.
+        metrics: By the names that the config declares, one value for each episode. It is NaN where
+            the episode did not report it.
+        probes: For each episode, whether it came from `report_probe`, and so was not trained on.
+    """
+
+    levels: np.ndarray
+    returns: np.ndarray
+    lengths: np.ndarray
+    successes: np.ndarray
+    played: np.ndarray
+    groups: np.ndarray
+    counts: np.ndarray
+    scored: np.ndarray
+    scores: np.ndarray
+    abandoned: np.ndarray = field(default_factory=no_levels)
+    metrics: dict[str, np.ndarray] = field(default_factory=dict)
+    probes: np.ndarray = field(default_factory=no_levels)
+
+    def __post_init__(self) -> None:
+        if not len(self.probes):
+            object.__setattr__(self, "probes", np.zeros(len(self.levels), bool))
+
+    @classmethod
+    def of(
+        cls,
+        outcomes: np.ndarray,
+        late_levels: np.ndarray,
+        late_scores: np.ndarray,
+        abandoned: np.ndarray | None = None,
+        metrics: Sequence[str] = (),
+        probes: int = 0,
+    ) -> Batch:
+        """Group outcome records by level. Late scores are for episodes of earlier batches.
+
+        The first `probes` records are probes.
+        """
+        levels = outcomes["level"].astype(np.int64)
+        played, groups = np.unique(levels, return_inverse=True)
+        counts = np.bincount(groups, minlength=len(played))
+        has_score = ~np.isnan(outcomes["score"])
+        if has_score.all() and not len(late_levels):
+            scored, scores = played, np.bincount(groups, outcomes["score"], len(played)) / counts
+        else:
+            scored, owner = np.unique(np.r_[late_levels, levels[has_score]], return_inverse=True)
+            totals = np.bincount(owner, np.r_[late_scores, outcomes["score"][has_score]])
+            scores = totals / np.bincount(owner)
+        return cls(
+            levels,
+            # Copies, so that a strategy that edits them does not alter the reported episodes.
+            outcomes["episode_return"].copy(),
+            outcomes["length"].copy(),
+            outcomes["success"].copy(),
+            played,
+            groups,
+            counts,
+            scored,
+            scores,
+            no_levels() if abandoned is None else abandoned,
+            {name: outcomes["metrics"][:, i].copy() for i, name in enumerate(metrics)},
+            np.arange(len(levels)) < probes,
+        )
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Sum one value for each episode into one for each level in `played`."""
+        return np.bincount(self.groups, values, len(self.played))
+
+    def without_probes(self) -> Batch:
+        """Return the episodes that were trained on. The scores stay, those of probes included."""
+        if not self.probes.any():
+            return self
+        kept = ~self.probes
+        played, groups, counts = np.unique(
+            self.levels[kept], return_inverse=True, return_counts=True
+        )
+        return Batch(
+            levels=self.levels[kept],
+            returns=self.returns[kept],
+            lengths=self.lengths[kept],
+            successes=self.successes[kept],
+            played=played,
+            groups=groups,
+            counts=counts,
+            scored=self.scored,
+            scores=self.scores,
+            abandoned=self.abandoned,
+            metrics={name: values[kept] for name, values in self.metrics.items()},
+        )
+
+    def renumbered(self, numbers: np.ndarray) -> Batch:
+        """Keep only the episodes on a subset of the levels, numbered as `renumber` does."""
+        kept, played, scored = (numbers[x] >= 0 for x in (self.levels, self.played, self.scored))
+        return Batch(
+            numbers[self.levels[kept]],
+            self.returns[kept],
+            self.lengths[kept],
+            self.successes[kept],
+            numbers[self.played[played]],
+            (np.cumsum(played) - 1)[self.groups[kept]],
+            self.counts[played],
+            numbers[self.scored[scored]],
+            self.scores[scored],
+            renumber(self.abandoned, numbers),
+            {name: values[kept] for name, values in self.metrics.items()},
+            self.probes[kept],
+        )
+
+
+class Draws(NamedTuple):
+    """A request for levels. The arrays have one entry for each level asked for."""
+
+    u: np.ndarray  # a quantile in [0, 1), which stands in for a random number
+    worker: int
+    lanes: np.ndarray
+    turns: np.ndarray  # how many draws the lane has already made from this distribution
+    ranks: np.ndarray  # the lane's place among the run's known lanes; -1 until it has reported
+    known_lanes: int  # of all workers together
+
+
+@pickled_as("seedsched")
+class StrategyOptions(Model):
+    """Subclass this as your strategy's `Options`, with a pydantic field for each option.
+
+    A config sets them beside the strategy's name, and the strategy reads `self.options`:
+
+        class Options(seedsched.StrategyOptions):
+            sharpness: float = 1.0
+    """
+
+    def check_pools(self, pools: Sequence[Pool]) -> None:
+        """Raise `ConfigError` if the options do not suit these pools."""
+
+    def learner_score(self) -> str | None:
+        """Return the name of the score that a learner should compute, if the strategy needs one."""
+        return None
+
+    def replays_only(self) -> bool:
+        """Return whether a learner should skip the episodes that were not drawn as replays."""
+        return False
+
+    def scores_unfinished(self) -> bool:
+        """Return whether a learner should report a score for an episode that has not yet ended."""
+        return False
+
+    def state_size(self, pools: Sequence[Pool]) -> Size:
+        """Return the bytes that the strategy will hold, so that a huge run is refused early."""
+        return Size(saved=0, derived=16).times(sum(pool.size for pool in pools))
+
+    def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
+        """Return the cause and the cure, if these options are slow on so many levels."""
+        return None
+
+    def inner_strategies(self) -> list[str]:
+        """Return the names of the strategies that this one is made of."""
+        return []
+
+
+class Sampler(ABC):
+    """The whole contract between a run and a strategy. `Strategy` has a default for each method.
+
+    A class that stands in front of other strategies derives from this one instead. It then cannot
+    be built until it forwards every method, those that are added later included.
+    """
+
+    Options: ClassVar[type[StrategyOptions]] = StrategyOptions
+    needs: Literal["score", "success"] | None = None
+
+    @abstractmethod
+    def __init__(self, options: Any, context: Context) -> None:
+        """Create the state of a new run. `options` is an instance of the class's `Options`."""
+
+    @abstractmethod
+    def set_conditions(self, conditions: Conditions) -> None:
+        """Take the run's conditions, before each `update`, `begin_round` and `load_state_dict`."""
+
+    @abstractmethod
+    def update(self, batch: Batch) -> None:
+        """Learn from finished episodes."""
+
+    @abstractmethod
+    def begin_round(self, round: int) -> None:
+        """Note that `round` begins, after the last `update` of the round before."""
+
+    @abstractmethod
+    def draw(self, draws: Draws) -> np.ndarray:
+        """Return a level for each draw. This must change nothing: it may be asked twice."""
+
+    @abstractmethod
+    def replays(self, draws: Draws) -> np.ndarray | None:
+        """Flag the draws that are replays. None flags those on levels that were seen before."""
+
+    @abstractmethod
+    def draw_probabilities(self) -> np.ndarray | None:
+        """Return each level's chance in one draw, for status and warnings.
+
+        None if it is not known.
+        """
+
+    @abstractmethod
+    def level_scores(self) -> np.ndarray | None:
+        """Return the score to show for each level.
+
+        None, or NaN for one level, shows its last score.
+        """
+
+    @abstractmethod
+    def signals(self) -> set[str]:
+        """Return which of "score" and "success" must now be reported for the strategy to work."""
+
+    @abstractmethod
+    def why_uniform(self) -> str | None:
+        """Return the cause and the cure, if the reports give no reason to favour any level.
+
+        This is asked after `draw_probabilities`.
+        """
+
+    @abstractmethod
+    def stage_number(self) -> int:
+        """Return the stage that status shows, counted from 0."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that a restore needs: arrays, numbers, text, lists and dicts by text."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a `state_dict()`. It is called once, on a new instance."""
+
+    @abstractmethod
+    def inherit(self, past: Past) -> None:
+        """Take over a run that has already begun. It is called in place of `load_state_dict`."""
+
+
+def checked_draws(drawn: np.ndarray, draws: Draws, size: int, name: str) -> np.ndarray:
+    """Return the result of `Sampler.draw`, if it has one of `size` levels for each draw."""
+    levels = np.asarray(drawn)
+    fits = levels.shape == draws.u.shape and levels.dtype.kind in "iu"
+    if not fits or ((levels < 0) | (levels >= size)).any():
+        raise ConfigError(f"strategy {name!r} drew outside the budget")
+    return levels
+
+
+class Predecessor(NamedTuple):
+    """The same strategy as it was before, perhaps with other options and levels."""
+
+    options: dict[str, Any]
+    levels: LevelSet
+    state: dict[str, Any]
+    blank: dict[str, Any]  # its state before it had learned anything
+    places: np.ndarray  # for each level of now, its index in `levels`, or -1
+    # A blank state for more levels. It tells what is by level when their number stays the same.
+    larger: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Past:
+    """What is known of the levels when a strategy takes over. NaN stands for unknown.
+
+    Attributes:
+        episodes, mean_returns, success_rates, scores: One entry for each level.
+        round, steps: How far the run has come.
+        predecessor: None, unless the strategy before had the same name. Its `state` has that one's
+            attributes, and `places` gives each level its index there, or -1 if the level is new.
+    """
+
+    episodes: np.ndarray
+    mean_returns: np.ndarray
+    success_rates: np.ndarray
+    scores: np.ndarray
+    round: int
+    steps: int
+    predecessor: Predecessor | None
+
+    def among(self, levels: np.ndarray, predecessor: Predecessor | None) -> Past:
+        """Return the past of a subset of the levels."""
+        arrays = {name: x[levels] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return dataclasses.replace(self, predecessor=predecessor, **arrays)
+
+    def alone(self) -> Past:
+        return dataclasses.replace(self, predecessor=None)

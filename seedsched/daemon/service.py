@@ -1,0 +1,368 @@
+"""The gRPC methods, and the endpoint that puts them on a server."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import json
+import logging
+import time
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, TypeAlias
+
+import grpc
+
+from seedsched.core import limits
+from seedsched.core.commands import (
+    Advance,
+    Begin,
+    DescribeEnvironment,
+    MoveLog,
+    OpenWorker,
+    Pin,
+    Probe,
+    Reconfigure,
+    Report,
+    SetWeights,
+    Steer,
+)
+from seedsched.core.config import Curriculum
+from seedsched.core.limits import MAX_SNAPSHOT_BYTES
+from seedsched.core.reports import Reports
+from seedsched.core.run_host import RunHost, Session
+from seedsched.core.run_state import Assigned, LogPosition
+from seedsched.core.steering import ALL_LANES
+from seedsched.core.validation import keywords
+from seedsched.daemon import codec, monitoring
+from seedsched.daemon.monitoring import Metrics
+from seedsched.daemon.runs import RunRegistry
+from seedsched.daemon.served_run import ServedRun
+from seedsched.errors import (
+    ConfigError,
+    DaemonError,
+    InvalidArgumentError,
+    LimitError,
+    SeedschedError,
+    StorageError,
+)
+from seedsched.v1 import scheduler_pb2 as pb
+
+_MAX_PAGE = 1 << 16
+_MAX_TOP = 10_000
+_MAX_CONFIG_PARTS = 200_000  # lists and mappings; 64 stages of 1,024 pools have far fewer
+SteeringRequest: TypeAlias = (
+    "pb.PinLevelsRequest | pb.SetWeightsRequest | pb.ReconfigureRunRequest | pb.ReportProbesRequest"
+    " | pb.DescribeEnvironmentRequest | pb.MoveLogRequest"
+)
+
+Context: TypeAlias = grpc.aio.ServicerContext
+
+
+def _encode_summary(run: ServedRun) -> pb.Run:
+    summary = run.summary
+    loading = None if run.loaded else "its strategy is still loading"
+    return pb.Run(
+        name=run.name,
+        epoch=summary.epoch,
+        round=summary.round,
+        levels=summary.levels,
+        episodes=summary.episodes,
+        strategy=summary.strategy,
+        updates=summary.updates,
+        fault=(run.set_aside or run.busy or loading or run.strategy_failure or "")[:2000],
+        set_aside=bool(run.set_aside),
+        generation=summary.generation,
+    )
+
+
+def _short(value: str, name: str) -> str:
+    if len(value) > limits.MAX_NAME_LENGTH:
+        raise InvalidArgumentError(f"{name} is longer than {limits.MAX_NAME_LENGTH} characters")
+    return value
+
+
+def _parse_keys(text: str) -> dict[str, Any]:
+    # Parsing holds up every run, and takes thirty times the memory of text like "[{},{},...".
+    if text.count("[") + text.count("{") > _MAX_CONFIG_PARTS:
+        raise LimitError(
+            f"config_json is past the limit of {_MAX_CONFIG_PARTS:,} JSON lists and mappings"
+        )
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"config_json is not valid JSON: {error}") from None
+    return keywords(data, "config_json")
+
+
+class Service:
+    def __init__(self, run_registry: RunRegistry) -> None:
+        self._run_registry = run_registry
+
+    async def CreateRun(self, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
+        config = await asyncio.to_thread(lambda: Curriculum(**_parse_keys(request.config_json)))
+        return pb.CreateRunResponse(
+            run=_encode_summary(await self._run_registry.create(request.run, config))
+        )
+
+    async def GetRun(self, request: pb.GetRunRequest) -> pb.GetRunResponse:
+        run = self._run_registry.find(request.run, request.epoch)
+        # A run that is set aside gives its config too: a client needs that to open and export it.
+        known = run.described if request.include_config else None
+        if not request.include_status and (known or run.loaded):
+            return await self._describe(run, request)
+        async with self._run_registry.hold(
+            request.run, request.epoch, wait=not request.no_wait
+        ) as run:
+            response = await self._describe(run, request)
+            if request.include_status:
+                top = min(request.top_levels, _MAX_TOP)
+                response.status.CopyFrom(await run.read(lambda host: run.status(host, top), top))
+            return response
+
+    async def _describe(self, run: ServedRun, request: pb.GetRunRequest) -> pb.GetRunResponse:
+        response = pb.GetRunResponse(
+            run=_encode_summary(run), environments_json=run.summary.environments
+        )
+        if run.summary.learner_needs is not None:
+            response.learner_needs.CopyFrom(pb.LearnerNeeds(**run.summary.learner_needs._asdict()))
+        if run.summary.logged is not None:
+            response.log_position_json = run.summary.logged.to_json()
+        if request.include_config:
+            described = run.described
+            assert described is not None
+
+            def spell_out() -> None:
+                config, history = described()
+                response.config_json = json.dumps(config)
+                response.catalog_json = json.dumps(history)
+
+            await asyncio.to_thread(spell_out)
+        return response
+
+    async def ListRuns(self, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
+        return pb.ListRunsResponse(
+            runs=[_encode_summary(run) for _, run in sorted(self._run_registry.served.items())]
+        )
+
+    async def DeleteRun(self, request: pb.DeleteRunRequest) -> pb.DeleteRunResponse:
+        await self._run_registry.delete(request.run, request.epoch)
+        return pb.DeleteRunResponse()
+
+    async def OpenWorker(self, request: pb.OpenWorkerRequest) -> pb.OpenWorkerResponse:
+        if not request.session:
+            raise InvalidArgumentError("session is empty; pass a random string")
+        session = Session(request.worker, request.lanes, _short(request.session, "session"))
+        async with self._run_registry.hold(request.run, request.epoch) as run:
+            [(round, ordinals)] = await run.change([OpenWorker(session)])
+            run.activity.heard(session.worker)
+        monitoring.event(
+            "worker_opened", run=request.run, worker=session.worker, lanes=session.lanes
+        )
+        return pb.OpenWorkerResponse(round=round, next_ordinals=ordinals)
+
+    async def AssignLevels(self, request: pb.AssignLevelsRequest) -> pb.AssignLevelsResponse:
+        asked = (request.lanes, request.first_ordinals, request.counts)
+        if max(map(len, asked)) > limits.MAX_DRAWS_PER_CALL:
+            raise LimitError(f"one call may ask for at most {limits.MAX_DRAWS_PER_CALL:,} levels")
+        lanes, firsts, counts = map(codec.array, asked)
+
+        def assign(host: RunHost) -> tuple[Assigned, Begin | None]:
+            session = host.check_session(request.worker, request.session)
+            got = host.assign(session, request.round, lanes, firsts, counts)
+            at_once = 1 if request.tracks_levels else len(got.levels)
+            return got, Begin.of_draws(host, session.worker, got, at_once)
+
+        async with self._run_registry.hold(request.run, request.epoch) as run:
+            got, begin = await run.read(assign, int(counts.sum()))
+            if begin is not None:
+                await run.change([begin])
+            run.activity.heard(request.worker)
+        return pb.AssignLevelsResponse(
+            round=got.round,
+            tickets=got.tickets.tolist(),
+            levels=got.levels.tolist(),
+            replays=got.replays.tolist(),
+            names=run.namer(got.levels, got.tickets),
+            generation=run.summary.generation,
+            reserved=begin is not None and len(begin.reserved) > 0,
+        )
+
+    async def ReportResults(self, request: pb.ReportResultsRequest) -> pb.ReportResultsResponse:
+        metrics = self._metrics(request.run) if request.outcomes.metrics else ()
+        reports = Reports(
+            codec.decode_outcomes(request.outcomes, metrics),
+            codec.decode_fragments(request.fragments),
+        )
+        report, begin = Report(reports, request.epoch, request.worker, request.session), None
+        if request.begun_levels or request.idle_lanes:
+            idle = codec.array(request.idle_lanes if request.session else ())
+            begin = Begin(request.worker, codec.array(request.begun_levels), idle_lanes=idle)
+        round, warnings = await self._run_registry.report(request.run, report, begin)
+        return pb.ReportResultsResponse(round=round, warnings=warnings)
+
+    def _metrics(self, name: str) -> Sequence[str]:
+        return self._run_registry.find(name).summary.metrics
+
+    async def AdvanceRound(self, request: pb.AdvanceRoundRequest) -> pb.AdvanceRoundResponse:
+        request_id = _short(request.request_id, "request_id")
+        async with self._run_registry.hold(request.run, request.epoch) as run:
+            result = None
+            if request.HasField("round"):
+                result = await run.read(lambda host: host.already_ended(request.round))
+            if result is None:
+                [result] = await run.change([Advance(request_id)])
+                run.activity.advanced()
+                run.log_warnings(result.warnings)
+                monitoring.event(
+                    "round_advanced", logging.DEBUG, run=request.run, round=result.round
+                )
+        response = pb.AdvanceRoundResponse(
+            round=result.round, warnings=result.warnings, generation=run.summary.generation
+        )
+        if request.include_episodes:
+            response.episodes.CopyFrom(codec.encode_outcomes(result.outcomes, run.summary.metrics))
+        return response
+
+    async def PinLevels(self, request: pb.PinLevelsRequest) -> pb.PinLevelsResponse:
+        lane = request.lane if request.HasField("lane") else ALL_LANES
+        command = Pin(request.worker, lane, codec.array(request.levels))
+        return pb.PinLevelsResponse(warnings=await self._steer(request, command))
+
+    async def SetWeights(self, request: pb.SetWeightsRequest) -> pb.SetWeightsResponse:
+        command = SetWeights(codec.array(request.levels), codec.array(request.weights, float))
+        return pb.SetWeightsResponse(warnings=await self._steer(request, command))
+
+    async def ReconfigureRun(self, request: pb.ReconfigureRunRequest) -> pb.ReconfigureRunResponse:
+        command = Reconfigure(await asyncio.to_thread(_parse_keys, request.config_json))
+        return pb.ReconfigureRunResponse(warnings=await self._steer(request, command))
+
+    async def ReportProbes(self, request: pb.ReportProbesRequest) -> pb.ReportProbesResponse:
+        request.outcomes.tickets[:] = [0] * len(request.outcomes.levels)
+        command = Probe(codec.decode_outcomes(request.outcomes, self._metrics(request.run)))
+        return pb.ReportProbesResponse(warnings=await self._steer(request, command))
+
+    async def DescribeEnvironment(
+        self, request: pb.DescribeEnvironmentRequest
+    ) -> pb.DescribeEnvironmentResponse:
+        command = DescribeEnvironment(request.environment_json)
+        return pb.DescribeEnvironmentResponse(warnings=await self._steer(request, command))
+
+    async def MoveLog(self, request: pb.MoveLogRequest) -> pb.MoveLogResponse:
+        command = MoveLog(LogPosition.from_json(request.position_json).to_json())
+        return pb.MoveLogResponse(warnings=await self._steer(request, command))
+
+    async def ListUnloggedRounds(
+        self, request: pb.ListUnloggedRoundsRequest
+    ) -> pb.ListUnloggedRoundsResponse:
+        def encode(host: RunHost) -> list[pb.AdvanceRoundResponse]:
+            return [
+                pb.AdvanceRoundResponse(
+                    round=each.round,
+                    episodes=codec.encode_outcomes(each.outcomes, host.state.config.metrics),
+                    generation=host.state.catalog.generation,
+                )
+                for each in host.unlogged
+            ]
+
+        async with self._run_registry.hold(request.run, request.epoch) as run:
+            return pb.ListUnloggedRoundsResponse(rounds=await run.read(encode))
+
+    async def _steer(self, request: SteeringRequest, command: Steer) -> list[str]:
+        command = dataclasses.replace(command, request_id=_short(request.request_id, "request_id"))
+        async with self._run_registry.hold(request.run, request.epoch) as run:
+            if isinstance(command, Reconfigure):
+                warnings = await run.reconfigure(command)
+            else:
+                [warnings] = await run.change([command])
+        level = logging.INFO if isinstance(command, Reconfigure) else logging.DEBUG
+        monitoring.event("run_steered", level, run=request.run, change=command.kind)
+        return warnings
+
+    async def ListLevels(self, request: pb.ListLevelsRequest) -> pb.ListLevelsResponse:
+        token = request.page_token or "0"
+        if not (token.isascii() and token.isdecimal() and len(token) < 10):
+            raise InvalidArgumentError("page_token is not one that ListLevels returned")
+        start, size = int(token), min(request.page_size or 1000, _MAX_PAGE)
+
+        def page(host: RunHost) -> pb.ListLevelsResponse:
+            rows, total = host.state.listing(start, size, request.include_retired)
+            return pb.ListLevelsResponse(
+                rows=codec.encode_rows(rows, run.namer),
+                next_page_token=str(start + size) if start + size < total else "",
+                generation=host.state.catalog.generation,
+            )
+
+        async with self._run_registry.hold(request.run, request.epoch) as run:
+            return await run.read(page)
+
+    async def ExportRun(self, request: pb.ExportRunRequest) -> bytes:
+        return await self._run_registry.export(request.run, request.epoch)
+
+    async def ImportRun(self, request: tuple[pb.ImportRunRequest, bytes]) -> pb.ImportRunResponse:
+        head, blob = request
+        run = await self._run_registry.restore(
+            head.run, blob, _short(head.new_epoch, "new_epoch"), head.replace, head.epoch
+        )
+        return pb.ImportRunResponse(run=_encode_summary(run))
+
+
+class Endpoint:
+    def __init__(self, service: Service, metrics: Metrics) -> None:
+        self._service, self._metrics = service, metrics
+        self.running: set[asyncio.Task[Any]] = set()
+
+    def __getattr__(self, method: str) -> Callable[[Any, Context], Awaitable[Any]]:
+        """Return the handler of a unary method. They all take the same path."""
+
+        async def handle(request: Any, context: Context) -> Any:
+            return await self._call(method, request, context)
+
+        return handle
+
+    async def ExportRun(
+        self, request: pb.ExportRunRequest, context: Context
+    ) -> AsyncIterator[pb.ExportRunResponse]:
+        blob = await self._call("ExportRun", request, context)
+        for start in range(0, len(blob), codec.CHUNK_BYTES):
+            yield pb.ExportRunResponse(data=blob[start : start + codec.CHUNK_BYTES])
+
+    async def ImportRun(self, pieces: AsyncIterator[pb.ImportRunRequest], context: Context) -> Any:
+        head, blob = None, bytearray()
+        async for piece in pieces:
+            head = piece if head is None else head
+            if len(blob) + len(piece.data) > MAX_SNAPSHOT_BYTES:
+                error = LimitError(f"a snapshot may have at most {MAX_SNAPSHOT_BYTES:,} bytes")
+                await context.abort(*codec.encode_error(error))
+            blob += piece.data
+        return await self._call("ImportRun", (head or pb.ImportRunRequest(), blob), context)
+
+    async def _call(self, method: str, request: Any, context: Context) -> Any:
+        # gRPC cancels a handler when its caller dies, which must not split a commit from its apply.
+        task = asyncio.create_task(self._answer(method, request))
+        self.running.add(task)
+        task.add_done_callback(self.running.discard)
+        answer = await asyncio.shield(task)
+        if isinstance(answer, SeedschedError):
+            await context.abort(*codec.encode_error(answer))
+        return answer
+
+    async def _answer(self, method: str, request: Any) -> Any:
+        started = time.perf_counter()
+        try:
+            answer = await getattr(self._service, method)(request)
+        except SeedschedError as error:
+            level = logging.ERROR if isinstance(error, StorageError) else logging.INFO
+            monitoring.event("call_refused", level, method=method, error=str(error)[:500])
+            answer = error.with_traceback(None)
+        except MemoryError:
+            monitoring.event("out_of_memory", logging.ERROR, method=method)
+            answer = LimitError("the daemon has too little memory for this request")
+        except Exception as error:
+            monitoring.event(
+                "call_failed", logging.ERROR, method=method, traceback=traceback.format_exc()
+            )
+            answer = DaemonError(f"{method} failed in the daemon: {type(error).__name__}: {error}")
+        result = type(answer).__name__ if isinstance(answer, SeedschedError) else "ok"
+        self._metrics.observe(method, result, time.perf_counter() - started)
+        return answer

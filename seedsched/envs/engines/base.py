@@ -1,0 +1,79 @@
+"""What every engine provides. Environments and evaluation know engines only through this."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+
+from seedsched.core.levels import Level
+
+
+class EngineSpec(NamedTuple):
+    """Which engine plays the levels. Users and saved states see it as text: "envpool, wrapped"."""
+
+    name: str  # "gymnasium", or that of a Procgen engine in `selection`
+    variant: str = ""  # "wrapped" or "rebuilt"
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, self))
+
+    @classmethod
+    def parse(cls, text: str) -> EngineSpec:
+        return cls(*text.split(", ", 1))
+
+    @property
+    def procgen(self) -> str | None:
+        """The Procgen engine; None for other environments."""
+        return None if self.name == "gymnasium" else self.name
+
+
+class Step(NamedTuple):
+    """Entries of lanes that were not playing are zero or false."""
+
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    successes: np.ndarray  # 1, 0, or -1 for unknown; meaningful where an episode ended
+    infos: dict[int, dict[str, Any]]  # the environment's own, by lane
+
+
+class Engine(Protocol):
+    """Plays one episode on each of a fixed number of lanes. It never starts one by itself."""
+
+    spec: EngineSpec
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
+
+    def start(self, lane: int, level: Level) -> dict[str, Any]:
+        """Begin `level`, and return the environment's own info."""
+
+    def checked(self, actions: Any) -> Any:
+        """Return a batch of actions as `step` takes it. Raise if they are not valid."""
+
+    def step(self, actions: Any, playing: np.ndarray, starts: dict[int, Level]) -> Step:
+        """Step the lanes that are playing, and begin a level on each of `starts`."""
+
+    def observe(self) -> Any:
+        """Return a new batch with every lane's observation."""
+
+    def observe_lane(self, lane: int) -> Any:
+        """Return a copy of one lane's observation."""
+
+    def save(self, lane: int) -> dict[str, Any]:
+        """Return the lane's episode as it stands, as plain data."""
+
+    def check(self, level: Level, state: dict[str, Any]) -> None:
+        """Raise ValueError if `load` must not be given this state."""
+
+    def load(self, lane: int, level: Level, state: dict[str, Any]) -> None:
+        """Continue the episode on `level` that `save` recorded."""
+
+    def render(self, lane: int) -> Any:
+        """Return a picture of the lane, or None."""
+
+    def views(self) -> list[Any]:
+        """Return each lane's environment, or, where there is none, something with `render()`."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,151 @@
+"""Remembers a vector environment's own steps, so that scoring them needs only the critic."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seedsched.envs.engines.base import Step
+from seedsched.envs.lanes import Lanes
+from seedsched.errors import InvalidArgumentError, LimitError, SnapshotError
+from seedsched.run.view import RunView
+from seedsched.scoring.scores import (
+    DEFAULT_SCORE,
+    STEP,
+    PartScorer,
+    Signals,
+    as_array,
+    check_finite,
+    learner_settings,
+    report_scores,
+    split_episodes,
+)
+
+_MOST_STEPS = 1 << 20  # of all lanes together; a script that never reports must not fill memory
+# Under a strategy that needs no scores, most scripts never report. These bound what they pay.
+_LONGEST_UNNEEDED, _LONGEST_UNNEEDED_SAVED = 4096, 256  # steps of each lane
+
+
+class StepMemory:
+    """The steps since the last report or reset.
+
+    A report must cover all that were taken under a strategy that needs scores. It may leave out
+    those before, so a run can change to such a strategy at any step.
+    """
+
+    def __init__(self, run: RunView, lanes: int, same_step: bool) -> None:
+        self._run, self._row, self._same_step = run, np.zeros(lanes, STEP), same_step
+        self._scorer = PartScorer(DEFAULT_SCORE, 1.0, 1.0)  # each report brings its own settings
+        self._has_reported = False
+        self.clear()
+
+    def clear(self) -> None:
+        self._rows = bytearray()  # of the latest steps
+        self._count = self._unneeded = 0  # steps, and those of them that need no score
+
+    def add(self, lanes: Lanes, step: Step) -> None:
+        """Call this before the lanes whose episodes ended start their next."""
+        needs_scores = self._run.learner_needs().score is not None
+        self._count += 1
+        if not needs_scores:
+            self._unneeded = self._count
+        forgotten = not needs_scores and self._count > _LONGEST_UNNEEDED
+        if forgotten or (self._count - self._unneeded) * len(self._row) > _MOST_STEPS:
+            self._rows.clear()
+            return
+        row = self._row
+        row["ticket"], row["level"] = lanes.facts["ticket"], lanes.level_ids
+        row["length"], row["reward"], row["ends"] = lanes.lengths, step.rewards, ~lanes.playing
+        # With same-step autoreset the critic never sees the final observation of a cut episode.
+        row["terminal"] = row["ends"] if self._same_step else step.terminated
+        self._rows += row.tobytes()
+
+    def report(
+        self,
+        values: ArrayLike | None,
+        last_values: ArrayLike | None,
+        *,
+        gamma: float | None,
+        gae_lambda: float | None,
+        rewards: ArrayLike | None,
+        logits: ArrayLike | None,
+    ) -> None:
+        if (self._count - self._unneeded) * len(self._row) > _MOST_STEPS:
+            self.clear()
+            raise LimitError(
+                f"the environment remembers at most {_MOST_STEPS:,} steps over all its lanes, and "
+                "has taken more, so those get no scores; call report_values() after every rollout"
+            )
+        self._run.refresh()
+        score = self._run.learner_needs().score or DEFAULT_SCORE
+        scorer = PartScorer(score, *learner_settings(score, gamma, gae_lambda))
+        scorer.load_state_dict(self._scorer.state_dict())
+        count = self._steps_in(values, last_values, logits)
+        known = np.frombuffer(bytes(self._rows), STEP).reshape(-1, len(self._row))
+        steps = np.zeros((count, len(self._row)), STEP)  # a step that was forgotten has no length
+        if shared := min(count, len(known)):
+            steps[-shared:] = known[-shared:]
+        signals = Signals.read(
+            scorer.score,
+            steps.shape,
+            rewards=steps["reward"] if rewards is None else rewards,
+            values=values,
+            last_values=last_values,
+            logits=logits,
+            raw_rewards=None if rewards is None else steps["reward"],
+        )
+        fragments = report_scores(self._run, scorer, split_episodes(steps), signals)
+        self._scorer, self._has_reported = scorer, True
+        self.clear()
+        check_finite(scorer.score, fragments)
+
+    def _steps_in(
+        self, values: ArrayLike | None, last_values: ArrayLike | None, logits: ArrayLike | None
+    ) -> int:
+        """Return how many of the latest steps a report is about."""
+        if values is None:
+            given = (
+                len(np.atleast_1d(as_array("logits", logits, None))) if logits is not None else 0
+            )
+            return min(max(given, self._count - self._unneeded), self._count)
+        shape = as_array("values", values, None).shape
+        given = shape[0] if shape else -1
+        if last_values is None and given != self._count:
+            given -= 1
+        if not self._count - self._unneeded <= given <= self._count:
+            raise InvalidArgumentError(
+                f"values should have the shape {(self._count, len(self._row))}, got "
+                f"{shape}: the environment has taken {self._count} steps since its last "
+                "reset() or report_values(). Call report_values() once after every rollout"
+            )
+        return given
+
+    def state_dict(self) -> dict[str, Any]:
+        unused = self._unneeded == self._count > _LONGEST_UNNEEDED_SAVED and not self._has_reported
+        return {
+            "rows": zlib.compress(b"" if unused else self._rows, 1),
+            "count": self._count,
+            "unneeded": self._unneeded,
+            "has_reported": self._has_reported,
+            "scorer": self._scorer.state_dict(),
+        }
+
+    def loaded(self, state: dict[str, Any] | None) -> StepMemory:
+        """Return a memory like this one, with a saved state if there is one."""
+        memory = StepMemory(self._run, len(self._row), self._same_step)
+        if state is not None:
+            try:
+                memory._rows = bytearray(zlib.decompress(state["rows"]))
+                memory._count = state["count"]
+
+                memory._unneeded = state["unneeded"]
+                memory._has_reported = state["has_reported"]
+                memory._scorer.load_state_dict(state["scorer"])
+            except (KeyError, TypeError, ValueError, zlib.error) as error:
+                raise SnapshotError(
+                    f"this state's remembered steps are damaged: {error!r}"
+                ) from None
+        return memory

@@ -1,0 +1,1 @@
+"""Plays a policy on held-out levels, for any trainer."""

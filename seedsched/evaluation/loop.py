@@ -1,0 +1,317 @@
+"""The one evaluation loop, behind `evaluate`, `replay` and every trainer's own evaluations."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+from seedsched import files
+from seedsched.core.hashing import derive_seed, fingerprint
+from seedsched.core.levels import Level, LevelSet, Pool, one_of_each_game
+from seedsched.core.reports import UNKNOWN
+from seedsched.envs.engines.base import Engine
+from seedsched.envs.engines.gym_engine import refuse_running_statistics
+from seedsched.envs.factory import EnvFactory
+from seedsched.errors import InvalidArgumentError, missing_extra
+from seedsched.evaluation.results import Evaluation, Kind, Played, equal_shares, kind_of, shares_of
+from seedsched.evaluation.setup import EvaluationSetup, Levels, spread
+from seedsched.repro import generators
+
+# Episode i always takes row i % ROWS of a batch of ROWS, so that its arithmetic is the same
+# however many others play beside it.
+ROWS = 16
+
+_DEFAULT_EPISODES = 100
+
+OnFrame = Callable[[np.ndarray | None], None]
+
+_SIDE = 256
+_MILLISECONDS = 70  # Procgen runs at 15 frames a second
+
+
+class EpisodeSlot(NamedTuple):
+    """Where one evaluation episode is played. No two running episodes share a lane or a row."""
+
+    number: int  # the episode's place in the evaluation
+    lane: int
+
+    @property
+    def row(self) -> int:
+        return self.number % ROWS
+
+
+class Timestep(NamedTuple):
+    """What an environment returned from a reset or a step."""
+
+    observation: Any
+    info: dict[str, Any]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+
+
+class Player(Protocol):
+    """A policy to evaluate. Within `playing()`, episodes get `begin`, `act` and `observe`."""
+
+    def playing(self) -> AbstractContextManager[None]:
+        """Put the policy in evaluation mode for the length of the block."""
+
+    def begin(self, slot: EpisodeSlot, timestep: Timestep) -> None:
+        """Start an episode, and forget what was remembered of the slot's last one."""
+
+    def act(self, slots: Sequence[EpisodeSlot]) -> Sequence[Any]:
+        """Return one action for each of the running episodes."""
+
+    def observe(self, slot: EpisodeSlot, timestep: Timestep) -> None:
+        """Take the result of the seat's last action, the episode's final one included."""
+
+
+def evaluate_player(
+    player: Player,
+    setup: EvaluationSetup,
+    episodes: int | None = None,
+    *,
+    levels: Levels = "held_out",
+    num_envs: int = ROWS,
+    gap: bool = True,
+    look_alikes: bool = True,
+) -> Evaluation:
+    """Evaluate a player. The arguments are those of `seedsched.evaluate`."""
+
+    def on(
+        chosen: list[Level], pools: Sequence[Pool] = (), shares: Mapping[Kind, float] | None = None
+    ) -> Evaluation:
+        played = play(player, setup.factory, dict(enumerate(chosen)), num_envs)
+        result = Evaluation.of(played, LevelSet([*pools, *setup.pools]), shares)
+        return dataclasses.replace(result, environment=setup.factory.spec(setup.training).to_json())
+
+    named = levels.lower().replace("-", "_") if isinstance(levels, str) else None
+    if named in ("train", "training"):
+        return on(spread(setup.training, episodes or _DEFAULT_EPISODES), setup.training.pools)
+    if named != "held_out":
+        given, pools = setup.chosen(levels)
+        result = on(spread(given, episodes or len(given)), pools)
+        return dataclasses.replace(result, listed=fingerprint(sorted(set(map(str, given)))))
+
+    chosen = setup.held_out(episodes or len(setup.evaluation or ()) or _DEFAULT_EPISODES)
+    shares = equal_shares(chosen) if setup.evaluation is None else shares_of(chosen)
+    result = on(chosen, shares=shares)
+    if look_alikes:
+        result = dataclasses.replace(result, look_alikes=setup.look_alikes(result.levels))
+    if gap and (counterparts := _counterparts(chosen, setup.training)):
+        train_mean = on(counterparts, setup.training.pools, shares).mean
+        result = dataclasses.replace(result, train_mean=train_mean, gap=train_mean - result.mean)
+    return result
+
+
+def _counterparts(held_out: list[Level], training: LevelSet) -> list[Level]:
+    """Return as many training levels of each game and mode.
+
+    None at all if one of those has none.
+    """
+    kinds, chosen = list(map(kind_of, held_out)), []
+    for kind in dict.fromkeys(kinds):
+        pools = [pool for pool in training.pools if (*pool.game, bool(pool.tasks)) == kind]
+        if not pools:
+            return []
+        chosen += spread(LevelSet(pools), kinds.count(kind))
+    return chosen
+
+
+def play(
+    player: Player,
+    factory: EnvFactory,
+    levels: Mapping[int, Level],
+    num_envs: int = ROWS,
+    watch: OnFrame | None = None,
+) -> list[Played]:
+    """Play each numbered level to its end. `watch` is given a picture of every step."""
+    lanes = min(num_envs, ROWS, len(levels))
+    if not lanes:
+        return []
+    factory = dataclasses.replace(
+        factory, render_mode="rgb_array" if watch else None, isolated=True
+    )
+    with (
+        generators.preserved(),
+        player.playing(),
+        contextlib.closing(factory.engine(one_of_each_game(levels.values()), lanes)) as engine,
+    ):
+        played = _EpisodeLoop(player, engine, lanes, levels, watch).play()
+        return sorted(played, key=lambda episode: episode.number)
+
+
+class _EpisodeLoop:
+    """Seats the episodes on an engine's lanes, and steps them together."""
+
+    def __init__(
+        self,
+        player: Player,
+        engine: Engine,
+        lanes: int,
+        levels: Mapping[int, Level],
+        watch: OnFrame | None,
+    ) -> None:
+        self.player, self.engine, self.levels, self.watch = player, engine, levels, watch
+        self.lanes = lanes
+        self.queues = [deque(n for n in levels if n % ROWS == row) for row in range(ROWS)]
+        self.slots: dict[int, EpisodeSlot] = {}  # by lane
+        self.actions: list[Any] = [None] * lanes
+        self.returns, self.lengths = [0.0] * lanes, [0] * lanes
+
+    def play(self) -> Iterator[Played]:
+        while self._fill_slots():
+            actions = self.player.act(list(self.slots.values()))
+            for lane, action in zip(self.slots, actions, strict=True):
+                self.actions[lane] = action
+            yield from self._step()
+
+    def _fill_slots(self) -> bool:
+        """Start episodes on idle lanes, in rows that are free. False when all were played."""
+        if len(self.slots) < self.lanes:
+            taken = {slot.row for slot in self.slots.values()}
+            queues = [queue for row, queue in enumerate(self.queues) if queue and row not in taken]
+            idle = [lane for lane in range(self.lanes) if lane not in self.slots]
+            for lane, queue in zip(idle, queues, strict=False):
+                slot = self.slots[lane] = EpisodeSlot(queue.popleft(), lane)
+                self.returns[lane], self.lengths[lane] = 0.0, 0
+                info = self.engine.start(lane, self.levels[slot.number])
+                self.player.begin(slot, Timestep(self._look(lane), info | self._facts(slot)))
+        return bool(self.slots)
+
+    def _look(self, lane: int) -> Any:
+        if self.watch:
+            self.watch(self.engine.render(lane))
+        return self.engine.observe_lane(lane)
+
+    def _facts(self, slot: EpisodeSlot) -> dict[str, str | int | None]:
+        level = self.levels[slot.number]
+        keys = ("env_name", "distribution_mode", "start_level")
+        return {key: getattr(level, key) for key in keys} | (
+            {"task": level.name} if level.name else {}
+        )
+
+    def _step(self) -> Iterator[Played]:
+        space, filler = self.engine.action_space, self.actions[next(iter(self.slots))]
+        actions = [filler if action is None else action for action in self.actions]
+        active = np.array([lane in self.slots for lane in range(self.lanes)])
+        batch = concatenate(space, actions, create_empty_array(space, self.lanes))
+        step = self.engine.step(self.engine.checked(batch), active, {})
+        for lane, slot in list(self.slots.items()):
+            timestep = Timestep(
+                self._look(lane),
+                step.infos.get(lane, {}) | self._facts(slot),
+                float(step.rewards[lane]),
+                bool(step.terminated[lane]),
+                bool(step.truncated[lane]),
+            )
+            self.returns[lane] += timestep.reward
+            self.lengths[lane] += 1
+            self.player.observe(slot, timestep)
+            if timestep.terminated or timestep.truncated:
+                del self.slots[lane]
+                success = None if step.successes[lane] == UNKNOWN else bool(step.successes[lane])
+                level = self.levels[slot.number]
+                totals = self.returns[lane], self.lengths[lane]
+                yield Played(slot.number, level, *totals, success, timestep.info)
+
+
+class FunctionPlayer:
+    """A `Player`. The function always gets `ROWS` rows, and an episode keeps its row."""
+
+    def __init__(
+        self, function: Callable[..., Any], setup: EvaluationSetup, *, recurrent: bool, seed: int
+    ) -> None:
+        self._function, self._recurrent, self._seed = function, recurrent, seed
+        samples = setup.training.samples()
+        with generators.preserved(), contextlib.closing(setup.factory.engine(samples, 1)) as engine:
+            refuse_running_statistics(engine)
+            self._space, self._action_space = engine.observation_space, engine.action_space
+            engine.start(0, samples[0])
+            self._filler = engine.observe_lane(0)  # for rows with no episode; zeros may be invalid
+        self._batch_actions = batch_space(self._action_space, ROWS)
+
+    @contextlib.contextmanager
+    def playing(self) -> Iterator[None]:
+        self._observations, self._starts = [self._filler] * ROWS, np.ones(ROWS, bool)
+        self._state = None
+        generators.seed_generators(derive_seed(self._seed, "evaluation"))  # `play` puts them back
+        yield
+
+    def begin(self, slot: EpisodeSlot, timestep: Timestep) -> None:
+        self._observations[slot.row], self._starts[slot.row] = timestep.observation, True
+
+    def observe(self, slot: EpisodeSlot, timestep: Timestep) -> None:
+        self._observations[slot.row] = timestep.observation
+
+    def act(self, slots: Sequence[EpisodeSlot]) -> list[Any]:
+        batch = concatenate(self._space, self._observations, create_empty_array(self._space, ROWS))
+        if self._recurrent:
+            result = self._function(batch, self._state, self._starts)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise InvalidArgumentError("a recurrent policy must return (actions, state)")
+            (actions, self._state), self._starts = result, np.zeros(ROWS, bool)
+        else:
+            actions = self._function(batch)
+        rows = list(iterate(self._batch_actions, _as_arrays(actions, self._action_space)))
+        return [rows[slot.row] for slot in slots]
+
+
+def _as_arrays(actions: Any, space: gym.Space[Any]) -> Any:
+    """Return a batch of actions in NumPy, nested as `space` is."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _as_arrays(actions[key], part) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(_as_arrays(*pair) for pair in zip(actions, space, strict=True))
+    if isinstance(actions, tuple) and len(actions) != ROWS:
+        raise InvalidArgumentError(
+            f"the policy returned a tuple of {len(actions)}, where only the actions are wanted. "
+            "If it is (observations, state, starts) -> (actions, state), as Stable-Baselines3's "
+            "`predict` is, pass recurrent=True"
+        )
+    found = np.asarray(actions.detach().cpu() if hasattr(actions, "detach") else actions)
+    shape = (ROWS, *(space.shape or ()))
+    if found.shape not in (shape, (*shape, 1)):
+        raise InvalidArgumentError(
+            f"the policy gets a batch of {ROWS} observations, and must return actions of shape "
+            f"{shape}, but it returned {found.shape}"
+        )
+    if isinstance(space, gym.spaces.Discrete) and found.dtype.kind not in "iub":
+        raise InvalidArgumentError(f"the policy must return whole numbers, not {found.dtype}")
+    return found.reshape(shape)
+
+
+def save_gif(player: Player, factory: EnvFactory, level: Level, output: Path) -> Played:
+    try:
+        from PIL import Image
+    except ImportError:
+        raise missing_extra("Pillow", "report") from None
+    frames: list[Image.Image] = []
+
+    def watch(frame: np.ndarray | None) -> None:
+        if frame is None:
+            raise InvalidArgumentError("the environment must be made with render_mode='rgb_array'")
+        image = Image.fromarray(frame).quantize()
+        zoom = max(1, _SIDE // image.width)
+        frames.append(
+            image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+        )
+
+    [played] = play(player, factory, {0: level}, watch=watch)
+    gif = io.BytesIO()
+    frames[0].save(
+        gif, "GIF", save_all=True, append_images=frames[1:], duration=_MILLISECONDS, loop=0
+    )
+    output.parent.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(output, gif.getvalue())
+    return played

@@ -1,0 +1,188 @@
+"""Which levels an evaluation plays, and in which environment."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from seedsched.config.config import EvaluationConfig
+from seedsched.config.level_files import expand_pools
+from seedsched.config.training import Training
+from seedsched.core import games, held_out
+from seedsched.core.environment import EnvironmentSpec
+from seedsched.core.hashing import fingerprint
+from seedsched.core.levels import Level, LevelSet, Pool, Task, game_label, one_of_each_game
+from seedsched.envs.factory import EnvFactory
+from seedsched.errors import InvalidArgumentError, suggest
+from seedsched.repro import generators
+from seedsched.run import arguments
+
+Levels = str | os.PathLike[str] | Iterable[int | str | Level | Pool | Mapping[str, Any]]
+_MOST_COMPARED = 10_000  # training levels; each must be built, which takes about a millisecond
+
+
+def spread(levels: LevelSet | list[Level], count: int) -> list[Level]:
+    """Return `count` levels: evenly spaced if there are more, in turn if there are fewer."""
+    size = len(levels)
+    chosen = [levels[i % size if count >= size else i * size // count] for i in range(count)]
+    for i, level in enumerate(chosen):
+        if isinstance(level, Task) and (i >= size or not level.start_level):
+            chosen[i] = level.seeded(level.start_level + i)  # each episode starts elsewhere
+    return chosen
+
+
+@dataclass(frozen=True)
+class EvaluationSetup:
+    """The environments and levels of one run."""
+
+    factory: EnvFactory
+    training: LevelSet
+    ever: LevelSet  # with the levels that have left the pools
+    evaluation: LevelSet | None = None  # if the user chose the held-out levels
+
+    def held_out(self, count: int) -> list[Level]:
+        if self.evaluation is None:
+            return held_out.default_levels(self.training, self.ever, count)
+        held_out.check(self.training, self.ever, self.evaluation)
+        return spread(self.evaluation, count)
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [*(self.evaluation.pools if self.evaluation else ()), *self.training.pools]
+
+    def look_alikes(self, levels: list[Level]) -> int | None:
+        """Return how many of `levels` start exactly as a training level does.
+
+        It is None if too many to tell.
+        """
+        if len(self.training) > _MOST_COMPARED:
+            return None
+        samples = one_of_each_game([*self.training.samples(), *levels])
+        factory = replace(self.factory, isolated=True)
+        with generators.preserved(), contextlib.closing(factory.engine(samples, 1)) as engine:
+
+            def start(level: Level) -> str:
+                engine.start(0, level)
+                return fingerprint(level.env_name, engine.observe_lane(0))
+
+            trained_on = set(map(start, self.training))
+            return sum(start(level) in trained_on for level in set(levels))
+
+    def chosen(self, levels: Levels) -> tuple[list[Level], list[Pool]]:
+        """Return the levels that a user listed, and the pools among them.
+
+        Bare seeds are played in each game and mode of the run.
+        """
+        tasks = self._tasks()
+        if isinstance(levels, str) and tasks and not os.path.exists(levels):
+            names = [levels] if levels in tasks else levels.split(",")
+            if not levels[:1].isdecimal() or names[0].strip() in tasks:
+                levels = [self._task(name.strip()) for name in names]
+        if isinstance(levels, str | os.PathLike):
+            ranges = isinstance(levels, str) and levels[:1].isdecimal()
+            key = "seeds" if ranges and not os.path.exists(levels) else "file"
+            levels = [
+                {"env_name": name, "distribution_mode": mode, key: levels}
+                for name, mode in self._seeded_games()
+            ]
+        chosen: list[Level] = []
+        listed: list[Pool] = []
+        for item in levels:
+            if isinstance(item, Task) or (isinstance(item, str) and tasks):
+                chosen.append(item if isinstance(item, Task) else self._task(item))
+            elif isinstance(item, Level):
+                game = games.resolve(item.env_name, item.distribution_mode)
+                chosen.append(Level(*game, arguments.start_level(item.start_level)))
+            elif isinstance(item, Pool | Mapping):
+                pools = EvaluationConfig(levels=expand_pools([item], Path())).levels
+                chosen += LevelSet(pools or ())
+                listed += pools or ()
+            else:
+                seed = arguments.start_level(item)
+                chosen += [Level(*game, seed) for game in self._seeded_games()]
+        if not chosen:
+            raise InvalidArgumentError("levels is empty; give at least one")
+        return chosen, listed
+
+    def _tasks(self) -> dict[str, Task]:
+        levels = LevelSet(self.pools)
+        return {task.name: task for task in (*levels.tasks(), *levels.held_out_tasks())}
+
+    def _task(self, name: str) -> Task:
+        if name not in (tasks := self._tasks()):
+            hint = suggest(name, tasks) if tasks else "it has none"
+            raise InvalidArgumentError(f"the run has no task named {name!r:.100}; {hint}")
+        return tasks[name]
+
+    def _seeded_games(self) -> list[tuple[str, str | None]]:
+        if found := dict.fromkeys(pool.game for pool in self.training.pools if not pool.tasks):
+            return list(found)
+        raise InvalidArgumentError("this run's levels are tasks, so give their names, not seeds")
+
+    def level(self, start_level: int | str, env_name: str | None, mode: str | None) -> Level:
+        """Return one level, or a task by name.
+
+        Game and mode may be left out where the run has one.
+        """
+        if isinstance(start_level, str):
+            if start_level in self._tasks() or not start_level.isdecimal():
+                return self._task(start_level)
+            start_level = int(start_level)
+        fitting = [
+            game
+            for game in self._seeded_games()
+            if (env_name or game[0]).lower() == game[0].lower()
+        ]
+        options = {games.resolve(name, mode or its_mode) for name, its_mode in fitting}
+        if not fitting:
+            options = {games.resolve(env_name or "", mode)}
+        if len(options) > 1:
+            listed = ", ".join(sorted(game_label(*game) for game in options))
+            raise InvalidArgumentError(
+                f"the run mixes {listed}; choose with --env-name and --distribution-mode"
+            )
+        return Level(*options.pop(), arguments.start_level(start_level))
+
+
+def as_in_training(given: EnvFactory, training: Training) -> EnvFactory:
+    """Return `given`, with all that it leaves out as the run's environments have it."""
+    specs = {text: EnvironmentSpec.from_json(text) for text in training.environments}
+    factories = [
+        _completed(given, spec, training.factories.get(text)) for text, spec in specs.items()
+    ]
+    if len({factory.spec(training.ever).to_json() for factory in factories}) > 1:
+        listed = "; ".join(map(str, specs.values()))
+        raise InvalidArgumentError(
+            f"the run's environments were not all built alike ({listed}). Say which to evaluate "
+            "in, with env_config=, make_env= or wrap="
+        )
+    return factories[0] if factories else given
+
+
+def _completed(
+    given: EnvFactory, spec: EnvironmentSpec, built_here: EnvFactory | None
+) -> EnvFactory:
+    if given.make_env and not spec.make_env:
+        return given  # the function stands for the whole environment
+    trained = built_here or EnvFactory(dict(spec.options))
+    factory = dataclasses.replace(
+        trained,
+        options=trained.options | given.options,
+        make_env=given.make_env or trained.make_env,
+        wrap=given.wrap or trained.wrap,
+        render_mode=None,
+    )
+    missing = [f"env_config[{name!r}]" for name in spec.opaque if name not in factory.options]
+    missing += ["make_env="] if spec.make_env and not factory.make_env else []
+    missing += ["wrap="] if spec.wrap and not factory.wrap else []
+    if missing:
+        raise InvalidArgumentError(
+            f"the run's environments were built in another process, with {spec}. A run stores no "
+            f"code, so pass {' and '.join(missing)} as in training"
+        )
+    return factory

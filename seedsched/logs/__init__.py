@@ -1,0 +1,1 @@
+"""Run folders and checkpoints, for any trainer. No Ray or torch."""

@@ -1,0 +1,139 @@
+"""CSV files that open safely in a spreadsheet, and logs that can be cut back to a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import io
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from seedsched import files
+from seedsched.errors import SnapshotError
+
+_LONGEST_ROW = 1 << 14  # bytes
+
+
+def _cell(value: Any) -> Any:
+    # A spreadsheet would run text that starts like a formula.
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return "'" + value
+    return value
+
+
+def text_of(cell: str) -> str:
+    """Return the text that was written as `cell`."""
+    return cell[1:] if _cell(cell[1:]) == cell else cell
+
+
+def heading(name: str, kind: str, taken: Sequence[str]) -> str:
+    """Return the heading of a user's column, with a prefix only if it would repeat another."""
+    return f"{kind}_{name}" if name in taken else name
+
+
+def write_rows(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
+    csv.writer(file, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+
+
+class CsvLog:
+    """An append-only table whose first column is a whole number that never falls."""
+
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        self.path, self.columns = path, columns
+
+    def rewind(self, last: int) -> None:
+        """Drop the rows after `last`, and a row that a crash cut short."""
+        with open(self.path, "a+b") as file:
+            file.seek(0)
+            end = 0
+            for number, line in enumerate(file):
+                key = line.partition(b",")[0]
+                if not line.endswith(b"\n") or b"\0" in line:
+                    break
+                if number and not key.isdigit():
+                    raise SnapshotError(f"{self.path}, line {number + 1}, was edited or damaged")
+                if number and int(key) > last:
+                    break
+                end += len(line)
+            file.truncate(end)
+        if not end:
+            self.append([self.columns])
+
+    def is_foreign(self) -> bool:
+        """Return whether a file of this name exists that is not this table, in any version."""
+        if not self.path.exists():
+            return False
+        with open(self.path, "rb") as file:
+            start, header = file.read(64), ",".join(self.columns[:3]).encode()
+        return not (start.startswith(header) or header.startswith(start.rstrip(b"\0")))
+
+    def last_key(self) -> int:
+        """Return the first cell of the last whole row; -1 if there is none."""
+        if not self.path.exists():
+            return -1
+        with open(self.path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_ROW))
+            keys = [line.partition(b",")[0] for line in file.read().split(b"\n")[1:-1]]
+        return next((int(key) for key in reversed(keys) if key.isdigit()), -1)
+
+    def put(self, key: int, rows: Iterable[Sequence[Any]]) -> None:
+        """Write the rows that start with `key`, in place of any that do. The others stay."""
+        if self.path.exists() and self.last_key() < key and self._ends_whole():
+            self.append(rows)
+            return
+        self.rewind(sys.maxsize)
+        header, *lines = self.path.read_bytes().splitlines(keepends=True)
+        keyed = [(int(line.partition(b",")[0]), line) for line in lines]
+        text = io.StringIO()
+        write_rows(text, rows)
+        before, after = [x for k, x in keyed if k < key], [x for k, x in keyed if k > key]
+        files.write_atomically(
+            self.path, b"".join([header, *before, text.getvalue().encode(), *after])
+        )
+
+    def _ends_whole(self) -> bool:
+        with open(self.path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+            return file.read() == b"\n"
+
+    def widen(self, columns: Sequence[str]) -> list[str]:
+        """Add any of these columns that the file lacks, and return all that it then has."""
+        with open(self.path, encoding="utf-8", newline="") as file:
+            table = csv.reader(file)
+            header = list(map(text_of, next(table)))
+            if new := [column for column in dict.fromkeys(columns) if column not in header]:
+                header += new
+                text = io.StringIO()
+                write_rows(text, [header])
+                csv.writer(text, lineterminator="\n").writerows(r + [""] * len(new) for r in table)
+        if new:
+            files.write_atomically(self.path, text.getvalue().encode())
+        return header
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Report as damage any cell that this block finds missing or not valid."""
+        try:
+            yield
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SnapshotError(f"{self.path} was edited or damaged: {error!r}") from None
+
+    def replace(self, rows: Iterable[Mapping[str, str]]) -> None:
+        """Write the file anew with rows as `read` gives them. Columns that they lack are blank."""
+        text = io.StringIO()
+        table = csv.DictWriter(text, self.columns, lineterminator="\n")
+        table.writeheader()
+        table.writerows(rows)
+        files.write_atomically(self.path, text.getvalue().encode())
+
+    def read(self) -> list[dict[str, str]]:
+        """Return the rows, if there is a file, without a last one that is still being written."""
+        text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
+        return list(csv.DictReader(text.split("\n")[:-1]))
+
+    def append(self, rows: Iterable[Sequence[Any]]) -> None:
+        with open(self.path, "a", encoding="utf-8", newline="") as file:
+            write_rows(file, rows)

@@ -1,0 +1,461 @@
+"""The files of a run folder."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import math
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seedsched import files
+from seedsched.config.config import ConfigFile
+from seedsched.core import restore
+from seedsched.core.hashing import fingerprint
+from seedsched.core.levels import LevelSet, Pool
+from seedsched.daemon import access
+from seedsched.errors import (
+    InvalidArgumentError,
+    RunExistsError,
+    SeedschedError,
+    SnapshotError,
+    StorageError,
+)
+from seedsched.evaluation.results import Evaluation, Figures, Played, PoolResult
+from seedsched.logs import checkpoints
+from seedsched.logs.csv_log import CsvLog, heading, text_of
+from seedsched.migrations.run_folders import (
+    TRAINED_ON,
+    keep_original_tables,
+    unlogged_evaluation,
+    upgrade_evaluations,
+    upgrade_record,
+)
+from seedsched.repro import fingerprints
+from seedsched.repro.fingerprints import FingerprintLog
+from seedsched.run.rows import Episode
+
+VERSION = 4
+ASIDE = "earlier_"  # and a number: a subfolder with rows that were replaced
+PICTURES = "pictures.npz"
+
+# Keys of run.json that say how a run goes on. Others are there only where they apply: `origin`,
+# `started_from`, `own_script`, `environments` and `steps_from_episodes`.
+RECORD_DEFAULTS = {
+    "applies_retired_keys": True,  # whether RLlib's obsolete keys are translated, or ignored
+    "kept_defaults": {},  # RLlib settings that the config leaves out, and the run began with
+}
+EPISODE_COLUMNS = (
+    "round",
+    "worker",
+    "lane",
+    "env_name",
+    "distribution_mode",
+    "start_level",
+    "episode_return",
+    "length",
+    "success",
+    "score",
+    "env_steps",
+)
+PROGRESS_COLUMNS = (
+    "iteration",
+    "env_steps",
+    "episodes",
+    "mean_return",
+    "mean_score",
+    "coverage",
+    "effective_levels",
+    "top_probability",
+    "stage",
+    "train_return",
+)
+STEERING_COLUMNS = ("iteration", "env_steps", "in_force")  # a row for each change
+SWEEP_COLUMNS = ("iteration", "episodes", "steps", "mean_return")
+
+EVALUATION_COLUMNS = (
+    "iteration",
+    "env_steps",
+    "episodes",
+    "mean",
+    "low",
+    "high",
+    "normalized_return",
+    "normalized",  # 1 if `mean`, `low` and `high` are too, because the levels are of several games
+    "listed",  # a fingerprint of levels that a script chose, or `TRAINED_ON`
+)
+# Each evaluation has a row with no pool, for all its episodes, and then one for each pool.
+POOL_COLUMNS = ("iteration", "pool", "episodes", "mean", "worst_tenth", "success_rate")
+
+TENSORBOARD = "tensorboard"
+
+
+class RunFolder:
+    """The folder of `seedsched train`, which locks it, calls `begin` and saves checkpoints."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.episodes = CsvLog(path / "episodes.csv", EPISODE_COLUMNS)
+        self.progress = CsvLog(path / "progress.csv", PROGRESS_COLUMNS)
+        self.evaluations = EvaluationLog(path, self.record)
+        self._logs = (self.episodes, self.progress, self.evaluations.means, self.evaluations.pools)
+        # These two exist only in a run that has use for them.
+        self.steering = CsvLog(path / "steering.csv", STEERING_COLUMNS)
+        self.sweeps = CsvLog(path / "sweeps.csv", SWEEP_COLUMNS)
+        self._in_force, self._swept = "", 0
+        self._record = path / "run.json"
+        self._resumes = path / "resumes.json"
+
+    def holds_run(self) -> bool:
+        """Return whether it was trained. A start that failed early leaves nothing worth keeping."""
+        self.check_own()
+        return bool(checkpoints.in_folder(self.path)) or self.progress.last_key() > 0
+
+    def check_own(self) -> None:
+        """Raise if a file that seedsched did not write has the name of one that it would."""
+        if self._has_own_record():
+            logs = (*self._logs, self.steering, self.sweeps)
+            foreign = [log.path for log in logs if log.is_foreign()]
+        else:
+            foreign = [path for path in self.own_files() if path.parent == self.path]
+        if foreign:
+            raise RunExistsError(
+                f"{self.path} holds {', '.join(path.name for path in foreign)}, which seedsched "
+                "did not write or cannot read, and would overwrite. Give the run a folder of its "
+                f"own, such as {self.path / 'curriculum'}"
+            )
+
+    def _has_own_record(self) -> bool:
+        try:
+            record = json.loads(self._record.read_bytes())
+            return {"version", "system"} <= record.keys() and "curriculum" in record["config"]
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return False
+
+    def record(self) -> dict[str, Any]:
+        try:
+            record = json.loads(self._record.read_text(encoding="utf-8"))
+            version, _ = int(record["version"]), record["config"]["curriculum"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise InvalidArgumentError(
+                f"{self.path} is not a run folder: it has no run.json"
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SnapshotError(f"{self._record} is damaged: {error!r}") from None
+        if version > VERSION:
+            raise SnapshotError(
+                f"{self.path} has format version {version}, and this seedsched reads up to "
+                f"{VERSION}; upgrade seedsched"
+            )
+        return upgrade_record(record)
+
+    def amend(self, **facts: object) -> None:
+        """Add to run.json what was not yet known when the run began."""
+        record = self.record()
+        if record | facts != record:
+            self._write_record(record | facts)
+
+    def script_settings(self) -> dict[str, object]:
+        return fingerprints.config_in(self.path).get("settings", {})
+
+    def levels(self) -> LevelSet:
+        """Return the config's levels or, if the run was reconfigured, all that it has had."""
+        pools = self.record()["config"]["curriculum"]["levels"]
+        if self.steering.path.exists():
+            with contextlib.suppress(SeedschedError, OSError):  # it may have no checkpoint yet
+                tree, _ = restore.read_outline(checkpoints.snapshot_in(self.path).read_bytes())
+                if (history := tree["catalog"])["generation"]:
+                    pools = history["pools"] or tree["config"]["levels"]
+        return LevelSet([Pool(**pool) for pool in pools])
+
+    def resumes(self) -> list[int]:
+        """Return the iterations from which the run was resumed."""
+        return json.loads(self._resumes.read_text()) if self._resumes.exists() else []
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other trainers out. A folder made here is removed if nothing was put in it."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held = files.hold_if_possible(self.path / ".lock", stack, wait=False)
+            except OSError as error:
+                raise StorageError(f"cannot write to {self.path}: {error.strerror}") from None
+            if not held:
+                raise RunExistsError(f"another trainer is writing to {self.path}")
+            try:
+                yield
+            finally:
+                if not self._record.exists():
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    with contextlib.suppress(OSError):
+                        for folder in made:
+                            folder.rmdir()
+
+    def place(self) -> str:
+        """Return a hash that differs for any copy of this folder, even one mounted at its path."""
+        return fingerprint(str(self.path.resolve()), self.path.stat().st_ino)
+
+    def begin(
+        self,
+        file: ConfigFile,
+        run_name: str,
+        iteration: int,
+        system: dict[str, Any],
+        script_settings: dict[str, object] | None = None,
+        facts: Mapping[str, object] | None = None,
+    ) -> None:
+        """Make the folder as it was at the checkpoint of `iteration`, or empty for 0.
+
+        If it has later rows, it is first copied to a subfolder.
+
+        `facts` go into run.json, in place of `RECORD_DEFAULTS`.
+        """
+        self.check_own()
+        resumed = iteration > 0
+        if resumed:
+            self.upgrade()
+        keep_first = resumed or script_settings is not None  # a script may evaluate, then train
+        if max(self.progress.last_key(), self.evaluations.means.last_key()) > iteration:
+            self.set_aside(copy=keep_first)
+        config = file.to_dict()
+        if script_settings is not None:
+            config["train"] = {"config": config["train"]["config"]}  # no other key applies
+        record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
+        record |= {"place": self.place(), **RECORD_DEFAULTS, **(facts or {})}
+        if script_settings is not None:
+            record["own_script"] = True
+        self._write_record(record)
+        if resumed:
+            resumes = sorted({*self.resumes(), iteration})
+            files.write_atomically(self._resumes, json.dumps(resumes).encode())
+        self.episodes.rewind(iteration - 1)
+        if not keep_first:  # a start that failed may have left an earlier version's headers
+            self.progress.replace([])
+            self.evaluations.means.replace([])
+        self.progress.rewind(iteration)
+        self.evaluations.rewind(iteration if keep_first else -1)
+        for log in self._optional_logs():
+            log.rewind(iteration)
+        self._in_force = text_of(["", *(row["in_force"] for row in self.steering.read())][-1])
+        self._swept = self.sweep_steps()
+        described = config | ({"settings": script_settings} if script_settings else {})
+        self.fingerprints = FingerprintLog(self.path, described, system=system)
+        self.fingerprints.rewind(iteration)
+
+    def upgrade(self) -> None:
+        """Bring the tables of an earlier version to today's, so that rows can be added."""
+        if self._record.exists() and (record := self.record())["version"] < VERSION:
+            keep_original_tables(self.path, record["version"])
+            self.evaluations.upgrade(self.steps_logged())
+            self.progress.replace(self.progress.read())
+            self._write_record(record | {"version": VERSION})
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        train = record["config"]["train"]
+        train["config"] = access.redacted(train["config"])
+        files.write_atomically(self._record, json.dumps(record, indent=1).encode())
+
+    def set_aside(self, copy: bool = False) -> Path:
+        """Move or copy the run's own files to a new subfolder, which is then a run folder too."""
+        names = (self.path / f"{ASIDE}{number}" for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        self.transfer(aside, copy)
+        return aside
+
+    def transfer(self, target: Path, copy: bool = False) -> None:
+        """Move or copy the files.
+
+        The record arrives first and leaves last, so no table lacks one.
+        """
+        target.mkdir(exist_ok=True)
+        files.write_atomically(target / self._record.name, self._record.read_bytes())
+        for path in self.own_files():
+            new = target / path.relative_to(self.path)
+            new.parent.mkdir(exist_ok=True)
+            if copy:
+                shutil.copyfile(path, new)
+                files.sync(new)
+            else:
+                path.replace(new)
+
+    def _optional_logs(self) -> list[CsvLog]:
+        return [log for log in (self.steering, self.sweeps) if log.path.exists()]
+
+    def own_files(self) -> list[Path]:
+        """Return the files that seedsched writes, apart from checkpoints. Users may add others."""
+        names = (fingerprints.FILE_NAME, checkpoints.LOOSE_SNAPSHOT, PICTURES)
+        logs = (*self._logs, self.steering, self.sweeps)
+        paths = [*(log.path for log in logs), *(self.path / name for name in names)]
+        paths += [*_event_files(self.path), self._resumes, self._record]
+        return [path for path in paths if path.exists()]
+
+    def steps_logged(self) -> list[int]:
+        """Return the environment steps at the end of each iteration."""
+        with self.progress.reading():
+            return [int(row["env_steps"]) for row in self.progress.read()]
+
+    def last_evaluation(self) -> LastEvaluation | None:
+        return self.evaluations.last(self.steps_logged())
+
+    def log_episodes(self, round: int, env_steps: int, episodes: Sequence[Episode]) -> None:
+        own = [_own_cells(episode) for episode in episodes]
+        extra = self.episodes.widen([key for cells in own for key in cells])[len(EPISODE_COLUMNS) :]
+        self.episodes.append(
+            (
+                round,
+                e.worker,
+                e.lane,
+                e.level.env_name,
+                e.level.distribution_mode,
+                e.level.start_level,
+                e.episode_return,
+                e.length,
+                None if e.success is None else int(e.success),
+                e.score,
+                env_steps,
+                *map(cells.get, extra),
+            )
+            for e, cells in zip(episodes, own, strict=True)
+        )
+
+    def log_steering(self, iteration: int, env_steps: int, lines: Sequence[str]) -> None:
+        if (text := "; ".join(lines)) != self._in_force:
+            self.steering.put(iteration, [(iteration, env_steps, text)])
+            self._in_force = text
+
+    def log_sweep(self, iteration: int, played: Sequence[Played]) -> int:
+        """Write a sweep's row, and return the steps of all sweeps so far."""
+        mean = sum(p.episode_return for p in played) / len(played)
+        steps = sum(p.length for p in played)
+        self.sweeps.put(iteration, [(iteration, len(played), steps, mean)])
+        self._swept += steps
+        return self._swept
+
+    def sweep_steps(self) -> int:
+        with self.sweeps.reading():
+            return sum(int(row["steps"]) for row in self.sweeps.read())
+
+    def log_progress(self, iteration: int, env_steps: int, metrics: Mapping[str, float]) -> None:
+        values = [metrics.get(column, math.nan) for column in PROGRESS_COLUMNS[2:]]
+        self.progress.append(
+            [(iteration, env_steps, *(None if math.isnan(v) else v for v in values))]
+        )
+
+    def next_checkpoint(self, iteration: int) -> Path:
+        """Return where to save.
+
+        The logs reach the disk first, so no checkpoint is ahead of them.
+        """
+        logs = (*self._logs, *self._optional_logs())
+        for path in (*(log.path for log in logs), self.fingerprints.path):
+            files.sync(path)
+        return self.path / "checkpoints" / f"checkpoint_{iteration:06d}"
+
+    def prune(self, keep: int | None) -> None:
+        """Delete all but the last `keep` checkpoints, and any that a crash left unfinished."""
+        for draft in self.path.glob("checkpoints/.checkpoint_*"):
+            shutil.rmtree(draft)
+        for old in list(checkpoints.in_folder(self.path).values())[: -keep if keep else 0]:
+            # Renamed first, so that a crash cannot leave half a checkpoint under its name.
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))
+
+
+def _own_cells(episode: Episode) -> dict[str, object]:
+    taken = (*EPISODE_COLUMNS, "task")
+    cells: dict[str, object] = {"task": episode.level.name} if episode.level.name else {}
+    return cells | {heading(name, "metric", taken): x for name, x in episode.metrics.items()}
+
+
+class LastEvaluation(NamedTuple):
+    iteration: int
+    env_steps: int
+    listed: str | None
+    episodes: int
+    figures: Figures
+
+
+class EvaluationLog:
+    """The held-out evaluations in a run folder: evaluations.csv and pools.csv."""
+
+    def __init__(self, folder: Path, record: Callable[[], dict[str, Any]]) -> None:
+        """Name the files. `record` reads the folder's run.json."""
+        self.means = CsvLog(folder / "evaluations.csv", EVALUATION_COLUMNS)
+        self.pools = CsvLog(folder / "pools.csv", POOL_COLUMNS)
+        self._folder, self._record = folder, record
+
+    def write(self, iteration: int, env_steps: int, found: Evaluation) -> None:
+        low, high = found.interval or (None, None)
+        figures = (found.mean, low, high, found.normalized_return, int(found.normalized))
+        whole = PoolResult(len(found.returns), found.mean, found.worst_tenth, None)
+        pools = {"": whole, **found.pools}
+        rows = [
+            (iteration, " ".join(name.splitlines()), *dataclasses.astuple(result))
+            for name, result in pools.items()
+        ]
+        self.pools.put(iteration, rows)
+        row = (iteration, env_steps, len(found.returns), *figures, found.listed)
+        self.means.put(iteration, [row])
+
+    def rewind(self, iteration: int) -> None:
+        self.means.rewind(iteration)
+        self.pools.rewind(iteration)
+
+    def upgrade(self, steps: list[int]) -> None:
+        """Rewrite the files in today's format. `steps` are the run's after each iteration."""
+        result = unlogged_evaluation(self._folder, self._record(), steps)
+        self.means.replace(self._all_rows())
+        if result:
+            self.write(len(steps), steps[-1], result)
+
+    def rows(self) -> list[dict[str, str]]:
+        with self.means.reading():
+            return [row for row in self._all_rows() if row["listed"] != TRAINED_ON]
+
+    def last(self, steps: list[int]) -> LastEvaluation | None:
+        if found := unlogged_evaluation(self._folder, self._record(), steps):
+            figures = Figures(found.mean, found.worst_tenth, found.pools, found.normalized)
+            return LastEvaluation(len(steps), steps[-1], None, len(found.returns), figures)
+        if not (rows := self.rows()):
+            return None
+        with self.means.reading():
+            row = rows[-1]
+            iteration, env_steps = int(row["iteration"]), int(row["env_steps"])
+            mean, episodes = float(row["mean"]), int(row["episodes"])
+        if (steps and not iteration) or math.isnan(mean):
+            return None  # it was before training, or of raw returns that have no common scale
+        pools = self._pools_at(iteration)
+        whole = pools.pop("", None)
+        # Where the means differ, the worst tenth is of several games' raw returns too.
+        worst_tenth = whole.worst_tenth if whole and whole.mean == mean else math.nan
+        figures = Figures(mean, worst_tenth, pools, row["normalized"] == "1")
+        return LastEvaluation(iteration, env_steps, row["listed"] or None, episodes, figures)
+
+    def _pools_at(self, iteration: int) -> dict[str, PoolResult]:
+        with self.pools.reading():
+            return {
+                text_of(row["pool"]): PoolResult(
+                    int(row["episodes"]),
+                    float(row["mean"]),
+                    float(row["worst_tenth"]),
+                    float(row["success_rate"]) if row["success_rate"] else None,
+                )
+                for row in self.pools.read()
+                if int(row["iteration"]) == iteration
+            }
+
+    def _all_rows(self) -> list[dict[str, str]]:
+        rows = self.means.read()
+        return rows and upgrade_evaluations(rows, self._record())
+
+
+def _event_files(run_folder: Path) -> list[Path]:
+    """Return our event files. Those of a user's own writer have no fraction of a second."""
+    paths = run_folder.glob(f"{TENSORBOARD}/events.out.tfevents.*")
+    return sorted(path for path in paths if re.fullmatch(r"\d{6}", [*path.name.split("."), ""][4]))

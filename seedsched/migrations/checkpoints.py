@@ -1,0 +1,102 @@
+"""Upgrades checkpoints, and the `state_dict()`s in them. pickles.py has their classes' names.
+
+Versions of an RLlib checkpoint:
+    2 adds the hyperparameters, and the scale of the scorer's rewards.
+    3 adds the other settings, the replay buffer and the state of DQN and SAC. A curriculum that
+      leaves out its strategy or preset means other ones from here on.
+    4 adds `procgen_engine`, holds waiting scores as arrays, and pickles only public names.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from seedsched.core.reports import FRAGMENT, OUTCOME
+
+State = dict[str, Any]
+
+
+def upgrade_manifest(saved: State) -> State:
+    """Upgrade a manifest, or the keys that a job's state shares with it."""
+    if saved["version"] < 4:
+        engine = (saved["layout"]["engine"] or "").partition(",")[0]
+        if engine not in ("procgen", "envpool"):
+            # The layout does not show what a user's own environment was built around, but `auto`
+            # takes EnvPool only where the makers' library is missing.
+            only_envpool = "envpool" in saved["system"] and "procgen" not in saved["system"]
+            engine = "envpool" if only_envpool else ""
+        saved = saved | {"procgen_engine": engine or None}
+    return saved
+
+
+def upgrade_job_state(state: State, hyperparameters: State) -> State:
+    """Upgrade a `JobState`. It gets these `hyperparameters` if it has none."""
+    if state["version"] < 4:
+        added = {"hyperparameters": hyperparameters, "settings": None, "replay_buffer": None}
+        learners = [_upgrade_learner(learner) for learner in state["learners"]]
+        state = added | upgrade_manifest(state) | {"learners": learners}
+    return state
+
+
+def _upgrade_learner(state: State) -> State:
+    if "fragments" not in state:
+        return state
+    state = dict(state)
+    waiting = [(ticket, first, n, total) for ticket, total, n, first in state.pop("fragments")]
+    state["scores"] = [(np.empty(0, OUTCOME), np.array(waiting, FRAGMENT))]
+    state["schedules"] = {"target_updates": {}, "log_alpha": {}} | state["schedules"]
+    if "scorer" in state:
+        state["scorer"] = upgrade_scorer(state["scorer"])
+    return state
+
+
+def upgrade_written_curriculum(curriculum: State, version: int) -> State:
+    """Upgrade the curriculum on an RLlib config. One that Tune searched has no defaults in it."""
+    if version < 3:
+        return curriculum | {"strategy": _with_implied_preset(curriculum.get("strategy", "plr"))}
+    return curriculum
+
+
+def _with_implied_preset(strategy: object) -> object:
+    """Add `preset: paper`, which a temperature or a transform other than power implied."""
+    if not isinstance(strategy, dict):
+        return strategy
+    if stages := strategy.get("stages"):
+        stages = [
+            stage | {"strategy": _with_implied_preset(stage.get("strategy", "uniform"))}
+            for stage in stages
+        ]
+        return strategy | {"stages": stages}
+    tuned = "temperature" in strategy or strategy.get("transform", "power") != "power"
+    is_plr = strategy.get("name") in ("plr", "robust_plr")
+    return {"preset": "paper"} | strategy if is_plr and tuned else strategy
+
+
+def preset_changed_meaning(changes: list[str], version: int) -> bool:
+    """Return whether these changes of options may come of the same words in a config."""
+    return version < 3 and any("smoothing" in c or "transform" in c for c in changes)
+
+
+def allows_running_statistics(version: int) -> bool:
+    """Return whether a job of this version could have a normalising wrapper in its `make_env`."""
+    return version < 3
+
+
+def upgrade_scorer(state: State) -> State:
+    """Add the scale of the rewards, which version 1 lacks."""
+    return {"scale": None} | state
+
+
+def upgrade_environment(state: State) -> State:
+    """Add the keys that came with versions 2 and 3. Settings of None are unknown, so any fit."""
+    state = {"steps": None, "settings": None, "repeats": True} | state
+    if isinstance(steps := state["steps"], dict):  # a report may leave out any of these steps
+        state["steps"] = {"unneeded": steps.get("count"), "has_reported": True} | steps
+    return state
+
+
+def upgrade_sb3_checkpoint(state: State) -> State:
+    """Add `memory` and `settings`, which version 1 lacks. None stands for not known."""
+    return {"memory": None, "settings": None} | state

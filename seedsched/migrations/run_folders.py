@@ -1,0 +1,94 @@
+"""Upgrades run folders: in memory to read one, and on disk before rows are added to it.
+
+Versions:
+    2 adds pools.csv, steering.csv, sweeps.csv, and the columns of tasks and metrics. It applies
+      RLlib's obsolete keys, which version 1 ignored.
+    3 adds pictures.npz, and the columns `train_return`, `normalized` and `listed`. Before it, an
+      evaluation could be of training levels, average several games' raw returns, or be in
+      result.json alone.
+    4 spells out every option of the config.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from seedsched import files
+from seedsched.core import held_out
+from seedsched.core.levels import LevelSet, Pool, level_from
+from seedsched.errors import ConfigError
+from seedsched.evaluation.results import Evaluation, Played
+from seedsched.migrations.snapshots import origin_without_columns, upgrade_curriculum
+
+Record = dict[str, Any]
+Row = dict[str, str]
+TRAINED_ON = "training levels"  # in the column `listed`, for a row that is not held out
+_REWRITTEN = ("evaluations.csv", "pools.csv", "progress.csv")
+
+
+def upgrade_record(record: Record) -> Record:
+    """Upgrade run.json. Its `version` stays, because that is also the version of the tables."""
+    version, config = record["version"], record["config"]
+    if version < 4:
+        config["curriculum"] = upgrade_curriculum(config["curriculum"])
+        record = {"applies_retired_keys": False, "place": None} | record
+    if version < 3:  # RLlib's own default held then, and a run keeps what it began with
+        clipped = config["train"].get("algorithm", "").lower() == "ppo"
+        record["kept_defaults"] = {"vf_clip_param": 10.0} if clipped else {}
+    if version < 2:
+        record["origin"] = origin_without_columns(config["curriculum"])
+    return record
+
+
+def keep_original_tables(folder: Path, version: int) -> None:
+    """Copy the tables that an upgrade on disk rewrites, to names that end in their version."""
+    if version < 3:
+        for table in (folder / name for name in _REWRITTEN):
+            original = table.with_name(f"{table.name}.v{version}")
+            if table.exists() and not original.exists():
+                files.write_atomically(original, table.read_bytes())
+
+
+def upgrade_evaluations(rows: list[Row], record: Record) -> list[Row]:
+    """Upgrade the rows of evaluations.csv."""
+    if not rows or "listed" in rows[0]:
+        return rows
+    pools, is_held_out = _evaluated_pools(record)
+    added = {"normalized": "0", "listed": "" if is_held_out else TRAINED_ON}
+    if pools.return_bounds is None:
+        return [row | added for row in rows]
+    added |= {"normalized": "1", "low": "", "high": ""}
+    return [row | added | {"mean": row["normalized_return"] or "nan"} for row in rows]
+
+
+def unlogged_evaluation(folder: Path, record: Record, steps: list[int]) -> Evaluation | None:
+    """Return the evaluation in a study's result.json, unless the run has gone on since.
+
+    `steps` are the run's after each iteration.
+    """
+    path = folder / "result.json"
+    if record["version"] > 2 or not path.exists():
+        return None
+    saved = json.loads(path.read_text())
+    pools, is_held_out = _evaluated_pools(record)
+    if not is_held_out or [saved["env_steps"]] != steps[-1:]:
+        return None
+    levels = map(level_from, saved["levels"])
+    episodes = zip(levels, saved["returns"], saved["lengths"], saved["successes"], strict=True)
+    return Evaluation.of([Played(n, *each) for n, each in enumerate(episodes)], pools)
+
+
+def _evaluated_pools(record: Record) -> tuple[LevelSet, bool]:
+    """Return the pools of the config's evaluation, and whether its levels are held out."""
+    config = record["config"]
+    training = LevelSet([Pool(**pool) for pool in config["curriculum"]["levels"]])
+    chosen = (config["train"].get("evaluation") or {}).get("levels") or ()
+    listed = LevelSet([Pool(**pool) for pool in chosen])
+    pools = LevelSet([*listed.pools, *training.pools])
+    try:
+        held_out.check(training, training, listed or None)
+    except ConfigError:
+        return pools, False
+    return pools, True

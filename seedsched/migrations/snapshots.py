@@ -1,0 +1,125 @@
+"""Upgrades snapshots, the curricula in them, and the daemon's state.
+
+Snapshot versions:
+    2 adds `journal`, in the export of a run that a daemon cannot load.
+    3 adds `extensions`: steering, probes, and the catalog of a reconfigured run.
+    4 adds each level's recent return, `environments`, `begun` and `logged`.
+    5 always has every key, at the top, and its config spells out every option.
+
+Daemon state has the same tables in every version. Its version rises with that of its contents.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from seedsched.core.hashing import fingerprint
+
+Tree = dict[str, Any]
+
+
+def _plr_options(strategy: Tree) -> Iterator[Tree]:
+    if strategy["name"] in ("plr", "robust_plr"):
+        yield strategy
+    elif strategy["name"] == "stages":
+        for stage in strategy["stages"]:
+            yield from _plr_options(stage["strategy"])
+
+
+def upgrade_strategy(strategy: Tree) -> Tree:
+    """Return a stored strategy with the options that were added since."""
+    strategy = copy.deepcopy(strategy)
+    for options in _plr_options(strategy):
+        options.setdefault("score_unfinished", False)
+    return strategy
+
+
+def upgrade_curriculum(config: Tree) -> Tree:
+    """Return a stored curriculum as `Curriculum.to_dict()` now spells it."""
+    return {"metrics": []} | config | {"strategy": upgrade_strategy(config["strategy"])}
+
+
+def upgrade_described_run(config: Tree) -> Tree:
+    """Upgrade the config at the head of a fingerprint log, unless it is the user's own JSON."""
+    try:
+        return config | {"curriculum": upgrade_curriculum(config["curriculum"])}
+    except (KeyError, TypeError):
+        return config
+
+
+def origin_of(config: Tree) -> str:
+    """Return the hash by which a reconfigured run knows the config that it began with.
+
+    Stored hashes cannot be upgraded, so this takes the config back to its spelling in version 1,
+    less the seed. A key that is added later must be dropped here while it has its default.
+    """
+    pools = [{k: v for k, v in pool.items() if k != "columns"} for pool in config["levels"]]
+    first: Tree = config | {
+        "levels": pools,
+        "seed": 0,
+        "strategy": copy.deepcopy(config["strategy"]),
+    }
+    if not first["metrics"]:
+        del first["metrics"]
+    for options in _plr_options(first["strategy"]):
+        if not options["score_unfinished"]:
+            del options["score_unfinished"]
+    return fingerprint(json.dumps(first, sort_keys=True))
+
+
+def origin_without_columns(config: Tree) -> str:
+    """Return the origin of a version 1 run, which kept none of its level files' columns.
+
+    An origin ignores columns, so the run's own config goes on fitting it.
+    """
+    return origin_of(config) if any("seeds" in pool for pool in config["levels"]) else ""
+
+
+def upgrade_outline(tree: Tree, version: int) -> Tree:
+    """Upgrade the parts of a snapshot that are no arrays."""
+    if version < 5:
+        config = upgrade_curriculum(tree["config"])
+        origin = origin_without_columns(config) if version < 3 else ""
+        added: Tree = {
+            "catalog": {"generation": 0, "origin": origin, "pools": []},
+            "environments": [],
+            "logged": None,
+            "journal": [],
+            "probabilities": None,
+        }
+        extensions = tree.pop("extensions", {})
+        tree = added | tree | extensions | {"config": config}
+    return tree
+
+
+def upgrade_snapshot(tree: Tree, version: int) -> Tree:
+    """Upgrade a whole decoded snapshot."""
+    tree = upgrade_outline(tree, version)
+    statistics = tree["statistics"]
+    episodes = statistics["episodes"]
+    if version < 4:  # each level starts from its mean over the whole run
+        statistics["recent_return"] = statistics["return_sum"] / episodes.clip(1)
+        statistics["last_played"] = np.zeros_like(episodes)
+        statistics["waited"] = np.zeros(len(episodes), np.float32)
+    if version < 5:
+        none = np.empty(0, np.int64)
+        unsteered = {"pins": none.reshape(0, 3), "pinned": none, "weighted": none}
+        added = {
+            "abandons": none,
+            "begun": np.packbits(np.zeros(len(episodes), bool)),
+            "probes": np.empty(0, np.uint8),
+            "spent": none,
+            "steering": unsteered | {"weights": np.empty(0)},
+        }
+        tree = added | tree
+    return tree
+
+
+def upgrade_handles(saved: Tree) -> Tree:
+    """Upgrade what a daemon stores of a run beside its snapshot: a `RunHost.state_dict()`."""
+    return {"last_metrics": 0, "answered": [], "reserved": [], "unlogged": []} | saved

@@ -1,0 +1,17 @@
+from .algorithm import CurriculumAlgorithm as CurriculumAlgorithm
+from .algorithm import CurriculumCallback as CurriculumCallback
+from .curriculum import with_curriculum as with_curriculum
+from .env_runner import CurriculumRunner as CurriculumRunner
+from .learner import CurriculumLearner as CurriculumLearner
+from .models import ImpalaCatalog as ImpalaCatalog
+from .models import ImpalaCNN as ImpalaCNN
+from .models import ImpoolaCatalog as ImpoolaCatalog
+from .models import PaperImpalaCatalog as PaperImpalaCatalog
+from .models import SmallCatalog as SmallCatalog
+from .models import SmallCNN as SmallCNN
+from .models import TinyCatalog as TinyCatalog
+from .paper_ppo import PaperPPOLearner as PaperPPOLearner
+from .plan import CurriculumOptions as CurriculumOptions
+from .preprocessing import NumericObservations as NumericObservations
+from .preprocessing import ObservationNormalizer as ObservationNormalizer
+from .preprocessing import preprocessing_connectors as preprocessing_connectors

@@ -1,0 +1,428 @@
+"""The algorithm's side of a curriculum: its run, and one round for each iteration.
+
+RLlib has no callback for saving, restoring or making an environment, so seedsched subclasses the
+algorithm, env runner and learner. Each hands the work to a plain object, its `seedsched` attribute.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+from pyarrow.fs import FileSystem
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.rllib.utils.typing import ResultDict, StateDict
+
+from seedsched.core.hashing import derive_seed, fingerprint
+from seedsched.daemon.encryption import KeyPair
+from seedsched.envs.engines import procgen_files, selection
+from seedsched.errors import ConfigError, InvalidArgumentError
+from seedsched.evaluation.setup import EvaluationSetup
+from seedsched.logs import checkpoints
+from seedsched.logs.round_writer import round_metrics
+from seedsched.migrations.pickles import pickled_as
+from seedsched.repro.determinism import deterministic
+from seedsched.repro.generators import OwnGenerators
+from seedsched.rllib import ray_internals
+from seedsched.rllib.checkpoints import (
+    draft_folder,
+    job_state,
+    local_copy,
+    read_checkpoint,
+    restoring,
+    write_checkpoint,
+)
+from seedsched.rllib.env_runner import CurriculumRunner, RunnerPart, on_runners
+from seedsched.rllib.job import Job
+from seedsched.rllib.learner import CurriculumLearner, on_learners
+from seedsched.rllib.plan import Plan, is_unseeded, trial_seed
+from seedsched.rllib.policy import ConnectorStates, Policy
+from seedsched.rllib.validation import check_plan
+from seedsched.run.rows import Episode
+from seedsched.run.run import Run
+
+T = TypeVar("T")
+_STATE_KEY = "curriculum"  # ours in `get_state()`
+
+_LIVE_SCORE_SECONDS = 0.2  # between two collections of a live learner's scores
+
+
+@pickled_as("seedsched.rllib")
+class CurriculumCallback(RLlibCallback):
+    """Attaches the curriculum to an algorithm as it starts. `with_curriculum` installs it.
+
+    `Tuner("PPO", ...)` builds RLlib's stock class, whatever the config's `algo_class` says. This
+    callback then changes that algorithm's class to one whose checkpoints hold the curriculum.
+    """
+
+    def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
+        algorithm.__class__ = extend(algorithm.__class__, CurriculumAlgorithm)
+        algorithm.attach_curriculum()
+
+
+def checked_plan(config: AlgorithmConfig) -> Plan:
+    """Return the config's plan, or raise `ConfigError` if it cannot train with its curriculum."""
+    plan = Plan(config)
+    engine = check_plan(plan)
+    runner = config.env_runner_cls or object
+    if not (
+        issubclass(runner, CurriculumRunner) and issubclass(config.learner_class, CurriculumLearner)
+    ):
+        raise ConfigError("call with_curriculum() after setting env_runner_cls or learner_class")
+    # The driver chooses for all runners, so that they agree and EnvPool is announced once.
+    if chosen := engine.procgen or (selection.stand_in() if plan.plays_procgen else None):
+        plan.prefer_engine(chosen)
+    return plan
+
+
+@pickled_as("seedsched.rllib")
+class CurriculumAlgorithm(Algorithm):
+    """What `with_curriculum` adds to an algorithm: its run, its policy and exact checkpoints."""
+
+    seedsched: DriverPart
+
+    @classmethod
+    def from_checkpoint(
+        cls, path: str | os.PathLike[str], filesystem: FileSystem | None = None, **kwargs: Any
+    ) -> Algorithm:
+        """Build an algorithm from a checkpoint. Unlike RLlib's own, this takes a relative path."""
+        if filesystem is None and isinstance(path, str | os.PathLike) and os.path.exists(path):
+            path = os.path.abspath(path)
+        return super().from_checkpoint(path, filesystem, **kwargs)
+
+    @property
+    def curriculum(self) -> Run:
+        """The run that this algorithm's levels come from."""
+        return self.seedsched.job.run
+
+    @property
+    def last_episodes(self) -> list[Episode]:
+        """The episodes that ended in the last iteration."""
+        return self.seedsched.last_episodes
+
+    def policy(self, *, greedy: bool = False) -> Policy:
+        """Return the current module with its preprocessing, frozen, as `load_policy` does."""
+        return self.seedsched.policy(greedy)
+
+    def system(self) -> dict[str, Any]:
+        """Return the learner's versions, hardware and numerical settings."""
+        return self.seedsched.system(self.seedsched.plan.options.engine)
+
+    def setup(self, config: AlgorithmConfig) -> None:
+        try:
+            plan = checked_plan(self.config)  # before any runner starts
+            with deterministic(plan.options.threads):
+                super().setup(config)
+            self.attach_curriculum()
+        except BaseException:
+            self.cleanup()
+            raise
+
+    def attach_curriculum(self) -> None:
+        if not hasattr(self, "seedsched"):
+            self.seedsched = DriverPart(self, checked_plan(self.config))
+            self.seedsched.bind_runners()
+
+    def cleanup(self) -> None:
+        try:
+            super().cleanup()
+        finally:
+            if hasattr(self, "seedsched"):
+                self.seedsched.job.close()
+
+    def step(self) -> ResultDict:
+        return self.seedsched.step(super().step)
+
+    def training_step(self) -> ResultDict | None:
+        result = super().training_step()
+        self.seedsched.after_training_step()
+        return result
+
+    def restore_env_runners(self, env_runner_group: EnvRunnerGroup) -> list[int]:
+        if env_runner_group is not self.env_runner_group:
+            return super().restore_env_runners(env_runner_group)
+        self.seedsched.check_runners()
+        if restored := super().restore_env_runners(env_runner_group):
+            self.seedsched.welcome_back(restored)
+        return restored
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> ResultDict:
+        with self.seedsched.evaluating():
+            return super().evaluate(*args, **kwargs)
+
+    def get_state(
+        self, components: object = None, *, not_components: object = None, **kwargs: Any
+    ) -> StateDict:
+        state = super().get_state(components, not_components=not_components, **kwargs)
+        if components is None and not_components is None:
+            state[_STATE_KEY] = job_state(self.seedsched)
+        return state
+
+    def set_state(self, state: StateDict) -> None:
+        if _STATE_KEY not in state:
+            return super().set_state(state)
+        with restoring(self.seedsched, state[_STATE_KEY]):
+            super().set_state(state)
+
+    def get_ctor_args_and_kwargs(self) -> tuple[tuple[StateDict], dict[str, Any]]:
+        """Leave the daemon out, so that `from_checkpoint` cannot disturb a live job."""
+        (config,), kwargs = super().get_ctor_args_and_kwargs()
+        return (config | {"curriculum_options": self.seedsched.plan.options.portable()},), kwargs
+
+    def save_to_path(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        state: StateDict | None = None,
+        filesystem: FileSystem | None = None,
+        **kwargs: Any,
+    ) -> str:
+        path = path or os.path.join(tempfile.gettempdir(), f"checkpoint-{secrets.token_hex(8)}")
+        ours = (state or {}).get(_STATE_KEY) or job_state(self.seedsched)
+        stock = None if state is None else {key: state[key] for key in state if key != _STATE_KEY}
+        (config,), _ = self.get_ctor_args_and_kwargs()
+        with draft_folder(path, filesystem) as (draft, target):
+            super().save_to_path(str(draft), state=stock, **kwargs)
+            write_checkpoint(draft, ours, config | {"env": ray_internals.env_creator(self.config)})
+        return target
+
+    def restore_from_path(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        component: str | None = None,
+        filesystem: FileSystem | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if component is not None:
+            super().restore_from_path(path, component=component, filesystem=filesystem, **kwargs)
+            return
+        with (
+            local_copy(path, filesystem) as checkpoint,
+            restoring(self.seedsched, read_checkpoint(checkpoint)),
+        ):
+            super().restore_from_path(str(checkpoint), **kwargs)
+
+
+class DriverPart:
+    """The `seedsched` attribute of an algorithm. It is made once the runners and learners exist."""
+
+    def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
+        self.algorithm, self.plan = algorithm, plan
+        self.last_episodes: list[Episode] = []
+        self.trial_name = ray_internals.trial_name(algorithm)
+        self.chose_seed = is_unseeded(plan.config)
+        if plan.config.seed is None:
+            self._seed_parts()
+        self.generators = OwnGenerators(derive_seed(plan.seed, "driver"))
+        self.stepping = False
+        self.cut_short = False  # whether the last iteration raised
+        self._scores_due = 0.0
+        self._down: set[int] = set()  # the runners that are known to have failed
+        self.runners_lost = 0
+        if hasattr(algorithm.local_replay_buffer, "rng"):  # RLlib leaves it unseeded
+            algorithm.local_replay_buffer.rng = np.random.default_rng(
+                derive_seed(plan.seed, "replay")
+            )
+        self.job = Job(plan.curriculum, plan.options, self.trial_name)
+        self._followed = (self.job.run.view.epoch, 0)  # the catalog's generation, in that epoch
+
+    def follow_run(self) -> None:
+        """Have the learners compute what the run's strategy now needs, after a `reconfigure`."""
+        view, before = self.job.run.view, self._followed
+        now = (view.epoch, view.refresh().generation)
+        if now != before and (now[1] or before[1]):
+            check_plan(self.plan.following(self.job.run.config))
+            needs = view.learner_needs()
+            on_learners(self.algorithm.learner_group, lambda part: part.follow(needs))
+        self._followed = now
+
+    def _seed_parts(self) -> None:
+        """Start again from a seed. Under Tune, RLlib builds everything before seedsched runs."""
+        algorithm = self.algorithm
+        seed = self.plan.config.curriculum.get("seed", trial_seed(self.trial_name))
+        self.plan.use_seed(seed)
+        on_learners(algorithm.learner_group, lambda part: part.start_from(seed))
+        for group in filter(None, (algorithm.env_runner_group, algorithm.eval_env_runner_group)):
+            on_runners(group, lambda part: part.start_from(seed))
+            group.sync_weights(
+                from_worker_or_learner_group=algorithm.learner_group, inference_only=True
+            )
+
+    @property
+    def env_steps(self) -> int:
+        path = ("env_runners", "num_env_steps_sampled_lifetime")
+        return int(self.algorithm.metrics.peek(path, default=0))
+
+    def bind_runners(self, indices: Iterable[int] | None = None) -> None:
+        """Give each env runner its worker of the run."""
+        run, engine = self.job.run, self.plan.options.engine
+        self.plan.factory().describe_to(run.view)
+        group, indices = self.algorithm.env_runner_group, None if indices is None else [*indices]
+        credentials, sealed = self.job.client.credentials, {}
+        if token := credentials.token:  # Ray's own traffic is not encrypted
+            keys = on_runners(group, lambda part: part.keys.public, indices)
+            sealed = {index: KeyPair.seal(token, key) for index, key in keys.items()}
+
+        def bind(part: RunnerPart) -> None:
+            if part.index in sealed:  # these credentials are those inside `run`, also once copied
+                credentials.token = part.keys.unseal(sealed[part.index])
+            part.bind(run, engine)
+
+        on_runners(group, bind, indices)
+
+    def step(self, stock: Callable[[], ResultDict]) -> ResultDict:
+        """Run one of RLlib's iterations, and end the round."""
+
+        self.job.begin_training()
+        self.follow_run()
+        self.stepping = self.cut_short = True
+        try:
+            with self.generators, deterministic(self.plan.options.threads):
+                result = stock()
+        finally:
+            self.stepping = False
+        self._forward_scores()
+        self.last_episodes = self.job.run.advance(episodes=True).episodes
+        self.cut_short = False
+        return result | {
+            "curriculum": round_metrics(self.job.run.status(top=0), self.last_episodes)
+            | {"seed": self.plan.seed},
+            "fingerprints": self._fingerprints(),
+        }
+
+    def after_training_step(self) -> None:
+        self.check_runners()
+        if self.plan.live and time.monotonic() >= self._scores_due:
+            self._forward_scores()
+            self._scores_due = time.monotonic() + _LIVE_SCORE_SECONDS
+
+    def _forward_scores(self) -> None:
+        learners = self.algorithm.learner_group
+        for waiting in on_learners(learners, lambda part: part.take_scores()):
+            for scores in waiting:
+                self.job.run.view.report_scores(scores)
+
+    def check_runners(self) -> None:
+        """Warn of a runner that failed, or raise what stopped it. RLlib would go on without it."""
+        group = self.algorithm.env_runner_group
+        down = set(range(1, group.num_remote_workers() + 1)) - set(group.healthy_worker_ids())
+        for index in sorted(down - self._down):
+            for failure in on_runners(group, lambda part: part.failure, [index]).values():
+                if failure is not None:
+                    raise failure
+            self.runners_lost += 1
+            reason = f"env runner {index} failed, and its running episodes are lost"
+            checkpoints.refuse_or_warn([reason], self.plan.options.inexact, refuse_by_default=False)
+        self._down = down
+
+    def welcome_back(self, restored: list[int]) -> None:
+        """Let the env runners that RLlib restarted play again."""
+        iteration = self.algorithm.iteration
+        self.bind_runners(restored)
+        on_runners(self.algorithm.env_runner_group, lambda part: part.reseed(iteration), restored)
+        self._down -= set(restored)
+
+    def pipelines(self) -> tuple[ConnectorPipelineV2, ConnectorPipelineV2]:
+        """Return the driver's env-to-module and module-to-env connectors."""
+        algorithm = self.algorithm
+        if algorithm.env_runner is not None:
+            return ray_internals.pipelines(algorithm.env_runner)
+        return algorithm.env_to_module_connector, algorithm.module_to_env_connector
+
+    def connector_states(self) -> ConnectorStates:
+        """Return the state of the preprocessing, merged over all runners."""
+        inbound, outbound = self.pipelines()
+        return inbound.get_state(), outbound.get_state()
+
+    def _fingerprints(self) -> dict[str, str]:
+        runners, learners = self.algorithm.env_runner_group, self.algorithm.learner_group
+        parts = [
+            {
+                "levels": fingerprint(sorted((e.ticket, str(e.level)) for e in self.last_episodes)),
+                "normalizer": fingerprint(_hashable(self.connector_states())),
+                "generators": fingerprint(self.generators.state),
+            },
+            *on_runners(runners, lambda part: part.take_fingerprints()).values(),
+            *on_learners(learners, lambda part: part.fingerprints()),
+        ]
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {name: fingerprint([part[name] for part in parts if name in part]) for name in names}
+
+    def system(self, engine: str | None) -> dict[str, Any]:
+        """Return the learner's versions, hardware and numerical settings, for a job on `engine`."""
+        facts = on_learners(self.algorithm.learner_group, lambda part: part.system())[0]
+        if self.plan.plays_procgen and engine != "envpool" and procgen_files.find():
+            facts.setdefault("procgen", procgen_files.VERSION)  # a fetched library is in no package
+        return facts
+
+    def policy(self, greedy: bool) -> Policy:
+        algorithm = self.algorithm
+        if algorithm.env_runner is None:
+            raise InvalidArgumentError("this needs create_local_env_runner=True")
+        if self.plan.live:  # asynchronous algorithms update remote runners alone
+            algorithm.env_runner_group.sync_weights(
+                from_worker_or_learner_group=algorithm.learner_group, inference_only=True
+            )
+        policy = algorithm.env_runner.seedsched.policy(greedy)
+        policy.evaluation_setup = self.evaluation_setup()
+        return policy
+
+    def evaluation_setup(self) -> EvaluationSetup:
+        return self.plan.evaluation_setup(self.job.run.view.refresh())
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Prepare the runners that RLlib is about to evaluate on."""
+        algorithm, catalog = self.algorithm, self.job.run.view.refresh()
+        self.plan.evaluation_setup(catalog).held_out(1)  # refused here, and not in a runner's log
+        with contextlib.ExitStack() as stack:
+            if algorithm.eval_env_runner_group is None and algorithm.env_runner is not None:
+                stack.enter_context(algorithm.env_runner.seedsched.lent_for_evaluation(catalog))
+            # RLlib leaves a local evaluation runner's filters empty, and others out of date.
+            if not self.plan.live and not algorithm.config.evaluation_parallel_to_training:
+                algorithm.env_runner_group.sync_env_runner_states(
+                    config=algorithm.config,
+                    env_to_module=algorithm.env_to_module_connector,
+                    module_to_env=algorithm.module_to_env_connector,
+                )
+            states, engine = self.connector_states(), self.plan.options.engine
+
+            def update(part: RunnerPart) -> None:
+                part.catalog = catalog
+                part.use_engine(engine)
+                part.load_connector_states(states)
+
+            on_runners(algorithm.eval_env_runner_group, update)
+            yield
+
+
+def _hashable(state: object) -> object:
+    """Return a connector's state, less the user's own objects that have no fingerprint."""
+    if isinstance(state, dict):
+        return {key: _hashable(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return [_hashable(value) for value in state]
+    with contextlib.suppress(InvalidArgumentError):
+        return fingerprint(state)
+    return None
+
+
+@functools.cache
+def extend(base: type, mixin: type) -> type:
+    """Return a subclass of both. It has no code of its own, so its pickle names just those two."""
+    if issubclass(base, mixin):
+        return base
+    metaclass: type = type(base)
+    return metaclass(base.__name__, (mixin, base), {"__module__": __package__})

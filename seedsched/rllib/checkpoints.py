@@ -1,0 +1,421 @@
+"""Saves and restores all that an exact resume needs, on any file system that RLlib takes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+import cloudpickle
+import numpy as np
+import pyarrow.fs
+import ray
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.utils.typing import StateDict
+
+from seedsched import files
+from seedsched.core import restore, snapshot
+from seedsched.core.reconfigure import warm_started_run
+from seedsched.core.validation import differences
+from seedsched.envs.engines import selection
+from seedsched.errors import InvalidArgumentError, SnapshotError, StorageError
+from seedsched.logs import checkpoints
+from seedsched.migrations.checkpoints import preset_changed_meaning, upgrade_job_state
+from seedsched.migrations.snapshots import origin_of
+from seedsched.repro import generators
+from seedsched.rllib import ray_internals
+from seedsched.rllib.env_runner import RunnerPart, on_runners
+from seedsched.rllib.learner import LearnerPart, on_learners
+from seedsched.rllib.policy import MODULE_FOLDER, ConnectorStates
+
+if TYPE_CHECKING:
+    from seedsched.rllib.algorithm import DriverPart
+
+_SETTINGS = (
+    *("gamma", "lambda_", "n_step", "tau", "target_network_update_freq", "training_intensity"),
+    *("train_batch_size_per_learner", "minibatch_size", "num_epochs", "rollout_fragment_length"),
+    *("clip_param", "vf_loss_coeff", "kl_target", "use_kl_loss", "grad_clip", "batch_mode"),
+)
+
+# Left out of the policy's config, so that evaluation works where the user's classes do not import.
+_ONLY_FOR_TRAINING = (
+    "env_runner_cls",
+    ray_internals.LEARNER_CLASS_KEY,
+    "custom_evaluation_function",
+    "evaluation_config",
+)
+
+
+class Layout(TypedDict):
+    """What must be as before for the saved episodes to go on."""
+
+    num_env_runners: int
+    num_envs_per_env_runner: int
+    engine: str | None
+    learners: int
+
+
+class JobState(TypedDict):
+    version: int
+    layout: Layout
+    system: dict[str, Any]
+    runners: dict[int, bytes]
+    learners: list[dict[str, Any]]
+    connectors: ConnectorStates
+    generators: dict[str, Any]
+    iteration: int
+    snapshot: bytes
+    procgen_engine: str | None
+    hyperparameters: dict[str, Any]
+    settings: dict[str, Any] | None  # None if they are not known
+    replay_buffer: bytes | None
+
+
+def hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that a restore would overwrite with the values that they had reached."""
+    names = ("lr", "actor_lr", "critic_lr", "alpha_lr", "kl_coeff", "entropy_coeff")
+    return {name: settings.get(name) for name in names}
+
+
+def _settings(config: AlgorithmConfig) -> dict[str, Any]:
+    """Return the other settings that decide what is learned."""
+    return {name: getattr(config, name) for name in _SETTINGS if hasattr(config, name)}
+
+
+def job_state(driver: DriverPart) -> JobState:
+    algorithm, options = driver.algorithm, driver.plan.options
+    if driver.stepping:
+        reason = "this checkpoint is taken within an iteration; save in on_train_result instead"
+        checkpoints.refuse_or_warn([reason], options.inexact, refuse_by_default=False)
+    elif driver.cut_short:
+        reason = "the last iteration was cut short, so this would save half of it"
+        checkpoints.refuse_or_warn([reason], options.inexact, refuse_by_default=True)
+    buffer = algorithm.local_replay_buffer
+    return JobState(
+        version=checkpoints.VERSION,
+        layout=_layout(driver),
+        procgen_engine=options.engine,
+        system=driver.system(options.engine),
+        runners=on_runners(algorithm.env_runner_group, lambda part: part.save()),
+        learners=on_learners(algorithm.learner_group, lambda part: part.state_dict()),
+        connectors=driver.connector_states(),
+        generators=driver.generators.state,
+        iteration=algorithm.iteration,
+        hyperparameters=hyperparameters(vars(algorithm.config)),
+        settings=_settings(algorithm.config),
+        # The whole object: its own `get_state` leaves out its generator.
+        replay_buffer=None if buffer is None else zlib.compress(cloudpickle.dumps(buffer), 1),
+        snapshot=driver.job.run.snapshot(),  # last: the runners have flushed by now
+    )
+
+
+def _upgraded(state: Any, config: Mapping[str, Any]) -> JobState:
+    """Return the state in today's format. `config` stands in for what it does not hold."""
+    if state["version"] > checkpoints.VERSION:
+        raise SnapshotError("this state is from a newer seedsched; upgrade seedsched")
+    return cast(JobState, upgrade_job_state(state, hyperparameters(config)))
+
+
+@contextlib.contextmanager
+def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
+    """Wrap RLlib's own restore: refuse before it, and load after its syncs."""
+    state = _upgraded(state, vars(driver.algorithm.config))
+    engine, layout = _engine_for(driver, state)
+    run_state, seed = _run_to_restore(driver, state)
+    _check(driver, state, engine, layout)
+    replays = state["layout"] == layout and _episodes_replay(driver, state)
+    algorithm = driver.algorithm
+    on_learners(
+        algorithm.learner_group, lambda part: ray_internals.accept_any_weights(part.learner)
+    )
+    for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group):
+        on_runners(group, lambda part: ray_internals.accept_any_weights(part.runner))
+    driver.cut_short = True
+    yield
+    driver.job.restore(run_state)
+    if driver.chose_seed:
+        driver.plan.use_seed(seed)
+    driver.plan.prefer_engine(engine)
+    driver.follow_run()
+    driver.bind_runners()
+    _load(driver, state, keep_episodes=state["layout"] == layout, warned=not replays)
+    driver.cut_short = False
+
+
+def _run_to_restore(driver: DriverPart, state: JobState) -> tuple[bytes, int]:
+    """Return the saved run, with any options of its strategy that the user or PBT changed.
+
+    Its seed.
+    """
+    blob = state["snapshot"]
+    tree, now = restore.read(blob), driver.plan.curriculum.to_dict()
+    saved = tree["config"]
+    if driver.chose_seed or driver.trial_name:  # PBT hands one trial another's checkpoint
+        now["seed"] = saved["seed"]
+    origin = tree["catalog"]["origin"]
+    if tree["catalog"]["generation"]:  # it was reconfigured, and stays so
+        checkpoints.check_curriculum(saved, now, origin)
+        return blob, saved["seed"]
+    changes = differences(saved["strategy"], now["strategy"], "strategy")
+    other_preset = preset_changed_meaning(changes, state["version"])
+    if saved["strategy"]["name"] == now["strategy"]["name"] and not other_preset:
+        saved["strategy"] = now["strategy"]
+        origin = tree["catalog"]["origin"] = origin and origin_of(saved)
+    checkpoints.check_curriculum(saved, now, origin)
+    if not changes:
+        return blob, saved["seed"]
+    blob = snapshot.encode(tree)
+    try:
+        restore.load(blob)
+    except SnapshotError:
+        raise SnapshotError(
+            f"the strategy's saved state does not fit its new options ({'; '.join(changes)}). "
+            "Restore those options, or start a new run"
+        ) from None
+    if driver.trial_name is None:
+        checkpoints.refuse_or_warn(changes, driver.plan.options.inexact, refuse_by_default=False)
+    return blob, saved["seed"]
+
+
+def _layout(driver: DriverPart) -> Layout:
+    algorithm = driver.algorithm
+    engines = on_runners(algorithm.env_runner_group, lambda part: part.engine_spec())
+    return Layout(
+        num_env_runners=algorithm.config.num_env_runners,
+        num_envs_per_env_runner=algorithm.config.num_envs_per_env_runner,
+        engine=next(map(str, filter(None, engines.values())), None),
+        learners=max(1, algorithm.config.num_learners),
+    )
+
+
+def _engine_for(driver: DriverPart, state: JobState) -> tuple[str | None, Layout]:
+    """Return the Procgen engine to resume on, and the layout that this job then has."""
+    plan, saved, layout = driver.plan, state["procgen_engine"], _layout(driver)
+    if saved == plan.options.engine or not plan.plays_procgen:
+        return plan.options.engine, layout
+    engine = plan.engine_spec(saved)
+    layout["engine"] = str(engine)
+    return engine.procgen or saved, layout
+
+
+def _check(driver: DriverPart, state: JobState, engine: str | None, layout: Layout) -> None:
+    """Refuse, or warn of, whatever would make the resumed run differ from the unbroken one."""
+    plan = driver.plan
+    cure = selection.cure_for(state["procgen_engine"])
+    changes = [
+        f"{change}{cure if change.startswith('engine') else ''}, so running episodes start anew"
+        for change in differences(state["layout"], layout)
+    ]
+    checkpoints.refuse_or_warn(changes, plan.options.inexact, refuse_by_default=not plan.live)
+
+    if driver.trial_name is None:  # population-based training changes them on purpose
+        now = _settings(driver.algorithm.config)
+        changes = differences(state["settings"] or now, now)
+        checkpoints.refuse_or_warn(changes, plan.options.inexact, refuse_by_default=True)
+
+    reasons = []
+    if plan.live:
+        reasons += [
+            "with `updates: live`, results depend on timing, and running episodes start anew"
+        ]
+    if driver.algorithm.local_replay_buffer is not None and not state["replay_buffer"]:
+        reasons += ["the checkpoint is from a release that did not save the replay buffer"]
+    if set(range(1, state["layout"]["num_env_runners"] + 1)) - set(state["runners"]):
+        reasons += ["an env runner was down when the checkpoint was taken"]
+    checkpoints.refuse_or_warn(reasons, plan.options.inexact, refuse_by_default=False)
+    checkpoints.warn_of_system(state["system"], driver.system(engine))
+
+
+def _episodes_replay(driver: DriverPart, state: JobState) -> bool:
+    """Refuse, or warn, before anything is loaded, if the running episodes cannot go on."""
+    saved = {index: ray.put(blob) for index, blob in state["runners"].items()}
+
+    def check(part: RunnerPart) -> str | None:
+        return part.check(ray.get(saved[part.index])) if part.index in saved else None
+
+    problems = [*filter(None, on_runners(driver.algorithm.env_runner_group, check).values())]
+    _refuse_lost_episodes(driver, problems)
+    return not problems
+
+
+def _refuse_lost_episodes(driver: DriverPart, problems: list[str]) -> None:
+    checkpoints.refuse_or_warn(problems[:1], driver.plan.options.inexact, refuse_by_default=True)
+
+
+def _load(driver: DriverPart, state: JobState, keep_episodes: bool, warned: bool) -> None:
+    algorithm = driver.algorithm
+    if buffer := state["replay_buffer"]:
+        algorithm.local_replay_buffer = cloudpickle.loads(zlib.decompress(buffer))
+    driver.generators.state = state["generators"]
+    connectors, iteration, learners = state["connectors"], state["iteration"], state["learners"]
+    # Each runner fetches only its own state from Ray's object store.
+    saved = {i: ray.put(blob) for i, blob in state["runners"].items()} if keep_episodes else {}
+
+    def load_runner(part: RunnerPart) -> str | None:
+        if part.index in saved:
+            return part.load(ray.get(saved[part.index]))
+        part.load_connector_states(connectors)
+        part.reseed(iteration)
+        return None
+
+    problems = list(filter(None, on_runners(algorithm.env_runner_group, load_runner).values()))
+    for pipeline, pipeline_state in zip(driver.pipelines(), connectors, strict=True):
+        pipeline.set_state(pipeline_state)
+    now, steps = hyperparameters(vars(algorithm.config)), driver.env_steps
+    changed = {name for name, old in state["hyperparameters"].items() if old != now[name]}
+    on_learners(
+        algorithm.learner_group,
+        lambda part: part.load_state_dict(learners[part.rank % len(learners)], changed, steps),
+    )
+    if not warned:
+        _refuse_lost_episodes(driver, problems)
+
+
+def write_checkpoint(checkpoint: Path, state: JobState, config: dict[str, Any]) -> None:
+    """Add our files to a checkpoint that RLlib has written. `config` is for `load_policy`."""
+    trainer = {key: x for key, x in _upgraded(state, config).items() if key != "snapshot"}
+    config = {
+        key: value
+        for key, value in config.items()
+        if key not in _ONLY_FOR_TRAINING and not key.startswith("callbacks_")
+    }
+    policy = {"config": config, "connectors": state["connectors"]}
+    (checkpoint / checkpoints.FOLDER).mkdir()
+    (checkpoint / checkpoints.SNAPSHOT).write_bytes(state["snapshot"])
+    (checkpoint / checkpoints.TRAINER).write_bytes(cloudpickle.dumps(trainer))
+    (checkpoint / checkpoints.POLICY).write_bytes(cloudpickle.dumps(policy))
+    checkpoints.write_manifest(
+        checkpoint,
+        {key: trainer[key] for key in ("iteration", "layout", "system", "procgen_engine")},
+    )
+
+
+def read_checkpoint(checkpoint: Path) -> JobState:
+    checkpoints.read_manifest(checkpoint)
+    state = cloudpickle.loads((checkpoint / checkpoints.TRAINER).read_bytes())
+    state["snapshot"] = (checkpoint / checkpoints.SNAPSHOT).read_bytes()
+    if "hyperparameters" in state:
+        return _upgraded(state, {})
+    return _upgraded(
+        state, cloudpickle.loads((checkpoint / checkpoints.POLICY).read_bytes())["config"]
+    )
+
+
+def start_from(driver: DriverPart, checkpoint: Path) -> None:
+    """Take another job's weights, optimiser, normalisers and level statistics, and no more."""
+    algorithm, saved = driver.algorithm, read_checkpoint(checkpoint)
+    _check_fit(driver, checkpoint, saved["connectors"])
+    old = restore.load_to_read(saved["snapshot"])
+    state = warm_started_run(old, driver.plan.curriculum)
+    learners, groups = algorithm.learner_group, algorithm.env_runner_group
+    own = on_learners(learners, lambda part: part.state_dict())
+    normalizer = saved["learners"][0].get("normalizer")
+    scale = {"normalizer": normalizer | {"running": {}}} if normalizer else {}
+    every_setting = set(hyperparameters({}))
+
+    def keep_own(part: LearnerPart) -> None:
+        part.load_state_dict(own[part.rank] | scale, every_setting, 0)
+
+    on_learners(learners, lambda part: ray_internals.accept_any_weights(part.learner))
+    learners.restore_from_path(str(checkpoint / "learner_group"))
+    on_learners(learners, keep_own)
+    driver.job.restore(state.snapshot())
+    driver.bind_runners()
+    for pipeline, connectors in zip(driver.pipelines(), saved["connectors"], strict=True):
+        pipeline.set_state(connectors)
+    for group in filter(None, (groups, algorithm.eval_env_runner_group)):
+        on_runners(group, lambda part: ray_internals.accept_any_weights(part.runner))
+        on_runners(group, lambda part: part.load_connector_states(saved["connectors"]))
+        group.sync_weights(from_worker_or_learner_group=learners, inference_only=True)
+
+
+def _check_fit(driver: DriverPart, checkpoint: Path, connectors: ConnectorStates) -> None:
+    """Raise if the network differs. RLlib would skip such weights, and say so only in a log."""
+
+    def described(weights: StateDict, states: ConnectorStates) -> dict[str, object]:
+        shapes = {name: np.shape(value) for name, value in weights.items()}
+        return shapes | {"preprocessing": sorted(name for name, own in states[0].items() if own)}
+
+    with generators.preserved():
+        old = RLModule.from_checkpoint(str(checkpoint / MODULE_FOLDER)).get_state()
+    new = driver.algorithm.learner_group.get_weights()[DEFAULT_MODULE_ID]
+    changes = differences(described(old, connectors), described(new, driver.connector_states()))
+    if changes:
+        raise SnapshotError(
+            f"--from: the network of {checkpoint} does not fit this config (there -> here: "
+            f"{'; '.join(changes[:3])}). Keep its algorithm, model, spaces and "
+            "normalize_observations"
+        )
+
+
+def _resolve(
+    path: str | os.PathLike[str], filesystem: pyarrow.fs.FileSystem | None
+) -> tuple[pyarrow.fs.FileSystem | None, str]:
+    """Return the file system, or None for the local one, and the path within it."""
+    text = os.fspath(path)
+    if filesystem is None and "://" in text:
+        try:
+            filesystem, text = pyarrow.fs.FileSystem.from_uri(text)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise InvalidArgumentError(f"cannot open {text}: {error}") from None
+    if filesystem is None or isinstance(filesystem, pyarrow.fs.LocalFileSystem):
+        return None, os.path.abspath(text)
+    return filesystem, text
+
+
+@contextlib.contextmanager
+def local_copy(
+    path: str | os.PathLike[str], filesystem: pyarrow.fs.FileSystem | None
+) -> Iterator[Path]:
+    filesystem, text = _resolve(path, filesystem)
+    if filesystem is None:
+        yield Path(text)
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        try:
+            pyarrow.fs.copy_files(text, copy, source_filesystem=filesystem)
+        except OSError as error:
+            raise StorageError(f"cannot read {os.fspath(path)}: {error}") from None
+        yield Path(copy)
+
+
+@contextlib.contextmanager
+def draft_folder(
+    path: str | os.PathLike[str], filesystem: pyarrow.fs.FileSystem | None
+) -> Iterator[tuple[Path, str]]:
+    """Return a draft folder to fill, and the path that it gets once it is whole."""
+    filesystem, text = _resolve(path, filesystem)
+    if filesystem is not None:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder), os.fspath(path)
+            pyarrow.fs.copy_files(folder, text, destination_filesystem=filesystem)
+        return
+    target = Path(text).resolve()
+    # A folder that holds other things, or that a process may stand in, must stay the same folder.
+    fill = target.exists() and (any(target.iterdir()) or target.is_mount() or target == Path.cwd())
+    draft = (target if fill else target.parent) / f".{target.name}.{secrets.token_hex(4)}"
+    draft.mkdir(parents=True)
+    try:
+        yield draft, text
+        if fill:
+            _replace_entries(draft, target)
+        else:
+            files.publish(draft, target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _replace_entries(draft: Path, target: Path) -> None:
+    """Move the draft in. The manifest goes last, so a crash leaves checksums that fail."""
+    for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == checkpoints.FOLDER):
+        if (target / entry.name).is_dir():
+            shutil.rmtree(target / entry.name)
+        files.publish(entry, target / entry.name)

@@ -1,0 +1,230 @@
+"""`with_curriculum`, which changes an RLlib config so that it trains on a curriculum."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
+from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
+from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils import force_list
+from ray.tune.registry import get_trainable_cls
+
+from seedsched.config.config import ConfigLike, EvaluationConfig, Inexact, ModelName, TrainConfig
+from seedsched.config.imports import packed_classes
+from seedsched.config.level_files import expand_pools
+from seedsched.core import held_out
+from seedsched.core.games import GAMES
+from seedsched.core.limits import check_run_name
+from seedsched.core.registry import custom_strategies
+from seedsched.envs.engines.gym_engine import MakeEnv
+from seedsched.envs.factory import Wrap
+from seedsched.errors import ConfigError
+from seedsched.logs import checkpoints
+from seedsched.rllib import obsolete_keys, ray_internals
+from seedsched.rllib.algorithm import CurriculumAlgorithm, CurriculumCallback, extend
+from seedsched.rllib.env_runner import CurriculumRunner
+from seedsched.rllib.learner import CurriculumLearner
+from seedsched.rllib.models import CATALOGS
+from seedsched.rllib.plan import CurriculumOptions, stored_form
+from seedsched.rllib.preprocessing import (
+    preprocessing_connectors,
+)
+from seedsched.rllib.validation import PATIENCE
+
+_STOCK_CATALOGS = (
+    (PPOConfig, PPOCatalog),
+    (IMPALAConfig, PPOCatalog),
+    (DQNConfig, DQNCatalog),
+    (SACConfig, SACCatalog),
+)
+
+
+def with_curriculum(
+    config: AlgorithmConfig,
+    curriculum: ConfigLike,
+    address: str | None = None,
+    *,
+    run_name: str | None = None,
+    model: ModelName = "small",
+    normalize_observations: bool = False,
+    normalize_returns: bool = False,
+    make_env: MakeEnv | None = None,
+    wrap: Wrap | None = None,
+    evaluation_levels: Sequence[Any] | None = None,
+    threads: int = 1,
+    inexact: Inexact | None = None,
+    timeout: float = 60.0,
+    token_file: str | os.PathLike[str] | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
+) -> AlgorithmConfig:
+    """Have an RLlib config train on the levels of a curriculum, and return the config.
+
+        curriculum = {"levels": [{"env_name": "coinrun", "num_levels": 200}]}
+        algorithm = with_curriculum(PPOConfig(), curriculum).build_algo()
+        print(algorithm.train()["curriculum"])
+
+    Call it after your other settings. The curriculum chooses the environment, so the config needs
+    none. Each iteration is one round, `algorithm.curriculum` is the `Run`, and checkpoints hold
+    all that an exact resume needs. PPO's value loss is not clipped, unless you set `vf_clip_param`.
+
+    Args:
+        config: For RLlib's new API stack, with torch and one agent. It is changed in place,
+            unless it is frozen.
+        curriculum: A `Config`, its dict, or the path of a config file. A dict may hold Tune's
+            `grid_search` and distributions. If neither it nor `config` has a seed, the seed is 0,
+            or under Tune a new one for each trial.
+        address: "host:port" of a shared daemon. Without it, the algorithm starts its own.
+        run_name: The run's name on the daemon. Under Tune, each trial adds to it.
+        model: The CNN for pixels: "small" for CPUs, "impala" as in the Procgen papers,
+            "impala_paper" for that with the PLR paper's first weights, "impoola" for it with global
+            average pooling, or "tiny" for monochrome Procgen on a CPU. Your own module or
+            `conv_filters` take precedence.
+        normalize_observations: Standardise observations by running statistics.
+        normalize_returns: Divide rewards by the deviation of the discounted return, in the
+            learner. Reported returns stay in the game's own units.
+        make_env: A function from a `Level` to your own Gymnasium environment.
+        wrap: A function that puts your wrappers around each environment.
+        evaluation_levels: Pools to evaluate on, which may share no level with the training pools.
+            The default is the held-out seeds.
+        threads: The learner's torch threads. More are faster, and give other bits.
+        inexact: What to do where a run cannot equal the unbroken one: "refuse", or "allow" with
+            a warning. By default, a changed layout is refused and the rest is allowed.
+        timeout: Seconds to wait for a daemon that does not answer.
+        token_file: A file with the shared daemon's token.
+        tls_ca: The certificate by which to trust the shared daemon.
+
+    Raises:
+        ConfigError: The curriculum or an option is not valid. `build_algo()` raises it for RLlib
+            settings that cannot work with the curriculum.
+    """
+    if not isinstance(config, AlgorithmConfig):
+        raise ConfigError(f"expected an RLlib config such as PPOConfig(), got {config!r:.60}")
+    ray_internals.check_version()
+    stored, variants = stored_form(curriculum)
+    evaluation = EvaluationConfig(levels=expand_pools(evaluation_levels, Path()))
+    checked = TrainConfig(model=model, threads=threads, inexact=inexact)
+    if evaluation.levels or config.evaluation_interval:
+        for variant in variants:
+            held_out.check(variant.level_set(), variant.level_set(), evaluation.level_set())
+    _refuse_obsolete_keys(config)
+    if ray_internals.is_frozen(config):
+        config = config.copy(copy_frozen=False)
+
+    _unclip_values(config)
+    _evaluate_each_level_alike(config, evaluation)
+    previous = getattr(config, "curriculum", {}).get("seed")
+    if config.seed is None or (isinstance(previous, int) and config.seed == previous % 2**31):
+        # Without one, the seed is settled as the algorithm starts.
+        config.seed = stored["seed"] % 2**31 if isinstance(stored.get("seed"), int) else None
+    config.curriculum = stored
+    config.curriculum_options = CurriculumOptions(
+        address=address,
+        run_name=run_name and check_run_name(run_name),
+        timeout=timeout,
+        token_file=os.path.abspath(token_file) if token_file else None,
+        tls_ca=os.path.abspath(tls_ca) if tls_ca else None,
+        make_env=make_env,
+        wrap=wrap,
+        normalize_returns=normalize_returns,
+        evaluation_levels=tuple(p.to_dict() for p in evaluation.levels or ()) or None,
+        threads=checked.threads,
+        inexact=checked.inexact,
+        strategies={name: cls for name, cls in custom_strategies().items() if ":" not in name},
+        classes=tuple(map(tuple, packed_classes())),
+        version=checkpoints.VERSION,
+    )
+    if any(variant.updates == "rounds" for variant in variants):
+        vars(config).update(PATIENCE)
+
+    algorithm = config.algo_class
+    algorithm = get_trainable_cls(algorithm) if isinstance(algorithm, str) else algorithm
+    config.algo_class = algorithm and extend(algorithm, CurriculumAlgorithm)
+    config.env_runners(
+        env_runner_cls=extend(config.env_runner_cls or SingleAgentEnvRunner, CurriculumRunner)
+    )
+    config.learners(learner_class=extend(config.learner_class, CurriculumLearner))
+    callbacks = force_list(config.callbacks_class)
+    if not any(isinstance(cls, type) and issubclass(cls, CurriculumCallback) for cls in callbacks):
+        config.callbacks([CurriculumCallback, *callbacks])
+    _use_pixel_model(
+        config, checked.model, any(pool.env_name in GAMES for pool in variants[0].levels)
+    )
+    _add_preprocessing(config, normalize_observations)
+    return config
+
+
+def _refuse_obsolete_keys(config: AlgorithmConfig) -> None:
+    stock = next(cls for cls in type(config).__mro__ if cls.__module__.startswith("ray."))
+    defaults = stock()
+    own = {key: value for key, value in vars(config).items() if key in vars(defaults)}
+    if ignored := obsolete_keys.ignored_in(own, defaults):
+        listed = "; ".join(f"{key} ({cure})" for key, cure in ignored.items())
+        raise ConfigError(
+            f"RLlib has retired these settings, so they would have no effect: {listed}"
+        )
+
+
+def _unclip_values(config: AlgorithmConfig) -> None:
+    """Turn value clipping off.
+
+    RLlib's default leaves the critic no gradient past an error of 3.2.
+    """
+    # The default is one object, so `is` tells it from a 10.0 that the user wrote.
+    if isinstance(config, PPOConfig) and config.vf_clip_param is PPOConfig().vf_clip_param:
+        config.vf_clip_param = math.inf
+
+
+def _evaluate_each_level_alike(config: AlgorithmConfig, evaluation: EvaluationConfig) -> None:
+    """Give each listed level as many episodes, since RLlib averages over episodes."""
+    if not evaluation.levels or config.evaluation_duration_unit != "episodes":
+        return
+    listed, episodes = evaluation.episodes, config.evaluation_duration
+    if episodes == AlgorithmConfig().evaluation_duration:
+        config.evaluation_duration = listed
+    elif isinstance(episodes, int) and episodes > listed and episodes % listed:
+        raise ConfigError(
+            f"evaluation_duration={episodes} would count some of the {listed} evaluation levels "
+            f"more than others; use a multiple of {listed}"
+        )
+
+
+def _use_pixel_model(config: AlgorithmConfig, model: str, procgen: bool) -> None:
+    """Give RLlib's default module our CNN for pixels. A module of the user's own is left alone."""
+    spec, model_config, _ = ray_internals.user_choices(config)
+    spec = spec or RLModuleSpec()
+    base = next((stock for kind, stock in _STOCK_CATALOGS if isinstance(config, kind)), None)
+    if base is None or not isinstance(spec, RLModuleSpec):
+        return
+    catalogs = [extend(base, mixin) for mixin in CATALOGS.values()]
+    if spec.module_class is not None or spec.catalog_class not in (None, *catalogs):
+        return
+    spec = dataclasses.replace(spec, catalog_class=extend(base, CATALOGS[model]))
+    # As in the Procgen papers, the policy and the value function share one CNN.
+    if procgen and isinstance(model_config, Mapping) and "vf_share_layers" not in model_config:
+        config.rl_module(model_config={**model_config, "vf_share_layers": True})
+    config.rl_module(rl_module_spec=spec)
+
+
+def _add_preprocessing(config: AlgorithmConfig, normalize: bool) -> None:
+    """Add our connectors. They flatten, unless the user has a connector or module of their own."""
+    spec, _, own = ray_internals.user_choices(config)
+    if getattr(own, "func", None) is preprocessing_connectors:
+        own = own.args[0]
+    flatten = own is None and getattr(spec, "module_class", None) is None
+    config.env_runners(
+        env_to_module_connector=functools.partial(preprocessing_connectors, own, flatten, normalize)
+    )

@@ -1,0 +1,425 @@
+"""What a curriculum adds to each env runner: its environment, its samples and their state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import cloudpickle
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import VectorWrapper
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.connectors import env_to_module, module_to_env
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.core.columns import Columns
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.util import log_once
+
+from seedsched.core.hashing import derive_seed, feed, fingerprint
+from seedsched.core.level_ids import Catalog
+from seedsched.daemon.encryption import KeyPair
+from seedsched.envs.engines.base import EngineSpec
+from seedsched.errors import ConfigError, InexactError, MissingDependencyError, SeedschedError
+from seedsched.evaluation.loop import play
+from seedsched.logs import checkpoints
+from seedsched.migrations.pickles import pickled_as
+from seedsched.repro.determinism import deterministic, make_deterministic
+from seedsched.repro.generators import OwnGenerators
+from seedsched.rllib import ray_internals
+from seedsched.rllib.models import PixelNetwork
+from seedsched.rllib.plan import Plan, RunnerEnv
+from seedsched.rllib.policy import ConnectorStates, Policy
+from seedsched.run.run import Run
+from seedsched.run.worker import Worker
+
+T = TypeVar("T")
+
+# RLlib's default pipelines. Only these are shortened: a user's connector may rely on any part.
+_STOCK_INBOUND = [
+    env_to_module.AddObservationsFromEpisodesToBatch,
+    env_to_module.AddTimeDimToBatchAndZeroPad,
+    env_to_module.AddStatesFromEpisodesToBatch,
+    env_to_module.BatchIndividualItems,
+    env_to_module.NumpyToTensor,
+]
+_STOCK_OUTBOUND = [
+    module_to_env.GetActions,
+    module_to_env.TensorToNumpy,
+    module_to_env.UnBatchToIndividualItems,
+    module_to_env.RemoveSingleTsTimeRankFromBatch,
+    module_to_env.NormalizeAndClipActions,
+    module_to_env.ListifyDataForVectorEnv,
+]
+
+
+class NotBoundError(ConfigError):
+    """The runner has no worker yet, as after a restart."""
+
+
+class RunnerPart:
+    """The `seedsched` attribute of an env runner."""
+
+    def __init__(self, runner: SingleAgentEnvRunner) -> None:
+        self.runner, self.plan = runner, Plan(runner.config)
+        self.index: int = runner.worker_index or 0
+        self.evaluating = bool(runner.config.in_evaluation)
+        self.failure: SeedschedError | None = None  # what stopped the last sample, for the driver
+        self.catalog: Catalog | None = None  # the run's, which tells an evaluation what is held out
+        self.keys = KeyPair()  # through which the driver hands it the daemon's token
+        self._threads = 1 if self.index else self.plan.options.threads
+        self._env: RunnerEnv | None = None  # RLlib's local runner often has none
+        self._worker: Worker | None = None
+        # RLlib's seed + index would give runs of neighbouring seeds the same streams.
+        self._generators = OwnGenerators(derive_seed(self.plan.seed, "runner", self.index))
+        self._digests = {"observations": hashlib.sha256(), "actions": hashlib.sha256()}
+
+    def make_env(self) -> None:
+        runner = self.runner
+        if self._env is not None:
+            runner.env.close()
+        runner.num_envs = runner.config.num_envs_per_env_runner
+        self._env = RunnerEnv(self.plan, runner.num_envs, self.index)
+        runner.env = VectorWrapper(self._env)
+        if self._worker is not None:  # RLlib replaces an environment that failed
+            reason = f"runner {self.index}'s environment failed"
+            checkpoints.refuse_or_warn([reason], self.plan.options.inexact, refuse_by_default=False)
+            self._env.bind(self._worker)
+        context = EnvContext(runner.config.env_config, self.index, num_workers=runner.num_workers)
+        self._call_back("on_environment_created", env=self._env, env_context=context)
+
+    def _call_back(self, name: str, **arguments: object) -> None:
+        make_callback(
+            name,
+            ray_internals.callbacks(self.runner),
+            getattr(self.runner.config, f"callbacks_{name}"),
+            kwargs={"env_runner": self.runner, "metrics_logger": self.runner.metrics, **arguments},
+        )
+
+    def engine_spec(self) -> EngineSpec | None:
+        return None if self._env is None else self._env.lanes.engine.spec
+
+    def use_engine(self, engine: str | None) -> None:
+        """Change to the Procgen engine that the driver chose, or that a checkpoint was made on."""
+        preferred = self.plan.options.engine
+        self.plan.prefer_engine(engine)
+        if self._env is None:
+            return
+        if engine != (preferred or self._env.lanes.engine.spec.procgen):
+            self._worker = None
+            self.runner.make_env()
+        if engine and self._env.lanes.engine.spec.procgen not in (None, engine):
+            raise MissingDependencyError(
+                f"this job plays Procgen on {engine!r}, which env runner {self.index} "
+                "cannot run. Run `seedsched doctor` on its node"
+            )
+
+    def bind(self, run: Run, engine: str | None) -> None:
+        """Take this runner's worker number in `run`, and start new episodes on `engine`."""
+        self.failure = None
+        self.use_engine(engine)
+        if self._env is not None:
+            self._worker = run.worker(self.index, self._env.num_envs)
+            self._restart_episodes()
+
+    def _restart_episodes(self) -> None:
+        assert self._env is not None and self._worker is not None
+        self._env.bind(self._worker)
+        ray_internals.restart_episodes(self.runner)
+
+    def sample(self, stock: Callable[[], list[SingleAgentEpisode]]) -> list[SingleAgentEpisode]:
+        """Run RLlib's own sampling as one rollout of the worker."""
+        if self._env is None:
+            return stock()
+        if self._worker is None:
+            raise NotBoundError(
+                f"env runner {self.index} has no curriculum yet. If it was not just "
+                "restarted, call with_curriculum() after config.callbacks(...)"
+            )
+        try:
+            with self._generators, self._worker.rollout(), shortcuts(self.runner):
+                episodes = stock()
+        except Exception as error:
+            # RLlib wraps whatever an environment's step raises.
+            cause = error if isinstance(error, SeedschedError) else error.__cause__
+            if not isinstance(cause, SeedschedError):
+                raise
+            self.failure = cause
+            raise cause from None
+        ray_internals.forget_past_frames(self.runner)
+        for episode in episodes:
+            feed(self._digests["observations"], episode.get_observations())
+            feed(self._digests["actions"], episode.get_actions())
+        return episodes
+
+    def policy(self, greedy: bool) -> Policy:
+        return Policy(self.plan.config, self.runner.module, self.connector_states(), greedy=greedy)
+
+    @contextlib.contextmanager
+    def lent_for_evaluation(self, catalog: Catalog) -> Iterator[None]:
+        """Lend a training runner to `Algorithm.evaluate()`, leaving its episodes as they are."""
+        runner, training_metrics = self.runner, self.runner.metrics
+        runner.metrics = MetricsLogger(stats_cls_lookup=runner.config.stats_cls_lookup, root=False)
+        self.evaluating, self.catalog = True, catalog
+        try:
+            yield
+        finally:
+            self.evaluating, runner.metrics = False, training_metrics
+
+    def evaluate(
+        self, episodes: int | None, steps: int | None, explore: bool | None
+    ) -> list[SingleAgentEpisode]:
+        """Play this runner's share of the held-out levels. Steps round up to whole episodes."""
+        runner, config = self.runner, self.runner.config
+        policy = self.policy(greedy=not (config.explore if explore is None else explore))
+        player, setup = (
+            policy.player(self._episode_callback),
+            self.plan.evaluation_setup(self.catalog),
+        )
+        stride, first = (runner.num_workers, self.index - 1) if self.index else (1, 0)
+        samples: list[SingleAgentEpisode] = []
+
+        def play_more(count: int) -> None:
+            numbers = [first + (len(samples) + i) * stride for i in range(count)]
+            planned = config.evaluation_duration if episodes else 0
+            levels = setup.held_out(max([planned, *(n + 1 for n in numbers)]))
+            play(player, setup.factory, {n: levels[n] for n in numbers})
+            samples.extend(player.finished[n] for n in numbers)
+
+        if steps is None:
+            play_more(max(1, runner.num_envs) if episodes is None else episodes)
+        while sum(map(len, samples)) < (steps or 0):
+            play_more(max(1, runner.num_envs))
+        ray_internals.log_episodes(runner, samples)
+        self._call_back("on_sample_end", samples=samples)
+        return samples
+
+    def _episode_callback(self, name: str, lane: int, episode: SingleAgentEpisode) -> None:
+        if self._env is not None:
+            ray_internals.episode_callback(self.runner, name, lane, episode)
+
+    def connector_states(self) -> ConnectorStates:
+        inbound, outbound = ray_internals.pipelines(self.runner)
+        return inbound.get_state(), outbound.get_state()
+
+    def load_connector_states(self, states: ConnectorStates) -> None:
+        for pipeline, state in zip(ray_internals.pipelines(self.runner), states, strict=True):
+            pipeline.set_state(state)
+
+    def take_fingerprints(self) -> dict[str, str]:
+        """Return the fingerprints of what was sampled since the last call."""
+        digests, self._digests = self._digests, {key: hashlib.sha256() for key in self._digests}
+        found = {key: digest.hexdigest() for key, digest in digests.items()}
+        return found | {"generators": fingerprint(self._generators.state)}
+
+    def save(self) -> bytes:
+        """Return all that this runner needs to go on exactly, pickled before it samples again."""
+        state = {
+            "connectors": self.connector_states(),
+            "generators": self._generators.state,
+            "metrics": self.runner.metrics.get_state(),
+            "steps": self.runner.num_env_steps_sampled_lifetime,
+        }
+        # A live runner goes on sampling, so the scheduler's snapshot would not match its episodes.
+        if self._env is not None and self._worker and not self.plan.live:
+            state["env"] = self._env.state_dict()
+            state["rollout"] = ray_internals.rollout_state(self.runner)
+        return zlib.compress(cloudpickle.dumps(state), 1)
+
+    def check(self, saved: bytes) -> str | None:
+        """Return why the episodes of a `save()` could not go on exactly, and change nothing."""
+        state = cloudpickle.loads(zlib.decompress(saved))
+        if "env" not in state or self._env is None or state["env"]["engine"] != self._env.engine:
+            return None
+        try:
+            with self._env.loading(state["env"], None, run_is_loaded=False):
+                return None
+        except InexactError as error:
+            return f"{error.reason}, so running episodes start anew"
+
+    def load(self, saved: bytes) -> str | None:
+        """Continue from `save()`. Returns why the running episodes start anew, if they do."""
+        state = cloudpickle.loads(zlib.decompress(saved))
+        self.load_connector_states(state["connectors"])
+        self._generators.state = state["generators"]
+        self.runner.metrics.set_state(state["metrics"])
+        self.runner.num_env_steps_sampled_lifetime = state["steps"]
+        self.take_fingerprints()
+        if "env" in state and self._env is not None:
+            try:
+                self._env.load_state_dict(state["env"])
+            except InexactError as error:
+                self._restart_episodes()
+                return f"{error.reason}, so running episodes start anew"
+            ray_internals.load_rollout_state(self.runner, state["rollout"])
+        return None
+
+    def start_from(self, seed: int) -> None:
+        """Be as a runner that was built with this seed."""
+        self.plan.use_seed(seed)
+        # A recurrent critic keeps its first weights here: RLlib never sends it the learner's.
+        with (
+            OwnGenerators(ray_internals.runner_seed(self.runner, self.plan.config.seed)),
+            deterministic(self._threads),
+        ):
+            self.runner.make_module()
+        self._generators = OwnGenerators(derive_seed(self.plan.seed, "runner", self.index))
+
+    def reseed(self, iteration: int) -> None:
+        """Give a runner with no saved state new generators, so it does not repeat its draws."""
+        self._generators = OwnGenerators(
+            derive_seed(self.plan.seed, "runner", self.index, iteration)
+        )
+
+
+def on_runners(
+    group: EnvRunnerGroup | None,
+    call: Callable[[RunnerPart], T],
+    indices: Iterable[int] | None = None,
+) -> dict[int, T]:
+    """Call every live runner, and raise any error. Results are by index, 0 being the local one."""
+
+    def guarded(runner: SingleAgentEnvRunner) -> tuple[int, T | None, SeedschedError | None]:
+        try:
+            return runner.seedsched.index, call(runner.seedsched), None
+        except SeedschedError as error:
+            return 0, None, error
+
+    if group is None:
+        return {}
+    chosen = None if indices is None else list(indices)
+    answers = group.foreach_env_runner(
+        guarded,
+        local_env_runner=chosen is None,
+        remote_worker_ids=chosen,
+        healthy_only=chosen is None,
+    )
+    for _, _, error in answers:
+        if error is not None:
+            raise error
+    return {index: result for index, result, _ in sorted(answers, key=lambda answer: answer[0])}
+
+
+class _LatestObservations(ConnectorV2):
+    def __call__(
+        self, *, episodes: list[SingleAgentEpisode], shared_data: dict[str, Any], **kwargs: object
+    ) -> dict[str, np.ndarray]:
+        ray_internals.note_batch_order(shared_data, episodes)
+        return {Columns.OBS: np.array([episode.observations[-1] for episode in episodes])}
+
+
+class _AddFeatures(ConnectorV2):
+    """Sends the CNN's output along with each step, so that the learner need not repeat it."""
+
+    def keep(self, network: PixelNetwork, inputs: object, features: torch.Tensor) -> None:
+        self._features = features
+
+    def __call__(
+        self, *, batch: dict[str, torch.Tensor], **kwargs: object
+    ) -> dict[str, torch.Tensor]:
+        return batch | {ray_internals.FEATURES: self._features}
+
+
+@contextlib.contextmanager
+def shortcuts(runner: SingleAgentEnvRunner) -> Iterator[None]:
+    """Make sampling cheaper within the block. Checkpoints still hold RLlib's usual pipelines."""
+    module, (inbound, outbound) = runner.module, ray_internals.pipelines(runner)
+    with contextlib.ExitStack() as stack:
+        if module is not None and not module.is_stateful():
+            # RLlib would switch every layer back to training after each step.
+            stack.callback(module.train, module.training)
+            module.eval()
+            env = runner.env
+            if _is(inbound, _STOCK_INBOUND) and isinstance(
+                env.single_observation_space, spaces.Box
+            ):
+                stack.enter_context(_using(inbound, _LatestObservations(), inbound.connectors[-1]))
+            if _is(outbound, _STOCK_OUTBOUND) and isinstance(
+                env.single_action_space, spaces.Discrete
+            ):
+                # The others split the batch, rescale continuous actions, and join it again.
+                stack.enter_context(_using(outbound, *outbound.connectors[:2]))
+            if cnn := _shared_cnn(runner):
+                adding = _AddFeatures()
+                stack.enter_context(cnn.register_forward_hook(adding.keep))
+                stack.enter_context(_using(outbound, adding, *outbound.connectors))
+        yield
+
+
+def _is(pipeline: ConnectorPipelineV2, kinds: list[type[ConnectorV2]]) -> bool:
+    return [type(connector) for connector in pipeline.connectors] == kinds
+
+
+def _shared_cnn(runner: SingleAgentEnvRunner) -> PixelNetwork | None:
+    """Return our CNN if PPO's critic shares it. Only PPO learns from the weights it sampled by."""
+    if isinstance(runner.config, PPOConfig) and type(runner.module) is DefaultPPOTorchRLModule:
+        shared = getattr(runner.module.encoder, "encoder", None)
+        if isinstance(network := getattr(shared, "net", None), PixelNetwork):
+            return network
+    return None
+
+
+@contextlib.contextmanager
+def _using(pipeline: ConnectorPipelineV2, *connectors: ConnectorV2) -> Iterator[None]:
+    before, pipeline.connectors = pipeline.connectors, list(connectors)
+    try:
+        yield
+    finally:
+        pipeline.connectors = before
+
+
+@pickled_as("seedsched.rllib")
+class CurriculumRunner(SingleAgentEnvRunner):
+    """What `with_curriculum` adds to an env runner."""
+
+    def __init__(self, *, config: AlgorithmConfig, **kwargs: Any) -> None:
+        if kwargs.get("worker_index"):
+            make_deterministic(1)
+        # RLlib itself uses this deprecated class, and every runner would print the notice.
+        log_once("RLModule(config=[RLModuleConfig object])")
+        super().__init__(config=config, **kwargs)
+
+    @functools.cached_property
+    def seedsched(self) -> RunnerPart:
+        """The runner's part.
+
+        It is made on first use: RLlib's constructor already calls `make_env`.
+        """
+        return RunnerPart(self)
+
+    def make_env(self) -> None:
+        self.seedsched.make_env()
+
+    def sample(self, **kwargs: Any) -> list[SingleAgentEpisode]:
+        if self.seedsched.evaluating:
+            return self.seedsched.evaluate(
+                kwargs.get("num_episodes"), kwargs.get("num_timesteps"), kwargs.get("explore")
+            )
+        return self.seedsched.sample(functools.partial(super().sample, **kwargs))
+
+    def apply(self, func: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Raise our errors at once. RLlib would log them, wait a minute and restart the runner."""
+
+        def guarded(*args: Any, **kwargs: Any) -> tuple[T | None, SeedschedError | None]:
+            try:
+                return func(*args, **kwargs), None
+            except SeedschedError as error:
+                return None, error
+
+        result, error = super().apply(guarded, *args, **kwargs)
+        if error is not None:
+            raise error
+        return result

@@ -1,0 +1,171 @@
+"""RLlib's obsolete settings. It still accepts most of them, and then does nothing with them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+# An obsolete key, and its one clear successor.
+SUCCESSORS = {
+    "buffer_size": "replay_buffer_config.capacity",
+    "collect_metrics_timeout": "metrics_episode_collection_timeout_s",
+    "create_env_on_driver": "create_env_on_local_worker",
+    "custom_resources_per_worker": "custom_resources_per_env_runner",
+    "delay_between_worker_restarts_s": "delay_between_env_runner_restarts_s",
+    "entropy_coeff_schedule": "entropy_coeff",
+    "evaluation_num_episodes": "evaluation_duration",
+    "evaluation_num_workers": "evaluation_num_env_runners",
+    "hiddens": "model_config.head_fcnet_hiddens",
+    "ignore_worker_failures": "ignore_env_runner_failures",
+    "learning_starts": "num_steps_sampled_before_learning_starts",
+    "lr_schedule": "lr",
+    "max_num_worker_restarts": "max_num_env_runner_restarts",
+    "max_requests_in_flight_per_aggregator_worker": "max_requests_in_flight_per_aggregator_actor",
+    "max_requests_in_flight_per_sampler_worker": "max_requests_in_flight_per_env_runner",
+    "metrics_smoothing_episodes": "metrics_num_episodes_for_smoothing",
+    "min_iter_time_s": "min_time_s_per_iteration",
+    "min_sample_timesteps_per_reporting": "min_sample_timesteps_per_iteration",
+    "min_time_s_per_reporting": "min_time_s_per_iteration",
+    "min_train_timesteps_per_reporting": "min_train_timesteps_per_iteration",
+    "num_consecutive_worker_failures_tolerance": "num_consecutive_env_runner_failures_tolerance",
+    "num_cpus_for_driver": "num_cpus_for_main_process",
+    "num_cpus_for_local_worker": "num_cpus_for_main_process",
+    "num_cpus_per_learner_worker": "num_cpus_per_learner",
+    "num_cpus_per_worker": "num_cpus_per_env_runner",
+    "num_envs_per_worker": "num_envs_per_env_runner",
+    "num_gpus": "num_gpus_per_learner",
+    "num_gpus_per_learner_worker": "num_gpus_per_learner",
+    "num_gpus_per_worker": "num_gpus_per_env_runner",
+    "num_learner_workers": "num_learners",
+    "num_rollout_workers": "num_env_runners",
+    "num_sgd_iter": "num_epochs",
+    "num_workers": "num_env_runners",
+    "prioritized_replay_alpha": "replay_buffer_config.alpha",
+    "prioritized_replay_beta": "replay_buffer_config.beta",
+    "recreate_failed_env_runners": "restart_failed_env_runners",
+    "recreate_failed_workers": "restart_failed_env_runners",
+    "sample_batch_size": "rollout_fragment_length",
+    "sgd_minibatch_size": "minibatch_size",
+    "shuffle_sequences": "shuffle_batch_per_epoch",
+    "target_update_frequency": "target_network_update_freq",
+    "timesteps_per_iteration": "min_sample_timesteps_per_iteration",
+    "validate_workers_after_construction": "validate_env_runners_after_construction",
+    "vf_share_layers": "model_config.vf_share_layers",
+    "worker_health_probe_timeout_s": "env_runner_health_probe_timeout_s",
+    "worker_restore_timeout_s": "env_runner_restore_timeout_s",
+}
+# The same within `model`, whose other keys keep their names in `model_config`.
+MODEL_SUCCESSORS = {
+    "post_fcnet_hiddens": "head_fcnet_hiddens",
+    "post_fcnet_activation": "head_fcnet_activation",
+}
+
+_GONE = "RLlib's current API stack has no such setting; remove it"
+_OPTIMISER = "RLlib now uses Adam, with torch's defaults; another optimiser needs your own Learner"
+_TIME_LIMIT = "limit episodes in the environment: env_config.max_episode_steps, for a Gymnasium id"
+_TORCH = "seedsched trains with torch; remove it"
+_OFFLINE = "a curriculum neither reads nor writes offline data; remove it"
+_NETWORK = "use train.model for pixels, and model_config for the rest"
+
+# Keys with no clear successor, and what to do instead.
+ADVICE = {
+    **dict.fromkeys(("opt_type", "decay", "momentum", "optimizer", "adam_epsilon"), _OPTIMISER),
+    **dict.fromkeys(("horizon", "soft_horizon", "no_done_at_end"), _TIME_LIMIT),
+    **dict.fromkeys(
+        ("use_pytorch", "eager", "eager_tracing", "eager_max_retraces", "enable_tf1_exec_eagerly"),
+        _TORCH,
+    ),
+    **dict.fromkeys(("tf_session_args", "local_tf_session_args"), _TORCH),
+    **dict.fromkeys(("q_model_config", "policy_model_config", "Q_model", "policy_model"), _NETWORK),
+    **dict.fromkeys(("monitor", "render_env", "record_env"), "film a policy with seedsched replay"),
+    **dict.fromkeys(("observation_space", "action_space"), "the environment gives it; remove it"),
+    **dict.fromkeys(
+        ("prioritized_replay", "prioritized_replay_eps", "replay_mode", "replay_sequence_length"),
+        "set replay_buffer_config, whose `type` chooses the buffer",
+    ),
+    **dict.fromkeys(
+        ("num_multi_gpu_tower_stacks", "simple_optimizer"), "use num_learners, with a GPU each"
+    ),
+    **dict.fromkeys(
+        ("replay_proportion", "replay_buffer_num_slots", "minibatch_buffer_size"),
+        "APPO reuses batches through circular_buffer_num_batches and "
+        "circular_buffer_iterations_per_batch",
+    ),
+    **dict.fromkeys(("noisy", "sigma0", "exploration_config"), "use `explore`, or DQN's `epsilon`"),
+    "clip_rewards": "use train.normalize_returns, or clip them in your environment",
+    "enable_async_evaluation": "use evaluation_parallel_to_training",
+    "env_task_fn": "the curriculum chooses the tasks; remove it",
+    "gym_env_vectorize_mode": "seedsched makes the vector environment; remove it",
+    "model": "use model_config",
+    "num_aggregation_workers": "use num_aggregator_actors_per_learner",
+    "observation_filter": "use normalize_observations",
+    "optimization": "use actor_lr, critic_lr and alpha_lr",
+    "replay_batch_size": "use train_batch_size_per_learner",
+    "use_critic": "the critic is always on; remove it",
+    "use_gae": "GAE is always on; lambda: 1 gives plain returns",
+    "vtrace": "V-trace is always on; remove it",
+    **dict.fromkeys(
+        """
+        action_mask_key always_attach_evaluation_results auto_wrap_old_gym_envs
+        categorical_distribution_temperature checkpoint_trainable_policies_only
+        compress_observations custom_async_evaluation_function enable_connectors
+        export_native_model_files extra_python_environs_for_driver extra_python_environs_for_worker
+        fake_sampler keep_per_episode_custom_metrics learner_queue_timeout memory
+        memory_per_worker object_store_memory object_store_memory_per_worker observation_fn
+        policy_map_cache policy_map_capacity policy_states_are_swappable preprocessor_pref
+        remote_env_batch_wait_ms remote_worker_envs sample_async sample_collector
+        sampler_perf_stats_ema_coef synchronize_filters target_worker_clipping
+        timeout_s_aggregator_manager torch_compile_worker torch_compile_worker_dynamo_backend
+        torch_compile_worker_dynamo_mode update_worker_filter_stats use_state_preprocessor
+        use_worker_filter_stats worker_cls worker_side_prioritization
+        """.split(),  # noqa: SIM905
+        _GONE,
+    ),
+}
+_OFFLINE_PREFIXES = ("input", "output", "prelearner_", "materialize_", "off_policy_", "ope_")
+_OFFLINE_KEYS = ("postprocess_inputs", "shuffle_buffer_size", "actions_in_input_normalized")
+
+# Values that ask for what happens anyway, beyond None and the key's own default.
+_HARMLESS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(
+        ("soft_horizon", "no_done_at_end", "eager", "eager_tracing", "monitor", "record_env"),
+        (False,),
+    ),
+    **dict.fromkeys(("clip_rewards", "sample_async", "simple_optimizer"), (False,)),
+    **dict.fromkeys(("use_pytorch", "synchronize_filters", "enable_connectors"), (True,)),
+    **dict.fromkeys(("use_critic", "use_gae"), (True,)),
+    **dict.fromkeys((key for key in ADVICE if "memory" in key), (0,)),
+    "exploration_config": ({"type": "StochasticSampling"},),
+    "input": ("sampler",),
+    "num_gpus": (0,),
+}
+
+
+def advice(key: str, defaults: AlgorithmConfig) -> str | None:
+    """Return what to use in place of `key`; None if RLlib applies it."""
+    if key in SUCCESSORS:
+        return f"use {SUCCESSORS[key]}"
+    if key.startswith(_OFFLINE_PREFIXES) or key in _OFFLINE_KEYS or "offline" in key:
+        return _OFFLINE
+    if key == "epsilon" and hasattr(defaults, "opt_type"):  # RMSProp's, not DQN's
+        return _OPTIMISER
+    return ADVICE.get(key)
+
+
+def is_harmless(key: str, value: object, defaults: AlgorithmConfig) -> bool:
+    same = [None, *_HARMLESS.get(key, ())]
+    return value in (same if key in SUCCESSORS else [*same, vars(defaults).get(key)])
+
+
+def ignored_in(values: dict[str, Any], defaults: AlgorithmConfig) -> dict[str, str]:
+    """Return each of these settings that RLlib takes and does not apply, with its replacement."""
+    applied_by_rllib = ("num_workers", "num_cpus_for_driver", "create_env_on_driver")
+    return {
+        key: cure
+        for key, value in values.items()
+        if key not in applied_by_rllib
+        and (cure := advice(key, defaults))
+        and value != vars(defaults).get(key)
+        and not is_harmless(key, value, defaults)
+    }

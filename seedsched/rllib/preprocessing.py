@@ -1,0 +1,247 @@
+"""Brings observations into a form that RLlib's modules take, and normalises them and returns."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from gymnasium.wrappers.utils import RunningMeanStd
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.connectors.env_to_module.observation_preprocessor import (
+    SingleAgentObservationPreprocessor,
+)
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils import force_list
+
+from seedsched.core import tickets
+from seedsched.errors import ConfigError
+from seedsched.migrations.pickles import pickled_as
+from seedsched.rllib import ray_internals
+
+CLIP = 10.0
+_EPSILON = 1e-8
+
+Place = tuple[str | int, ...]  # the keys that lead to one part of a nested observation
+_NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_SMALLEST_PICTURE = 32  # pixels a side
+
+
+def _saved(statistics: RunningMeanStd) -> dict[str, Any]:
+    return {
+        "mean": np.array(statistics.mean),
+        "var": np.array(statistics.var),
+        "count": statistics.count,
+    }
+
+
+def _loaded(saved: dict[str, Any]) -> RunningMeanStd:
+    statistics = RunningMeanStd()
+    vars(statistics).update(saved)
+    return statistics
+
+
+@pickled_as("seedsched.rllib")
+class ObservationNormalizer(ConnectorV2):
+    """An env-to-module connector that standardises observations by their running statistics.
+
+    It stands in for RLlib's `MeanStdFilter`, whose merge across remote runners pulls the mean
+    toward zero. Here each runner hands over the moments of its new observations alone.
+    """
+
+    def __init__(
+        self,
+        input_observation_space: gym.Space[Any] | None = None,
+        input_action_space: gym.Space[Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(input_observation_space, input_action_space, **kwargs)
+        self.frozen = False
+        self._all, self._new = RunningMeanStd(), RunningMeanStd(epsilon=0)
+
+    def recompute_output_observation_space(
+        self, input_observation_space: gym.Space[Any], input_action_space: gym.Space[Any]
+    ) -> gym.spaces.Box:
+        if not isinstance(input_observation_space, gym.spaces.Box):
+            raise ConfigError(f"normalize_observations needs a Box, not {input_observation_space}")
+        return gym.spaces.Box(-CLIP, CLIP, input_observation_space.shape, np.float32)
+
+    def __call__(
+        self, *, batch: dict[str, Any], episodes: list[SingleAgentEpisode], **kwargs: Any
+    ) -> dict[str, Any]:
+        observations = np.array([episode.get_observations(-1) for episode in episodes], np.float64)
+        if not self.frozen:
+            moments = (observations.mean(axis=0), observations.var(axis=0), len(observations))
+            self._all.update_from_moments(*moments)
+            self._new.update_from_moments(*moments)
+        scaled = (observations - self._all.mean) / np.sqrt(self._all.var + _EPSILON)
+        for episode, row in zip(episodes, scaled.clip(-CLIP, CLIP).astype(np.float32), strict=True):
+            episode.set_observations(at_indices=-1, new_data=row)
+            episode.observation_space = self.observation_space
+        return batch
+
+    def get_state(self, components: Any = None, **kwargs: Any) -> dict[str, Any]:
+        return {"all": _saved(self._all), "new": _saved(self._new)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._all, self._new = _loaded(state["all"]), _loaded(state["new"])
+
+    def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        for new in (state["new"] for state in states):
+            if new["count"]:
+                self._all.update_from_moments(new["mean"], new["var"], new["count"])
+        self._new = RunningMeanStd(epsilon=0)
+        return self.get_state()
+
+
+def freeze(connector: ConnectorV2) -> None:
+    """Stop every normaliser in a pipeline from learning, ours and RLlib's."""
+    if isinstance(connector, ObservationNormalizer):
+        connector.frozen = True
+    ray_internals.freeze_filter(connector)
+    for inner in getattr(connector, "connectors", ()):
+        freeze(inner)
+
+
+class ReturnNormalizer:
+    """Divides rewards by the deviation of the discounted return so far, and clips them to ±10.
+
+    That is what the Procgen papers call normalised returns. It works on the learner's batch, so
+    every reported return stays in the game's own units.
+    """
+
+    def __init__(self, gamma: float) -> None:
+        self._gamma = gamma
+        self._statistics = RunningMeanStd()
+        self._running: dict[int, tuple[int, float]] = {}  # lane id -> ticket, discounted return
+
+    def update(self, parts: list[tuple[int, np.ndarray]]) -> float:
+        """Take (ticket, rewards) in the order played, and return the factor for the rewards."""
+        returns = []
+        for ticket, rewards in parts:
+            last, value = self._running.get(tickets.lane_id(ticket), (-1, 0.0))
+            value = value if last == ticket else 0.0
+            for reward in rewards.tolist():
+                value = value * self._gamma + reward
+                returns.append(value)
+            self._running[tickets.lane_id(ticket)] = (ticket, value)
+        self._statistics.update(np.array(returns))
+        return float(1 / np.sqrt(self._statistics.var + _EPSILON))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"statistics": _saved(self._statistics), "running": dict(self._running)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._statistics, self._running = _loaded(state["statistics"]), dict(state["running"])
+
+
+def _leaves(space: Space[Any], place: Place = ()) -> Iterator[tuple[Place, Space[Any]]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, part in parts:
+            yield from _leaves(part, (*place, key))
+    else:
+        yield place, space
+
+
+def left_out(space: Space[Any]) -> list[str]:
+    """Return the parts that are no fixed array of numbers, such as text, which no network gets."""
+    return [
+        ".".join(map(str, place))
+        for place, leaf in _leaves(space)
+        if not isinstance(leaf, _NUMERIC)
+    ]
+
+
+def splittable(space: Space[Any], batch: Any) -> Any:
+    """Return a vector environment's observations, in a form that RLlib can split by lane.
+
+    Gymnasium batches text and the like as a tuple, which RLlib would take for one more level of
+    nesting, and so give each lane one letter of every string.
+    """
+    if isinstance(space, _NUMERIC):
+        return batch
+    if isinstance(space, spaces.Dict):
+        return {key: splittable(part, batch[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(splittable, space, batch))
+    return np.fromiter(batch, object, len(batch))
+
+
+def _rllib_can_flatten(leaf: Space[Any]) -> bool:
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        return np.ndim(leaf.start) <= 1 and not np.any(leaf.start)
+    return isinstance(leaf, spaces.Box)
+
+
+def connectors_for(space: Space[Any], normalized: bool) -> list[ConnectorV2]:
+    """Return the connectors that a space needs. If `normalized`, a later one makes floats."""
+    if isinstance(space, spaces.Box):
+        floats = normalized or space.dtype in (np.float32, np.float64)
+        usable = len(space.shape) in (3, 4) or (len(space.shape) == 1 and floats)
+        return [] if usable else [NumericObservations()]
+    if all(_rllib_can_flatten(leaf) for _, leaf in _leaves(space)):
+        return [FlattenObservations()]
+    return [NumericObservations()]
+
+
+@pickled_as("seedsched.rllib")
+class NumericObservations(SingleAgentObservationPreprocessor):
+    """Gives a grey picture a channel. Anything else becomes one vector of floats, less its text."""
+
+    def recompute_output_observation_space(
+        self, input_observation_space: Space[Any], input_action_space: Space[Any]
+    ) -> spaces.Box:
+        space = input_observation_space
+        shape = space.shape if isinstance(space, spaces.Box) else ()
+        self._picture = len(shape) == 2 and min(shape) >= _SMALLEST_PICTURE
+        if isinstance(space, spaces.Box) and self._picture:
+            return spaces.Box(
+                space.low[..., None], space.high[..., None], dtype=space.low.dtype.type
+            )
+        self._parts = [part for part in _leaves(space) if isinstance(part[1], _NUMERIC)]
+        if not self._parts:
+            raise ConfigError(
+                f"the observations ({space!s:.200}) hold no array of numbers that a network could "
+                "take; turn them into one with a wrapper, in make_env"
+            )
+        size = sum(spaces.flatdim(leaf) for _, leaf in self._parts)
+        return spaces.Box(-np.inf, np.inf, (size,), np.float32)
+
+    def preprocess(self, observation: Any, episode: SingleAgentEpisode) -> np.ndarray:
+        if self._picture:
+            return np.asarray(observation)[..., None]
+        pieces = []
+        for place, leaf in self._parts:
+            part = observation
+            for key in place:
+                part = part[key]
+            pieces.append(np.asarray(spaces.flatten(leaf, part), np.float32))
+        return np.concatenate(pieces)
+
+
+@pickled_as("seedsched.rllib")
+def preprocessing_connectors(
+    own: Callable[..., ConnectorV2 | list[ConnectorV2]] | None,
+    flatten: bool,
+    normalize: bool,
+    env: gym.vector.VectorEnv[Any, Any, Any] | None = None,
+    spaces: Any = None,
+    device: torch.device | None = None,
+) -> list[ConnectorV2]:
+    """Return our connectors, then the user's."""
+    space = env.single_observation_space if env else spaces[INPUT_ENV_SINGLE_SPACES][0]
+    ours = connectors_for(space, normalize) if flatten else []
+    ours += [ObservationNormalizer()] if normalize else []
+    if own is None:
+        return ours
+    older_form = len(inspect.signature(own).parameters) == 1 and "*" not in str(
+        inspect.signature(own)
+    )
+    return ours + force_list(own(env) if older_form else own(env, spaces, device))

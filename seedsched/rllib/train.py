@@ -1,0 +1,414 @@
+"""The loops behind `seedsched train` and `seedsched compare`, and the config that they build."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import secrets
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.rllib.utils.typing import ResultDict
+from ray.tune import PlacementGroupFactory
+from ray.tune.experiment import Trial as TuneTrial
+
+from seedsched.config.config import BOOKKEEPING, ConfigFile, SweepConfig
+from seedsched.config.imports import NamedFunction, packed_classes
+from seedsched.core.hashing import derive_seed
+from seedsched.core.levels import HELD_OUT_START, Level, Task
+from seedsched.core.limits import MAX_NAME_LENGTH
+from seedsched.core.validation import differences
+from seedsched.daemon import access
+from seedsched.daemon.client import Client
+from seedsched.envs.factory import EnvFactory
+from seedsched.envs.lanes import declared_metrics
+from seedsched.errors import ConfigError, RunExistsError, SeedschedError, SeedschedWarning, suggest
+from seedsched.evaluation.loop import Player, evaluate_player, play
+from seedsched.evaluation.results import Evaluation, Played
+from seedsched.experiments.trials import Trial
+from seedsched.logs import checkpoints
+from seedsched.logs.round_writer import RoundWriter, check_held_out
+from seedsched.logs.run_folder import RECORD_DEFAULTS, RunFolder
+from seedsched.processes import keep_freed_memory, usable_cores
+from seedsched.rllib import obsolete_keys, ray_internals
+from seedsched.rllib.checkpoints import start_from
+from seedsched.rllib.curriculum import with_curriculum
+from seedsched.rllib.learner import on_learners
+from seedsched.rllib.local_ray import quiet_rllib, ray_session
+from seedsched.rllib.paper_ppo import PaperPPOLearner
+from seedsched.rllib.plan import Plan
+from seedsched.rllib.validation import TrainSettings, check_plan, rehearse
+from seedsched.run.run import Run
+
+# RLlib's others learn from stored data, or have an env runner of their own.
+_ALGORITHMS = {name.lower(): name for name in ("PPO", "PaperPPO", "APPO", "IMPALA", "DQN", "SAC")}
+
+
+@dataclass(frozen=True)
+class Progress:
+    iteration: int
+    env_steps: int
+    metrics: dict[str, float]
+    evaluation: Evaluation | None
+
+
+class Training:
+    """Checks everything that can be checked on creation; `running()` then starts the processes."""
+
+    def __init__(
+        self,
+        file: ConfigFile,
+        out: Path,
+        *,
+        resume: bool = False,
+        address: str | None = None,
+        start_from: Path | None = None,
+    ) -> None:
+        if file.train.iterations is None and file.train.total_steps is None:
+            raise ConfigError("say how long to train: set train.iterations, or pass --iterations")
+        self.file, self.folder, self._address, self._resume = file, RunFolder(out), address, resume
+        label = "".join(filter(str.isprintable, out.resolve().name))[: MAX_NAME_LENGTH - 7]
+        self.run_name = f"{label}-{secrets.token_hex(3)}"
+        self.checkpoint: Path | None = None
+        self._engine: str | None = None
+        self._begun_with: dict[str, Any] = dict(RECORD_DEFAULTS)
+        self._evaluation_changed = False
+        self.start_from = start_from
+        self._inspect()
+        if self.start_from is not None and self.checkpoint is None:
+            self.start_from = checkpoints.locate(self.start_from).absolute()
+            checkpoints.read_manifest(self.start_from)
+        self.config = build_config(file, self._engine, address, self.run_name, self._begun_with)
+
+    def _inspect(self) -> None:
+        if not self.folder.holds_run():
+            if self._resume and self.start_from is None:
+                with contextlib.suppress(SeedschedError):  # it may have failed in its first round
+                    self._keep_start(self.folder.record())
+            return
+        if not self._resume:
+            raise RunExistsError(
+                f"{self.folder.path} already holds a run. Pass --resume to continue it, "
+                "or choose another --out"
+            )
+        record, now = self.folder.record(), self.file.to_dict()
+        now["train"]["config"] = access.redacted(now["train"]["config"])  # as the record's is
+        if record.get("own_script"):
+            raise RunExistsError(f"{self.folder.path} is a script's own log; choose another --out")
+        before = ConfigFile.from_dict(record["config"]).to_dict()
+        checkpoints.check_curriculum(
+            before["curriculum"], now["curriculum"], record.get("origin", "")
+        )
+        for config in (before, now):
+            config["train"]["config"] = record["kept_defaults"] | config["train"]["config"]
+        self._evaluation_changed = before["train"]["evaluation"] != now["train"]["evaluation"]
+        old, new = (
+            {k: v for k, v in c["train"].items() if k not in BOOKKEEPING} for c in (before, now)
+        )
+        changes = [f"the config changed ({change})" for change in differences(old, new, "train")]
+        checkpoints.refuse_or_warn(changes, self.file.train.inexact, refuse_by_default=True)
+        self._keep_start(record)
+        # A copy takes another name: on a shared daemon, the original may still be training.
+        if record["place"] == self.folder.place():
+            self.run_name = record["run_name"]
+        if found := checkpoints.in_folder(self.folder.path):
+            self._begun_with = {key: record[key] for key in RECORD_DEFAULTS}
+            self.checkpoint = found[max(found)]
+            self._engine = checkpoints.read_manifest(self.checkpoint)["procgen_engine"]
+
+    def _keep_start(self, record: dict[str, Any]) -> None:
+        """Have a restarted job begin from the same checkpoint, even if that one's run went on."""
+        if "started_from" in record:
+            self.start_from = Path(record["started_from"])
+        elif self.start_from is not None:
+            raise RunExistsError(
+                f"{self.folder.path} holds a run that did not start --from another; leave that "
+                "out to resume it, or choose another --out"
+            )
+
+    def resources(self) -> PlacementGroupFactory:
+        """Return what the job asks of Ray."""
+        return self.config.algo_class.default_resource_request(self.config.to_dict())
+
+    def cpus(self) -> int:
+        return math.ceil(self.resources().required_resources.get("CPU", 1))
+
+    @contextlib.contextmanager
+    def running(self, ray_address: str | None = None) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.folder.locked())
+            if self._address is not None:
+                # Stays open: Ray's forks could deadlock with gRPC shutting down after a close.
+                client = stack.enter_context(Client(self._address))
+                # Listing also finds a daemon that is down, before Ray's slow start.
+                names = [run.name for run in client.list_runs()]
+                if self.checkpoint is None and self.run_name in names:
+                    client.delete_run(self.run_name)
+            # Ray would wait forever for more runners than there are cores; let them share.
+            stack.enter_context(
+                ray_session(ray_address, shielded=True, num_cpus=max(usable_cores(), self.cpus()))
+            )
+            with ray_internals.runners_given_their_config_by_value():
+                self.algorithm = self.config.build_algo()
+            stack.callback(self.algorithm.stop)
+            on_learners(self.algorithm.learner_group, lambda _: keep_freed_memory())
+            if self.checkpoint is not None:
+                self.algorithm.restore_from_path(self.checkpoint)
+            elif self.start_from is not None:
+                start_from(self.algorithm.seedsched, self.start_from)
+            if self.file.train.evaluation:  # refused now, and not after hours of training
+                self.algorithm.seedsched.evaluation_setup().held_out(1)
+            start = {"started_from": str(self.start_from)} if self.start_from else {}
+            self.folder.begin(
+                self.file,
+                self.run_name,
+                self.iteration,
+                self.algorithm.system(),
+                facts=self._begun_with | start,
+            )
+            self.folder.prune(self.file.train.keep_checkpoints)
+            self._log = RoundWriter(self.folder, self.algorithm.curriculum, draws_make_env=True)
+            stack.callback(self._log.close)
+            self._log.start_at(self.env_steps)
+            yield
+
+    @property
+    def iteration(self) -> int:
+        return self.algorithm.iteration
+
+    @property
+    def env_steps(self) -> int:
+        return self.algorithm.seedsched.env_steps
+
+    @property
+    def finished(self) -> bool:
+        return self.file.train.is_over(self.iteration, self.env_steps)
+
+    @property
+    def saved(self) -> bool:
+        """Whether the current iteration has a checkpoint."""
+        return self.iteration in checkpoints.in_folder(self.folder.path)
+
+    def evaluate_if_due(self) -> Evaluation | None:
+        """Evaluate the present weights, if the config asks for that and the log lacks it."""
+        wanted = self.file.train.evaluation
+        if wanted is None:
+            return None
+        on_schedule = self.iteration % wanted.every == 0 if self.iteration else wanted.before
+        logged = {int(row["iteration"]) for row in self.folder.evaluations.rows()}
+        outdated = self.finished and self._evaluation_changed
+        if not (on_schedule or self.finished) or (self.iteration in logged and not outdated):
+            return None
+        return self.evaluate()
+
+    def evaluate(self) -> Evaluation:
+        """Evaluate the present weights, and log the result."""
+        wanted = self.file.train.evaluation
+        assert wanted is not None
+        policy = self.algorithm.policy(greedy=wanted.greedy)
+        found = evaluate_player(
+            policy.player(), policy.evaluation_setup, wanted.episodes, gap=False, look_alikes=False
+        )
+        check_held_out(found, self.algorithm.curriculum)
+        self._log.evaluation(self.iteration, self.env_steps, found)
+        return found
+
+    def iterate(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Progress]:
+        """Train to the end, or until `stopping()`, and checkpoint the last iteration."""
+        train, stop, saved_at = self.file.train, stopping(), time.monotonic()
+        while not (self.finished or stop):
+            lost = self.algorithm.seedsched.runners_lost
+            result = self.algorithm.train()
+            if stopping() and self.algorithm.seedsched.runners_lost > lost:
+                return  # the signal reached the runners too; the last checkpoint is still exact
+            self._write(result)
+            if train.sweep and self.iteration % train.sweep.every == 0:
+                self._sweep(train.sweep)
+            stop = stopping()
+            overdue = time.monotonic() - saved_at >= 60 * (train.checkpoint_minutes or math.inf)
+            if stop or overdue or self.finished or self.iteration % train.checkpoint_every == 0:
+                self.checkpoint = self.folder.next_checkpoint(self.iteration)
+                self.algorithm.save_to_path(self.checkpoint)
+                self.folder.prune(train.keep_checkpoints)
+                saved_at = time.monotonic()
+            # After the save, so that an evaluation that fails or is killed costs no training.
+            evaluation = self.evaluate_if_due()
+            yield Progress(self.iteration, self.env_steps, result["curriculum"], evaluation)
+
+    def _sweep(self, wanted: SweepConfig) -> None:
+        number, policy = self.iteration // wanted.every - 1, self.algorithm.policy()
+        policy.seed = derive_seed(self.file.curriculum.seed, "sweep", number)
+        played = sweep(
+            policy.player(),
+            policy.evaluation_setup.factory,
+            self.algorithm.curriculum,
+            wanted,
+            number,
+        )
+        steps = self.folder.log_sweep(self.iteration, played)
+        self._log.scalars(self.env_steps, {"sweep/steps": steps})
+
+    def _write(self, result: ResultDict) -> None:
+        learner = result.get("learners", {}).get("default_policy", {})
+        self._log.round(
+            self.iteration,
+            self.env_steps,
+            self.algorithm.last_episodes,
+            result["curriculum"],
+            self.algorithm.curriculum.status(top=0).steering(),
+            result["fingerprints"],
+        )
+        numbers = {name: float(x) for name, x in learner.items() if isinstance(x, Real)}
+        self._log.scalars(self.env_steps, {f"learner/{name}": x for name, x in numbers.items()})
+
+
+def _defaults(algorithm: str) -> AlgorithmConfig:
+    if algorithm.lower() not in _ALGORITHMS:
+        hint = suggest(algorithm, _ALGORITHMS)
+        if algorithm.lower() in map(str.lower, ALGORITHMS):
+            raise ConfigError(f"train.algorithm: {algorithm} cannot follow a curriculum; {hint}")
+        raise ConfigError(f"train.algorithm: unknown algorithm {algorithm!r}; {hint}")
+    if algorithm.lower() == "paperppo":
+        return _defaults("PPO").learners(learner_class=PaperPPOLearner)
+    # Tune's registry would import every algorithm that RLlib has.
+    return ALGORITHMS[_ALGORITHMS[algorithm.lower()]]()[0].get_default_config()
+
+
+def _updated(config: AlgorithmConfig, values: dict[str, Any]) -> AlgorithmConfig:
+    values = dict(values)
+    return config.rl_module(model_config=values.pop("model_config", {})).update_from_dict(values)
+
+
+def build_config(
+    file: ConfigFile,
+    engine: str | None = None,
+    address: str | None = None,
+    run_name: str | None = None,
+    begun_with: Mapping[str, Any] = RECORD_DEFAULTS,
+) -> AlgorithmConfig:
+    """Return a checked config, which prefers the Procgen engine `engine`. This starts nothing.
+
+    `begun_with` has the keys of a resumed run's record that say how its settings apply.
+    """
+    train, defaults = file.train, _defaults(file.train.algorithm)
+    values, normalize_observations = train.config, train.normalize_observations
+    if begun_with["applies_retired_keys"]:
+        settings = TrainSettings(file, defaults)
+        values, normalize_observations = settings.values, settings.normalize_observations
+    elif ignored := obsolete_keys.ignored_in(values, defaults):
+        message = f"this run began without these settings, and goes on so: {', '.join(ignored)}"
+        warnings.warn(message, SeedschedWarning, stacklevel=2)
+        values = {key: value for key, value in values.items() if key not in ignored}
+    make_env = NamedFunction.checked(train.make_env, file.folder) if train.make_env else None
+    try:
+        config = with_curriculum(
+            _updated(defaults, {**begun_with["kept_defaults"], **values}),
+            file.curriculum,
+            model=train.model,
+            normalize_observations=normalize_observations,
+            normalize_returns=train.normalize_returns,
+            make_env=make_env,
+            evaluation_levels=train.evaluation.levels if train.evaluation else None,
+            threads=train.threads,
+            inexact=train.inexact,
+            address=address,
+            run_name=run_name,
+        )
+        config.copy().validate()
+    except (ValueError, TypeError, AttributeError, AssertionError) as error:
+        raise ConfigError(f"train.config: RLlib refuses it: {error}") from None
+    plan = Plan(config)
+    plan.prefer_engine(engine)
+    check_plan(plan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SeedschedWarning)  # `check_plan` has said them
+        rehearse(plan)
+    return config
+
+
+def sweep(
+    player: Player, factory: EnvFactory, run: Run, wanted: SweepConfig, number: int
+) -> list[Played]:
+    """Play the sweep of this `number`, counted from 0. Each goes on where the one before ended."""
+    catalog = run.view.refresh()
+    count = min(wanted.levels, len(catalog.current))
+    chosen = [catalog.current[(number * count + i) % len(catalog.current)] for i in range(count)]
+
+    def seeded(level: Level, episode: int) -> Level:
+        seed = derive_seed(catalog.seed, "sweep", number, episode) % HELD_OUT_START
+        return level.seeded(seed) if isinstance(level, Task) else level
+
+    levels = {n: seeded(level, n) for n, level in enumerate(chosen * wanted.episodes)}
+    played = play(player, factory, levels)
+    run.report_probes(
+        (
+            p.level,
+            p.episode_return,
+            p.length,
+            None,
+            p.success,
+            declared_metrics(p.last_info or {}, catalog.metrics),
+        )
+        for p in played
+    )
+    return played
+
+
+def _train(trial: Trial) -> None:
+    training = Training(trial.file, trial.folder, resume=True)
+    with training.running():
+        training.evaluate_if_due()
+        last = [step.evaluation for step in training.iterate()][-1:]
+        found = (last and last[0]) or training.evaluate()
+    trial.finish(found, training.env_steps)
+
+
+def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None) -> None:
+    """Train the trials that have no result yet. Each resumes from its own run folder."""
+    # Building each job here finds every mistake before any of them starts.
+    waiting = {f"{t.strategy} seed {t.seed}": t for t in trials if not t.is_finished()}
+    jobs = [Training(trial.file, trial.folder, resume=True) for trial in waiting.values()]
+    if not jobs:
+        return
+
+    print(f"Training {len(jobs)} of the {len(trials)} runs", flush=True)
+    classes = packed_classes()
+
+    def train(config: dict[str, str]) -> None:
+        quiet_rllib()
+        for packed in classes:
+            packed.register()
+        _train(waiting[config["trial"]])
+
+    with ray_session(ray_address, num_cpus=max(usable_cores(), jobs[0].cpus())):
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tune-", dir=out.absolute()) as scratch:
+            results = tune.Tuner(
+                tune.with_resources(train, jobs[0].resources()),
+                param_space={"trial": tune.grid_search(list(waiting))},
+                run_config=tune.RunConfig("compare", scratch, verbose=0, callbacks=[_Announce()]),
+            ).fit()
+            if results.errors:
+                cause = getattr(results.errors[0], "cause", results.errors[0])
+                raise SeedschedError(
+                    f"{len(results.errors)} trial(s) failed, the first with: {cause!r}"
+                )
+    if not all(trial.is_finished() for trial in trials):  # Tune returns quietly after Ctrl-C
+        raise KeyboardInterrupt
+
+
+class _Announce(tune.Callback):
+    def on_trial_complete(
+        self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: object
+    ) -> None:
+        done = sum(each is trial or each.is_finished() for each in trials)
+        print(f"finished {trial.config['trial']} ({done} so far)", flush=True)

@@ -1,0 +1,418 @@
+"""`Run`: what a trainer does with a curriculum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seedsched.config import Config
+from seedsched.config.config import ConfigLike, config_of_run, given_keys
+from seedsched.config.imports import adopt_imported
+from seedsched.core import games, limits, restore, snapshot
+from seedsched.core.commands import Pin, Probe, Reconfigure, SetWeights, Steer
+from seedsched.core.config import mismatches, with_strategy
+from seedsched.core.distributions import checked_weights
+from seedsched.core.level_ids import Catalog
+from seedsched.core.levels import Level, LevelSet
+from seedsched.core.reports import FRAGMENT, OUTCOME, Reports, widened
+from seedsched.core.steering import ALL_LANES
+from seedsched.errors import (
+    ConfigError,
+    InvalidArgumentError,
+    RunExistsError,
+    SnapshotError,
+    suggest,
+)
+from seedsched.run import arguments, rows
+from seedsched.run.link import Link, warn
+from seedsched.run.view import RunView
+from seedsched.run.worker import (
+    ADVANCED_IN_ROLLOUT,
+    Assignment,
+    Worker,
+    flush_workers,
+    holds_reports,
+    in_rollout,
+)
+
+_ADVANCED_TWICE = (
+    "another handle has advanced this run since this one last did, so a training iteration takes "
+    "more than one round. With several ranks, call run.advance(round=iteration) on each"
+)
+
+LevelLike = Level | int | str  # a bare seed, or a task's name
+_IN_ROLLOUT = (
+    "the run was steered while a rollout was open, so levels that were fetched ahead may still be "
+    "played. Leave every `with worker.rollout()` block first"
+)
+
+
+class Run:
+    """One curriculum in progress. Get it from `Scheduler(config)` or `Client.open_run()`.
+
+    Training goes in *rounds*. Within a round, workers draw levels from a fixed distribution and
+    report their episodes. `advance()` ends the round, and the strategy learns from those reports:
+
+        worker = run.worker(0)
+        for iteration in range(100):
+            assignment = worker.next_level()
+            worker.report(assignment, episode_return=10.0, length=57, score=0.4)
+            run.advance()
+
+    A call that changes the run applies whole or not at all. If one raises, it can be made again.
+    Steering holds from the next draw, and goes into snapshots and checkpoints.
+    """
+
+    _began: tuple[str, int] | None = None  # the epoch and round that its last `advance` began
+    _own_workers: frozenset[int] = frozenset()  # the numbers that it has opened
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def __repr__(self) -> str:
+        return f"<seedsched run {self.name!r} of {len(self._link.catalog.current)} levels>"
+
+    @property
+    def name(self) -> str:
+        """The run's name on its daemon; "local" for a `Scheduler`."""
+        return self._link.name
+
+    @property
+    def config(self) -> Config:
+        """The run's curriculum, with every default filled in.
+
+        It also knows how the run's environments were built, and every level that the run has had,
+        so pass this very object to `seedsched.evaluate`.
+        """
+        self._link.synced()
+        return config_of_run(self._link.config(), self._link.training)
+
+    @property
+    def view(self) -> RunView:
+        """What seedsched's environments, scorers and logs use of the run."""
+        return RunView(self._link)
+
+    @property
+    def round(self) -> int:
+        """How many rounds have ended so far."""
+        return self._link.round()
+
+    def worker(self, worker: int, lanes: int = 1) -> Worker:
+        """Return the handle through which one rollout process draws levels and reports episodes.
+
+        Args:
+            worker: Its number, from 0. Give each process its own: opening a number again makes
+                the earlier handle raise `FencedError`.
+            lanes: How many environments it plays side by side.
+        """
+        opened = Worker(self._link, worker, lanes)
+        self._own_workers |= {opened.number}
+        return opened
+
+    def advance(self, *, episodes: bool = False, round: int | None = None) -> rows.RoundSummary:
+        """End the round: the strategy learns from the reports, and later draws follow it.
+
+        Call this once per training iteration, after every `with worker.rollout()` block has ended.
+
+        Args:
+            episodes: Whether to list the round's episodes in the result, ordered by ticket.
+            round: The round to end, counted from 0. If it has already ended, nothing changes, so
+                every rank of a job may make this call once all have finished their rollouts.
+                Until the next round ends, each gets the same result.
+
+        Returns:
+            The new `round`, the `episodes`, and the `warnings` that were also issued.
+
+        Raises:
+            InvalidArgumentError: `round` has not begun yet.
+            RunExistsError: `open_run` was given a config, but found the run of an earlier job.
+        """
+        if round is not None:
+            round = arguments.whole("round", round, 0, 2**62)
+        if not self._link.live and holds_reports(self._link):
+            warn(self.name, [ADVANCED_IN_ROLLOUT])
+        self._refuse_inherited_run()
+        result = self._link.advance(episodes, round)
+        before, self._began = self._began, (self._link.epoch, result.round)
+        if round is None and before and before[0] == self._link.epoch and not self._link.live:
+            warn(self.name, [_ADVANCED_TWICE] if result.round > before[1] + 1 else [])
+        warn(self.name, result.warnings)
+        catalog = self._link.catalog
+        played = rows.episode_rows(result.outcomes, result.round - 1, catalog) if episodes else []
+        return rows.RoundSummary(result.round, played, result.warnings)
+
+    def _refuse_inherited_run(self) -> None:
+        """Raise unless this is the run's own job, or a late rank with worker numbers of its own."""
+        earlier, problem = self._link.earlier_job, self.view.inheritance()
+        if earlier and problem and (not self._own_workers or self._own_workers & earlier.workers):
+            raise RunExistsError(problem)
+
+    def report_score(
+        self, ticket: int | Assignment, total: float, steps: int, first_step: int = 0
+    ) -> None:
+        """Report a score after the episode, for example from the learner.
+
+        An episode that spans rollouts is reported one piece at a time. Its score is the mean over
+        its steps, and applies once the pieces cover all of it. A repeated piece counts once.
+
+        Args:
+            ticket: The episode's `Assignment`, or its `ticket`.
+            total: The sum of the score over this piece's steps.
+            steps: How many steps the piece has.
+            first_step: How many steps of the episode came before it.
+        """
+        self.report_scores([(ticket, total, steps, first_step)])
+
+    def report_scores(self, fragments: Iterable[tuple[int | Assignment, float, int, int]]) -> None:
+        """Do `report_score` for many `(ticket, total, steps, first_step)` at once."""
+        records = np.array(
+            [
+                (
+                    arguments.whole("ticket", getattr(ticket, "ticket", ticket), 0, 2**63 - 1),
+                    arguments.whole("first_step", first_step),
+                    arguments.whole("steps", steps, 1),
+                    arguments.finite("a score's total", total),
+                )
+                for ticket, total, steps, first_step in fragments
+            ],
+            FRAGMENT,
+        )
+        self.view.report_scores(Reports(fragments=records))
+
+    def pin(
+        self, worker: int, levels: Iterable[LevelLike] | LevelLike | None, lane: int | None = None
+    ) -> None:
+        """Have a worker, or one of its lanes, play only these levels, each equally often.
+
+            run.pin(worker=2, levels=[17])
+
+        Running episodes go on. The strategy still learns from what pinned lanes play.
+
+        Args:
+            worker: Its number. It need not be open yet.
+            levels: `Level`s, bare seeds or names of tasks. None lifts the pin; for a whole worker,
+                those of its lanes too.
+            lane: Only this lane. Its pin wins over its worker's, and both win over `set_weights`.
+
+        Raises:
+            InvalidArgumentError: A level is outside the pools, or a bare seed is in several games.
+        """
+        worker = arguments.whole("worker", worker, 0, limits.MAX_WORKERS - 1)
+        place = (
+            ALL_LANES if lane is None else arguments.whole("lane", lane, 0, limits.MAX_LANES - 1)
+        )
+        if isinstance(levels, Mapping):
+            raise InvalidArgumentError("pinned levels are equally likely; for weights, set_weights")
+        single = isinstance(levels, str) or not isinstance(levels, Iterable)
+        listed: Any = [] if levels is None else [levels] if single else levels
+        ids = _level_ids(self._link.synced(), listed)
+        if levels is not None and not len(ids):
+            raise InvalidArgumentError(
+                "levels is empty; give at least one, or None to lift the pin"
+            )
+        self._steer(Pin(worker, place, ids))
+
+    def set_weights(self, weights: Mapping[Any, float] | ArrayLike | None) -> None:
+        """Draw levels in proportion to these weights, in place of the strategy's.
+
+            run.set_weights({17: 3.0, 40: 1.0})
+
+        The strategy goes on learning, and takes over again after `set_weights(None)`.
+
+        Args:
+            weights: By `Level`, bare seed or task name, where a level that is left out gets 0. Or
+                an array in the order of `run.levels()`.
+
+        Raises:
+            InvalidArgumentError: A level is outside the pools, a weight is negative or not finite,
+                or all are 0.
+        """
+        catalog = self._link.synced()
+        if weights is None:
+            ids, values = np.empty(0, np.int64), np.empty(0)
+        elif isinstance(weights, Mapping):
+            ids = _level_ids(catalog, weights)
+            values = np.array([arguments.finite("a weight", x) for x in weights.values()])
+        else:
+            values = _weights_by_index(weights, catalog.current)
+            ids, values = catalog.ids(np.flatnonzero(values)), values[values > 0]
+        if weights is not None and not values.any():
+            raise InvalidArgumentError("give some level a weight above 0, or pass None")
+        self._steer(SetWeights(ids, values))
+
+    def reconfigure(self, config: ConfigLike) -> None:
+        """Change the strategy, its options or the pools, and keep what the run has learned.
+
+            run.reconfigure({"strategy": "frontier"})
+
+        Levels that stay keep their statistics, and episodes in flight still count. A level that
+        leaves is *retired*: if it was trained on, it counts toward the budget for good.
+
+        Args:
+            config: A `Config`, a mapping of its keys, or a file. Keys that it leaves out keep their
+                values, so the budget rises only if you say so. `seed`, `updates` and
+                `ticket_rounds` cannot change, and `metrics` can only grow.
+
+        Raises:
+            ConfigError: The result is not valid, is over the budget, or retires all of a pin.
+        """
+        changes = given_keys(config, must_import=self._link.in_process)
+        flush_workers(self._link)  # so that they give up the levels that they fetched ahead
+        self._steer(Reconfigure(changes))
+        self._link.synced()
+
+    def report_probe(
+        self,
+        level: LevelLike,
+        episode_return: float,
+        length: int,
+        score: float | None = None,
+        success: bool | None = None,
+        metrics: Mapping[str, float] | None = None,
+    ) -> None:
+        """Tell the strategy of an episode that was played only to measure, and not trained on.
+
+        It applies with the round's other reports. It counts in no episode total, mean, coverage or
+        budget. The arguments are those of `Worker.report`, but for `level`, which must be in the
+        pools. `plr` takes only a probe's `score`.
+        """
+        self.report_probes([(level, episode_return, length, score, success, metrics)])
+
+    def report_probes(self, probes: Iterable[tuple[Any, ...]]) -> None:
+        """Do `report_probe` for many at once. Each tuple has its arguments, in order."""
+        catalog = self._link.synced()
+        given: list[Any] = [(*probe, None, None, None)[:6] for probe in probes]
+        rows = [
+            (0, number, *arguments.checked_outcome(*probe[1:5]))
+            for number, probe in zip(_level_ids(catalog, [p[0] for p in given]), given, strict=True)
+        ]
+        records = widened(np.array(rows, OUTCOME), len(catalog.metrics))
+        for row, (*_, metrics) in enumerate(given):
+            values = arguments.checked_metrics(metrics or {}, catalog.metrics)
+            if not all(map(math.isnan, values)):
+                records["metrics"][row] = values
+        if rows:
+            warn(self._link.name, self._link.steer(Probe(records)))
+
+    def _steer(self, command: Steer) -> None:
+        warnings = self._link.steer(command)
+        early = in_rollout(self._link) and not self._link.live
+        warn(self._link.name, [*warnings, *([_IN_ROLLOUT] if early else [])])
+
+    def levels(self, *, retired: bool = False) -> list[rows.LevelRow]:
+        """Return every level with its statistics, in the order of the config.
+
+        With `retired`, those follow that were trained on before `reconfigure` took them out.
+        """
+        return list(self.iter_levels(retired=retired))
+
+    def iter_levels(self, *, retired: bool = False) -> Iterator[rows.LevelRow]:
+        """Yield `levels()` a page at a time, for runs too large to hold as objects."""
+        for page in self._link.level_rows(retired):
+            yield from rows.level_rows(page, self._link.catalog)
+
+    def status(self, top: int = 10) -> rows.RunStatus:
+        """Return the run's progress, its workers, its warnings and its `top` likeliest levels."""
+        return self._link.status(arguments.whole("top", top, 0, 10_000))
+
+    def snapshot(self) -> bytes:
+        """Return the run's whole state, with the reports that wait for the next `advance()`.
+
+        `Scheduler.restore` and `Client.restore_run` take these bytes. They hold no pickle.
+        """
+        return self._link.snapshot()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return `snapshot()` in a dict, to put in your checkpoint. Save the environments first."""
+        return {"kind": "run", "version": 1, "snapshot": self.snapshot()}
+
+    def load_state_dict(self, state: dict[str, Any], *, any_seed: bool = False) -> None:
+        """Roll this run back, or forward, to a `state_dict()` of a run with the same config.
+
+        If either run was reconfigured, it is the configs that they began with that must match.
+
+        Its workers raise `FencedError` until they, or their environments, load their own state.
+        Other handles of the run must be opened again, or else load the same state: several ranks
+        may each make this call, if all have opened the run and its workers before the first does.
+
+        Args:
+            state: What `state_dict()` returned.
+            any_seed: Accept a state whose config has another seed, and take that seed.
+
+        Raises:
+            SnapshotError: The state is damaged, or its config differs from this run's.
+        """
+        load_state(self, state, any_seed)
+
+
+def load_state(
+    run: Run, state: dict[str, Any], any_seed: bool, or_strategy: str | None = None
+) -> None:
+    """Do `run.load_state_dict`. The saved run may have `or_strategy` in place of this one's."""
+    arguments.saved_state(state, "run", 1)
+    if "snapshot" not in state:
+        raise SnapshotError("this run state is damaged: it has no snapshot")
+    tree, _ = restore.read_outline(state["snapshot"])
+    origin, current = run._link.catalog.origin, run._link.config().to_dict()
+    try:
+        saved, saved_origin = tree["config"], tree["catalog"]["origin"]
+        current["seed"] = saved["seed"] if any_seed else current["seed"]
+        changes = mismatches(saved, current, saved_origin, origin)
+        if or_strategy and not mismatches(saved, with_strategy(current, or_strategy), saved_origin):
+            changes = []
+    except (KeyError, TypeError, AttributeError) as error:
+        raise snapshot.damaged(repr(error)) from None
+    if changes:
+        raise SnapshotError(
+            "the saved run has another config (saved -> this run): " + "; ".join(changes)
+        )
+    adopt_imported(saved.get("strategy"))
+    run._link.restore(state["snapshot"])
+
+
+def run_of(worker: Worker) -> Run:
+    """Return a handle of the run that `worker` belongs to."""
+    return Run(worker._link)
+
+
+def _weights_by_index(weights: Any, levels: LevelSet) -> np.ndarray:
+    weights = weights.detach().cpu() if hasattr(weights, "detach") else weights
+    try:
+        return checked_weights(weights, levels, "set_weights")
+    except ConfigError as error:
+        message = str(error).replace("must return", "takes").replace("but gave", "but got")
+        raise InvalidArgumentError(message) from None
+
+
+def _level_ids(catalog: Catalog, levels: Iterable[object]) -> np.ndarray:
+    return catalog.ids(np.array([_index_of(catalog.current, x) for x in levels], np.int64))
+
+
+def _index_of(levels: LevelSet, given: Any) -> int:
+    given = getattr(given, "level", given)  # a row, or an assignment
+    if isinstance(given, str):
+        if given not in levels.task_indices:
+            hint = suggest(given, levels.task_indices) if levels.has_tasks else "it has no tasks"
+            raise InvalidArgumentError(f"the run's pools have no task named {given!r:.100}; {hint}")
+        return levels.task_indices[given]
+    if not isinstance(given, Level):
+        candidates = [Level(*game, arguments.start_level(given)) for game in levels.games]
+    elif given.name is None:
+        game = games.resolve(given.env_name, given.distribution_mode)
+        candidates = [Level(*game, given.start_level)]
+    else:
+        candidates = [given]
+    found = [index for index in map(levels.index_of, candidates) if index >= 0]
+    if not found:
+        hint = "; name a task by its name" if levels.has_tasks else ""
+        raise InvalidArgumentError(f"level {given} is outside the run's pools{hint}")
+    if len(found) > 1:
+        raise InvalidArgumentError(
+            f"seed {given} is ambiguous: it is {levels[found[0]]} and {levels[found[1]]}. "
+            "Pass a seedsched.Level"
+        )
+    return found[0]

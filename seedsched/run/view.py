@@ -1,0 +1,110 @@
+"""`RunView`: the part of a run that environments, scorers, logs and trainers' adapters use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from seedsched.config.training import Training
+from seedsched.core.commands import DescribeEnvironment, MoveLog, Probe
+from seedsched.core.environment import EnvironmentSpec
+from seedsched.core.level_ids import Catalog
+from seedsched.core.registry import LearnerNeeds
+from seedsched.core.reports import Reports
+from seedsched.core.run_state import Advanced, LogPosition
+from seedsched.run.link import Link, warn
+
+_FRAGMENTS_PER_CALL = 1 << 16
+
+
+class RunView:
+    """A run in level ids and record arrays. Get it as `run.view` or `worker.view`.
+
+    Its properties make no call to a daemon, so they are as of the last answer.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    @property
+    def catalog(self) -> Catalog:
+        """The run's levels, current and retired, with their ids."""
+        return self._link.catalog
+
+    @property
+    def training(self) -> Training:
+        """The levels and environments that the run has been trained on."""
+        return self._link.training
+
+    @property
+    def epoch(self) -> str:
+        """A string that changes when a state is loaded."""
+        return self._link.epoch
+
+    @property
+    def live(self) -> bool:
+        """Whether the run has `updates: live`."""
+        return self._link.live
+
+    @property
+    def in_process(self) -> bool:
+        """Whether the run is a `Scheduler`."""
+        return self._link.in_process
+
+    @property
+    def log_position(self) -> LogPosition | None:
+        """How far the run's log has got; None if it has never had one."""
+        return self._link.logged
+
+    def refresh(self) -> Catalog:
+        """Learn what other handles have changed, and return the catalog."""
+        return self._link.synced()
+
+    def reachable(self) -> bool:
+        """Return whether a call would be answered now."""
+        return self._link.reachable()
+
+    def learner_needs(self) -> LearnerNeeds:
+        """Return what the strategy asks of a learner. This is cheap enough for every step."""
+        return self._link.learner_needs()
+
+    def describe_environment(self, spec: EnvironmentSpec) -> None:
+        """Record how the run's environments are built, so that an evaluation plays the same."""
+        if spec.to_json() not in self.training.environments:
+            self._link.steer(DescribeEnvironment(spec.to_json()))
+            self.refresh()
+
+    def report_scores(self, scores: Reports) -> None:
+        """Send a learner's fragments, and its `outcomes` as probes."""
+        link, probes = self._link, scores.outcomes
+        if len(probes):
+            probes = probes[self.refresh().indices(probes["level"]) >= 0]  # less the retired
+            warn(link.name, link.steer(Probe(probes)))
+        for start in range(0, len(scores.fragments), _FRAGMENTS_PER_CALL):
+            reports = Reports(fragments=scores.fragments[start : start + _FRAGMENTS_PER_CALL])
+            warn(link.name, link.report(link.epoch, None, reports)[1])
+
+    def reported_lengths(self) -> dict[int, int]:
+        """Return, by ticket, the lengths of the last episodes that this process reported."""
+        return dict(self._link.reported_lengths.copy())
+
+    def move_log(self, position: LogPosition) -> None:
+        """Record how far the log has got. The run keeps the later rounds for it."""
+        self._link.steer(MoveLog(position.to_json()))
+
+    def unlogged_rounds(self) -> Sequence[Advanced]:
+        """Return the rounds that have ended after the log's position."""
+        return self._link.unlogged()
+
+    def inheritance(self) -> str | None:
+        """Return the cause and the cure, if this may be a new job that found an old one's run.
+
+        Loading a state settles that it is not.
+        """
+        earlier = self._link.earlier_job
+        if earlier is None or earlier.epoch != self.epoch:
+            return None
+        return (
+            f"the daemon's run {self._link.name!r} had been trained before this job opened it. To "
+            "start afresh, choose another name, or delete that run with `seedsched runs delete`. "
+            "To continue it, load your checkpoint's state, or open it with no config"
+        )

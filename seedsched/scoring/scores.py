@@ -1,0 +1,323 @@
+"""The scores of Prioritized Level Replay, computed on parts of episodes."""
+
+from __future__ import annotations
+
+import math
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from seedsched.core import tickets
+from seedsched.core.reports import FRAGMENT, OUTCOME, UNKNOWN, Reports
+from seedsched.core.strategies import POLICY_SCORES, ScoreName
+from seedsched.errors import ConfigError, InvalidArgumentError, suggest
+from seedsched.run.view import RunView
+
+SCORES = typing.get_args(ScoreName)
+
+DEFAULT_SCORE = "value_l1"  # where the strategy names none
+
+# One lane's step. `length` counts the episode's steps so far, and is 0 on a step that only resets.
+STEP = np.dtype(
+    [
+        ("ticket", "<i8"),
+        ("level", "<i4"),
+        ("length", "<i4"),
+        ("reward", "<f8"),
+        ("ends", "?"),
+        ("terminal", "?"),
+    ]
+)
+
+
+def as_array(
+    name: str,
+    value: ArrayLike | None,
+    dtype: DTypeLike | None,
+    shape: tuple[int, ...] | None = None,
+) -> np.ndarray:
+    """Return a NumPy array.
+
+    A last axis of length 1 may follow `shape`; no `dtype` keeps its own.
+    """
+    if value is None:
+        raise InvalidArgumentError(f"this score needs `{name}`")
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    elif isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        value = [as_array(name, row, None) for row in value]
+    found = np.asarray(value)
+    if shape is not None:
+        if found.shape not in (shape, (*shape, 1)):
+            raise InvalidArgumentError(f"{name} should have the shape {shape}, got {found.shape}")
+        found = found.reshape(shape)
+    return found if dtype is None else found.astype(dtype)
+
+
+class Signals(NamedTuple):
+    """What scores are computed from, with a row for each step.
+
+    The row after an `EpisodePart` holds the value of the observation that follows it.
+    """
+
+    rewards: np.ndarray
+    values: np.ndarray
+    logits: np.ndarray | None
+    raw_rewards: np.ndarray | None  # if `rewards` were normalised
+
+    @classmethod
+    def read(
+        cls,
+        score: str,
+        shape: tuple[int, ...],
+        *,
+        rewards: ArrayLike | None,
+        values: ArrayLike | None,
+        last_values: ArrayLike | None,
+        logits: ArrayLike | None,
+        raw_rewards: ArrayLike | None,
+    ) -> Signals:
+        """Read the arrays that `score` needs, shaped (steps, lanes), and lay them out by lane."""
+        raw = (
+            None
+            if raw_rewards is None
+            else _by_lane(as_array("raw_rewards", raw_rewards, float, shape))
+        )
+        if score not in POLICY_SCORES:
+            gains = as_array("rewards", rewards, float, shape)
+            return cls(_by_lane(gains), _values(values, last_values, shape).T.ravel(), None, raw)
+        policy = as_array("logits", logits, float)
+        if policy.ndim != 3 or policy.shape[:2] != shape:
+            raise InvalidArgumentError(
+                f"logits should have the shape {(*shape, 'actions')}, got {policy.shape}"
+            )
+        unused = _by_lane(np.zeros(shape))
+        return cls(unused, unused, _by_lane(policy), raw)
+
+
+def _by_lane(array: np.ndarray) -> np.ndarray:
+    """Put the lanes' steps one after another, with a spare row after each lane."""
+    steps, lanes, *rest = array.shape
+    rows = np.zeros((lanes, steps + 1, *rest), array.dtype)
+    rows[:, :steps] = array.swapaxes(0, 1)
+    return rows.reshape(lanes * (steps + 1), *rest)
+
+
+def _values(values: ArrayLike | None, last: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:
+    given = as_array("values", values, float)
+    if last is None:
+        if given.shape[:1] == shape[:1]:
+            raise InvalidArgumentError("pass last_values, or values with one row more than rewards")
+        return as_array("values", given, float, (shape[0] + 1, shape[1]))
+    last = as_array(
+        "last_values", as_array("last_values", last, float).reshape(-1), float, shape[1:]
+    )
+    return np.vstack([as_array("values", given, float, shape), last])
+
+
+class EpisodePart(NamedTuple):
+    """The steps of one episode that lie in one rollout. Its score is reported as a fragment."""
+
+    ticket: int
+    level: int  # its id
+    first_step: int  # how many steps of the episode came before
+    start: int  # its first row in the rollout's `Signals`
+    steps: int
+    ends: bool
+    terminal: bool  # it ends, and nothing is bootstrapped from the next row's value
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + self.steps)
+
+
+def split_episodes(steps: np.ndarray) -> list[EpisodePart]:
+    """Split `STEP` records, shaped (steps, lanes), into the parts of episodes, lane by lane."""
+    rows = _by_lane(steps)
+    lengths = rows["length"]
+    played = lengths > 0
+    goes_on = np.r_[False, played[:-1]] & (lengths > 1)
+    starts = np.flatnonzero(played & ~goes_on)
+    lasts = np.flatnonzero(played & ~np.r_[goes_on[1:], False])
+    columns = (
+        rows["ticket"][starts],
+        rows["level"][starts],
+        lengths[starts] - 1,
+        starts,
+        lasts - starts + 1,
+        rows["ends"][lasts],
+        rows["terminal"][lasts],
+    )
+    return list(map(EpisodePart, *(column.tolist() for column in columns)))
+
+
+def td_errors(part: EpisodePart, signals: Signals, gamma: float) -> np.ndarray:
+    following = signals.values[part.start + 1 : part.start + part.steps + 1].copy()
+    if part.terminal:
+        following[-1] = 0.0
+    return signals.rewards[part.rows] + gamma * following - signals.values[part.rows]
+
+
+def advantages(errors: np.ndarray, decay: float) -> np.ndarray:
+    """Return the GAE of these TD errors, not standardised. `decay` is γλ."""
+    running, result = 0.0, []
+    for error in errors[::-1].tolist():
+        running = error + decay * running
+        result.append(running)
+    return np.array(result[::-1])
+
+
+def _entropy(p: np.ndarray) -> np.ndarray:
+    return -(p * np.log(np.maximum(p, 1e-300))).sum(axis=-1)
+
+
+def _margin(p: np.ndarray) -> np.ndarray:
+    ordered = np.sort(p, axis=-1)
+    return 1 - ordered[:, -1] + ordered[:, -2]
+
+
+# Each step's score, from an episode part's TD errors and γλ.
+_FROM_ERRORS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
+    "value_l1": lambda errors, decay: np.abs(advantages(errors, decay)),
+    "gae": advantages,
+    "positive_value_loss": lambda errors, decay: np.maximum(advantages(errors, decay), 0),
+    "one_step_td_error": lambda errors, decay: np.abs(errors),
+}
+# Or from the policy's probabilities, shaped (steps, actions). max_mc is in `PartScorer`.
+_FROM_PROBABILITIES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "policy_entropy": _entropy,
+    "least_confidence": lambda p: 1 - p.max(axis=-1),
+    "min_margin": _margin,
+}
+
+
+def learner_settings(
+    score: str, gamma: float | None, gae_lambda: float | None
+) -> tuple[float, float]:
+    """Return γ and λ, or raise if the score uses one that is missing."""
+    used = {"gamma": gamma, "gae_lambda": gae_lambda}
+    if score == "one_step_td_error":
+        used["gae_lambda"] = 1.0
+    elif score == "max_mc" or score in POLICY_SCORES:
+        return 1.0, 1.0
+    if used["gamma"] is None or used["gae_lambda"] is None:
+        missing = " and ".join(f"{name}=" for name, value in used.items() if value is None)
+        raise InvalidArgumentError(
+            f"the {score} score depends on your learner's settings; pass its {missing}"
+        )
+    return used["gamma"], used["gae_lambda"]
+
+
+class PartScorer:
+    """Computes one kind of score for the parts of episodes."""
+
+    def __init__(self, score: str, gamma: float, gae_lambda: float) -> None:
+        if score not in SCORES:
+            raise ConfigError(f"unknown score {score!r}; {suggest(score, SCORES)}")
+        self.score, self.gamma, self.gae_lambda = score, gamma, gae_lambda
+        # max_mc needs an episode's return, so its steps are held back until it ends. It keeps
+        # returns and values in raw units, because a normaliser's scale drifts.
+        self._best: dict[int, float] = {}
+        self._running: dict[int, tuple[int, float, float]] = {}  # lane id -> ticket, return, values
+        self._scale: float | None = None  # of normalised rewards to raw ones, once it is known
+
+    def scores(
+        self, parts: Sequence[EpisodePart], signals: Signals, unfinished: bool = False
+    ) -> Reports:
+        """Return the parts' fragments, whose totals are not finite where their signals are not.
+
+        With `unfinished`, an episode's last part stands for all of it. The others are probes of
+        their levels, and come as the `outcomes`.
+        """
+        fragments, probes = [], []
+        with np.errstate(invalid="ignore", over="ignore"):
+            if self.score == "max_mc":
+                self._update_scale(parts, signals)
+                fragments = [found for part in parts if (found := self._max_mc(part, signals))]
+                return Reports(fragments=np.array(fragments, FRAGMENT))
+            for part in parts:
+                total = float(self._per_step(part, signals).sum())
+                mean, length = total / part.steps, part.first_step + part.steps
+                if not unfinished:
+                    fragments.append((part.ticket, part.first_step, part.steps, total))
+                elif part.ends or not math.isfinite(mean):  # `check_finite` must see such a score
+                    fragments.append((part.ticket, 0, length, mean * length))
+                else:
+                    probes.append((0, part.level, part.steps, 0.0, mean, UNKNOWN))
+        return Reports(np.array(probes, OUTCOME), np.array(fragments, FRAGMENT))
+
+    def _update_scale(self, parts: Sequence[EpisodePart], signals: Signals) -> None:
+        if signals.raw_rewards is None:
+            return
+        both = np.abs(signals.rewards), np.abs(signals.raw_rewards)
+        sizes = np.array([[each[part.rows].sum() for each in both] for part in parts]).reshape(
+            -1, 2
+        )
+        scaled, raw = sizes[np.isfinite(sizes).all(axis=1)].sum(axis=0).tolist()
+        if scaled and raw:
+            if self._scale is None:  # all that is kept is 0, or in an unknown scale
+                self._best.clear()
+                self._running = {
+                    lane: (ticket, total * raw / scaled, values * raw / scaled)
+                    for lane, (ticket, total, values) in self._running.items()
+                }
+            self._scale = scaled / raw
+
+    def _per_step(self, part: EpisodePart, signals: Signals) -> np.ndarray:
+        if self.score in POLICY_SCORES:
+            assert signals.logits is not None
+            logits = signals.logits[part.rows]
+            weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+            return _FROM_PROBABILITIES[self.score](weights / weights.sum(axis=-1, keepdims=True))
+        errors = td_errors(part, signals, self.gamma)
+        return _FROM_ERRORS[self.score](errors, self.gamma * self.gae_lambda)
+
+    def _max_mc(self, part: EpisodePart, signals: Signals) -> tuple[int, int, int, float] | None:
+        """Return the `FRAGMENT` of the whole episode, once it has ended."""
+        lane = tickets.lane_id(part.ticket)
+        ticket, total, values = self._running.pop(lane, (-1, 0.0, 0.0))
+        if ticket != part.ticket:
+            total = values = 0.0
+        scale = self._scale or 1.0
+        rewards = signals.rewards if signals.raw_rewards is None else signals.raw_rewards
+        total += float(rewards[part.rows].sum())
+        values += float(signals.values[part.rows].sum()) / scale
+        steps = part.first_step + part.steps
+        if not part.ends:
+            self._running[lane] = (part.ticket, total, values)
+        if not math.isfinite(total + values):
+            return part.ticket, 0, steps, math.nan
+        if not part.ends:
+            return None
+        best = self._best[part.level] = max(total, self._best.get(part.level, total))
+        return part.ticket, 0, steps, scale * (steps * best - values)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": dict(self._best), "running": dict(self._running), "scale": self._scale}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._running = dict(state["best"]), dict(state["running"])
+        self._scale = state["scale"]
+
+
+def check_finite(score: str, fragments: np.ndarray) -> None:
+    faulty = fragments["ticket"][~np.isfinite(fragments["total"])]
+    if lanes := np.unique(tickets.lane(faulty)).tolist():
+        raise InvalidArgumentError(
+            f"the {score} score is NaN or infinite on lane(s) {lanes}: their rewards, values or "
+            "logits are not finite, so training has probably diverged"
+        )
+
+
+def report_scores(
+    run: RunView, scorer: PartScorer, parts: Sequence[EpisodePart], signals: Signals
+) -> np.ndarray:
+    """Score the parts, and return all their fragments. The run gets those that are finite."""
+    scores = scorer.scores(parts, signals, run.learner_needs().scores_unfinished)
+    finite = scores.fragments[np.isfinite(scores.fragments["total"])]
+    run.report_scores(Reports(scores.outcomes, finite))
+    return scores.fragments

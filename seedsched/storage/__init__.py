@@ -1,1 +1,0 @@
-"""Keeps a daemon's runs on disk."""

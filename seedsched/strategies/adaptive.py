@@ -1,0 +1,124 @@
+"""What the strategies that learn from episodes share: unseen levels first, and a cap."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pydantic
+
+from seedsched.core.distributions import (
+    Distribution,
+    Excluding,
+    Listed,
+    Mixture,
+    Unseen,
+    Weighted,
+    capped,
+)
+from seedsched.core.levels import Pool
+from seedsched.core.limits import CAPPED_LEVELS, CAPPED_LEVELS_LIVE, Size
+from seedsched.core.strategies import Batch, Past, StrategyOptions
+from seedsched.core.validation import Float
+from seedsched.strategies.base import FixedShape
+
+
+class AdaptiveOptions(StrategyOptions):
+    max_probability: Float | None = pydantic.Field(
+        None, gt=0, le=1, description="A cap on any level's probability. Costs O(levels) a round."
+    )
+
+    def size_per_level(self) -> Size:
+        return Size(saved=1, derived=16)
+
+    def state_size(self, pools: Sequence[Pool]) -> Size:
+        return self.size_per_level().times(sum(pool.size for pool in pools))
+
+    def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
+        size, most = sum(pool.size for pool in pools), CAPPED_LEVELS_LIVE if live else CAPPED_LEVELS
+        if self.max_probability is None or size <= most:
+            return None
+        return (
+            f"max_probability recomputes all {size:,} levels' shares after each "
+            f"{'report' if live else 'round'}, and its limit is {most:,} levels. Remove it, and "
+            "flatten the weights by the strategy's other options; or use fewer levels"
+        )
+
+
+class Adaptive(FixedShape):
+    """Draws the levels on which no episode has ended first, and leaves the rest to a subclass.
+
+    A subclass defines `learn`, and `among_seen` for its distribution over the other levels.
+    """
+
+    derived: ClassVar[tuple[str, ...]] = ("unseen",)
+
+    def setup(self) -> None:
+        self.seen = np.zeros(self.context.size, bool)
+
+    def rebuild(self) -> None:
+        self.unseen = Unseen(self.seen, self.context.seed)
+
+    def estimate(self, past: Past) -> dict[str, Any]:
+        return {"seen": past.episodes > 0}
+
+    def update(self, batch: Batch) -> None:
+        first_time = batch.played[~self.seen[batch.played]]
+        self.seen[first_time] = True
+        self.unseen.remove(first_time)
+        self.learn(batch, first_time)
+
+    def learn(self, batch: Batch, first_time: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def among_seen(self) -> Distribution:
+        raise NotImplementedError
+
+    def distribution(self) -> Distribution:
+        if len(self.unseen) == self.context.size:
+            return self.unseen
+        share = self.unseen_share(self.context.draws_per_round)
+        chosen = self.unstuck(self.unseen)
+        if share < 1:
+            chosen = Mixture([(share, chosen), (1 - share, self.unstuck(self.among_seen()))])
+        return self.cap(self.with_stuck(chosen))
+
+    def unseen_share(self, draws: float) -> float:
+        """Return the share of `draws` that gives each unseen level two of them.
+
+        An evenly spread sample then misses none, and the last few do not take a whole round.
+        """
+        stuck_unseen = int(np.count_nonzero(~self.seen[self.context.stuck]))
+        return min(1.0, 2 * (len(self.unseen) - stuck_unseen) / max(1, draws))
+
+    # A level that is always abandoned stays unseen, or keeps its last score and grows stale, so
+    # it would come to take every draw. It gets the share that uniform sampling would give it.
+
+    def unstuck(self, distribution: Distribution) -> Distribution:
+        stuck = self.context.stuck
+        return (
+            Excluding(distribution, stuck) if 0 < len(stuck) < self.context.size else distribution
+        )
+
+    def with_stuck(self, others: Distribution) -> Distribution:
+        stuck, size = self.context.stuck, self.context.size
+        if not len(stuck):
+            return others
+        return Mixture([(1 - len(stuck) / size, others), (len(stuck) / size, Listed(stuck, size))])
+
+    def cap(self, distribution: Distribution) -> Distribution:
+        if self.options.max_probability is None:
+            return distribution
+        return Weighted(capped(distribution.probabilities(), self.options.max_probability))
+
+
+def why_successes_are_no_guide(rates: np.ndarray) -> str | None:
+    """Return `Sampler.why_uniform` for a strategy that ranks levels by these success rates."""
+    if not len(rates) or not (rates.max() == 0 or rates.min() == 1):
+        return None
+    which, change = ("no", "lower") if rates.max() == 0 else ("every", "higher")
+    return (
+        f"{which} episode has succeeded. Set a {change} success_return on the pool, or choose a "
+        "strategy that needs no successes, such as frontier"
+    )

@@ -1,0 +1,119 @@
+"""The strategies that do not adapt: uniform, fixed weights and round robin."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+import pydantic
+
+from seedsched.core.distributions import Distribution, Ranked, Uniform, permutation
+from seedsched.core.levels import Pool
+from seedsched.core.limits import Size
+from seedsched.core.registry import register_strategy
+from seedsched.core.strategies import Batch, Draws, Past, StrategyOptions
+from seedsched.core.validation import Float
+from seedsched.errors import ConfigError
+from seedsched.strategies.base import FixedShape
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples are evenly spaced, however many there are
+
+
+@register_strategy("uniform")
+class UniformStrategy(FixedShape):
+    """Every level equally often. O(1) an episode."""
+
+    derived = ("order",)
+
+    def rebuild(self) -> None:
+        # Without a permutation, a lane's next level would always be half the list away.
+        self.order = permutation(self.context.size, self.context.seed)
+
+    def distribution(self) -> Distribution:
+        return Uniform(self.context.size)
+
+    def draw(self, draws: Draws) -> np.ndarray:
+        return self.order[super().draw(draws)].astype(np.int64)
+
+
+@register_strategy("fixed_weights")
+class FixedWeights(FixedShape):
+    """Weights that the user sets. O(log levels) an episode."""
+
+    class Options(StrategyOptions):
+        weights: tuple[Annotated[Float, pydantic.Field(ge=0)], ...] = pydantic.Field(
+            description="One for each pool, shared evenly by its levels; or one for each level."
+        )
+
+        def check_pools(self, pools: Sequence[Pool]) -> None:
+            levels = sum(pool.size for pool in pools)
+            if len(self.weights) not in (len(pools), levels):
+                raise ConfigError(
+                    f"give a weight for each pool ({len(pools)}) or each level ({levels}), "
+                    f"got {len(self.weights)}"
+                )
+            if not any(self.weights):
+                raise ConfigError("at least one weight must be above 0")
+
+        def state_size(self, pools: Sequence[Pool]) -> Size:
+            listed = Size(saved=25, derived=64).times(len(self.weights))  # as JSON, and as objects
+            return super().state_size(pools).plus(listed)
+
+    def weights(self) -> np.ndarray:
+        weights = np.array(self.options.weights)
+        if len(weights) == self.context.size:
+            return weights
+        sizes = np.diff(self.context.levels.offsets)
+        return np.repeat(weights / sizes, sizes)
+
+    def invalidate(self) -> None:
+        """Do nothing: the distribution never changes."""
+
+
+@register_strategy("round_robin")
+class RoundRobin(FixedShape):
+    """Deals a queue of the least-played levels out to the lanes, like cards.
+
+    A slow lane leaves some of its share unplayed, and those levels head the next round's queue.
+    O(log levels) an episode.
+    """
+
+    class Options(StrategyOptions):
+        def state_size(self, pools: Sequence[Pool]) -> Size:
+            return Size(saved=8, derived=70).times(sum(pool.size for pool in pools))
+
+    derived = ("queue",)
+
+    def setup(self) -> None:
+        self.plays = np.zeros(self.context.size, np.int64)
+
+    def rebuild(self) -> None:
+        self.queue = Ranked(-1.0 * self.plays, np.ones(len(self.plays), bool), np.ones_like)
+
+    def inherit(self, past: Past) -> None:
+        """Put a new level among the least played, or it would take every turn to catch up."""
+        super().inherit(past)
+        if past.predecessor and (kept := past.predecessor.places >= 0).any():
+            self.plays[~kept] = self.plays[kept].min()
+            self.rebuild()
+
+    def update(self, batch: Batch) -> None:
+        batch = batch.without_probes()
+        self.plays[batch.played] += batch.counts
+        # Or levels that are always abandoned would stay at the head of the queue.
+        stuck = batch.abandoned[np.isin(batch.abandoned, self.context.stuck)]
+        np.add.at(self.plays, stuck, 1)
+        changed = np.union1d(batch.played, stuck)
+        self.queue.set(changed, -1.0 * self.plays[changed])
+
+    def distribution(self) -> Distribution:
+        return Uniform(self.context.size)  # the shares in the long run
+
+    def draw(self, draws: Draws) -> np.ndarray:
+        size = self.context.size
+        # Until it is known how many lanes there are, only each worker's first goes in order.
+        in_order = int(draws.worker * _GOLDEN_RATIO % 1 * size) + draws.turns
+        places = np.where(draws.lanes == 0, in_order, (draws.u * size).astype(np.int64))
+        places = np.where(draws.ranks < 0, places, draws.turns * draws.known_lanes + draws.ranks)
+        return self.queue.at(places % size)

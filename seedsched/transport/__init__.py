@@ -1,1 +1,0 @@
-"""What both ends of gRPC share: addresses, tokens, errors and column codecs."""

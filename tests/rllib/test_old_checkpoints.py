@@ -1,0 +1,86 @@
+"""A checkpoint of any release trains on as that release did, and stays as it was."""
+
+import csv
+import pickle
+import pickletools
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+from support import FIXTURES, cli
+
+import seedsched
+import seedsched.config
+import seedsched.rllib
+
+WEIGHTS = "learner_group/learner/rl_module/default_policy/module_state.pkl"
+pytestmark = pytest.mark.filterwarnings("ignore:versions or hardware")
+
+
+@pytest.fixture(params=sorted(FIXTURES.glob("continued_*")), ids=lambda path: path.name[10:17])
+def stored(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_weights(found, checkpoint):
+    expected = pickle.loads((checkpoint / WEIGHTS).read_bytes())
+    assert found.keys() == expected.keys()
+    for name in expected:  # another processor rounds otherwise
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-4, err_msg=name)
+
+
+def test_rllibs_own_loader_trains_on_to_the_same_weights(stored):
+    from ray.rllib.algorithms.algorithm import Algorithm
+
+    before = contents(stored)
+    algorithm = Algorithm.from_checkpoint(str(stored / "run/checkpoints/checkpoint_000002"))
+    try:
+        for _ in range(2):
+            algorithm.train()
+        weights = algorithm.learner_group.get_weights()["default_policy"]
+        assert_same_weights(weights, stored / "run/checkpoints/checkpoint_000004")
+        assert contents(stored) == before
+
+        algorithm.save_to_path(stored / "new")
+    finally:
+        algorithm.stop()
+    names = {name for path in stored.glob("new/**/*.pkl") for name in our_names(path.read_bytes())}
+    assert ("seedsched.rllib", "CurriculumAlgorithm") in names
+    public = (seedsched, seedsched.config, seedsched.rllib)
+    assert names <= {(module.__name__, name) for module in public for name in dir(module)}
+
+
+def our_names(data):
+    """The (module, name) of each class and function of seedsched that a pickle refers to."""
+    memo, pushed = [], []
+    for operation, argument, _ in pickletools.genops(data):
+        if operation.name == "MEMOIZE":
+            memo.append(pushed[-1])
+        elif operation.name != "FRAME":
+            if operation.name == "STACK_GLOBAL" and pushed[-2].startswith("seedsched"):
+                yield tuple(pushed[-2:])
+            pushed.append(memo[argument] if operation.name.endswith("BINGET") else argument)
+
+
+@pytest.mark.long
+def test_resume_plays_the_same_episodes_to_the_same_weights(stored):
+    def episodes(run):
+        rows = csv.DictReader((run / "episodes.csv").read_text().splitlines())
+        return [(row["round"], row["lane"], row["length"]) for row in rows]
+
+    old, new = stored / "run", shutil.copytree(stored / "run", stored / "resumed")
+    last = "checkpoints/checkpoint_000004"
+    shutil.rmtree(new / last)
+    cli("train", stored / "run.yaml", "--out", new, "--resume")
+    assert episodes(new) == episodes(old)
+    assert_same_weights(pickle.loads((new / last / WEIGHTS).read_bytes()), old / last)
+    for version, table in ((path.suffix, path.stem) for path in new.glob("*.csv.v?")):
+        assert (new / f"{table}{version}").read_bytes() == (old / table).read_bytes()
+    assert [*new.glob("progress.csv.v?")]
