@@ -77,15 +77,15 @@ def rebuilding(game):
 
 def warm_cache(game):
     """Returns an environment that keeps the process's cache alive, and the cache's bytes."""
-    transactions, size = ProcgenEnv(env_name=game, distribution_mode="easy"), 0
+    holder, size = ProcgenEnv(env_name=game, distribution_mode="easy"), 0
     for level in range(200):
-        transactions.reset(options={"start_level": level})
-        size += len(transactions.state_dict()["slots"][0]["engine"]["state"])
-    return transactions, size
+        holder.reset(options={"start_level": level})
+        size += len(holder.state_dict()["slots"][0]["engine"]["state"])
+    return holder, size
 
 
 def shares_of_native(client, game):
-    _transactions, size = warm_cache(game)
+    _holder, size = warm_cache(game)
     natives = {threads: native(game, threads) for threads in (0, 2, 4)}
     rates = in_turns(natives | {"ours": ours(client, game)}, REPEATS)
     best = max(natives, key=lambda threads: statistics.median(rates[threads]))

@@ -70,10 +70,7 @@ class LevelSource:
         slot: int = 0,
         slots: int = 1,
     ) -> Level | None:
-        """Return the level that `reset` was asked for.
-
-        It is None leaves it to the worker, or to `following`.
-        """
+        """Return the level that `reset` was asked for. None leaves it to the worker or a list."""
         options = options or {}
         for key in options.keys() - set(_RESET_OPTIONS):
             raise InvalidArgumentError(

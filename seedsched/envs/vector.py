@@ -258,7 +258,7 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
             self.lanes.reset(dict.fromkeys(range(self.num_envs)))
 
     def close_extras(self, **kwargs: Any) -> None:
-        if hasattr(self, "_lanes"):
+        if hasattr(self, "lanes"):
             self.lanes.close()
 
 

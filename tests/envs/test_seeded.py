@@ -142,3 +142,21 @@ def test_a_babyai_level_does_not_depend_on_what_its_lane_played_before():
         )
 
     assert levels_that_differ() == 0 < levels_that_differ(reuse_env=True)
+
+
+@pytest.mark.parametrize("kind", [LevelEnv, LevelVectorEnv])
+def test_closing_closes_the_users_own_environments(kind):
+    class Watched(gym.Wrapper):
+        def close(self):
+            running.remove(self)
+
+    def make_env(level):
+        running.append(Watched(gym.make(level.env_name)))
+        return running[-1]
+
+    running = []
+    env = kind(seedsched.Scheduler(cartpole(strategy="uniform")).worker(0, 2), make_env)
+    env.reset()
+    assert running
+    env.close()
+    assert not running
