@@ -11,7 +11,7 @@ PYTHONS ?= 3.11 3.12 3.13
 # Tests start many processes, and each would otherwise compile torch and Ray anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo docs test test-long test-slow lint stubs test-pythons test-3.10 test-envpool test-install bench soak clean
+.PHONY: setup demo docs test test-long test-slow lint stubs schema test-pythons test-3.10 test-envpool test-install bench soak clean
 
 setup: .venv/.ready
 
@@ -67,6 +67,9 @@ lint: setup
 
 stubs: setup
 	scripts/stubs
+
+schema: setup
+	$(BIN)/python -c 'from seedsched.config.schema import *; print(end=schema_text())' > seedsched.schema.json
 
 # The core, the daemon and the client, with no extras, on the newest Python. On 3.12, which lies
 # between two that are tested in full, only what crosses a process or a file.

@@ -15,6 +15,8 @@ import pytest
 from support import FIXTURES, cartpole, cli, refused
 
 import seedsched
+from seedsched.core import snapshot
+from seedsched.daemon import database
 
 
 @pytest.fixture(params=sorted(FIXTURES.glob("v*")), ids=lambda path: path.name)
@@ -32,6 +34,32 @@ def check_contents(run):
     assert {e.ticket: e.score for e in run.advance(episodes=True).episodes}[
         open_ticket.ticket
     ] == 0.5
+
+
+def stored_versions(folder, manifest):
+    def field(name, start, order):
+        return int.from_bytes((folder / name).read_bytes()[start : start + 4], order)
+
+    checkpoint = folder / "run/checkpoints/checkpoint_000002"
+    return (
+        field("scheduler.snapshot", 10, "little"),
+        field("daemon/seedsched.db", 60, "big"),  # SQLite's user_version
+        json.loads((folder / "run/run.json").read_text())["version"],
+        json.loads((checkpoint / manifest).read_text())["version"],
+    )
+
+
+def test_todays_formats_have_a_fixture():
+    pytest.importorskip("tensorboardX")
+    from seedsched.logs import checkpoints, run_folder
+
+    found = [
+        stored_versions(folder, checkpoints.MANIFEST) for folder in sorted(FIXTURES.glob("v*"))
+    ]
+    assert found[-1] == tuple(x.VERSION for x in (snapshot, database, run_folder, checkpoints))
+    # Otherwise a daemon would write new snapshots into a folder without keeping its original.
+    pairs = {versions[:2] for versions in found}
+    assert len({daemon for _, daemon in pairs}) == len(pairs)
 
 
 def test_a_snapshot(release):

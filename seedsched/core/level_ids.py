@@ -31,10 +31,8 @@ class Catalog:
         pools: Sequence[Pool] = (),
     ) -> None:
         self.current, self.seed, self.metrics = current, seed, tuple(metrics)
-        self.generation = generation  # how often the run was reconfigured
-        self.origin = (
-            origin  # `origin_of` its first config; empty if the current one stands for that
-        )
+        self.generation = generation  # the number of times that the run was reconfigured
+        self.origin = origin  # `origin_of` its first config; empty while that is the current one
         self.ever = LevelSet(pools) if pools else current
         self.renumbered = bool(pools)
         if self.renumbered:

@@ -67,10 +67,10 @@ class RunHost:
         self.reserved: dict[int, np.ndarray] = {}
         self.unlogged: tuple[Advanced, ...] = ()  # ended rounds that the run's log has yet to write
 
-    def without_strategy(self) -> RunHost:
+    def copy_without_strategy(self) -> RunHost:
         """Return an independent copy, whose state needs `start_strategy` before it can be used."""
         twin = copy.copy(self)
-        twin.state = self.state.without_strategy()
+        twin.state = self.state.copy_without_strategy()
         twin.sessions, twin._advances = self.sessions.copy(), self._advances.copy()
         twin._fenced, twin.reserved = copy.deepcopy(self._fenced), self.reserved.copy()
         twin.answered = self.answered.copy()

@@ -35,7 +35,7 @@ from seedsched.core.strategies import (
 from seedsched.core.tickets import quantiles
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError, SnapshotError
 
-_LONGEST = 256  # as JSON
+_MAX_POSITION_JSON = 256  # characters of a `LogPosition`
 
 # A live run turns the round by itself after this many reports, which bounds the ledger.
 LIVE_ROUND = 4096
@@ -43,6 +43,7 @@ _LEDGER_BYTES = 56  # the most that one report adds to the ledger
 
 Builder = Callable[[StrategyConfig, Context], Sampler]
 
+# The attributes that are saved and loaded as plain whole numbers.
 _COUNTERS = ("round", "episodes", "live_reports", "draws_per_round")
 
 
@@ -59,7 +60,7 @@ class LogPosition(NamedTuple):
     @classmethod
     def from_json(cls, text: str) -> LogPosition:
         try:
-            iteration, env_steps, history = json.loads(text[:_LONGEST])
+            iteration, env_steps, history = json.loads(text[:_MAX_POSITION_JSON])
             counts = all(type(n) is int and 0 <= n <= 2**62 for n in (iteration, env_steps))
             if not counts or not isinstance(history, str):
                 raise ValueError("expected two whole numbers and a string")
@@ -160,8 +161,8 @@ class RunState:
             if self.round:
                 self.strategy.begin_round(self.round)
 
-    def without_strategy(self) -> RunState:
-        """Return an independent copy, which needs `start_strategy` before it can be used."""
+    def copy_without_strategy(self) -> RunState:
+        """Return a copy to roll back to. It needs `start_strategy` before it can be used."""
         twin = copy.copy(self)
         vars(twin).pop("strategy", None)
         twin.ledger, twin.abandons = self.ledger.copy(), self.abandons.copy()

@@ -21,7 +21,7 @@ import numpy as np
 from seedsched.core.limits import BYTES_PER_LEVEL, MAX_JSON_VALUES, MAX_LEVELS, MAX_SNAPSHOT_BYTES
 from seedsched.errors import LimitError, SnapshotError
 
-VERSION = 5
+VERSION = 5  # when it rises, so must that of daemon/database.py
 _MAGIC = b"seedsched\n"
 _HEAD = struct.Struct("<10sI32s")
 _SIZE = struct.Struct("<Q")

@@ -27,7 +27,9 @@ ScoreName = Literal[
     "least_confidence",
     "min_margin",
 ]
-POLICY_SCORES = ("policy_entropy", "least_confidence", "min_margin")  # not in units of reward
+# These read logits, and have no unit. All others are in units of reward, which `plr` divides by
+# each game's range of returns.
+POLICY_SCORES = ("policy_entropy", "least_confidence", "min_margin")
 
 
 def no_levels() -> np.ndarray:

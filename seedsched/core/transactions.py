@@ -26,7 +26,7 @@ class _Savepoint:
     """
 
     def __init__(self, host: RunHost) -> None:
-        self._host = host.without_strategy()
+        self._host = host.copy_without_strategy()
         self._strategy_state = copy.deepcopy(host.state.strategy.state_dict())
         self._commands: list[Command[object]] = []
         self._work_left = max(_MOST_WORK, len(host.state.levels) // 2, host.state.pending)
@@ -41,7 +41,7 @@ class _Savepoint:
             self._work_left -= _WORK_PER_COMMAND + command.size
 
     def rebuild(self) -> RunHost:
-        host = self._host.without_strategy()
+        host = self._host.copy_without_strategy()
         host.state.start_strategy(copy.deepcopy(self._strategy_state))
         for command in self._commands:
             command.apply(host)

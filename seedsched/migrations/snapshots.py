@@ -81,7 +81,7 @@ def origin_without_columns(config: Tree) -> str:
 
 
 def upgrade_outline(tree: Tree, version: int) -> Tree:
-    """Upgrade the parts of a snapshot that are no arrays."""
+    """Upgrade a snapshot's JSON values. They are also read alone, as `snapshot.outline`."""
     if version < 5:
         config = upgrade_curriculum(tree["config"])
         origin = origin_without_columns(config) if version < 3 else ""
@@ -98,7 +98,7 @@ def upgrade_outline(tree: Tree, version: int) -> Tree:
 
 
 def upgrade_snapshot(tree: Tree, version: int) -> Tree:
-    """Upgrade a whole decoded snapshot."""
+    """Upgrade a whole snapshot: its JSON values, and then its arrays."""
     tree = upgrade_outline(tree, version)
     statistics = tree["statistics"]
     episodes = statistics["episodes"]

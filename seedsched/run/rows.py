@@ -100,9 +100,23 @@ class RunStatus:
     """How a run is going, from `run.status()`.
 
     Attributes:
+        name, round, strategy: The run's name, the rounds that have ended, and its strategy's name.
         train_return: The agent's recent return on the training levels, with every level weighed
             equally, however often the curriculum draws it. None until an episode has counted.
         normalized: Whether that is a normalised return, because the run mixes games.
+        levels, levels_seen, coverage: The levels in the pools; those on which an episode has
+            ended; and their share.
+        episodes, pending: The episodes that have counted, and those that wait for `advance()`.
+        episodes_per_second: Over the last minute. None without a daemon.
+        effective_levels: exp(entropy). As many levels, equally likely, would be as varied.
+        top_probability, top_levels: The highest probability, and the likeliest levels.
+        stage: The current one of `stages`, from 0.
+        workers, warnings: The open workers, and the warnings that hold now.
+        budget, retired: The most levels that the run may train on, and those that have left the
+            pools but still count.
+        probes: The episodes that were reported only to measure.
+        pins, weighted_levels: What `pin` has set, and how many levels `set_weights` favours.
+        reconfigured: The number of times that the run was reconfigured.
     """
 
     name: str
@@ -113,19 +127,19 @@ class RunStatus:
     episodes: int
     pending: int
     episodes_per_second: float | None
-    effective_levels: float  # exp(entropy): as many levels, equally likely, would be as varied
+    effective_levels: float
     top_probability: float
     stage: int
     top_levels: list[LevelRow]
     workers: list[WorkerStatus]
     warnings: list[str]
     budget: int = 0
-    retired: int = 0  # left the pools, but count toward the budget
+    retired: int = 0
     probes: int = 0
-    weighted_levels: int = 0  # that `set_weights` favours
+    weighted_levels: int = 0
     pins: list[PinStatus] = field(default_factory=list, hash=False)
     strategy: str = ""
-    reconfigured: int = 0  # how often
+    reconfigured: int = 0
     train_return: float | None = None
     normalized: bool = False
 

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from support import cartpole
 
 import seedsched
+from seedsched.core.strategies import POLICY_SCORES
 from seedsched.envs import LevelVectorEnv
-from seedsched.scoring.scores import SCORES
+from seedsched.scoring.scores import SCORES, EpisodePart, PartScorer, Signals
 
 GAMMA, LAMBDA = 0.9, 0.8
 
@@ -187,3 +188,17 @@ def test_a_scorer_follows_the_strategy_unless_its_score_was_named():
     )
     run.reconfigure({"strategy": {"name": "plr", "score": "max_mc"}})
     assert (own.score, named.score) == ("max_mc", "gae")
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_a_score_is_in_units_of_reward_or_has_none(score):
+    """Or else dividing by each game's range of returns would favour some games."""
+
+    def total(scale):
+        signals = Signals(rewards * scale, values * scale, logits, None)
+        part = EpisodePart(0, 0, 0, 0, 5, ends=True, terminal=True)
+        return PartScorer(score, GAMMA, LAMBDA).scores([part], signals).fragments["total"][0]
+
+    rng = np.random.default_rng(0)
+    rewards, values, logits = rng.random(6), rng.random(6), rng.random((6, 3))
+    assert total(4) == pytest.approx(total(1) * (1 if score in POLICY_SCORES else 4))
