@@ -2,6 +2,7 @@
 
 import lazy_loader
 
+from seedsched import errors as errors
 from seedsched.migrations.pickles import register_old_modules
 
 __version__ = "0.1.0"

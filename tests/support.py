@@ -111,7 +111,7 @@ def write_yaml(path, **sections):
     return path
 
 
-class ServedRun:
+class Served:
     """`seedsched serve` as an operator runs it."""
 
     def __init__(self, *arguments, listen="127.0.0.1:0", prefix=(), **options):

@@ -95,6 +95,8 @@ def test_the_upgrade_of_a_state_folder_keeps_the_original(tmp_path):
 def test_pickled_handles_of_a_daemons_run(commit, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / f"handles_{commit}", tmp_path / "saved"))
     saved = pickle.loads(Path("handles.pkl").read_bytes())  # with no daemon running
+    saved = pickle.loads(pickle.dumps(saved))
+    assert saved["status"].pins == []
     assert saved["summary"].episodes[0].metrics == saved["status"].top_levels[0].metrics == {}
     with seedsched.serve("unix:daemon.sock", state_dir="daemon"), saved["client"] as client:
         worker, run = saved["worker"], saved["run"]

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support import ServedRun, cartpole, config, interrupted_at
+from support import Served, cartpole, config, interrupted_at
 
 import seedsched
 from seedsched.envs import LevelVectorEnv
@@ -149,7 +149,7 @@ def test_in_process(kind, tmp_path):
 
 
 def test_through_a_durable_daemon(tmp_path):
-    with ServedRun("--state-dir", tmp_path / "state") as daemon:
+    with Served("--state-dir", tmp_path / "state") as daemon:
         machine = functools.partial(Interrupted, "gymnasium", daemon, tmp_path)
         few = settings(max_examples=5, stateful_step_count=14)
         run_state_machine_as_test(machine, settings=few)

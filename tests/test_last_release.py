@@ -5,6 +5,7 @@ fixtures/make_runs.py and make_pickles.py wrote the files.
 
 import csv
 import json
+import lzma
 import pickle
 import shutil
 import tarfile
@@ -114,6 +115,14 @@ def test_what_users_pickled_themselves(commit):
     assert saved["config"].held_out(1) == run.config.held_out(1)
     normalizer = pickle.loads((FIXTURES / f"pickles_{commit}/vec_normalize.pkl").read_bytes())
     assert normalizer.obs_rms.mean.tolist() == saved["observation_mean"]
+
+
+def test_whole_networks_that_users_pickled():
+    torch = pytest.importorskip("torch")
+    saved = pickle.loads(lzma.decompress((FIXTURES / "networks_4ef8b64.pkl.xz").read_bytes()))
+    for network, pixels, expected in saved:
+        assert expected.any()
+        torch.testing.assert_close(network(pixels), expected, atol=1e-4, rtol=1e-4)
 
 
 def rewrite(path, change):

@@ -7,6 +7,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+import typing
 
 from support import ROOT
 
@@ -111,3 +112,10 @@ def test_every_public_call_has_help():
             }
             missing += [path for path, call in calls.items() if not inspect.getdoc(call)]
     assert missing == []
+
+
+def test_classes_that_pickle_by_a_public_name_keep_their_type_hints():
+    import seedsched
+
+    assert typing.get_type_hints(seedsched.Task)["name"] is str
+    assert "Options" in typing.get_type_hints(seedsched.Strategy)

@@ -21,9 +21,7 @@ class Training:
 
     ever: LevelSet  # every level that has been in the pools
     environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
-    factories: dict[str, EnvFactory] = field(
-        default_factory=dict
-    )  # of those that this process built
+    factories: dict[str, EnvFactory] = field(default_factory=dict)  # those built in this process
     given: object = None  # the config, mapping or path that the user opened the run with
 
     def opened_with(self, given: object) -> None:
@@ -36,7 +34,7 @@ class Training:
             _outliving.add(self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Training, (self.ever, self.environments)  # a recipe may hold lambdas
+        return Training, (self.ever, self.environments)  # a factory may hold lambdas
 
 
 _opened: weakref.WeakKeyDictionary[Training, None] = weakref.WeakKeyDictionary()
@@ -45,7 +43,7 @@ _outliving: set[Training] = set()
 
 
 def training_opened_with(given: object) -> Training | None:
-    """Return that of the run that was opened with this config, mapping or path, if any."""
+    """Return the `Training` of the run that was opened with this config, mapping or path."""
     opened = (reference() for reference in _opened.keyrefs())
     found = [each for each in opened if each and _is_same(each.given, given)]
     if len({(each.environments, len(each.ever)) for each in found if each.environments}) > 1:

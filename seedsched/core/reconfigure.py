@@ -38,7 +38,7 @@ def revised_config(config: Curriculum, changes: Mapping[str, Any]) -> Curriculum
 
 
 def reconfigure(state: RunState, config: Curriculum, reserved: np.ndarray) -> list[str]:
-    """Make `state` follow a `revised` config. The `reserved` levels may yet be played."""
+    """Make `state` follow a `revised_config`. The `reserved` levels may yet be played."""
     if config.to_dict() == state.config.to_dict():
         return []
     old, levels = state.catalog, config.level_set()

@@ -26,7 +26,7 @@ _UNLOGGED_ROUNDS, _UNLOGGED_EPISODES = 1024, 1 << 18  # a log that has gone must
 
 
 class Session(NamedTuple):
-    """One opening of a worker number. The caller picks the token, so a retry fences off nobody."""
+    """One opening of a worker number. The caller picks the id, so a retry fences off nobody."""
 
     worker: int
     lanes: int

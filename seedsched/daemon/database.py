@@ -54,7 +54,7 @@ class InUseError(StorageError):
 
 class Stored(NamedTuple):
     snapshot: bytes
-    handles: bytes  # `Host.state_dict()`, in a snapshot's container
+    handles: bytes  # `RunHost.state_dict()`, in a snapshot's container
     journal: list[Entry]
 
 

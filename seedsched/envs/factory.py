@@ -96,7 +96,7 @@ class EnvFactory:
 
     def _procgen(self, level: Level) -> gym.Env[Any, Any]:
         """Make the environment that a user's wrappers go around."""
-        from seedsched.envs.single import LevelEnv  # which is itself built from a recipe
+        from seedsched.envs.single import LevelEnv  # which itself imports this module
 
         return LevelEnv(
             env_name=level.env_name,

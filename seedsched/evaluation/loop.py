@@ -73,7 +73,7 @@ class Player(Protocol):
         """Return one action for each of the running episodes."""
 
     def observe(self, slot: EpisodeSlot, timestep: Timestep) -> None:
-        """Take the result of the seat's last action, the episode's final one included."""
+        """Take the result of the slot's last action, the episode's final one included."""
 
 
 def evaluate_player(

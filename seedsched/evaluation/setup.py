@@ -58,7 +58,7 @@ class EvaluationSetup:
     def look_alikes(self, levels: list[Level]) -> int | None:
         """Return how many of `levels` start exactly as a training level does.
 
-        It is None if too many to tell.
+        None means that there are too many training levels to tell.
         """
         if len(self.training) > _MOST_COMPARED:
             return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -22,6 +23,9 @@ def pickled_as(module: str) -> Callable[[T], T]:
     """Have pickles name a class or function by this public module, so that its file can move."""
 
     def decorate(value: T) -> T:
+        # Type hints would be looked up in that module. Users inspect only the top level's.
+        if isinstance(value, type) and module == "seedsched":
+            value.__annotations__ = inspect.get_annotations(value, eval_str=True)
         value.__module__ = module
         return value
 
@@ -34,6 +38,13 @@ def set_slots(row: Any, values: list[object]) -> None:
     added = [f.default_factory() if callable(f.default_factory) else f.default for f in fields]
     for field, value in zip(fields, [*values, *added[len(values) :]], strict=True):
         object.__setattr__(row, field.name, value)
+
+
+def set_fields(row: object, state: State) -> None:
+    """Unpickle a dataclass without slots, in the same way."""
+    fields = dataclasses.fields(row)  # type: ignore[arg-type]
+    added = {f.name: f.default_factory() for f in fields if callable(f.default_factory)}
+    vars(row).update(added | state)
 
 
 class _Discarded:
@@ -81,13 +92,16 @@ def _connection(state: State) -> State:
     return state | {"credentials": credentials}
 
 
+_LINK_KEYS = ("_connection", "name", "epoch")
+
+
 def _remote_link() -> type:
     """Return a class that fetches the rest on first use, since the daemon may be gone for good."""
     from seedsched.daemon.client import RemoteLink
 
     class Unopened(RemoteLink):
         def __setstate__(self, state: State) -> None:
-            self._stored = state["_connection"], state["name"], state["epoch"]
+            self._stored = [state[key] for key in _LINK_KEYS]
 
         def __getattr__(self, name: str) -> object:
             vars(self).update(vars(RemoteLink(*self._stored)))
@@ -95,13 +109,18 @@ def _remote_link() -> type:
             self.__class__ = RemoteLink  # type: ignore[assignment]
             return getattr(self, name)
 
-        def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-            return RemoteLink, self._stored
+        def __reduce__(self) -> tuple[object, ...]:
+            return _unopened_link, (), dict(zip(_LINK_KEYS, self._stored, strict=True))
 
     return Unopened
 
 
+def _unopened_link() -> object:
+    return object.__new__(_remote_link())
+
+
 _CATALOGS = "SmallCatalog ImpalaCatalog PaperImpalaCatalog ImpoolaCatalog TinyCatalog"
+_NETWORK_PARTS = "TinyCNN PaperImpalaCNN ImpoolaCNN _Residual _EverySecondPixel _GlobalMean"
 _SUBCLASSES = "CurriculumAlgorithm CurriculumCallback CurriculumLearner CurriculumRunner"
 # An old module, the module that now has these of its names, and the names.
 _MOVED = [
@@ -116,7 +135,9 @@ _MOVED = [
     ("core.strategies.inputs", "core.strategies", "Batch Context"),
     ("core.strategies.options", "core.strategies", "StrategyOptions"),
     ("experiments.results", "evaluation.results", "Evaluation PoolResult"),
+    ("rllib.integration.convolutions", "rllib.models", "Patches PixelPatches Halving"),
     ("rllib.integration.models", "rllib", f"SmallCNN ImpalaCNN {_CATALOGS}"),
+    ("rllib.integration.models", "rllib.models", _NETWORK_PARTS),
     ("rllib.integration.normalizers", "rllib", "ObservationNormalizer"),
     ("rllib.integration.observations", "rllib", "NumericObservations"),
     ("rllib.integration.paper_ppo", "rllib", "PaperPPOLearner"),

@@ -151,9 +151,9 @@ def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
 
 
 def _run_to_restore(driver: DriverPart, state: JobState) -> tuple[bytes, int]:
-    """Return the saved run, with any options of its strategy that the user or PBT changed.
+    """Return the saved run and its seed.
 
-    Its seed.
+    The run gets any options of its strategy that the user or PBT changed.
     """
     blob = state["snapshot"]
     tree, now = restore.read(blob), driver.plan.curriculum.to_dict()

@@ -17,7 +17,7 @@ from seedsched.core.run_host import RunHost
 from seedsched.core.run_state import RunState
 from seedsched.core.statistics import LEVEL_ROW
 from seedsched.core.steering import ALL_LANES
-from seedsched.migrations.pickles import set_slots
+from seedsched.migrations.pickles import set_fields, set_slots
 
 _PINS_DESCRIBED = 16
 
@@ -142,6 +142,8 @@ class RunStatus:
     reconfigured: int = 0
     train_return: float | None = None
     normalized: bool = False
+
+    __setstate__ = set_fields
 
     def steering(self) -> list[str]:
         """Say in words what is pinned, overridden, reconfigured or retired."""

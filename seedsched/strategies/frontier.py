@@ -21,9 +21,8 @@ _LEAST_BELIEF, _LEAST_GRANTED = 0.03, 0.45
 _MOST_FAVOUR = 100  # a level's extra draws, as a multiple of its uniform share
 _MANY_LEVELS = 10_000
 
-_HISTORY_SUMS = (
-    9  # for each level: episodes; Σy and Σy²; then Σx, Σx² and Σxy for each of the two causes
-)
+# For each level: episodes; Σy and Σy²; then Σx, Σx² and Σxy for each of the two causes.
+_HISTORY_SUMS = 9
 _PRIOR_ODDS = 3.0  # that the agent matters, before any evidence
 _EFFECT = 1.0  # Zellner's g for each episode: the larger, the sooner no effect counts as chance
 _ROUNDING = 1e-13
@@ -142,10 +141,8 @@ def _claims(recent: np.ndarray, low: np.ndarray, span: np.ndarray) -> np.ndarray
     return _known(count) * variance / (variance + _HALF_CLAIM * even_odds) * room * room
 
 
-# Where the agent matters, a level's returns go with its episodes' lengths, or they change as
-# training goes on. Chance does neither. Each is tested by a regression over the level's episodes.
 def _with_episodes(sums: np.ndarray, batch: Batch, returns: np.ndarray) -> np.ndarray:
-    """Return `sums`, which has a column for each level in `batch.played`, with its episodes."""
+    """Return `sums` plus the batch's episodes. It has a column for each level in `batch.played`."""
     terms = [np.ones(len(returns)), returns, returns * returns]
     for cause in np.log1p([batch.lengths, sums[0, batch.groups]]):
         terms += [cause, cause * cause, cause * returns]
@@ -162,7 +159,11 @@ def _squared_deviations(count: np.ndarray, total: np.ndarray, squares: np.ndarra
 
 
 def _belief_in_skill(sums: np.ndarray) -> np.ndarray:
-    """Return, for each column, by how much skill is more probable than chance; 0 if it is not."""
+    """Return, for each column, by how much skill is more probable than chance; 0 if it is not.
+
+    Where the agent matters, a level's returns go with its episodes' lengths, or they change as
+    training goes on. Chance does neither. Each is tested by a regression over the level's episodes.
+    """
     count, y, yy = sums[:3]
     x, xx, xy = sums[3::3], sums[4::3], sums[5::3]
     scatters = _squared_deviations(count, x, xx) * _squared_deviations(count, y, yy)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, SEEDSCHED, ServedRun, cli, config, play, refused, write_yaml
+from support import ROOT, SEEDSCHED, Served, cli, config, play, refused, write_yaml
 
 import seedsched
 
@@ -85,7 +85,7 @@ def test_init_writes_a_config_and_overwrites_nothing(tmp_path):
 
 
 def test_an_operator_serves_exports_imports_and_deletes(tmp_path):
-    with ServedRun(
+    with Served(
         "--in-memory", "--config", write_yaml(tmp_path / "lab.yaml", curriculum={"levels": [MAZE]})
     ) as daemon:
         at, run = ("--address", daemon.address), seedsched.Client(daemon.address).open_run("lab")

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, ServedRun, cli, refused
+from support import ROOT, Served, cli, refused
 
 import seedsched
 
@@ -141,7 +141,7 @@ def test_a_daemon_loads_the_class_of_its_own_config_and_none_that_a_client_names
     from seedsched.v1 import scheduler_pb2 as pb
 
     (project / "other.py").write_text("raise SystemExit('imported')")
-    with ServedRun("--in-memory", "--config", project / "run.yaml", cwd=project) as daemon:
+    with Served("--in-memory", "--config", project / "run.yaml", cwd=project) as daemon:
         client = seedsched.Client(daemon.address)
         assert client.open_run("run").worker(0).next_level().level.name == "neptune"
         text = json.dumps({"strategy": "other:Class"})

@@ -19,7 +19,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from support import NO_WAY_OUT, ServedRun, can_isolate, cli, config, play, refused
+from support import NO_WAY_OUT, Served, can_isolate, cli, config, play, refused
 
 import seedsched
 
@@ -170,7 +170,7 @@ def test_a_token_is_required_and_never_shown(tmp_path, monkeypatch):
     (tmp_path / "token").write_text(TOKEN + "\r\n")
     with (
         open(tmp_path / "log", "w") as log,
-        ServedRun(
+        Served(
             "--token-file",
             tmp_path / "token",
             "--state-dir",
@@ -225,7 +225,7 @@ def certificate(folder):
 
 def test_tls(tmp_path):
     (cert, key), (other, _) = certificate(tmp_path / "ours"), certificate(tmp_path / "other")
-    with ServedRun("--in-memory", "--tls-cert", cert, "--tls-key", key) as daemon:
+    with Served("--in-memory", "--tls-cert", cert, "--tls-key", key) as daemon:
         assert seedsched.Client(daemon.address, tls_ca=cert).open_run("job", config()).round == 0
         with pytest.raises(seedsched.AuthenticationError, match="certificate"):
             seedsched.Client(daemon.address, tls_ca=other).list_runs()
@@ -237,7 +237,7 @@ def test_tls(tmp_path):
 def test_logs_are_json_and_metrics_are_served(tmp_path):
     with (
         open(tmp_path / "log", "w") as log,
-        ServedRun("--in-memory", "--metrics-listen", "127.0.0.1:0", stderr=log) as daemon,
+        Served("--in-memory", "--metrics-listen", "127.0.0.1:0", stderr=log) as daemon,
     ):
         run = seedsched.Client(daemon.address).open_run('a "b"', config())
         play(run, [run.worker(0)], rounds=3)

@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT, ServedRun, config, play, refused, result_of
+from support import ROOT, Served, config, play, refused, result_of
 
 import seedsched
 from seedsched.core import registry
@@ -27,7 +27,7 @@ def test_kills_under_load_lose_nothing_and_double_nothing():
 def test_a_restart_in_the_middle_of_a_rollout_goes_unnoticed(tmp_path):
     reference = seedsched.Scheduler(config())
     expected = play(reference, [reference.worker(0)], each=30)
-    with ServedRun("--state-dir", tmp_path) as daemon, ThreadPoolExecutor(1) as pool:
+    with Served("--state-dir", tmp_path) as daemon, ThreadPoolExecutor(1) as pool:
         run = seedsched.Client(daemon.address).open_run("job", config())
         worker, played = run.worker(0), []
         with worker.rollout():
@@ -43,7 +43,7 @@ def test_a_restart_in_the_middle_of_a_rollout_goes_unnoticed(tmp_path):
 
 
 def test_retried_calls_take_effect_once_even_across_a_restart(tmp_path):
-    with ServedRun("--state-dir", tmp_path) as daemon:
+    with Served("--state-dir", tmp_path) as daemon:
         client = seedsched.Client(daemon.address)
         run, call = client.open_run("job", config()), client._connection.call
         old, new = (pb.OpenWorkerRequest(run="job", lanes=1, session=s) for s in ("old", "new"))
@@ -65,7 +65,7 @@ def test_retried_calls_take_effect_once_even_across_a_restart(tmp_path):
 
 
 def test_an_outage_blocks_then_raises_and_keeps_the_reports(tmp_path):
-    with ServedRun("--state-dir", tmp_path) as daemon:
+    with Served("--state-dir", tmp_path) as daemon:
         run = seedsched.Client(daemon.address, timeout=1).open_run("job", config())
         worker = run.worker(0)
         assignment = worker.next_level()
@@ -78,7 +78,7 @@ def test_an_outage_blocks_then_raises_and_keeps_the_reports(tmp_path):
 
 
 def test_sigterm_exits_0_and_the_files_are_private(tmp_path):
-    with ServedRun("--state-dir", tmp_path / "state", umask=0) as daemon:
+    with Served("--state-dir", tmp_path / "state", umask=0) as daemon:
         run = seedsched.Client(daemon.address).open_run("job", config())
         play(run, [run.worker(0)])
         files = [tmp_path / "state", *(tmp_path / "state").iterdir()]
@@ -92,7 +92,7 @@ def test_sigterm_exits_0_and_the_files_are_private(tmp_path):
 
 
 def test_the_journal_is_bounded(tmp_path):
-    with ServedRun("--state-dir", tmp_path) as daemon:
+    with Served("--state-dir", tmp_path) as daemon:
         run = seedsched.Client(daemon.address).open_run("job", config())
         play(
             run,
@@ -107,7 +107,7 @@ def test_the_journal_is_bounded(tmp_path):
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):
-    with ServedRun("--state-dir", tmp_path) as daemon:
+    with Served("--state-dir", tmp_path) as daemon:
         run = seedsched.Client(daemon.address).open_run("job", config(1, "uniform"))
         worker, reported = run.worker(0), 0
         # Past this limit, writes fail as they do on a full disk.
@@ -162,7 +162,7 @@ def test_a_damaged_or_newer_database_is_refused_and_left_alone(state, tmp_path, 
 
 def test_a_second_daemon_cannot_take_the_folder_port_or_socket(tmp_path, daemon):
     socket = f"unix:{tmp_path}/s"
-    with ServedRun("--state-dir", tmp_path / "state", listen=socket):
+    with Served("--state-dir", tmp_path / "state", listen=socket):
         assert "another daemon" in refused(
             "serve", "--listen", "127.0.0.1:0", "--state-dir", tmp_path / "state"
         )
@@ -181,7 +181,7 @@ def test_a_run_whose_strategy_is_gone_does_not_stop_the_others(state, tmp_path):
     with seedsched.serve(state_dir=folder) as daemon:
         seedsched.Client(daemon.address).open_run("own", config(strategy="temporary"))
     del registry._registered["temporary"]
-    with ServedRun("--state-dir", folder) as daemon, seedsched.Client(daemon.address) as client:
+    with Served("--state-dir", folder) as daemon, seedsched.Client(daemon.address) as client:
         assert client.open_run("job").round == 1
         with pytest.raises(seedsched.StorageError, match="unknown strategy 'temporary'"):
             client.open_run("own", config())
@@ -190,7 +190,7 @@ def test_a_run_whose_strategy_is_gone_does_not_stop_the_others(state, tmp_path):
 
 
 def test_a_frozen_daemon_is_noticed_before_grpcs_own_minute():
-    with ServedRun("--in-memory") as daemon, seedsched.Client(daemon.address, timeout=1) as client:
+    with Served("--in-memory") as daemon, seedsched.Client(daemon.address, timeout=1) as client:
         run = client.open_run("job", config())
         daemon.process.send_signal(signal.SIGSTOP)
         call = ThreadPoolExecutor().submit(run.advance)
@@ -199,7 +199,7 @@ def test_a_frozen_daemon_is_noticed_before_grpcs_own_minute():
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_the_budget_holds_across_a_restart_with_episodes_in_flight(tmp_path, stop):
-    with ServedRun("--state-dir", tmp_path) as daemon:
+    with Served("--state-dir", tmp_path) as daemon:
         run = seedsched.Client(daemon.address).open_run("job", config(4, "uniform"))
         with (worker := run.worker(0)).rollout():
             worker.next_level()
@@ -214,10 +214,10 @@ def test_the_budget_holds_across_a_restart_with_episodes_in_flight(tmp_path, sto
 @pytest.mark.parametrize(("flags", "kept"), [([], ["job"]), (["--in-memory"], [])])
 def test_serve_keeps_its_runs_unless_it_is_told_not_to(flags, kept, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    with ServedRun(*flags) as daemon:
+    with Served(*flags) as daemon:
         client = seedsched.Client(daemon.address)
         client.open_run("job", config())
-        with ServedRun() as neighbour:
+        with Served() as neighbour:
             assert seedsched.Client(neighbour.address).list_runs() == []
         daemon.kill()
         daemon.start()
@@ -225,7 +225,7 @@ def test_serve_keeps_its_runs_unless_it_is_told_not_to(flags, kept, tmp_path, mo
 
 
 def test_state_needs_no_shared_memory_so_a_network_folder_can_hold_it(tmp_path):
-    with ServedRun("--state-dir", tmp_path) as daemon:
+    with Served("--state-dir", tmp_path) as daemon:
         seedsched.Client(daemon.address).open_run("job", config())
         assert (tmp_path / "seedsched.db-wal").exists()
         assert not (tmp_path / "seedsched.db-shm").exists()

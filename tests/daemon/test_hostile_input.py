@@ -13,7 +13,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ServedRun, config, play, probabilities
+from support import Served, config, play, probabilities
 
 import seedsched
 from seedsched.core import limits, snapshot
@@ -33,7 +33,7 @@ JSON = st.recursive(
 
 
 def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
-    with ServedRun("--in-memory") as daemon:
+    with Served("--in-memory") as daemon:
         client = seedsched.Client(daemon.address)
         run, call = client.open_run("job", config()), client._connection.call
         worker = run.worker(0)

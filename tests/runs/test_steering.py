@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import ServedRun, cli, config, play, probabilities
+from support import Served, cli, config, play, probabilities
 
 import seedsched
 
@@ -174,7 +174,7 @@ def steer(run):
 def test_all_of_it_survives_a_snapshot_and_a_crash(tmp_path):
     local = seedsched.Scheduler(config(budget=21))
     steer(local)
-    with ServedRun("--state-dir", tmp_path) as daemon:
+    with Served("--state-dir", tmp_path) as daemon:
         client = seedsched.Client(daemon.address)
         steer(client.open_run("steered", config(budget=21)))
         daemon.kill()

@@ -55,7 +55,7 @@ _UV_TO_PIP = {
 class Wheel(NamedTuple):
     platform_tag: str
     sha256: str
-    contents: str  # the `places.checksum` of its library and pictures
+    contents: str  # the `checksum` of its library and pictures
 
     @property
     def download_command(self) -> str:

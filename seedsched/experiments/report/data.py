@@ -206,9 +206,8 @@ def _scores(state: RunState | None) -> np.ndarray | None:
 def _warnings(state: RunState | None) -> list[str]:
     if state is None or state.stands_in:
         return []
-    state.problems.assumed_age = (
-        state.round
-    )  # a snapshot does not say how long a problem has lasted
+    # A snapshot does not say how long a problem has lasted.
+    state.problems.assumed_age = state.round
     return status_of(RunHost("", state, ""), 0).warnings
 
 
