@@ -18,32 +18,17 @@ PAIRS, STEPS = 150, 512
 
 
 def ways_to_turn_off():
-    from torch import nn
-
-    from seedsched.rllib import env_runner, learner_connectors, models
-
-    def plain_first_layer(layer, pixels):
-        return nn.Conv2d.forward(layer, pixels.float().div_(255))
+    from seedsched.rllib import env_runner, learner_connectors
 
     def all_values(module, columns, features, rows):
         return learner_connectors._values_in_slices(module, columns, rows)
 
-    @contextlib.contextmanager
-    def in_training_mode(runner, shortcuts=env_runner.shortcuts):
-        with shortcuts(runner):
-            runner.module.train()
-            yield
-
     patch = mock.patch.object
     return {
-        "nothing": contextlib.nullcontext(),
-        "first layer": patch(models.PixelPatches, "forward", plain_first_layer),
-        "halving": patch(models.Halving, "forward", nn.Conv2d.forward),
+        "nothing, which shows the noise": contextlib.nullcontext(),
         "frames": patch(
             learner_connectors.SetFramesAside, "__call__", lambda _, batch, **__: batch
         ),
-        "eval mode": patch(env_runner, "shortcuts", in_training_mode),
-        "fewer connectors before the module": patch(env_runner, "_STOCK_INBOUND", []),
         "fewer connectors after the module": patch(env_runner, "_STOCK_OUTBOUND", []),
         "values from the runners' features": patch(
             learner_connectors, "_values_from_features", all_values

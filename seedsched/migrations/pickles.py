@@ -135,7 +135,6 @@ _MOVED = [
     ("core.strategies.inputs", "core.strategies", "Batch Context"),
     ("core.strategies.options", "core.strategies", "StrategyOptions"),
     ("experiments.results", "evaluation.results", "Evaluation PoolResult"),
-    ("rllib.integration.convolutions", "rllib.models", "Patches PixelPatches Halving"),
     ("rllib.integration.models", "rllib", f"SmallCNN ImpalaCNN {_CATALOGS}"),
     ("rllib.integration.models", "rllib.models", _NETWORK_PARTS),
     ("rllib.integration.normalizers", "rllib", "ObservationNormalizer"),
@@ -150,6 +149,7 @@ _MOVED = [
 ]
 _options = functools.partial(_upgrading, "seedsched.rllib:CurriculumOptions", _rllib_options)
 _connectors = functools.partial(pkgutil.resolve_name, "seedsched.rllib:preprocessing_connectors")
+_convolution = functools.partial(pkgutil.resolve_name, "torch.nn:Conv2d")
 # An old name, and a function that returns what stands for it.
 _CHANGED: dict[str, Callable[[], object]] = {
     "client.connection:Connection": lambda: _upgrading(
@@ -166,6 +166,9 @@ _CHANGED: dict[str, Callable[[], object]] = {
     ),
     "rllib.configure:_preprocessing": _connectors,
     "rllib.integration.configure:_preprocessing": _connectors,
+    "rllib.integration.convolutions:Halving": _convolution,
+    "rllib.integration.convolutions:Patches": _convolution,
+    "rllib.integration.convolutions:PixelPatches": _convolution,
     "rllib.integration.plan:Options": _options,
     "rllib.settings:Options": _options,
     "training.scores:RolloutScorer": lambda: _Discarded,  # in the files of `VecNormalize.save`

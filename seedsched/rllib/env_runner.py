@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import cloudpickle
-import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import VectorWrapper
@@ -18,10 +17,9 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.callbacks.utils import make_callback
-from ray.rllib.connectors import env_to_module, module_to_env
+from ray.rllib.connectors import module_to_env
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.connector_v2 import ConnectorV2
-from ray.rllib.core.columns import Columns
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -48,14 +46,7 @@ from seedsched.run.worker import Worker
 
 T = TypeVar("T")
 
-# RLlib's default pipelines. Only these are shortened: a user's connector may rely on any part.
-_STOCK_INBOUND = [
-    env_to_module.AddObservationsFromEpisodesToBatch,
-    env_to_module.AddTimeDimToBatchAndZeroPad,
-    env_to_module.AddStatesFromEpisodesToBatch,
-    env_to_module.BatchIndividualItems,
-    env_to_module.NumpyToTensor,
-]
+# RLlib's default pipeline. Only this one is shortened: a user's connector may rely on any part.
 _STOCK_OUTBOUND = [
     module_to_env.GetActions,
     module_to_env.TensorToNumpy,
@@ -313,14 +304,6 @@ def on_runners(
     return {index: result for index, result, _ in sorted(answers, key=lambda answer: answer[0])}
 
 
-class _LatestObservations(ConnectorV2):
-    def __call__(
-        self, *, episodes: list[SingleAgentEpisode], shared_data: dict[str, Any], **kwargs: object
-    ) -> dict[str, np.ndarray]:
-        ray_internals.note_batch_order(shared_data, episodes)
-        return {Columns.OBS: np.array([episode.observations[-1] for episode in episodes])}
-
-
 class _AddFeatures(ConnectorV2):
     """Sends the CNN's output along with each step, so that the learner need not repeat it."""
 
@@ -336,20 +319,11 @@ class _AddFeatures(ConnectorV2):
 @contextlib.contextmanager
 def shortcuts(runner: SingleAgentEnvRunner) -> Iterator[None]:
     """Make sampling cheaper within the block. Checkpoints still hold RLlib's usual pipelines."""
-    module, (inbound, outbound) = runner.module, ray_internals.pipelines(runner)
+    module, (_, outbound) = runner.module, ray_internals.pipelines(runner)
     with contextlib.ExitStack() as stack:
         if module is not None and not module.is_stateful():
-            # RLlib would switch every layer back to training after each step.
-            stack.callback(module.train, module.training)
-            module.eval()
-            env = runner.env
-            if _is(inbound, _STOCK_INBOUND) and isinstance(
-                env.single_observation_space, spaces.Box
-            ):
-                stack.enter_context(_using(inbound, _LatestObservations(), inbound.connectors[-1]))
-            if _is(outbound, _STOCK_OUTBOUND) and isinstance(
-                env.single_action_space, spaces.Discrete
-            ):
+            is_stock = [*map(type, outbound.connectors)] == _STOCK_OUTBOUND
+            if is_stock and isinstance(runner.env.single_action_space, spaces.Discrete):
                 # The others split the batch, rescale continuous actions, and join it again.
                 stack.enter_context(_using(outbound, *outbound.connectors[:2]))
             if cnn := _shared_cnn(runner):
@@ -357,10 +331,6 @@ def shortcuts(runner: SingleAgentEnvRunner) -> Iterator[None]:
                 stack.enter_context(cnn.register_forward_hook(adding.keep))
                 stack.enter_context(_using(outbound, adding, *outbound.connectors))
         yield
-
-
-def _is(pipeline: ConnectorPipelineV2, kinds: list[type[ConnectorV2]]) -> bool:
-    return [type(connector) for connector in pipeline.connectors] == kinds
 
 
 def _shared_cnn(runner: SingleAgentEnvRunner) -> PixelNetwork | None:

@@ -16,90 +16,10 @@ from ray.rllib.core.models.base import ENCODER_OUT
 from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.core.models.configs import ModelConfig
 from torch import nn
-from torch.autograd.function import BackwardCFunction
-from torch.nn.functional import conv2d, pad
 
 from seedsched.errors import ConfigError
 from seedsched.migrations.pickles import pickled_as
 from seedsched.rllib import ray_internals
-
-
-class Patches(nn.Conv2d):
-    """A convolution whose windows do not overlap.
-
-    Convolutions over three channels are slow. Each row of a window lies in one piece in memory, so
-    it can count as a single pixel with more channels, and nothing has to be moved.
-    """
-
-    def __init__(self, channels: int, features: int, side: int) -> None:
-        super().__init__(channels, features, side, side)
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self._convolved(images, self.weight)
-
-    def _convolved(self, images: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        side = self.stride[0]
-        images = images[..., : images.shape[3] // side * side]
-        return conv2d(_joined(images, side), _joined(weight, side), self.bias, stride=(side, 1))
-
-
-class PixelPatches(Patches):
-    """A first layer, for which a byte of 255 means the same as a float of 1."""
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        # There are far fewer weights to scale than pixels.
-        brightness = images.float() if images.dtype == torch.uint8 else images.float() * 255
-        return self._convolved(brightness, self.weight / 255)
-
-
-def _joined(images: torch.Tensor, side: int) -> torch.Tensor:
-    """Make one pixel of every `side` that lie next to each other."""
-    return images.permute(0, 2, 3, 1).unflatten(2, (-1, side)).flatten(3).permute(0, 3, 1, 2)
-
-
-class Halving(nn.Conv2d):
-    """A 3 by 3 convolution of stride 2. torch finds the gradient for its input slowly."""
-
-    def __init__(self, channels: int, features: int) -> None:
-        super().__init__(channels, features, 3, 2, 1)
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        if not (images.requires_grad and images.is_cpu) or torch.is_autocast_enabled("cpu"):
-            return super().forward(images)
-        return _HalvingGradients.apply(images, self.weight, self.bias)
-
-
-class _HalvingGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: BackwardCFunction, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
-    ) -> torch.Tensor:
-        context.save_for_backward(images, weight)
-        return conv2d(images, weight, bias, stride=2, padding=1)
-
-    @staticmethod
-    def backward(context: BackwardCFunction, grad_output: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        images, weight = context.saved_tensors
-        return (
-            _grad_input(grad_output, weight)[..., : images.shape[2], : images.shape[3]],
-            nn.grad.conv2d_weight(images, weight.shape, grad_output, stride=2, padding=1),
-            grad_output.sum((0, 2, 3)),
-        )
-
-
-def _grad_input(grad_output: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Return the input's gradient: one plain convolution for the even rows, one for the odd.
-
-    Along each axis, input 2i feeds output i by tap 1. Input 2i + 1 feeds output i by tap 2, and
-    output i + 1 by tap 0.
-    """
-    taps = weight.transpose(0, 1)
-    columns = torch.cat([pad(taps[..., [1]], (0, 1)), taps[..., [2, 0]]])  # even ones, then odd
-    padded = pad(grad_output, (0, 1, 0, 1))
-    even, odd = conv2d(padded, columns[:, :, [1]])[:, :, :-1], conv2d(padded, columns[:, :, [2, 0]])
-    count, _, height, width = grad_output.shape
-    rows = torch.stack([even.permute(0, 2, 3, 1), odd.permute(0, 2, 3, 1)], 2)
-    return rows.view(count, 2 * height, 2 * width, -1).permute(0, 3, 1, 2)
 
 
 def _scaled(pixels: torch.Tensor) -> torch.Tensor:
@@ -120,7 +40,7 @@ def _relu() -> nn.ReLU:
 
 class _EverySecondPixel(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return images[:, :, ::2, ::2]
+        return _scaled(images[:, :, ::2, ::2])
 
 
 class PixelNetwork(nn.Module):
@@ -143,7 +63,7 @@ class PixelNetwork(nn.Module):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         if pixels.ndim == 5:
             pixels = pixels.permute(0, 2, 3, 1, 4).flatten(3)
-        if not isinstance(self.convolutions[0], PixelPatches | _EverySecondPixel):
+        if not isinstance(self.convolutions[0], _EverySecondPixel):  # that scales fewer pixels
             pixels = _scaled(pixels)
         return self.dense(self.convolutions(pixels.permute(0, 3, 1, 2)).flatten(1))
 
@@ -155,9 +75,9 @@ class SmallCNN(PixelNetwork):
     def _layers(self, channels: int, side: int) -> list[nn.Module]:
         patch = 4 if side >= 32 else 1  # a grid world has no pixels to spare
         return [
-            PixelPatches(channels, 16, patch),
+            nn.Conv2d(channels, 16, patch, patch),
             _relu(),
-            Halving(16, 32),
+            nn.Conv2d(16, 32, 3, 2, 1),
             _relu(),
             nn.Conv2d(32, 32, 3, 2, 1),
         ]
@@ -177,7 +97,12 @@ class TinyCNN(PixelNetwork):
             raise ConfigError(
                 f"the tiny model needs pictures of 32 pixels a side or more, not {side}; use small"
             )
-        return [_EverySecondPixel(), PixelPatches(channels, 24, 4), _relu(), Patches(24, 48, 2)]
+        return [
+            _EverySecondPixel(),
+            nn.Conv2d(channels, 24, 4, 4),
+            _relu(),
+            nn.Conv2d(24, 48, 2, 2),
+        ]
 
 
 class _Residual(nn.Sequential):

@@ -169,11 +169,6 @@ def pipelines(runner: SingleAgentEnvRunner) -> tuple[ConnectorPipelineV2, Connec
     return runner._env_to_module, runner._module_to_env
 
 
-def note_batch_order(shared_data: dict[str, Any], episodes: list[SingleAgentEpisode]) -> None:
-    """Record the batch's order as RLlib's batching does, for connectors that split it again."""
-    shared_data["memorized_map_structure"] = [episode.id_ for episode in episodes]
-
-
 def callbacks(runner: SingleAgentEnvRunner) -> list[RLlibCallback]:
     return runner._callbacks
 
