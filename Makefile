@@ -71,13 +71,13 @@ stubs: setup
 schema: setup
 	$(BIN)/python -c 'from seedsched.config.schema import *; print(end=schema_text())' > seedsched.schema.json
 
-# The core, the daemon and the client, with no extras, on the newest Python. On 3.12, which lies
-# between two that are tested in full, only what crosses a process or a file.
+# The core, the daemon and the client, with no extras but JAX, on the newest Python. On 3.12,
+# which lies between two that are tested in full, only what crosses a process or a file.
 test-pythons: setup
 	for version in 3.12 3.13; do \
-		[ $$version = 3.12 ] && inside= || inside="tests/core tests/runs tests/config"; \
+		[ $$version = 3.12 ] && inside= || inside="tests/core tests/runs tests/config tests/test_jax.py"; \
 		$(UV) venv --quiet --allow-existing --python $$version .tools/$$version && \
-		$(UV) pip install --quiet --python .tools/$$version --group test -e . && \
+		$(UV) pip install --quiet --python .tools/$$version --group test $${inside:+jax} -e . && \
 		.tools/$$version/bin/pytest --quiet $(PARALLEL) $$inside \
 			tests/daemon/test_handles.py tests/test_formats.py || exit 1; \
 	done
@@ -105,7 +105,7 @@ test-install: setup
 bench: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/bench
 	$(INSTALL) --python .tools/bench --group bench -e ".[all]"
-	for name in startup.py "scheduling.py $(PLOT)" scaling.py serving.py stepping.py memory.py \
+	for name in startup.py "scheduling.py $(PLOT)" scaling.py arrays.py serving.py stepping.py memory.py \
 			training.py speedups.py training_memory.py; do \
 		.tools/bench/bin/python benchmarks/$$name || exit 1; \
 	done

@@ -43,6 +43,7 @@ nav:
       - rllib.md
       - drop-in.md
       - own-loop.md
+      - arrays.md
       - environments.md
       - daemon.md
       - exactness.md

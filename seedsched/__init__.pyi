@@ -32,6 +32,7 @@ from .repro.generators import set_generator_state as set_generator_state
 from .run.run import Run as Run
 from .run.scheduler import Scheduler as Scheduler
 from .run.worker import Assignment as Assignment
+from .run.worker import Assignments as Assignments
 from .run.worker import Worker as Worker
 from .scoring.rollouts import RolloutScorer as RolloutScorer
 from .strategies.base import Strategy as Strategy

@@ -293,3 +293,15 @@ def test_a_recurrent_models_checkpoint():
     sb3.load(model, FIXTURES / "logged_v4/recurrent.zip")
     memory = seedsched.fingerprint(tuple(model._last_lstm_states))
     assert (memory, run.round) == ((FIXTURES / "logged_v4/memory.txt").read_text(), 1)
+
+
+def test_a_worker_with_running_episodes_on_high_lanes():
+    saved = json.loads((FIXTURES / "arrays_v5/worker.json").read_text())
+    run = seedsched.Scheduler.restore((FIXTURES / "arrays_v5/scheduler.snapshot").read_bytes())
+    assert run.config.level_set().features().tolist() == [[0.5, 1], [2, 4]]
+    worker, lanes = run.worker(3, 65_536), [0, 4096, 65_535]
+    worker.load_state_dict(saved["state"])
+    worker.report_lanes(lanes, saved["seeds"], [1, 2, 3])
+    episodes = run.advance(episodes=True).episodes
+    assert sorted((e.worker, e.lane) for e in episodes) == sorted([(3, n) for n in lanes] * 3)
+    assert all(episode.episode_return == episode.level.start_level for episode in episodes)

@@ -168,9 +168,9 @@ class EvaluationConfig(Model):
     @pydantic.field_validator("levels")
     @classmethod
     def _no_columns(cls, pools: tuple[Pool, ...] | None) -> tuple[Pool, ...] | None:
-        """Drop the pools' columns, which only a strategy reads."""
+        """Drop the pools' columns and features, which only a strategy reads."""
         return pools and tuple(
-            p.model_copy(update={"columns": None}) if p.columns else p for p in pools
+            p.model_copy(update={"columns": None, "features": None}) for p in pools
         )
 
     @pydantic.model_validator(mode="after")

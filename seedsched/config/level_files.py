@@ -9,11 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from seedsched.config import tables
 from seedsched.config.tables import Columns, Game, LineError, Row, Table, column_name
 from seedsched.config.text import SAVE_AS_UTF8, UNDECODED, read_text
 from seedsched.config.yaml_file import Document
 from seedsched.core import games
+from seedsched.core.features import Features
 from seedsched.core.levels import TaskEntry, checked_column, checked_task, columns_fit, game_label
 from seedsched.core.limits import MAX_LEVELS, MAX_START_LEVEL
 from seedsched.errors import ConfigError, SeedschedWarning, suggest
@@ -121,6 +124,8 @@ def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "file" in pool:
         _fill_seeds(pool, folder)
     _fill_tasks(pool, folder)
+    if isinstance(pool.get("features"), str | os.PathLike):
+        pool["features"] = _read_features(_path("features", pool["features"], folder))
     seeds = pool.get("seeds")
     if isinstance(seeds, str):
         seeds = [seeds]
@@ -135,6 +140,13 @@ def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
             raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
         pool["seeds"] = [seed for part in parts for seed in part]
     return pool
+
+
+def _read_features(path: Path) -> dict[str, Any]:
+    try:
+        return Features.of(np.lib.format.open_memmap(path, "r")).model_dump()
+    except (OSError, ValueError) as error:
+        raise ValueError(f"features: {path} should be a table from numpy.save: {error}") from None
 
 
 def read_levels(

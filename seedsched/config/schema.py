@@ -51,6 +51,7 @@ def schema() -> dict[str, Any]:
     for key in ("tasks", "held_out_tasks"):
         pool[key]["anyOf"][0] = {"type": "array", "items": {"type": ["object", "string"]}}
         pool[f"{key}_file"] = {"type": "string", "description": "A table with a column `name`."}
+    pool["features"]["anyOf"] += [{"type": "string"}, {"type": "array", "items": {"type": "array"}}]
     pool["columns"]["anyOf"].append({"type": "array", "items": {"type": "string"}})
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

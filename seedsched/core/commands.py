@@ -88,16 +88,17 @@ class Begin:
     size: ClassVar[int] = 0
 
     @classmethod
-    def of_draws(cls, host: RunHost, worker: int, got: Assigned, at_once: int) -> Begin | None:
-        """Return the command that counts the new levels among these draws.
+    def of_draws(cls, host: RunHost, worker: int, got: Assigned, ahead: bool) -> Begin | None:
+        """Return the command that counts the new levels among these draws; None if none is new.
 
-        The first `at_once` draws are played now, and the rest may be. None if none is new.
+        Draws that are fetched `ahead` may never be played, so they are only reserved.
         """
         new = np.flatnonzero(~host.state.begun[got.levels])
         if not len(new):
             return None
-        now, later = new[new < at_once], new[new >= at_once]
-        return cls(worker, got.levels[now], got.levels[later], tickets.lane(got.tickets[later]))
+        if not ahead:
+            return cls(worker, got.levels[new])
+        return cls(worker, reserved=got.levels[new], reserved_lanes=tickets.lane(got.tickets[new]))
 
     def check(self, host: RunHost, ahead: int) -> None:
         """Accept it: a level that was played counts, whoever says so."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pydantic
 
 from seedsched.core import limits
+from seedsched.core.features import check_features
 from seedsched.core.levels import LevelSet, Pool, TaskEntry, check_tasks, checked_name, columns_fit
 from seedsched.core.limits import BYTES_PER_LEVEL, MAX_LEVELS, MAX_POOLS, MAX_SNAPSHOT_BYTES, Size
 from seedsched.core.registry import StrategyConfig, shortest_form
@@ -70,6 +71,7 @@ class Curriculum(Model):
         if len(set(names)) < len(names):
             raise ValueError(f"two pools are named {max(names, key=names.count)!r}")
         check_tasks(self._tasks())
+        check_features([pool.features for pool in self.levels])
         if not columns_fit([pool.columns for pool in self.levels if pool.columns]):
             raise ValueError(
                 f"a run's pools may have {limits.MAX_COLUMNS} columns, with "
@@ -99,6 +101,8 @@ class Curriculum(Model):
         seeds = Size(saved=11, derived=48).times(listed)  # as JSON, and as Python's integers
         data = len(json.dumps([self._tasks(), [pool.columns for pool in self.levels]]))
         own = own.plus(Size(saved=1, derived=10).times(data))
+        packed = sum(len(pool.features.float32) for pool in self.levels if pool.features)
+        own = own.plus(Size(saved=1, derived=1).times(packed))
         return own.plus(seeds).plus(self.strategy.parsed().state_size(self.levels))
 
     def why_slow(self) -> str | None:
@@ -138,9 +142,7 @@ def mismatches(
         began_with = saved_origin or origin_of(saved)
         if began_with == (given_origin or origin_of(given)):  # which leaves the seed out
             return differences(saved["seed"], given["seed"], "seed")
-        if began_with == origin_of(
-            with_strategy(given, "plr")
-        ):  # its config may have named no strategy
+        if began_with == origin_of(with_strategy(given, "plr")):  # it may have named none
             return ["the run began with another strategy", _line_to_add({"name": "plr"})]
     changes = differences(saved, given)
     if saved["strategy"]["name"] != given["strategy"]["name"]:  # then all options differ too

@@ -13,6 +13,7 @@ from seedsched.core.levels import LevelSet
 from seedsched.core.statistics import Statistics
 
 PILE_UP = 10_000  # waiting outcomes before anyone is told to advance
+_PILE_UP_PER_LANE = 32
 
 _CURES = {
     "score": "no scores, so it cannot favour any level and acts like uniform. Call the "
@@ -97,8 +98,8 @@ class Health:
             f"for {count} round(s), {strategy} has got {_CURES[need]}" for need, count in streaks
         ]
 
-    def piled_up(self, pending: int) -> list[str]:
-        if pending < max(PILE_UP, 4 * self.largest_round):
+    def piled_up(self, pending: int, lanes: int) -> list[str]:
+        if pending < max(PILE_UP, _PILE_UP_PER_LANE * lanes, 4 * self.largest_round):
             return []
         return [
             "reports are piling up and nobody advances the round, so priorities do not change. "

@@ -19,6 +19,7 @@ FAN_OUT = 16
 BELOW_ONE = float(np.nextafter(1.0, 0.0))
 
 _REDRAWS = 8
+_MANY_DRAWS = 256
 
 _INDEX_BITS = (MAX_LEVELS - 1).bit_length()
 _INDEX_MASK = (1 << _INDEX_BITS) - 1
@@ -86,16 +87,40 @@ def descend(
 ) -> np.ndarray:
     """Walk from the root to the leaves, given the weights of each node's children."""
     nodes = np.zeros(len(u), dtype=np.int64)
-    row = np.arange(len(u))
+    choose = _choose_by_bisection if len(u) >= _MANY_DRAWS else _choose_by_scan
     for layer in reversed(range(depth)):
-        weights = children(layer, nodes)
-        ends = weights.cumsum(axis=1, dtype=np.float64)
-        target = u * ends[:, -1]
-        child = (ends > target[:, None]).argmax(axis=1)
-        weight = weights[row, child]
-        u = ((target - ends[row, child]) / weight + 1).clip(0, BELOW_ONE)
+        child, past_end, weight = choose(u, nodes, functools.partial(children, layer))
+        u = np.minimum(np.maximum(past_end / weight + 1, 0), BELOW_ONE)
         nodes = nodes * FAN_OUT + child
     return nodes
+
+
+def _choose_by_scan(
+    u: np.ndarray, nodes: np.ndarray, children: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each node's child at its quantile, the quantile less its end, and its weight."""
+    weights, row = children(nodes), np.arange(len(u))
+    ends = weights.cumsum(axis=1, dtype=np.float64)
+    target = u * ends[:, -1]
+    child = (ends > target[:, None]).argmax(axis=1)
+    return child, target - ends[row, child], weights[row, child]
+
+
+def _choose_by_bisection(
+    u: np.ndarray, nodes: np.ndarray, children: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the same bits as `_choose_by_scan`, but sum each node's children only once."""
+    if nodes.max() >= len(nodes):  # few of them share a node
+        return _choose_by_scan(u, nodes, children)
+    visited = np.bincount(nodes) > 0
+    weights = children(visited.nonzero()[0])
+    ends = weights.cumsum(axis=1, dtype=np.float64).reshape(-1)
+    first = (FAN_OUT * (visited.cumsum() - 1))[nodes]
+    target, place, step = u * ends[FAN_OUT - 1 :][first], first.copy(), FAN_OUT
+    while step := step // 2:
+        place += step * (ends[step - 1 :][place] <= target)
+    place = np.where(ends[place] > target, place, first)
+    return place - first, target - ends[place], weights.reshape(-1)[place]
 
 
 class Distribution(Protocol):

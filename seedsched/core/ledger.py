@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,10 +58,86 @@ class ClosedTickets:
         return np.concatenate([np.empty(0, np.int64), *arrays])
 
 
-def _by_round(some: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def _by_round(some: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
     rounds = tickets.round_bits(some)
-    for round in set(rounds.tolist()):
-        yield round, rounds == round
+    distinct = set(rounds[first_of_each(rounds)].tolist())
+    for round in distinct:
+        yield round, rounds == round if len(distinct) > 1 else slice(None)
+
+
+class UnscoredEpisodes:
+    """Episodes that ended with no score, as rows of ticket, level and length.
+
+    Most runs never send a fragment, so rows are sorted only when one is looked for.
+    """
+
+    def __init__(self) -> None:
+        self._rounds: dict[int, list[np.ndarray]] = {}  # by the round of their end, oldest first
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def copy(self) -> UnscoredEpisodes:
+        twin = copy.copy(self)
+        twin._rounds = {ended: parts[:] for ended, parts in self._rounds.items()}
+        return twin
+
+    def add(self, rows: np.ndarray, ended: int) -> None:
+        """Add rows that are sorted by ticket."""
+        self._rounds.setdefault(ended, []).append(rows)
+        self._count += len(rows)
+
+    def _sorted(self, ended: int) -> np.ndarray:
+        parts = self._rounds[ended]
+        if len(parts) > 1:
+            rows = np.concatenate(parts)
+            parts[:] = [rows[np.argsort(rows[:, 0], kind="stable")]]
+        return parts[0]
+
+    def _search(self, wanted: Collection[int], now: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each round that has some of these tickets, and their places in its rows."""
+        left = np.fromiter(wanted, np.int64, len(wanted))
+        for ended in [*reversed(self._rounds)]:
+            left = left[tickets.age(left, now) >= now - ended]  # none ends before it is drawn
+            if not len(left):
+                return
+            known = self._sorted(ended)[:, 0]
+            places = np.minimum(known.searchsorted(left), len(known) - 1)
+            found = known[places] == left
+            left = left[~found]
+            yield ended, places[found]
+
+    def find(self, wanted: Collection[int], now: int) -> dict[int, tuple[int, int]]:
+        """Return the level and length of those of these tickets that are here."""
+        return {
+            ticket: (level, length)
+            for ended, places in self._search(wanted, now)
+            for ticket, level, length in self._sorted(ended)[places].tolist()
+        }
+
+    def remove(self, scored: Collection[int], now: int) -> None:
+        for ended, places in self._search(scored, now):
+            self._rounds[ended] = [rows := np.delete(self._sorted(ended), places, axis=0)]
+            self._count -= len(places)
+            if not len(rows):
+                del self._rounds[ended]
+
+    def expire(self, now: int) -> list[np.ndarray]:
+        """Remove the rows that have waited too long, and return them."""
+        removed: list[np.ndarray] = []
+        for ended in list(self._rounds):
+            if now - ended <= SCORE_ROUNDS and self._count <= MAX_PENDING:
+                break
+            parts = self._rounds.pop(ended)
+            self._count -= sum(map(len, parts))
+            removed += parts
+        return removed
+
+    def table(self) -> np.ndarray:
+        """Return all rows, each with the round of its end as a fourth column."""
+        tables = [np.insert(self._sorted(ended), 3, ended, axis=1) for ended in self._rounds]
+        return np.concatenate([np.empty((0, 4), np.int64), *tables])
 
 
 class Settled(NamedTuple):
@@ -80,47 +155,44 @@ class Ledger:
     def __init__(self, ticket_rounds: int) -> None:
         self.ticket_rounds = ticket_rounds
         self.closed = ClosedTickets()
-        self.latest: dict[int, int] = {}  # lane id -> serial of its last closed ticket
-        self.unscored: dict[int, tuple[int, int, int]] = {}  # ticket -> level, length, round ended
+        self.lane_ids = np.empty(0, np.int64)  # sorted: the lanes that have closed a ticket
+        self._latest = np.empty(0, np.int64)  # the serial of each one's last
+        self.unscored = UnscoredEpisodes()
         self.fragments: dict[int, dict[int, tuple[int, float]]] = {}  # ticket -> first step -> ...
         self.fragment_count = 0
-        self._lane_ids = np.empty(0, np.int64)  # the keys of `latest`, sorted
-
-    def _known_lane_ids(self) -> np.ndarray:
-        if len(self._lane_ids) != len(self.latest):
-            self._lane_ids = np.array(sorted(self.latest), np.int64)
-        return self._lane_ids
 
     @property
     def first_worker(self) -> int | None:
-        """The lowest that has closed a ticket."""
-        return int(self._known_lane_ids()[0]) >> tickets.LANE_BITS if self.latest else None
+        """That of the first of `lane_ids`."""
+        return tickets.worker_of_id(self.lane_ids.item(0)) if len(self.lane_ids) else None
 
-    def ranks(self, worker: int, lanes: np.ndarray) -> np.ndarray:
-        """Return each lane's rank among all the lanes that have closed a ticket.
-
-        It is -1 if it has not.
-        """
-        known, lane_ids = self._known_lane_ids(), worker << tickets.LANE_BITS | lanes
-        ranks = known.searchsorted(lane_ids)
-        return np.where(known.searchsorted(lane_ids, "right") > ranks, ranks, -1)
+    def ranks(self, lane_ids: np.ndarray) -> np.ndarray:
+        """Return each lane's place in `lane_ids`, or -1 if it has closed no ticket."""
+        if not len(self.lane_ids):
+            return np.full(len(lane_ids), -1)
+        first, count = self.lane_ids.item(0), len(self.lane_ids)
+        if self.lane_ids.item(-1) - first == count - 1:  # one worker's lanes need no search
+            ranks = lane_ids - first
+        else:
+            ranks = self.lane_ids.searchsorted(lane_ids)
+        return np.where(self.lane_ids.take(ranks, mode="clip") == lane_ids, ranks, -1)
 
     def settle(self, reports: Reports, round: int) -> Settled:
         """Drop the reports whose ticket was already counted, and record the rest.
 
         The result does not depend on the order in which the reports arrived.
         """
-        outcomes = reports.outcomes[np.argsort(reports.outcomes["ticket"], kind="stable")]
-        first = first_of_each(outcomes["ticket"])
-        facts = outcomes[["length", "episode_return"]]
-        again = np.flatnonzero(~first)
-        conflicts = int(np.count_nonzero(facts[again] != facts[again - 1])) if len(again) else 0
-        outcomes = outcomes[first]
+        outcomes = reports.outcomes.take(np.argsort(reports.outcomes["ticket"], kind="stable"))
+        first, conflicts = first_of_each(outcomes["ticket"]), 0
+        if not first.all():
+            facts, again = outcomes[["length", "episode_return"]], np.flatnonzero(~first)
+            conflicts = int(np.count_nonzero(facts[again] != facts[again - 1]))
+            outcomes = outcomes[first]
         is_open, expired = self._classify(outcomes["ticket"], round)
-        outcomes = outcomes[is_open]
+        outcomes = _where(outcomes, is_open)
         touched = self._keep_fragments(reports.fragments, round)
         counts = (len(touched), expired, conflicts)
-        self._close(outcomes["ticket"], round)
+        self._close(outcomes["ticket"].copy(), round)
 
         played = outcomes["length"] != ABANDONED
         waiting = played & np.isnan(outcomes["score"])
@@ -128,16 +200,15 @@ class Ledger:
             for ticket in outcomes["ticket"][~waiting].tolist():
                 self._forget(ticket)
         if waiting.any():
-            new = outcomes[waiting]
-            ends = zip(new["level"].tolist(), new["length"].tolist(), itertools.repeat(round))
-            self.unscored.update(zip(new["ticket"].tolist(), ends, strict=False))
-            touched.update(new["ticket"].tolist() if self.fragments else ())
-        outcomes, abandoned = outcomes[played], outcomes["level"][~played].astype(np.int64)
+            new = _where(outcomes, waiting)
+            self.unscored.add(np.column_stack([new["ticket"], new["level"], new["length"]]), round)
+            touched.update(self.fragments.keys() & new["ticket"].tolist() if self.fragments else ())
+        outcomes, abandoned = _where(outcomes, played), outcomes["level"][~played].astype(np.int64)
         if not touched:
             none = np.empty(0, np.int64)
             return Settled(outcomes, none, none, np.empty(0), abandoned, *counts)
 
-        done, levels, scores = self._complete(touched)
+        done, levels, scores = self._complete(touched, round)
         fresh = np.isin(done, outcomes["ticket"])
         outcomes["score"][np.searchsorted(outcomes["ticket"], done[fresh])] = scores[fresh]
         return Settled(outcomes, done[~fresh], levels[~fresh], scores[~fresh], abandoned, *counts)
@@ -147,30 +218,34 @@ class Ledger:
         ages = tickets.age(candidates, round)
         is_open = (ages <= min(self.ticket_rounds, round)) & ~self.closed.has(candidates)
         expired = int(np.count_nonzero(ages > self.ticket_rounds))
-        for i in np.flatnonzero(is_open & (ages > EXACT_ROUNDS)).tolist():
-            ticket = int(candidates[i])
-            lead = tickets.serial(ticket, round) - self.latest.get(tickets.lane_id(ticket), -1)
-            is_open[i] = lead > 0
-            expired += lead < 0
+        if len(old := np.flatnonzero(is_open & (ages > EXACT_ROUNDS))):
+            latest = np.append(self._latest, -1)[self.ranks(tickets.lane_id(candidates[old]))]
+            leads = tickets.serial(candidates[old], round) - latest
+            is_open[old] = leads > 0
+            expired += int(np.count_nonzero(leads < 0))
         return is_open, expired
 
     def _close(self, closing: np.ndarray, round: int) -> None:
         self.closed.add(closing)
-        # Sorted tickets end each run of one lane and round with its highest ordinal.
-        ends = closing[first_of_each(closing[::-1] >> tickets.ORDINAL_BITS)[::-1]]
-        lane_ids, serials = tickets.lane_id(ends).tolist(), tickets.serial(ends, round).tolist()
-        for lane_id, serial in zip(lane_ids, serials, strict=True):
-            if serial > self.latest.get(lane_id, -1):
-                self.latest[lane_id] = serial
+        lane_ids = tickets.lane_id(closing)
+        ranks = self.ranks(lane_ids)
+        if ranks.min(initial=0) < 0:
+            new = np.unique(lane_ids[ranks < 0])
+            places = self.lane_ids.searchsorted(new)
+            self.lane_ids = np.insert(self.lane_ids, places, new)
+            self._latest = np.insert(self._latest, places, -1)
+            ranks = self.ranks(lane_ids)
+        np.maximum.at(self._latest, ranks, tickets.serial(closing, round))
 
     def _keep_fragments(self, fragments: np.ndarray, round: int) -> set[int]:
         touched: set[int] = set()
         if len(fragments):
-            is_open = self._classify(fragments["ticket"], round)[0].tolist()
+            is_open = self._classify(fragments["ticket"], round)[0]
+            unscored = self.unscored.find(fragments["ticket"][~is_open].tolist(), round)
             for (ticket, first, steps, total), keep in zip(
-                fragments.tolist(), is_open, strict=True
+                fragments.tolist(), is_open.tolist(), strict=True
             ):
-                if keep or ticket in self.unscored:
+                if keep or ticket in unscored:
                     pieces = self.fragments.setdefault(ticket, {})
                     if first not in pieces:
                         pieces[first] = (steps, total)
@@ -178,13 +253,11 @@ class Ledger:
                         touched.add(ticket)
         return touched
 
-    def _complete(self, touched: set[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _complete(self, touched: set[int], now: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the tickets, levels and scores of episodes that their fragments now cover."""
         done, levels, scores = [], [], []
-        for ticket in sorted(touched):
-            if ticket not in self.unscored or ticket not in self.fragments:
-                continue
-            level, length, _ = self.unscored[ticket]
+        ended = self.unscored.find(touched & self.fragments.keys(), now)
+        for ticket, (level, length) in sorted(ended.items()):
             pieces, step, score_sum = self.fragments[ticket], 0, 0.0
             while step in pieces and step < max(length, 1):
                 steps, total = pieces[step]
@@ -194,38 +267,33 @@ class Ledger:
                 levels.append(level)
                 scores.append(score_sum / step)
                 self._forget(ticket)
+        self.unscored.remove(done, now)
         return np.array(done, np.int64), np.array(levels, np.int64), np.array(scores, np.float64)
 
     def _forget(self, ticket: int) -> None:
-        self.unscored.pop(ticket, None)
         self.fragment_count -= len(self.fragments.pop(ticket, ()))
 
     def expire(self, round: int) -> None:
         """Drop what can no longer be completed, as `round` begins."""
         self.closed.keep_last(EXACT_ROUNDS, round)
-        excess = len(self.unscored) - MAX_PENDING
-        stale: list[int] = []
-        for ticket, (_, _, ended) in self.unscored.items():  # oldest first
-            if round - ended <= SCORE_ROUNDS and len(stale) >= excess:
-                break
-            stale.append(ticket)
-        stale += [
-            ticket
-            for ticket in self.fragments
-            if tickets.age(ticket, round) > self.ticket_rounds and ticket not in self.unscored
-        ]
+        removed = self.unscored.expire(round)
+        if not self.fragments:
+            return
+        old = {t for t in self.fragments if tickets.age(t, round) > self.ticket_rounds}
+        stale = old - self.unscored.find(old, round).keys()
+        stale.update(*(rows[:, 0].tolist() for rows in removed))
         for ticket in stale:
             self._forget(ticket)
 
     def copy(self) -> Ledger:
         twin = copy.copy(self)
         twin.closed = self.closed.copy()
-        twin.latest, twin.unscored = self.latest.copy(), self.unscored.copy()
+        twin._latest, twin.unscored = self._latest.copy(), self.unscored.copy()
         twin.fragments = {ticket: pieces.copy() for ticket, pieces in self.fragments.items()}
         return twin
 
     def saved_bytes(self) -> int:
-        entries = len(self.closed) + 2 * len(self.latest) + 4 * len(self.unscored)
+        entries = len(self.closed) + 2 * len(self.lane_ids) + 4 * len(self.unscored)
         return 8 * entries + FRAGMENT.itemsize * self.fragment_count
 
     def state_dict(self) -> dict[str, Any]:
@@ -234,11 +302,12 @@ class Ledger:
             for ticket, pieces in sorted(self.fragments.items())
             for first, piece in sorted(pieces.items())
         ]
+        unscored = self.unscored.table()
         return {
             "closed": self.closed.in_order(),
-            "latest": np.array(sorted(self.latest.items()), np.int64).reshape(-1, 2),
-            "unscored_tickets": np.fromiter(self.unscored, np.int64, len(self.unscored)),
-            "unscored": np.array(list(self.unscored.values()), np.int64).reshape(-1, 3),
+            "latest": np.column_stack([self.lane_ids, self._latest]),
+            "unscored_tickets": unscored[:, 0].copy(),
+            "unscored": unscored[:, 1:].copy(),
             "fragments": to_bytes(np.array(fragments, FRAGMENT)),
         }
 
@@ -250,13 +319,18 @@ class Ledger:
         if not ((facts[:, 0] >= 0) & (facts[:, 0] < num_levels)).all():
             raise ValueError("an episode is on a level outside the run")
         self.closed.add(closed.reshape(-1))
-        self.latest = dict(latest.tolist())
-        self.unscored = {
-            int(ticket): (int(level), int(length), int(ended))
-            for ticket, (level, length, ended) in zip(waiting.tolist(), facts.tolist(), strict=True)
-        }
+        self.lane_ids, firsts = np.unique(latest[:, 0], return_index=True)
+        self._latest = latest[firsts, 1]
+        table = np.column_stack([waiting, facts])[np.lexsort([waiting, facts[:, 2]])]
+        for rows in np.split(table, np.flatnonzero(first_of_each(table[:, 3])))[1:]:
+            self.unscored.add(rows[:, :3].copy(), int(rows[0, 3]))
         fragments = from_bytes(state["fragments"], FRAGMENT)
         Reports(fragments=fragments).check(num_levels)
         for ticket, first, steps, total in fragments.tolist():
             self.fragments.setdefault(ticket, {})[first] = (steps, total)
         self.fragment_count = sum(map(len, self.fragments.values()))
+
+
+def _where(records: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Return the records that are `kept`. Copying records is slow, and usually all are."""
+    return records if kept.all() else records.compress(kept)

@@ -7,6 +7,7 @@ two are equal until levels are retired or reordered. The proto calls an id the l
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,6 +66,20 @@ class Catalog:
     def reset_seed(self, ticket: int) -> int:
         """Return the reset seed of an episode on a task. Evaluations take the seeds above these."""
         return derive_seed(self.seed, "reset", ticket) % HELD_OUT_START
+
+    def start_levels(self, ids: np.ndarray, tickets: np.ndarray | None) -> np.ndarray:
+        """Return the seed that the episode of each ticket plays. With none, a task's is 0."""
+        seeds = self._start_levels[ids].astype(np.int64)
+        if self.ever.has_tasks and tickets is not None:
+            is_task = np.array([bool(pool.tasks) for pool in self.ever.pools])[
+                self.ever.pool_of(ids)
+            ]
+            seeds[is_task] = [*map(self.reset_seed, tickets[is_task].tolist())]
+        return seeds
+
+    @functools.cached_property
+    def _start_levels(self) -> np.ndarray:
+        return self.ever.start_levels()
 
     def played(self, level: Level, ticket: int) -> Level:
         """Return the level as the episode of this ticket plays it."""
@@ -132,7 +147,7 @@ def _union(first: LevelSet, second: LevelSet) -> list[Pool]:
 def _bare(pool: Pool, kept: np.ndarray | None = None) -> Pool:
     """Return some of a pool's levels, with only what an episode that is still in flight needs."""
     fields = pool.to_dict()
-    for key in ("name", "columns", "held_out_tasks"):
+    for key in ("name", "columns", "features", "held_out_tasks"):
         fields.pop(key, None)
     if kept is None or kept.all():
         return Pool(**fields)

@@ -17,6 +17,7 @@ import numpy as np
 import pydantic
 
 from seedsched.core import games, limits
+from seedsched.core.features import Features
 from seedsched.core.limits import MAX_LEVELS, MAX_START_LEVEL
 from seedsched.core.snapshot import parse_cost
 from seedsched.core.validation import Float, Int, Model
@@ -150,16 +151,15 @@ def _checked_value(value: object, depth: int) -> Any:
 def check_tasks(tasks: list[TaskEntry]) -> None:
     """Raise if the tasks of one run are together past the limits."""
     text = json.dumps(tasks, separators=(",", ":")).encode()
-    if (
-        len(tasks) > limits.MAX_TASKS
-        or len(text) > limits.MAX_TASK_BYTES
-        or parse_cost(text) - len(text) // 16 > limits.MAX_TASK_VALUES
-    ):
+    most_values = limits.MAX_TASK_VALUES + limits.VALUES_PER_TASK * len(tasks)
+    most_bytes = limits.MAX_TASK_BYTES + limits.BYTES_PER_TASK * len(tasks)
+    if len(tasks) > limits.MAX_TASKS:
+        raise ValueError(f"a run's tasks are limited to {limits.MAX_TASKS:,}, not {len(tasks):,}")
+    if len(text) > most_bytes or parse_cost(text) - len(text) // 16 > most_values:
         raise ValueError(
-            f"a run's tasks are limited to {limits.MAX_TASKS:,}, with about "
-            f"{limits.MAX_TASK_VALUES:,} values and {limits.MAX_TASK_BYTES >> 20} MiB of JSON in "
-            f"all; these are {len(tasks):,}, with {len(text):,} bytes. Keep large data in files, "
-            "and name those"
+            f"{len(tasks):,} tasks are limited to about {most_values:,} values and {most_bytes:,} "
+            f"bytes of JSON in all, and these take {len(text):,} bytes. Keep large data in files, "
+            "and name those. Give vectors that a strategy reads as the pool's `features`"
         )
 
 
@@ -216,6 +216,9 @@ class Pool(Model):
     columns: dict[str, tuple[Cell, ...]] | None = pydantic.Field(
         None, description="By name, a value for each level, such as a difficulty prior."
     )
+    features: Features | None = pydantic.Field(
+        None, description="A vector for each level, for strategies to read; or a .npy file of them."
+    )
 
     def __hash__(self) -> int:
         return hash((self.game, self.first_seed, self.size))
@@ -232,6 +235,11 @@ class Pool(Model):
             return columns
         named = {checked_name("a column's name", key): cells for key, cells in columns.items()}
         return {key: checked_column(key, cells) for key, cells in named.items()} or None
+
+    @pydantic.field_validator("features", mode="before")
+    @classmethod
+    def _packed_features(cls, rows: Any) -> Any:
+        return rows if rows is None or isinstance(rows, Features | Mapping) else Features.of(rows)
 
     @pydantic.field_validator("seeds", mode="before")
     @classmethod
@@ -261,6 +269,8 @@ class Pool(Model):
         for key, cells in (self.columns or {}).items():
             if len(cells) != self.size:
                 raise ValueError(f"column {key!r} has {len(cells)} values for {self.size} levels")
+        if self.features and (rows := len(self.features.array())) != self.size:
+            raise ValueError(f"features has {rows:,} rows for {self.size:,} levels")
         return self
 
     def _check_tasks(self) -> None:
@@ -443,6 +453,11 @@ class LevelSet(Sequence[Level]):
             else:
                 arrays[key] = np.array(cells, float)
         return arrays
+
+    def features(self) -> np.ndarray | None:
+        """Return a row for each level; None if the pools have no features."""
+        arrays = [pool.features.array() for pool in self.pools if pool.features]
+        return np.concatenate(arrays) if arrays else None
 
     def samples(self) -> list[Level]:
         """Return one level of each game and mode."""

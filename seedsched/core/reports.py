@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +25,23 @@ OUTCOME = np.dtype(
     ]
 )
 FRAGMENT = np.dtype([("ticket", "<i8"), ("first_step", "<i4"), ("steps", "<i4"), ("total", "<f8")])
+
+_FINITE = (-MAX_MAGNITUDE, MAX_MAGNITUDE)
+_OUTCOME_RANGES = {
+    "ticket": (0, math.inf, "a ticket is negative"),
+    "length": (ABANDONED, math.inf, "a length is negative"),
+    "episode_return": (*_FINITE, "a return is not finite"),
+    "score": (*_FINITE, "a score is not finite"),
+    "success": (UNKNOWN, 1, "success is not true, false or unknown"),
+    "metrics": (*_FINITE, "a metric is not finite"),
+}
+_FRAGMENT_RANGES = {
+    "ticket": (0, math.inf, "a fragment's ticket is negative"),
+    "first_step": (0, math.inf, "a fragment's first_step is negative"),
+    "steps": (1, math.inf, "a fragment has no steps"),
+    "total": (*_FINITE, "a fragment's score is not finite"),
+}
+_FEW = 16  # numbers, which Python checks faster than NumPy
 
 # The most episodes of a live run that wait to be returned by `advance()`.
 LIVE_LOG = 1 << 18
@@ -60,34 +79,39 @@ class Reports:
         return len(self.outcomes) + len(self.fragments)
 
     def check(self, num_levels: int, num_metrics: int = 0) -> None:
-        outcomes, fragments = self.outcomes, self.fragments
-        rules = {}
-        if len(outcomes):
-            level, score = outcomes["level"], outcomes["score"]
-            rules = {
-                "a ticket is negative": outcomes["ticket"].min() >= 0,
-                "a level is not in this run": level.min() >= 0 and level.max() < num_levels,
-                "a length is negative": outcomes["length"].min() >= ABANDONED,
-                "a return is not finite": abs(outcomes["episode_return"]).max() <= MAX_MAGNITUDE,
-                "a score is not finite": not (abs(score) > MAX_MAGNITUDE).any(),
-                "success is not true, false or unknown": (outcomes["success"] >= UNKNOWN).all()
-                and outcomes["success"].max() <= 1,
-            }
-        if count := metric_count(outcomes):
-            rules |= {
-                "there are more metrics than the config declares": count <= num_metrics,
-                "a metric is not finite": not (abs(outcomes["metrics"]) > MAX_MAGNITUDE).any(),
-            }
-        if len(fragments):
-            rules |= {
-                "a fragment's ticket is negative": fragments["ticket"].min() >= 0,
-                "a fragment's first_step is negative": fragments["first_step"].min() >= 0,
-                "a fragment has no steps": fragments["steps"].min() >= 1,
-                "a fragment's score is not finite": abs(fragments["total"]).max() <= MAX_MAGNITUDE,
-            }
-        for problem, holds in rules.items():
-            if not holds:
-                raise InvalidArgumentError(f"the reports were refused: {problem}")
+        """Raise unless every number is in its range."""
+        if metric_count(self.outcomes) > num_metrics:
+            raise _refusal("there are more metrics than the config declares")
+        if len(self.outcomes):
+            _check_ranges(self.outcomes, _OUTCOME_RANGES)
+            _check_ranges(
+                self.outcomes, {"level": (0, num_levels - 1, "a level is not in this run")}
+            )
+        if len(self.fragments):
+            _check_ranges(self.fragments, _FRAGMENT_RANGES)
+
+
+def _check_ranges(records: np.ndarray, ranges: Mapping[str, tuple[float, float, str]]) -> None:
+    for name in records.dtype.names or ():
+        if name not in ranges:
+            continue
+        (low, high, problem), values = ranges[name], records[name]
+        may_be_blank = name in ("score", "metrics")
+        if values.size <= _FEW:
+            fits = all(
+                low <= x <= high or (may_be_blank and math.isnan(x))
+                for x in values.ravel().tolist()
+            )
+        elif may_be_blank:
+            fits = not (abs(values) > high).any()
+        else:
+            fits = low <= values.min() and values.max() <= high
+        if not fits:
+            raise _refusal(problem)
+
+
+def _refusal(problem: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"the reports were refused: {problem}")
 
 
 def to_bytes(records: np.ndarray) -> np.ndarray:
@@ -104,6 +128,11 @@ def first_of_each(keys: np.ndarray) -> np.ndarray:
     first = np.ones(len(keys), dtype=bool)
     np.not_equal(keys[1:], keys[:-1], out=first[1:])
     return first
+
+
+def _as_blocks(records: np.ndarray) -> np.ndarray:
+    """Return a view without fields. NumPy copies records one field at a time."""
+    return records.view(np.dtype((np.void, records.itemsize)))
 
 
 class RecordBuffer:
@@ -132,20 +161,15 @@ class RecordBuffer:
     def _make_room(self, count: int) -> None:
         size = len(self)
         larger = np.empty(2 * size + count + 64, self.dtype)
-        larger[:size] = self.records
+        _as_blocks(larger)[:size] = _as_blocks(self.records)
         self._array, self._start, self._stop = larger, 0, size
 
-    def append(self, record: tuple[object, ...]) -> None:
-        if self._stop == len(self._array):
-            self._make_room(1)
-        self._array[self._stop] = record
-        self._stop += 1
-
     def extend(self, records: np.ndarray) -> None:
+        assert records.dtype == self.dtype
         if count := len(records):
             if self._stop + count > len(self._array):
                 self._make_room(count)
-            self._array[self._stop : self._stop + count] = records
+            _as_blocks(self._array)[self._stop : self._stop + count] = _as_blocks(records)
             self._stop += count
 
     def drop(self, count: int) -> None:

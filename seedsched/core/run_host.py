@@ -115,6 +115,7 @@ class RunHost:
         if old != session:
             self._take_as_begun(session.worker)  # the old handle can no longer say which it played
         self.sessions[session.worker] = session
+        self.state.open_lanes += session.lanes - (old.lanes if old else 0)
         return self.state.round, self.state.next_ordinals(session.worker, session.lanes)
 
     def assign(
@@ -219,6 +220,7 @@ class RunHost:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.epoch = saved["epoch"]
         self.sessions = {fields[0]: Session(*fields) for fields in saved["sessions"]}
+        self.state.open_lanes = sum(session.lanes for session in self.sessions.values())
         self._fenced = dict(saved["fenced"])
         self._advances = saved["advances"]
         round, outcomes, warnings = saved["last"]

@@ -110,6 +110,7 @@ class RunState:
         self.problems = ProblemTracker()
         self.starved_rounds = 0  # in a row without what the strategy needs
         self.draws_per_round = 0
+        self.open_lanes = 0  # of all its workers; only warnings depend on it
         self.round = 0
         self.episodes = 0
         self.revision = 0  # changes whenever a draw might
@@ -231,17 +232,18 @@ class RunState:
         """Draw `counts[i]` levels for `lanes[i]`, from ordinal `firsts[i]` on. Changes nothing."""
         if counts.sum() > limits.MAX_DRAWS_PER_CALL:
             raise LimitError(f"one call may ask for at most {limits.MAX_DRAWS_PER_CALL:,} levels")
-        if (firsts + counts).max(initial=0) > limits.MAX_DRAWS_PER_LANE:
+        if (too_many := firsts + counts > tickets.most_draws(lanes)).any():
+            lane = lanes[too_many][0]
             raise LimitError(
-                f"a lane may draw at most {limits.MAX_DRAWS_PER_LANE:,} levels in one round; "
+                f"lane {lane} may draw at most {tickets.most_draws(lane):,} levels in one round; "
                 "call run.advance()"
             )
         turns = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         lanes, ordinals = np.repeat(lanes, counts), np.repeat(firsts, counts) + turns
-        ranks = self.ledger.ranks(worker, lanes)
+        ranks = self.ledger.ranks(tickets.id_of_lane(worker, lanes))
         u = self._quantiles(worker, lanes, ranks, ordinals)
         turns = turns if self.live else ordinals
-        draws = Draws(u, worker, lanes, turns, ranks, len(self.ledger.latest))
+        draws = Draws(u, worker, lanes, turns, ranks, len(self.ledger.lane_ids))
         name = self.config.strategy.name
         levels = checked_draws(self.strategy.draw(draws), draws, len(self.levels), name)
         replays = self.strategy.replays(draws)
@@ -280,8 +282,8 @@ class RunState:
                 np.fromiter(self.ledger.fragments, np.int64),
             ]
         )
-        low = tickets.pack(self.round, worker, 0, 0)
-        known = known[(known >= low) & (known - low < lanes << tickets.ORDINAL_BITS)]
+        known = known[(tickets.age(known, self.round) == 0) & (tickets.worker(known) == worker)]
+        known = known[tickets.lane(known) < lanes]
         ordinals = np.zeros(lanes, np.int64)
         np.maximum.at(ordinals, tickets.lane(known), tickets.ordinal(known) + 1)
         return ordinals.tolist()
@@ -314,7 +316,7 @@ class RunState:
         """Take checked reports, and return warnings."""
         if not self.live:
             self.waiting.add(reports)
-            return self.health.piled_up(self.pending)
+            return self.health.piled_up(self.pending, self.open_lanes)
         closed = len(self.ledger.closed)
         settled = self._fold(Reports(self.waiting.fitted(reports.outcomes), reports.fragments))
         self.waiting.log(settled.outcomes, settled.late_tickets, settled.late_scores)
@@ -357,7 +359,7 @@ class RunState:
         self.health.fragments += settled.fragments
         # In a live run, the draws that share one distribution are those of one episode a lane.
         if len(outcomes):
-            self.draws_per_round = len(self.ledger.latest if self.live else outcomes)
+            self.draws_per_round = len(self.ledger.lane_ids if self.live else outcomes)
         self._changed()
         self.strategy.update(batch)
         return settled
@@ -452,7 +454,7 @@ class RunState:
         """Return the warnings that hold now."""
         return [
             *self.health.starved(self.config.strategy.name, self._signals()),
-            *self.health.piled_up(self.pending),
+            *self.health.piled_up(self.pending, self.open_lanes),
             *self.problems.standing(self._facts()),
         ]
 

@@ -18,7 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from seedsched.core.limits import BYTES_PER_LEVEL, MAX_JSON_VALUES, MAX_LEVELS, MAX_SNAPSHOT_BYTES
+from seedsched.core.limits import (
+    BYTES_PER_LEVEL,
+    MAX_JSON_VALUES,
+    MAX_LEVELS,
+    MAX_SNAPSHOT_BYTES,
+    MAX_TASKS,
+)
 from seedsched.errors import LimitError, SnapshotError
 
 VERSION = 5  # when it rises, so must that of daemon/database.py
@@ -76,7 +82,8 @@ def parse_cost(text: bytes) -> int:
 
 def parse_allowance(levels: int) -> int:
     """Return the highest `parse_cost` that a daemon accepts for a run of this many levels."""
-    return MAX_JSON_VALUES + 8 * min(levels, MAX_LEVELS)
+    as_tasks = 80 * min(levels, MAX_TASKS)  # a reconfigured run lists its tasks twice
+    return MAX_JSON_VALUES + 8 * min(levels, MAX_LEVELS) + as_tasks
 
 
 def encode(tree: dict[str, Any]) -> bytes:

@@ -62,6 +62,7 @@ class Context:
         size: The number of levels.
         levels: The levels themselves: `levels[i]` is the `Level` of index i.
         columns: By name, an array with the pools' `columns`: floats with NaN for blanks, or text.
+        features: The pools' `features`, as float32 with a row for each level; or None.
         seed: The curriculum's seed.
         live: Whether the run has `updates: live`.
         draws_per_round: How many episodes ended in the last round that had any; 0 before it.
@@ -81,6 +82,10 @@ class Context:
     @functools.cached_property
     def columns(self) -> dict[str, np.ndarray]:
         return self.levels.columns()
+
+    @functools.cached_property
+    def features(self) -> np.ndarray | None:
+        return self.levels.features()
 
     def common_scale(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Divide each level's value by its game's range of returns, if the run mixes games."""

@@ -7,8 +7,7 @@ import functools
 import json
 import os
 import secrets
-from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +39,7 @@ from seedsched.daemon import access, codec
 from seedsched.daemon.connection import Connection, Credentials
 from seedsched.errors import FencedError, RunNotFoundError, SnapshotError, StorageError
 from seedsched.run import arguments
-from seedsched.run.link import LENGTHS_KEPT, EarlierJob
+from seedsched.run.link import EarlierJob, ReportedLengths
 from seedsched.run.rows import RunStatus
 from seedsched.run.run import Run
 from seedsched.v1 import scheduler_pb2 as pb
@@ -234,7 +233,7 @@ class RemoteLink:
         self.training = Training(LevelSet([]))
         if given is not None:
             self.training.opened_with(given)
-        self.reported_lengths: deque[tuple[int, int]] = deque(maxlen=LENGTHS_KEPT)
+        self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
         self._fetch_config()
 
@@ -312,6 +311,7 @@ class RemoteLink:
         lanes: np.ndarray,
         firsts: np.ndarray,
         counts: np.ndarray,
+        ahead: bool,
     ) -> Assigned:
         request = pb.AssignLevelsRequest(
             run=self.name,
@@ -322,15 +322,16 @@ class RemoteLink:
             lanes=lanes.tolist(),
             first_ordinals=firsts.tolist(),
             counts=counts.tolist(),
-            tracks_levels=True,
+            ahead=ahead,
+            omit_names=True,
         )
         got = self._connection.call("AssignLevels", request)
         self._follow(got.generation)
         tickets, levels = codec.array(got.tickets), codec.array(got.levels)
         return Assigned(got.round, tickets, levels, codec.array(got.replays, bool), got.reserved)
 
-    def begin(self, epoch: str, level: int, unsent: set[int]) -> None:
-        unsent.add(level)
+    def begin(self, epoch: str, levels: Iterable[int], unsent: set[int]) -> None:
+        unsent.update(levels)
 
     def report(
         self,
@@ -419,6 +420,16 @@ class RemoteLink:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+    def probabilities(self) -> np.ndarray:
+        request, pages = pb.ListProbabilitiesRequest(run=self.name, epoch=self.epoch), []
+        while True:
+            page = self._connection.call("ListProbabilities", request)
+            self._follow(page.generation)
+            pages.append(np.frombuffer(page.probabilities, "<f8"))
+            if not page.more:
+                return np.concatenate(pages)
+            request.start += len(pages[-1])
 
     def snapshot(self) -> bytes:
         request = pb.ExportRunRequest(run=self.name, epoch=self.epoch)

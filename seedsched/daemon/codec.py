@@ -56,7 +56,7 @@ _CODES: dict[type[errors.SeedschedError], grpc.StatusCode] = {
 
 
 def array(column: Any, dtype: Any = np.int64) -> np.ndarray:
-    return np.array(column[:], dtype)
+    return np.array(column, dtype)
 
 
 def _lists(records: np.ndarray, fields: dict[str, str]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def encode_outcomes(outcomes: np.ndarray, metrics: Sequence[str] = ()) -> pb.Out
         **_lists(outcomes, _OUTCOME),
         scores=np.where(has_scores, outcomes["score"], 0.0).tolist() if has_scores.any() else None,
         has_scores=None if has_scores.all() or not has_scores.any() else has_scores.tolist(),
-        successes=outcomes["success"].tolist(),
+        successes=outcomes["success"].tolist() if (outcomes["success"] != UNKNOWN).any() else None,
         metrics=_encode_metrics(outcomes, metrics),
     )
 
@@ -150,23 +150,18 @@ class Namer:
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog, levels = catalog, catalog.ever
-        self._start_levels = levels.start_levels()
         self._game_of_pool = np.array([levels.games.index(pool.game) for pool in levels.pools])
         self._games = [pb.Game(env_name=n, distribution_mode=m or "") for n, m in levels.games]
         entries = (entry for pool in levels.pools for entry in pool.tasks or ())
-        self._tasks = {levels.task_indices[e["name"]]: json.dumps(e) for e in entries}
+        self._tasks = {levels.task_indices[entry["name"]]: entry for entry in entries}
 
     def __call__(self, ids: np.ndarray, tickets: np.ndarray | None = None) -> pb.LevelNames:
-        seeds = self._start_levels[ids].tolist()
-        tasks = [self._tasks.get(number, "") for number in ids.tolist()] if self._tasks else []
-        for i, task in enumerate(tasks):
-            if task and tickets is not None:
-                seeds[i] = self.catalog.reset_seed(int(tickets[i]))
+        tasks = [self._tasks.get(number) for number in ids.tolist()] if self._tasks else []
         return pb.LevelNames(
             games=self._games,
             game_indices=self._game_of_pool[self.catalog.ever.pool_of(ids)].tolist(),
-            start_levels=seeds,
-            tasks_json=tasks,
+            start_levels=self.catalog.start_levels(ids, tickets).tolist(),
+            tasks_json=[json.dumps(task) if task else "" for task in tasks],
         )
 
 

@@ -33,7 +33,8 @@ T = TypeVar("T")
 
 # Work on fewer levels or reports than this takes less time than a hop to a thread.
 SMALL = 20_000
-# The journal is folded into a snapshot past either bound, or past the snapshot's own size.
+# The journal is folded into a snapshot past either bound. That of bytes grows with the snapshot,
+# since writing one costs ten times as much as writing the same bytes of journal.
 JOURNAL_BYTES = 2 << 20
 JOURNAL_ENTRIES = 2000
 BUSY_SECONDS = 2  # in one call, after which a strategy is listed as busy
@@ -254,7 +255,7 @@ class ServedRun:
             self.strategy_failure = None
         self._summarize(host)
         long = self.entries > JOURNAL_ENTRIES
-        large = self.journal_bytes > max(JOURNAL_BYTES, self.snapshot_bytes)
+        large = self.journal_bytes > max(JOURNAL_BYTES, 4 * self.snapshot_bytes)
         if (long or large) and self.entries >= self._next_try:
             self.compact()
         return results

@@ -49,8 +49,9 @@ from seedsched.errors import (
 from seedsched.v1 import scheduler_pb2 as pb
 
 _MAX_PAGE = 1 << 16
+_MAX_PROBABILITIES = 1 << 23
 _MAX_TOP = 10_000
-_MAX_CONFIG_PARTS = 200_000  # lists and mappings; 64 stages of 1,024 pools have far fewer
+_MAX_CONFIG_PARTS = 1_000_000  # lists and mappings; the most tasks that a run may have fit in it
 SteeringRequest: TypeAlias = (
     "pb.PinLevelsRequest | pb.SetWeightsRequest | pb.ReconfigureRunRequest | pb.ReportProbesRequest"
     " | pb.DescribeEnvironmentRequest | pb.MoveLogRequest"
@@ -170,8 +171,7 @@ class Service:
         def assign(host: RunHost) -> tuple[Assigned, Begin | None]:
             session = host.check_session(request.worker, request.session)
             got = host.assign(session, request.round, lanes, firsts, counts)
-            at_once = 1 if request.tracks_levels else len(got.levels)
-            return got, Begin.of_draws(host, session.worker, got, at_once)
+            return got, Begin.of_draws(host, session.worker, got, request.ahead)
 
         async with self._run_registry.hold(request.run, request.epoch) as run:
             got, begin = await run.read(assign, int(counts.sum()))
@@ -183,7 +183,7 @@ class Service:
             tickets=got.tickets.tolist(),
             levels=got.levels.tolist(),
             replays=got.replays.tolist(),
-            names=run.namer(got.levels, got.tickets),
+            names=None if request.omit_names else run.namer(got.levels, got.tickets),
             generation=run.summary.generation,
             reserved=begin is not None and len(begin.reserved) > 0,
         )
@@ -290,6 +290,20 @@ class Service:
             return pb.ListLevelsResponse(
                 rows=codec.encode_rows(rows, run.namer),
                 next_page_token=str(start + size) if start + size < total else "",
+                generation=host.state.catalog.generation,
+            )
+
+        async with self._run_registry.hold(request.run, request.epoch) as run:
+            return await run.read(page)
+
+    async def ListProbabilities(
+        self, request: pb.ListProbabilitiesRequest
+    ) -> pb.ListProbabilitiesResponse:
+        def page(host: RunHost) -> pb.ListProbabilitiesResponse:
+            rest = host.state.probabilities()[request.start :]
+            return pb.ListProbabilitiesResponse(
+                probabilities=rest[:_MAX_PROBABILITIES].astype("<f8").tobytes(),
+                more=len(rest) > _MAX_PROBABILITIES,
                 generation=host.state.catalog.generation,
             )
 

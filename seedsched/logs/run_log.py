@@ -45,7 +45,7 @@ from seedsched.run.run import Run
 
 _MOST_STEPS = 2**62
 
-_MANY_LEVELS = 100_000  # a snapshot of more is too slow to write every round
+_MANY_LEVELS, _MANY_BYTES = 100_000, 4 << 20  # a larger snapshot is too slow to write every round
 _SECONDS_BETWEEN_LARGE_SNAPSHOTS = 60
 _open: weakref.WeakValueDictionary[Path, ScriptFolder] = weakref.WeakValueDictionary()
 
@@ -324,7 +324,7 @@ class ScriptFolder(RunFolder):
     ) -> None:
         super().__init__(path.absolute())
         self._env_config = dict(env_config)
-        self._settings, self._kept_at = dict(settings), -math.inf
+        self._settings, self._kept_at, self._kept_bytes = dict(settings), -math.inf, 0
         self._environments: tuple[str, ...] = ()
         self._counts_steps = True
         if earlier := _open.get(path.resolve()):  # as when a notebook's cell is run again
@@ -452,9 +452,10 @@ class ScriptFolder(RunFolder):
         if run.view.training.environments != self._environments:
             self._note_environments(run)
         waited = time.monotonic() - self._kept_at >= _SECONDS_BETWEEN_LARGE_SNAPSHOTS
-        if levels <= _MANY_LEVELS or waited:
-            files.write_atomically(self.path / checkpoints.LOOSE_SNAPSHOT, run.snapshot())
-            self._kept_at = time.monotonic()
+        if (levels <= _MANY_LEVELS and self._kept_bytes <= _MANY_BYTES) or waited:
+            blob = run.snapshot()
+            files.write_atomically(self.path / checkpoints.LOOSE_SNAPSHOT, blob)
+            self._kept_at, self._kept_bytes = time.monotonic(), len(blob)
 
     def close(self) -> None:
         self._release()

@@ -89,6 +89,13 @@ def upgrade_scorer(state: State) -> State:
     return {"scale": None} | state
 
 
+def upgrade_worker(state: State) -> State:
+    """Add each lane's last draw, which version 1 lacks. A ticket of -1 stands for none."""
+    if state["version"] < 2:
+        state = state | {"running": [(-1, 0, False)] * len(state["ordinals"])}
+    return state
+
+
 def upgrade_environment(state: State) -> State:
     """Add the keys that came with versions 2 and 3. Settings of None are unknown, so any fit."""
     state = {"steps": None, "settings": None, "repeats": True} | state

@@ -47,6 +47,11 @@ def set_fields(row: object, state: State) -> None:
     vars(row).update(added | state)
 
 
+def upgrade_pickled_worker(state: State) -> State:
+    """Add each lane's last draw. A ticket of -1 stands for none."""
+    return {"_running": [(-1, 0, False)] * state["lanes"]} | state
+
+
 class _Discarded:
     """Stands for an object that nothing reads any more. Pickled again, it is None."""
 

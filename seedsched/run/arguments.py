@@ -6,8 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
 from seedsched.core.limits import MAX_MAGNITUDE, MAX_START_LEVEL, MAX_STEPS
-from seedsched.core.reports import UNKNOWN
+from seedsched.core.reports import OUTCOME, UNKNOWN, with_metrics
 from seedsched.errors import InvalidArgumentError, SnapshotError, suggest
 
 Outcome = tuple[int, float, float, int]  # length, return, score and success, as in a record
@@ -72,6 +75,14 @@ def checked_outcome(
 
 def checked_metrics(given: Mapping[str, float], declared: Sequence[str]) -> list[float]:
     """Return a value for each declared metric; NaN for one that is missing or None."""
+    _check_declared(given, declared)
+    return [
+        math.nan if given.get(name) is None else finite(f"metric {name!r}", given[name])
+        for name in declared
+    ]
+
+
+def _check_declared(given: Mapping[str, object], declared: Sequence[str]) -> None:
     if not isinstance(given, Mapping):
         raise InvalidArgumentError(f"metrics should be a dict of numbers, got {given!r:.60}")
     for name in given.keys() - set(declared):
@@ -79,7 +90,119 @@ def checked_metrics(given: Mapping[str, float], declared: Sequence[str]) -> list
         raise InvalidArgumentError(
             f"the metric {name!r:.60} is not declared under `metrics` in the config; {hint}"
         )
-    return [
-        math.nan if given.get(name) is None else finite(f"metric {name!r}", given[name])
-        for name in declared
-    ]
+
+
+def as_array(
+    name: str,
+    value: ArrayLike | None,
+    dtype: DTypeLike | None,
+    shape: tuple[int, ...] | None = None,
+) -> np.ndarray:
+    """Return a NumPy array for one of NumPy, torch or JAX, on any device.
+
+    A last axis of length 1 may follow `shape`. With no `dtype`, it keeps its own.
+    """
+    if value is None:
+        raise InvalidArgumentError(f"`{name}` is needed, but was left out")
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    elif isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        value = [as_array(name, row, None) for row in value]
+    found = np.asarray(value)
+    if shape is not None:
+        if found.shape not in (shape, (*shape, 1)):
+            raise InvalidArgumentError(f"{name} should have the shape {shape}, got {found.shape}")
+        found = found.reshape(shape)
+    return found if dtype is None else found.astype(dtype)
+
+
+class LaneChoice:
+    """The lanes that a call is about, given as their numbers or as a mask.
+
+    Attributes:
+        lanes: Their numbers, none of which is repeated.
+    """
+
+    def __init__(self, given: ArrayLike | None, count: int) -> None:
+        lanes = np.arange(count) if given is None else as_array("lanes", given, None)
+        self._mask = None
+        if lanes.dtype == bool:
+            self._mask = as_array("a mask of lanes", lanes, None, (count,))
+            self.lanes = self._mask.nonzero()[0]
+            return
+        if lanes.ndim != 1 or (len(lanes) and lanes.dtype.kind not in "iu"):
+            raise InvalidArgumentError(
+                f"lanes should list whole numbers, or be a mask of {count:,} booleans, "
+                f"got {given!r:.60}"
+            )
+        self.lanes = lanes.astype(np.int64)
+        ordered = np.sort(self.lanes, kind="stable")
+        if len(lanes) and not 0 <= ordered[0] <= ordered[-1] < count:
+            raise InvalidArgumentError(
+                f"this worker's lanes are 0 to {count - 1}, got {given!r:.60}"
+            )
+        if np.count_nonzero(repeated := ordered[1:] == ordered[:-1]):
+            raise InvalidArgumentError(
+                f"lane {ordered[1:][repeated][0]} is listed twice, but plays one episode at a "
+                "time. If you meant a mask, give it the type bool"
+            )
+
+    def column(self, name: str, given: ArrayLike, blanks: bool = False) -> np.ndarray:
+        """Return a finite float for each lane; with `blanks`, or NaN.
+
+        Beside a mask, `given` may have an entry for the other lanes too.
+        """
+        try:
+            values = as_array(name, given, None)
+            if self._mask is not None and values.shape[:1] == self._mask.shape:
+                values = values[self._mask]
+            if values.dtype.kind in "USc":
+                raise TypeError
+            values = as_array(name, values, float, self.lanes.shape)
+        except InvalidArgumentError:
+            raise
+        except (TypeError, ValueError):
+            raise InvalidArgumentError(f"{name} should be numbers, got {given!r:.60}") from None
+        sizes = abs(values)
+        wrong = sizes > MAX_MAGNITUDE if blanks else ~(sizes <= MAX_MAGNITUDE)
+        self.refuse(name, values, wrong, f"finite numbers within ±{MAX_MAGNITUDE:g}")
+        return values
+
+    def refuse(self, name: str, values: np.ndarray, wrong: np.ndarray, expected: str) -> None:
+        if np.count_nonzero(wrong):
+            first = wrong.argmax()
+            raise InvalidArgumentError(
+                f"{name} must be {expected}, but lane {self.lanes[first]} has {values[first]}"
+            )
+
+
+def checked_outcomes(
+    chosen: LaneChoice,
+    returns: ArrayLike,
+    lengths: ArrayLike,
+    successes: ArrayLike | None,
+    scores: ArrayLike | None,
+    metrics: Mapping[str, ArrayLike] | None,
+    declared: Sequence[str],
+) -> np.ndarray:
+    """Return records with all but their tickets and levels."""
+    outcomes = np.empty(len(chosen.lanes), with_metrics(OUTCOME, len(declared) if metrics else 0))
+    outcomes["episode_return"] = chosen.column("returns", returns)
+    steps = chosen.column("lengths", lengths)
+    wrong = (steps < 0) | (steps > MAX_STEPS) | (steps != np.floor(steps))
+    chosen.refuse("lengths", steps, wrong, f"whole numbers from 0 to {MAX_STEPS}")
+    outcomes["length"] = steps
+    outcomes["score"] = np.nan if scores is None else chosen.column("scores", scores)
+    outcomes["success"] = UNKNOWN
+    if successes is not None:
+        flags = chosen.column("successes", successes, blanks=True)
+        chosen.refuse("successes", flags, abs(flags * (flags - 1)) > 0, "true, false or NaN")
+        outcomes["success"] = np.fmax(flags, UNKNOWN)
+    if metrics:
+        _check_declared(metrics, declared)
+        outcomes["metrics"] = np.nan
+        for name, values in metrics.items():
+            column = chosen.column(f"metric {name!r}", values, blanks=True)
+            outcomes["metrics"][:, declared.index(name)] = column
+    return outcomes

@@ -20,7 +20,33 @@ from seedsched.core.run_state import Advanced, Assigned, LogPosition
 from seedsched.errors import SeedschedWarning
 from seedsched.run.rows import RunStatus
 
-LENGTHS_KEPT = 1 << 14
+_LENGTHS_KEPT = 1 << 14
+
+
+class ReportedLengths:
+    """The tickets and lengths of the last episodes that this process reported."""
+
+    def __init__(self) -> None:
+        self.single: deque[tuple[int, int]] = deque(maxlen=_LENGTHS_KEPT)
+        self._arrays: deque[np.ndarray] = deque()
+        self._in_arrays = 0
+
+    def extend(self, outcomes: np.ndarray) -> None:
+        if len(outcomes):
+            self._arrays.append(outcomes)
+            self._in_arrays += len(outcomes)
+            while self._arrays and self._in_arrays - len(self._arrays[0]) >= _LENGTHS_KEPT:
+                self._in_arrays -= len(self._arrays.popleft())
+
+    def clear(self) -> None:
+        self.single.clear()
+        self._arrays, self._in_arrays = deque(), 0
+
+    def by_ticket(self) -> dict[int, int]:
+        found = dict(self.single.copy())
+        for outcomes in self._arrays.copy():
+            found.update(outcomes[["ticket", "length"]].tolist())
+        return found
 
 
 class EarlierJob(NamedTuple):
@@ -40,8 +66,7 @@ class Link(Protocol):
     logged: LogPosition | None  # as of the last call of `round` or `synced`
     live: bool
     in_process: bool
-    # The tickets and lengths of the last episodes that this process reported.
-    reported_lengths: deque[tuple[int, int]]
+    reported_lengths: ReportedLengths
     earlier_job: EarlierJob | None
 
     def reachable(self) -> bool:
@@ -69,10 +94,12 @@ class Link(Protocol):
         lanes: np.ndarray,
         firsts: np.ndarray,
         counts: np.ndarray,
-    ) -> Assigned: ...
+        ahead: bool,
+    ) -> Assigned:
+        """Draw levels. Those fetched `ahead` count toward the budget only once they begin."""
 
-    def begin(self, epoch: str, level: int, unsent: set[int]) -> None:
-        """Note that an episode starts on this level; or add it to `unsent`, for the next report."""
+    def begin(self, epoch: str, levels: Iterable[int], unsent: set[int]) -> None:
+        """Note that episodes start on these levels; or add them to `unsent`, for a later report."""
 
     def report(
         self,
@@ -96,6 +123,8 @@ class Link(Protocol):
     def status(self, top: int) -> RunStatus: ...
 
     def level_rows(self, retired: bool) -> Iterator[np.ndarray]: ...
+
+    def probabilities(self) -> np.ndarray: ...
 
     def snapshot(self) -> bytes: ...
 

@@ -315,6 +315,10 @@ class Run:
         for page in self._link.level_rows(retired):
             yield from rows.level_rows(page, self._link.catalog)
 
+    def probabilities(self) -> np.ndarray:
+        """Return each level's chance in one draw, in the order of `levels()`. Pins are left out."""
+        return self._link.probabilities()
+
     def status(self, top: int = 10) -> rows.RunStatus:
         """Return the run's progress, its workers, its warnings and its `top` likeliest levels."""
         return self._link.status(arguments.whole("top", top, 0, 10_000))

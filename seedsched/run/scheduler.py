@@ -6,8 +6,7 @@ import contextlib
 import os
 import secrets
 import threading
-from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -28,7 +27,7 @@ from seedsched.core.run_state import Advanced, Assigned, RunState
 from seedsched.core.transactions import Transactions
 from seedsched.errors import InvalidArgumentError
 from seedsched.processes import defer_interrupts
-from seedsched.run.link import LENGTHS_KEPT, EarlierJob
+from seedsched.run.link import EarlierJob, ReportedLengths
 from seedsched.run.rows import RunStatus, status_of
 from seedsched.run.run import Run
 
@@ -104,7 +103,7 @@ class LocalLink:
         self._lock = threading.Lock()
         self._process = os.getpid()
         self.training = Training(state.catalog.ever)
-        self.reported_lengths: deque[tuple[int, int]] = deque(maxlen=LENGTHS_KEPT)
+        self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
         self._adopt(state)
 
@@ -162,16 +161,17 @@ class LocalLink:
         lanes: np.ndarray,
         firsts: np.ndarray,
         counts: np.ndarray,
+        ahead: bool,
     ) -> Assigned:
         with self._held():
             self._host.check_epoch(epoch)
             self._host.check_session(session.worker, session.session_id)
             return self._host.assign(session, round, lanes, firsts, counts)
 
-    def begin(self, epoch: str, level: int, unsent: set[int]) -> None:
+    def begin(self, epoch: str, levels: Iterable[int], unsent: set[int]) -> None:
         with self._held():
             if epoch == self.epoch:
-                self._begun.add(level)
+                self._begun.update(levels)
 
     def _count_begun(self) -> None:
         """Count the begun levels in one command, before the budget is read or saved."""
@@ -223,6 +223,10 @@ class LocalLink:
                 page, total = self._host.state.listing(start, _PAGE, retired)
             yield page
             start += _PAGE
+
+    def probabilities(self) -> np.ndarray:
+        with self._held():
+            return self._host.state.probabilities().astype(float)
 
     def snapshot(self) -> bytes:
         with self._held():

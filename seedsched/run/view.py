@@ -85,7 +85,7 @@ class RunView:
 
     def reported_lengths(self) -> dict[int, int]:
         """Return, by ticket, the lengths of the last episodes that this process reported."""
-        return dict(self._link.reported_lengths.copy())
+        return self._link.reported_lengths.by_ticket()
 
     def move_log(self, position: LogPosition) -> None:
         """Record how far the log has got. The run keeps the later rounds for it."""

@@ -9,21 +9,33 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from seedsched.core import tickets
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Level, LevelSet, Task
-from seedsched.core.limits import MAX_DRAWS_PER_CALL, MAX_DRAWS_PER_LANE
-from seedsched.core.reports import ABANDONED, OUTCOME, UNKNOWN, RecordBuffer, Reports
+from seedsched.core.limits import MAX_DRAWS_PER_CALL, MAX_PENDING
+from seedsched.core.reports import ABANDONED, UNKNOWN, Reports
 from seedsched.core.run_host import Session
-from seedsched.core.run_state import Assigned
 from seedsched.errors import FencedError, InvalidArgumentError, SnapshotError
+from seedsched.migrations.checkpoints import upgrade_worker
+from seedsched.migrations.pickles import upgrade_pickled_worker
 from seedsched.run import arguments
 from seedsched.run.arguments import Outcome
+from seedsched.run.buffers import (
+    DRAW,
+    NOT_DRAWN,
+    REPORTS_PER_CALL,
+    Outbox,
+    Prefetched,
+    Running,
+    no_episode,
+)
 from seedsched.run.link import Link, warn
 from seedsched.run.view import RunView
 
@@ -31,13 +43,10 @@ ADVANCED_IN_ROLLOUT = (
     "advance() was called while a rollout was open, so the results depend on timing. "
     "Leave every `with worker.rollout()` block first"
 )
-_LAST_ORDINAL = MAX_DRAWS_PER_LANE - 1
+VERSION = 2
 _LEVELS_KEPT = 1 << 14
 
-_DRAW = np.dtype([("ticket", np.int64), ("level", np.int32), ("replay", bool)], align=True)
 _workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
-
-_REPORTS_PER_CALL = 1 << 14  # reports in one call
 
 
 class Assignment(NamedTuple):
@@ -58,6 +67,25 @@ class Assignment(NamedTuple):
     level_index: int
 
 
+@dataclass(frozen=True, eq=False)
+class Assignments:
+    """Episodes to play, as NumPy arrays with an entry for each lane that asked.
+
+    Attributes:
+        start_levels: Each level's seed. For a task, the episode's reset seed.
+        level_indices: Each level's place in `run.levels()` and `worker.levels`.
+        tickets, replays: As in `Assignment`.
+    """
+
+    start_levels: np.ndarray
+    level_indices: np.ndarray
+    tickets: np.ndarray
+    replays: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.tickets)
+
+
 class _Depth(threading.local):
     rollouts = 0
 
@@ -71,6 +99,8 @@ class Worker:
             assignment = worker.next_level(lane=0)
             ...  # play assignment.level
             worker.report(assignment, episode_return=10.0, length=57)
+
+    `next_levels` and `report_lanes` do the same for many lanes at once.
 
     The environments of `seedsched.envs` make these calls for you. Threads may share a worker. One
     of a daemon's run can also be pickled or forked; each copy must then keep to lanes of its own.
@@ -116,19 +146,22 @@ class Worker:
         self._session, self._epoch = session, self._link.epoch
         self._ordinals = np.array(ordinals)  # of each lane's next draw
         self._usual = np.zeros_like(self._ordinals)  # each lane's draws in the round before
+        self._running = Running(self.lanes)
         self._link.reported_lengths.clear()  # after a load, their tickets come again
 
     def _start_process(self, copied: bool = True) -> None:
         """Make the state that belongs to one process."""
         self._lock = threading.RLock()
         self._depth = _Depth()
-        self._prefetched = _Prefetched(self.lanes)
+        self._prefetched = Prefetched(self.lanes)
+        self._most_draws = tickets.most_draws(np.arange(self.lanes))
         self._copied = copied  # another copy may have reported on these lanes since
         self._start_session()
         _workers[id(self)] = self
 
     def _start_session(self) -> None:
-        self._outbox = _Outbox()
+        self._outbox = Outbox()
+        self._begun = np.zeros(0, bool)  # by id, the levels that `next_levels` has announced
         self._known: dict[int, tuple[Level, int]] = {}  # by id, each level and its index
         self._known_from: Catalog | None = None
         self._drop_prefetched()
@@ -142,26 +175,22 @@ class Worker:
         shared = ("_link", "number", "lanes", "_session", "_epoch", "_round")
         with self._lock:
             counts = {"_ordinals": self._ordinals.tolist(), "_usual": self._usual.tolist()}
-            return {key: getattr(self, key) for key in shared} | counts
+            running = {"_running": [*map(self._running.get, range(self.lanes))]}
+            return {key: getattr(self, key) for key in shared} | counts | running
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state := upgrade_pickled_worker(state))
         self._ordinals, self._usual = np.array(self._ordinals), np.array(self._usual)
+        self._running = Running(self.lanes)
+        self._running.load(range(self.lanes), np.array(state["_running"], DRAW))
         self._start_process()
 
-    @contextlib.contextmanager
-    def rollout(self) -> Iterator[Worker]:
+    def rollout(self) -> contextlib.AbstractContextManager[Worker]:
         """Within this `with` block, fetch levels ahead and send reports together when it ends.
 
         That saves a call to the daemon for each episode, and changes no result.
         """
-        self._depth.rollouts += 1
-        try:
-            yield self
-        finally:
-            self._depth.rollouts -= 1
-            if not self._depth.rollouts:
-                self.flush()
+        return _Rollout(self)
 
     def next_level(self, lane: int = 0) -> Assignment:
         """Draw the level that `lane` plays next, and return it as an `Assignment`."""
@@ -170,21 +199,101 @@ class Worker:
         with self._lock:
             if not (self._confirmed and self._depth.rollouts):
                 self._check_prefetched()
-            ahead = self._prefetched
-            if self._ordinals.item(lane) >= ahead.stops.item(lane):
-                self._fetch(lane)
-            ordinal = self._ordinals.item(lane)
-            draw: Any = ahead.draws.item(lane, ordinal % ahead.depth)
-            ticket, level_id, replay = draw
+            ahead, ordinal = self._prefetched, self._ordinals.item(lane)
+            if ordinal >= ahead.stops.item(lane):
+                self._fetch(np.array([lane]), 1)
+                ordinal = self._ordinals.item(lane)
+            draw: Any = ahead.draws.item(lane * ahead.depth + ordinal % ahead.depth)
             self._ordinals[lane] = ordinal + 1
-            level, index = self._known.get(level_id) or self._level(level_id)
-            if type(level) is Task:
-                level = self._link.catalog.played(level, ticket)
-            return Assignment(level, ticket, lane, replay, index)
+            self._running.set(lane, draw)
+            return self._assignment(lane, *draw)
+
+    def _assignment(self, lane: int, ticket: int, level_id: int, replay: bool) -> Assignment:
+        level, index = self._known.get(level_id) or self._level(level_id)
+        if type(level) is Task:
+            level = self._link.catalog.played(level, ticket)
+        return Assignment(level, ticket, lane, replay, index)
+
+    def next_levels(self, lanes: ArrayLike | None = None) -> Assignments:
+        """Draw the levels that these lanes play next, as `next_level` would one by one.
+
+        Report a lane's last episode first, since the new one takes its place.
+
+        Args:
+            lanes: Their numbers, or a mask with a boolean for each lane. By default, all.
+        """
+        chosen = arguments.LaneChoice(lanes, self.lanes).lanes
+        with self._lock:
+            self._have_ahead(chosen, 1)
+            ordinals = self._ordinals[chosen]
+            draws = self._prefetched.take(chosen, ordinals)
+            self._ordinals[chosen] = ordinals + 1
+            drawn, replays = draws["ticket"].copy(), draws["replay"].copy()
+            ids = draws["level"].astype(np.int64)
+            running = self._running
+            running.tickets[chosen], running.levels[chosen] = drawn, ids
+            running.replays[chosen] = replays
+            self._begin(ids)
+            catalog = self._known_from or self._link.catalog
+            return Assignments(
+                catalog.start_levels(ids, drawn), catalog.indices(ids), drawn, replays
+            )
+
+    def upcoming(self, count: int, *, indices: bool | None = None) -> np.ndarray:
+        """Return the `count` levels that come next on each lane, shaped (lanes, count).
+
+        This draws nothing: `next_levels` then gives these, in order. They hold until the round
+        ends. Steering changes them too, but not within one `with worker.rollout()` block.
+
+        Args:
+            count: How many for each lane.
+            indices: True for each level's place in `run.levels()`, and false for its seed. Seeds
+                are the default, unless the run has tasks or several games: then you must choose.
+        """
+        count = arguments.whole("count", count, 0, MAX_PENDING // self.lanes)
+        if self._link.live:
+            raise InvalidArgumentError(
+                "with `updates: live`, each report changes the levels that come next, so they "
+                "cannot be known ahead. Use `updates: rounds`"
+            )
+        lanes = np.arange(self.lanes)
+        with self._lock, self.rollout():
+            if count > self._prefetched.depth:
+                self._prefetched = Prefetched(self.lanes, count)
+            self._have_ahead(lanes, count)
+            self._confirmed = True
+            draws = self._prefetched.take(
+                lanes[:, None], self._ordinals[:, None] + np.arange(count)
+            )
+            catalog, ids = self._known_from or self._link.catalog, draws["level"].astype(np.int64)
+        if indices is None and (catalog.current.has_tasks or len(catalog.current.games) > 1):
+            raise InvalidArgumentError(
+                "this run has tasks or several games, so a seed does not say which level it is. "
+                "Pass indices=True for places in run.levels(), and indices=False for the seeds"
+            )
+        return catalog.indices(ids) if indices else catalog.start_levels(ids, draws["ticket"])
+
+    def running(self, lane: int = 0) -> Assignment:
+        """Return the episode that `lane` drew last: for its `level`, or to `abandon` it."""
+        if type(lane) is not int or not 0 <= lane < self.lanes:
+            lane = arguments.whole("lane", lane, 0, self.lanes - 1)
+        with self._lock:
+            draw = self._running.get(lane)
+            if draw[0] == NOT_DRAWN:
+                raise no_episode(lane)
+            return self._assignment(lane, *draw)
+
+    def _begin(self, ids: np.ndarray) -> None:
+        """Tell the run of those of these levels that this handle has not started before."""
+        if len(self._begun) < (size := len(self._link.catalog.ever)):
+            self._begun = np.zeros(size, bool)
+        if len(new := ids[~self._begun[ids]]):
+            self._link.begin(self._epoch, new.tolist(), self._outbox.begun)
+            self._begun[new] = True
 
     def _level(self, number: int) -> tuple[Level, int]:
         """Look up a level that this handle has not started lately, and note that it starts."""
-        self._link.begin(self._epoch, number, self._outbox.begun)
+        self._link.begin(self._epoch, [number], self._outbox.begun)
         if len(self._known) >= _LEVELS_KEPT:
             self._known.clear()
         catalog = self._known_from or self._link.catalog
@@ -210,9 +319,13 @@ class Worker:
         raise InvalidArgumentError(f"the assignment of {level} is not from this run")
 
     def resume(self, assignment: Assignment) -> None:
-        """Say that an episode from a checkpoint is running again. The environments call this."""
+        """Make an episode its lane's running one again. The environments call this."""
+        _, ticket, lane, replay, _ = assignment
         with self._lock:
-            self._link.begin(self._epoch, self.number_of(assignment), self._outbox.begun)
+            number = self.number_of(assignment)
+            self._link.begin(self._epoch, [number], self._outbox.begun)
+            self._running.set(lane, (ticket, number, replay))
+            self._skip_past(ticket, lane)
 
     def _catch_up(self) -> None:
         if self._epoch == self._link.epoch:  # otherwise the next call says why it is refused
@@ -229,13 +342,23 @@ class Worker:
             self._prefetched.clear()
         self._revision = revision
 
-    def _fetch(self, lane: int) -> None:
-        """Fetch the next draws of `lane`, which has none left, and of any that run low."""
+    def _have_ahead(self, lanes: np.ndarray, count: int) -> None:
+        """Fetch until each of these lanes has its next `count` draws."""
+        if not (self._confirmed and self._depth.rollouts):
+            self._check_prefetched()
+        while len(short := lanes[self._prefetched.stops[lanes] - self._ordinals[lanes] < count]):
+            self._fetch(short, count)
+
+    def _fetch(self, short: np.ndarray, count: int) -> None:
+        """Make one call for the lanes that are `short` of `count` draws, and any that run low."""
         ahead = self._prefetched
+        keeps = not self._link.live and bool(self._depth.rollouts or self._revision is not None)
         firsts = np.maximum(self._ordinals, ahead.stops)
-        lanes, counts = self._wants(lane, firsts)
+        lanes, counts = self._wants(short, count, firsts) if keeps else (short, np.ones_like(short))
         firsts = firsts[lanes]
-        got = self._link.assign(self._epoch, self._session, self._round, lanes, firsts, counts)
+        got = self._link.assign(
+            self._epoch, self._session, self._round, lanes, firsts, counts, keeps
+        )
         if got.reserved:
             self._outbox.reserving.update(lanes.tolist())
         if self._known_from is not self._link.catalog:
@@ -246,22 +369,22 @@ class Worker:
             self._round = got.round
             ahead.clear()
             firsts[:] = 0
-        ahead.add(got)
-        ahead.stops[lanes] = firsts + counts
+        ahead.add(got, lanes, firsts, counts)
         self._confirmed = self._depth.rollouts > 0
 
-    def _wants(self, lane: int, firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the lanes to fetch for, starting with `lane`, and how many draws for each."""
-        keeps = self._depth.rollouts or self._revision is not None
-        if self._link.live or not keeps:
-            return np.array([lane]), np.array([1])
+    def _wants(
+        self, short: np.ndarray, count: int, firsts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the lanes to fetch for, starting with `short`, and how many draws for each."""
         used = self._ordinals
-        most = np.minimum(MAX_DRAWS_PER_LANE - used, self._prefetched.depth)
+        most = np.minimum(self._most_draws - used, self._prefetched.depth)
         targets, held = np.minimum(np.maximum(used, self._usual) + 1, most), firsts - used
         low = 2 * held < targets
-        low[lane] = False
-        lanes = np.concatenate([[lane], low.nonzero()[0]])
-        return lanes, np.maximum((targets - held)[lanes], 1)
+        low[short], targets[short] = False, np.maximum(targets[short], count)
+        lanes = np.concatenate([short, low.nonzero()[0]])
+        counts = np.minimum((targets - held)[lanes], MAX_DRAWS_PER_CALL)
+        fit = counts.cumsum().searchsorted(MAX_DRAWS_PER_CALL, "right")
+        return lanes[:fit], counts[:fit]
 
     def report(
         self,
@@ -293,7 +416,44 @@ class Worker:
                 self._link.synced()  # another handle may just have declared it
             values = arguments.checked_metrics(metrics, self.metrics)
         self._send(assignment, outcome, values)
-        self._link.reported_lengths.append((assignment.ticket, outcome[0]))
+        self._link.reported_lengths.single.append((assignment.ticket, outcome[0]))
+
+    def report_lanes(
+        self,
+        lanes: ArrayLike | None,
+        returns: ArrayLike,
+        lengths: ArrayLike,
+        successes: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
+        metrics: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        """Report how the running episodes of these lanes ended, as `report` would one by one.
+
+        Arrays are NumPy, torch or JAX. They have an entry for each of `lanes` or, beside a mask,
+        for each lane of the worker. Either all the episodes are taken, or none.
+
+        Args:
+            lanes: Their numbers, or a mask with a boolean for each lane. None stands for all.
+            returns: Each episode's sum of rewards, before any scaling.
+            lengths: Their numbers of steps.
+            successes: Whether each level was solved. NaN stands for not known.
+            scores: As for `report`.
+            metrics: Arrays by the names that the config declares. NaN stands for a missing value.
+
+        Raises:
+            InvalidArgumentError: A number is not finite, or a lane has no running episode.
+        """
+        chosen = arguments.LaneChoice(lanes, self.lanes)
+        if metrics and not set(metrics) <= set(self.metrics):
+            self._link.synced()  # another handle may just have declared it
+        outcomes = arguments.checked_outcomes(
+            chosen, returns, lengths, successes, scores, metrics, self.metrics
+        )
+        with self._lock:
+            self._running.finish(chosen.lanes, outcomes)
+            self._outbox.extend(outcomes)
+            self._link.reported_lengths.extend(outcomes)
+            self._deliver_if_due()
 
     def abandon(self, assignment: Assignment) -> None:
         """Give up an episode that will not end. It counts as not played, and gets no score."""
@@ -308,23 +468,29 @@ class Worker:
         number = self.number_of(assignment)
         with self._lock:
             # A ticket from before a restore must not be handed out again.
-            if lane < self.lanes and ticket & _LAST_ORDINAL >= self._ordinals.item(lane):
+            if lane < self.lanes and ticket != self._running.tickets.item(lane):
                 self._skip_past(ticket, lane)
             self._outbox.add(ticket, number, outcome, metrics)
-            if not self._depth.rollouts:
-                self.flush()
-            elif len(self._outbox.unsent) >= _REPORTS_PER_CALL:
-                self._outbox.deliver(self._report)
+            self._deliver_if_due()
 
     def _skip_past(self, ticket: int, lane: int) -> None:
-        if ticket & ~_LAST_ORDINAL == tickets.pack(self._round, self.number, lane, 0):
-            self._ordinals[lane] = tickets.ordinal(ticket) + 1
+        ordinal = tickets.ordinal(ticket)
+        is_ahead = ordinal >= self._ordinals.item(lane)
+        if is_ahead and ticket == tickets.pack(self._round, self.number, lane, ordinal):
+            self._ordinals[lane] = ordinal + 1
+
+    def _deliver_if_due(self) -> None:
+        if not self._depth.rollouts:
+            self.flush()
+        elif self._outbox.size >= REPORTS_PER_CALL:
+            self._outbox.deliver(self._report)
 
     def flush(self) -> None:
         """Send the batched reports. If that fails, they are kept for the next flush."""
         with self._lock:
             try:
-                self._outbox.deliver(functools.partial(self._report, last=True))
+                if self._outbox.size:
+                    self._outbox.deliver(functools.partial(self._report, last=True))
                 self._announce_begun()
             finally:
                 self._confirmed = False
@@ -353,7 +519,7 @@ class Worker:
         warn(self._link.name, warnings)
 
     def state_dict(self, lanes: list[int] | None = None) -> dict[str, Any]:
-        """Send waiting reports, and return how many levels each lane has drawn in this round.
+        """Send waiting reports, and return each lane's place in this round and its last draw.
 
         `lanes` limits it to those lanes. Save the run after this, so that it holds the reports.
         """
@@ -365,31 +531,34 @@ class Worker:
             ordinals = [[lane, self._ordinals.item(lane)] for lane in chosen]
             return {
                 "kind": "worker",
-                "version": 1,
+                "version": VERSION,
                 "number": self.number,
                 "round": self._round,
                 "ordinals": ordinals,
+                "running": [*map(self._running.get, chosen)],
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a `state_dict()`. Load the run's state first."""
-        round, ordinals = self.read_state(state)
+        round, ordinals, running = self.read_state(state)
         with self._lock:
             if self._epoch != self._link.epoch:
                 self._open()
                 self._start_session()
             self._drop_prefetched()
             self._copied = False
+            self._running.load([*ordinals], running)
             if round > self._round:
                 self._round, self._ordinals = round, np.zeros_like(self._ordinals)
             if round == self._round:  # otherwise that round is over, and its ordinals with it
                 for lane, ordinal in ordinals.items():
                     self._ordinals[lane] = ordinal
 
-    def read_state(self, state: dict[str, Any]) -> tuple[int, dict[int, int]]:
-        """Return the round and the ordinals of a state, or raise unless this worker can load it."""
-        arguments.saved_state(state, "worker", 1)
+    def read_state(self, state: dict[str, Any]) -> tuple[int, dict[int, int], np.ndarray]:
+        """Return a state's round, ordinals and running draws, or raise if it does not fit."""
+        arguments.saved_state(state, "worker", VERSION)
         try:
+            state = upgrade_worker(state)
             number, round = state["number"], arguments.whole("round", state["round"], 0, 2**62)
             ordinals = {
                 arguments.whole("lane", lane, 0, self.lanes - 1): arguments.whole(
@@ -397,73 +566,32 @@ class Worker:
                 )
                 for lane, ordinal in state["ordinals"]
             }
-        except (KeyError, TypeError, ValueError) as error:
+            running = np.array([*map(tuple, state["running"])], DRAW).reshape(len(ordinals))
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise SnapshotError(f"this state does not fit {self!r}: {error}") from None
         if number != self.number:
             raise SnapshotError(f"this state is of worker {number}, not of worker {self.number}")
-        return round, ordinals
+        return round, ordinals, running
 
 
-class _Prefetched:
-    """The draws that were fetched ahead: for each lane, a ring that is indexed by ordinal."""
+class _Rollout:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
 
-    def __init__(self, lanes: int) -> None:
-        self.depth = MAX_DRAWS_PER_CALL // max(128, lanes)
-        self.draws = np.empty((lanes, self.depth), _DRAW)
-        self.stops = np.zeros(lanes, np.int64)  # for each lane, the first ordinal that it lacks
+    def __enter__(self) -> Worker:
+        self._worker._depth.rollouts += 1
+        return self._worker
 
-    def add(self, got: Assigned) -> None:
-        where = tickets.lane(got.tickets), tickets.ordinal(got.tickets) % self.depth
-        self.draws["ticket"][where] = got.tickets
-        self.draws["level"][where] = got.levels
-        self.draws["replay"][where] = got.replays
-
-    def clear(self) -> None:
-        self.stops.fill(0)
-
-
-class _Outbox:
-    """What a worker has yet to tell its run."""
-
-    def __init__(self) -> None:
-        self.unsent = RecordBuffer(OUTCOME)
-        self.begun: set[int] = set()  # levels that were started, of which the run may not know
-        self.reserving: set[int] = set()  # lanes for which the run holds levels in reserve
-        self._metrics = 0  # that each record has room for
-
-    def add(self, ticket: int, level: int, outcome: Outcome, metrics: Sequence[float]) -> None:
-        if len(metrics) > self._metrics:
-            self._metrics = len(metrics)
-            self.unsent.widen(self._metrics)
-        if self._metrics:
-            missing = [math.nan] * (self._metrics - len(metrics))
-            self.unsent.append((ticket, level, *outcome, [*metrics, *missing]))
-        else:
-            self.unsent.append((ticket, level, *outcome))
-
-    def deliver(self, send: Callable[[Reports], None]) -> None:
-        """Send all outcomes. If `send` fails, those stay that might be taken later."""
-        size, refusal = _REPORTS_PER_CALL, None
-        while self.unsent:
-            outcomes = self.unsent.records[:size]
-            try:
-                send(Reports(outcomes))
-            except FencedError:
-                self.unsent.take()
-                raise
-            except InvalidArgumentError as error:
-                if len(outcomes) > 1:  # narrow it down, so that the valid reports still count
-                    size = len(outcomes) // 2
-                    continue
-                refusal, size = error, _REPORTS_PER_CALL
-            self.unsent.drop(len(outcomes))
-        if refusal is not None:
-            raise refusal
+    def __exit__(self, *exception: object) -> None:
+        depth = self._worker._depth
+        depth.rollouts -= 1
+        if not depth.rollouts:
+            self._worker.flush()
 
 
 def holds_reports(link: Link) -> bool:
     """Return whether this thread is in a rollout of that run, with unsent reports."""
-    return any(w._link is link and w._depth.rollouts and w._outbox.unsent for w in _all_workers())
+    return any(w._link is link and w._depth.rollouts and w._outbox.size for w in _all_workers())
 
 
 def in_rollout(link: Link) -> bool:

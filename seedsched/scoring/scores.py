@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from seedsched.core import tickets
 from seedsched.core.reports import FRAGMENT, OUTCOME, UNKNOWN, Reports
 from seedsched.core.strategies import POLICY_SCORES, ScoreName
 from seedsched.errors import ConfigError, InvalidArgumentError, suggest
+from seedsched.run.arguments import as_array
 from seedsched.run.view import RunView
 
 SCORES = typing.get_args(ScoreName)
@@ -31,31 +32,6 @@ STEP = np.dtype(
         ("terminal", "?"),
     ]
 )
-
-
-def as_array(
-    name: str,
-    value: ArrayLike | None,
-    dtype: DTypeLike | None,
-    shape: tuple[int, ...] | None = None,
-) -> np.ndarray:
-    """Return a NumPy array.
-
-    A last axis of length 1 may follow `shape`; no `dtype` keeps its own.
-    """
-    if value is None:
-        raise InvalidArgumentError(f"this score needs `{name}`")
-    if hasattr(value, "detach"):
-        tensor = value.detach().cpu()
-        value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
-    elif isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
-        value = [as_array(name, row, None) for row in value]
-    found = np.asarray(value)
-    if shape is not None:
-        if found.shape not in (shape, (*shape, 1)):
-            raise InvalidArgumentError(f"{name} should have the shape {shape}, got {found.shape}")
-        found = found.reshape(shape)
-    return found if dtype is None else found.astype(dtype)
 
 
 class Signals(NamedTuple):

@@ -81,13 +81,15 @@ class Frontier(Adaptive):
         low, high = self.bounds.observe(batch.levels, batch.returns)
         span = high - low
         returns = batch.returns.clip(low - span, high + span)  # so an outlier is soon forgotten
-        self.history[:, levels] = history = _with_episodes(self.history[:, levels], batch, returns)
+        self.history[:, levels] = history = _add_episodes(
+            self.history.take(levels, 1), batch, returns
+        )
 
         # A round's episodes have no order, so they share their weight evenly.
         kept = (1 - 1 / self.options.window) ** batch.counts
         new = np.array([batch.counts, batch.total(returns), batch.total(returns * returns)])
         weight = (1 - kept) * self.options.window / batch.counts
-        self.recent[:, levels] = recent = kept * self.recent[:, levels] + weight * new
+        self.recent[:, levels] = recent = kept * self.recent.take(levels, 1) + weight * new
 
         low, span = batch.total(low) / batch.counts, batch.total(span) / batch.counts
         claims = _claims(recent, low, np.maximum(span, 1e-100))
@@ -141,12 +143,14 @@ def _claims(recent: np.ndarray, low: np.ndarray, span: np.ndarray) -> np.ndarray
     return _known(count) * variance / (variance + _HALF_CLAIM * even_odds) * room * room
 
 
-def _with_episodes(sums: np.ndarray, batch: Batch, returns: np.ndarray) -> np.ndarray:
-    """Return `sums` plus the batch's episodes. It has a column for each level in `batch.played`."""
-    terms = [np.ones(len(returns)), returns, returns * returns]
-    for cause in np.log1p([batch.lengths, sums[0, batch.groups]]):
-        terms += [cause, cause * cause, cause * returns]
-    return sums + [batch.total(term) for term in terms]
+def _add_episodes(sums: np.ndarray, batch: Batch, returns: np.ndarray) -> np.ndarray:
+    """Add the batch's episodes to `sums`, which has a column for each level in `batch.played`."""
+    # The second cause is the level's episodes before the batch, which is the same for all of these.
+    length, age, total = np.log1p(batch.lengths), np.log1p(sums[0]), batch.total(returns)
+    sums[:3] += batch.counts, total, batch.total(returns * returns)
+    sums[3:6] += [batch.total(term) for term in (length, length * length, length * returns)]
+    sums[6:] += batch.counts * age, batch.counts * age * age, age * total
+    return sums
 
 
 def _squared_deviations(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
@@ -219,8 +223,9 @@ class ReturnBounds:
         """Take in these episodes, and return the lower and the upper bound for each."""
         groups = self._group_of_pool[self._levels.pool_of(levels)]
         low, high = np.empty((2, len(levels)))
-        for group in set(groups.tolist()):
-            mine = groups == group
+        present = np.bincount(groups).nonzero()[0].tolist()
+        for group in present:
+            mine = groups == group if len(present) > 1 else slice(None)
             self._record(group, 0, levels[mine], -returns[mine])
             self._record(group, 1, levels[mine], returns[mine])
             low[mine], high[mine] = self._declared[group] or self._learned(group)

@@ -205,8 +205,28 @@ class OpenWorkerResponse(_message.Message):
     next_ordinals: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, round: _Optional[int] = ..., next_ordinals: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class ListProbabilitiesRequest(_message.Message):
+    __slots__ = ("run", "epoch", "start")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    start: int
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., start: _Optional[int] = ...) -> None: ...
+
+class ListProbabilitiesResponse(_message.Message):
+    __slots__ = ("probabilities", "more", "generation")
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    probabilities: bytes
+    more: bool
+    generation: int
+    def __init__(self, probabilities: _Optional[bytes] = ..., more: bool = ..., generation: _Optional[int] = ...) -> None: ...
+
 class AssignLevelsRequest(_message.Message):
-    __slots__ = ("run", "epoch", "worker", "session", "round", "lanes", "first_ordinals", "counts", "tracks_levels")
+    __slots__ = ("run", "epoch", "worker", "session", "round", "lanes", "first_ordinals", "counts", "ahead", "omit_names")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -215,7 +235,8 @@ class AssignLevelsRequest(_message.Message):
     LANES_FIELD_NUMBER: _ClassVar[int]
     FIRST_ORDINALS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
-    TRACKS_LEVELS_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
+    OMIT_NAMES_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     worker: int
@@ -224,8 +245,9 @@ class AssignLevelsRequest(_message.Message):
     lanes: _containers.RepeatedScalarFieldContainer[int]
     first_ordinals: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
-    tracks_levels: bool
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., round: _Optional[int] = ..., lanes: _Optional[_Iterable[int]] = ..., first_ordinals: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tracks_levels: bool = ...) -> None: ...
+    ahead: bool
+    omit_names: bool
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., round: _Optional[int] = ..., lanes: _Optional[_Iterable[int]] = ..., first_ordinals: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., ahead: bool = ..., omit_names: bool = ...) -> None: ...
 
 class AssignLevelsResponse(_message.Message):
     __slots__ = ("round", "tickets", "levels", "replays", "names", "generation", "reserved")

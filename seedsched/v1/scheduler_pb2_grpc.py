@@ -137,6 +137,11 @@ class SchedulerServiceStub(object):
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ListLevelsRequest.SerializeToString,
                 response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ListLevelsResponse.FromString,
                 _registered_method=True)
+        self.ListProbabilities = channel.unary_unary(
+                '/seedsched.v1.SchedulerService/ListProbabilities',
+                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ListProbabilitiesRequest.SerializeToString,
+                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ListProbabilitiesResponse.FromString,
+                _registered_method=True)
         self.ExportRun = channel.unary_stream(
                 '/seedsched.v1.SchedulerService/ExportRun',
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ExportRunRequest.SerializeToString,
@@ -287,6 +292,13 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListProbabilities(self, request, context):
+        """Gives each level's chance in one draw, in the order of the config.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ExportRun(self, request, context):
         """Streams a snapshot of the run's whole state.
         """
@@ -383,6 +395,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.ListLevels,
                     request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ListLevelsRequest.FromString,
                     response_serializer=seedsched_dot_v1_dot_scheduler__pb2.ListLevelsResponse.SerializeToString,
+            ),
+            'ListProbabilities': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListProbabilities,
+                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ListProbabilitiesRequest.FromString,
+                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.ListProbabilitiesResponse.SerializeToString,
             ),
             'ExportRun': grpc.unary_stream_rpc_method_handler(
                     servicer.ExportRun,
@@ -850,6 +867,33 @@ class SchedulerService(object):
             '/seedsched.v1.SchedulerService/ListLevels',
             seedsched_dot_v1_dot_scheduler__pb2.ListLevelsRequest.SerializeToString,
             seedsched_dot_v1_dot_scheduler__pb2.ListLevelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListProbabilities(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedsched.v1.SchedulerService/ListProbabilities',
+            seedsched_dot_v1_dot_scheduler__pb2.ListProbabilitiesRequest.SerializeToString,
+            seedsched_dot_v1_dot_scheduler__pb2.ListProbabilitiesResponse.FromString,
             options,
             channel_credentials,
             insecure,

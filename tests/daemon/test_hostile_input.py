@@ -51,7 +51,11 @@ def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
             ),
             ("CreateRun", pb.CreateRunRequest(run="big", config_json="[" * 100_000), "JSON"),
             ("GetRun", pb.GetRunRequest(run="n" * 129), "128"),
-            ("OpenWorker", pb.OpenWorkerRequest(run="job", lanes=2**31, session="s"), "4096 lanes"),
+            (
+                "OpenWorker",
+                pb.OpenWorkerRequest(run="job", lanes=2**31, session="s"),
+                "65536 lanes",
+            ),
             (
                 "AssignLevels",
                 pb.AssignLevelsRequest(

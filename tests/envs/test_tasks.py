@@ -111,7 +111,7 @@ def test_training_tasks_are_never_played_as_held_out():
         ({"tasks": [{"name": "a", "g": {"$array": 1}}]}, r"start with \$"),
         ({"tasks": [{"name": "a", "g": [[[[[[1]]]]]]}]}, "nested"),
         ({"tasks": [{"name": "a", "g": "x" * 3_000_000}]}, "limited to"),
-        ({"tasks": [f"task {n}" for n in range(10_001)]}, "limited to 10,000"),
+        ({"tasks": [f"task {n}" for n in range(131_073)]}, "limited to 131,072"),
         ({"num_levels": 3}, "either tasks or seeds"),
         ({"env_name": "maze"}, "take no tasks"),
         ({"columns": ["prior"]}, "no task has 'prior'"),

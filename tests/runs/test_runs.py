@@ -216,7 +216,7 @@ def test_other_bad_arguments_are_refused(backend):
     ):
         with pytest.raises(seedsched.InvalidArgumentError):
             call()
-    with pytest.raises(seedsched.LimitError, match="4096 lanes"):
+    with pytest.raises(seedsched.LimitError, match="65536 lanes"):
         run.worker(1, lanes=10**6)
 
 

@@ -1,0 +1,151 @@
+"""What a worker holds between calls to its run: draws ahead, running episodes and reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from seedsched.core import tickets
+from seedsched.core.limits import MAX_DRAWS_PER_CALL
+from seedsched.core.reports import (
+    OUTCOME,
+    RecordBuffer,
+    Reports,
+    metric_count,
+    widened,
+    with_metrics,
+)
+from seedsched.core.run_state import Assigned
+from seedsched.errors import FencedError, InvalidArgumentError
+from seedsched.run.arguments import Outcome
+
+REPORTS_PER_CALL = 1 << 14
+NOT_DRAWN = -1  # in place of a ticket
+Draw = tuple[int, int, bool]
+DRAW = np.dtype([("ticket", np.int64), ("level", np.int32), ("replay", bool)], align=True)
+
+
+class Prefetched:
+    """The draws that were fetched ahead: for each lane, a ring that is indexed by ordinal."""
+
+    def __init__(self, lanes: int, depth: int = 0) -> None:
+        self.depth = max(depth, MAX_DRAWS_PER_CALL // max(128, lanes))
+        self.draws = np.empty(lanes * self.depth, DRAW)
+        self.stops = np.zeros(lanes, np.int64)  # for each lane, the first ordinal that it lacks
+
+    def add(self, got: Assigned, lanes: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
+        """Keep the answer to a request for these draws."""
+        places = self._places(lanes.repeat(counts), tickets.ordinal(got.tickets))
+        self.draws["ticket"][places] = got.tickets
+        self.draws["level"][places] = got.levels
+        self.draws["replay"][places] = got.replays
+        self.stops[lanes] = firsts + counts
+
+    def take(self, lanes: np.ndarray, ordinals: np.ndarray) -> np.ndarray:
+        return self.draws.take(self._places(lanes, ordinals))
+
+    def _places(self, lanes: np.ndarray, ordinals: np.ndarray) -> np.ndarray:
+        return lanes * self.depth + ordinals % self.depth
+
+    def clear(self) -> None:
+        self.stops.fill(0)
+
+
+class Running:
+    """Each lane's last draw, and what `report_lanes` was last told of it."""
+
+    def __init__(self, lanes: int) -> None:
+        self.tickets, self.levels = np.full(lanes, NOT_DRAWN), np.zeros(lanes, np.int64)
+        self.replays = np.zeros(lanes, bool)
+        self._views = self.tickets.data, self.levels.data, self.replays.data  # faster for one lane
+        self._reported = np.full(lanes, NOT_DRAWN)
+        self._returns, self._lengths = np.zeros(lanes), np.full(lanes, -1)
+
+    def set(self, lane: int, draw: Draw) -> None:
+        drawn, levels, replays = self._views
+        drawn[lane], levels[lane], replays[lane] = draw
+
+    def get(self, lane: int) -> Draw:
+        drawn, levels, replays = self._views
+        return drawn[lane], levels[lane], bool(replays[lane])
+
+    def load(self, lanes: Sequence[int], draws: np.ndarray) -> None:
+        self.tickets[lanes], self.levels[lanes] = draws["ticket"], draws["level"]
+        self.replays[lanes] = draws["replay"]
+        self._reported[lanes], self._lengths[lanes] = NOT_DRAWN, -1
+
+    def finish(self, lanes: np.ndarray, outcomes: np.ndarray) -> None:
+        """Fill in the outcomes' tickets and levels. Raise unless each is new, or a retry."""
+        drawn, returns = self.tickets[lanes], outcomes["episode_return"].copy()
+        lengths = outcomes["length"].astype(np.int64)
+        if np.count_nonzero(again := self._reported[lanes] == drawn):
+            same = (self._returns[lanes] == returns) & (self._lengths[lanes] == lengths)
+            if (wrong := again & ~same).any():
+                raise no_episode(lanes[wrong][0])
+        self._reported[lanes], self._returns[lanes], self._lengths[lanes] = drawn, returns, lengths
+        outcomes["ticket"], outcomes["level"] = drawn, self.levels[lanes]
+
+
+def no_episode(lane: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"lane {lane} has no running episode. Call next_levels() for a lane before each of its "
+        "episodes, those that upcoming() showed too. After a resume, load the worker's state"
+    )
+
+
+class Outbox:
+    """What a worker has yet to tell its run."""
+
+    def __init__(self) -> None:
+        self.size = 0  # of outcomes
+        self.begun: set[int] = set()  # levels that were started, of which the run may not know
+        self.reserving: set[int] = set()  # lanes for which the run holds levels in reserve
+        self._unsent = RecordBuffer(OUTCOME)
+        self._rows: list[tuple[object, ...]] = []  # later ones; converted together
+
+    def add(self, ticket: int, level: int, outcome: Outcome, metrics: Sequence[float]) -> None:
+        if metrics:
+            dtype = with_metrics(OUTCOME, len(metrics))
+            self.extend(np.array([(ticket, level, *outcome, metrics)], dtype))
+        else:
+            self._rows.append((ticket, level, *outcome))
+            self.size += 1
+
+    def extend(self, outcomes: np.ndarray) -> None:
+        self._convert_rows()
+        self._keep(outcomes)
+        self.size += len(outcomes)
+
+    def _convert_rows(self) -> None:
+        if self._rows:
+            self._keep(np.array(self._rows, OUTCOME))
+            self._rows = []
+
+    def _keep(self, outcomes: np.ndarray) -> None:
+        if outcomes.dtype != self._unsent.dtype:
+            self._unsent.widen(metric_count(outcomes))
+            outcomes = widened(outcomes, metric_count(self._unsent.records))
+        self._unsent.extend(outcomes)
+
+    def deliver(self, send: Callable[[Reports], None]) -> None:
+        """Send all outcomes. If `send` fails, those stay that might be taken later."""
+        self._convert_rows()
+        size, refusal = REPORTS_PER_CALL, None
+        while self._unsent:
+            outcomes = self._unsent.records[:size]
+            try:
+                send(Reports(outcomes))
+            except FencedError:
+                self._unsent.take()
+                self.size = 0
+                raise
+            except InvalidArgumentError as error:
+                if len(outcomes) > 1:  # narrow it down, so that the valid reports still count
+                    size = len(outcomes) // 2
+                    continue
+                refusal, size = error, REPORTS_PER_CALL
+            self._unsent.drop(len(outcomes))
+            self.size = len(self._unsent)
+        if refusal is not None:
+            raise refusal
