@@ -1,6 +1,7 @@
 """Stepping 64 lanes of Procgen with a curriculum, against Procgen picking its own levels.
 
-A turn is what a trainer does: a whole rollout of 256 steps, and then `advance()`.
+A turn is what a trainer does: a whole rollout of 256 steps, and then `advance()`. Games may be
+named as arguments.
 """
 
 import itertools
@@ -9,14 +10,14 @@ import sys
 
 import numpy as np
 import procgen
-from measure import LANES, config, in_turns, ratios, report
+from measure import LANES, config, in_slices, in_turns, ratios, report
 
 import seedsched
 from seedsched import compat
 from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
 
-STEPS, REPEATS = 256, 7
+STEPS, SLICE, REPEATS = 256, 32, 3
 ACTIONS = np.random.default_rng(0).integers(15, size=(8, STEPS, LANES), dtype=np.int32)
 LEVELS = {"distribution_mode": "easy", "num_levels": 200}
 
@@ -26,11 +27,17 @@ def in_rollouts(step):
     rollouts = itertools.cycle(ACTIONS)
 
     def work():
-        for actions in next(rollouts):
-            step(actions)
-        return STEPS * LANES
+        for part in np.split(next(rollouts), STEPS // SLICE):
+            for actions in part:
+                step(actions)
+            yield SLICE * LANES
 
     return work
+
+
+def whole(work):
+    """For a contender whose threads would go on building levels in the others' slices."""
+    return lambda: sum(work())
 
 
 def native(game, threads):
@@ -40,18 +47,21 @@ def native(game, threads):
 
 def ours(client, game, levels=200, **options):
     run = client.open_run(f"{game} {levels} {options}", config(levels, "uniform", game))
-    worker, rollouts = run.worker(0, LANES), itertools.cycle(ACTIONS)
-    envs = ProcgenVectorEnv(worker, **options)
+    envs = ProcgenVectorEnv(run.worker(0, LANES), **options)
     envs.reset()
+    rollout = in_rollouts(envs.step)
 
     def work():
-        with worker.rollout():
-            for actions in next(rollouts):
-                envs.step(actions)
+        with envs.worker.rollout():
+            yield from rollout()
         # The step that only starts the next episode plays nothing, so it does not count.
-        return STEPS * LANES - len(run.advance(episodes=True).episodes)
+        yield -len(run.advance(episodes=True).episodes)
 
     return work
+
+
+def drop_in(module, game, **options):
+    return in_rollouts(module.ProcgenEnv(LANES, game, **LEVELS, **options).step)
 
 
 def rebuilding(game):
@@ -87,23 +97,35 @@ def warm_cache(game):
 def shares_of_native(client, game):
     _holder, size = warm_cache(game)
     natives = {threads: native(game, threads) for threads in (0, 2, 4)}
-    rates = in_turns(natives | {"ours": ours(client, game)}, REPEATS)
-    best = max(natives, key=lambda threads: statistics.median(rates[threads]))
-    yield "warm cache", ratios(rates["ours"], rates[best])
-
-    modules = {"ours": compat, "theirs": procgen}
-    envs = {name: module.ProcgenEnv(LANES, game, **LEVELS) for name, module in modules.items()}
-    rates = in_turns({name: in_rollouts(env.step) for name, env in envs.items()}, REPEATS)
-    yield "the drop-in, against procgen.ProcgenEnv", ratios(rates["ours"], rates["theirs"])
-
-    others = {
-        "cold cache, every level new": ours(client, game, 10**6, cache_bytes=64 << 20),
-        "cache of a tenth of the budget": ours(client, game, cache_bytes=size // 10),
-        "close and rebuild": rebuilding(game),
+    contenders = natives | {
+        "alone": ours(client, game, num_threads=0),
+        "threads": ours(client, game),
+        "drop-in alone": drop_in(compat, game, num_threads=0),
+        "theirs alone": drop_in(procgen, game, num_threads=0),
+        "drop-in": drop_in(compat, game),
+        "theirs": drop_in(procgen, game),
     }
-    rates = in_turns({best: natives[best]} | others, 1)
-    for name in others:
-        yield name, ratios(rates[name], rates[best])
+    rates = in_slices(contenders, REPEATS)
+    best = max(natives, key=lambda threads: statistics.median(rates[threads]))
+    yield "one thread", ratios(rates["alone"], rates[0])
+    yield "threads", ratios(rates["threads"], rates[best])
+    yield "the drop-in, one thread", ratios(rates["drop-in alone"], rates["theirs alone"])
+    yield "the drop-in, both with their defaults", ratios(rates["drop-in"], rates["theirs"])
+
+    cold = {"levels": 10**6, "cache_bytes": 64 << 20}
+    alone = {
+        "every level new, one thread": ours(client, game, num_threads=0, **cold),
+        "close and rebuild, one thread": rebuilding(game),
+    }
+    threads = {
+        "every level new, threads": ours(client, game, **cold),
+        "a cache of a tenth of the budget, threads": ours(client, game, cache_bytes=size // 10),
+    }
+    for others, baseline in ((alone, 0), (threads, best)):
+        turns = {name: whole(work) for name, work in (others | {0: natives[baseline]}).items()}
+        rates = in_turns(turns, REPEATS if others is threads else 1)
+        for name in others:
+            yield name, ratios(rates[name], rates[0])
 
 
 if __name__ == "__main__":
@@ -112,7 +134,6 @@ if __name__ == "__main__":
         for game in sys.argv[1:] or GAMES:
             for name, values in shares_of_native(client, game):
                 medians.setdefault(name, []).append(statistics.median(values))
-                if len(values) > 1:
-                    report(f"{game}: {name}", values)
+                report(f"{game}: {name}", values)
     for name, values in medians.items():
         report(f"all games: {name}", values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal
 import ctypes
 import os
 import platform
@@ -48,27 +49,30 @@ def python_command(function: str) -> list[str]:
 
 
 class defer_interrupts:
-    """In this `with` block, the first Ctrl-C waits for the end. A second one does not wait."""
+    """In this `with` block, the first Ctrl-C waits for the end. A second one does not wait.
+
+    Each step of an environment is such a block, and `signal`'s wrappers would add 30 µs to it.
+    """
 
     _handler: _Handler | None = None
     _pressed = False
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            handler = signal.getsignal(signal.SIGINT)
+            handler = _signal.getsignal(signal.SIGINT)
             if callable(handler) and not isinstance(handler, defer_interrupts):
                 self._handler = handler
-                signal.signal(signal.SIGINT, self)
+                _signal.signal(signal.SIGINT, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         assert self._handler is not None
         self._pressed = not self._pressed
         if not self._pressed:
-            signal.signal(signal.SIGINT, self._handler)
+            _signal.signal(signal.SIGINT, self._handler)
             self._handler(number, frame)
 
     def __exit__(self, *exception: object) -> None:
         if self._handler is not None:
-            signal.signal(signal.SIGINT, self._handler)
+            _signal.signal(signal.SIGINT, self._handler)
             if self._pressed:
                 self._handler(signal.SIGINT, None)

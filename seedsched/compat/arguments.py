@@ -108,8 +108,13 @@ class Unlimited(LevelSource):
         self.seed, self.episodes = seed, [0] * lanes
 
     def following(self, last: Level | None, slot: int, slots: int) -> Level:
+        level = self.coming(last, slot, slots)
         self.episodes[slot] += 1
-        number = derive_seed(self.seed, "unlimited", slot, self.episodes[slot]) % MAX_START_LEVEL
+        return level
+
+    def coming(self, last: Level | None, slot: int, slots: int) -> Level:
+        episode = self.episodes[slot] + 1
+        number = derive_seed(self.seed, "unlimited", slot, episode) % MAX_START_LEVEL
         return Level(*self._games[slot % len(self._games)], number)
 
 

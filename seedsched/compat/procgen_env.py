@@ -341,15 +341,18 @@ class ProcgenStyleVector(LaneVectorEnv):
         if self._steps:
             self._steps.clear()
 
+    def _final(self, slot: int, own: dict[str, Any]) -> dict[str, Any]:
+        seed = np.int32(self.lanes.facts["start_level"][slot])
+        return {"prev_level_seed": seed, "prev_level_complete": _YES if own.get("success") else _NO}
+
     def _infos(self, own: dict[int, dict[str, Any]]) -> Any:
         infos = [
             {"prev_level_seed": seed, "prev_level_complete": _NO, "level_seed": seed}
             for seed in self.lanes.facts["start_level"].astype(np.int32)
         ]
         for lane, info in own.items():
-            if final := info.get("final_info"):
-                infos[lane]["prev_level_seed"] = np.int32(final["start_level"])
-                infos[lane]["prev_level_complete"] = _YES if final.get("success") else _NO
+            if "prev_level_seed" in info:
+                infos[lane] |= info
         return infos
 
     def frames(self) -> np.ndarray:

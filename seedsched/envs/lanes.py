@@ -11,14 +11,17 @@ import numpy as np
 from seedsched.core import games
 from seedsched.core.levels import Level
 from seedsched.core.reports import UNKNOWN
-from seedsched.envs.engines.base import Engine, Step
+from seedsched.envs.engines.base import Engine, Step, lanes_where
 from seedsched.envs.engines.gym_engine import refuse_running_statistics
 from seedsched.envs.level_source import LevelSource
 from seedsched.errors import DaemonError, InvalidArgumentError, SeedschedError
+from seedsched.run import arguments
 from seedsched.run.view import RunView
 from seedsched.run.worker import Assignment, Worker
 
 NO_TICKET = -1
+_MANY = 8  # for fewer lanes at once, single calls to the worker are faster than its array calls
+_STEPS_BETWEEN_LOOKS = 8
 TORN = "a step or reset was cut short by an error or a signal, so the lanes are half way through it"
 _FACTS = {
     "env_name": object,
@@ -74,8 +77,10 @@ class Lanes:
         self.playing = np.zeros(len(numbers), bool)
         self.returns = np.zeros(len(numbers))
         self.lengths = np.zeros(len(numbers), np.int64)
+        self._ones = np.ones_like(self.lengths)
         self.facts = {key: np.zeros(len(numbers), dtype) for key, dtype in _FACTS.items()}
         self.level_ids = np.zeros(len(numbers), np.int64)  # which outlast a `reconfigure`
+        self._since_look_ahead = 0  # steps
         self.closed = False
         self.torn = False  # while a step or reset is under way, and after one that raised
 
@@ -108,49 +113,59 @@ class Lanes:
         if self.closed:  # Stable-Baselines3's checker, for one, resets after a close
             self.engine, self.closed = self._new_engine(self.engine.spec.procgen), False
         others_torn, self.torn = self.torn and len(levels) < len(self.numbers), True
-        infos = {slot: self.start(slot, level) for slot, level in levels.items()}
+        infos = self.start(levels)
         self.torn = others_torn
         return infos
 
-    def start(self, slot: int, level: Level | None = None) -> dict[str, Any]:
-        """Within a step or reset, begin an episode, and abandon one that runs."""
-        assignment = self._assign(slot, level)
-        info = self.engine.start(slot, assignment.level)
-        self.set(slot, assignment, True, 0.0, 0)
-        return info
+    def start(self, levels: Mapping[int, Level | None]) -> dict[int, dict[str, Any]]:
+        """Within a step or reset, begin an episode on these slots, and abandon any that run."""
+        drawn: dict[int, Assignment] = {}
+        infos = {}
+        self._assign(levels, drawn)
+        for slot, assignment in drawn.items():
+            infos[slot] = self.engine.start(slot, assignment.level)
+            self.set(slot, assignment, True, 0.0, 0)
+        return infos
 
-    def _assign(self, slot: int, level: Level | None) -> Assignment:
-        last = self.assignments[slot]
-        if self.worker is None:
+    def _assign(self, levels: Mapping[int, Level | None], drawn: dict[int, Assignment]) -> None:
+        """Put each slot's next episode in `drawn`. If this raises, that holds the ones it got."""
+        worker = self.worker
+        for slot, level in levels.items():
+            last, was_playing = self.assignments[slot], self.playing[slot]
             self.playing[slot] = False
-            level = level or self.level_source.following(
-                last.level if last else None, slot, len(self.numbers)
-            )
-            return Assignment(level, NO_TICKET, slot, False, NO_TICKET)
-        if last and self.playing[slot]:
-            self.playing[slot] = False
-            self.worker.abandon(last)
-        assignment = self.worker.next_level(self.numbers[slot])
-        self._make_room_for(assignment.level)
-        return assignment
+            if worker is None:
+                level = level or self.level_source.following(
+                    last.level if last else None, slot, len(self.numbers)
+                )
+                drawn[slot] = Assignment(level, NO_TICKET, slot, False, NO_TICKET)
+            elif last and was_playing:
+                worker.abandon(last)
+        if worker is None:
+            return
+        assignment_of = worker.next_level
+        if len(levels) >= _MANY:
+            worker.next_levels([self.numbers[slot] for slot in levels])
+            assignment_of = worker.running
+        for slot in levels:
+            drawn[slot] = assignment_of(self.numbers[slot])
+            self._make_room_for(drawn[slot].level)
 
     def set(
         self, slot: int, assignment: Assignment, playing: bool, total: float, length: int
     ) -> None:
-        self.assignments[slot] = assignment
+        self.assignments[slot], facts = assignment, self.facts
         self.playing[slot], self.returns[slot], self.lengths[slot] = playing, total, length
-        for key, value in zip(_FACTS, _facts(assignment), strict=True):
-            self.facts[key][slot] = value
-        if assignment.level.name is not None and "task" not in self.facts:
-            self.facts["task"] = np.full(len(self.numbers), None, object)
-        if "task" in self.facts:
-            self.facts["task"][slot] = assignment.level.name
+        for column, value in zip(facts.values(), _facts(assignment), strict=False):
+            column[slot] = value
+        if assignment.level.name is not None and "task" not in facts:
+            facts["task"] = np.full(len(self.numbers), None, object)
+        if "task" in facts:
+            facts["task"][slot] = assignment.level.name
         if self.worker is not None:
             self.level_ids[slot] = self.worker.number_of(assignment)
 
     def info(self, slot: int) -> dict[str, Any]:
-        assignment = self.assignments[slot]
-        assert assignment is not None
+        assignment = self._running(slot)
         info = dict(zip(_FACTS, _facts(assignment), strict=True))
         if assignment.level.name is not None:
             info["task"] = assignment.level.name
@@ -168,44 +183,78 @@ class Lanes:
         if self.torn:
             raise ResetNeededError(f"{TORN}. Call reset(), or load a state")
         actions = self.engine.checked(actions)
+        if self.engine.builds_levels:
+            self._look_ahead()
         self.torn = True
-        drawn = self._draw_for_idle_slots()
+        drawn: dict[int, Assignment] = {}
+        if idle := lanes_where(self.playing, False):
+            self._draw_for(idle, drawn)
         step = self.engine.step(actions, self.playing, {slot: a.level for slot, a in drawn.items()})
         self.returns += step.rewards
-        self.lengths += self.playing
+        self.lengths += self._ones
         for slot, assignment in drawn.items():
             self.set(slot, assignment, True, 0.0, 0)
-        ended = (step.terminated | step.truncated).nonzero()[0].tolist()
+        ended = sorted({*lanes_where(step.terminated), *lanes_where(step.truncated)})
         for slot in ended:
             self.playing[slot] = False
-        if self.worker is not None:
-            for slot in ended:
-                self._report(self.worker, slot, step)
+        if ended and self.worker is not None:
+            self._report(self.worker, ended, step)
         if finish is not None:
             finish(step, ended)
         self.torn = False
         return step, ended
 
-    def _draw_for_idle_slots(self) -> dict[int, Assignment]:
-        drawn: dict[int, Assignment] = {}
+    def _draw_for(self, idle: list[int], drawn: dict[int, Assignment]) -> None:
         try:
-            for slot in (~self.playing).nonzero()[0].tolist():
-                drawn[slot] = self._assign(slot, None)
+            self._assign(dict.fromkeys(idle), drawn)
         except DaemonError:
             self.torn = bool(drawn)  # after an outage, the step can be tried again
             raise
-        return drawn
 
-    def _report(self, worker: Worker, slot: int, step: Step) -> None:
-        assignment, success = self.assignments[slot], step.successes[slot]
-        assert assignment is not None
-        worker.report(
-            assignment,
-            float(self.returns[slot]),
-            int(self.lengths[slot]),
-            success=None if success == UNKNOWN else bool(success),
-            metrics=declared_metrics(step.infos.get(slot, {}), worker.metrics),
+    def _look_ahead(self) -> None:
+        """Every few steps, tell the engine which level each slot will play next."""
+        self._since_look_ahead += 1
+        if self._since_look_ahead < _STEPS_BETWEEN_LOOKS:
+            return
+        self._since_look_ahead, worker = 0, self.worker
+        if worker is None:
+            lasts = enumerate(each and each.level for each in self.assignments)
+            self.engine.prepare(
+                [self.level_source.coming(x, i, len(self.numbers)) for i, x in lasts]
+            )
+        elif not worker.view.live:
+            indices = worker.upcoming(1, indices=True)[self.numbers, 0].tolist()
+            self.engine.prepare([worker.levels[i] for i in indices if 0 <= i < len(worker.levels)])
+
+    def _report(self, worker: Worker, ended: list[int], step: Step) -> None:
+        names = worker.metrics
+        metrics = [declared_metrics(step.infos.get(slot, {}), names) for slot in ended]
+        if len(ended) < _MANY:
+            for slot, values in zip(ended, metrics, strict=True):
+                success = step.successes.item(slot)
+                worker.report(
+                    self._running(slot),
+                    self.returns.item(slot),
+                    self.lengths.item(slot),
+                    success=None if success == UNKNOWN else success,
+                    metrics=values,
+                )
+            return
+        for slot in ended:
+            worker.resume(self._running(slot))  # the user may have drawn for its lane too
+        columns = np.array([arguments.checked_metrics(each, names) for each in metrics]).T
+        worker.report_lanes(
+            [self.numbers[slot] for slot in ended],
+            self.returns[ended],
+            self.lengths[ended],
+            np.where(step.successes[ended] == UNKNOWN, np.nan, step.successes[ended]),
+            metrics=dict(zip(names, columns, strict=True)),
         )
+
+    def _running(self, slot: int) -> Assignment:
+        assignment = self.assignments[slot]
+        assert assignment is not None
+        return assignment
 
     def close(self) -> None:
         self.closed = True

@@ -62,6 +62,10 @@ class LevelSource:
         seed = derive_seed("after", last.start_level) % (MAX_START_LEVEL - HELD_OUT_START)
         return dataclasses.replace(last, start_level=HELD_OUT_START + seed)
 
+    def coming(self, last: Level | None, slot: int, slots: int) -> Level:
+        """Return what `following` will. Unlike that, it changes nothing, in a subclass too."""
+        return self.following(last, slot, slots)
+
     def at_reset(
         self,
         last: Level | None,

@@ -27,6 +27,13 @@ from seedsched.scoring.scores import (
 _MOST_STEPS = 1 << 20  # of all lanes together; a script that never reports must not fill memory
 # Under a strategy that needs no scores, most scripts never report. These bound what they pay.
 _LONGEST_UNNEEDED, _LONGEST_UNNEEDED_SAVED = 4096, 256  # steps of each lane
+_NUMBERS = {"ticket": np.int64, "level": np.int64, "length": np.int64, "reward": np.float64}
+
+
+def _packed(lanes: int) -> np.dtype:
+    """Return the layout of one step: whole arrays end to end, which is the cheapest to append."""
+    fields = _NUMBERS | {"playing": np.bool_, "terminated": np.bool_}
+    return np.dtype([(name, kind, (lanes,)) for name, kind in fields.items()])
 
 
 class StepMemory:
@@ -37,13 +44,13 @@ class StepMemory:
     """
 
     def __init__(self, run: RunView, lanes: int, same_step: bool) -> None:
-        self._run, self._row, self._same_step = run, np.zeros(lanes, STEP), same_step
+        self._run, self._lanes, self._same_step = run, lanes, same_step
         self._scorer = PartScorer(DEFAULT_SCORE, 1.0, 1.0)  # each report brings its own settings
         self._has_reported = False
         self.clear()
 
     def clear(self) -> None:
-        self._rows = bytearray()  # of the latest steps
+        self._steps: list[bytes] = []  # the latest, each as `_packed` lays it out
         self._count = self._unneeded = 0  # steps, and those of them that need no score
 
     def add(self, lanes: Lanes, step: Step) -> None:
@@ -53,15 +60,31 @@ class StepMemory:
         if not needs_scores:
             self._unneeded = self._count
         forgotten = not needs_scores and self._count > _LONGEST_UNNEEDED
-        if forgotten or (self._count - self._unneeded) * len(self._row) > _MOST_STEPS:
-            self._rows.clear()
+        if forgotten or (self._count - self._unneeded) * self._lanes > _MOST_STEPS:
+            self._steps.clear()
             return
-        row = self._row
-        row["ticket"], row["level"] = lanes.facts["ticket"], lanes.level_ids
-        row["length"], row["reward"], row["ends"] = lanes.lengths, step.rewards, ~lanes.playing
+        columns = (lanes.facts["ticket"], lanes.level_ids, lanes.lengths, step.rewards)
+        self._steps.append(
+            b"".join([x.tobytes() for x in (*columns, lanes.playing, step.terminated)])
+        )
+
+    def _rows(self) -> np.ndarray:
+        """Return the remembered steps as records, shaped (steps, lanes)."""
+        steps = np.frombuffer(b"".join(self._steps), _packed(self._lanes))
+        rows = np.empty((len(steps), self._lanes), STEP)
+        for name in _NUMBERS:
+            rows[name] = steps[name]
+        rows["ends"] = ~steps["playing"]
         # With same-step autoreset the critic never sees the final observation of a cut episode.
-        row["terminal"] = row["ends"] if self._same_step else step.terminated
-        self._rows += row.tobytes()
+        rows["terminal"] = rows["ends"] if self._same_step else steps["terminated"]
+        return rows
+
+    def _set_rows(self, rows: np.ndarray) -> None:
+        steps = np.empty(len(rows), _packed(self._lanes))
+        for name in _NUMBERS:
+            steps[name] = rows[name]
+        steps["playing"], steps["terminated"] = ~rows["ends"], rows["terminal"]
+        self._steps = [steps.tobytes()]
 
     def report(
         self,
@@ -73,7 +96,7 @@ class StepMemory:
         rewards: ArrayLike | None,
         logits: ArrayLike | None,
     ) -> None:
-        if (self._count - self._unneeded) * len(self._row) > _MOST_STEPS:
+        if (self._count - self._unneeded) * self._lanes > _MOST_STEPS:
             self.clear()
             raise LimitError(
                 f"the environment remembers at most {_MOST_STEPS:,} steps over all its lanes, and "
@@ -84,8 +107,8 @@ class StepMemory:
         scorer = PartScorer(score, *learner_settings(score, gamma, gae_lambda))
         scorer.load_state_dict(self._scorer.state_dict())
         count = self._steps_in(values, last_values, logits)
-        known = np.frombuffer(bytes(self._rows), STEP).reshape(-1, len(self._row))
-        steps = np.zeros((count, len(self._row)), STEP)  # a step that was forgotten has no length
+        known = self._rows()
+        steps = np.zeros((count, self._lanes), STEP)  # a step that was forgotten has no length
         if shared := min(count, len(known)):
             steps[-shared:] = known[-shared:]
         signals = Signals.read(
@@ -117,7 +140,7 @@ class StepMemory:
             given -= 1
         if not self._count - self._unneeded <= given <= self._count:
             raise InvalidArgumentError(
-                f"values should have the shape {(self._count, len(self._row))}, got "
+                f"values should have the shape {(self._count, self._lanes)}, got "
                 f"{shape}: the environment has taken {self._count} steps since its last "
                 "reset() or report_values(). Call report_values() once after every rollout"
             )
@@ -126,7 +149,7 @@ class StepMemory:
     def state_dict(self) -> dict[str, Any]:
         unused = self._unneeded == self._count > _LONGEST_UNNEEDED_SAVED and not self._has_reported
         return {
-            "rows": zlib.compress(b"" if unused else self._rows, 1),
+            "rows": zlib.compress(b"" if unused else self._rows().tobytes(), 1),
             "count": self._count,
             "unneeded": self._unneeded,
             "has_reported": self._has_reported,
@@ -135,12 +158,12 @@ class StepMemory:
 
     def loaded(self, state: dict[str, Any] | None) -> StepMemory:
         """Return a memory like this one, with a saved state if there is one."""
-        memory = StepMemory(self._run, len(self._row), self._same_step)
+        memory = StepMemory(self._run, self._lanes, self._same_step)
         if state is not None:
             try:
-                memory._rows = bytearray(zlib.decompress(state["rows"]))
+                rows = np.frombuffer(zlib.decompress(state["rows"]), STEP)
+                memory._set_rows(rows.reshape(-1, self._lanes))
                 memory._count = state["count"]
-
                 memory._unneeded = state["unneeded"]
                 memory._has_reported = state["has_reported"]
                 memory._scorer.load_state_dict(state["scorer"])

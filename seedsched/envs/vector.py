@@ -46,6 +46,7 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
         self.lanes, self.num_envs = lanes, len(lanes.numbers)
         self._same_step = known[autoreset_mode] is AutoresetMode.SAME_STEP
         lanes.settings["autoreset_mode"] = "same_step" if self._same_step else "next_step"
+        self._everywhere = np.ones(self.num_envs, bool)
         self._steps = None
         if lanes.worker is not None and self.takes_values:
             self._steps = StepMemory(lanes.worker.view, self.num_envs, self._same_step)
@@ -142,12 +143,17 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
         if self._steps:
             self._steps.add(lanes, step)
         for slot in ended:
-            if step.successes[slot] != UNKNOWN:
-                own[slot] = own.get(slot, {}) | {"success": bool(step.successes[slot])}
-            if self._same_step:
-                final = own.get(slot, {}) | lanes.info(slot)
-                own[slot] = {"final_obs": lanes.engine.observe_lane(slot), "final_info": final}
-                own[slot] |= lanes.start(slot)
+            if (success := step.successes.item(slot)) != UNKNOWN:
+                own[slot] = own.get(slot, {}) | {"success": bool(success)}
+        if ended and self._same_step:
+            finals = {slot: self._final(slot, own.get(slot, {})) for slot in ended}
+            for slot, first in lanes.start(dict.fromkeys(ended)).items():
+                own[slot] = finals[slot] | first
+
+    def _final(self, slot: int, own: dict[str, Any]) -> dict[str, Any]:
+        """Return what an info keeps of an episode that is about to be replaced."""
+        final_info = own | self.lanes.info(slot)
+        return {"final_obs": self.lanes.engine.observe_lane(slot), "final_info": final_info}
 
     def report_values(
         self,
@@ -199,7 +205,7 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
         infos: dict[str, Any] = {}
         for slot, info in own.items():
             self._add_info(infos, info, slot)
-        everywhere = np.ones(self.num_envs, bool)
+        everywhere = self._everywhere.copy()
         for key, column in self.lanes.facts.items():
             infos[key], infos["_" + key] = column.copy(), everywhere
         return infos

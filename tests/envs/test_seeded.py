@@ -6,7 +6,7 @@ import pytest
 from support import cartpole, config, unrepeatable
 
 import seedsched
-from seedsched.envs import LevelEnv, LevelVectorEnv, ProcgenEnv
+from seedsched.envs import LevelEnv, LevelVectorEnv, ProcgenEnv, lanes
 from seedsched.envs.engines import selection
 from seedsched.envs.engines.gym_engine import SeededEngine
 
@@ -160,3 +160,30 @@ def test_closing_closes_the_users_own_environments(kind):
     assert running
     env.close()
     assert not running
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_a_vector_gives_the_same_run_by_arrays_as_by_single_calls(backend, monkeypatch, mode):
+    class Told(gym.Wrapper):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, info | ({"success": action, "tilt": result[0][2]} if action else {})
+
+    def played(many):
+        monkeypatch.setattr(lanes, "_MANY", many)
+        run = backend.open(cartpole(50, "frontier", metrics=["tilt"]))
+        worker = run.worker(0, 12)
+        envs = LevelVectorEnv(worker, wrap=Told, autoreset_mode=mode, max_episode_steps=10)
+        seen, rng = [envs.reset()], np.random.default_rng(0)
+        for _ in range(3):
+            worker.next_level(5)  # which is not the environment's episode
+            seen += [envs.step(rng.integers(2, size=12)) for _ in range(15)]
+            envs.load_state_dict(envs.state_dict())
+            seen.append(run.advance(episodes=True).episodes)
+        assert len(seen[-1]) >= 12
+        return seedsched.fingerprint(seen, envs.reset(), run.snapshot())
+
+    with monkeypatch.context() as patch:
+        patch.delattr(seedsched.Worker, "report")
+        by_arrays = played(1)
+    assert by_arrays == played(13)

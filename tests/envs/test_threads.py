@@ -1,14 +1,20 @@
 """Stepping on several threads changes nothing but the speed."""
 
+import gc
 import multiprocessing
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
+from support import config, wait_until
 
 import seedsched
+from seedsched import compat
 from seedsched.envs import ProcgenVectorEnv
-from seedsched.envs.engines.procgen import StepPool
+from seedsched.envs.engines.fresh_states import FreshStates
+from seedsched.envs.engines.step_pool import StepPool
 
 
 def started(games, **options):
@@ -57,3 +63,56 @@ def test_an_error_on_another_thread_reaches_the_caller():
 
     with pytest.raises(KeyError):
         StepPool(4, 1).run(work)
+
+
+@pytest.mark.parametrize("kind", ["curriculum", "held out", "unlimited"])
+def test_levels_that_were_built_ahead_play_the_same(backend, monkeypatch, kind):
+    def frames(threads):
+        options = {"num_threads": threads, "cache_bytes": 0}
+        run = backend.open(config(10**6, "uniform", "starpilot", "hard"))
+        if kind == "unlimited":
+            envs = compat.ProcgenEnv(10, "starpilot", rand_seed=1, **options)
+        elif kind == "held out":
+            envs = ProcgenVectorEnv(env_name="starpilot", num_envs=10, **options)
+        else:
+            envs = ProcgenVectorEnv(run.worker(0, 10), **options)
+        envs.reset()
+        builders.clear()
+        seen = []
+        for step, row in enumerate(np.random.default_rng(0).integers(15, size=(240, 10))):
+            seen.append(envs.step(row)[:3])
+            if threads and step == 8:
+                wait_until(lambda: builders.count("seedsched-step") >= 9)
+            if step == 160:
+                run.advance()
+        return seedsched.fingerprint(seen, run.snapshot())
+
+    def build(self, level, real=FreshStates.build):
+        builders.append(threading.current_thread().name)
+        return real(self, level)
+
+    builders = []
+    monkeypatch.setattr(FreshStates, "build", build)
+    assert frames(0) == frames(1)
+
+
+def test_closing_or_dropping_an_environment_ends_its_threads():
+    before = set(threading.enumerate())
+    closed, dropped = (started(["maze"], num_threads=2) for _ in range(2))
+    for envs in (closed, dropped):
+        played(envs, 20)
+    assert len(set(threading.enumerate()) - before) == 4
+    closed.close()
+    del dropped, envs
+    gc.collect()
+    wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_python_exits_cleanly_while_levels_are_being_built():
+    script = (
+        "from seedsched.compat import ProcgenEnv\n"
+        "envs = ProcgenEnv(256, 'jumper', num_threads=1)\n"
+        "for _ in range(8): envs.step([0] * 256)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=100)
+    assert done.returncode == 0, done.stderr

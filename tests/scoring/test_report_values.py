@@ -95,7 +95,7 @@ def test_values_of_another_length_are_refused_and_nothing_is_lost():
 def test_a_script_that_never_reports_does_not_fill_memory(monkeypatch):
     monkeypatch.setattr(step_memory, "_MOST_STEPS", 30)
     _, envs, _ = played(30)
-    assert not envs._steps._rows
+    assert not envs._steps._steps
     with pytest.raises(seedsched.LimitError, match="after every rollout"):
         envs.report_values(np.zeros((31, LANES)))
 

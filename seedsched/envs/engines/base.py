@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
@@ -32,11 +33,24 @@ class EngineSpec(NamedTuple):
 class Step(NamedTuple):
     """Entries of lanes that were not playing are zero or false."""
 
-    rewards: np.ndarray
+    rewards: np.ndarray  # of float64
     terminated: np.ndarray
     truncated: np.ndarray
     successes: np.ndarray  # 1, 0, or -1 for unknown; meaningful where an episode ended
     infos: dict[int, dict[str, Any]]  # the environment's own, by lane
+
+
+def lanes_where(flags: np.ndarray, value: bool = True) -> list[int]:
+    """Return the lanes whose flag is `value`.
+
+    A step of Procgen empties the processor's caches, and NumPy's operators then take 3 µs each.
+    """
+    data, found = flags.tobytes(), []
+    lane = data.find(value)
+    while lane >= 0:
+        found.append(lane)
+        lane = data.find(value, lane + 1)
+    return found
 
 
 class Engine(Protocol):
@@ -45,6 +59,11 @@ class Engine(Protocol):
     spec: EngineSpec
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
+    builds_levels: bool = False  # whether it has had to lately, so that `prepare` would help
+
+    def prepare(self, levels: Sequence[Level]) -> None:
+        """Use idle time to get ready for these levels, in place of the last call's."""
+        return
 
     def start(self, lane: int, level: Level) -> dict[str, Any]:
         """Begin `level`, and return the environment's own info."""

@@ -19,7 +19,7 @@ from seedsched.errors import ConfigError, InexactError, InvalidArgumentError
 MakeEnv = Callable[[Level], gym.Env[Any, Any]]
 
 
-class SeededEngine:
+class SeededEngine(Engine):
     """Plays Gymnasium environments: one for each episode, or with `reuse` for each game."""
 
     def __init__(

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import re
+import struct
 import sys
 import weakref
 from collections.abc import Mapping
@@ -41,7 +42,7 @@ _CHOSEN = "the curriculum chooses the levels, within its budget; set this on a p
 _MODES = {"easy": 0, "hard": 1, "extreme": 2, "memory": 10}
 _UINT8, _INT32 = 1, 2
 _MAX_STATE = 1 << 20
-_GENERATOR = re.compile(rb"(?:\d{1,10} ){16}")  # a Mersenne Twister as text, after its length
+_GENERATOR = re.compile(rb" (?:\d{1,10} ){15}")  # a Mersenne Twister as text, from its first space
 
 
 class ProcgenOptions(Model):
@@ -84,17 +85,29 @@ def checked_actions(actions: Any, count: int) -> np.ndarray:
     return values
 
 
-class _Option(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char * 128),
-        ("dtype", ctypes.c_int),
-        ("count", ctypes.c_int),
-        ("data", ctypes.c_void_p),
-    )
+_OPTION = struct.Struct("128siiP")  # struct libenv_option: name, type, count and data
 
 
 class _Options(ctypes.Structure):
-    _fields_ = (("items", ctypes.POINTER(_Option)), ("count", ctypes.c_int))
+    _fields_ = (("items", ctypes.c_char_p), ("count", ctypes.c_int))
+
+
+def _option(name: str, value: str | int) -> tuple[bytes, object]:
+    """Return an option as the library takes it, and the memory that it points to."""
+    if isinstance(value, str):
+        data = os.fsencode(value)
+    else:
+        data = struct.pack("?" if isinstance(value, bool) else "i", value)
+    memory = ctypes.create_string_buffer(data)
+    kind, count = (_INT32, 1) if type(value) is int else (_UINT8, len(data))
+    return _OPTION.pack(name.encode(), kind, count, ctypes.addressof(memory)), memory
+
+
+@functools.cache
+def _usual_options(**settings: str | int) -> tuple[bytes, object]:
+    """Return several options in the same way. Spelling them out would be half of a build."""
+    packed, memory = zip(*map(_option, settings, settings.values()), strict=True)
+    return b"".join(packed), memory
 
 
 @functools.cache
@@ -148,9 +161,12 @@ def _declared(library: ctypes.CDLL) -> ctypes.CDLL:
 
 
 class Buffers:
-    """The arrays through which Procgen reads actions and writes results, one row a lane."""
+    """The arrays through which Procgen reads actions and writes results, one row a lane.
 
-    def __init__(self, lanes: int) -> None:
+    With `pictures`, an instance's `paint()` also draws each lane 512 pixels a side.
+    """
+
+    def __init__(self, lanes: int, pictures: bool = False) -> None:
         self.frames = np.zeros((lanes, *FRAME), np.uint8)
         self.rewards = np.zeros(lanes, np.float32)
         self.ended = np.zeros(lanes, bool)
@@ -158,6 +174,23 @@ class Buffers:
         self.previous_seeds = np.zeros(lanes, np.int32)
         self.completed = np.zeros(lanes, np.int8)
         self.seeds = np.zeros(lanes, np.int32)
+        self.pictures = np.zeros((lanes, *LARGE_FRAME), np.uint8) if pictures else None
+        self._tables: dict[range, tuple[bytes, object]] = {}
+
+    def table(self, lanes: range) -> bytes:
+        """Return the struct libenv_buffers of these lanes."""
+        if lanes not in self._tables:
+            large = () if self.pictures is None else (self.pictures,)
+            fields = (
+                _pointers(lanes, self.frames),
+                self.rewards[lanes.start :],
+                self.ended[lanes.start :],
+                _pointers(lanes, self.previous_seeds, self.completed, self.seeds, *large),
+                _pointers(lanes, self.actions),
+            )
+            table = struct.pack("5P", *(field.ctypes.data for field in fields))
+            self._tables.setdefault(lanes, (table, fields))  # another thread's may be in use
+        return self._tables[lanes][0]
 
 
 def _pointers(lanes: range, *arrays: np.ndarray) -> np.ndarray:
@@ -175,7 +208,7 @@ def _trimmed(state: bytes) -> bytes:
         found = _GENERATOR.search(state, spans[-1][1])
         if found is None:
             return state
-        start = found.start()
+        start = state.rindex(0, 0, found.start()) + 1  # its length comes before, and ends in 0
         spans.append((start - 4, start + int.from_bytes(state[start - 4 : start], sys.byteorder)))
     _, first, _, third = spans
     return bytes(4).join([state[: first[0]], state[first[1] : third[0]], state[third[1] :]])
@@ -185,57 +218,28 @@ class Instance:
     """Procgen built with `num_levels=1, start_level=L`, on some lanes of `buffers`."""
 
     def __init__(
-        self,
-        level: Level,
-        rendering: dict[str, bool],
-        buffers: Buffers,
-        lanes: range,
-        pictures: np.ndarray | None = None,
+        self, level: Level, rendering: dict[str, bool], buffers: Buffers, lanes: range
     ) -> None:
-        """Make the instance.
-
-        With `pictures`, `paint()` draws every lane there, 512 pixels a side.
-        """
-        self._pictures = pictures
         self._library, assets = load()
         self._first = lanes.start
-        settings: dict[str, Any] = {
-            "env_name": level.env_name,
-            "distribution_mode": _MODES[level.distribution_mode or ""],
-            "start_level": level.start_level,
-            "num_levels": 1,
-            "num_actions": ACTIONS,
-            "num_threads": 0,
-            "resource_root": assets,
-            "render_human": pictures is not None,
+        usual, _ = _usual_options(
+            env_name=level.env_name,
+            distribution_mode=_MODES[level.distribution_mode or ""],
+            num_levels=1,
+            num_actions=ACTIONS,
+            num_threads=0,
+            resource_root=assets,
+            render_human=buffers.pictures is not None,
             **rendering,
-        }
-        values = [
-            np.frombuffer(os.fsencode(value), np.uint8)
-            if isinstance(value, str)
-            else np.array([value], np.uint8 if isinstance(value, bool) else np.int32)
-            for value in settings.values()
-        ]
-        items = (_Option * len(values))()
-        for item, name, value in zip(items, settings, values, strict=True):
-            item.name, item.count, item.data = name.encode(), len(value), value.ctypes.data
-            item.dtype = _UINT8 if value.dtype == np.uint8 else _INT32
-        self._handle = self._library.libenv_make(len(lanes), _Options(items, len(items)))
-        self.close = weakref.finalize(self, self._library.libenv_close, self._handle)
-        self._buffers = buffers  # which Procgen writes to for as long as this lives
-
-        frames, actions = _pointers(lanes, buffers.frames), _pointers(lanes, buffers.actions)
-        large = () if pictures is None else (pictures,)
-        infos = _pointers(lanes, buffers.previous_seeds, buffers.completed, buffers.seeds, *large)
-        fields = (
-            frames,
-            buffers.rewards[lanes.start :],
-            buffers.ended[lanes.start :],
-            infos,
-            actions,
         )
-        table = np.array([field.ctypes.data for field in fields], np.uintp)  # struct libenv_buffers
-        self._library.libenv_set_buffers(self._handle, table.ctypes.data)
+        seed, _memory = _option("start_level", int(level.start_level))
+        options = usual + seed
+        table = _Options(options, len(options) // _OPTION.size)
+        self._handle = self._library.libenv_make(len(lanes), table)
+        self.close = weakref.finalize(self, self._library.libenv_close, self._handle)
+        self.close.atexit = False  # a thread may still be building with it
+        self.buffers = buffers  # which Procgen writes to for as long as this lives
+        self._library.libenv_set_buffers(self._handle, buffers.table(lanes))
 
     def act(self) -> None:
         """Step every lane. Other threads run meanwhile."""

@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import functools
-import threading
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,14 +14,11 @@ from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level
 from seedsched.core.validation import differences
 from seedsched.envs.engines import libenv
-from seedsched.envs.engines.base import EngineSpec, Step
-from seedsched.envs.engines.libenv import FRAME, LARGE_FRAME, Buffers, Instance, ProcgenOptions
+from seedsched.envs.engines.base import EngineSpec, Step, lanes_where
+from seedsched.envs.engines.fresh_states import FreshStates, StatesAhead
+from seedsched.envs.engines.libenv import FRAME, Buffers, Instance, ProcgenOptions
+from seedsched.envs.engines.step_pool import StepPool
 from seedsched.errors import InvalidArgumentError
-from seedsched.processes import usable_cores
-
-_shared: weakref.WeakValueDictionary[object, FreshStates] = weakref.WeakValueDictionary()
-
-_PARTS_EACH = 2  # with more than one, whoever is ahead takes over from whoever is behind
 
 
 def _kind(level: Level) -> str:
@@ -53,17 +44,19 @@ class ProcgenEngine:
         self._kinds = set(map(_kind, samples))
         self._together = len(self._kinds) == 1 and lanes > 1
         self.fresh = FreshStates.shared(options.rendering(), options.cache_bytes)
+        self._ahead = StatesAhead(self.fresh)
+        self.builds_levels = False
         self._buffers = Buffers(lanes)
         self._step_pool = StepPool(lanes, options.num_threads)
         shards = (
             self._step_pool.parts if self._together else [range(i, i + 1) for i in range(lanes)]
         )
         self._shard_of = [shard for shard in shards for _ in shard]
-        self._instances: dict[tuple[str, range], Instance] = {}
-        self._painters: dict[str, tuple[Instance, np.ndarray]] = {}
+        self._instances: dict[tuple[str, int], Instance] = {}  # by kind and first lane
+        self._painters: dict[str, Instance] = {}
         self._current: dict[int, Instance] = {}
         self._levels: dict[int, Level] = {}
-        self._steps_left = np.zeros(lanes, np.int64)
+        self._steps, self._last_steps = 0, [0] * lanes  # so far, and at each lane's time limit
         # Procgen resets itself inside an episode's last step, so the frame before it stands in.
         self._before = self._buffers.frames.copy()
         self._final: dict[int, np.ndarray] = {}
@@ -72,13 +65,13 @@ class ProcgenEngine:
         self._batch: np.ndarray | None = None
 
     def _put(self, lane: int, level: Level, state: bytes) -> None:
-        if self._together and _kind(level) not in self._kinds:
-            raise InvalidArgumentError(f"this vector plays {min(self._kinds)}, not {level}")
-        lanes = self._shard_of[lane]
-        instance = self._instances.get((_kind(level), lanes))
+        kind, lanes = _kind(level), self._shard_of[lane]
+        instance = self._instances.get((kind, lanes.start))
         if instance is None:
+            if self._together and kind not in self._kinds:
+                raise InvalidArgumentError(f"this vector plays {min(self._kinds)}, not {level}")
             instance = Instance(level, self._options.rendering(), self._buffers, lanes)
-            self._instances[_kind(level), lanes] = instance
+            self._instances[kind, lanes.start] = instance
         instance.set_state(lane, state)
         self._current[lane], self._levels[lane] = instance, level
         self._final.pop(lane, None)
@@ -86,9 +79,17 @@ class ProcgenEngine:
             self._batch[lane] = self._buffers.frames[lane]
 
     def start(self, lane: int, level: Level) -> dict[str, Any]:
-        self._put(lane, level, self.fresh.get(level))
-        self._steps_left[lane] = games.time_limit(level.env_name, level.distribution_mode)
+        state = self.fresh.cached(level)
+        if state is None:
+            state, self.builds_levels = self._ahead.take(level), self._step_pool.threads > 0
+        self._put(lane, level, state)
+        limit = games.time_limit(level.env_name, level.distribution_mode)
+        self._last_steps[lane] = self._steps + limit
         return {}
+
+    def prepare(self, levels: Sequence[Level]) -> None:
+        self.builds_levels = self._ahead.expect(levels)
+        self._step_pool.when_idle(self._ahead.build_one)
 
     def checked(self, actions: Any) -> np.ndarray:
         return libenv.checked_actions(actions, self._lanes)
@@ -97,30 +98,33 @@ class ProcgenEngine:
         self, playing: np.ndarray, starts: dict[int, Level], batch: np.ndarray, part: range
     ) -> None:
         rows = slice(part.start, part.stop)
-        self._before[rows] = self._buffers.frames[rows]
-        for lane in part[:1] if self._together else (lane for lane in part if playing[lane]):
+        frames = self._buffers.frames[rows]
+        self._before[rows] = frames
+        for lane in (part.start,) if self._together else (i for i in part if playing[i]):
             self._current[lane].act()
         for lane, level in starts.items():
             if lane in part:
                 self.start(lane, level)
-        batch[rows] = self._buffers.frames[rows]
+        batch[rows] = frames
 
     def step(self, actions: Any, playing: np.ndarray, starts: dict[int, Level]) -> Step:
         buffers = self._buffers
         buffers.actions[:] = actions
-        batch, self._batch = np.empty_like(buffers.frames), None
+        self._steps += 1
+        batch, self._batch = np.empty(buffers.frames.shape, np.uint8), None
         self._step_pool.run(functools.partial(self._step_part, playing, starts, batch))
         self._batch = batch
-        self._steps_left -= playing
-        ended = buffers.ended & playing
-        truncated = np.zeros(self._lanes, bool)
-        for lane in ended.nonzero()[0].tolist():
-            self._final[lane] = self._before[lane].copy()
-            timed_out = self._steps_left[lane] <= 0 and not buffers.completed[lane]
-            truncated[lane] = timed_out and not self._options.terminate_on_time_limit
-        rewards = np.zeros(self._lanes)
-        np.copyto(rewards, buffers.rewards, where=playing)
-        return Step(rewards, ended ^ truncated, truncated, buffers.completed.copy(), {})
+        rewards = buffers.rewards.astype(float)
+        for lane in lanes_where(playing, False):
+            rewards[lane] = 0
+        terminated, truncated = np.zeros(self._lanes, bool), np.zeros(self._lanes, bool)
+        for lane in lanes_where(buffers.ended):
+            if playing[lane]:
+                self._final[lane] = self._before[lane].copy()
+                timed_out = self._steps >= self._last_steps[lane] and not buffers.completed[lane]
+                is_cut = timed_out and not self._options.terminate_on_time_limit
+                (truncated if is_cut else terminated)[lane] = True
+        return Step(rewards, terminated, truncated, buffers.completed.copy(), {})
 
     def observe(self) -> np.ndarray:
         frames = self._buffers.frames.copy() if self._batch is None else self._batch
@@ -142,13 +146,14 @@ class ProcgenEngine:
         """
         level = self._levels[lane]
         if _kind(level) not in self._painters:
-            canvas = np.zeros((1, *LARGE_FRAME), np.uint8)
-            painter = Instance(level, self._options.rendering(), Buffers(1), range(1), canvas)
-            self._painters[_kind(level)] = painter, canvas
-        painter, canvas = self._painters[_kind(level)]
+            canvas = Buffers(1, pictures=True)
+            painter = Instance(level, self._options.rendering(), canvas, range(1))
+            self._painters[_kind(level)] = painter
+        painter = self._painters[_kind(level)]
         painter.set_state(0, self._current[lane].get_state(lane))
         painter.paint()
-        return canvas[0].copy()
+        assert painter.buffers.pictures is not None
+        return painter.buffers.pictures[0].copy()
 
     def views(self) -> list[Any]:
         return [
@@ -160,7 +165,7 @@ class ProcgenEngine:
         return {
             "state": state,
             "checksum": fingerprint(self._levels[lane], state),
-            "steps_left": int(self._steps_left[lane]),
+            "steps_left": self._last_steps[lane] - self._steps,
             "final": self._final[lane].tobytes() if lane in self._final else None,
             "rendering": self._options.rendering(),
         }
@@ -175,7 +180,7 @@ class ProcgenEngine:
 
     def load(self, lane: int, level: Level, state: dict[str, Any]) -> None:
         self._put(lane, level, state["state"])
-        self._steps_left[lane] = state["steps_left"]
+        self._last_steps[lane] = self._steps + state["steps_left"]
         if state["final"] is not None:
             self._final[lane] = np.frombuffer(state["final"], np.uint8).reshape(FRAME)
 
@@ -186,80 +191,3 @@ class ProcgenEngine:
         self._instances.clear()
         self._painters.clear()
         self._current.clear()
-
-
-class FreshStates:
-    """Holds at most `limit` bytes, and drops the least recently used state first."""
-
-    def __init__(self, rendering: dict[str, bool], limit: int) -> None:
-        self._rendering, self._limit = rendering, limit
-        self._states: OrderedDict[Level, bytes] = OrderedDict()
-        self._scratch = Buffers(1)
-        self._lock = threading.Lock()
-        self.size = self.rebuilds = 0
-
-    @classmethod
-    def shared(cls, rendering: dict[str, bool], limit: int) -> FreshStates:
-        """Return one cache for all environments of a process that have the same options."""
-        return _shared.setdefault((*rendering.items(), limit), cls(rendering, limit))
-
-    def get(self, level: Level) -> bytes:
-        with self._lock:
-            state = self._states.get(level)
-            if state is not None:
-                self._states.move_to_end(level)
-                return state
-            instance = Instance(level, self._rendering, self._scratch, range(1))
-            state = self._states[level] = instance.get_state(0)
-            instance.close()
-            self.rebuilds += 1
-            self.size += len(state)
-            while self.size > self._limit:
-                self.size -= len(self._states.popitem(last=False)[1])
-            return state
-
-
-class StepPool:
-    """Shares a step among threads. Procgen's own pool wakes the caller after every lane."""
-
-    def __init__(self, lanes: int, threads: int | None) -> None:
-        if threads is None:
-            threads = min(usable_cores(), 8, lanes // 8) - 1
-        self._threads = max(0, min(threads, lanes - 1))
-        self._pool = self._new_pool()
-        count = min(lanes, _PARTS_EACH * (self._threads + 1)) if self._threads else 1
-        self.parts = [range(lanes * i // count, lanes * (i + 1) // count) for i in range(count)]
-
-    def run(self, work: Callable[[range], None]) -> None:
-        """Call `work` on each part of the lanes. It is parallel as far as it releases the GIL."""
-        left = collections.deque(self.parts)
-        helping: list[Future[None]] = []
-        try:
-            with contextlib.suppress(RuntimeError):  # pools refuse work once the main thread ends
-                helping += (self._pool.submit(_drain, left.pop, work) for _ in range(self._threads))
-            _drain(left.popleft, work)
-            # A thread that has not begun is not waited for. In a forked child, none ever will.
-            for future in [future for future in helping if not future.cancel()]:
-                future.result()
-        except BaseException:
-            # A signal can leave the pool with a thread that it does not know of. Only a shutdown
-            # ends that one, and Python would wait for it for ever.
-            left.clear()
-            self.close()
-            self._pool = self._new_pool()
-            raise
-
-    def _new_pool(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(max(1, self._threads), "seedsched-step")
-
-    def close(self) -> None:
-        self._pool.shutdown()
-
-
-def _drain(take: Callable[[], range], work: Callable[[range], None]) -> None:
-    while True:
-        try:
-            part = take()
-        except IndexError:
-            return
-        work(part)
