@@ -1,9 +1,11 @@
 """An episode by arrays: a draw, a report and its share of advance(), with 4,096 lanes.
 
-`frontier` has 10,000 levels. A round has 16,384 episodes, in calls of several sizes.
+`frontier` has 10,000 levels. A round has 16,384 episodes, or as many as the argument says, in calls
+of several sizes.
 """
 
 import functools
+import itertools
 import multiprocessing
 import subprocess
 import sys
@@ -16,7 +18,8 @@ from measure import config, in_turns, rate, ratios, report
 
 import seedsched
 
-LANES, LEVELS, ROUND = 4096, 10_000, 16_384
+LANES, LEVELS = 4096, 10_000
+ROUND = int(sys.argv[1]) if sys.argv[1:] else 16_384
 SIZES = (4096, 1024, 256, 32)
 LAST_RELEASE = "4ef8b64"
 rng = np.random.default_rng(0)
@@ -24,12 +27,16 @@ WIN_RATES = rng.random(LEVELS)
 
 
 @functools.cache
+def _rounds(size):
+    def call():
+        return np.sort(rng.permutation(LANES)[:size]), rng.random(size), rng.integers(1, 500, size)
+
+    return itertools.cycle([[call() for _ in range(ROUND // size)] for _ in range(4)])
+
+
 def calls(size):
-    """One round's lanes that end together, their luck and their lengths."""
-    return [
-        (np.sort(rng.permutation(LANES)[:size]), rng.random(size), rng.integers(1, 500, size))
-        for _ in range(ROUND // size)
-    ]
+    """The next round's lanes that end together, their luck and their lengths."""
+    return next(_rounds(size))
 
 
 def warmed(round, rounds):

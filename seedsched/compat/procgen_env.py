@@ -324,6 +324,7 @@ class ProcgenStyleVector(LaneVectorEnv):
         """Build the lanes. A saved state must have the same `settings`, as well as `options`."""
         super().__init__(EnvFactory(options).lanes(level_source, worker, range(count)), "same_step")
         self.lanes.settings |= settings
+        self.lanes.shows_final = False
         # These are counted within the step, so that no error can come between.
         self.round_steps = self.unlogged_steps = 0
 

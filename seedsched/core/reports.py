@@ -41,7 +41,7 @@ _FRAGMENT_RANGES = {
     "steps": (1, math.inf, "a fragment has no steps"),
     "total": (*_FINITE, "a fragment's score is not finite"),
 }
-_FEW = 16  # numbers, which Python checks faster than NumPy
+_FEW = 16  # records or numbers; for no more, NumPy's fast ways cost more than they save
 
 # The most episodes of a live run that wait to be returned by `advance()`.
 LIVE_LOG = 1 << 18
@@ -130,9 +130,12 @@ def first_of_each(keys: np.ndarray) -> np.ndarray:
     return first
 
 
-def _as_blocks(records: np.ndarray) -> np.ndarray:
-    """Return a view without fields. NumPy copies records one field at a time."""
-    return records.view(np.dtype((np.void, records.itemsize)))
+def _copy(records: np.ndarray, target: np.ndarray) -> None:
+    """Copy to the start of `target`. NumPy copies one field at a time, so many go as blocks."""
+    if len(records) > _FEW:
+        blocks = np.dtype((np.void, records.itemsize))
+        records, target = records.view(blocks), target.view(blocks)
+    target[: len(records)] = records
 
 
 class RecordBuffer:
@@ -161,7 +164,7 @@ class RecordBuffer:
     def _make_room(self, count: int) -> None:
         size = len(self)
         larger = np.empty(2 * size + count + 64, self.dtype)
-        _as_blocks(larger)[:size] = _as_blocks(self.records)
+        _copy(self.records, larger)
         self._array, self._start, self._stop = larger, 0, size
 
     def extend(self, records: np.ndarray) -> None:
@@ -169,7 +172,7 @@ class RecordBuffer:
         if count := len(records):
             if self._stop + count > len(self._array):
                 self._make_room(count)
-            _as_blocks(self._array)[self._stop : self._stop + count] = _as_blocks(records)
+            _copy(records, self._array[self._stop :])
             self._stop += count
 
     def drop(self, count: int) -> None:

@@ -81,6 +81,7 @@ class Lanes:
         self.facts = {key: np.zeros(len(numbers), dtype) for key, dtype in _FACTS.items()}
         self.level_ids = np.zeros(len(numbers), np.int64)  # which outlast a `reconfigure`
         self._since_look_ahead = 0  # steps
+        self.shows_final = True  # whether users get the last observation of an episode
         self.closed = False
         self.torn = False  # while a step or reset is under way, and after one that raised
 
@@ -189,7 +190,8 @@ class Lanes:
         drawn: dict[int, Assignment] = {}
         if idle := lanes_where(self.playing, False):
             self._draw_for(idle, drawn)
-        step = self.engine.step(actions, self.playing, {slot: a.level for slot, a in drawn.items()})
+        starts = {slot: assignment.level for slot, assignment in drawn.items()}
+        step = self.engine.step(actions, self.playing, starts, self.shows_final)
         self.returns += step.rewards
         self.lengths += self._ones
         for slot, assignment in drawn.items():

@@ -52,6 +52,19 @@ class Prefetched:
         self.stops.fill(0)
 
 
+def expected_draws(last_round: np.ndarray) -> np.ndarray:
+    """Return how many draws to fetch ahead for each lane, given how many it has just used.
+
+    Any lane may be the next to have short episodes, and one more call costs as much as hundreds
+    of unused draws.
+    """
+    lanes, most = len(last_round), last_round.max()
+    if last_round.min() == most:  # they keep in step
+        return np.maximum(last_round, 1)
+    median = np.partition(last_round, lanes // 2)[lanes // 2]
+    return np.maximum(last_round, min(most, 3 * median // 2 + 512 // lanes) + 1)
+
+
 class Running:
     """Each lane's last draw, and what `report_lanes` was last told of it."""
 

@@ -34,6 +34,7 @@ from seedsched.run.buffers import (
     Outbox,
     Prefetched,
     Running,
+    expected_draws,
     no_episode,
 )
 from seedsched.run.link import Link, warn
@@ -376,9 +377,11 @@ class Worker:
         self, short: np.ndarray, count: int, firsts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the lanes to fetch for, starting with `short`, and how many draws for each."""
-        used = self._ordinals
-        most = np.minimum(self._most_draws - used, self._prefetched.depth)
-        targets, held = np.minimum(np.maximum(used, self._usual) + 1, most), firsts - used
+        used, ahead = self._ordinals, self._prefetched
+        # After a pause the round may be over, and then these draws are the first of the next.
+        more = used + 1 if ahead.stops.any() else expected_draws(used)
+        most = np.minimum(self._most_draws - used, ahead.depth)
+        targets, held = np.minimum(np.maximum(more, self._usual - used), most), firsts - used
         low = 2 * held < targets
         low[short], targets[short] = False, np.maximum(targets[short], count)
         lanes = np.concatenate([short, low.nonzero()[0]])

@@ -71,8 +71,13 @@ class Engine(Protocol):
     def checked(self, actions: Any) -> Any:
         """Return a batch of actions as `step` takes it. Raise if they are not valid."""
 
-    def step(self, actions: Any, playing: np.ndarray, starts: dict[int, Level]) -> Step:
-        """Step the lanes that are playing, and begin a level on each of `starts`."""
+    def step(
+        self, actions: Any, playing: np.ndarray, starts: dict[int, Level], final: bool = True
+    ) -> Step:
+        """Step the lanes that are playing, and begin a level on each of `starts`.
+
+        Without `final`, nobody will look at the last observation of an episode.
+        """
 
     def observe(self) -> Any:
         """Return a new batch with every lane's observation."""

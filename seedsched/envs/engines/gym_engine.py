@@ -74,7 +74,9 @@ class SeededEngine(Engine):
             raise InvalidArgumentError(f"expected {self._lanes} action(s), got {len(listed)}")
         return listed
 
-    def step(self, actions: Any, playing: np.ndarray, starts: dict[int, Level]) -> Step:
+    def step(
+        self, actions: Any, playing: np.ndarray, starts: dict[int, Level], final: bool = True
+    ) -> Step:
         flags = np.zeros((2, self._lanes), bool)
         step = Step(np.zeros(self._lanes), flags[0], flags[1], np.full(self._lanes, UNKNOWN), {})
         for lane, action in enumerate(actions):

@@ -95,11 +95,17 @@ class ProcgenEngine:
         return libenv.checked_actions(actions, self._lanes)
 
     def _step_part(
-        self, playing: np.ndarray, starts: dict[int, Level], batch: np.ndarray, part: range
+        self,
+        playing: np.ndarray,
+        starts: dict[int, Level],
+        final: bool,
+        batch: np.ndarray,
+        part: range,
     ) -> None:
         rows = slice(part.start, part.stop)
         frames = self._buffers.frames[rows]
-        self._before[rows] = frames
+        if final:
+            self._before[rows] = frames
         for lane in (part.start,) if self._together else (i for i in part if playing[i]):
             self._current[lane].act()
         for lane, level in starts.items():
@@ -107,12 +113,14 @@ class ProcgenEngine:
                 self.start(lane, level)
         batch[rows] = frames
 
-    def step(self, actions: Any, playing: np.ndarray, starts: dict[int, Level]) -> Step:
+    def step(
+        self, actions: Any, playing: np.ndarray, starts: dict[int, Level], final: bool = True
+    ) -> Step:
         buffers = self._buffers
         buffers.actions[:] = actions
         self._steps += 1
         batch, self._batch = np.empty(buffers.frames.shape, np.uint8), None
-        self._step_pool.run(functools.partial(self._step_part, playing, starts, batch))
+        self._step_pool.run(functools.partial(self._step_part, playing, starts, final, batch))
         self._batch = batch
         rewards = buffers.rewards.astype(float)
         for lane in lanes_where(playing, False):
@@ -120,7 +128,8 @@ class ProcgenEngine:
         terminated, truncated = np.zeros(self._lanes, bool), np.zeros(self._lanes, bool)
         for lane in lanes_where(buffers.ended):
             if playing[lane]:
-                self._final[lane] = self._before[lane].copy()
+                if final:
+                    self._final[lane] = self._before[lane].copy()
                 timed_out = self._steps >= self._last_steps[lane] and not buffers.completed[lane]
                 is_cut = timed_out and not self._options.terminate_on_time_limit
                 (truncated if is_cut else terminated)[lane] = True
