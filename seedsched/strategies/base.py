@@ -149,7 +149,7 @@ class Strategy(SamplerDefaults):
         needs: Set this to "score" or "success", and the run warns when none arrives.
         options: The config's options, as an instance of `Options`.
         context: Facts about the run. `context.size` is its number of levels, `context.levels` has
-            them, and `context.columns` has the other columns of their table.
+            them, and `context.columns` and `context.features` have what their pools say of them.
     """
 
     Options: ClassVar[type[StrategyOptions]] = StrategyOptions
