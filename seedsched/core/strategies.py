@@ -62,7 +62,7 @@ class Context:
         size: The number of levels.
         levels: The levels themselves: `levels[i]` is the `Level` of index i.
         columns: By name, an array with the pools' `columns`: floats with NaN for blanks, or text.
-        features: The pools' `features`, as float32 with a row for each level; or None.
+        features: The pools' `features`, as float32 with a row for each level.
         seed: The curriculum's seed.
         live: Whether the run has `updates: live`.
         draws_per_round: How many episodes ended in the last round that had any; 0 before it.
@@ -84,8 +84,10 @@ class Context:
         return self.levels.columns()
 
     @functools.cached_property
-    def features(self) -> np.ndarray | None:
-        return self.levels.features()
+    def features(self) -> np.ndarray:
+        if (rows := self.levels.features()) is None:
+            raise ConfigError("the strategy reads context.features, so give each pool `features`")
+        return rows
 
     def common_scale(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Divide each level's value by its game's range of returns, if the run mixes games."""

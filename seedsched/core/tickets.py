@@ -6,10 +6,12 @@ The functions on tickets take integers or arrays of them.
 The lane's field holds 4,096 lanes. Each further block of 4,096 has a share of the highest values of
 the ordinal's field, which no lane reaches, since that many reports cannot be pending.
 
-Each draw also has a quantile in [0, 1), from a scrambled digital net over lanes and ordinals.
-Its binary digits are the XOR of its ordinal's and of one column of Pascal's triangle mod 2 for each
-set bit of its lane. So 2^a ordinals of 2^b lanes fall one in each of 2^(a+b) equal cells, and no
-draw needs to know how many others there will be.
+Each draw also has a quantile in [0, 1). Those of one ordinal are a scrambled van der Corput
+sequence over the lanes. So 2^b lanes fall one in each of 2^b equal cells, and no draw needs to know
+how many others there will be.
+
+Each ordinal is scrambled independently. Whether a lane gets to its next ordinal in a round depends
+on the lengths of its earlier levels, so any link between the two would bias what is played.
 
 Unscrambled, two points can lie just either side of a cell's edge, and so on the same level. Any two
 scrambled points are distributed as under Owen's scrambling: each is uniform within its cell. Draws
@@ -32,6 +34,7 @@ _LANE_MASK, _ORDINAL_MASK = (1 << LANE_BITS) - 1, (1 << ORDINAL_BITS) - 1
 _ID_BITS = WORKER_BITS + LANE_BITS
 
 _DIGITS = 53  # that a float holds
+_ONE = np.uint64(1)
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
 
@@ -94,28 +97,26 @@ def serial(ticket: Any, round: int) -> Any:
     return (round - age(ticket, round)) << ORDINAL_BITS | ordinal(ticket)
 
 
-def _digit_table(bits: range) -> np.ndarray:
-    """Return the digits for each value of these bits of a lane.
-
-    A number's lowest bit is its first.
-    """
-    table = np.zeros(1, np.uint64)
-    for bit in bits:
-        column = sum(1 << row for row in range(_DIGITS) if row & bit == bit)  # Lucas's theorem
-        table = np.concatenate([table, table ^ np.uint64(column)])
-    return table
-
-
-_LOW_DIGITS = _digit_table(range(LANE_BITS))
-_HIGH_DIGITS = _digit_table(range(LANE_BITS, LANE_BITS + WORKER_BITS))
-
-
 def quantiles(key: str, lanes: np.ndarray, ordinals: np.ndarray) -> np.ndarray:
     """Return the quantile of each lane and ordinal. Those of different keys are independent."""
-    digits = _LOW_DIGITS[lanes & _LANE_MASK] ^ _HIGH_DIGITS.take(lanes >> LANE_BITS, mode="wrap")
-    digits ^= ordinals.astype(np.uint64)
-    # Carries run upward, so each digit is flipped by the ones before it and never by later ones.
-    digits *= np.uint64(derive_seed(key, "factor") | 1)
-    digits += np.uint64(derive_seed(key, "shift"))
-    fractions = _REVERSED_BYTES.take(digits.astype("<u8", copy=False).view(np.uint8)).view(">u8")
+    shuffle, factor, shift = _random_bits(key, ordinals)
+    # Carries run upward, so each bit is flipped by the lower ones and never by the higher.
+    # First that shuffles the lanes within each block of 2^b, or some would always share a cell.
+    digits = _reversed(_reversed(lanes.astype(np.uint64)) * (shuffle | _ONE))
+    fractions = _reversed(digits * (factor | _ONE) + shift)
     return (fractions >> np.uint64(64 - _DIGITS)) * 2.0**-_DIGITS
+
+
+def _random_bits(key: str, ordinals: np.ndarray) -> np.ndarray:
+    """Return three words for each ordinal, from SplitMix64 (Steele et al., 2014)."""
+    steps = (3 * ordinals + np.arange(3)[:, None]).astype(np.uint64)
+    words = steps * np.uint64(0x9E3779B97F4A7C15) + np.uint64(derive_seed(key))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words ^= words >> np.uint64(shift)
+        words *= np.uint64(factor)
+    return words ^ words >> np.uint64(31)
+
+
+def _reversed(words: np.ndarray) -> np.ndarray:
+    """Return each word with its 64 bits in the opposite order."""
+    return _REVERSED_BYTES.take(words.view(np.uint8)).view(np.uint64).byteswap()

@@ -131,6 +131,8 @@ class LaneChoice:
             self._mask = as_array("a mask of lanes", lanes, None, (count,))
             self.lanes = self._mask.nonzero()[0]
             return
+        if lanes.ndim == 2 and 1 in lanes.shape:  # from `np.where`, or torch's `nonzero`
+            lanes = lanes.reshape(-1)
         if lanes.ndim != 1 or (len(lanes) and lanes.dtype.kind not in "iu"):
             raise InvalidArgumentError(
                 f"lanes should list whole numbers, or be a mask of {count:,} booleans, "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -22,6 +22,16 @@ from seedsched.run.arguments import Outcome
 
 REPORTS_PER_CALL = 1 << 14
 NOT_DRAWN = -1  # in place of a ticket
+_NO_LENGTH = -2
+_DRAWN_FIRST = (
+    "next_levels() replaced episodes that had not been reported, and report_lanes() then came for "
+    "the same lanes, so it counts for the new levels. Report a lane before you draw for it. After "
+    "a resume, go on with the episodes that were running"
+)
+_REPEATED = (
+    "report_lanes() keeps repeating the outcomes of episodes that have ended, which count once. "
+    "Call next_levels() for a lane before each of its episodes"
+)
 Draw = tuple[int, int, bool]
 DRAW = np.dtype([("ticket", np.int64), ("level", np.int32), ("replay", bool)], align=True)
 
@@ -66,38 +76,75 @@ def expected_draws(last_round: np.ndarray) -> np.ndarray:
 
 
 class Running:
-    """Each lane's last draw, and what `report_lanes` was last told of it."""
+    """Each lane's last draw, and its last report, which tells a retry from a mistake."""
 
     def __init__(self, lanes: int) -> None:
         self.tickets, self.levels = np.full(lanes, NOT_DRAWN), np.zeros(lanes, np.int64)
         self.replays = np.zeros(lanes, bool)
-        self._views = self.tickets.data, self.levels.data, self.replays.data  # faster for one lane
         self._reported = np.full(lanes, NOT_DRAWN)
-        self._returns, self._lengths = np.zeros(lanes), np.full(lanes, -1)
+        self._returns, self._lengths = np.zeros(lanes), np.full(lanes, _NO_LENGTH)
+        self._replaced: np.ndarray | None = None  # lanes that were drawn for before their reports
+        self._repeats = 0
+        # For one lane, these are faster than the arrays.
+        self._draws = self.tickets.data, self.levels.data, self.replays.data
+        self._reports = self._reported.data, self._returns.data, self._lengths.data
 
     def set(self, lane: int, draw: Draw) -> None:
-        drawn, levels, replays = self._views
+        drawn, levels, replays = self._draws
         drawn[lane], levels[lane], replays[lane] = draw
+        self._replaced = None
 
     def get(self, lane: int) -> Draw:
-        drawn, levels, replays = self._views
+        drawn, levels, replays = self._draws
         return drawn[lane], levels[lane], bool(replays[lane])
+
+    def unfinished(self, lanes: Iterable[int]) -> list[Draw]:
+        """Return each lane's draw, with no ticket if it has been reported."""
+        reported = self._reports[0]
+        draws = ((self.get(lane), reported[lane]) for lane in lanes)
+        return [(NOT_DRAWN, 0, False) if draw[0] == last else draw for draw, last in draws]
+
+    def end(self, lane: int, ticket: int, outcome: Outcome) -> bool:
+        """Note a single report, and return whether it is of the lane's last draw."""
+        if is_last := self._draws[0][lane] == ticket:
+            reported, returns, lengths = self._reports
+            reported[lane], lengths[lane], returns[lane] = ticket, outcome[0], outcome[1]  # type: ignore[call-overload]
+        return is_last
+
+    def begin(
+        self, lanes: np.ndarray, drawn: np.ndarray, levels: np.ndarray, replays: np.ndarray
+    ) -> None:
+        unreported = np.count_nonzero(self.tickets[lanes] != self._reported[lanes])
+        self._replaced = lanes if unreported else None
+        self.tickets[lanes], self.levels[lanes], self.replays[lanes] = drawn, levels, replays
 
     def load(self, lanes: Sequence[int], draws: np.ndarray) -> None:
         self.tickets[lanes], self.levels[lanes] = draws["ticket"], draws["level"]
         self.replays[lanes] = draws["replay"]
-        self._reported[lanes], self._lengths[lanes] = NOT_DRAWN, -1
+        self._reported[lanes], self._lengths[lanes] = NOT_DRAWN, _NO_LENGTH
 
-    def finish(self, lanes: np.ndarray, outcomes: np.ndarray) -> None:
-        """Fill in the outcomes' tickets and levels. Raise unless each is new, or a retry."""
+    def finish(self, lanes: np.ndarray, outcomes: np.ndarray) -> list[str]:
+        """Fill in the outcomes' tickets and levels, and return warnings.
+
+        Raises unless each is its episode's first outcome, or repeats that.
+        """
+        replaced, self._replaced = self._replaced, None
+        warnings = (
+            [_DRAWN_FIRST] if replaced is not None and np.array_equal(replaced, lanes) else []
+        )
         drawn, returns = self.tickets[lanes], outcomes["episode_return"].copy()
         lengths = outcomes["length"].astype(np.int64)
         if np.count_nonzero(again := self._reported[lanes] == drawn):
             same = (self._returns[lanes] == returns) & (self._lengths[lanes] == lengths)
             if (wrong := again & ~same).any():
                 raise no_episode(lanes[wrong][0])
+            self._repeats += 1
+            warnings += [_REPEATED] * (self._repeats > 1)
+        else:
+            self._repeats = 0
         self._reported[lanes], self._returns[lanes], self._lengths[lanes] = drawn, returns, lengths
         outcomes["ticket"], outcomes["level"] = drawn, self.levels[lanes]
+        return warnings
 
 
 def no_episode(lane: int) -> InvalidArgumentError:

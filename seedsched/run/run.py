@@ -328,6 +328,8 @@ class Run:
 
         `Scheduler.restore` and `Client.restore_run` take these bytes. They hold no pickle.
         """
+        if holds_reports(self._link):
+            flush_workers(self._link)
         return self._link.snapshot()
 
     def state_dict(self) -> dict[str, Any]:

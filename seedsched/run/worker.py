@@ -22,7 +22,7 @@ from seedsched.core.levels import Level, LevelSet, Task
 from seedsched.core.limits import MAX_DRAWS_PER_CALL, MAX_PENDING
 from seedsched.core.reports import ABANDONED, UNKNOWN, Reports
 from seedsched.core.run_host import Session
-from seedsched.errors import FencedError, InvalidArgumentError, SnapshotError
+from seedsched.errors import FencedError, InvalidArgumentError, LimitError, SnapshotError
 from seedsched.migrations.checkpoints import upgrade_worker
 from seedsched.migrations.pickles import upgrade_pickled_worker
 from seedsched.run import arguments
@@ -176,7 +176,7 @@ class Worker:
         shared = ("_link", "number", "lanes", "_session", "_epoch", "_round")
         with self._lock:
             counts = {"_ordinals": self._ordinals.tolist(), "_usual": self._usual.tolist()}
-            running = {"_running": [*map(self._running.get, range(self.lanes))]}
+            running = {"_running": self._running.unfinished(range(self.lanes))}
             return {key: getattr(self, key) for key in shared} | counts | running
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -231,9 +231,7 @@ class Worker:
             self._ordinals[chosen] = ordinals + 1
             drawn, replays = draws["ticket"].copy(), draws["replay"].copy()
             ids = draws["level"].astype(np.int64)
-            running = self._running
-            running.tickets[chosen], running.levels[chosen] = drawn, ids
-            running.replays[chosen] = replays
+            self._running.begin(chosen, drawn, ids, replays)
             self._begin(ids)
             catalog = self._known_from or self._link.catalog
             return Assignments(
@@ -251,7 +249,12 @@ class Worker:
             indices: True for each level's place in `run.levels()`, and false for its seed. Seeds
                 are the default, unless the run has tasks or several games: then you must choose.
         """
-        count = arguments.whole("count", count, 0, MAX_PENDING // self.lanes)
+        count = arguments.whole("count", count)
+        if count * self.lanes > MAX_PENDING:
+            raise LimitError(
+                f"a round holds at most {MAX_PENDING:,} episodes, so {self.lanes:,} lanes can look "
+                f"{MAX_PENDING // self.lanes:,} levels ahead, not {count:,}. Use shorter rollouts"
+            )
         if self._link.live:
             raise InvalidArgumentError(
                 "with `updates: live`, each report changes the levels that come next, so they "
@@ -453,7 +456,7 @@ class Worker:
             chosen, returns, lengths, successes, scores, metrics, self.metrics
         )
         with self._lock:
-            self._running.finish(chosen.lanes, outcomes)
+            warn(self._link.name, self._running.finish(chosen.lanes, outcomes))
             self._outbox.extend(outcomes)
             self._link.reported_lengths.extend(outcomes)
             self._deliver_if_due()
@@ -471,7 +474,7 @@ class Worker:
         number = self.number_of(assignment)
         with self._lock:
             # A ticket from before a restore must not be handed out again.
-            if lane < self.lanes and ticket != self._running.tickets.item(lane):
+            if lane < self.lanes and not self._running.end(lane, ticket, outcome):
                 self._skip_past(ticket, lane)
             self._outbox.add(ticket, number, outcome, metrics)
             self._deliver_if_due()
@@ -522,7 +525,7 @@ class Worker:
         warn(self._link.name, warnings)
 
     def state_dict(self, lanes: list[int] | None = None) -> dict[str, Any]:
-        """Send waiting reports, and return each lane's place in this round and its last draw.
+        """Send waiting reports, and return each lane's place in this round and running episode.
 
         `lanes` limits it to those lanes. Save the run after this, so that it holds the reports.
         """
@@ -538,7 +541,7 @@ class Worker:
                 "number": self.number,
                 "round": self._round,
                 "ordinals": ordinals,
-                "running": [*map(self._running.get, chosen)],
+                "running": self._running.unfinished(chosen),
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -87,7 +87,7 @@ class Adaptive(FixedShape):
     def unseen_share(self, draws: float) -> float:
         """Return the share of `draws` that gives each unseen level two of them.
 
-        An evenly spread sample then misses none, and the last few do not take a whole round.
+        Few are then missed, and the last of them do not take a whole round.
         """
         stuck_unseen = int(np.count_nonzero(~self.seen[self.context.stuck]))
         return min(1.0, 2 * (len(self.unseen) - stuck_unseen) / max(1, draws))

@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 import pydantic
 
-from seedsched.core.distributions import Distribution, Ranked, Uniform, permutation
+from seedsched.core.distributions import Distribution, Ranked, Uniform
 from seedsched.core.levels import Pool
 from seedsched.core.limits import Size
 from seedsched.core.registry import register_strategy
@@ -24,17 +24,8 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples are evenly spaced, however man
 class UniformStrategy(FixedShape):
     """Every level equally often. O(1) an episode."""
 
-    derived = ("order",)
-
-    def rebuild(self) -> None:
-        # Without a permutation, a lane's next level would always be half the list away.
-        self.order = permutation(self.context.size, self.context.seed)
-
     def distribution(self) -> Distribution:
         return Uniform(self.context.size)
-
-    def draw(self, draws: Draws) -> np.ndarray:
-        return self.order[super().draw(draws)].astype(np.int64)
 
 
 @register_strategy("fixed_weights")

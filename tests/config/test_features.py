@@ -75,6 +75,8 @@ def test_bad_features_are_refused(tmp_path, monkeypatch, features, message):
 
 
 def test_every_pool_has_them_or_none():
+    with pytest.raises(seedsched.ConfigError, match="give each pool `features`"):
+        seedsched.Scheduler(curriculum(POOL))
     with pytest.raises(seedsched.ConfigError, match=r"they have \[2, 0\]"):
         seedsched.Config(levels=[POOL | {"features": ROWS}, POOL | {"seeds": [1]}])
 

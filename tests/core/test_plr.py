@@ -49,7 +49,7 @@ def test_probabilities_and_draws_follow_the_dense_formula(options, size, lanes, 
         np.testing.assert_allclose(probabilities(run), expected, atol=1e-12)
         np.testing.assert_allclose([row.score for row in run.levels()], oracle.scores)
 
-    counts = np.bincount([worker.next_level(0).level_index for _ in range(2048)], minlength=size)
+    counts = np.bincount(run.worker(1, 2048).next_levels().level_indices, minlength=size)
     assert np.abs(counts - 2048 * expected).max() <= 4  # one for each part of the mixture
 
 

@@ -1,4 +1,4 @@
-"""No layout of workers and lanes repeats levels more than independent draws do."""
+"""Draws repeat levels no more than independent ones, and episodes' lengths do not bias them."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import config, play
+from support import cartpole, config, play
 
 import seedsched
 from seedsched.core.tickets import quantiles
@@ -30,10 +30,10 @@ def independent(draws):
 
 
 @settings(max_examples=200)
-@given(st.integers(1, 70), st.integers(1, 20), st.text())
-def test_within_any_cell_points_are_more_often_in_opposite_halves(lanes, turns, key):
+@given(st.integers(1, 600), st.integers(0, 4_000_000), st.text())
+def test_within_any_cell_points_are_more_often_in_opposite_halves(lanes, turn, key):
     """That is the condition under which a scrambled net varies less than independent points."""
-    u = quantiles(key, np.repeat(np.arange(lanes), turns), np.tile(np.arange(turns), lanes))
+    u = quantiles(key, np.arange(lanes), np.full(lanes, turn))
     pairs = []
     for depth in range(14):
         counts = np.bincount((u * 2**depth).astype(int))
@@ -48,13 +48,38 @@ def test_a_point_is_uniform_and_two_are_not_neighbours():
 
 
 @pytest.mark.parametrize("strategy", ["uniform", "round_robin"])
-@pytest.mark.parametrize(("layout", "turns"), LAYOUTS, ids=str)
-def test_lanes_that_have_reported_are_spread_evenly_together(strategy, layout, turns):
-    run = seedsched.Scheduler(config(LEVELS, strategy))
-    workers, draws = [run.worker(*each) for each in layout.items()], sum(layout.values()) * turns
-    play(run, workers, each=turns)
-    distinct = np.mean([len({a.level for a in play(run, workers, each=turns)}) for _ in range(20)])
-    assert distinct >= independent(draws) + 0.2 * (draws - independent(draws))
+@pytest.mark.parametrize("layout", [layout for layout, _ in LAYOUTS], ids=str)
+def test_lanes_that_have_reported_are_spread_evenly_together(strategy, layout):
+    lanes = sum(layout.values())
+    run = seedsched.Scheduler(config(lanes, strategy))
+    workers = [run.worker(*each) for each in layout.items()]
+    play(run, workers, each=1)
+    distinct = np.mean([len({a.level for a in play(run, workers, each=1)}) for _ in range(40)])
+    assert distinct >= 1.15 * lanes * (1 - (1 - 1 / lanes) ** lanes)
+
+
+@pytest.mark.parametrize("updates", ["rounds", "live"])
+@pytest.mark.parametrize(("lanes", "rounds", "error"), [(1, 1200, 0.05), (1024, 12, 0.015)])
+def test_short_levels_are_played_as_often_as_their_probability_says(updates, lanes, rounds, error):
+    run = seedsched.Scheduler(cartpole(2, "uniform", updates=updates))
+    worker, steps = run.worker(0, lanes), np.zeros(lanes)
+    levels = worker.next_levels().start_levels
+    started = [*levels]
+    for _ in range(rounds):
+        with worker.rollout():
+            for _ in range(8):
+                steps += 1
+                if (done := steps >= np.where(levels, 10, 1)).any():
+                    worker.report_lanes(done, steps, steps)
+                    levels[done], steps[done] = worker.next_levels(done).start_levels, 0
+                    started += [*levels[done]]
+        run.advance()
+    assert np.mean(started) == pytest.approx(0.5, abs=error)
+
+
+def test_lanes_that_share_one_level_do_not_go_on_to_share_the_next():
+    ahead = seedsched.Scheduler(config(100, "uniform")).worker(0, 4096).upcoming(2)
+    assert len(np.unique(ahead, axis=0)) > 2500  # 3,360 for independent draws
 
 
 @pytest.mark.parametrize("strategy", ["uniform", "round_robin", "frontier", "plr"])

@@ -46,7 +46,9 @@ def test_levels_that_are_always_abandoned_keep_their_share_and_are_named(strateg
     run = seedsched.Scheduler(config(200, strategy, updates=updates))
     said, drawn = train(run, first_ten_abandoned, 80)
     late = [level for round in drawn[-40:] for level in round]
-    assert 0.02 < sum(level < 10 for level in late) / len(late) < 0.1
+    share = run.probabilities()[:10].sum()
+    assert 0.02 < share < 0.1
+    assert sum(level < 10 for level in late) / len(late) == pytest.approx(share, rel=0.35)
     assert any("10 level(s) was abandoned" in text and "easy 9." in text for text in said)
     assert any("abandoned" in text for text in run.status().warnings)
 

@@ -163,6 +163,8 @@ def test_upcoming_refuses_what_is_ambiguous_or_unknown():
     places, seeds = (worker.upcoming(1, indices=choice)[:, 0] for choice in (True, False))
     drawn = worker.next_levels()
     assert (places.tolist(), seeds.tolist()) == ([*drawn.level_indices], [*drawn.start_levels])
+    with pytest.raises(seedsched.LimitError, match="500,000 levels ahead"):
+        worker.upcoming(500_001)
     with pytest.raises(seedsched.InvalidArgumentError, match="updates: rounds"):
         seedsched.Scheduler(config(updates="live")).worker(0).upcoming(1)
 
@@ -306,3 +308,37 @@ def test_a_pickled_worker_keeps_its_running_episodes():
         drawn = worker.next_levels()
         pickle.loads(pickle.dumps(worker)).report_lanes([1], [1], [1])
         assert [e.ticket for e in run.advance(episodes=True).episodes] == [drawn.tickets[1]]
+
+
+def test_drawing_before_reporting_gets_a_warning_but_a_reset_does_not():
+    worker = seedsched.Scheduler(config(20, "uniform")).worker(0, 3)
+    worker.next_levels()
+    worker.next_levels([1])
+    with pytest.warns(seedsched.SeedschedWarning, match="Report a lane before you draw"):
+        worker.report_lanes([1], [1], [1])
+    worker.next_levels([1])
+    worker.abandon(worker.running(1))
+    with pytest.raises(seedsched.InvalidArgumentError, match="lane 1 has no running episode"):
+        worker.report_lanes([1], [1], [1])
+    for _ in range(2):
+        worker.next_levels([1])
+        worker.report_lanes([1], [1], [1])
+        worker.load_state_dict(worker.state_dict())
+
+
+def test_a_forgotten_draw_gets_a_warning_if_the_outcomes_repeat():
+    worker = seedsched.Scheduler(config(20, "uniform")).worker(0, 3)
+    worker.next_levels()
+    for _ in range(2):
+        worker.report_lanes(None, [0] * 3, [9] * 3)
+    with pytest.warns(seedsched.SeedschedWarning, match="Call next_levels"):
+        worker.report_lanes(None, [0] * 3, [9] * 3)
+
+
+def test_a_run_that_is_saved_within_a_rollout_has_its_reports(backend):
+    run = backend.open(config(20, "uniform"))
+    worker, done = run.worker(0, 3), np.array([True, False, True])
+    with worker.rollout():
+        worker.next_levels(np.where(done))
+        worker.report_lanes(np.argwhere(done), [1, 2], [1, 2])
+        assert seedsched.Scheduler.restore(run.snapshot()).status().pending == 2
