@@ -22,7 +22,7 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples are evenly spaced, however man
 
 @register_strategy("uniform")
 class UniformStrategy(FixedShape):
-    """Every level equally often. O(1) an episode."""
+    """Every level is equally likely. O(1) an episode."""
 
     def distribution(self) -> Distribution:
         return Uniform(self.context.size)

@@ -37,7 +37,9 @@ def test_each_episode_has_its_tasks_parameters_and_a_new_seed(backend):
     first = episodes[0].level
     again = gym.make("Pendulum-v1", **first.params).reset(seed=first.start_level)[0]
     assert found[0] == (first.name, first.params["g"], *again)
-    assert [(str(row.level), row.episodes) for row in run.levels()] == [("moon", 4), ("earth", 4)]
+    names = [start[0] for start in found]
+    counts = [(name, names.count(name)) for name in ("moon", "earth")]
+    assert [(str(row.level), row.episodes) for row in run.levels()] == counts
 
 
 def test_a_daemon_names_tasks_to_a_client_without_the_config(client):
