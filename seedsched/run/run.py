@@ -186,7 +186,7 @@ class Run:
     def pin(
         self, worker: int, levels: Iterable[LevelLike] | LevelLike | None, lane: int | None = None
     ) -> None:
-        """Have a worker, or one of its lanes, play only these levels, each equally often.
+        """Have a worker, or one of its lanes, play only these levels, with equal chances.
 
             run.pin(worker=2, levels=[17])
 
