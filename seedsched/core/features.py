@@ -35,8 +35,14 @@ class Features(Model):
             raise ValueError(f"row {finite.argmin()} has a number that is not finite as a float32")
         return self
 
+    @property
+    def size(self) -> int:
+        """The count of numbers. Three take 16 characters."""
+        return len(self.float32) * 3 // 16
+
     def array(self) -> np.ndarray:
-        return np.frombuffer(base64.b64decode(self.float32), "<f4").reshape(-1, self.width)
+        data = base64.b64decode(self.float32, validate=True)
+        return np.frombuffer(data, "<f4").reshape(-1, self.width)
 
 
 def check_features(of_pools: Sequence[Features | None]) -> None:
@@ -44,7 +50,7 @@ def check_features(of_pools: Sequence[Features | None]) -> None:
     widths = [each.width if each else 0 for each in of_pools]
     if len(set(widths)) > 1:
         raise ValueError(f"give every pool as many features for each level; they have {widths}")
-    if (count := sum(each.array().size for each in of_pools if each)) > MAX_FEATURES:
+    if (count := sum(each.size for each in of_pools if each)) > MAX_FEATURES:
         raise ValueError(
             f"a run's features are limited to {MAX_FEATURES:,} numbers, not {count:,}. Use fewer "
             "dimensions, or have your strategy load them from a file"

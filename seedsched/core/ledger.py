@@ -202,7 +202,7 @@ class Ledger:
         if waiting.any():
             new = _where(outcomes, waiting)
             self.unscored.add(np.column_stack([new["ticket"], new["level"], new["length"]]), round)
-            touched.update(self.fragments.keys() & new["ticket"].tolist() if self.fragments else ())
+            touched.update(new["ticket"].tolist() if self.fragments else ())
         outcomes, abandoned = _where(outcomes, played), outcomes["level"][~played].astype(np.int64)
         if not touched:
             none = np.empty(0, np.int64)

@@ -71,9 +71,8 @@ class Catalog:
         """Return the seed that the episode of each ticket plays. With none, a task's is 0."""
         seeds = self._start_levels[ids].astype(np.int64)
         if self.ever.has_tasks and tickets is not None:
-            is_task = np.array([bool(pool.tasks) for pool in self.ever.pools])[
-                self.ever.pool_of(ids)
-            ]
+            of_tasks = np.array([bool(pool.tasks) for pool in self.ever.pools])
+            is_task = of_tasks[self.ever.pool_of(ids)]
             seeds[is_task] = [*map(self.reset_seed, tickets[is_task].tolist())]
         return seeds
 

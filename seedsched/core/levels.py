@@ -269,7 +269,7 @@ class Pool(Model):
         for key, cells in (self.columns or {}).items():
             if len(cells) != self.size:
                 raise ValueError(f"column {key!r} has {len(cells)} values for {self.size} levels")
-        if self.features and (rows := len(self.features.array())) != self.size:
+        if self.features and (rows := self.features.size // self.features.width) != self.size:
             raise ValueError(f"features has {rows:,} rows for {self.size:,} levels")
         return self
 

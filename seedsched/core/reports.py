@@ -83,18 +83,14 @@ class Reports:
         if metric_count(self.outcomes) > num_metrics:
             raise _refusal("there are more metrics than the config declares")
         if len(self.outcomes):
-            _check_ranges(self.outcomes, _OUTCOME_RANGES)
-            _check_ranges(
-                self.outcomes, {"level": (0, num_levels - 1, "a level is not in this run")}
-            )
+            level = (0, num_levels - 1, "a level is not in this run")
+            _check_ranges(self.outcomes, _OUTCOME_RANGES | {"level": level})
         if len(self.fragments):
             _check_ranges(self.fragments, _FRAGMENT_RANGES)
 
 
 def _check_ranges(records: np.ndarray, ranges: Mapping[str, tuple[float, float, str]]) -> None:
     for name in records.dtype.names or ():
-        if name not in ranges:
-            continue
         (low, high, problem), values = ranges[name], records[name]
         may_be_blank = name in ("score", "metrics")
         if values.size <= _FEW:

@@ -158,11 +158,15 @@ class Outbox:
     """What a worker has yet to tell its run."""
 
     def __init__(self) -> None:
-        self.size = 0  # of outcomes
         self.begun: set[int] = set()  # levels that were started, of which the run may not know
         self.reserving: set[int] = set()  # lanes for which the run holds levels in reserve
         self._unsent = RecordBuffer(OUTCOME)
         self._rows: list[tuple[object, ...]] = []  # later ones; converted together
+
+    @property
+    def size(self) -> int:
+        """The number of unsent outcomes."""
+        return len(self._unsent) + len(self._rows)
 
     def add(self, ticket: int, level: int, outcome: Outcome, metrics: Sequence[float]) -> None:
         if metrics:
@@ -170,12 +174,10 @@ class Outbox:
             self.extend(np.array([(ticket, level, *outcome, metrics)], dtype))
         else:
             self._rows.append((ticket, level, *outcome))
-            self.size += 1
 
     def extend(self, outcomes: np.ndarray) -> None:
         self._convert_rows()
         self._keep(outcomes)
-        self.size += len(outcomes)
 
     def _convert_rows(self) -> None:
         if self._rows:
@@ -198,7 +200,6 @@ class Outbox:
                 send(Reports(outcomes))
             except FencedError:
                 self._unsent.take()
-                self.size = 0
                 raise
             except InvalidArgumentError as error:
                 if len(outcomes) > 1:  # narrow it down, so that the valid reports still count
@@ -206,6 +207,5 @@ class Outbox:
                     continue
                 refusal, size = error, REPORTS_PER_CALL
             self._unsent.drop(len(outcomes))
-            self.size = len(self._unsent)
         if refusal is not None:
             raise refusal

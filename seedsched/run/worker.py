@@ -9,7 +9,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -279,8 +279,7 @@ class Worker:
 
     def running(self, lane: int = 0) -> Assignment:
         """Return the episode that `lane` drew last: for its `level`, or to `abandon` it."""
-        if type(lane) is not int or not 0 <= lane < self.lanes:
-            lane = arguments.whole("lane", lane, 0, self.lanes - 1)
+        lane = arguments.whole("lane", lane, 0, self.lanes - 1)
         with self._lock:
             draw = self._running.get(lane)
             if draw[0] == NOT_DRAWN:
@@ -416,11 +415,7 @@ class Worker:
             InvalidArgumentError: A number is not finite, or the assignment is of another run.
         """
         outcome = arguments.checked_outcome(episode_return, length, score, success)
-        values: Sequence[float] = ()
-        if metrics:
-            if not set(metrics) <= set(self.metrics):
-                self._link.synced()  # another handle may just have declared it
-            values = arguments.checked_metrics(metrics, self.metrics)
+        values = arguments.checked_metrics(metrics, self._declared(metrics)) if metrics else ()
         self._send(assignment, outcome, values)
         self._link.reported_lengths.single.append((assignment.ticket, outcome[0]))
 
@@ -450,16 +445,20 @@ class Worker:
             InvalidArgumentError: A number is not finite, or a lane has no running episode.
         """
         chosen = arguments.LaneChoice(lanes, self.lanes)
-        if metrics and not set(metrics) <= set(self.metrics):
-            self._link.synced()  # another handle may just have declared it
         outcomes = arguments.checked_outcomes(
-            chosen, returns, lengths, successes, scores, metrics, self.metrics
+            chosen, returns, lengths, successes, scores, metrics, self._declared(metrics or ())
         )
         with self._lock:
             warn(self._link.name, self._running.finish(chosen.lanes, outcomes))
             self._outbox.extend(outcomes)
             self._link.reported_lengths.extend(outcomes)
             self._deliver_if_due()
+
+    def _declared(self, reported: Iterable[str]) -> tuple[str, ...]:
+        """Return the run's metrics. Another handle may just have declared a reported one."""
+        if not set(reported) <= set(self.metrics):
+            self._link.synced()
+        return self.metrics
 
     def abandon(self, assignment: Assignment) -> None:
         """Give up an episode that will not end. It counts as not played, and gets no score."""
