@@ -131,12 +131,15 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
 
         Ctrl-C takes effect once the step is whole, so that its state can be saved.
         """
+        step = self._act(actions)
+        infos = self._infos(step.infos)
+        return self._observe(), step.rewards, step.terminated, step.truncated, infos
+
+    def _act(self, actions: Any) -> Step:
         if self.lanes.assignments[-1] is None:
             raise ResetNeededError("no episode is running; call reset() first")
         with defer_interrupts(), self._batched():
-            step, _ = self.lanes.step(actions, self._finish_step)
-        infos = self._infos(step.infos)
-        return self._observe(), step.rewards, step.terminated, step.truncated, infos
+            return self.lanes.step(actions, self._finish_step)[0]
 
     def _finish_step(self, step: Step, ended: list[int]) -> None:
         lanes, own = self.lanes, step.infos

@@ -51,13 +51,12 @@ class RoundWriter:
         self._folder.log_steering(iteration, env_steps, steering)
         self._folder.fingerprints.write(iteration, fingerprints, history)
         self._folder.log_progress(iteration, env_steps, metrics)  # last: it says the round is whole
-        self.scalars(env_steps, {f"curriculum/{name}": x for name, x in metrics.items()})
+        self.scalars(env_steps, round_scalars(metrics))
         self._pictures.note(episodes)
 
     def evaluation(self, iteration: int, env_steps: int, result: Evaluation) -> None:
         self._folder.evaluations.write(iteration, env_steps, result)
-        name = "normalized_return" if result.normalized else "mean_return"
-        self.scalars(env_steps, {f"evaluation/{name}": result.mean})
+        self.scalars(env_steps, evaluation_scalars(result))
 
     def scalars(self, env_steps: int, scalars: Mapping[str, float]) -> None:
         if self._board is None:
@@ -121,6 +120,20 @@ def round_metrics(
         "top_probability": status.top_probability,
         "stage": status.stage,
     }
+
+
+def round_scalars(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"curriculum/{name}": value for name, value in metrics.items()}
+
+
+def evaluation_scalars(result: Evaluation) -> dict[str, float]:
+    figures = {
+        "normalized_return" if result.normalized else "mean_return": result.mean,
+        "worst_tenth": result.worst_tenth,
+        "train_mean": result.train_mean,
+        "gap": result.gap,
+    }
+    return {f"evaluation/{name}": value for name, value in figures.items() if value is not None}
 
 
 def check_tensorboard() -> None:

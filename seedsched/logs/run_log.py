@@ -5,16 +5,11 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import time
 import warnings
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import SupportsFloat
 
-from seedsched import files
-from seedsched.config.config import Config, ConfigFile, TrainConfig
-from seedsched.core.config import mismatches
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.hashing import fingerprint
 from seedsched.core.run_state import LogPosition
@@ -23,31 +18,25 @@ from seedsched.errors import (
     InvalidArgumentError,
     RunExistsError,
     RunNotFoundError,
-    SeedschedError,
     SeedschedWarning,
-    StorageError,
 )
 from seedsched.evaluation.results import Evaluation
-from seedsched.logs import checkpoints
 from seedsched.logs.round_writer import (
     RoundWriter,
     check_held_out,
     check_tensorboard,
+    evaluation_scalars,
     round_metrics,
+    round_scalars,
 )
-from seedsched.logs.run_folder import ASIDE, TENSORBOARD, RunFolder
+from seedsched.logs.script_folder import ScriptFolder
 from seedsched.processes import defer_interrupts
-from seedsched.repro import fingerprints
-from seedsched.repro.determinism import describe_system
 from seedsched.run import arguments, rows
 from seedsched.run.rows import Episode, RoundSummary
 from seedsched.run.run import Run
 
+OnScalars = Callable[[dict[str, float]], object]
 _MOST_STEPS = 2**62
-
-_MANY_LEVELS, _MANY_BYTES = 100_000, 4 << 20  # a larger snapshot is too slow to write every round
-_SECONDS_BETWEEN_LARGE_SNAPSHOTS = 60
-_open: weakref.WeakValueDictionary[Path, ScriptFolder] = weakref.WeakValueDictionary()
 
 
 class RunLog:
@@ -64,12 +53,15 @@ class RunLog:
     processes, only one keeps a log.
 
     Args:
-        folder: Where to write. It is made if it does not exist.
+        folder: Where to write. It is made if it does not exist. With None, nothing is written,
+            and the figures go to `on_scalars` alone.
         run: The run to describe.
         env_config: The options of environments that are not seedsched's, such as
             `{"use_backgrounds": False}`. Evaluations and the report's pictures use them.
         settings: Your hyperparameters, such as `vars(args)`. `diff` shows where two runs' differ,
             and the report compares only runs in which they are the same. Tokens are left out.
+        on_scalars: Your own logger, such as `wandb.log`. It is called with a dict for each round
+            and each evaluation, which holds `env_steps` and the figures that TensorBoard gets.
 
     Raises:
         RunExistsError: The folder holds another curriculum, or a file of yours that the log would
@@ -78,18 +70,30 @@ class RunLog:
 
     def __init__(
         self,
-        folder: str | os.PathLike[str],
+        folder: str | os.PathLike[str] | None,
         run: Run,
         *,
         env_config: Mapping[str, object] | None = None,
         settings: Mapping[str, object] | None = None,
+        on_scalars: OnScalars | None = None,
     ) -> None:
         if not isinstance(run, Run):
             raise InvalidArgumentError(f"RunLog takes a folder and then a run, got {run!r:.60}")
-        check_tensorboard()
-        self._folder = ScriptFolder(Path(folder), run, env_config or {}, settings or {})
-        self._run, self._view = run, run.view
-        self._writer = RoundWriter(self._folder, run, draws_make_env=False)
+        if on_scalars is not None and not callable(on_scalars):
+            raise InvalidArgumentError(
+                f"on_scalars should be a function, such as wandb.log, got {on_scalars!r:.60}"
+            )
+        self._run, self._view, self._on_scalars = run, run.view, on_scalars
+        self._folder: ScriptFolder | None = None
+        self._writer: RoundWriter | None = None
+        if folder is not None:
+            check_tensorboard()
+            self._folder = ScriptFolder(Path(folder), run, env_config or {}, settings or {})
+            self._writer = RoundWriter(self._folder, run, draws_make_env=False)
+        elif on_scalars is None:
+            raise InvalidArgumentError("a log needs a folder, on_scalars, or both")
+        elif env_config and not run.view.training.environments:  # they are not seedsched's
+            run.view.describe_environment(EnvironmentSpec.of(run.view.training.ever, env_config))
         self._position = LogPosition(0, 0, "")  # of the last round that led to the run's state
         self._epoch = ""  # of the run, when `_position` was found; a load changes it
         self._earlier_steps = 0  # an estimate, where `_position` has none
@@ -120,7 +124,7 @@ class RunLog:
             round: The round to end, as for `run.advance`.
             fingerprints: What `seedsched diff` compares besides the episodes, by name: arrays,
                 tensors, or objects with `state_dict()`, such as `{"weights": network}`.
-            scalars: More figures for TensorBoard, such as `{"loss": loss}`.
+            scalars: More figures to log, such as `{"loss": loss}`.
         """
         # All that can be refused comes first, so that a mistake does not cost the round's rows.
         hashes = {name: fingerprint(value) for name, value in (fingerprints or {}).items()}
@@ -153,28 +157,38 @@ class RunLog:
             self._follow_run()
             self._write(self._unlogged(), warn=len(self._run.status(top=0).workers) < 2)
             iteration = self._run.round
-            never_logged = not self._position.history and self._folder.progress.last_key() < 0
-            if iteration and never_logged and not self._view.live:
-                self._warn_of_lost_rounds()
-            self._writer.evaluation(iteration, self._steps_so_far(), result)
+            if self._folder and self._writer:
+                never_logged = not self._position.history and self._folder.progress.last_key() < 0
+                if iteration and never_logged and not self._view.live:
+                    _warn_of_unlogged_rounds("episodes")
+                self._writer.evaluation(iteration, self._steps_so_far(), result)
+        self._hand_over(self._steps_so_far(), evaluation_scalars(result))
 
     def scalars(self, scalars: Mapping[str, SupportsFloat]) -> None:
-        """Write figures to TensorBoard, at the steps of the last round that was logged."""
+        """Log figures of your own, at the steps of the last round that was logged."""
         numbers = {name: _number(name, value) for name, value in scalars.items()}
         self._follow_run()
-        self._writer.scalars(self._steps_so_far(), numbers)
+        if self._writer:
+            self._writer.scalars(self._steps_so_far(), numbers)
+        self._hand_over(self._steps_so_far(), numbers)
 
     def close(self) -> None:
         """Write any rounds that other processes have ended since, and release the folder."""
         try:
-            if self._folder.is_open and self._view.reachable():
+            if (self._folder is None or self._folder.is_open) and self._view.reachable():
                 with contextlib.suppress(FencedError, RunNotFoundError), defer_interrupts():
                     if self._view.unlogged_rounds():
                         self._follow_run()
                         self._write(self._unlogged())
         finally:
-            self._writer.close()
-            self._folder.close()
+            if self._folder and self._writer:
+                self._writer.close()
+                self._folder.close()
+
+    def _hand_over(self, env_steps: int, scalars: Mapping[str, float]) -> None:
+        if self._on_scalars is not None:
+            known = {name: value for name, value in scalars.items() if math.isfinite(value)}
+            self._on_scalars(known | {"env_steps": env_steps})
 
     def _attach(self) -> LogPosition:
         """Have the run keep its rounds for this log, and return how far the run says it has got."""
@@ -187,19 +201,20 @@ class RunLog:
 
     def _follow_run(self) -> None:
         """Find the rows that led to the run's state, at the first write and after a load."""
-        self._folder.check_open()
+        if self._folder:
+            self._folder.check_open()
         if self._epoch == self._view.epoch:
             return
-        logged, waiting = self._attach(), self._view.unlogged_rounds()
-        last = waiting[0].round - 1 if waiting else self._run.round
-        self._writer.close_board()
-        inheritance = self._view.inheritance()
-        if logged.history and inheritance and not self._folder.leads_to(self._run, logged):
-            raise RunExistsError(f"{inheritance}. Its log is in another folder")
-        if self._epoch and not last:  # this log's own run, back at its start
-            self._position = logged
-        else:
-            self._position = self._folder.find(self._run, logged, last)
+        position, waiting = self._attach(), self._view.unlogged_rounds()
+        if self._folder and self._writer:
+            last = waiting[0].round - 1 if waiting else self._run.round
+            self._writer.close_board()
+            inheritance = self._view.inheritance()
+            if position.history and inheritance and not self._folder.leads_to(self._run, position):
+                raise RunExistsError(f"{inheritance}. Its log is in another folder")
+            if last or not self._epoch:  # or else it is this log's own run, back at its start
+                position = self._folder.find(self._run, position, last)
+        self._position = position
         self._earlier_steps = 0
         if self._position.iteration and not (self._position.history or self._position.env_steps):
             # It was trained with no log, so only its finished episodes tell.
@@ -254,7 +269,7 @@ class RunLog:
             return
         lost = ended[0].round > self._position.iteration + 1 and not self._view.live
         missed = len(ended) > (hashes is not None) and not self._view.live
-        if not self._appending:
+        if self._folder and self._writer and not self._appending:
             self._folder.continue_from(self._position.iteration, self._run)
             self._writer.start_at(self._position.env_steps)
         self._appending = False  # so that a write that fails half way is cut off by the next
@@ -265,10 +280,11 @@ class RunLog:
             episodes = [episode for each in ended for episode in each.episodes]
             steps, exact = self._count_steps(episodes)
             total = start + steps
-            if not exact:
+            if self._folder and not exact:
                 self._folder.note_steps_from_episodes()
         status = self._run.status(top=0)
         is_now = status.round == ended[-1].round or self._view.live
+        figures = []
         for place, each in enumerate(ended, 1):
             is_last = place == len(ended)
             share = sum(lengths[:place]) / max(1, sum(lengths))
@@ -279,34 +295,35 @@ class RunLog:
             # The run's own figures are known only for the round that ended last.
             metrics = round_metrics(status, each.episodes, is_last and is_now)
             history = fingerprint(self._position.history, found)
-            self._writer.round(
-                each.round, steps, each.episodes, metrics, status.steering(), found, history
-            )
+            if self._writer:
+                self._writer.round(
+                    each.round, steps, each.episodes, metrics, status.steering(), found, history
+                )
             self._position = LogPosition(each.round, steps, history)
-        self._writer.scalars(total, scalars or {})
+            figures.append((steps, round_scalars(metrics)))
+        figures[-1][1].update(scalars or {})
+        if self._writer:
+            self._writer.scalars(total, scalars or {})
         self._appending = True
         self._move_log()
-        self._folder.keep(self._run, status.levels)
-        if lost:
-            self._warn_of_lost_rounds()
-        elif missed and warn:
-            warnings.warn(
-                f"rounds ended without the log, so {self._folder.path} lacks their train_return. "
-                "Call log.advance() in place of run.advance()",
-                SeedschedWarning,
-                stacklevel=3,
-            )
+        if self._folder:
+            self._folder.keep(self._run, status.levels)
+        for steps, numbers in figures:  # last, so that a logger that raises costs no rows
+            self._hand_over(steps, numbers)
+        if lost or (missed and warn):
+            _warn_of_unlogged_rounds("episodes" if lost else "train_return")
 
     def _move_log(self) -> None:
         self._view.move_log(self._position)
 
-    def _warn_of_lost_rounds(self) -> None:
-        warnings.warn(
-            f"rounds ended without the log, so {self._folder.path} lacks their episodes. "
-            "Call log.advance() in place of run.advance()",
-            SeedschedWarning,
-            stacklevel=3,
-        )
+
+def _warn_of_unlogged_rounds(lacking: str) -> None:
+    warnings.warn(
+        f"rounds ended without the log, so it lacks their {lacking}. "
+        "Call log.advance() in place of run.advance()",
+        SeedschedWarning,
+        stacklevel=3,
+    )
 
 
 def _number(name: str, value: SupportsFloat) -> float:
@@ -314,167 +331,3 @@ def _number(name: str, value: SupportsFloat) -> float:
         return float(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError):
         raise InvalidArgumentError(f"the scalar {name!r} is not a number: {value!r:.60}") from None
-
-
-class ScriptFolder(RunFolder):
-    """Holds the folder's lock until `close()`, or until this process opens the folder again."""
-
-    def __init__(
-        self, path: Path, run: Run, env_config: Mapping[str, object], settings: Mapping[str, object]
-    ) -> None:
-        super().__init__(path.absolute())
-        self._env_config = dict(env_config)
-        self._settings, self._kept_at, self._kept_bytes = dict(settings), -math.inf, 0
-        self._environments: tuple[str, ...] = ()
-        self._counts_steps = True
-        if earlier := _open.get(path.resolve()):  # as when a notebook's cell is run again
-            earlier.close()
-        with contextlib.ExitStack() as stack:
-            self.check_own()
-            stack.enter_context(self.locked())
-            self._check_same(run, any_seed=True)  # a state with its own seed may yet be loaded
-            self._release = weakref.finalize(self, stack.pop_all().close)
-        _open[path.resolve()] = self
-
-    def holds_run(self) -> bool:
-        """Return whether it has rounds. Any checkpoints here are the script's own."""
-        self.check_own()
-        return self.progress.last_key() > 0
-
-    def _check_same(self, run: Run, *, any_seed: bool) -> None:
-        if not self.holds_run():
-            return
-        record, now = self.record(), run.config.to_dict()
-        if not record.get("own_script"):
-            raise RunExistsError(f"{self.path} holds a run of `seedsched train`; choose another")
-        before = record["config"]["curriculum"] | ({"seed": now["seed"]} if any_seed else {})
-        if changes := mismatches(before, now, record.get("origin", ""), run.view.catalog.origin):
-            raise RunExistsError(
-                f"{self.path} holds a run with another curriculum ({'; '.join(changes)}); "
-                "choose another folder"
-            )
-
-    @property
-    def is_open(self) -> bool:
-        return self._release.alive
-
-    def check_open(self) -> None:
-        if not self.is_open:
-            raise StorageError(f"the log of {self.path} was closed, or replaced by a newer one")
-
-    def find(self, run: Run, position: LogPosition, last: int) -> LogPosition:
-        """Make the folder hold the rows that led to the run's state, and drop none.
-
-        `position` is what the run knows of its log. Returns the last row up to iteration `last`.
-        """
-        self.check_own()
-        if not _leads_to(self, run, position, last):
-            earlier = [RunFolder(path) for path in self.path.glob(f"{ASIDE}*") if path.is_dir()]
-            earlier.sort(key=lambda folder: -folder.path.stat().st_mtime)
-            own = next((each for each in earlier if _leads_to(each, run, position, last)), None)
-            if own is None:
-                self._check_same(run, any_seed=not position.iteration)
-            self._make_room(position.iteration, quietly=own is not None)
-            if own is not None:
-                own.transfer(self.path)
-                _remove_if_empty(own.path)
-        if not self._record.exists():
-            self.continue_from(position.iteration, run)
-        self.upgrade()
-        with self.progress.reading():
-            rows = {int(row["iteration"]): int(row["env_steps"]) for row in self.progress.read()}
-        found = max((i for i in rows if position.iteration <= i <= last), default=None)
-        if found is None:
-            return position
-        return LogPosition(found, rows[found], fingerprints.histories_in(self.path).get(found, ""))
-
-    def leads_to(self, run: Run, position: LogPosition) -> bool:
-        return _leads_to(self, run, position, position.iteration)
-
-    def _make_room(self, iteration: int, quietly: bool) -> None:
-        """Set another run's files aside: a job may have restarted, but the name may be a slip."""
-        if not self._record.exists():
-            return
-        trained, evaluated = self.holds_run(), self.evaluations.means.last_key() >= 0
-        if not (trained or evaluated):
-            for path in self.own_files():
-                if path.parent == self.path:  # headers, and the record of a start that failed
-                    path.unlink()
-            return
-        aside = self.set_aside()
-        if trained and not quietly:
-            reason = "starts from round 0" if not iteration else "did not come from it"
-            warnings.warn(
-                f"{self.path} held a run, and this one {reason}, so the old files were moved to "
-                f"{aside.name}. They come back when a state of that run is loaded",
-                SeedschedWarning,
-                stacklevel=5,  # the script's call of `advance` or `evaluation`
-            )
-
-    def continue_from(self, iteration: int, run: Run) -> None:
-        """Get ready to write the rounds after `iteration`. Later rows are set aside."""
-        kept = self.record() if self._record.exists() else {}
-        if kept and not self._settings:  # a script that gives none has not changed them
-            self._settings = self.script_settings()
-        config, origin = run.config, run.view.catalog.origin
-        if origin and kept:  # the folder goes on describing the run as it began
-            config, origin = Config(**kept["config"]["curriculum"]), kept.get("origin", "")
-        training = run.view.training
-        if self._env_config and not training.environments:  # they are not seedsched's
-            run.view.describe_environment(EnvironmentSpec.of(training.ever, self._env_config))
-        specs = [EnvironmentSpec.from_json(text) for text in training.environments]
-        options = self._env_config or (specs[0].options if specs else {})
-        file = ConfigFile(config, TrainConfig(config={"env_config": options}))
-        self.begin(
-            file,
-            run.name,
-            iteration,
-            describe_system(),
-            script_settings=self._settings,
-            facts={"origin": origin} if origin else None,
-        )
-        self._note_environments(run)
-        self._counts_steps = True
-        if iteration and kept.get("steps_from_episodes"):
-            self.note_steps_from_episodes()
-
-    def note_steps_from_episodes(self) -> None:
-        if self._counts_steps:
-            self.amend(steps_from_episodes=True)
-            self._counts_steps = False
-
-    def _note_environments(self, run: Run) -> None:
-        self._environments = run.view.training.environments
-        self.amend(environments=list(self._environments))
-
-    def keep(self, run: Run, levels: int) -> None:
-        """Store the run's state, for `seedsched levels` and the report."""
-        if run.view.training.environments != self._environments:
-            self._note_environments(run)
-        waited = time.monotonic() - self._kept_at >= _SECONDS_BETWEEN_LARGE_SNAPSHOTS
-        if (levels <= _MANY_LEVELS and self._kept_bytes <= _MANY_BYTES) or waited:
-            blob = run.snapshot()
-            files.write_atomically(self.path / checkpoints.LOOSE_SNAPSHOT, blob)
-            self._kept_at, self._kept_bytes = time.monotonic(), len(blob)
-
-    def close(self) -> None:
-        self._release()
-
-
-def _leads_to(folder: RunFolder, run: Run, position: LogPosition, last: int) -> bool:
-    """Return whether the run's state comes of this folder's rounds."""
-    try:
-        histories = fingerprints.histories_in(folder.path)
-        seed = folder.record()["config"]["curriculum"]["seed"]
-    except SeedschedError:
-        return False
-    if position.history:
-        return histories.get(position.iteration) == position.history
-    # A state that was saved with no log does not say which rows are its.
-    return 0 < (position.iteration or last) <= max(histories, default=0) and seed == run.config.seed
-
-
-def _remove_if_empty(folder: Path) -> None:
-    for path in (folder / TENSORBOARD, folder):
-        with contextlib.suppress(OSError):
-            path.rmdir()
