@@ -1,23 +1,16 @@
-"""What `procgen.ProcgenEnv`'s arguments say about levels, and the spaces that it has."""
+"""What the arguments of Procgen's environments say about levels."""
 
 from __future__ import annotations
 
-import abc
-import functools
-import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import gymnasium
-import numpy as np
 
 from seedsched.config import Config
 from seedsched.core import games
 from seedsched.core.hashing import derive_seed
 from seedsched.core.levels import Level
 from seedsched.core.limits import MAX_START_LEVEL
-from seedsched.envs.engines.libenv import ACTIONS, FRAME
 from seedsched.envs.level_source import LevelSource
 from seedsched.errors import ConfigError, SeedschedWarning, suggest
 
@@ -105,50 +98,17 @@ class Unlimited(LevelSource):
     def __init__(self, args: ProcgenArgs, seed: int, lanes: int) -> None:
         self._games = args.games()
         super().__init__(None, levels=[Level(*game, 0) for game in self._games])
-        self.seed, self.episodes = seed, [0] * lanes
+        self.seed = seed
+        # A seed, a lane and the episodes so far. `set_state` may give a lane another one's.
+        self.streams = [(seed, lane, 0) for lane in range(lanes)]
 
     def following(self, last: Level | None, slot: int, slots: int) -> Level:
         level = self.coming(last, slot, slots)
-        self.episodes[slot] += 1
+        seed, lane, episodes = self.streams[slot]
+        self.streams[slot] = seed, lane, episodes + 1
         return level
 
     def coming(self, last: Level | None, slot: int, slots: int) -> Level:
-        episode = self.episodes[slot] + 1
-        number = derive_seed(self.seed, "unlimited", slot, episode) % MAX_START_LEVEL
-        return Level(*self._games[slot % len(self._games)], number)
-
-
-class _NewBeforeOld(abc.ABCMeta):
-    """Makes a space of both Gymnasium and the old `gym`: scripts test `isinstance` with either."""
-
-    def mro(cls) -> list[type]:
-        """Order the bases by hand: Python refuses, since the two `Dict`s order theirs apart."""
-        new, old = cls.__bases__
-        return [*dict.fromkeys([cls, *new.__mro__[:-1], *old.__mro__])]
-
-
-@functools.cache
-def _of_both(name: str) -> type:
-    new, old = getattr(gymnasium.spaces, name), getattr(sys.modules["gym"].spaces, name)
-
-    def equal(self: object, other: object) -> bool:
-        return bool((new if isinstance(other, new) else old).__eq__(self, other))
-
-    def reduce(self: object) -> tuple[object, ...]:  # a pickle must load where there is no gym
-        return object.__new__, (new,), vars(self)
-
-    return _NewBeforeOld(name, (new, old), {"__eq__": equal, "__reduce__": reduce})
-
-
-def _space_class(name: str) -> Any:
-    # Importing gym prints a notice, so it counts only if the script has imported it.
-    has_gym = sys.modules.get("gym", gymnasium) is not gymnasium
-    return _of_both(name) if has_gym else getattr(gymnasium.spaces, name)
-
-
-def procgen_observation_space() -> gymnasium.spaces.Dict:
-    return _space_class("Dict")({"rgb": _space_class("Box")(0, 255, FRAME, np.uint8)})
-
-
-def procgen_action_space() -> gymnasium.spaces.Discrete:
-    return _space_class("Discrete")(ACTIONS)
+        seed, lane, episodes = self.streams[slot]
+        number = derive_seed(seed, "unlimited", lane, episodes + 1) % MAX_START_LEVEL
+        return Level(*self._games[lane % len(self._games)], number)

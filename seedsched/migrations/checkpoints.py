@@ -104,6 +104,15 @@ def upgrade_environment(state: State) -> State:
     return state
 
 
+def upgrade_drop_in(state: State, lanes: int) -> State:
+    """Add what version 1 lacks: each lane's last step, and its own stream of unlimited levels."""
+    if state["version"] < 2:
+        state = state | {"last_steps": [(0.0, None)] * lanes}
+        if "episodes" in state:
+            state["streams"] = [(state["seed"], *each) for each in enumerate(state["episodes"])]
+    return state
+
+
 def upgrade_sb3_checkpoint(state: State) -> State:
     """Add `memory` and `settings`, which version 1 lacks. None stands for not known."""
     return {"memory": None, "settings": None} | state

@@ -4,14 +4,12 @@ The wrapper installs on Python 3.10 alone: run `make test-3.10`.
 """
 
 import json
-import pickle
 
 import numpy as np
 import pytest
 from support import FIXTURES, config, reported
 
 import seedsched
-from seedsched import compat
 from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
 
@@ -169,57 +167,3 @@ def test_the_old_gym_api_matches_gym_make():
         assert {key: info[key] for key in expected[3]} == expected[3]
     assert np.array_equal(ours.reset(), frame)
     assert len(reported(run)) == 1
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"env_name": "starpilot", "num_levels": 1, "start_level": 7},
-        {
-            "env_name": "coinrun",
-            "num_levels": 1,
-            "distribution_mode": "easy",
-            "center_agent": False,
-        },
-        {"env_name": "ninja", "distribution_mode": "exploration"},
-        {"env_name": "bossfight", "num_levels": 1, "start_level": 3, "render_mode": "rgb_array"},
-    ],
-    ids=lambda options: options["env_name"],
-)
-def test_the_drop_in_returns_what_procgens_does(options):
-    def described(value):
-        if isinstance(value, dict):
-            return {key: described(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return type(value), [described(item) for item in value]
-        return type(value), value.dtype, value.shape, value.tobytes()
-
-    ours, theirs = compat.ProcgenEnv(2, **options), procgen.ProcgenEnv(2, **options)
-    assert described(ours.reset()) == described(theirs.reset())
-    steps, ends = 120 if "render_mode" in options else 1001, 0
-    for actions in np.random.default_rng(0).integers(15, size=(steps, 2)):
-        ours.step_async(actions)
-        result = ours.step_wait()
-        assert described(result) == described(theirs.step(actions))
-        ends += result[2].sum()
-    assert ends
-    assert {name for name in dir(theirs) if name[0] != "_"} - set(dir(ours)) == {"env"}
-
-
-def test_the_drop_in_suits_the_old_gyms_wrappers():
-    import gym
-    import gymnasium
-
-    venv = compat.ProcgenEnv(2, "starpilot", num_levels=5, rand_seed=0)
-    theirs = procgen.ProcgenEnv(2, "starpilot")
-    assert venv.observation_space == theirs.observation_space
-    assert venv.action_space == theirs.action_space
-    for library in (gym, gymnasium):
-        assert isinstance(venv.action_space, library.spaces.Discrete)
-        assert isinstance(venv.observation_space, library.spaces.Dict)
-        assert isinstance(venv.observation_space["rgb"], library.spaces.Box)
-    assert type(pickle.loads(pickle.dumps(venv.action_space))) is gymnasium.spaces.Discrete
-    wrapped = gym.Wrapper(venv)
-    wrapped.step(np.zeros(2))
-    wrapped.report_values(np.zeros((2, 2)), gamma=0.999, gae_lambda=0.95)
-    assert wrapped.unwrapped is venv

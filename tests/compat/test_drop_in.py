@@ -1,4 +1,4 @@
-"""`seedsched.compat.ProcgenEnv`. tests/envs/test_procgen_wrapper.py compares it with Procgen's."""
+"""`seedsched.compat.ProcgenEnv`, and the curriculum behind every drop-in."""
 
 import pickle
 import subprocess
@@ -212,3 +212,48 @@ def test_it_can_switch_to_plr_and_until_then_its_checkpoints_stay_small():
         rollout(venv, 256, seed)
         venv.report_values(np.ones((257, 4)), gamma=0.999, gae_lambda=0.95)
     assert any(row.scored for row in venv.run.levels())
+
+
+def test_step_wait_takes_no_step_and_repeats_the_last_even_after_a_load():
+    venv, resumed = drop_in(), drop_in()
+    _, rewards, dones, infos = venv.step_wait()
+    assert dones.all() and not rewards.any()
+    levels = [info["level_seed"] for info in infos]
+    last = venv.step([9] * 4)
+    assert [info["prev_level_seed"] for info in last[3]] == levels
+    for wanted in (1, 2):  # a reward, and the end of an episode
+        while not last[wanted].any():
+            last = venv.step([9] * 4)
+        resumed.load_state_dict(venv.state_dict())
+        for each in (venv, resumed):
+            np.testing.assert_equal(each.step_wait(), last)
+
+
+def test_a_seed_is_never_ignored_in_silence():
+    assert drop_in().seed(3) == [None] * 4
+    with pytest.warns(seedsched.SeedschedWarning, match="rand_seed"):
+        drop_in(rand_seed=None).seed(3)
+    with pytest.raises(seedsched.InvalidArgumentError, match='strategy="plr"'):
+        drop_in().seed(17, 1)
+
+
+@pytest.mark.parametrize("folder", [False, True])
+def test_the_users_logger_gets_every_round_once_across_a_resume(tmp_path, folder):
+    def logging(name):
+        logged, out = [], tmp_path / name if folder else None
+        options = {"out": out, "on_scalars": logged.append, "settings": {"lr": 0.1}}
+        return drop_in(strategy="frontier", steps_per_round=100, **options), logged
+
+    (whole, expected), (first, before) = logging("a"), logging("b")
+    for venv in (whole, first):
+        rollout(venv, 230)
+    saved = first.state_dict()
+    resumed, after = logging("b")
+    resumed.load_state_dict(saved)
+    for venv in (whole, resumed):
+        rollout(venv, 170)
+    assert before + after == expected
+    assert [figures["env_steps"] for figures in expected] == [400, 800, 1200, 1600]
+    assert expected[-1]["curriculum/train_return"] == whole.run.status().train_return
+    assert not folder or '"lr": 0.1' in (tmp_path / "a/run.json").read_text()
+    assert folder or not [*tmp_path.iterdir()]

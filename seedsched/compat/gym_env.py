@@ -1,0 +1,152 @@
+"""`make`, which stands in for `gym.make("procgen:...")`."""
+
+from __future__ import annotations
+
+import multiprocessing
+import re
+import weakref
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from seedsched.compat import spaces
+from seedsched.compat.adapter import Adapter
+from seedsched.compat.gym3_env import ProcgenGym3Env
+from seedsched.compat.lanes import Info
+from seedsched.compat.rounds import Rounds
+from seedsched.errors import ConfigError
+
+Options = dict[str, Any]
+_ID = re.compile(r"(?:procgen:)?(procgen-(\w+)(?:-v0)?)")
+_MAY_DIFFER = {"rand_seed", "render_mode", "settings", "on_scalars"}  # within one vector
+_made: weakref.WeakKeyDictionary[ProcgenGym3Env, Options] = weakref.WeakKeyDictionary()
+
+
+class ToGymEnv(Adapter):
+    """One Procgen environment with the old `gym` API: `step` returns four values, `reset` one."""
+
+    env: ProcgenGym3Env
+
+    def __init__(self, env: ProcgenGym3Env, id: str) -> None:
+        super().__init__(env)
+        self.spec = EnvSpec(id, nondeterministic=True)
+        self.observation_space, self.action_space = spaces.frame_space(), spaces.action_space()
+
+    def _frame(self) -> np.ndarray:
+        return self.env.observe()[1]["rgb"][0]
+
+    def reset(self, *, seed: int | None = None, options: None = None) -> np.ndarray:
+        """Return the current observation. As in Procgen, the next episode has already begun."""
+        self.seed(seed)
+        self.env.reset()
+        return self._frame()
+
+    def step(self, action: int) -> tuple[np.ndarray, np.float32, np.bool_, Info]:
+        """Take a step. Procgen has no final frame, so an episode's last repeats the one before."""
+        before = self._frame()
+        self.env.act([action])
+        [reward], observations, [done] = self.env.observe()
+        return before if done else observations["rgb"][0], reward, done, self.env.get_info()[0]
+
+    def render(self, mode: str | None = None) -> np.ndarray | None:
+        """Return the large picture, if the environment was made with `render_mode="rgb_array"`."""
+        return None if mode == "human" else self.env.get_info()[0].get("rgb")
+
+
+class WithFiveValues(ToGymEnv):
+    """The same with the API of `gym` 0.26. Procgen tells no time limit from a death."""
+
+    def reset(self, **options: Any) -> tuple[np.ndarray, Info]:  # type: ignore[override]
+        return super().reset(**options), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, np.float32, np.bool_, bool, Info]:  # type: ignore[override]
+        observation, reward, done, info = super().step(action)
+        return observation, reward, done, False, info
+
+
+def make(
+    id: str,
+    *,
+    max_episode_steps: int | None = None,
+    apply_api_compatibility: bool = False,
+    disable_env_checker: bool | None = None,
+    render: bool = False,
+    **options: Any,
+) -> ToGymEnv:
+    """`gym.make` for Procgen's ids, with the `num_levels` levels scheduled by a curriculum.
+
+        env = make("procgen:procgen-coinrun-v0", num_levels=200, strategy="frontier")
+
+    The result has the old `gym` API, as Procgen's does. Environments that are made with the same
+    arguments before any of them steps, as for a `DummyVecEnv`, share one curriculum. They may
+    differ in `rand_seed`, and the first one's is used.
+
+    Args:
+        id: Such as "procgen:procgen-coinrun-v0".
+        max_episode_steps: As in `gym.make`. It needs the old `gym`.
+        apply_api_compatibility: As in `gym` 0.26: `step` returns five values, and `reset` two.
+        disable_env_checker: Accepted, since there is no checker.
+        render: Refused if true, as is `render_mode="human"`.
+        **options: Those of `ProcgenGym3Env`. With `run`, each environment of this process gets the
+            next `worker` number.
+    """
+    named = _ID.fullmatch(str(id))
+    if named is None:
+        raise ConfigError(
+            f"make takes an id such as 'procgen:procgen-coinrun-v0', got {id!r:.60}. For other "
+            "environments, use seedsched.envs.LevelEnv"
+        )
+    if render or options.get("render_mode") == "human":
+        raise ConfigError(
+            'make opens no window. Pass render_mode="rgb_array" and show what render() returns, '
+            "or put gym3's ViewerWrapper around a ProcgenGym3Env"
+        )
+    kind = WithFiveValues if apply_api_compatibility else ToGymEnv
+    env = kind(_build({"env_name": named[2], "num_threads": 0, **options}), named[1])
+    if gym := spaces.old_gym():  # libraries look for a `gym.Env`
+        limit = max_episode_steps
+        return gym.wrappers.TimeLimit(env, limit) if limit else gym.Wrapper(env)
+    if max_episode_steps:
+        raise ConfigError("max_episode_steps needs the old gym's TimeLimit; import gym first")
+    return env
+
+
+def _build(options: Options) -> ProcgenGym3Env:
+    """Build an environment, in the run and the rounds of those that it belongs with."""
+    if _wants_own_curriculum(options) and multiprocessing.current_process().daemon:
+        raise ConfigError(
+            "in a subprocess of a vector environment, this curriculum would learn from one "
+            "environment alone. Start a daemon with seedsched.serve(), and pass its run and a "
+            "worker number for each. If this process is a whole job, pass "
+            "run=seedsched.Scheduler(config)"
+        )
+    joining: Options = {}
+    for other, given in _made.items():
+        if other.rounds and not other.closed and _belongs_with(other.rounds, given, options):
+            number = max(worker.number for worker in other.rounds.workers) + 1
+            joining = {"run": other.rounds, "worker": options.get("worker", number)}
+            if options.get("run") is None:
+                joining["rand_seed"] = None
+            break
+    env = ProcgenGym3Env(1, **options | joining)
+    _made[env] = options
+    return env
+
+
+def _wants_own_curriculum(options: Options) -> bool:
+    asked = any(options.get(name) is not None for name in ("strategy", "out", "on_scalars"))
+    return asked and options.get("run") is None
+
+
+def _belongs_with(rounds: Rounds, given: Options, options: Options) -> bool:
+    """Return whether an environment with `options` joins one that was `given` those."""
+    if options.get("run") is rounds.run:
+        for name, theirs in (("steps_per_round", rounds.length), ("out", given.get("out"))):
+            if options.get(name, theirs) != theirs:
+                raise ConfigError(f"environments that share a run share its {name}, {theirs!r}")
+        return True
+    seed = options.get("rand_seed")
+    twins = seed is not None and seed == given.get("rand_seed")  # no vector wants those
+    same = all(given.get(name) == options.get(name) for name in {*given, *options} - _MAY_DIFFER)
+    return same and _wants_own_curriculum(options) and not (twins or rounds.has_stepped)

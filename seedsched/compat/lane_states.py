@@ -1,0 +1,74 @@
+"""A drop-in's `state_dict()` as the list of bytes that `get_state` and `set_state` deal in."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from seedsched.core.levels import game_label
+from seedsched.errors import InvalidArgumentError, SnapshotError
+from seedsched.run import arguments
+
+State = dict[str, Any]
+_MARK = b"seedsched"
+_KIND, _VERSION = "drop-in's lane", 1
+
+
+def split(state: State) -> list[bytes]:
+    """Return an entry for each lane. If there is a run, the first also holds the whole state."""
+    streams = state.get("streams")
+    entries = [
+        {
+            "kind": _KIND,
+            "version": _VERSION,
+            "slot": slot,
+            "last_step": state["last_steps"][lane],
+            "stream": streams and streams[lane],
+            "whole": None if lane or streams else state,
+        }
+        for lane, slot in enumerate(state["envs"]["slots"])
+    ]
+    return [_MARK + pickle.dumps(entry) for entry in entries]
+
+
+def joined(states: Sequence[bytes]) -> State:
+    """Return the state that `split` was given, with its run."""
+    entries = list(map(_entry, states))
+    whole = entries[0]["whole"] if entries else None
+    if whole is None or whole["envs"]["slots"] != [entry["slot"] for entry in entries]:
+        raise InvalidArgumentError(
+            "an environment with num_levels takes only one whole list from get_state() of its "
+            "like, in order. To mix states, set them on an environment with num_levels=0"
+        )
+    return whole
+
+
+def put_into(state: State, states: Sequence[bytes]) -> State:
+    """Return the state of an environment with unlimited levels, with these in its lanes."""
+    entries, envs = list(map(_entry, states)), state["envs"]
+    if len(entries) != len(envs["slots"]):
+        raise InvalidArgumentError(f"expected {len(envs['slots'])} states, got {len(entries)}")
+    for slot in (entry["slot"] for entry in entries):
+        game = game_label(slot["env_name"], slot["distribution_mode"])
+        if game not in envs["settings"]["games"]:
+            raise SnapshotError(f"this environment does not play {game}, which a state is of")
+    return state | {
+        "envs": envs | {"slots": [entry["slot"] for entry in entries]},
+        "last_steps": [entry["last_step"] for entry in entries],
+        "streams": [x["stream"] or own for x, own in zip(entries, state["streams"], strict=True)],
+    }
+
+
+def _entry(state: bytes) -> State:
+    if not isinstance(state, bytes) or not state.startswith(_MARK):
+        raise SnapshotError(
+            "set_state takes a list from this package's get_state(). For Procgen's own states, or "
+            "ones that you edit, build that environment with the procgen package"
+        )
+    try:
+        entry = pickle.loads(state.removeprefix(_MARK))
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise SnapshotError(f"this state is damaged: {error}") from None
+    arguments.saved_state(entry, _KIND, _VERSION)
+    return entry
