@@ -25,6 +25,9 @@ nav:
   - Recipes:
       - recipes/cleanrl.md
       - recipes/stable-baselines3.md
+      - recipes/torchrl.md
+      - recipes/subprocesses.md
+      - recipes/wandb.md
       - recipes/several-ranks.md
       - recipes/tune.md
       - recipes/fine-tuning.md

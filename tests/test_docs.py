@@ -112,6 +112,7 @@ def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_pat
         "fine-tuning": "ninja hard",
         "own-strategy": "Trained 2 iterations",
         "cleanrl": "Wrote cleanrl.html",
+        "subprocesses": "resumed in round 2",
         "several-ranks": "ended in round 2",
         "tune": "temperature 0.1",
     }

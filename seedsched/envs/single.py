@@ -7,11 +7,12 @@ import gc
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from filelock import BaseFileLock
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import concatenate, create_empty_array
@@ -25,12 +26,13 @@ from seedsched.envs.engines.gym_engine import MakeEnv
 from seedsched.envs.factory import EnvFactory, Wrap
 from seedsched.envs.lanes import ResetNeededError
 from seedsched.envs.level_source import LevelSource, check_render_mode
-from seedsched.errors import InvalidArgumentError
+from seedsched.errors import InvalidArgumentError, SnapshotError
 from seedsched.files import try_lock
 from seedsched.processes import defer_interrupts
 from seedsched.run import arguments
 from seedsched.run.worker import Worker
 
+State = dict[str, Any]
 _claims: weakref.WeakValueDictionary[tuple[int, str, int], LaneClaim]
 _claims = weakref.WeakValueDictionary()
 
@@ -85,6 +87,7 @@ class LevelEnv(gym.Env[Any, Any]):
         self.action_space = lanes.engine.action_space
         self._lane = lane
         self._claim: LaneClaim | None = None
+        self._resets_on_step = False
 
         def remake(render_mode: str | None = render_mode, **_: object) -> LevelEnv:
             own = {"lane": lanes.numbers[0], "wrap": wrap, "render_mode": render_mode, **options}
@@ -115,23 +118,59 @@ class LevelEnv(gym.Env[Any, Any]):
         """Start the next level, and abandon an episode that is still running.
 
         Without a worker, `options={"start_level": n}` or `seed=n` chooses the level.
+
+        Within another library's vector, `options={"resume": states}` loads the one of those
+        `state_dict()`s that is of this lane. The options may also hold `inexact`.
         """
+        if options and "resume" in options:
+            return self._resume(**options)
+        self._resets_on_step = False
         self._take_lane()
         super().reset(seed=seed)
         last = self._lanes.assignments[0]
         level = self._lanes.level_source.at_reset(last.level if last else None, seed, options)
         own = self._lanes.reset({0: level})[0]
-        return self._lanes.engine.observe_lane(0), own | self._lanes.info(0)
+        return self._lanes.engine.observe_lane(0), own | self._info()
+
+    def _resume(
+        self, resume: Sequence[State], inexact: Inexact | None = None, worker: Worker | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Load a state through `reset`, the one call that vectors and wrappers take a start from.
+
+        `worker` replaces a copy that the run's load has fenced.
+        """
+        if len(resume) > 1:
+            own = (self.worker and self.worker.number, self._lane)
+            resume = [state for state in resume if _place_of(state) == own]
+        if len(resume) != 1:
+            raise SnapshotError(
+                "not one of these states is of this environment. Give each a worker and its `lane`"
+            )
+        self._lanes.worker = worker or self.worker
+        observation = self.load_state_dict(resume[0], inexact=inexact)
+        if observation is None:
+            return self.reset()
+        # The vector was about to reset an episode that has ended, and no longer knows that.
+        self._resets_on_step = not self._lanes.playing[0]
+        return observation, self._info()
+
+    def _info(self) -> dict[str, Any]:
+        """Return the episode's facts, with NumPy's integers: TorchRL reads no others."""
+        facts = self._lanes.info(0)
+        return {key: np.int64(x) if type(x) is int else x for key, x in facts.items()}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Take one step. If it ends the episode, the outcome is reported to the worker."""
+        if self._resets_on_step:
+            observation, info = self.reset()
+            return observation, 0.0, False, False, info
         if not self._lanes.playing[0]:
             raise ResetNeededError("no episode is running; call reset() first")
         batch: Any = [action]
         if isinstance(self.action_space, gym.spaces.Dict | gym.spaces.Tuple):
             batch = concatenate(self.action_space, batch, create_empty_array(self.action_space, 1))
         step, ended = self._lanes.step(batch)
-        info = step.infos.get(0, {}) | self._lanes.info(0)
+        info = step.infos.get(0, {}) | self._info()
         if ended and step.successes[0] != UNKNOWN:
             info["success"] = bool(step.successes[0])
         observation = self._lanes.engine.observe_lane(0)
@@ -159,10 +198,9 @@ class LevelEnv(gym.Env[Any, Any]):
 
         Load the run's own state first. `inexact` is as for `LevelVectorEnv.load_state_dict`.
         """
-        lane = self._lanes.numbers[0]
-        if self.worker is not None and self._lane is None:
-            with contextlib.suppress(LookupError, TypeError):  # loading says what is damaged
-                lane = state["worker"]["ordinals"][0][0]
+        lane, self._resets_on_step = self._lanes.numbers[0], False
+        if self.worker is not None and self._lane is None and (place := _place_of(state)):
+            lane = place[1]
         with saving.Load(self._lanes, state, inexact, numbers=[lane]) as load:
             if state["slots"][0] is not None:
                 self._lane = lane
@@ -179,6 +217,13 @@ class LevelEnv(gym.Env[Any, Any]):
         """Free the environment and its lane."""
         self._claim = None
         self._lanes.close()
+
+
+def _place_of(state: State) -> tuple[int, int] | None:
+    """Return a state's worker and lane. If it has none, loading it says what is wrong."""
+    with contextlib.suppress(LookupError, TypeError):
+        return state["worker"]["number"], state["worker"]["ordinals"][0][0]
+    return None
 
 
 class ProcgenEnv(LevelEnv):

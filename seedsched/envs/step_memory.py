@@ -43,8 +43,9 @@ class StepMemory:
     those before, so a run can change to such a strategy at any step.
     """
 
-    def __init__(self, run: RunView, lanes: int, same_step: bool) -> None:
-        self._run, self._lanes, self._same_step = run, lanes, same_step
+    def __init__(self, run: RunView, lanes: int, no_gaps: bool) -> None:
+        """With `no_gaps`, no step lies between a lane's episodes."""
+        self._run, self._lanes, self._no_gaps = run, lanes, no_gaps
         self._scorer = PartScorer(DEFAULT_SCORE, 1.0, 1.0)  # each report brings its own settings
         self._has_reported = False
         self.clear()
@@ -75,8 +76,8 @@ class StepMemory:
         for name in _NUMBERS:
             rows[name] = steps[name]
         rows["ends"] = ~steps["playing"]
-        # With same-step autoreset the critic never sees the final observation of a cut episode.
-        rows["terminal"] = rows["ends"] if self._same_step else steps["terminated"]
+        # With no step between them, the critic never sees the final observation of a cut episode.
+        rows["terminal"] = rows["ends"] if self._no_gaps else steps["terminated"]
         return rows
 
     def _set_rows(self, rows: np.ndarray) -> None:
@@ -158,7 +159,7 @@ class StepMemory:
 
     def loaded(self, state: dict[str, Any] | None) -> StepMemory:
         """Return a memory like this one, with a saved state if there is one."""
-        memory = StepMemory(self._run, self._lanes, self._same_step)
+        memory = StepMemory(self._run, self._lanes, self._no_gaps)
         if state is not None:
             try:
                 rows = np.frombuffer(zlib.decompress(state["rows"]), STEP)

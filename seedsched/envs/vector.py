@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -27,7 +28,7 @@ from seedsched.processes import defer_interrupts
 from seedsched.run import arguments
 from seedsched.run.worker import Worker
 
-_MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}
+_MODES = {mode.name.lower(): mode for mode in AutoresetMode}
 
 
 class LaneVectorEnv(VectorEnv[Any, Any, Any]):
@@ -44,21 +45,30 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
                 f"autoreset_mode should be one of {[*_MODES]}, got {autoreset_mode!r}"
             )
         self.lanes, self.num_envs = lanes, len(lanes.numbers)
-        self._same_step = known[autoreset_mode] is AutoresetMode.SAME_STEP
-        lanes.settings["autoreset_mode"] = "same_step" if self._same_step else "next_step"
         self._everywhere = np.ones(self.num_envs, bool)
-        self._steps = None
-        if lanes.worker is not None and self.takes_values:
-            self._steps = StepMemory(lanes.worker.view, self.num_envs, self._same_step)
-        self.metadata = {
-            "render_modes": ["rgb_array"],
-            "render_fps": 15,
-            "autoreset_mode": known[autoreset_mode],
-        }
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
+        self._steps: StepMemory | None = None
+        self._use_mode(known[autoreset_mode])
         self.single_observation_space = lanes.engine.observation_space
         self.single_action_space = lanes.engine.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    def _use_mode(self, mode: AutoresetMode) -> None:
+        self._mode = self.metadata["autoreset_mode"] = mode
+        self.lanes.settings["autoreset_mode"] = mode.name.lower()
+        if self.worker is not None and self.takes_values:
+            no_gaps = mode is not AutoresetMode.NEXT_STEP
+            self._steps = StepMemory(self.worker.view, self.num_envs, no_gaps)
+
+    @property
+    def autoreset_mode(self) -> AutoresetMode:
+        """When a lane starts its next level. TorchRL's `GymWrapper` turns this to "disabled"."""
+        # It resets lanes itself, refuses "next_step", and with "same_step" fails on text in infos.
+        asked_by = sys._getframe(1).f_globals.get("__name__", "")
+        if asked_by.startswith("torchrl.") and self._mode is not AutoresetMode.DISABLED:
+            self._use_mode(AutoresetMode.DISABLED)
+        return self._mode
 
     @property
     def engine(self) -> str:
@@ -113,11 +123,16 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
             for slot in range(self.num_envs)
             if wanted[slot] or self.lanes.assignments[slot] is None
         }
+        # Without autoreset, lanes that all end on one step are still within their rollout.
+        after_ends = self._waits_for_reset() and mask is not None and not self.lanes.playing.any()
         with defer_interrupts(), self._batched():
             own = self.lanes.reset(levels)
-            if self._steps and len(levels) == self.num_envs:
+            if self._steps and len(levels) == self.num_envs and not after_ends:
                 self._steps.clear()
         return self._observe(), self._infos(own)
+
+    def _waits_for_reset(self) -> bool:
+        return self._mode is AutoresetMode.DISABLED and not self.lanes.playing.all()
 
     def _each(self, name: str, value: Any) -> list[Any]:
         if not isinstance(value, list | tuple | range | np.ndarray):
@@ -138,6 +153,8 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
     def _act(self, actions: Any) -> Step:
         if self.lanes.assignments[-1] is None:
             raise ResetNeededError("no episode is running; call reset() first")
+        if self._waits_for_reset():
+            raise ResetNeededError('an episode has ended; call reset(options={"reset_mask": ...})')
         with defer_interrupts(), self._batched():
             return self.lanes.step(actions, self._finish_step)[0]
 
@@ -148,7 +165,7 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
         for slot in ended:
             if (success := step.successes.item(slot)) != UNKNOWN:
                 own[slot] = own.get(slot, {}) | {"success": bool(success)}
-        if ended and self._same_step:
+        if ended and self._mode is AutoresetMode.SAME_STEP:
             finals = {slot: self._final(slot, own.get(slot, {})) for slot in ended}
             for slot, first in lanes.start(dict.fromkeys(ended)).items():
                 own[slot] = finals[slot] | first
@@ -294,7 +311,8 @@ class LevelVectorEnv(LaneVectorEnv):
         render_mode: None, or "rgb_array".
         num_envs: The number of lanes without a worker. `n` above may then be a list.
         autoreset_mode: With "next_step", a lane starts its next level on the step after its
-            episode ends, and ignores that step's action. With "same_step" it starts at once.
+            episode ends, and ignores that step's action. With "same_step" it starts at once. With
+            "disabled" it waits for `reset(options={"reset_mask": ended})`.
         **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
     """
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from seedsched.config.config import Config, ConfigLike, training_of
 from seedsched.errors import InvalidArgumentError
-from seedsched.evaluation.loop import ROWS, Player
+from seedsched.evaluation.loop import ROWS, FunctionPlayer, Player, evaluate_player
 from seedsched.evaluation.results import Evaluation
 from seedsched.run import arguments
 
@@ -32,7 +32,8 @@ def load_policy(path: str | os.PathLike[str], *, greedy: bool = False, seed: int
         policy.reset()  # between episodes
 
     The policy applies the checkpoint's preprocessing, frozen, and keeps its recurrent state.
-    Checkpoints hold pickles, so load only those that you trust.
+    One that learned on a GPU runs on a GPU, if there is one. Checkpoints hold pickles, so load only
+    those that you trust.
 
     Args:
         path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken. It may
@@ -90,7 +91,8 @@ def evaluate(
         gap: With held-out levels, play as many episodes on training levels too, to fill in
             `train_mean` and `gap`.
         config: For a function: `run.config`. The function then plays the environment that the
-            run was trained in, and a Stable-Baselines3 model gets its `VecNormalize` applied.
+            run was trained in, and a Stable-Baselines3 model gets its `VecNormalize` and its
+            action masks applied.
         recurrent: The function is `(observations, state, starts) -> (actions, state)`, as
             Stable-Baselines3's `model.predict` is. `state` is None at first, and `starts` marks
             the rows in which an episode begins.
@@ -104,8 +106,6 @@ def evaluate(
     num_envs = arguments.whole("num_envs", num_envs, 1)
 
     def play(player: Player, setup: EvaluationSetup) -> Evaluation:
-        from seedsched.evaluation.loop import evaluate_player
-
         return evaluate_player(player, setup, count, levels=levels, num_envs=num_envs, gap=gap)
 
     if callable(path) and not hasattr(path, "evaluation_setup"):  # which a loaded `Policy` has
@@ -114,15 +114,15 @@ def evaluate(
         if greedy:
             raise InvalidArgumentError("a function chooses its own actions, so leave out `greedy`")
         from seedsched.envs.factory import EnvFactory
-        from seedsched.evaluation.loop import FunctionPlayer
         from seedsched.evaluation.setup import EvaluationSetup, as_in_training
 
         curriculum, seed = Config.of(config), arguments.whole("seed", seed, 0, 2**63 - 1)
         training = training_of(config, curriculum)
         factory = as_in_training(EnvFactory(dict(env_config or {}), make_env, wrap), training)
         setup = EvaluationSetup(factory, curriculum.level_set(), training.ever)
-        with _normalizing(path) as function:
-            return play(FunctionPlayer(function, setup, recurrent=recurrent, seed=seed), setup)
+        player = FunctionPlayer(path, setup, recurrent=recurrent, seed=seed)
+        with _as_trained(player):
+            return play(player, setup)
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(
             "evaluate takes the path of a checkpoint, or a function from a batch of observations "
@@ -137,9 +137,9 @@ def evaluate(
     return play(policy.player(), policy.evaluation_setup)
 
 
-def _normalizing(function: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
+def _as_trained(player: FunctionPlayer) -> AbstractContextManager[None]:
     if "stable_baselines3" not in sys.modules:  # then there is no such model
-        return nullcontext(function)
-    from seedsched.sb3.normalizing import normalizing
+        return nullcontext()
+    from seedsched.sb3.evaluation import as_trained
 
-    return normalizing(function)
+    return as_trained(player)

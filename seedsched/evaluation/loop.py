@@ -58,6 +58,7 @@ class Timestep(NamedTuple):
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
+    env: gym.Env[Any, Any] | None = None  # at a reset, unless the engine has none for each lane
 
 
 class Player(Protocol):
@@ -186,7 +187,11 @@ class _EpisodeLoop:
                 slot = self.slots[lane] = EpisodeSlot(queue.popleft(), lane)
                 self.returns[lane], self.lengths[lane] = 0.0, 0
                 info = self.engine.start(lane, self.levels[slot.number])
-                self.player.begin(slot, Timestep(self._look(lane), info | self._facts(slot)))
+                view = self.engine.views()[lane]
+                env = view if isinstance(view, gym.Env) else None
+                self.player.begin(
+                    slot, Timestep(self._look(lane), info | self._facts(slot), env=env)
+                )
         return bool(self.slots)
 
     def _look(self, lane: int) -> Any:
@@ -227,12 +232,19 @@ class _EpisodeLoop:
 
 
 class FunctionPlayer:
-    """A `Player`. The function always gets `ROWS` rows, and an episode keeps its row."""
+    """A `Player`. The function always gets `ROWS` rows, and an episode keeps its row.
+
+    Attributes:
+        batch: The observations that the function was last given.
+        envs: By row, the environments of the running episodes.
+    """
 
     def __init__(
         self, function: Callable[..., Any], setup: EvaluationSetup, *, recurrent: bool, seed: int
     ) -> None:
-        self._function, self._recurrent, self._seed = function, recurrent, seed
+        self._function, self.recurrent, self._seed = function, recurrent, seed
+        self.batch: Any = None
+        self.envs: dict[int, gym.Env[Any, Any] | None] = {}
         samples = setup.training.samples()
         with generators.preserved(), contextlib.closing(setup.factory.engine(samples, 1)) as engine:
             refuse_running_statistics(engine)
@@ -250,13 +262,17 @@ class FunctionPlayer:
 
     def begin(self, slot: EpisodeSlot, timestep: Timestep) -> None:
         self._observations[slot.row], self._starts[slot.row] = timestep.observation, True
+        self.envs[slot.row] = timestep.env
 
     def observe(self, slot: EpisodeSlot, timestep: Timestep) -> None:
         self._observations[slot.row] = timestep.observation
+        if timestep.terminated or timestep.truncated:
+            del self.envs[slot.row]
 
     def act(self, slots: Sequence[EpisodeSlot]) -> list[Any]:
         batch = concatenate(self._space, self._observations, create_empty_array(self._space, ROWS))
-        if self._recurrent:
+        self.batch = batch
+        if self.recurrent:
             result = self._function(batch, self._state, self._starts)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise InvalidArgumentError("a recurrent policy must return (actions, state)")

@@ -44,6 +44,7 @@ from seedsched.rllib.checkpoints import (
     write_checkpoint,
 )
 from seedsched.rllib.env_runner import CurriculumRunner, RunnerPart, on_runners
+from seedsched.rllib.gpus import check_gpus
 from seedsched.rllib.job import Job
 from seedsched.rllib.learner import CurriculumLearner, on_learners
 from seedsched.rllib.plan import Plan, is_unseeded, trial_seed
@@ -122,6 +123,7 @@ class CurriculumAlgorithm(Algorithm):
     def setup(self, config: AlgorithmConfig) -> None:
         try:
             plan = checked_plan(self.config)  # before any runner starts
+            check_gpus(self.config)
             with deterministic(plan.options.threads):
                 super().setup(config)
             self.attach_curriculum()

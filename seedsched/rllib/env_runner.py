@@ -38,6 +38,7 @@ from seedsched.migrations.pickles import pickled_as
 from seedsched.repro.determinism import deterministic, make_deterministic
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import ray_internals
+from seedsched.rllib.gpus import on_learners_device
 from seedsched.rllib.models import PixelNetwork
 from seedsched.rllib.plan import Plan, RunnerEnv
 from seedsched.rllib.policy import ConnectorStates, Policy
@@ -157,7 +158,10 @@ class RunnerPart:
         return episodes
 
     def policy(self, greedy: bool) -> Policy:
-        return Policy(self.plan.config, self.runner.module, self.connector_states(), greedy=greedy)
+        config, module = self.plan.config, self.runner.module
+        if not self.index:  # a remote runner keeps to the device that Ray gave it
+            module = on_learners_device(module, config)
+        return Policy(config, module, self.connector_states(), greedy=greedy)
 
     @contextlib.contextmanager
     def lent_for_evaluation(self, catalog: Catalog) -> Iterator[None]:

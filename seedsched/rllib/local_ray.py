@@ -24,13 +24,18 @@ _ANSWER_SECONDS = 10
 _INLINE_BYTES = 8 << 20
 
 
+def cluster_address(address: str | None) -> str | None:
+    """Return the cluster to join. None stands for a private one on this machine."""
+    return address or os.environ.get("RAY_ADDRESS") or None
+
+
 def prepare(address: str | None = None) -> None:
     """Turn off Ray's usage statistics, and keep a local Ray on loopback.
 
     Ray reads these settings as it is imported, so call this before that.
     """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if not (address or os.environ.get("RAY_ADDRESS")):
+    if not cluster_address(address):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # listens on loopback alone
 
 
@@ -124,7 +129,7 @@ def ray_session(
     if ray.is_initialized():
         yield
         return
-    address = address or os.environ.get("RAY_ADDRESS")
+    address = cluster_address(address)
     with contextlib.ExitStack() as stack:
         if address:
             options: dict[str, Any] = {"address": address}

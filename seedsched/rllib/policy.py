@@ -28,6 +28,8 @@ from seedsched.errors import InvalidArgumentError, SeedschedWarning, SnapshotErr
 from seedsched.evaluation.loop import ROWS, EpisodeSlot, Timestep
 from seedsched.logs import checkpoints
 from seedsched.repro import generators
+from seedsched.repro.determinism import deterministic
+from seedsched.rllib.gpus import on_learners_device
 from seedsched.rllib.plan import Plan, RunnerEnv
 from seedsched.rllib.preprocessing import freeze
 
@@ -125,6 +127,7 @@ class Policy:
             ) from None
         config = saved["config"]["class"].from_state(saved["config"])
         Plan(config).prefer_engine(engine)
+        module = on_learners_device(module, config)
         policy = cls(config, module, saved["connectors"], greedy=greedy, seed=seed)
         policy.evaluation_setup = Plan(config).evaluation_setup(
             restore.catalog_in((checkpoint / checkpoints.SNAPSHOT).read_bytes())
@@ -155,14 +158,12 @@ class Policy:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        training, threads = self.module.training, torch.get_num_threads()
+        training = self.module.training
         self.module.eval()
-        torch.set_num_threads(1)  # sums round differently with other thread counts
         try:
-            with torch.no_grad():
+            with torch.no_grad(), deterministic(threads=1):  # other counts round sums differently
                 yield
         finally:
-            torch.set_num_threads(threads)
             self.module.train(training)
 
     def act(self, playing: Mapping[int, Playthrough], rows: int) -> list[Any]:

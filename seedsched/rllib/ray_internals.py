@@ -18,6 +18,7 @@ import ray
 import torch
 import tree
 from ray._private import services
+from ray._private.state import state as cluster_state
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
@@ -39,6 +40,12 @@ from seedsched.errors import MissingDependencyError
 LEARNER_CLASS_KEY = "_learner_class"  # in a config's `get_state()`
 FEATURES = "seedsched_features"  # a column: what the CNN made of each step, in the env runner
 _LARGE_OBSERVATION = 1024  # bytes
+
+
+def most_gpus() -> float:
+    """Return the GPUs that the cluster has, or that its autoscaler may bring it to."""
+    limits = cluster_state.get_max_resources_from_cluster_config() or {}
+    return max(ray.cluster_resources().get("GPU", 0), limits.get("GPU", 0))
 
 
 def check_version() -> None:

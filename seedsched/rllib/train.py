@@ -42,8 +42,9 @@ from seedsched.processes import keep_freed_memory, usable_cores
 from seedsched.rllib import obsolete_keys, ray_internals
 from seedsched.rllib.checkpoints import start_from
 from seedsched.rllib.curriculum import with_curriculum
+from seedsched.rllib.gpus import check_gpus
 from seedsched.rllib.learner import on_learners
-from seedsched.rllib.local_ray import quiet_rllib, ray_session
+from seedsched.rllib.local_ray import cluster_address, quiet_rllib, ray_session
 from seedsched.rllib.paper_ppo import PaperPPOLearner
 from seedsched.rllib.plan import Plan
 from seedsched.rllib.validation import TrainSettings, check_plan, rehearse
@@ -144,6 +145,8 @@ class Training:
 
     @contextlib.contextmanager
     def running(self, ray_address: str | None = None) -> Iterator[None]:
+        if not cluster_address(ray_address):  # before Ray's slow start
+            check_gpus(self.config)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.folder.locked())
             if self._address is not None:
@@ -380,6 +383,8 @@ def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None
     if not jobs:
         return
 
+    if not cluster_address(ray_address):
+        check_gpus(jobs[0].config, as_trial=True)
     print(f"Training {len(jobs)} of the {len(trials)} runs", flush=True)
     classes = packed_classes()
 
@@ -390,6 +395,7 @@ def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None
         _train(waiting[config["trial"]])
 
     with ray_session(ray_address, num_cpus=max(usable_cores(), jobs[0].cpus())):
+        check_gpus(jobs[0].config, as_trial=True)
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".tune-", dir=out.absolute()) as scratch:
             results = tune.Tuner(

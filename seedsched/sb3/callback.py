@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.utils import obs_as_tensor
 
 from seedsched.core.strategies import POLICY_SCORES
@@ -17,7 +18,8 @@ from seedsched.errors import ConfigError
 from seedsched.logs.run_log import RunLog
 from seedsched.run import arguments
 from seedsched.run.run import Run
-from seedsched.sb3.checkpoints import curriculum_of, models_in_training, save, scorer_of
+from seedsched.sb3.checkpoints import models_in_training, save, scorer_of
+from seedsched.sb3.resuming import ModelEnvs
 from seedsched.scoring.rollouts import RolloutScorer
 
 
@@ -71,7 +73,7 @@ class CurriculumCallback(BaseCallback):
                 "gives; frontier works with any"
             )
         if self._checkpoint is not None:
-            curriculum_of(self.model)
+            ModelEnvs(self.model)  # refused now, and not at the first checkpoint
             if self.model.use_sde:  # its noise is drawn before any callback can save
                 raise ConfigError(
                     "with use_sde, a checkpoint during learn() would not resume exactly; "
@@ -140,14 +142,32 @@ class CurriculumCallback(BaseCallback):
             rewards=buffer.rewards,
             raw_rewards=self._raw_rewards or None,
             values=buffer.values,
-            last_values=self.locals["values"],
+            last_values=_last_values(buffer),
             logits=self._logits(buffer) if scorer.score in POLICY_SCORES else None,
         )
 
     def _logits(self, buffer: RolloutBuffer) -> list[torch.Tensor]:
-        rows = buffer.observations
-        if isinstance(rows, dict):
-            rows = [{key: rows[key][step] for key in rows} for step in range(buffer.buffer_size)]
         with torch.no_grad():
-            batches = (obs_as_tensor(row, self.model.device) for row in rows)
-            return [self.model.policy.get_distribution(b).distribution.logits for b in batches]
+            steps = range(buffer.buffer_size)
+            return [self._acting_distribution(buffer, step).distribution.logits for step in steps]
+
+    def _acting_distribution(self, buffer: RolloutBuffer, step: int) -> Distribution:
+        """Return what the policy drew that step's actions from, with sb3-contrib's extra inputs."""
+        rows, policy = buffer.observations, self.model.policy
+        row = {key: rows[key][step] for key in rows} if isinstance(rows, dict) else rows[step]
+        observations = obs_as_tensor(row, self.model.device)
+        if hasattr(buffer, "hidden_states_pi"):
+            inputs = buffer.hidden_states_pi, buffer.cell_states_pi, buffer.episode_starts
+            hidden, cell, starts = (buffer.to_torch(each[step]) for each in inputs)
+            return policy.get_distribution(observations, (hidden, cell), starts)[0]
+        if hasattr(buffer, "action_masks"):
+            return policy.get_distribution(observations, buffer.action_masks[step])
+        return policy.get_distribution(observations)
+
+
+def _last_values(buffer: RolloutBuffer) -> np.ndarray:
+    """Return the values after the last step, which sb3-contrib's models show to no callback.
+
+    That step's return is its reward plus the discounted value. Where an episode ended, this is 0.
+    """
+    return (buffer.returns[-1] - buffer.rewards[-1]) / (buffer.gamma or 1)

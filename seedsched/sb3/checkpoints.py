@@ -27,15 +27,15 @@ from seedsched import files
 from seedsched.config.config import Inexact
 from seedsched.core.validation import differences
 from seedsched.envs import saving
-from seedsched.errors import InexactError, InvalidArgumentError, SeedschedWarning, SnapshotError
+from seedsched.errors import InexactError, SeedschedWarning, SnapshotError
 from seedsched.logs import checkpoints
 from seedsched.migrations.checkpoints import upgrade_sb3_checkpoint
 from seedsched.processes import defer_interrupts
 from seedsched.repro.determinism import describe_system
 from seedsched.repro.generators import generator_state, set_generator_state
 from seedsched.run import arguments
-from seedsched.run.run import Run, run_of
-from seedsched.sb3.vec_env import LevelVecEnv
+from seedsched.run.run import Run
+from seedsched.sb3.resuming import ModelEnvs
 from seedsched.scoring.rollouts import RolloutScorer
 
 _MEMBER = "seedsched.pkl"  # beside Stable-Baselines3's own files in the archive
@@ -87,12 +87,12 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
     replaced whole or not at all. It holds no token, and `PPO.load` opens it too.
 
     Raises:
-        InvalidArgumentError: The model is off-policy, or its environment is not a `ProcgenVecEnv`
-            or `LevelVecEnv` with a worker.
+        InvalidArgumentError: The model is off-policy, or its environments are not seedsched's, with
+            a worker.
         InexactError: A rollout or an update is under way, or was cut short.
     """
-    envs, run = curriculum_of(model)
-    buffer = model.rollout_buffer
+    envs = ModelEnvs(model)
+    run, buffer = envs.run, model.rollout_buffer
     between = not buffer.pos and not model.num_timesteps % (model.n_steps * model.n_envs)
     if not (between or buffer.generator_ready):
         raise InexactError(
@@ -126,18 +126,24 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
 
 
 def load(
-    model: OnPolicyAlgorithm, path: str | os.PathLike[str], *, inexact: Inexact | None = None
+    model: OnPolicyAlgorithm,
+    path: str | os.PathLike[str],
+    *,
+    run: Run | None = None,
+    inexact: Inexact | None = None,
 ) -> None:
     """Load what `save` wrote into a model that was built, with its wrappers, as the saved one was.
 
         model.learn(total - model.num_timesteps, callback, reset_num_timesteps=False)
 
     then continues as if training had never stopped. The file holds pickles, so load only your own.
-    If this raises, nothing has changed.
+    If this raises, nothing has changed, unless the error is from within a `DummyVecEnv` or
+    `SubprocVecEnv`.
 
     Args:
         model: The model to load into.
         path: What `save` wrote.
+        run: The environments' run. Only a `SubprocVecEnv` needs it.
         inexact: With "allow", go on with a warning under other hyperparameters, and start the
             episodes anew if the environment does not replay them from their seeds and actions.
 
@@ -145,7 +151,9 @@ def load(
         SnapshotError: The file is not from `save`, or its curriculum, wrappers or settings differ.
         InexactError: The environment does not replay the episodes.
     """
-    envs, run = curriculum_of(model)
+    envs = ModelEnvs(model)
+    envs.use(run)
+    run = envs.run
     try:
         with zipfile.ZipFile(path) as members:
             state = pickle.loads(members.read(_MEMBER))
@@ -167,8 +175,7 @@ def load(
     changes = _changed_settings(state["settings"] or _settings_in_archive(data, model), model)
     saving.check_settings(changes, inexact)
 
-    loading = envs.vector.loading(state["envs"], inexact, run_is_loaded=False)
-    with loading as commit, defer_interrupts():
+    with envs.loading(state["envs"], inexact) as commit, defer_interrupts():
         with contextlib.ExitStack() as undo:
             for wrapper, (_, own) in zip(wrappers, state["wrappers"], strict=True):
                 if hasattr(type(wrapper), "load_state_dict"):  # a user's own may refuse its state
@@ -216,16 +223,6 @@ def _warn_if_recurrent(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -
 def _moved(states: Any, device: object) -> Any:
     """Move sb3-contrib's recurrent states, a named tuple of pairs of tensors, to a device."""
     return states and type(states)(*(tuple(x.to(device) for x in pair) for pair in states))
-
-
-def curriculum_of(model: OnPolicyAlgorithm) -> tuple[LevelVecEnv, Run]:
-    envs = model.env.unwrapped if isinstance(model, OnPolicyAlgorithm) and model.env else None
-    if not isinstance(envs, LevelVecEnv) or envs.worker is None:
-        raise InvalidArgumentError(
-            "an exact checkpoint needs an on-policy model, such as PPO or A2C, that trains on "
-            "seedsched.sb3's ProcgenVecEnv(worker) or LevelVecEnv(worker)"
-        )
-    return envs, run_of(envs.worker)
 
 
 def _wrappers(model: OnPolicyAlgorithm) -> Iterator[vec_env.VecEnvWrapper]:

@@ -32,6 +32,7 @@ _SKIPS = {
     "next_step": True,
     "NextStep": True,
     "same_step": False,
+    "disabled": False,
     "SameStep": False,
     "Disabled": False,
 }

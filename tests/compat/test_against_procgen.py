@@ -19,7 +19,7 @@ each_game = pytest.mark.parametrize(
     "options",
     [
         {"env_name": "starpilot", "num_levels": 1, "start_level": 7},
-        {"env_name": "dodgeball", "num_levels": 1, "center_agent": False},
+        {"env_name": "fruitbot", "num_levels": 1, "center_agent": False},
         {"env_name": "ninja", "distribution_mode": "exploration"},
         {"env_name": "bossfight", "num_levels": 1, "start_level": 3, "render_mode": "rgb_array"},
     ],

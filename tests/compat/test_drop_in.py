@@ -11,6 +11,7 @@ from support import cli, config, interrupted_at
 
 import seedsched
 from seedsched.compat import ProcgenEnv
+from seedsched.logs.run_folder import RunFolder
 
 GAME = {"env_name": "starpilot", "distribution_mode": "easy"}
 
@@ -255,5 +256,5 @@ def test_the_users_logger_gets_every_round_once_across_a_resume(tmp_path, folder
     assert before + after == expected
     assert [figures["env_steps"] for figures in expected] == [400, 800, 1200, 1600]
     assert expected[-1]["curriculum/train_return"] == whole.run.status().train_return
-    assert not folder or '"lr": 0.1' in (tmp_path / "a/run.json").read_text()
+    assert not folder or RunFolder(tmp_path / "a").script_settings() == {"lr": 0.1}
     assert folder or not [*tmp_path.iterdir()]

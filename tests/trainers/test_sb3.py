@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
-from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common import logger, vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -71,23 +70,6 @@ def test_training_resumes_exactly(backend, tmp_path, algorithm, wrap):
     resumed.learn(448 - 192, sb3.CurriculumCallback(run), reset_num_timesteps=False)
 
     assert ending(resumed, run) == expected
-
-
-def test_a_recurrent_model_resumes_with_its_memory(tmp_path):
-    def recurrent():
-        run = seedsched.Scheduler(cartpole(5, "frontier"))
-        small = SMALL | {"batch_size": 32, "n_epochs": 1, "policy_kwargs": {"lstm_hidden_size": 8}}
-        model = RecurrentPPO("MlpLstmPolicy", sb3.LevelVecEnv(run.worker(0, 2)), seed=0, **small)
-        return model, sb3.CurriculumCallback(run)
-
-    whole, callback = recurrent()
-    whole.learn(128, callback)
-    half, callback = recurrent()
-    sb3.save(half.learn(64, callback), tmp_path / "model.zip")
-    resumed, callback = recurrent()
-    sb3.load(resumed, tmp_path / "model.zip")
-    resumed.learn(64, callback, reset_num_timesteps=False)
-    assert seedsched.fingerprint(resumed.policy) == seedsched.fingerprint(whole.policy)
 
 
 def test_half_an_update_is_not_saved(tmp_path):

@@ -1,9 +1,11 @@
-"""Has `seedsched.evaluate` give a Stable-Baselines3 model its observations as training did."""
+"""Has `seedsched.evaluate` give a Stable-Baselines3 model what it had in training."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -14,6 +16,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecFrameStack, unwrap_vec_wrapper
 
 from seedsched.errors import InvalidArgumentError
+from seedsched.evaluation.loop import ROWS, FunctionPlayer
 
 Observations = np.ndarray | dict[str, np.ndarray]
 Tensors: TypeAlias = "torch.Tensor | dict[str, torch.Tensor]"
@@ -21,27 +24,22 @@ Policy = Callable[..., object]
 
 
 @contextlib.contextmanager
-def normalizing(function: Policy) -> Iterator[Policy]:
-    """Yield `function`, changed so that a model that it gives raw observations normalises them.
+def as_trained(player: FunctionPlayer) -> Iterator[None]:
+    """Have a model that the player's function gives raw observations normalise and mask them.
 
     The model is often inside a lambda, so every one is watched. One that is given anything else,
     such as observations that the user has normalised, is left alone.
     """
-    raw: list[np.ndarray] = []
-
-    def policy(observations: Observations, *rest: object) -> object:
-        raw[:] = _arrays(observations)
-        return function(observations, *rest)
 
     def is_raw(observation: object) -> bool:
-        parts = _arrays(observation)
+        parts, raw = _arrays(observation), _arrays(player.batch)
         return bool(parts) and all(any(_same(part, ours) for ours in raw) for part in parts)
 
     def watch_predict(model: BaseAlgorithm) -> Policy:
         stock = model.policy.obs_to_tensor  # which every `predict` starts with
 
         def obs_to_tensor(observation: Observations) -> object:
-            return stock(_as_trained(model, observation) if is_raw(observation) else observation)
+            return stock(_normalized(model, observation) if is_raw(observation) else observation)
 
         return obs_to_tensor
 
@@ -50,21 +48,62 @@ def normalizing(function: Policy) -> Iterator[Policy]:
 
         def extract_features(tensors: Tensors, *rest: object, **more: object) -> object:
             given = _as_arrays(tensors)
-            if is_raw(given) and (trained := _as_trained(model, given)) is not given:
+            if is_raw(given) and (trained := _normalized(model, given)) is not given:
                 tensors = obs_as_tensor(trained, model.device)
             return stock(tensors, *rest, **more)
 
         return extract_features
 
+    def watch_masks(model: BaseAlgorithm) -> Policy:
+        stock = model.policy.get_distribution
+
+        def get_distribution(obs: Tensors, action_masks: np.ndarray | None = None) -> object:
+            return stock(obs, _masks(player, obs) if action_masks is None else action_masks)
+
+        return get_distribution
+
+    def watch_memory(model: BaseAlgorithm) -> Policy:
+        stock, calls = model.policy.predict, itertools.count()
+
+        def predict(
+            observation: Observations,
+            state: object = None,
+            episode_start: np.ndarray | None = None,
+            deterministic: bool = False,
+        ) -> object:
+            if not player.recurrent and next(calls) and (state is None or episode_start is None):
+                raise InvalidArgumentError(
+                    "this model has an LSTM, and would play without its memory. Call "
+                    "evaluate(model.predict, config=run.config, recurrent=True)"
+                )
+            return stock(observation, state, episode_start, deterministic)
+
+        return predict
+
     models = (each for each in gc.get_objects() if BaseAlgorithm in type(each).__mro__)
-    watchers = {"obs_to_tensor": watch_predict, "extract_features": watch_forward}
     with contextlib.ExitStack() as stack:
-        for model in models:
+        for model in (each for each in models if hasattr(each, "policy")):
+            watchers = {"obs_to_tensor": watch_predict, "extract_features": watch_forward}
+            if hasattr(model.policy, "lstm_actor"):
+                watchers["predict"] = watch_memory
+            elif "action_masks" in inspect.signature(model.predict).parameters:
+                watchers["get_distribution"] = watch_masks
             for name, watch in watchers.items():
-                if hasattr(model, "policy") and name not in vars(model.policy):
+                if name not in vars(model.policy):
                     setattr(model.policy, name, watch(model))
                     stack.callback(delattr, model.policy, name)
-        yield policy
+        yield
+
+
+def _masks(player: FunctionPlayer, observations: Tensors) -> np.ndarray | None:
+    """Return each row's legal actions, if the environments tell. An idle row copies another's."""
+    running = player.envs.items()
+    if not all(env and env.has_wrapper_attr("action_masks") for _, env in running):
+        return None
+    if len(_arrays(_as_arrays(observations))[0]) != ROWS:
+        raise InvalidArgumentError("give the model the whole batch, so that evaluate can mask it")
+    masks = {row: env.get_wrapper_attr("action_masks")() for row, env in running if env}
+    return np.stack([masks.get(row, next(iter(masks.values()))) for row in range(ROWS)])
 
 
 def _as_arrays(tensors: Tensors) -> Observations:
@@ -82,7 +121,7 @@ def _same(given: np.ndarray, raw: np.ndarray) -> bool:
     return np.may_share_memory(given, raw) or np.array_equal(given, raw)
 
 
-def _as_trained(model: BaseAlgorithm, observations: Observations) -> Observations:
+def _normalized(model: BaseAlgorithm, observations: Observations) -> Observations:
     if model.env is not None and unwrap_vec_wrapper(model.env, VecFrameStack):
         raise InvalidArgumentError(
             "this model was trained behind VecFrameStack, and evaluate gives single frames. Use "

@@ -1,0 +1,82 @@
+"""Saves and loads the episodes of a model's environments, whichever `VecEnv` holds them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from seedsched.config.config import Inexact
+from seedsched.errors import InvalidArgumentError, SnapshotError
+from seedsched.run.run import Run, run_of
+from seedsched.run.worker import Worker
+from seedsched.sb3.vec_env import LevelVecEnv
+
+State = dict[str, Any]
+
+
+class ModelEnvs:
+    """A `LevelVecEnv`, or a `DummyVecEnv` or `SubprocVecEnv` of `LevelEnv`s.
+
+    Attributes:
+        run: A handle of their run. For subprocesses it is a copy of the user's.
+    """
+
+    def __init__(self, model: BaseAlgorithm) -> None:
+        self._envs: VecEnv = getattr(model.env, "unwrapped", None)
+        self._workers: list[Worker | None] = [None]
+        if isinstance(self._envs, LevelVecEnv):
+            self._workers = [self._envs.worker]
+        elif self._envs is not None and self._envs.has_attr("plays_levels"):
+            self._workers = self._envs.get_attr("worker")
+        if self._workers[0] is None or not isinstance(model, OnPolicyAlgorithm):
+            raise InvalidArgumentError(
+                "an exact checkpoint needs an on-policy model, such as PPO or A2C, that trains on "
+                "seedsched's environments with a worker, such as sb3.ProcgenVecEnv(worker)"
+            )
+        self.run = run_of(self._workers[0])
+        self._in_process = isinstance(self._envs, LevelVecEnv | DummyVecEnv)
+
+    def use(self, run: Run | None) -> None:
+        """Have a load go through the user's own handle, which it would otherwise fence."""
+        if self._in_process:
+            return
+        if run is None or run.view.epoch != self.run.view.epoch:
+            raise InvalidArgumentError(
+                "the environments are in subprocesses, so call load(model, path, run=run)"
+            )
+        self.run = run
+
+    def state_dict(self) -> State:
+        if isinstance(self._envs, LevelVecEnv):
+            return self._envs.state_dict()
+        return {"each": self._envs.env_method("state_dict")}
+
+    @contextlib.contextmanager
+    def loading(self, state: State, inexact: Inexact | None) -> Iterator[Callable[[], bool]]:
+        """Yield a function to call once the run is loaded. It says whether the episodes go on."""
+        if ("each" in state) == isinstance(self._envs, LevelVecEnv):
+            raise SnapshotError("this model was saved with another kind of VecEnv")
+        if isinstance(self._envs, LevelVecEnv):
+            with self._envs.vector.loading(state, inexact, run_is_loaded=False) as commit:
+                yield commit
+        elif len(state["each"]) == self._envs.num_envs:
+            yield lambda: self._resume(state["each"], inexact)
+        else:
+            raise SnapshotError(f"this model was saved with {len(state['each'])} environments")
+
+    def _resume(self, states: list[State], inexact: Inexact | None) -> bool:
+        options: list[State] = [{"resume": [state], "inexact": inexact} for state in states]
+        if not self._in_process:  # the load has fenced their copies of the workers
+            sizes = {worker.number: worker.lanes for worker in self._workers if worker}
+            opened: dict[int, Worker] = {n: self.run.worker(n, size) for n, size in sizes.items()}
+            for each, worker in zip(options, filter(None, self._workers), strict=True):
+                each["worker"] = opened[worker.number]
+        self._envs.set_options(options)
+        self._envs.reset()
+        saved = [(state["slots"][0] or {}).get("ticket") for state in states]
+        return saved == [info["ticket"] for info in self._envs.reset_infos]

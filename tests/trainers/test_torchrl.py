@@ -1,0 +1,55 @@
+"""Our environments in TorchRL's `GymWrapper`."""
+
+import numpy as np
+import pytest
+import torch
+from support import config, reported
+from torchrl.collectors import Collector
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import GymWrapper, RewardSum, TransformedEnv, default_info_dict_reader
+
+import seedsched
+from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
+
+
+def collect(envs, shape, steps):
+    env = GymWrapper(envs, categorical_action_encoding=True)
+    spec = Composite(ticket=Unbounded(shape, dtype=torch.int64), shape=shape)
+    env.set_info_dict_reader(default_info_dict_reader(["ticket"], spec))
+    frames = steps * int(np.prod(shape))
+    summed = TransformedEnv(env, RewardSum())
+    return Collector(summed, None, frames_per_batch=frames, total_frames=2 * frames)
+
+
+@pytest.mark.parametrize("mode", [None, "next_step", "same_step", "disabled"])
+def test_the_run_counts_the_episodes_that_torchrl_does(mode):
+    run = seedsched.Scheduler(config(5, "frontier", "starpilot"))
+    worker = run.worker(0, 3)
+    envs = ProcgenVectorEnv(worker, autoreset_mode=mode) if mode else ProcgenEnv(worker)
+    for batch in collect(envs, [3] if mode else [], 400):  # the second round's tickets are large
+        ends = batch["next"][batch["next", "done"].squeeze(-1)]
+        seen = dict(
+            zip(ends["ticket"].tolist(), ends["episode_reward"][:, 0].tolist(), strict=True)
+        )
+        assert {ticket: row[1] for ticket, row in reported(run).items()} == seen != {}
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_plr_gets_its_scores(lanes):
+    run = seedsched.Scheduler(config(5, "plr", "starpilot"))
+    envs = ProcgenVectorEnv(run.worker(0, lanes))
+    for _ in collect(envs, [lanes], 400):
+        envs.report_values(np.ones((401, lanes)), gamma=0.999, gae_lambda=0.95)
+        episodes = run.advance(episodes=True).episodes
+        assert episodes and all(episode.score > 0 for episode in episodes)
+
+
+def test_without_autoreset_a_lane_that_has_ended_must_be_reset():
+    envs = ProcgenVectorEnv(num_envs=2, env_name="starpilot", autoreset_mode="disabled")
+    envs.reset()
+    while not (ended := envs.step([4, 4])[2]).any():
+        pass
+    with pytest.raises(seedsched.SeedschedError, match="reset_mask"):
+        envs.step([4, 4])
+    envs.reset(options={"reset_mask": ended})
+    assert not envs.step([4, 4])[2][ended].any()

@@ -1,0 +1,36 @@
+"""The manual's recipe for Weights & Biases, with the real library and no network."""
+
+import io
+import json
+import re
+import struct
+import subprocess
+import sys
+
+import pytest
+from support import NO_WAY_OUT, ROOT, can_isolate
+from wandb.proto.wandb_internal_pb2 import Record
+
+
+def history(folder):
+    """Read W&B's file: after 7 bytes, records with a checksum, a length and a type before each."""
+    file = io.BytesIO(next(folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()[7:])
+    while header := file.read(7):
+        _, length, _ = struct.unpack("<IHB", header)
+        if items := Record.FromString(file.read(length)).history.item:
+            yield {x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items}
+
+
+@pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
+def test_every_round_and_evaluation_arrives(tmp_path):
+    page = (ROOT / "docs/recipes/wandb.md").read_text()
+    [recipe] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    script = f"{recipe}print(venv.run.status().train_return, result.mean)"
+    done = subprocess.run(
+        [*NO_WAY_OUT, sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    _, last_round, evaluation = rows = list(history(tmp_path))
+    assert [row["env_steps"] for row in rows] == [2048, 4096, 4096]
+    figures = [last_round["curriculum/train_return"], evaluation["evaluation/mean_return"]]
+    assert figures == list(map(float, done.stdout.split()[-2:]))
