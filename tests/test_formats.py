@@ -240,6 +240,34 @@ def test_a_stable_baselines_checkpoint_with_its_run_folder(tmp_path):
     assert "equal over 2 iterations" in cli("diff", saved / "run", out, check=False).stdout
 
 
+@pytest.mark.parametrize("levels", [0, 3])
+@pytest.mark.parametrize("form, load", [("dict", "load_state_dict"), ("bytes", "set_state")])
+def test_a_drop_ins_state_in_either_form(levels, form, load):
+    pytest.importorskip("gymnasium")
+    from seedsched.compat import ProcgenGym3Env
+
+    saved = pickle.loads((FIXTURES / "trainers_v2/drop_in.pkl").read_bytes())[levels]
+    env = ProcgenGym3Env(2, "starpilot", num_levels=levels)
+    env.callmethod(load, saved[form])
+    env.act([0, 0])
+    assert env.observe()[1]["rgb"].tobytes() == saved["next"]
+
+
+@pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")  # of other versions
+def test_a_stable_baselines_checkpoint_of_single_environments():
+    baselines = pytest.importorskip("stable_baselines3")
+    from seedsched import envs, sb3
+
+    run = seedsched.Scheduler({"levels": [{"env_name": "CartPole-v1", "num_levels": 5}]})
+    worker = run.worker(0, 2)
+    vector = baselines.common.vec_env.DummyVecEnv([lambda: envs.LevelEnv(worker)] * 2)
+    model = baselines.A2C("MlpPolicy", vector, n_steps=32, policy_kwargs={"net_arch": [2]})
+    sb3.load(model, FIXTURES / "trainers_v2/model.zip")
+    assert (model.num_timesteps, run.round) == (128, 2)
+    expected = pickle.loads((FIXTURES / "trainers_v2/next.pkl").read_bytes())
+    assert vector.step([0, 1])[0].tolist() == expected
+
+
 def test_a_steered_run(tmp_path):
     saved = FIXTURES / "steered_v3"
     with seedsched.serve(state_dir=shutil.copytree(saved / "daemon", tmp_path / "state")) as daemon:

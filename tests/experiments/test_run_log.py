@@ -271,3 +271,26 @@ def test_a_new_job_is_refused_a_run_that_an_earlier_one_trained(client, tmp_path
     late_rank.worker(2)
     assert late_rank.advance(round=4).round == 5
     client.delete_run("taken")
+
+
+@pytest.mark.parametrize("with_folder", [False, True])
+def test_the_users_logger_gets_rounds_and_evaluations(tmp_path, with_folder):
+    script, logged = Script(tmp_path / "unused"), []
+    folder = tmp_path / "run" if with_folder else None
+    script.log = seedsched.RunLog(folder, script.run, on_scalars=logged.append)
+    script.train(2)
+    first, second, evaluation = logged
+    assert [each["env_steps"] for each in logged] == [100, 200, 200]
+    assert (first["loss"], second["loss"]) == (0, 1)
+    assert second["curriculum/train_return"] == script.run.status().train_return
+    result = seedsched.evaluate(lean, 4, config=script.run.config, gap=False)
+    assert evaluation["evaluation/mean_return"] == result.mean
+
+
+def test_a_logger_that_raises_costs_no_rows(tmp_path):
+    script = Script(tmp_path)
+    script.log = seedsched.RunLog(tmp_path, script.run, on_scalars=lambda figures: 1 / 0)
+    for until in (1, 2):
+        with pytest.raises(ZeroDivisionError):
+            script.train(until)
+    assert len((tmp_path / "progress.csv").read_text().splitlines()) == 1 + 2
