@@ -140,7 +140,7 @@ class ProcgenGym3Env:
             self.worker = rounds.run.worker(worker, self.num)
             source, fixed = LevelSource(self.worker), {"steps_per_round": rounds.length}
             self._envs = ProcgenLanes(source, self.worker, self.num, options, fixed)
-            self._envs.count_step = rounds.count_step
+            self._envs.count_step = functools.partial(rounds.count_step, self.worker.number)
             rounds.join(self.worker)
         self._just_loaded = False
         if self._even_by_default:
@@ -322,8 +322,8 @@ class ProcgenGym3Env:
         arguments.saved_state(state, _KIND, _VERSION)
         if ("seed" in state) != (self.run is None):
             raise SnapshotError("only one of this environment and that state has num_levels=0")
-        state = upgrade_drop_in(state, self.num)
-        keys = ("streams",) if self.run is None else ("run", "round", "steps")
+        state = upgrade_drop_in(state, self.num, self.worker.number if self.worker else 0)
+        keys = ("streams",) if self.run is None else ("run", "round", "steps", "stepping")
         if missing := [key for key in ("envs", "last_steps", *keys) if key not in state]:
             raise SnapshotError(f"this state is damaged: it lacks {missing[0]!r}")
         if self._unlimited and not any_seed and state["seed"] != self._unlimited.seed:

@@ -23,6 +23,7 @@ class Rounds:
         length: The steps of each environment in a round. None if the script ends the rounds.
         any_seed: Whether the run's seed was left to chance, so that a saved one may replace it.
         workers: One for each environment, closed ones included.
+        stepping: The workers that have stepped in this round. A spare environment never does.
         steps, unlogged_steps: Of all the environments, since the round began and the last row.
     """
 
@@ -30,6 +31,7 @@ class Rounds:
         self.run, self.length, self.any_seed = run, length, any_seed
         self.log: RoundsLog | None = None
         self.workers: list[Worker] = []
+        self.stepping: set[int] = set()
         self.open_envs = self.steps = self.unlogged_steps = 0
         self.has_stepped = self._just_loaded = False
         self._live, self._current = run.view.live, run.round
@@ -49,17 +51,19 @@ class Rounds:
                 self._current = self.run.round
                 self._end()
 
-    def count_step(self) -> None:
+    def count_step(self, worker: int) -> None:
+        self.stepping.add(worker)
         self.steps += 1
         self.unlogged_steps += 1
         self.has_stepped, self._just_loaded = True, False
 
     def end_if_due(self, scored: bool = False) -> None:
         """End the round if it has its steps. A strategy that needs scores waits for them."""
-        if self.length is None or self.steps < self.length * self.open_envs:
+        steps_of_each = self.steps / max(1, len(self.stepping))
+        if self.length is None or steps_of_each < self.length:
             return
         wait = _LONGEST_WAIT if self.run.view.learner_needs().score else 0
-        if scored or self.steps >= (self.length + wait) * self.open_envs:
+        if scored or steps_of_each >= self.length + wait:
             self._end()
 
     def _end(self) -> None:
@@ -75,11 +79,16 @@ class Rounds:
         self.began(RunLog.advance(self.log, round=round))
 
     def began(self, summary: RoundSummary) -> RoundSummary:
-        self._current, self.steps = summary.round, 0
+        self._current, self.steps, self.stepping = summary.round, 0, set()
         return summary
 
     def state_dict(self) -> dict[str, Any]:
-        return {"round": self._current, "steps": self.steps, "run": self.run.state_dict()}
+        return {
+            "round": self._current,
+            "steps": self.steps,
+            "stepping": sorted(self.stepping),
+            "run": self.run.state_dict(),
+        }
 
     def load(
         self, state: Mapping[str, Any], worker: Worker, any_seed: bool, or_strategy: str | None
@@ -91,6 +100,7 @@ class Rounds:
         self._yet_to_load = {x.number: state["run"] for x in self.workers if x is not worker}
         self._current, self._just_loaded = state["round"], True
         self.steps = self.unlogged_steps = state["steps"]
+        self.stepping = set(state["stepping"])
 
 
 class RoundsLog(RunLog):

@@ -71,8 +71,9 @@ def gym3_types() -> tuple[ValType, ValType]:
         from gym3.types import DictType, Discrete, TensorType
     except ImportError:
         raise MissingDependencyError(
-            "ob_space, ac_space and gym3's wrappers need gym3. Run `pip install --no-deps gym3` "
-            "and `pip install cffi imageio`: its own requirements would downgrade NumPy"
+            "ob_space, ac_space and gym3's wrappers need gym3. Its requirements would downgrade "
+            "NumPy, so run `pip install cffi imageio imageio-ffmpeg glfw moderngl`, and then "
+            "`pip install --no-deps gym3`"
         ) from None
     frame = TensorType(Discrete(256, "uint8"), FRAME)
     return DictType(rgb=frame), TensorType(Discrete(ACTIONS, "int32"), ())

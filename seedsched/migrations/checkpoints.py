@@ -104,10 +104,10 @@ def upgrade_environment(state: State) -> State:
     return state
 
 
-def upgrade_drop_in(state: State, lanes: int) -> State:
-    """Add what version 1 lacks: each lane's last step, and its own stream of unlimited levels."""
+def upgrade_drop_in(state: State, lanes: int, worker: int) -> State:
+    """Add what version 1 lacks: each lane's last step and stream of levels, and who has stepped."""
     if state["version"] < 2:
-        state = state | {"last_steps": [(0.0, None)] * lanes}
+        state = state | {"last_steps": [(0.0, None)] * lanes, "stepping": [worker]}
         if "episodes" in state:
             state["streams"] = [(state["seed"], *each) for each in enumerate(state["episodes"])]
     return state

@@ -51,6 +51,12 @@ def test_the_environments_of_a_vector_share_a_run_and_its_log(tmp_path):
     assert len((tmp_path / "episodes.csv").read_text().splitlines()) - 1 == ended > 4
 
 
+def test_a_spare_environment_does_not_lengthen_the_rounds():
+    spare, *envs = (made(strategy="frontier", steps_per_round=10) for _ in range(3))
+    play(envs, 30)
+    assert spare.run.round == 3
+
+
 def test_other_environments_keep_to_themselves():
     first, twin = (made(strategy="frontier", rand_seed=1) for _ in range(2))
     others = [twin, made(strategy="frontier", num_levels=7), made(strategy="plr"), made(), made()]
