@@ -85,8 +85,8 @@ def test_all_that_is_imported_is_declared(extras, packages):
     declared = {name for extra in extras.split(" ") for name in requirements_of(extra)}
     paths = [p for name in packages.split() for p in ROOT.glob(f"seedsched/{name}/**/*.py")]
     imported = {name for path in paths for name in imports_of(path)}
-    # The old gym is used only if the user has it, and only `replay` needs Pillow.
-    optional = {"seedsched", "gym", *(["PIL"] if "evaluation" in packages else [])}
+    # The old gym and gym3 are used only if the user has them, and only `replay` needs Pillow.
+    optional = {"seedsched", "gym", "gym3", *(["PIL"] if "evaluation" in packages else [])}
     homes = metadata.packages_distributions() | {"envpool": ["envpool"]}
     undeclared = [
         name

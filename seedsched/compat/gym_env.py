@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import multiprocessing
 import re
 import weakref
@@ -124,6 +125,7 @@ def _build(options: Options) -> ProcgenGym3Env:
     joining: Options = {}
     for other, given in _made.items():
         if other.rounds and not other.closed and _belongs_with(other.rounds, given, options):
+            _check_same_logger(given.get("on_scalars"), options.get("on_scalars"))
             number = max(worker.number for worker in other.rounds.workers) + 1
             joining = {"run": other.rounds, "worker": options.get("worker", number)}
             if options.get("run") is None:
@@ -132,6 +134,13 @@ def _build(options: Options) -> ProcgenGym3Env:
     env = ProcgenGym3Env(1, **options | joining)
     _made[env] = options
     return env
+
+
+def _check_same_logger(first: object, other: object) -> None:
+    """Refuse a second logger. A lambda that is made anew for each environment is the same one."""
+    one, two = (each.__code__ if inspect.isfunction(each) else each for each in (first, other))
+    if other is not None and first is not None and one != two:
+        raise ConfigError("these environments share a run, so give them the same on_scalars")
 
 
 def _wants_own_curriculum(options: Options) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -11,6 +11,7 @@ import numpy as np
 from seedsched.core import games
 from seedsched.core.levels import Level
 from seedsched.core.reports import UNKNOWN
+from seedsched.envs import callers
 from seedsched.envs.engines.base import Engine, Step, lanes_where
 from seedsched.envs.engines.gym_engine import refuse_running_statistics
 from seedsched.envs.level_source import LevelSource
@@ -103,6 +104,20 @@ class Lanes:
     def forget_episodes(self) -> None:
         self.assignments = [None] * len(self.numbers)
         self.playing[:] = False
+
+    def end_truncated(self, slots: Iterable[int]) -> None:
+        """Before a reset, report the episodes that an outer time limit has ended.
+
+        Abandoning those would leave the curriculum with only the short ones.
+        """
+        running = [slot for slot in slots if self.playing[slot]]
+        if self.worker is None or self.torn or not running:
+            return
+        limit = callers.outer_time_limit()
+        for slot in running:
+            if (length := self.lengths.item(slot)) >= limit:
+                self.worker.report(self._running(slot), self.returns.item(slot), length)
+                self.playing[slot] = False
 
     def reset(self, levels: Mapping[int, Level | None]) -> dict[int, dict[str, Any]]:
         """Begin an episode on each of these slots. Returns the environments' own infos."""

@@ -21,7 +21,7 @@ from seedsched.config.config import Inexact
 from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level
 from seedsched.core.reports import UNKNOWN
-from seedsched.envs import saving
+from seedsched.envs import callers, saving
 from seedsched.envs.engines.gym_engine import MakeEnv
 from seedsched.envs.factory import EnvFactory, Wrap
 from seedsched.envs.lanes import ResetNeededError
@@ -87,7 +87,7 @@ class LevelEnv(gym.Env[Any, Any]):
         self.action_space = lanes.engine.action_space
         self._lane = lane
         self._claim: LaneClaim | None = None
-        self._resets_on_step = False
+        self._resets_on_step = self._under_torchrl = False
 
         def remake(render_mode: str | None = render_mode, **_: object) -> LevelEnv:
             own = {"lane": lanes.numbers[0], "wrap": wrap, "render_mode": render_mode, **options}
@@ -122,6 +122,7 @@ class LevelEnv(gym.Env[Any, Any]):
         Within another library's vector, `options={"resume": states}` loads the one of those
         `state_dict()`s that is of this lane. The options may also hold `inexact`.
         """
+        self._under_torchrl = callers.under_torchrl()
         if options and "resume" in options:
             return self._resume(**options)
         self._resets_on_step = False
@@ -129,6 +130,7 @@ class LevelEnv(gym.Env[Any, Any]):
         super().reset(seed=seed)
         last = self._lanes.assignments[0]
         level = self._lanes.level_source.at_reset(last.level if last else None, seed, options)
+        self._lanes.end_truncated([0])
         own = self._lanes.reset({0: level})[0]
         return self._lanes.engine.observe_lane(0), own | self._info()
 
@@ -155,9 +157,10 @@ class LevelEnv(gym.Env[Any, Any]):
         return observation, self._info()
 
     def _info(self) -> dict[str, Any]:
-        """Return the episode's facts, with NumPy's integers: TorchRL reads no others."""
         facts = self._lanes.info(0)
-        return {key: np.int64(x) if type(x) is int else x for key, x in facts.items()}
+        if self._under_torchrl:  # which reads only NumPy's numbers
+            return {key: np.array(x) if isinstance(x, int) else x for key, x in facts.items()}
+        return facts
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Take one step. If it ends the episode, the outcome is reported to the worker."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from seedsched.config.config import Inexact
 from seedsched.core.levels import Level
 from seedsched.core.limits import MAX_LANES
 from seedsched.core.reports import UNKNOWN
-from seedsched.envs import saving
+from seedsched.envs import callers, saving
 from seedsched.envs.engines.base import Step
 from seedsched.envs.engines.gym_engine import MakeEnv
 from seedsched.envs.factory import EnvFactory, Wrap
@@ -65,8 +64,7 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
     def autoreset_mode(self) -> AutoresetMode:
         """When a lane starts its next level. TorchRL's `GymWrapper` turns this to "disabled"."""
         # It resets lanes itself, refuses "next_step", and with "same_step" fails on text in infos.
-        asked_by = sys._getframe(1).f_globals.get("__name__", "")
-        if asked_by.startswith("torchrl.") and self._mode is not AutoresetMode.DISABLED:
+        if self._mode is not AutoresetMode.DISABLED and callers.under_torchrl():
             self._use_mode(AutoresetMode.DISABLED)
         return self._mode
 
@@ -123,9 +121,11 @@ class LaneVectorEnv(VectorEnv[Any, Any, Any]):
             for slot in range(self.num_envs)
             if wanted[slot] or self.lanes.assignments[slot] is None
         }
-        # Without autoreset, lanes that all end on one step are still within their rollout.
-        after_ends = self._waits_for_reset() and mask is not None and not self.lanes.playing.any()
         with defer_interrupts(), self._batched():
+            self.lanes.end_truncated(levels)
+            # Without autoreset, lanes that all end on one step are still within their rollout.
+            all_ended = self._waits_for_reset() and not self.lanes.playing.any()
+            after_ends = all_ended and mask is not None
             own = self.lanes.reset(levels)
             if self._steps and len(levels) == self.num_envs and not after_ends:
                 self._steps.clear()

@@ -51,6 +51,13 @@ def test_the_environments_of_a_vector_share_a_run_and_its_log(tmp_path):
     assert len((tmp_path / "episodes.csv").read_text().splitlines()) - 1 == ended > 4
 
 
+def test_a_second_logger_is_refused():
+    first = made(strategy="frontier", num_levels=9, on_scalars=[].append)
+    with pytest.raises(seedsched.ConfigError, match="the same on_scalars"):
+        made(strategy="frontier", num_levels=9, on_scalars=print)
+    first.close()
+
+
 def test_a_spare_environment_does_not_lengthen_the_rounds():
     spare, *envs = (made(strategy="frontier", steps_per_round=10) for _ in range(3))
     play(envs, 30)

@@ -187,3 +187,16 @@ def test_a_vector_gives_the_same_run_by_arrays_as_by_single_calls(backend, monke
         patch.delattr(seedsched.Worker, "report")
         by_arrays = played(1)
     assert by_arrays == played(13)
+
+
+def test_an_episode_that_an_outer_time_limit_ends_counts():
+    run = seedsched.Scheduler({"levels": [{"env_name": "CartPole-v1", "num_levels": 5}]})
+    env = gym.wrappers.TimeLimit(LevelEnv(run.worker(0)), 4)
+    for steps in (4, 2, 4):
+        env.reset()
+        for _ in range(steps):
+            env.step(0)
+    env.reset()
+    assert [(x.episode_return, x.length) for x in run.advance(episodes=True).episodes] == [
+        (4, 4)
+    ] * 2

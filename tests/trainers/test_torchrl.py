@@ -6,27 +6,39 @@ import torch
 from support import config, reported
 from torchrl.collectors import Collector
 from torchrl.data import Composite, Unbounded
-from torchrl.envs import GymWrapper, RewardSum, TransformedEnv, default_info_dict_reader
+from torchrl.envs import (
+    Compose,
+    GymWrapper,
+    RewardSum,
+    StepCounter,
+    TransformedEnv,
+    default_info_dict_reader,
+)
 
 import seedsched
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
 
 
-def collect(envs, shape, steps):
+def collect(envs, shape, steps, limit=None):
     env = GymWrapper(envs, categorical_action_encoding=True)
     spec = Composite(ticket=Unbounded(shape, dtype=torch.int64), shape=shape)
     env.set_info_dict_reader(default_info_dict_reader(["ticket"], spec))
     frames = steps * int(np.prod(shape))
-    summed = TransformedEnv(env, RewardSum())
+    summed = TransformedEnv(env, Compose(RewardSum(), StepCounter(limit)))
     return Collector(summed, None, frames_per_batch=frames, total_frames=2 * frames)
 
 
-@pytest.mark.parametrize("mode", [None, "next_step", "same_step", "disabled"])
-def test_the_run_counts_the_episodes_that_torchrl_does(mode):
+@pytest.mark.parametrize(
+    ("mode", "limit"),
+    [(None, None), (None, 30), ("next_step", 30), ("same_step", None), ("disabled", None)],
+)
+def test_the_run_counts_the_episodes_that_torchrl_does(mode, limit):
     run = seedsched.Scheduler(config(5, "frontier", "starpilot"))
     worker = run.worker(0, 3)
     envs = ProcgenVectorEnv(worker, autoreset_mode=mode) if mode else ProcgenEnv(worker)
-    for batch in collect(envs, [3] if mode else [], 400):  # the second round's tickets are large
+    for batch in collect(
+        envs, [3] if mode else [], 400, limit
+    ):  # the second round's tickets are large
         ends = batch["next"][batch["next", "done"].squeeze(-1)]
         seen = dict(
             zip(ends["ticket"].tolist(), ends["episode_reward"][:, 0].tolist(), strict=True)
@@ -34,11 +46,11 @@ def test_the_run_counts_the_episodes_that_torchrl_does(mode):
         assert {ticket: row[1] for ticket, row in reported(run).items()} == seen != {}
 
 
-@pytest.mark.parametrize("lanes", [1, 3])
-def test_plr_gets_its_scores(lanes):
+@pytest.mark.parametrize(("lanes", "limit"), [(1, None), (3, None), (3, 30)])
+def test_plr_gets_its_scores(lanes, limit):
     run = seedsched.Scheduler(config(5, "plr", "starpilot"))
     envs = ProcgenVectorEnv(run.worker(0, lanes))
-    for _ in collect(envs, [lanes], 400):
+    for _ in collect(envs, [lanes], 400, limit):
         envs.report_values(np.ones((401, lanes)), gamma=0.999, gae_lambda=0.95)
         episodes = run.advance(episodes=True).episodes
         assert episodes and all(episode.score > 0 for episode in episodes)
