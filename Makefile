@@ -85,7 +85,7 @@ test-pythons: setup
 # Python 3.10 alone has Procgen's own Python wrapper to test against, and it stops at Ray 2.60.
 test-3.10: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/3.10
-	$(INSTALL) --python .tools/3.10 --group test minigrid -e ".[all]"
+	$(INSTALL) --python .tools/3.10 --group test -e ".[all]"
 	.tools/3.10/bin/pytest --quiet $(PARALLEL) tests/envs/test_procgen_wrapper.py \
 		tests/compat/test_against_procgen.py tests/test_formats.py tests/storage tests/rllib/test_settings.py tests/rllib/test_exactness.py \
 		-k "not (reward_survives or evaluat)"

@@ -1,43 +1,50 @@
-"""On one GPU and 16 cores, with no network: check that training is exact there, then compare.
+"""Compare uniform, frontier and the paper's plr on one GPU, at the PLR paper's settings.
 
-  python benchmarks/gpu.py --out runs/gpu --minutes 60
+  python benchmarks/gpu.py --out runs/gpu --minutes 30
 
-It trains the PLR paper's settings twice, and once more with a resume, and stops unless all three
-are equal bit for bit. Then it trains uniform, the paper's plr and frontier side by side until the
-minutes are up, and prints their curves. Run it again to go on from there.
+The suite's PPO trains the IMPALA network, with no Ray and no network access. All runs train side by
+side, and stop at one length when the minutes are up. `seedsched report` reads their folders.
 """
 
 import argparse
 import contextlib
-import os
-import subprocess
-import sys
+import dataclasses
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from seedsched.logs.run_folder import RunFolder
+import torch
 
-CONFIG = Path(__file__).parents[1] / "examples/plr_paper.yaml"
-SEEDSCHED = [sys.executable, "-m", "seedsched"]
-STRATEGIES = {"uniform": ["strategy=uniform"], "plr": [], "frontier": ["strategy=frontier"]}
-ON_GPU = [
-    "train.config.num_env_runners=1",  # each process on the GPU slows all the others
-    "train.config.num_envs_per_env_runner=64",
-    "train.config.num_cpus_per_env_runner=2",
-    "train.config.num_gpus_per_env_runner=0.5",
-    "train.config.num_gpus_per_learner=0.5",
-    "train.evaluation={every: 61, episodes: 300}",  # every million steps
-]
-TOY = [
-    "train.total_steps=128",
-    "train.config.num_env_runners=0",
-    "train.config.num_envs_per_env_runner=4",
-    "train.config.train_batch_size_per_learner=64",
-    "train.config.minibatch_size=32",
-    "train.evaluation={every: 2, episodes: 2}",
-]
-TO_STOP = 45  # seconds for an iteration, an evaluation and a checkpoint
+import seedsched
+from seedsched.core.games import GAMES
+from seedsched.core.levels import Pool
+from seedsched.experiments.tables import markdown
+from seedsched.processes import usable_cores
+from seedsched.suite.ppo import Settings
+from seedsched.suite.procgen import ProcgenAgent
+from seedsched.suite.tasks import Task
+from seedsched.suite.training import Training
+
+PAPER = Settings(
+    iterations=1526,  # 25M steps
+    rollout_steps=256,
+    minibatch_size=2048,
+    epochs=3,
+    lr=0.0005,
+    gamma=0.999,
+    value_coeff=0.25,
+    adam_eps=1e-5,
+    normalize_returns=True,
+)
+TOY = dataclasses.replace(PAPER, iterations=2, lanes=4, rollout_steps=8, minibatch_size=16)
+STRATEGIES = {
+    "uniform": {"name": "uniform"},
+    "frontier": {"name": "frontier"},
+    "plr": {"name": "plr", "preset": "paper", "score_unfinished": True},
+}
+EVALUATE_EVERY = 61  # iterations: a million steps
+TO_FINISH = 0.08  # of the minutes, for the slower runs to catch up and for the last evaluation
 
 # Uniform sampling's held-out return in the Procgen paper (Cobbe et al., 2020), by millions of
 # steps. Each is a mean over 0.5M steps of the three easy-200 runs in OpenAI's train-procgen.
@@ -48,82 +55,36 @@ PUBLISHED = {
 }
 
 
-class Job(NamedTuple):
-    folder: Path
-    changes: list[str]
+def train_side_by_side(trainings: list[Training], deadline: float) -> None:
+    """Each has a thread and a CUDA stream. Processes would have to take turns on the GPU."""
+    begun = dict.fromkeys(trainings, 0)
 
-    @property
-    def log(self) -> Path:
-        return self.folder.with_suffix(".log")
-
-    def start(self, cores: list[int]) -> subprocess.Popen:
-        """On a share of the cores, because Ray starts a process for each that it sees."""
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        command = [*SEEDSCHED, "train", CONFIG, "--out", self.folder, "--resume"]
-        with self.log.open("a") as log:
-            return subprocess.Popen(
-                [*command, *(f"--set={change}" for change in self.changes)],
-                stdout=log,
-                stderr=log,
-                preexec_fn=lambda: os.sched_setaffinity(0, cores),
-            )
-
-
-def train(jobs: list[Job], deadline: float) -> bool:
-    """Side by side, until the deadline at most. Returns whether all ran to their end."""
-    cores = sorted(os.sched_getaffinity(0))
-    running = [job.start(cores[i :: len(jobs)] or cores) for i, job in enumerate(jobs)]
-    try:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            for process in running:
-                if process.wait(max(0, deadline - TO_STOP - time.monotonic())):
+    def train(training: Training) -> None:
+        stream = torch.cuda.Stream() if torch.cuda.is_available() else None
+        with torch.cuda.stream(stream):
+            while begun[training] < training.task.ppo.iterations:
+                if time.monotonic() > deadline and begun[training] == max(1, *begun.values()):
                     break
-    finally:
-        codes = [process.poll() for process in running]
-        for process in running:
-            process.terminate()  # it then saves a checkpoint
-        for process in running:
-            process.wait()
-    for job, code in zip(jobs, codes, strict=True):
-        if code:
-            sys.exit(f"{job.log.read_text()[-3000:]}\nThat is the end of {job.log}, which failed.")
-    return None not in codes
+                done, begun[training] = begun[training], begun[training] + 1
+                if done and done % EVALUATE_EVERY == 0:
+                    training.evaluate(final=False)
+                training.iterate()
+            training.evaluate()
+
+    with ThreadPoolExecutor(len(trainings)) as pool:
+        try:
+            list(pool.map(train, trainings))
+        finally:
+            deadline = 0  # after an error or Ctrl-C, the others stop too
 
 
-def check_exactness(out: Path, changes: list[str], deadline: float) -> None:
-    def job(name: str, iterations: int) -> Job:
-        return Job(out / name, [*changes, f"train.iterations={iterations}"])
-
-    verdict = out / "verdict.txt"
-    if not verdict.exists():
-        together = [job("first", 4), job("repeated", 4), job("resumed", 2)]
-        if not (train(together, deadline) and train([job("resumed", 4)], deadline)):
-            sys.exit("The minutes were up before the check of exactness had ended. Give more.")
-        lines = []
-        for name in ("repeated", "resumed"):
-            command = [*SEEDSCHED, "diff", out / "first", out / name]
-            found = subprocess.run(command, capture_output=True, text=True)
-            lines.append(f"The {name} run against the first: {found.stdout}{found.stderr}")
-            if found.returncode:
-                sys.exit(f"{''.join(lines)}Training is not exact on this machine.")
-        verdict.write_text("".join(lines))
-    print(verdict.read_text(), flush=True)
-
-
-def show_curves(game: str, out: Path) -> None:
-    published = dict(zip(MILLIONS, PUBLISHED[game], strict=True))
-    folders = [RunFolder(out / game / name) for name in STRATEGIES]
-    curves = [folder.evaluations.rows() for folder in folders]
-    print(
-        f"{game}, held-out return\n{'steps':>8}", *(f"{n:>9}" for n in [*STRATEGIES, "published"])
-    )
-    for place, longest in enumerate(max(curves, key=len)):
-        millions = int(longest["env_steps"]) / 1e6
-        cells = [f"{float(c[place]['mean']):.2f}" if c[place:] else "" for c in curves]
-        cells.append(str(published.get(round(millions), "")))
-        print(f"{millions:7.1f}M", *(f"{cell:>9}" for cell in cells))
-    reached = (max(folder.steps_logged(), default=0) / 1e6 for folder in folders)
-    print(f"{'reached':>8}", *(f"{millions:8.1f}M" for millions in reached), end="\n\n")
+def show_curves(study: seedsched.Study) -> None:
+    for game, rows in study.evaluations.groupby("game"):
+        rows = rows.assign(millions=(rows["env_steps"] / 1e6).round(1))
+        curves = rows.pivot_table("mean", "millions", "strategy")
+        published = dict(zip(MILLIONS, PUBLISHED.get(game, ()), strict=False))
+        curves["published"] = curves.index.map(published)
+        print(f"{game}, held-out return\n{curves.round(2).to_string(na_rep='')}\n")
 
 
 def main() -> None:
@@ -131,28 +92,31 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, required=True, help="gets a folder for each run")
-    parser.add_argument("--minutes", type=float, default=60, help="in all (default: 60)")
-    parser.add_argument("--games", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--toy", action="store_true", help="a few steps on the CPU, to try it")
+    parser.add_argument("--minutes", type=float, default=30, help="in all (default: 30)")
+    parser.add_argument("--games", nargs="+", choices=GAMES, default=list(PUBLISHED))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--toy", action="store_true", help="a few steps, to try it with no GPU")
     args = parser.parse_args()
-    deadline = time.monotonic() + 60 * args.minutes
-    if not args.toy:
-        import torch
-
-        if not torch.cuda.is_available():
-            parser.error("torch finds no GPU; --toy tries the command without one")
-    changes = [*(TOY if args.toy else ON_GPU), f"seed={args.seed}"]
-    check_exactness(args.out / "check", changes, deadline)
-    jobs = [
-        Job(args.out / game / name, [*changes, *strategy, f"levels.0.env_name={game}"])
-        for game in args.games
-        for name, strategy in STRATEGIES.items()
-    ]
-    if time.monotonic() < deadline - 2 * TO_STOP:
-        train(jobs, deadline)
-    for game in args.games:
-        show_curves(game, args.out)
+    deadline = time.monotonic() + 60 * args.minutes * (1 - TO_FINISH)
+    if not (args.toy or torch.cuda.is_available()):
+        parser.error("torch finds no GPU; --toy tries the command without one")
+    torch.backends.cudnn.benchmark = True
+    runs = [(game, name, seed) for game in args.games for name in STRATEGIES for seed in args.seeds]
+    threads = min(3, max(0, usable_cores() // len(runs) - 1))
+    agent = partial(ProcgenAgent, "impala", {"num_threads": threads})
+    with contextlib.ExitStack() as stack:
+        trainings = []
+        for game, name, seed in runs:
+            pools = (Pool(env_name=game, distribution_mode="easy", num_levels=200),)
+            task = Task(pools, agent, TOY, 4) if args.toy else Task(pools, agent, PAPER, 1000)
+            folder = args.out / game / name / f"seed_{seed}"
+            trainings.append(stack.enter_context(Training(task, STRATEGIES[name], seed, folder)))
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()  # the threads' streams would not wait for the first weights
+        train_side_by_side(trainings, deadline)
+    study = seedsched.load_study(args.out)
+    show_curves(study)
+    print(markdown(study))
 
 
 if __name__ == "__main__":

@@ -22,10 +22,12 @@ from .errors import SeedschedError as SeedschedError
 from .errors import SeedschedWarning as SeedschedWarning
 from .errors import SnapshotError as SnapshotError
 from .errors import StorageError as StorageError
-from .evaluation.api import evaluate as evaluate
-from .evaluation.api import load_policy as load_policy
 from .evaluation.results import Evaluation as Evaluation
+from .experiments.study import Study as Study
+from .experiments.study import load_study as load_study
 from .logs.run_log import RunLog as RunLog
+from .policies import evaluate as evaluate
+from .policies import load_policy as load_policy
 from .repro.fingerprints import FingerprintLog as FingerprintLog
 from .repro.generators import generator_state as generator_state
 from .repro.generators import set_generator_state as set_generator_state

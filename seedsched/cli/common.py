@@ -57,6 +57,11 @@ def connect(
     return seedsched.Client(address, token_file=token_file, tls_ca=tls_ca, timeout=timeout)
 
 
+def listed(text: str) -> list[str]:
+    """Return the items of an option that has commas between them."""
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
 def print_json(data: Any) -> None:
     json.dump(data, sys.stdout, allow_nan=False)
     print(flush=True)

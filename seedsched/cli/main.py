@@ -11,10 +11,12 @@ import typer
 
 import seedsched
 from seedsched.cli.config import check, init
-from seedsched.cli.daemon import runs_app, serve, status
+from seedsched.cli.daemon import runs_app, serve
 from seedsched.cli.doctor import doctor, install_procgen
 from seedsched.cli.results import diff, evaluate, levels, replay, report
+from seedsched.cli.status import status
 from seedsched.cli.train import compare, train
+from seedsched.cli.trial import trial
 
 app = typer.Typer(
     help="Decides which level each reinforcement-learning worker plays next.",
@@ -31,6 +33,7 @@ for command in (
     evaluate,
     diff,
     compare,
+    trial,
     report,
     replay,
     levels,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import json as json_module
 import math
@@ -28,6 +29,12 @@ Folder = Annotated[Path, typer.Argument(help="A run folder.")]
 _ABSENT = object()  # a parameter that a task lacks, which is not the same as null
 
 
+class TableFormat(str, enum.Enum):
+    markdown = "markdown"
+    latex = "latex"
+    csv = "csv"
+
+
 def report(
     folders: Annotated[
         list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")
@@ -35,24 +42,51 @@ def report(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The HTML file. [default: report.html]")
     ] = None,
-    json: Annotated[
-        bool,
-        typer.Option("--json", help="Print the comparison's figures. Writes HTML only with -o."),
-    ] = False,
+    table: Annotated[
+        TableFormat | None, typer.Option(help="Print each game's results, and the aggregates.")
+    ] = None,
+    figures: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write figures for print, as PDF and SVG.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the comparison's figures.")] = False,
 ) -> None:
-    """Write one HTML file that shows and compares runs, and works offline."""
-    from seedsched.experiments.report import compare_folders, write_report
-
-    for part in ("AUDIO", "VIDEO"):  # or pygame, which draws CartPole, complains of each device
-        os.environ.setdefault(f"SDL_{part}DRIVER", "dummy")
+    """Write one HTML file that shows and compares runs; or a paper's table and figures."""
+    if table and json:
+        raise seedsched.InvalidArgumentError("give either --table or --json")
+    if table and output and output.suffix.lower() not in (".html", ".htm"):
+        raise seedsched.InvalidArgumentError(
+            f"-o names the HTML file; save the table with > {output}"
+        )
+    if table or figures:
+        _for_a_paper(folders, table, figures)
     if json:
+        from seedsched.experiments.tables import compare_folders
+
         common.print_json(compare_folders(folders))
-        if output is not None:
-            write_report(folders, output)
-    else:
-        output = output or Path("report.html")
-        write_report(folders, output)
-        print(f"Wrote {output}")
+    is_main_result = not (table or figures or json)
+    if output or is_main_result:
+        from seedsched.experiments.report import write_report
+
+        for part in ("AUDIO", "VIDEO"):  # or pygame, which draws CartPole, complains of each
+            os.environ.setdefault(f"SDL_{part}DRIVER", "dummy")
+        write_report(folders, output := output or Path("report.html"))
+        print(f"Wrote {output}", file=sys.stdout if is_main_result else sys.stderr)
+
+
+def _for_a_paper(folders: list[Path], table: TableFormat | None, figures: Path | None) -> None:
+    study = seedsched.load_study(folders)
+    if table is not TableFormat.markdown or not sys.stdout.isatty():  # which ends with them
+        for note in study.notes():
+            common.warn(note)
+    if table:
+        from seedsched.experiments import tables
+
+        sys.stdout.write(getattr(tables, table.value)(study))
+    if figures:
+        from seedsched.experiments.plots import write_figures
+
+        names = ", ".join(dict.fromkeys(path.stem for path in write_figures(study, figures)))
+        print(f"Wrote {names} in {figures}, as PDF and SVG", file=sys.stderr)
 
 
 def diff(first: Folder, second: Folder, json: common.Json = False) -> None:
@@ -233,20 +267,23 @@ def _csv_cell(value: object, all_text: bool) -> object:
 def evaluate(
     path: common.Checkpoint,
     episodes: Annotated[
-        int | None, typer.Option(min=1, help="[default: 100, or one for each level given]")
+        int | None, typer.Option(min=1, help="[default: the run's own; or 100, or one a level]")
     ] = None,
     levels: Annotated[
-        str, typer.Option(help="held_out, train, a level file, seeds such as 0-9,17, or tasks.")
-    ] = "held_out",
-    greedy: common.Greedy = False,
-    seed: Annotated[int, typer.Option(min=0, help="Seeds the sampled actions.")] = 0,
-    num_envs: Annotated[int, typer.Option(min=1, help="Changes only the speed.")] = 16,
+        str | None,
+        typer.Option(help="held_out, train, a level file, seeds such as 0-9,17, or tasks."),
+    ] = None,
+    greedy: Annotated[
+        bool | None, typer.Option("--greedy/--sample", help="Take the likeliest action, or sample.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Seeds the sampled actions.")] = None,
+    num_envs: Annotated[int | None, typer.Option(min=1, help="Changes only the speed.")] = None,
     gap: Annotated[
         bool, typer.Option(help="Play training levels too, for the train-test gap.")
     ] = True,
     json: common.Json = False,
 ) -> None:
-    """Play a checkpoint, on held-out levels by default."""
+    """Play a checkpoint. By default, repeat its run's own held-out evaluation."""
     common.prepare_checkpoint(path)
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
         result = seedsched.evaluate(
@@ -302,8 +339,8 @@ def replay(
 ) -> None:
     """Save a GIF of a checkpoint playing one level."""
     common.prepare_checkpoint(path)
-    from seedsched.evaluation.api import load_policy
     from seedsched.evaluation.loop import save_gif
+    from seedsched.policies import load_policy
 
     policy = load_policy(path, greedy=greedy, seed=seed)
     chosen = policy.evaluation_setup.level(level, env_name, distribution_mode)

@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from seedsched.cli import common
+from seedsched.core.games import GAMES
+from seedsched.errors import ConfigError, suggest
 
 if TYPE_CHECKING:
     from seedsched.evaluation.results import Evaluation
@@ -210,6 +212,10 @@ def compare(
             "file's own; or frontier, if that is uniform too]"
         ),
     ] = None,
+    games: Annotated[
+        str | None,
+        typer.Option(help="Procgen games, or `all`. Each in turn replaces the file's own."),
+    ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each strategy.")] = 5,
     first_seed: Annotated[int, typer.Option(min=0)] = 0,
     overrides: common.Overrides = None,
@@ -230,8 +236,11 @@ def compare(
     if strategies is None:
         own = ConfigFile.load(file, overrides or ()).curriculum.strategy.name
         strategies = f"uniform,{'frontier' if own == 'uniform' else own}"
-    names = [name.strip() for name in strategies.split(",") if name.strip()]
-    trials = list_trials(file, names, range(first_seed, first_seed + seeds), out, overrides or ())
+    chosen, numbers = _games(games), range(first_seed, first_seed + seeds)
+    trials = list_trials(file, common.listed(strategies), numbers, out, overrides or (), chosen)
+    if chosen:  # before the training, in case that its extra is missing
+        from seedsched.experiments.study import load_study
+        from seedsched.experiments.tables import markdown
     try:
         train_all(trials, out, ray_address)
     except KeyboardInterrupt:
@@ -241,8 +250,23 @@ def compare(
             file=sys.stderr,
         )
         raise
-    _show_comparison(write_summary(trials, out))
-    common.show(f"Wrote {out / 'summary.json'}. Next: seedsched report {out}")
+    for game in chosen:
+        write_summary([trial for trial in trials if trial.game == game], out / game)
+    if chosen:
+        print(markdown(load_study([trial.folder for trial in trials])))
+        common.show(f"Next: seedsched report {out}, perhaps with --table latex --figures figures")
+    else:
+        _show_comparison(write_summary(trials, out))
+        common.show(f"Wrote {out / 'summary.json'}. Next: seedsched report {out}")
+
+
+def _games(text: str | None) -> list[str]:
+    if text is None:
+        return []
+    games = [*GAMES] if text.strip().lower() == "all" else common.listed(text.lower())
+    for game in set(games or [text]) - GAMES.keys():
+        raise ConfigError(f"--games: unknown game {game!r}; {suggest(game, GAMES)}")
+    return list(dict.fromkeys(games))
 
 
 def _show_comparison(summary: dict[str, Comparison]) -> None:

@@ -14,7 +14,7 @@ from seedsched.core.limits import MAX_START_LEVEL
 from seedsched.envs.level_source import LevelSource
 from seedsched.errors import ConfigError, SeedschedWarning, suggest
 
-Strategy = str | Mapping[str, Any]
+Strategy = str | type | Mapping[str, Any]
 # Procgen's exploration mode is one hard level of each of these games.
 _EXPLORATION = {
     "caveflyer": 1259048185,

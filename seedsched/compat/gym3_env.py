@@ -60,9 +60,9 @@ class ProcgenGym3Env:
         distribution_mode: As in Procgen, where the default is "hard".
         rand_seed: The curriculum's seed. By default a random one, as in Procgen.
         render_mode: With "rgb_array", each info has a large picture as "rgb".
-        strategy: A name, or a mapping with `name` and options. The default is "frontier" with
-            `out`, and otherwise "uniform". One that needs scores, such as "plr", also needs
-            `report_values` after each rollout.
+        strategy: A name or a class, or a mapping with `name` and options. The default is
+            "frontier" with `out`, and otherwise "uniform". One that needs scores, such as "plr",
+            also needs `report_values` after each rollout.
         steps_per_round: Steps in a round: best, your rollout's length. With None, you end the
             rounds yourself, with `env.log.advance()` if there is a log, or `env.run.advance()`.
         run: A run to join, such as a daemon's. Its config then chooses the levels.

@@ -39,7 +39,7 @@ class Config(Curriculum):
             levels as `num_levels` (from `start_level`), `seeds`, `file`, `tasks` or `tasks_file`. A
             file is read at once, so that the config then means the same on every machine.
         strategy: A name, or a mapping with `name` and the strategy's options. The default is
-            "frontier". A name such as "mine:UCB" imports that class.
+            "frontier". A class of your own may stand for a name, and "mine:UCB" imports one.
         metrics: The names of your own figures that episodes report.
         budget: The most levels that all pools together may hold.
         updates: With "rounds", reports wait for `advance()`, and results never depend on timing.
@@ -113,6 +113,8 @@ def given_keys(config: ConfigLike, *, must_import: bool) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> object:
+    if isinstance(value, type):
+        return registry.name_of(value)
     if isinstance(value, Model):
         return value.model_dump(mode="json")
     if isinstance(value, Mapping):
@@ -164,6 +166,7 @@ class EvaluationConfig(Model):
         None, min_length=1, description="Pools to play in place of the held-out levels."
     )
     greedy: bool = pydantic.Field(False, description="Take the likeliest action, not a sample.")
+    gap: bool = pydantic.Field(True, description="Play as many episodes on training levels too.")
 
     @pydantic.field_validator("levels")
     @classmethod

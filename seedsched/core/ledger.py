@@ -156,7 +156,7 @@ class Ledger:
         self.ticket_rounds = ticket_rounds
         self.closed = ClosedTickets()
         self.lane_ids = np.empty(0, np.int64)  # sorted: the lanes that have closed a ticket
-        self._latest = np.empty(0, np.int64)  # the serial of each one's last
+        self.latest = np.empty(0, np.int64)  # the serial of each one's last
         self.unscored = UnscoredEpisodes()
         self.fragments: dict[int, dict[int, tuple[int, float]]] = {}  # ticket -> first step -> ...
         self.fragment_count = 0
@@ -219,7 +219,7 @@ class Ledger:
         is_open = (ages <= min(self.ticket_rounds, round)) & ~self.closed.has(candidates)
         expired = int(np.count_nonzero(ages > self.ticket_rounds))
         if len(old := np.flatnonzero(is_open & (ages > EXACT_ROUNDS))):
-            latest = np.append(self._latest, -1)[self.ranks(tickets.lane_id(candidates[old]))]
+            latest = np.append(self.latest, -1)[self.ranks(tickets.lane_id(candidates[old]))]
             leads = tickets.serial(candidates[old], round) - latest
             is_open[old] = leads > 0
             expired += int(np.count_nonzero(leads < 0))
@@ -233,9 +233,9 @@ class Ledger:
             new = np.unique(lane_ids[ranks < 0])
             places = self.lane_ids.searchsorted(new)
             self.lane_ids = np.insert(self.lane_ids, places, new)
-            self._latest = np.insert(self._latest, places, -1)
+            self.latest = np.insert(self.latest, places, -1)
             ranks = self.ranks(lane_ids)
-        np.maximum.at(self._latest, ranks, tickets.serial(closing, round))
+        np.maximum.at(self.latest, ranks, tickets.serial(closing, round))
 
     def _keep_fragments(self, fragments: np.ndarray, round: int) -> set[int]:
         touched: set[int] = set()
@@ -288,7 +288,7 @@ class Ledger:
     def copy(self) -> Ledger:
         twin = copy.copy(self)
         twin.closed = self.closed.copy()
-        twin._latest, twin.unscored = self._latest.copy(), self.unscored.copy()
+        twin.latest, twin.unscored = self.latest.copy(), self.unscored.copy()
         twin.fragments = {ticket: pieces.copy() for ticket, pieces in self.fragments.items()}
         return twin
 
@@ -305,7 +305,7 @@ class Ledger:
         unscored = self.unscored.table()
         return {
             "closed": self.closed.in_order(),
-            "latest": np.column_stack([self.lane_ids, self._latest]),
+            "latest": np.column_stack([self.lane_ids, self.latest]),
             "unscored_tickets": unscored[:, 0].copy(),
             "unscored": unscored[:, 1:].copy(),
             "fragments": to_bytes(np.array(fragments, FRAGMENT)),
@@ -320,7 +320,7 @@ class Ledger:
             raise ValueError("an episode is on a level outside the run")
         self.closed.add(closed.reshape(-1))
         self.lane_ids, firsts = np.unique(latest[:, 0], return_index=True)
-        self._latest = latest[firsts, 1]
+        self.latest = latest[firsts, 1]
         table = np.column_stack([waiting, facts])[np.lexsort([waiting, facts[:, 2]])]
         for rows in np.split(table, np.flatnonzero(first_of_each(table[:, 3])))[1:]:
             self.unscored.add(rows[:, :3].copy(), int(rows[0, 3]))

@@ -57,6 +57,15 @@ def add(name: str, cls: S) -> S:
     return cls
 
 
+def name_of(cls: type) -> str:
+    """Return the name that a strategy's class has, or else register it as `module:Class`."""
+    for name, known in strategies().items():
+        if known is cls:
+            return name
+    add(name := f"{cls.__module__}:{cls.__qualname__}", cls)
+    return name
+
+
 def names_in(strategy: object) -> list[str]:
     """Return the names in a strategy that is still plain data, those of its stages included."""
     if not isinstance(strategy, Mapping):
@@ -132,11 +141,14 @@ class StrategyConfig(Model):
     def _fill(cls, data: Any) -> Any:
         if isinstance(data, StrategyConfig):
             return data
+        if isinstance(data, Sampler):
+            raise ValueError(f"give the class, {type(data).__name__}, and not an instance of it")
         try:
-            options = {"name": data} if isinstance(data, str) else keywords(data, "it")
+            options = {"name": data} if isinstance(data, str | type) else keywords(data, "it")
             if "name" not in options:
                 raise ConfigError("say which strategy: the key `name` is missing")
-            name = str(options.pop("name")).strip()
+            given = options.pop("name")
+            name = name_of(given) if isinstance(given, type) else str(given).strip()
             name = name if ":" in name else name.lower().replace("-", "_")
             return {"name": name, **_checked(name, options).model_dump(mode="json")}
         except ConfigError as error:

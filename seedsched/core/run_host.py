@@ -14,6 +14,7 @@ import numpy as np
 from seedsched.core import limits
 from seedsched.core.reports import OUTCOME, from_bytes, metric_count, to_bytes, with_metrics
 from seedsched.core.run_state import Advanced, Assigned, LogPosition, RunState
+from seedsched.core.silences import SilentLanes
 from seedsched.errors import FencedError, InvalidArgumentError, LimitError
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ class RunHost:
         self.state = state
         self.epoch = epoch  # random; changes when the run is replaced
         self.sessions: dict[int, Session] = {}
+        self._opened: dict[int, int] = {}  # in which round, by worker; it is not saved
         self._fenced: dict[int, list[str]] = {}
         self._advances: dict[str, int] = {}
         self._last = Advanced(state.round, np.empty(0, OUTCOME), [])
@@ -73,7 +75,7 @@ class RunHost:
         twin.state = self.state.copy_without_strategy()
         twin.sessions, twin._advances = self.sessions.copy(), self._advances.copy()
         twin._fenced, twin.reserved = copy.deepcopy(self._fenced), self.reserved.copy()
-        twin.answered = self.answered.copy()
+        twin.answered, twin._opened = self.answered.copy(), self._opened.copy()
         return twin
 
     def check_epoch(self, epoch: str) -> None:
@@ -114,9 +116,14 @@ class RunHost:
             fenced[:] = [*fenced, old.session_id][-_FENCED_KEPT:]
         if old != session:
             self._take_as_begun(session.worker)  # the old handle can no longer say which it played
+            self._opened[session.worker] = self.state.round
         self.sessions[session.worker] = session
         self.state.open_lanes += session.lanes - (old.lanes if old else 0)
         return self.state.round, self.state.next_ordinals(session.worker, session.lanes)
+
+    def stuck_lanes(self) -> dict[int, SilentLanes]:
+        workers = {n: (each.lanes, self._opened.get(n, 0)) for n, each in self.sessions.items()}
+        return self.state.silences.stuck(self.state.round, workers)
 
     def assign(
         self,

@@ -20,6 +20,7 @@ from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import LevelSet
 from seedsched.core.registry import StrategyConfig
 from seedsched.core.reports import FRAGMENT, PendingReports, Reports, from_bytes, to_bytes
+from seedsched.core.silences import Silences
 from seedsched.core.statistics import Abandons, Statistics
 from seedsched.core.steering import Steering
 from seedsched.core.strategies import (
@@ -100,6 +101,7 @@ class RunState:
         self.statistics = Statistics(len(catalog.ever))
         self.waiting = PendingReports()
         self.ledger = Ledger(config.ticket_rounds)
+        self.silences = Silences.begin(self.ledger, 0)
         self.abandons = Abandons()
         self.steering = Steering()
         self.spent = no_levels()  # levels that had been trained on when they were retired
@@ -368,6 +370,7 @@ class RunState:
         self.round += 1
         self.live_reports = 0
         self.ledger.expire(self.round)
+        self.silences = self.silences.after_round(self.ledger, self.round)
         episodes, signals = self.health.episodes, self._signals()
         warnings = self.health.end_round(self.config.strategy.name, signals)
         self.starved_rounds = self.health.starved_rounds(signals)
@@ -512,6 +515,7 @@ class RunState:
         self.waiting.add_probes(probes)
         self.health = Health(**{k: snapshot.like(v, 0, k) for k, v in saved["health"].items()})
         self.ledger.load_state_dict(saved["ledger"], size)
+        self.silences = Silences.begin(self.ledger, self.round)
         self.statistics.load_state_dict(saved["statistics"])
         self.abandons.load(saved["abandons"], size)
         self.steering = Steering.load(saved["steering"], len(self.levels))

@@ -216,7 +216,12 @@ def decode_status(message: pb.RunStatus, catalog: Catalog) -> RunStatus:
         **plain,
         top_levels=level_rows(decode_rows(message.top_levels), catalog),
         workers=[
-            WorkerStatus(each.worker, each.lanes, _optional(each, "last_heard_seconds"))
+            WorkerStatus(
+                each.worker,
+                each.lanes,
+                _optional(each, "last_heard_seconds"),
+                tuple(each.stuck_lanes),
+            )
             for each in message.workers
         ],
         pins=[

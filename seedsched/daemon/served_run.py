@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ from seedsched.daemon.database import Writer
 from seedsched.daemon.memory import Memory, OutgrownError
 from seedsched.daemon.strategy_process import StrategyProcess
 from seedsched.errors import ConfigError, DaemonError, LimitError, StorageError
-from seedsched.run.rows import RunStatus, WorkerStatus, status_of
+from seedsched.run.rows import RunStatus, status_of
 from seedsched.v1 import scheduler_pb2 as pb
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ _STATE_COPIES = 6  # of a user's strategy's state: both processes hold it, and s
 _RETIRED_BYTES = 116  # that a level keeps once it has left the pools
 
 _WINDOW = 60
+_FAR_LONGER = 10
 _SILENT = 600  # seconds with reports waiting and no advance, before status says so
 
 
@@ -367,11 +369,18 @@ class Activity:
                 f"{now - self._advanced:.0f} s. Call run.advance() once per training iteration"
             )
         silences = {worker: now - heard for worker, heard in self._heard.copy().items()}
+        # Rounds do not show a silent worker while they are slow, or wait for it.
+        usual = statistics.median_low(silences.values() or [0])
+        if late := sorted(n for n, x in silences.items() if x > max(_WINDOW, _FAR_LONGER * usual)):
+            warnings.append(
+                f"{len(late):,} worker(s), such as {late[0]}, have been silent for over "
+                f"{min(map(silences.__getitem__, late)):,.0f} s, far longer than the others"
+            )
         return dataclasses.replace(
             status,
             episodes_per_second=recent / max(1.0, min(_WINDOW, now - self._started)),
             workers=[
-                WorkerStatus(each.worker, each.lanes, silences.get(each.worker))
+                dataclasses.replace(each, last_heard_seconds=silences.get(each.worker))
                 for each in status.workers
             ],
             warnings=warnings,

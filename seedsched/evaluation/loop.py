@@ -23,13 +23,18 @@ from seedsched.envs.engines.base import Engine
 from seedsched.envs.engines.gym_engine import refuse_running_statistics
 from seedsched.envs.factory import EnvFactory
 from seedsched.errors import InvalidArgumentError, missing_extra
-from seedsched.evaluation.results import Evaluation, Kind, Played, equal_shares, kind_of, shares_of
+from seedsched.evaluation.results import (
+    ROWS,
+    Evaluation,
+    Kind,
+    Played,
+    PlayOptions,
+    equal_shares,
+    kind_of,
+    shares_of,
+)
 from seedsched.evaluation.setup import EvaluationSetup, Levels, spread
 from seedsched.repro import generators
-
-# Episode i always takes row i % ROWS of a batch of ROWS, so that its arithmetic is the same
-# however many others play beside it.
-ROWS = 16
 
 _DEFAULT_EPISODES = 100
 
@@ -83,18 +88,20 @@ def evaluate_player(
     episodes: int | None = None,
     *,
     levels: Levels = "held_out",
-    num_envs: int = ROWS,
+    options: PlayOptions | None = None,
     gap: bool = True,
     look_alikes: bool = True,
 ) -> Evaluation:
     """Evaluate a player. The arguments are those of `seedsched.evaluate`."""
+    options = options or PlayOptions()
+    environment = setup.factory.spec(setup.training).to_json()
 
     def on(
         chosen: list[Level], pools: Sequence[Pool] = (), shares: Mapping[Kind, float] | None = None
     ) -> Evaluation:
-        played = play(player, setup.factory, dict(enumerate(chosen)), num_envs)
+        played = play(player, setup.factory, dict(enumerate(chosen)), options.num_envs)
         result = Evaluation.of(played, LevelSet([*pools, *setup.pools]), shares)
-        return dataclasses.replace(result, environment=setup.factory.spec(setup.training).to_json())
+        return dataclasses.replace(result, environment=environment, options=options)
 
     named = levels.lower().replace("-", "_") if isinstance(levels, str) else None
     if named in ("train", "training"):
@@ -109,13 +116,12 @@ def evaluate_player(
     result = on(chosen, shares=shares)
     if look_alikes:
         result = dataclasses.replace(result, look_alikes=setup.look_alikes(result.levels))
-    if gap and (counterparts := _counterparts(chosen, setup.training)):
-        train_mean = on(counterparts, setup.training.pools, shares).mean
-        result = dataclasses.replace(result, train_mean=train_mean, gap=train_mean - result.mean)
+    if gap and (trained := counterparts(chosen, setup.training)):
+        result = result.with_training(on(trained, setup.training.pools, shares))
     return result
 
 
-def _counterparts(held_out: list[Level], training: LevelSet) -> list[Level]:
+def counterparts(held_out: list[Level], training: LevelSet) -> list[Level]:
     """Return as many training levels of each game and mode.
 
     None at all if one of those has none.

@@ -18,6 +18,10 @@ from seedsched.evaluation.statistics import mean_interval
 T = TypeVar("T")
 Kind = tuple[str, str | None, bool]  # a game, its mode, and whether its levels are tasks
 
+# Episode i always takes row i % ROWS of a batch of ROWS, so that its arithmetic is the same
+# however many others play beside it.
+ROWS = 16
+
 
 class Played(NamedTuple):
     """One evaluation episode."""
@@ -59,6 +63,16 @@ class Figures(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PlayOptions:
+    """The arguments of `evaluate` that decide which actions are taken."""
+
+    seed: int = 0
+    greedy: bool = False
+    num_envs: int = ROWS
+    recurrent: bool = False
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """The result of `seedsched.evaluate`.
 
@@ -83,6 +97,8 @@ class Evaluation:
             Each task has an entry of its own.
         environment: JSON that says how the environment was built.
         listed: A fingerprint of the levels, if you listed them.
+        on_training: The `Evaluation` on training levels that `train_mean` comes from, or None.
+        options: Its `seed`, `greedy`, `num_envs` and `recurrent`.
     """
 
     returns: list[float] = dataclasses.field(repr=False)
@@ -100,6 +116,8 @@ class Evaluation:
     normalized: bool = False
     environment: str | None = None
     listed: str | None = None
+    on_training: Evaluation | None = dataclasses.field(default=None, repr=False)
+    options: PlayOptions = dataclasses.field(default=PlayOptions(), repr=False)
 
     @classmethod
     def of(
@@ -136,6 +154,11 @@ class Evaluation:
             pools=_by_pool(played, pools),
             normalized=normalized,
         )
+
+    def with_training(self, trained: Evaluation) -> Evaluation:
+        """Return this evaluation with the gap to one on training levels."""
+        gap = trained.mean - self.mean
+        return dataclasses.replace(self, train_mean=trained.mean, gap=gap, on_training=trained)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes as plain data, ready for JSON."""

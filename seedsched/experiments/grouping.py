@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import shlex
@@ -18,10 +19,10 @@ from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import LevelSet, Pool, game_label
 from seedsched.core.registry import shortest_form
-from seedsched.evaluation.results import Figures
 from seedsched.evaluation.statistics import BASELINE, Bounds
 from seedsched.experiments.summary import Comparison, Verdict, compare, possible_returns, verdicts
-from seedsched.logs.run_folder import LastEvaluation, RunFolder
+from seedsched.logs.evaluation_log import LastEvaluation
+from seedsched.logs.run_folder import RunFolder
 
 HOW_TO_EVALUATE = (
     "Set train.evaluation, or in your own script call log.evaluation(seedsched.evaluate(...))"
@@ -47,9 +48,7 @@ class LoggedRun:
     bounds: Bounds
     own_script: bool
     sweeps: bool
-    figures: Figures | None
-    steps: int  # at its last evaluation
-    rounds: int
+    last: LastEvaluation | None
     counts_steps: bool  # or else `steps` are only those of finished episodes
 
     @classmethod
@@ -59,7 +58,7 @@ class LoggedRun:
         curriculum, levels = record["config"]["curriculum"], folder.levels()
         settings = dict(_flat(_settings(folder, record)))
         seeds = [settings.pop(key) for key in sorted(settings) if _SEED.fullmatch(key.lower())]
-        last = folder.last_evaluation()
+        last = folder.evaluations.last()
         conditions = {
             "levels": _identity(levels),
             "environment": _environment(record, levels),
@@ -82,11 +81,18 @@ class LoggedRun:
             possible_returns(record["config"]),
             record.get("own_script", False),
             bool(record["config"]["train"].get("sweep")),
-            last and last.figures,
-            last.env_steps if last else 0,
-            last.iteration if last else 0,
+            last,
             not record.get("steps_from_episodes"),
         )
+
+    @property
+    def steps(self) -> int:
+        """At its last evaluation, as are `rounds`."""
+        return self.last.env_steps if self.last else 0
+
+    @property
+    def rounds(self) -> int:
+        return self.last.iteration if self.last else 0
 
     def as_long_as(self, other: LoggedRun) -> bool:
         if not (self.counts_steps or other.counts_steps):
@@ -102,20 +108,24 @@ class Experiment:
 
     def add(self, run: LoggedRun) -> None:
         arm = (run.strategy, run.seeds)
-        seen = run.figures and any(r.figures and (r.strategy, r.seeds) == arm for r in self.runs)
+        seen = run.last and any(r.last and (r.strategy, r.seeds) == arm for r in self.runs)
         (self.repeats if seen else self.runs).append(run)
 
     @property
-    def evaluated(self) -> dict[str, list[tuple[int, Figures]]]:
-        """By strategy, the seed and last evaluation of each run."""
-        found = defaultdict(list)
-        for run in self.runs:
-            if run.figures:
-                found[run.strategy].append((run.seed, run.figures))
+    def evaluated(self) -> dict[str, list[LoggedRun]]:
+        """The runs that have an evaluation, by strategy."""
+        found: dict[str, list[LoggedRun]] = {}
+        for run in sorted(self.runs, key=lambda run: run.strategy != BASELINE):
+            if run.last:
+                found.setdefault(run.strategy, []).append(run)
         return found
 
     def summary(self) -> dict[str, Comparison]:
-        return compare(self.evaluated, self.runs[0].bounds)
+        results = {
+            name: [(run.seed, run.last.figures) for run in runs if run.last]
+            for name, runs in self.evaluated.items()
+        }
+        return compare(results, self.runs[0].bounds)
 
     def verdicts(self) -> list[Verdict]:
         if not self.evaluated:
@@ -137,7 +147,7 @@ def experiments(paths: Sequence[Path]) -> dict[str, Experiment]:
     _drop_names_of_runs(runs)
     without_sweeps = {run.strategy for run in runs if not run.sweeps}
     found: list[Experiment] = []
-    for run in sorted(runs, key=lambda run: run.figures is None):
+    for run in sorted(runs, key=lambda run: run.last is None):
         if run.sweeps and run.strategy in without_sweeps:
             run.strategy += ", with sweeps"
         home = next((each for each in found if _alike(each.runs[0], run)), None)
@@ -156,7 +166,7 @@ def _evaluated_on(last: LastEvaluation) -> str:
 
 
 def _alike(first: LoggedRun, run: LoggedRun) -> bool:
-    if run.figures is None:  # it joins no verdict
+    if run.last is None:  # it joins no verdict
         return first.conditions | {"evaluated on": None} == run.conditions
     return first.conditions == run.conditions and first.as_long_as(run)
 
@@ -186,7 +196,7 @@ def _names(firsts: Sequence[LoggedRun]) -> list[str]:
         for key in keys:
             if any(other.conditions.get(key) != run.conditions.get(key) for other in rivals):
                 parts.append(f"{key}={run.conditions.get(key)!s:.60}")
-        if run.figures and any(other.figures and not other.as_long_as(run) for other in rivals):
+        if run.last and any(other.last and not other.as_long_as(run) for other in rivals):
             parts.append(f"{run.steps:,} steps")
         names.append(", ".join(parts))
     return [
@@ -199,9 +209,14 @@ def _names(firsts: Sequence[LoggedRun]) -> list[str]:
 
 def strategy_label(strategy: Mapping[str, object], steered: bool = False) -> str:
     """Name a strategy as `compare --strategies` takes it, and mark a run that was steered."""
-    options = shortest_form(strategy)
+    return _label_of(json.dumps(strategy)) + ", then steered" * steered
+
+
+@functools.lru_cache(256)  # finding the shortest form takes longer than reading a run
+def _label_of(strategy: str) -> str:
+    options = shortest_form(json.loads(strategy))
     words = [str(options.pop("name")), *(f"{key}={value}" for key, value in options.items())]
-    return ":".join(words) + ", then steered" * steered
+    return ":".join(words)
 
 
 def levels_label(levels: LevelSet) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -10,12 +12,15 @@ from pathlib import Path
 
 from seedsched import files
 from seedsched.config.config import ConfigFile, EvaluationConfig, hears_sweeps
+from seedsched.config.yaml_file import Document
+from seedsched.core.games import GAMES
 from seedsched.errors import ConfigError, RunExistsError
 from seedsched.evaluation.results import Evaluation, Figures
 from seedsched.experiments.summary import Comparison, compare, possible_returns
 from seedsched.logs.run_folder import RunFolder
 
 _RESULT, _SUMMARY = "result.json", "summary.json"
+_OF_ONE_GAME = ("return_range", "success_return", "columns", "features")  # keys of a pool
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,10 @@ class Trial:
     seed: int
     file: ConfigFile
     folder: Path
+    game: str = ""  # if the comparison has several
+
+    def __str__(self) -> str:
+        return f"{self.game} {self.strategy} seed {self.seed}".lstrip()
 
     def is_finished(self) -> bool:
         """Return whether this very config was already trained to its end, and evaluated there."""
@@ -48,12 +57,26 @@ class Trial:
             )
 
 
-def load_arm(path: Path, strategy: str, seed: int, overrides: Sequence[str] = ()) -> ConfigFile:
-    """Load one arm's config. A strategy is a name, then any `:option=value`."""
-    base = ConfigFile.load(path, overrides)
+def _split(strategy: str) -> tuple[str, list[str]]:
     name, *options = strategy.split(":")
     if options and "=" not in options[0]:  # module:Class
         name = f"{name}:{options.pop(0)}"
+    return name, options
+
+
+def strategy_of(text: str) -> dict[str, object]:
+    """Return a config's `strategy`, given a name and then any `:option=value`."""
+    name, options = _split(text)
+    pairs = [option.partition("=")[::2] for option in options]
+    if not all(value.strip() for _, value in pairs):
+        raise ConfigError(f"{text}: write each option as :option=value, as in plr:staleness=0.5")
+    return {"name": name} | {key: Document(f"{value}\n", text).data for key, value in pairs}
+
+
+def load_arm(path: Path, strategy: str, seed: int, overrides: Sequence[str] = ()) -> ConfigFile:
+    """Load one arm's config. A strategy is a name, then any `:option=value`."""
+    base = ConfigFile.load(path, overrides)
+    name, options = _split(strategy)
     changes = [f"curriculum.seed={seed}", f"train.config.seed={seed}"]
     if name != base.curriculum.strategy.name:
         changes.append(f"curriculum.strategy={json.dumps(name)}")
@@ -65,27 +88,57 @@ def load_arm(path: Path, strategy: str, seed: int, overrides: Sequence[str] = ()
     return ConfigFile.load(path, [*overrides, *changes])
 
 
+def on_game(file: ConfigFile, game: str) -> ConfigFile:
+    """Return the config with all its levels in another Procgen game."""
+    data = file.to_dict()
+    pools = [
+        *data["curriculum"]["levels"],
+        *((data["train"]["evaluation"] or {}).get("levels") or ()),
+    ]
+    if len(own := {pool["env_name"] for pool in pools}) > 1 or not own <= GAMES.keys():
+        raise ConfigError(
+            f"--games replaces the config's one Procgen game, but it has {', '.join(sorted(own))}"
+        )
+    for pool in pools:
+        if game not in own and (
+            fitted := [key for key in _OF_ONE_GAME if pool.get(key) is not None]
+        ):
+            raise ConfigError(
+                f"the config's {fitted[0]} is of {pool['env_name']}, and would be wrong for "
+                f"{game}. Remove it, or compare each game with a config of its own"
+            )
+        pool["env_name"] = game
+    return dataclasses.replace(ConfigFile.from_dict(data), folder=file.folder)
+
+
 def list_trials(
-    path: Path, strategies: Sequence[str], seeds: Sequence[int], out: Path, overrides: Sequence[str]
+    path: Path,
+    strategies: Sequence[str],
+    seeds: Sequence[int],
+    out: Path,
+    overrides: Sequence[str],
+    games: Sequence[str] = (),
 ) -> list[Trial]:
-    folders = [re.sub(r"[^\w.=-]+", "_", strategy) for strategy in strategies]
+    """Return the trials by seed, so that a comparison that is cut short is still balanced."""
+    folders = [folder_name(strategy) for strategy in strategies]
     if not strategies or len(set(folders)) < len(folders):
         raise ConfigError("--strategies should list each strategy once, such as uniform,plr")
-    trials = [
-        Trial(
-            strategy,
-            seed,
-            load_arm(path, strategy, seed, overrides),
-            out.absolute() / folder / f"seed_{seed}",
-        )
-        for seed in seeds
-        for strategy, folder in zip(strategies, folders, strict=True)
-    ]
+    trials = []
+    for seed, (strategy, folder) in itertools.product(seeds, zip(strategies, folders, strict=True)):
+        file = load_arm(path, strategy, seed, overrides)
+        for game in games or [""]:
+            place = out.absolute() / game / folder / f"seed_{seed}"
+            trials.append(Trial(strategy, seed, on_game(file, game) if game else file, place, game))
     for trial in trials:
         trial.check_length()
     _check_same_defaults(trials)
-    _check_own_summary(out / _SUMMARY)
+    for game in games or [""]:
+        _check_own_summary(out / game / _SUMMARY)
     return trials
+
+
+def folder_name(strategy: str) -> str:
+    return re.sub(r"[^\w.=-]+", "_", strategy)
 
 
 def _check_own_summary(path: Path) -> None:
@@ -117,7 +170,7 @@ def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Comparison]:
     """Write `summary.json`, once every trial has its result."""
     runs: dict[str, list[tuple[int, Figures]]] = {}
     for trial in trials:
-        last = RunFolder(trial.folder).last_evaluation()
+        last = RunFolder(trial.folder).evaluations.last()
         assert last is not None
         runs.setdefault(trial.strategy, []).append((trial.seed, last.figures))
     summary = compare(runs, possible_returns(trials[0].file.to_dict()))

@@ -129,10 +129,19 @@ class CsvLog:
         table.writerows(rows)
         files.write_atomically(self.path, text.getvalue().encode())
 
-    def read(self) -> list[dict[str, str]]:
-        """Return the rows, if there is a file, without a last one that is still being written."""
-        text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
-        return list(csv.DictReader(text.split("\n")[:-1]))
+    def read(self, key: int | None = None) -> list[dict[str, str]]:
+        """Return all rows, or those that start with `key`; none if there is no file."""
+        return list(csv.DictReader(self.content(key).decode().split("\n")[:-1]))
+
+    def content(self, key: int | None = None) -> bytes:
+        """Return the header and those rows, without a last one that is still being written."""
+        data = self.path.read_bytes() if self.path.exists() else b""
+        data = data[: data.rfind(b"\n") + 1]
+        if key is None:
+            return data
+        header, start = data[: data.find(b"\n") + 1], b"\n%d," % key
+        first, last = data.find(start), data.rfind(start)
+        return header if first < 0 else header + data[first + 1 : data.index(b"\n", last + 1) + 1]
 
     def append(self, rows: Iterable[Sequence[Any]]) -> None:
         with open(self.path, "a", encoding="utf-8", newline="") as file:

@@ -14,6 +14,7 @@ from seedsched.core import held_out
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.errors import InvalidArgumentError, missing_extra
 from seedsched.evaluation.results import Evaluation
+from seedsched.logs.folder_status import StatusWriter
 from seedsched.logs.pictures import PictureStore
 from seedsched.logs.run_folder import PICTURES, TENSORBOARD, RunFolder
 from seedsched.run.rows import Episode, RunStatus
@@ -27,6 +28,7 @@ class RoundWriter:
         self._folder, self._run = folder, run
         self._board: TensorBoardWriter | None = None
         self._pictures = PictureStore(folder.path / PICTURES, run, draws_make_env)
+        self.status = StatusWriter(folder.path)
 
     def start_at(self, env_steps: int) -> None:
         """Have TensorBoard hide what was logged after `env_steps`, from where training goes on."""
@@ -70,6 +72,7 @@ class RoundWriter:
 
     def close(self) -> None:
         self.close_board()
+        self.status.close()
         self._pictures.finish()
 
 

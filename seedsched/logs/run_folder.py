@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from seedsched import files
 from seedsched.config.config import ConfigFile
+from seedsched.config.training import Training
 from seedsched.core import restore
+from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.daemon import access
@@ -26,23 +27,18 @@ from seedsched.errors import (
     SnapshotError,
     StorageError,
 )
-from seedsched.evaluation.results import Evaluation, Figures, Played, PoolResult
+from seedsched.evaluation.results import Played
 from seedsched.logs import checkpoints
 from seedsched.logs.csv_log import CsvLog, heading, text_of
-from seedsched.migrations.run_folders import (
-    TRAINED_ON,
-    keep_original_tables,
-    unlogged_evaluation,
-    upgrade_evaluations,
-    upgrade_record,
-)
+from seedsched.logs.evaluation_log import EvaluationLog
+from seedsched.migrations.run_folders import keep_original_tables, upgrade_record
 from seedsched.repro import fingerprints
 from seedsched.repro.fingerprints import FingerprintLog
 from seedsched.run.rows import Episode
 
-VERSION = 4
+VERSION = 5
 ASIDE = "earlier_"  # and a number: a subfolder with rows that were replaced
-PICTURES = "pictures.npz"
+PICTURES, STATUS = "pictures.npz", "run_status.json"
 
 # Keys of run.json that say how a run goes on. Others are there only where they apply: `origin`,
 # `started_from`, `own_script`, `environments` and `steps_from_episodes`.
@@ -78,20 +74,6 @@ PROGRESS_COLUMNS = (
 STEERING_COLUMNS = ("iteration", "env_steps", "in_force")  # a row for each change
 SWEEP_COLUMNS = ("iteration", "episodes", "steps", "mean_return")
 
-EVALUATION_COLUMNS = (
-    "iteration",
-    "env_steps",
-    "episodes",
-    "mean",
-    "low",
-    "high",
-    "normalized_return",
-    "normalized",  # 1 if `mean`, `low` and `high` are too, because the levels are of several games
-    "listed",  # a fingerprint of levels that a script chose, or `TRAINED_ON`
-)
-# Each evaluation has a row with no pool, for all its episodes, and then one for each pool.
-POOL_COLUMNS = ("iteration", "pool", "episodes", "mean", "worst_tenth", "success_rate")
-
 TENSORBOARD = "tensorboard"
 
 
@@ -102,8 +84,8 @@ class RunFolder:
         self.path = path
         self.episodes = CsvLog(path / "episodes.csv", EPISODE_COLUMNS)
         self.progress = CsvLog(path / "progress.csv", PROGRESS_COLUMNS)
-        self.evaluations = EvaluationLog(path, self.record)
-        self._logs = (self.episodes, self.progress, self.evaluations.means, self.evaluations.pools)
+        self.evaluations = EvaluationLog(self)
+        self._logs = (self.episodes, self.progress, *self.evaluations.tables)
         # These two exist only in a run that has use for them.
         self.steering = CsvLog(path / "steering.csv", STEERING_COLUMNS)
         self.sweeps = CsvLog(path / "sweeps.csv", SWEEP_COLUMNS)
@@ -118,7 +100,7 @@ class RunFolder:
 
     def check_own(self) -> None:
         """Raise if a file that seedsched did not write has the name of one that it would."""
-        if self._has_own_record():
+        if self.has_own_record():
             logs = (*self._logs, self.steering, self.sweeps)
             foreign = [log.path for log in logs if log.is_foreign()]
         else:
@@ -130,7 +112,7 @@ class RunFolder:
                 f"own, such as {self.path / 'curriculum'}"
             )
 
-    def _has_own_record(self) -> bool:
+    def has_own_record(self) -> bool:
         try:
             record = json.loads(self._record.read_bytes())
             return {"version", "system"} <= record.keys() and "curriculum" in record["config"]
@@ -172,6 +154,18 @@ class RunFolder:
                 if (history := tree["catalog"])["generation"]:
                     pools = history["pools"] or tree["config"]["levels"]
         return LevelSet([Pool(**pool) for pool in pools])
+
+    def training(self) -> tuple[LevelSet, Training]:
+        """Return the run's present levels, and all the levels and environments that it has had."""
+        record = self.record()
+        current = ever = self.levels()
+        with contextlib.suppress(InvalidArgumentError):  # it has no checkpoint yet
+            catalog = restore.catalog_in(checkpoints.snapshot_in(self.path).read_bytes())
+            current, ever = catalog.current, catalog.ever
+        train = record["config"]["train"]
+        described = EnvironmentSpec.of(ever, train["config"].get("env_config", {}))
+        described = described.model_copy(update={"make_env": train.get("make_env")})
+        return current, Training(ever, tuple(record.get("environments") or [described.to_json()]))
 
     def resumes(self) -> list[int]:
         """Return the iterations from which the run was resumed."""
@@ -253,7 +247,7 @@ class RunFolder:
         """Bring the tables of an earlier version to today's, so that rows can be added."""
         if self._record.exists() and (record := self.record())["version"] < VERSION:
             keep_original_tables(self.path, record["version"])
-            self.evaluations.upgrade(self.steps_logged())
+            self.evaluations.upgrade()
             self.progress.replace(self.progress.read())
             self._write_record(record | {"version": VERSION})
 
@@ -290,7 +284,7 @@ class RunFolder:
 
     def own_files(self) -> list[Path]:
         """Return the files that seedsched writes, apart from checkpoints. Users may add others."""
-        names = (fingerprints.FILE_NAME, checkpoints.LOOSE_SNAPSHOT, PICTURES)
+        names = (fingerprints.FILE_NAME, checkpoints.LOOSE_SNAPSHOT, PICTURES, STATUS)
         logs = (*self._logs, self.steering, self.sweeps)
         paths = [*(log.path for log in logs), *(self.path / name for name in names)]
         paths += [*_event_files(self.path), self._resumes, self._record]
@@ -300,9 +294,6 @@ class RunFolder:
         """Return the environment steps at the end of each iteration."""
         with self.progress.reading():
             return [int(row["env_steps"]) for row in self.progress.read()]
-
-    def last_evaluation(self) -> LastEvaluation | None:
-        return self.evaluations.last(self.steps_logged())
 
     def log_episodes(self, round: int, env_steps: int, episodes: Sequence[Episode]) -> None:
         own = [_own_cells(episode) for episode in episodes]
@@ -367,92 +358,18 @@ class RunFolder:
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))
 
 
+def runs_in(folder: Path) -> list[Path]:
+    """Return the run folders at any depth, but none inside another run's or a hidden folder."""
+    if (folder / "run.json").exists():
+        return [folder]
+    inside = (path for path in sorted(folder.glob("[!.]*")) if path.is_dir())
+    return [run for path in inside for run in runs_in(path)]
+
+
 def _own_cells(episode: Episode) -> dict[str, object]:
     taken = (*EPISODE_COLUMNS, "task")
     cells: dict[str, object] = {"task": episode.level.name} if episode.level.name else {}
     return cells | {heading(name, "metric", taken): x for name, x in episode.metrics.items()}
-
-
-class LastEvaluation(NamedTuple):
-    iteration: int
-    env_steps: int
-    listed: str | None
-    episodes: int
-    figures: Figures
-
-
-class EvaluationLog:
-    """The held-out evaluations in a run folder: evaluations.csv and pools.csv."""
-
-    def __init__(self, folder: Path, record: Callable[[], dict[str, Any]]) -> None:
-        """Name the files. `record` reads the folder's run.json."""
-        self.means = CsvLog(folder / "evaluations.csv", EVALUATION_COLUMNS)
-        self.pools = CsvLog(folder / "pools.csv", POOL_COLUMNS)
-        self._folder, self._record = folder, record
-
-    def write(self, iteration: int, env_steps: int, found: Evaluation) -> None:
-        low, high = found.interval or (None, None)
-        figures = (found.mean, low, high, found.normalized_return, int(found.normalized))
-        whole = PoolResult(len(found.returns), found.mean, found.worst_tenth, None)
-        pools = {"": whole, **found.pools}
-        rows = [
-            (iteration, " ".join(name.splitlines()), *dataclasses.astuple(result))
-            for name, result in pools.items()
-        ]
-        self.pools.put(iteration, rows)
-        row = (iteration, env_steps, len(found.returns), *figures, found.listed)
-        self.means.put(iteration, [row])
-
-    def rewind(self, iteration: int) -> None:
-        self.means.rewind(iteration)
-        self.pools.rewind(iteration)
-
-    def upgrade(self, steps: list[int]) -> None:
-        """Rewrite the files in today's format. `steps` are the run's after each iteration."""
-        result = unlogged_evaluation(self._folder, self._record(), steps)
-        self.means.replace(self._all_rows())
-        if result:
-            self.write(len(steps), steps[-1], result)
-
-    def rows(self) -> list[dict[str, str]]:
-        with self.means.reading():
-            return [row for row in self._all_rows() if row["listed"] != TRAINED_ON]
-
-    def last(self, steps: list[int]) -> LastEvaluation | None:
-        if found := unlogged_evaluation(self._folder, self._record(), steps):
-            figures = Figures(found.mean, found.worst_tenth, found.pools, found.normalized)
-            return LastEvaluation(len(steps), steps[-1], None, len(found.returns), figures)
-        if not (rows := self.rows()):
-            return None
-        with self.means.reading():
-            row = rows[-1]
-            iteration, env_steps = int(row["iteration"]), int(row["env_steps"])
-            mean, episodes = float(row["mean"]), int(row["episodes"])
-        if (steps and not iteration) or math.isnan(mean):
-            return None  # it was before training, or of raw returns that have no common scale
-        pools = self._pools_at(iteration)
-        whole = pools.pop("", None)
-        # Where the means differ, the worst tenth is of several games' raw returns too.
-        worst_tenth = whole.worst_tenth if whole and whole.mean == mean else math.nan
-        figures = Figures(mean, worst_tenth, pools, row["normalized"] == "1")
-        return LastEvaluation(iteration, env_steps, row["listed"] or None, episodes, figures)
-
-    def _pools_at(self, iteration: int) -> dict[str, PoolResult]:
-        with self.pools.reading():
-            return {
-                text_of(row["pool"]): PoolResult(
-                    int(row["episodes"]),
-                    float(row["mean"]),
-                    float(row["worst_tenth"]),
-                    float(row["success_rate"]) if row["success_rate"] else None,
-                )
-                for row in self.pools.read()
-                if int(row["iteration"]) == iteration
-            }
-
-    def _all_rows(self) -> list[dict[str, str]]:
-        rows = self.means.read()
-        return rows and upgrade_evaluations(rows, self._record())
 
 
 def _event_files(run_folder: Path) -> list[Path]:

@@ -21,6 +21,7 @@ from seedsched.errors import (
     SeedschedWarning,
 )
 from seedsched.evaluation.results import Evaluation
+from seedsched.logs.folder_status import TOP_LEVELS
 from seedsched.logs.round_writer import (
     RoundWriter,
     check_held_out,
@@ -282,7 +283,7 @@ class RunLog:
             total = start + steps
             if self._folder and not exact:
                 self._folder.note_steps_from_episodes()
-        status = self._run.status(top=0)
+        status = self._run.status(top=TOP_LEVELS if self._writer else 0)
         is_now = status.round == ended[-1].round or self._view.live
         figures = []
         for place, each in enumerate(ended, 1):
@@ -304,6 +305,7 @@ class RunLog:
         figures[-1][1].update(scalars or {})
         if self._writer:
             self._writer.scalars(total, scalars or {})
+            self._writer.status.round(status)
         self._appending = True
         self._move_log()
         if self._folder:

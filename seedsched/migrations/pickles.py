@@ -141,7 +141,7 @@ _MOVED = [
     ("core.strategies.options", "core.strategies", "StrategyOptions"),
     ("experiments.results", "evaluation.results", "Evaluation PoolResult"),
     ("rllib.integration.models", "rllib", f"SmallCNN ImpalaCNN {_CATALOGS}"),
-    ("rllib.integration.models", "rllib.models", _NETWORK_PARTS),
+    ("rllib.integration.models", "networks", _NETWORK_PARTS),
     ("rllib.integration.normalizers", "rllib", "ObservationNormalizer"),
     ("rllib.integration.observations", "rllib", "NumericObservations"),
     ("rllib.integration.paper_ppo", "rllib", "PaperPPOLearner"),

@@ -7,13 +7,16 @@ Versions:
       evaluation could be of training levels, average several games' raw returns, or be in
       result.json alone.
     4 spells out every option of the config.
+    5 adds evaluation_episodes.csv, run_status.json, and the columns of evaluations.csv from
+      `train_mean` on.
 """
 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seedsched import files
 from seedsched.core import held_out
@@ -21,6 +24,9 @@ from seedsched.core.levels import LevelSet, Pool, level_from
 from seedsched.errors import ConfigError
 from seedsched.evaluation.results import Evaluation, Played
 from seedsched.migrations.snapshots import origin_without_columns, upgrade_curriculum
+
+if TYPE_CHECKING:
+    from seedsched.logs.run_folder import RunFolder
 
 Record = dict[str, Any]
 Row = dict[str, str]
@@ -44,16 +50,19 @@ def upgrade_record(record: Record) -> Record:
 
 def keep_original_tables(folder: Path, version: int) -> None:
     """Copy the tables that an upgrade on disk rewrites, to names that end in their version."""
-    if version < 3:
-        for table in (folder / name for name in _REWRITTEN):
-            original = table.with_name(f"{table.name}.v{version}")
-            if table.exists() and not original.exists():
-                files.write_atomically(original, table.read_bytes())
+    for table in (folder / name for name in _REWRITTEN):
+        original = table.with_name(f"{table.name}.v{version}")
+        if table.exists() and not original.exists():
+            files.write_atomically(original, table.read_bytes())
 
 
-def upgrade_evaluations(rows: list[Row], record: Record) -> list[Row]:
-    """Upgrade the rows of evaluations.csv."""
-    if not rows or "listed" in rows[0]:
+def upgrade_evaluations(rows: list[Row], record: Record, columns: Sequence[str]) -> list[Row]:
+    """Upgrade the rows of evaluations.csv. What was not stored is blank."""
+    return [dict.fromkeys(columns, "") | row for row in _as_version_3(rows, record)]
+
+
+def _as_version_3(rows: list[Row], record: Record) -> list[Row]:
+    if "listed" in rows[0]:
         return rows
     pools, is_held_out = _evaluated_pools(record)
     added = {"normalized": "0", "listed": "" if is_held_out else TRAINED_ON}
@@ -63,21 +72,19 @@ def upgrade_evaluations(rows: list[Row], record: Record) -> list[Row]:
     return [row | added | {"mean": row["normalized_return"] or "nan"} for row in rows]
 
 
-def unlogged_evaluation(folder: Path, record: Record, steps: list[int]) -> Evaluation | None:
-    """Return the evaluation in a study's result.json, unless the run has gone on since.
-
-    `steps` are the run's after each iteration.
-    """
-    path = folder / "result.json"
-    if record["version"] > 2 or not path.exists():
+def unlogged_evaluation(folder: RunFolder) -> tuple[int, int, Evaluation] | None:
+    """Return the iteration, steps and evaluation of a result.json, unless the run went on since."""
+    path = folder.path / "result.json"
+    if not path.exists() or (record := folder.record())["version"] > 2:
         return None
-    saved = json.loads(path.read_text())
+    saved, steps = json.loads(path.read_text()), folder.steps_logged()
     pools, is_held_out = _evaluated_pools(record)
     if not is_held_out or [saved["env_steps"]] != steps[-1:]:
         return None
     levels = map(level_from, saved["levels"])
     episodes = zip(levels, saved["returns"], saved["lengths"], saved["successes"], strict=True)
-    return Evaluation.of([Played(n, *each) for n, each in enumerate(episodes)], pools)
+    played = [Played(n, *each) for n, each in enumerate(episodes)]
+    return len(steps), steps[-1], Evaluation.of(played, pools)
 
 
 def _evaluated_pools(record: Record) -> tuple[LevelSet, bool]:

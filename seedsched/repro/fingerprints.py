@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -34,14 +35,15 @@ COMPONENTS = (
 )
 
 
-def _read(path: Path) -> list[dict[str, Any]]:
+def _read(path: Path, most_lines: int | None = None) -> list[dict[str, Any]]:
     """Return the header, then one entry an iteration.
 
     A last line that a crash cut short is left out.
     """
     try:
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1]
-        entries = [json.loads(line) for line in lines]
+        with open(path, "rb") as file:
+            lines = itertools.islice(file, most_lines)
+            entries = [json.loads(line) for line in lines if line.endswith(b"\n")]
         version = entries[0]["version"]
         if version <= VERSION and all(
             isinstance(e["iteration"], int) and dict(e["fingerprints"]) for e in entries[1:]
@@ -59,7 +61,7 @@ def _read(path: Path) -> list[dict[str, Any]]:
 def config_in(folder: Path) -> dict[str, Any]:
     """Return what the folder's log says of its run; nothing if it has no log."""
     path = folder / FILE_NAME
-    return (_read(path)[0].get("config") if path.exists() else None) or {}
+    return (_read(path, 1)[0].get("config") if path.exists() else None) or {}
 
 
 def histories_in(folder: Path) -> dict[int, str]:

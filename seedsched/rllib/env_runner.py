@@ -35,11 +35,11 @@ from seedsched.errors import ConfigError, InexactError, MissingDependencyError, 
 from seedsched.evaluation.loop import play
 from seedsched.logs import checkpoints
 from seedsched.migrations.pickles import pickled_as
+from seedsched.networks import PixelNetwork
 from seedsched.repro.determinism import deterministic, make_deterministic
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import ray_internals
 from seedsched.rllib.gpus import on_learners_device
-from seedsched.rllib.models import PixelNetwork
 from seedsched.rllib.plan import Plan, RunnerEnv
 from seedsched.rllib.policy import ConnectorStates, Policy
 from seedsched.run.run import Run

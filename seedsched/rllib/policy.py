@@ -25,7 +25,8 @@ from ray.rllib.utils.typing import StateDict
 from seedsched.core import restore
 from seedsched.core.hashing import derive_seed
 from seedsched.errors import InvalidArgumentError, SeedschedWarning, SnapshotError
-from seedsched.evaluation.loop import ROWS, EpisodeSlot, Timestep
+from seedsched.evaluation.loop import EpisodeSlot, Timestep
+from seedsched.evaluation.results import ROWS
 from seedsched.logs import checkpoints
 from seedsched.repro import generators
 from seedsched.repro.determinism import deterministic

@@ -33,9 +33,10 @@ from seedsched.envs.factory import EnvFactory
 from seedsched.envs.lanes import declared_metrics
 from seedsched.errors import ConfigError, RunExistsError, SeedschedError, SeedschedWarning, suggest
 from seedsched.evaluation.loop import Player, evaluate_player, play
-from seedsched.evaluation.results import Evaluation, Played
+from seedsched.evaluation.results import Evaluation, Played, PlayOptions
 from seedsched.experiments.trials import Trial
 from seedsched.logs import checkpoints
+from seedsched.logs.folder_status import TOP_LEVELS
 from seedsched.logs.round_writer import RoundWriter, check_held_out
 from seedsched.logs.run_folder import RECORD_DEFAULTS, RunFolder
 from seedsched.processes import keep_freed_memory, usable_cores
@@ -219,7 +220,12 @@ class Training:
         assert wanted is not None
         policy = self.algorithm.policy(greedy=wanted.greedy)
         found = evaluate_player(
-            policy.player(), policy.evaluation_setup, wanted.episodes, gap=False, look_alikes=False
+            policy.player(),
+            policy.evaluation_setup,
+            wanted.episodes,
+            options=PlayOptions(policy.seed, wanted.greedy),
+            gap=wanted.gap,
+            look_alikes=False,
         )
         check_held_out(found, self.algorithm.curriculum)
         self._log.evaluation(self.iteration, self.env_steps, found)
@@ -262,12 +268,14 @@ class Training:
 
     def _write(self, result: ResultDict) -> None:
         learner = result.get("learners", {}).get("default_policy", {})
+        status = self.algorithm.curriculum.status(top=TOP_LEVELS)
+        self._log.status.round(status)
         self._log.round(
             self.iteration,
             self.env_steps,
             self.algorithm.last_episodes,
             result["curriculum"],
-            self.algorithm.curriculum.status(top=0).steering(),
+            status.steering(),
             result["fingerprints"],
         )
         numbers = {name: float(x) for name, x in learner.items() if isinstance(x, Real)}
@@ -378,7 +386,7 @@ def _train(trial: Trial) -> None:
 def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None) -> None:
     """Train the trials that have no result yet. Each resumes from its own run folder."""
     # Building each job here finds every mistake before any of them starts.
-    waiting = {f"{t.strategy} seed {t.seed}": t for t in trials if not t.is_finished()}
+    waiting = {str(trial): trial for trial in trials if not trial.is_finished()}
     jobs = [Training(trial.file, trial.folder, resume=True) for trial in waiting.values()]
     if not jobs:
         return

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from seedsched.core import tickets
 from seedsched.core.diagnostics import concentration_warnings
 from seedsched.core.level_ids import Catalog
-from seedsched.core.levels import Cell, Level
+from seedsched.core.levels import Cell, Level, level_from
 from seedsched.core.reports import OUTCOME, metric_count
 from seedsched.core.run_host import RunHost
 from seedsched.core.run_state import RunState
@@ -19,8 +20,7 @@ from seedsched.core.statistics import LEVEL_ROW
 from seedsched.core.steering import ALL_LANES
 from seedsched.migrations.pickles import set_fields, set_slots
 
-_PINS_DESCRIBED = 16
-
+_PINS_DESCRIBED, _STUCK_NAMED = 16, 8
 _PINNED_SHOWN = 64  # levels of one pin
 
 
@@ -77,6 +77,7 @@ class WorkerStatus:
     worker: int
     lanes: int
     last_heard_seconds: float | None  # None in process, and after a daemon restart
+    stuck_lanes: tuple[int, ...] = ()  # those that have been silent far longer than the others
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,16 @@ class RunStatus:
     normalized: bool = False
 
     __setstate__ = set_fields
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> RunStatus:
+        """Rebuild a status from what `dataclasses.asdict` gave."""
+        rows = [LevelRow(**x | {"level": level_from(x["level"])}) for x in fields["top_levels"]]
+        pins = [
+            PinStatus(**x | {"levels": [*map(level_from, x["levels"])]}) for x in fields["pins"]
+        ]
+        workers = [WorkerStatus(**each) for each in fields["workers"]]
+        return cls(**{**fields, "top_levels": rows, "pins": pins, "workers": workers})
 
     def steering(self) -> list[str]:
         """Say in words what is pinned, overridden, reconfigured or retired."""
@@ -236,6 +247,8 @@ def status_of(host: RunHost, top: int) -> RunStatus:
     warnings = state.warnings()
     if not state.steering.overrides:
         warnings += concentration_warnings(state.levels[int(best[0])], peak, len(state.levels))
+    stuck = host.stuck_lanes()
+    warnings += [stuck[n].warning(n, host.sessions[n].lanes) for n in sorted(stuck)[:_STUCK_NAMED]]
     episodes, retired = state.statistics.episodes, state.retired()
     seen = int(np.count_nonzero(episodes) - np.count_nonzero(episodes[retired]))
     return RunStatus(
@@ -251,7 +264,10 @@ def status_of(host: RunHost, top: int) -> RunStatus:
         top_probability=peak,
         stage=state.strategy.stage_number(),
         top_levels=level_rows(state.level_rows(catalog.ids(best[:top])), catalog),
-        workers=[WorkerStatus(s.worker, s.lanes, None) for s in sorted(host.sessions.values())],
+        workers=[
+            WorkerStatus(n, lanes, None, tuple(stuck[n].lanes if n in stuck else ()))
+            for n, lanes, _ in sorted(host.sessions.values())
+        ],
         warnings=warnings,
         budget=state.config.budget or 0,
         retired=len(retired),

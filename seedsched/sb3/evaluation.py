@@ -16,7 +16,8 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecFrameStack, unwrap_vec_wrapper
 
 from seedsched.errors import InvalidArgumentError
-from seedsched.evaluation.loop import ROWS, FunctionPlayer
+from seedsched.evaluation.loop import FunctionPlayer
+from seedsched.evaluation.results import ROWS
 
 Observations = np.ndarray | dict[str, np.ndarray]
 Tensors: TypeAlias = "torch.Tensor | dict[str, torch.Tensor]"

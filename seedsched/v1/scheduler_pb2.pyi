@@ -152,14 +152,16 @@ class PinStatus(_message.Message):
     def __init__(self, worker: _Optional[int] = ..., lane: _Optional[int] = ..., levels: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[LevelNames, _Mapping]] = ..., total: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("worker", "lanes", "last_heard_seconds")
+    __slots__ = ("worker", "lanes", "last_heard_seconds", "stuck_lanes")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     LAST_HEARD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STUCK_LANES_FIELD_NUMBER: _ClassVar[int]
     worker: int
     lanes: int
     last_heard_seconds: float
-    def __init__(self, worker: _Optional[int] = ..., lanes: _Optional[int] = ..., last_heard_seconds: _Optional[float] = ...) -> None: ...
+    stuck_lanes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, worker: _Optional[int] = ..., lanes: _Optional[int] = ..., last_heard_seconds: _Optional[float] = ..., stuck_lanes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ListRunsRequest(_message.Message):
     __slots__ = ()

@@ -11,6 +11,7 @@ try:
 except ImportError as error:
     raise missing_extra(f"{error.name}, which reports need,", "report") from None
 
-from seedsched.experiments.report.page import compare_folders, write_report
+from seedsched.experiments.report.page import write_report
+from seedsched.experiments.tables import compare_folders
 
 __all__ = ["compare_folders", "write_report"]

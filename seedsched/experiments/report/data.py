@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import csv
-import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from seedsched.core.levels import Level, LevelSet, Pool, Task, game_label
 from seedsched.core.run_host import RunHost
 from seedsched.core.run_state import RunState
 from seedsched.errors import SnapshotError
+from seedsched.experiments import frames
 from seedsched.logs import checkpoints
 from seedsched.logs.csv_log import CsvLog, text_of
 from seedsched.logs.run_folder import RunFolder
@@ -36,25 +35,31 @@ RECENT, TO_MASTER = 5, 4  # a level is mastered while it wins this many of so ma
 
 
 @dataclass
-class RunData:
+class RunCurves:
+    """What the charts need of a run. It takes none of the training episodes to read."""
+
     name: str
     strategy: str
     config: dict[str, Any]
     path: Path
     drawable: bool  # false if the environment takes the user's own code to build
     levels: LevelSet
-    episodes: int
-    judged: bool  # whether episodes say if they succeeded
+    levels_ever: int  # with those that are retired
     curve: pd.DataFrame  # env_steps, train_return, coverage, by time bin
     progress: pd.DataFrame
     held_out: pd.DataFrame
     resumed_at: list[int]  # environment steps
+
+
+@dataclass
+class RunData(RunCurves):
+    episodes: int
+    judged: bool  # whether episodes say if they succeeded
     heat: pd.DataFrame  # share of episodes, by level and time
     groups: pd.DataFrame  # levels in each of `GROUPS`, by pool and time bin
     pools: pd.DataFrame  # name, levels, share of the episodes, and the groups at the end
     table: pd.DataFrame
     levels_played: int
-    levels_ever: int  # with those that are retired
     own_columns: list[str]  # the user's: each entry of `table["own"]` has a value for each
     scores: np.ndarray | None  # those that the strategy last drew by; None if it uses none
     probabilities: np.ndarray
@@ -63,14 +68,40 @@ class RunData:
     sweep_steps: int
 
 
-def load(path: Path, name: str, strategy: str) -> RunData:
+def load_curves(path: Path, name: str, strategy: str) -> RunCurves:
+    """Return a run's curves. Only a folder that logged no training return is read in full."""
     folder = RunFolder(path)
-    record, state = folder.record(), _last_state(path)
-    config = record["config"]
-    make_env = config["train"].get("make_env")
+    progress = frames.progress(folder)
+    if progress["train_return"].isna().all():
+        return load(path, name, strategy)
+    return _curves(folder, progress, name, strategy)
+
+
+def _curves(folder: RunFolder, progress: pd.DataFrame, name: str, strategy: str) -> RunCurves:
+    record, every = folder.record(), len(progress) // TIME_BINS + 1
+    config, steps = record["config"], progress.set_index("iteration")["env_steps"]
     environments = map(EnvironmentSpec.from_json, record.get("environments", ()))
-    levels = LevelSet([Pool(**pool) for pool in config["curriculum"]["levels"]])
-    current, ever = (state.levels, state.catalog.ever) if state else (levels, levels)
+    own_code = any(spec.make_env or spec.opaque for spec in environments)
+    thinned = progress.dropna(subset="effective_levels").iloc[::-every][::-1]
+    return RunCurves(
+        name=name,
+        strategy=strategy,
+        config=config,
+        path=folder.path,
+        drawable=not (own_code or config["train"].get("make_env")),
+        levels=LevelSet([Pool(**pool) for pool in config["curriculum"]["levels"]]),
+        levels_ever=len(folder.levels()),
+        curve=thinned,
+        progress=thinned,
+        held_out=frames.evaluations(folder),
+        resumed_at=[int(steps[number]) for number in folder.resumes() if number in steps],
+    )
+
+
+def load(path: Path, name: str, strategy: str) -> RunData:
+    folder, state = RunFolder(path), _last_state(path)
+    run = _curves(folder, progress := frames.progress(folder), name, strategy)
+    current, ever = (state.levels, state.catalog.ever) if state else (run.levels, run.levels)
 
     log = Episodes(folder.episodes)
     episodes = log.table
@@ -79,54 +110,39 @@ def load(path: Path, name: str, strategy: str) -> RunData:
     _add_groups(episodes)
     table, curve, groups = _by_level(episodes), _by_time(episodes), _groups_over_time(episodes)
     played = len(table)
-    size = max(played, len(current) + (len(state.retired()) if state else 0))
-    curve["coverage"] = curve["new"].cumsum() / size
+    run.levels_ever = max(played, len(current) + (len(state.retired()) if state else 0))
+    curve["coverage"] = curve["new"].cumsum() / run.levels_ever
+    logged = progress["train_return"].groupby((progress["iteration"] - 1) // width).last()
+    curve["train_return"] = logged.reindex(curve.index).fillna(_train_return(episodes, current))
+    run.curve = curve
 
     heat = _heat(episodes, table["episodes"].nlargest(HEAT_ROWS).index)
     heat.index = [str(log.level_of(k, ever)) if k >= 0 else "all other levels" for k in heat.index]
     heat.columns = curve["env_steps"][heat.columns]
-    table, scores = _most_telling(table), _scores(state)
+    table = _most_telling(table)
     table["level"] = [log.level_of(key, ever) for key in table.index]
     known = _rows_of(state, list(table["level"]))
     table["probability"] = [row.probability if row else np.nan for row in known]
     table["score"] = [row.score if row and row.scored else np.nan for row in known]
     table["own"] = [_own_cells(state, row) for row in known]
 
-    progress = _read_table(folder.progress)
-    logged = progress["train_return"].groupby((progress["iteration"] - 1) // width).last()
-    curve["train_return"] = logged.reindex(curve.index).fillna(_train_return(episodes, current))
-    steps, changes = progress.set_index("iteration")["env_steps"], folder.steering.read()
+    changes = folder.steering.read()[-STEERING_ROWS:]
     return RunData(
-        name=name,
-        strategy=strategy,
-        config=config,
-        path=path,
-        drawable=not (make_env or any(spec.make_env or spec.opaque for spec in environments)),
-        levels=levels,
+        **vars(run),
         episodes=len(episodes),
         judged=bool(episodes["success"].notna().any()),
-        curve=curve,
-        progress=progress.dropna(subset="effective_levels").iloc[::-width][::-1],
-        held_out=_held_out(folder),
-        resumed_at=[int(steps[number]) for number in folder.resumes() if number in steps],
         heat=heat,
         groups=groups,
         pools=_by_pool(episodes, groups, current),
         table=table,
         levels_played=played,
-        levels_ever=size,
         own_columns=[*state.config.metrics, *state.levels.column_names] if state else [],
-        scores=scores,
+        scores=_scores(state),
         probabilities=np.nan_to_num(state.probabilities()) if state else np.empty(0),
         warnings=_warnings(state),
-        steering=[(int(r["env_steps"]), text_of(r["in_force"])) for r in changes[-STEERING_ROWS:]],
+        steering=[(int(row["env_steps"]), text_of(row["in_force"])) for row in changes],
         sweep_steps=folder.sweep_steps(),
     )
-
-
-def _held_out(folder: RunFolder) -> pd.DataFrame:
-    table = pd.DataFrame(folder.evaluations.rows(), columns=["env_steps", "mean", "low", "high"])
-    return table.apply(pd.to_numeric, errors="coerce")
 
 
 def _by_time(episodes: pd.DataFrame) -> pd.DataFrame:
@@ -227,26 +243,12 @@ def _own_cells(state: RunState | None, row: rows.LevelRow | None) -> list[float 
     return [np.nan if cell is None else cell for cell in cells]
 
 
-def _read_table(log: CsvLog, **dtypes: str) -> pd.DataFrame:
-    try:
-        data = log.path.read_bytes()
-        whole = io.BytesIO(data[: data.rfind(b"\n") + 1])  # a live run may be in mid-line
-        types = dict.fromkeys(log.columns, "float64") | dtypes
-        header = next(csv.reader([data.partition(b"\n")[0].decode()]), [])
-        optional = ("train_return", *dtypes.keys() - set(log.columns))
-        used = [name for name in types if name in header or name not in optional]
-        table = pd.read_csv(whole, dtype=types, usecols=used, keep_default_na=False, na_values=[""])
-        return table.assign(**{name: np.nan for name in log.columns if name not in table})
-    except (OSError, ValueError) as error:
-        raise SnapshotError(f"cannot read {log.path}: {error}") from None
-
-
 class Episodes:
     """A run's episodes. `table` has one key for each level, which groups far faster."""
 
     def __init__(self, log: CsvLog) -> None:
         texts = dict.fromkeys(("env_name", "distribution_mode", "task"), "category")
-        self.table = table = _read_table(log, **texts)
+        self.table = table = frames.read(log, None, **texts)
         self._games, self._modes, self._tasks = (
             [*map(text_of, table[column].cat.categories)] if column in table else []
             for column in texts

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import html
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb, qualitative
 
-from seedsched.evaluation.statistics import Bounds, mean_interval
-from seedsched.experiments.report.data import GROUPS, RunData
+from seedsched.experiments.curves import Curve, mean_curve
+from seedsched.experiments.report.data import GROUPS, RunCurves, RunData
 from seedsched.experiments.summary import possible_returns
 
-Strategies = dict[str, list[RunData]]
+Strategies = dict[str, list[RunCurves]]
+_MOST_LINES = 5  # seeds of one strategy that are drawn beside their mean
 _GROUP_COLOURS = ("#c8553d", "#f0b84a", "#3b8ea5")
 _LAYOUT = {
     "template": "plotly_white",
@@ -31,23 +31,11 @@ def _text(name: str) -> str:
     return html.escape(name, quote=False)
 
 
-class _Line(NamedTuple):
-    steps: np.ndarray
-    values: np.ndarray
-    bounds: Bounds  # what is possible
-    intervals: np.ndarray | None = None  # a row of two for each value
-
-
-def _line(table: pd.DataFrame, column: str, bounds: Bounds) -> _Line:
-    return _Line(table["env_steps"].to_numpy(), table[column].to_numpy(), bounds)
-
-
 def held_out_return(strategies: Strategies) -> go.Figure | None:
-    def line(run: RunData) -> _Line:
-        found = _line(run.held_out, "mean", possible_returns(run.config))
-        return found._replace(
-            intervals=run.held_out[["low", "high"]].to_numpy().clip(*found.bounds)
-        )
+    def line(run: RunCurves) -> Curve:
+        known = run.held_out.dropna(subset="mean")
+        found = Curve.of(known, "mean", possible_returns(run.config))
+        return found._replace(intervals=known[["low", "high"]].to_numpy().clip(*found.bounds))
 
     return _curves(strategies, line, _return_title(strategies))
 
@@ -55,7 +43,7 @@ def held_out_return(strategies: Strategies) -> go.Figure | None:
 def training_return(strategies: Strategies) -> go.Figure | None:
     return _curves(
         strategies,
-        lambda r: _line(r.curve, "train_return", possible_returns(r.config)),
+        lambda r: Curve.of(r.curve, "train_return", possible_returns(r.config)),
         _return_title(strategies),
     )
 
@@ -69,20 +57,20 @@ def _return_title(strategies: Strategies) -> str:
 
 def coverage(strategies: Strategies) -> go.Figure | None:
     figure = _curves(
-        strategies, lambda r: _line(r.curve, "coverage", (0, 1)), "levels played so far"
+        strategies, lambda r: Curve.of(r.curve, "coverage", (0, 1)), "levels played so far"
     )
     return figure and figure.update_yaxes(tickformat=".0%", range=[0, 1.02])
 
 
 def effective_levels(strategies: Strategies) -> go.Figure | None:
     figure = _curves(
-        strategies, lambda r: _line(r.progress, "effective_levels", (1, r.levels_ever)), "levels"
+        strategies, lambda r: Curve.of(r.progress, "effective_levels", (1, r.levels_ever)), "levels"
     )
     return figure and figure.update_yaxes(rangemode="tozero")
 
 
 def _curves(
-    strategies: Strategies, line_of: Callable[[RunData], _Line], title: str
+    strategies: Strategies, line_of: Callable[[RunCurves], Curve], title: str
 ) -> go.Figure | None:
     """Draw a line for each run, and for several seeds of a strategy their mean and its interval."""
     figure, resumes = go.Figure(), []
@@ -90,7 +78,8 @@ def _curves(
         colour = qualitative.D3[number % len(qualitative.D3)]
         lines = [(run, line) for run in runs if len((line := line_of(run)).steps)]
         style, alone = {"legendgroup": str(number), "line_color": colour}, len(lines) == 1
-        for run, line in lines:
+        drawn = lines if len(lines) <= _MOST_LINES else []
+        for run, line in drawn:
             figure.add_scatter(
                 x=line.steps,
                 y=line.values,
@@ -119,19 +108,17 @@ def _curves(
     return figure.update_layout(**_LAYOUT, yaxis_title=title)
 
 
-def _error_bars(line: _Line) -> dict[str, object] | None:
+def _error_bars(line: Curve) -> dict[str, object] | None:
     if line.intervals is None:
         return None
     low, high = line.intervals.T
     return {"arrayminus": line.values - low, "array": high - line.values, "thickness": 1}
 
 
-def _add_band(figure: go.Figure, lines: list[_Line], name: str, style: dict[str, Any]) -> None:
-    """Draw the mean and its interval, over the steps that every run reached."""
-    start, end = max(line.steps[0] for line in lines), min(line.steps[-1] for line in lines)
-    grid = np.linspace(min(start, end), end, min(len(line.steps) for line in lines))
-    values = np.array([np.interp(grid, line.steps, line.values) for line in lines])
-    low, high = np.array([mean_interval(column, lines[0].bounds) for column in values.T]).T
+def _add_band(figure: go.Figure, lines: list[Curve], name: str, style: dict[str, Any]) -> None:
+    grid, means, _, intervals = mean_curve(lines)
+    assert intervals is not None
+    low, high = intervals.T
     figure.add_scatter(
         x=np.r_[grid, grid[::-1]],
         y=np.r_[high, low[::-1]],
@@ -145,7 +132,7 @@ def _add_band(figure: go.Figure, lines: list[_Line], name: str, style: dict[str,
         **style,
     )
     mode = "lines+markers" if len(grid) < 30 else "lines"
-    figure.add_scatter(x=grid, y=values.mean(axis=0), name=name, mode=mode, line_width=3, **style)
+    figure.add_scatter(x=grid, y=means, name=name, mode=mode, line_width=3, **style)
 
 
 def groups_over_time(run: RunData, pool: int | None = None) -> go.Figure | None:

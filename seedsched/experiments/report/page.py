@@ -1,12 +1,13 @@
-"""Finds and compares run folders, and writes the report's page with its advice."""
+"""Writes the report's page, with its advice."""
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 import os
-import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,58 +17,25 @@ from plotly.offline import get_plotlyjs
 
 from seedsched import files
 from seedsched.core.diagnostics import format_number, percent
-from seedsched.errors import InvalidArgumentError, SeedschedWarning
-from seedsched.experiments.grouping import HOW_TO_EVALUATE, experiments
+from seedsched.errors import InvalidArgumentError
+from seedsched.evaluation.statistics import BASELINE
+from seedsched.experiments.grouping import Experiment
+from seedsched.experiments.plots import aggregate_svg
 from seedsched.experiments.report import data, figures
-from seedsched.experiments.report.data import GROUPS, MASTERED, NEVER_SOLVED, RunData
+from seedsched.experiments.report.data import GROUPS, MASTERED, NEVER_SOLVED, RunCurves, RunData
+from seedsched.experiments.report.hard_levels import hard_levels
 from seedsched.experiments.report.pictures import Pictures
-from seedsched.experiments.summary import Comparison, interval_text
+from seedsched.experiments.study import Study, load_study
+from seedsched.experiments.summary import interval_text
+from seedsched.experiments.tables import Table
 
 _EXAMPLES = 4  # levels of each group
+_DETAILED = 12  # runs whose episodes are read
 
 _MOST_LEVELS, _STILL_LEARNING = 0.8, 0.03  # of the levels
 _FEW_EPISODES = 3  # for each level
 _NARROW, _EVEN = 0.05, 0.97  # effective levels, as a share of all
 _NOT_ADAPTIVE = ("uniform", "round_robin", "fixed_weights", "stages")
-
-
-def _runs_in(folder: Path) -> list[Path]:
-    """Return the run folders at any depth, but none inside another run's or a hidden folder."""
-    if (folder / "run.json").exists():
-        return [folder]
-    inside = (path for path in sorted(folder.glob("[!.]*")) if path.is_dir())
-    return [run for path in inside for run in _runs_in(path)]
-
-
-def run_folders(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """Return the run folders. One that is no run stands for all the runs in it."""
-    found = dict.fromkeys(
-        run.resolve() for path in map(Path, paths) for run in _runs_in(path) or [path]
-    )
-    if not found:
-        raise InvalidArgumentError("give at least one run folder")
-    return list(found)
-
-
-def compare_folders(paths: Sequence[str | os.PathLike[str]]) -> dict[str, Comparison]:
-    """Return the figures of `summary.json` for any run folders, by strategy.
-
-    They come from each run's last evaluation. Runs that differ in levels, length or settings are
-    compared only among themselves, and each key then names its experiment too.
-    """
-    found = experiments(run_folders(paths))
-    summaries = {name: each.summary() for name, each in found.items() if each.evaluated}
-    runs = (run for each in found.values() for run in each.runs)
-    if unevaluated := [str(run.path) for run in runs if run.figures is None]:
-        message = f"no evaluation was logged in {', '.join(unevaluated)}. {HOW_TO_EVALUATE}"
-        if not summaries:
-            raise InvalidArgumentError(message)
-        warnings.warn(message, SeedschedWarning, stacklevel=2)
-    return {
-        f"{strategy} on {name}" if len(summaries) > 1 else strategy: comparison
-        for name, summary in summaries.items()
-        for strategy, comparison in summary.items()
-    }
 
 
 class _Row(NamedTuple):
@@ -92,30 +60,81 @@ def _chart(figure: go.Figure) -> object:
     return json.loads(figure.to_json())
 
 
+class _Game(NamedTuple):
+    experiments: dict[str, Experiment]
+    strategies: figures.Strategies  # each entry's runs are seeds of one experiment
+
+
+def _games(study: Study, runs: Mapping[Path, RunCurves]) -> dict[str, _Game]:
+    games: dict[str, _Game] = {}
+    for name, experiment in study.experiments.items():
+        game = games.setdefault(study.game_of(experiment.runs[0]), _Game({}, {}))
+        game.experiments[name] = experiment
+    for experiments, strategies in games.values():
+        for name, experiment in experiments.items():
+            for run in sorted(experiment.runs, key=lambda run: run.strategy != BASELINE):
+                label = f"{run.strategy} on {name}" if len(experiments) > 1 else run.strategy
+                strategies.setdefault(label, []).append(runs[run.path])
+    return games
+
+
+def _detailed(study: Study) -> set[Path]:
+    """Choose the runs to show one by one: first seeds first, and of those the curricula."""
+    seen: Counter[tuple[str, str]] = Counter()
+    order = {}
+    for run in study.all_runs:
+        arm = study.game_of(run), run.strategy
+        order[run.path] = seen[arm], run.strategy == BASELINE
+        seen[arm] += 1
+    return set(sorted(order, key=order.__getitem__)[:_DETAILED])
+
+
+def _across_runs(
+    study: Study, runs: Mapping[Path, RunCurves], pictures: Pictures
+) -> dict[str, object]:
+    """Return the table, its picture and the hardest levels. Raises if the runs make no table."""
+    hard = {}
+    for game, splits in hard_levels(study).items():
+        run = runs[next(iter(study.compared[game].values()))[0].path]
+        hard[game] = [
+            (split, pictures.numbers(run, [each.level for each in split.hardest]))
+            for split in splits
+        ]
+    svg = aggregate_svg(study)
+    picture = svg and f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    return {"table": Table.of(study), "aggregate_picture": picture, "hard": hard}
+
+
 def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str]) -> None:
     """Write one HTML file about these run folders, as `seedsched report` does."""
-    paths = run_folders(folders)
-    base = os.path.commonpath([path.parent for path in paths])
-    found, runs = experiments(paths), []
-    strategies: dict[str, list[RunData]] = {}  # each entry's runs are seeds of one experiment
-    for name, experiment in found.items():
-        for each in (*experiment.runs, *experiment.repeats):
-            runs.append(data.load(each.path, os.path.relpath(each.path, base), each.strategy))
-            if each.path in (counted.path for counted in experiment.runs):
-                label = f"{each.strategy} on {name}" if len(found) > 1 else each.strategy
-                strategies.setdefault(label, []).append(runs[-1])
+    study = load_study(folders)
+    detailed = _detailed(study)
+    runs = {
+        run.path: (data.load if run.path in detailed else data.load_curves)(
+            run.path, study.name_of(run), run.strategy
+        )
+        for run in study.all_runs
+    }
     pictures, shown = Pictures(), []
-    for run in runs:
-        rows = [*map(_Row, run.table.itertuples(), pictures.numbers(run))]
-        shown.append((run, rows, _examples(run, rows)))
+    for run in runs.values():
+        if isinstance(run, RunData) and run.path in detailed:
+            rows = [
+                *map(_Row, run.table.itertuples(), pictures.numbers(run, [*run.table["level"]]))
+            ]
+            shown.append((run, rows, _examples(run, rows)))
+    try:
+        across = _across_runs(study, runs, pictures)
+    except InvalidArgumentError as error:
+        across = {"no_table": str(error), "hard": {}}
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("seedsched.experiments.report", "."), autoescape=True
     )
     environment.filters |= {"number": _number, "interval": interval_text, "chart": _chart}
     page = environment.get_template("page.html").render(
-        experiments=found,
-        strategies=strategies,
+        study=study,
+        games=_games(study, runs),
+        **across,
         runs=shown,
         advice=advice,
         figures=figures,

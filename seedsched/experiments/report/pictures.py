@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 from seedsched.core.games import GAMES
 from seedsched.core.levels import Level, one_of_each_game
 from seedsched.errors import SeedschedWarning
-from seedsched.experiments.report.data import RunData
+from seedsched.experiments.report.data import RunCurves
 from seedsched.logs import pictures
 from seedsched.logs.run_folder import PICTURES
 
@@ -44,12 +44,8 @@ class Pictures:
         self.urls: list[str] = []
         self._numbers: dict[tuple[str, Level], int] = {}
 
-    def numbers(self, run: RunData) -> list[int | None]:
-        """Return, for each level in the run's table, its place in `urls`.
-
-        It is None where it cannot be drawn.
-        """
-        levels = list(run.table["level"])
+    def numbers(self, run: RunCurves, levels: list[Level]) -> list[int | None]:
+        """Return each level's place in `urls`, or None where it cannot be drawn."""
         drawable = run.drawable and not pictures.imports_a_module(x.env_name for x in levels)
         options = run.config["train"]["config"].get("env_config", {})
         look = json.dumps(options if drawable else str(run.path), sort_keys=True)

@@ -1,15 +1,19 @@
 """A small network and its optimiser in NumPy, which at this size is twice as fast as torch."""
 
+from __future__ import annotations
+
 from itertools import pairwise
 
 import numpy as np
+
+from seedsched.suite.ppo import Settings
 
 
 class MLP:
     """ReLU layers trained by Adam, with torch's first weights and defaults."""
 
-    def __init__(self, sizes: list[int], lr: float, grad_clip: float, seed: int) -> None:
-        self.lr, self.grad_clip, self.steps = lr, grad_clip, 0
+    def __init__(self, sizes: list[int], ppo: Settings, seed: int) -> None:
+        self.ppo, self.steps = ppo, 0
         shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise(sizes)]  # biases go last
         ends = np.cumsum([rows * columns for rows, columns in shapes])
         self.weights, self.gradient, self.mean, self.square = np.zeros((4, ends[-1]), np.float32)
@@ -21,8 +25,8 @@ class MLP:
         for layer in self.layers:
             layer[:] = rng.uniform(-1, 1, layer.shape) / np.sqrt(len(layer) - 1)
 
-    def __call__(self, values: np.ndarray, learning: bool = False) -> np.ndarray:
-        self.inputs = []
+    def __call__(self, observations: np.ndarray, learning: bool = False) -> np.ndarray:
+        self.inputs, values = [], observations
         for layer in self.layers:
             self.inputs.append(values)
             values = values @ layer[:-1]
@@ -31,18 +35,18 @@ class MLP:
                 values *= values > 0
         return values
 
-    def descend(self, slopes: np.ndarray) -> None:
+    def descend(self, gradient: np.ndarray) -> None:
         for place in reversed(range(len(self.layers))):
-            inputs, gradient = self.inputs[place], self.layer_gradients[place]
-            np.matmul(inputs.T, slopes, out=gradient[:-1])
-            gradient[-1] = np.ones(len(slopes), np.float32) @ slopes
+            inputs, own = self.inputs[place], self.layer_gradients[place]
+            np.matmul(inputs.T, gradient, out=own[:-1])
+            own[-1] = np.ones(len(gradient), np.float32) @ gradient
             if place:
-                slopes = slopes @ self.layers[place][:-1].T
-                slopes *= inputs > 0
-        self.gradient *= min(1, self.grad_clip / (float(np.linalg.norm(self.gradient)) + 1e-6))
+                gradient = gradient @ self.layers[place][:-1].T
+                gradient *= inputs > 0
+        self.gradient *= min(1, self.ppo.grad_clip / (float(np.linalg.norm(self.gradient)) + 1e-6))
         self.steps += 1
         # The tiny terms keep dead units' moments from becoming denormal, which is very slow.
         self.mean += 0.1 * (self.gradient - self.mean) + 1e-20
         self.square += 0.001 * (np.square(self.gradient) - self.square) + 1e-30
-        size = np.sqrt(self.square / (1 - 0.999**self.steps)) + 1e-8
-        self.weights -= self.lr / (1 - 0.9**self.steps) * self.mean / size
+        size = np.sqrt(self.square / (1 - 0.999**self.steps)) + self.ppo.adam_eps
+        self.weights -= self.ppo.lr / (1 - 0.9**self.steps) * self.mean / size

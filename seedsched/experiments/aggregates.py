@@ -1,0 +1,90 @@
+"""Figures across games, with the stratified bootstrap intervals of Agarwal et al. (2021).
+
+Scores are a list with an array for each game, whose last axis is that game's runs.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+Scores = Sequence[np.ndarray]
+ENOUGH_RUNS = 10  # on each game; Agarwal et al. find the intervals too narrow with fewer
+_RESAMPLES = 10_000
+
+
+class Estimate(NamedTuple):
+    """A figure and its 95% interval. NaN stands for what is not known."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+
+def mean(scores: Scores) -> np.ndarray:
+    return np.mean([runs.mean(-1) for runs in scores], axis=0)
+
+
+def interquartile_mean(scores: Scores) -> np.ndarray:
+    """Return the mean of the middle half of all runs. Each game weighs the same."""
+    values = np.concatenate(scores, axis=-1)
+    sizes = np.array([runs.shape[-1] for runs in scores])
+    order = values.argsort(-1)
+    weights = np.repeat(1 / sizes / len(sizes), sizes)[order]
+    cut = sizes.sum() // 4 / sizes.sum()  # whole runs, as `scipy.stats.trim_mean` cuts
+    ends = weights.cumsum(-1)
+    kept = ends.clip(cut, 1 - cut) - (ends - weights).clip(cut, 1 - cut)
+    return np.average(np.take_along_axis(values, order, -1), axis=-1, weights=kept)
+
+
+def gain(scores: Scores, baseline: Scores) -> np.ndarray:
+    return mean(scores) - mean(baseline)
+
+
+def probability_of_improvement(scores: Scores, baseline: Scores) -> np.ndarray:
+    """Return the chance that a run beats one of the baseline on a random game. A tie is half."""
+    signs = (
+        np.sign(own[..., None] - other[..., None, :]).mean((-2, -1))
+        for own, other in zip(scores, baseline, strict=True)
+    )
+    return np.mean([*signs], axis=0) / 2 + 0.5
+
+
+def share_of_baseline(scores: Scores, baseline: Scores) -> np.ndarray:
+    """Return the mean over games of the ratio of mean returns; NaN unless the baseline's is > 0."""
+    ours, theirs = (np.array([runs.mean(-1) for runs in each]) for each in (scores, baseline))
+    return (ours / np.where(theirs > 0, theirs, np.nan)).mean(0)
+
+
+def estimate(statistic: Callable[..., np.ndarray], *arms: Scores) -> Estimate:
+    """Return `statistic(*arms)` with its interval. Each game's runs are resampled on their own."""
+    samples, games = [runs for arm in arms for runs in arm], len(arms[0])
+    if not samples or not all(len(runs) and np.isfinite(runs).all() for runs in samples):
+        return Estimate()
+    value = float(statistic(*arms))
+    if math.isnan(value) or min(map(len, samples)) < 2:
+        return Estimate(value)
+
+    def of_resamples(*drawn: np.ndarray, axis: int) -> np.ndarray:
+        return statistic(*(drawn[start : start + games] for start in range(0, len(drawn), games)))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", stats.DegenerateDataWarning)  # the interval is then NaN
+        found = stats.bootstrap(
+            samples, of_resamples, n_resamples=_RESAMPLES, method="percentile", rng=0
+        )
+    return Estimate(value, *map(float, found.confidence_interval))
+
+
+def coverage(runs: int, games: int) -> float:
+    """Return about how often the interval of a mean holds, if the games' runs vary alike.
+
+    Resampling shrinks the variance by (runs - 1) / runs, and takes it as known.
+    """
+    reach = stats.norm.ppf(0.975) * math.sqrt((runs - 1) / runs)
+    return float(2 * stats.t.cdf(reach, games * (runs - 1)) - 1)

@@ -1,0 +1,44 @@
+"""A learning curve, and the mean of several seeds' curves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from seedsched.evaluation.statistics import Bounds
+
+_MOST_POINTS = 200
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+    bounds: Bounds  # what is possible
+    intervals: np.ndarray | None = None  # a row of two for each value
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, column: str, bounds: Bounds) -> Curve:
+        steps, values = table["env_steps"].to_numpy(), table[column].to_numpy()
+        known = ~np.isnan(values)
+        return cls(steps[known], values[known], bounds)
+
+
+def mean_curve(curves: Sequence[Curve]) -> Curve:
+    """Return the mean with Student's 95% interval, over the steps that every run reached."""
+    start, end = max(each.steps[0] for each in curves), min(each.steps[-1] for each in curves)
+    steps = curves[0].steps[(start <= curves[0].steps) & (curves[0].steps <= end)]
+    steps = steps[:: -(len(steps) // _MOST_POINTS + 1)][::-1] if len(steps) else np.array([end])
+    values = np.array([np.interp(steps, each.steps, each.values) for each in curves])
+    mean, (low, high) = values.mean(0), curves[0].bounds
+    if len(curves) < 2:
+        return Curve(steps, mean, curves[0].bounds)
+    reach = stats.t.ppf(0.975, len(curves) - 1) * stats.sem(values)
+    ends = (
+        (mean - reach).clip(np.minimum(low, mean)),
+        (mean + reach).clip(None, np.maximum(high, mean)),
+    )
+    return Curve(steps, mean, curves[0].bounds, np.column_stack(ends))

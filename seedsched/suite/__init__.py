@@ -1,0 +1,1 @@
+"""Small tasks and a fast PPO, on which `seedsched trial` compares strategies."""

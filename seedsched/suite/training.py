@@ -1,0 +1,105 @@
+"""Trains and evaluates one strategy on one task, perhaps into a run folder."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from seedsched.config.config import Config
+from seedsched.errors import SeedschedWarning
+from seedsched.evaluation.loop import counterparts
+from seedsched.evaluation.results import Evaluation, equal_shares
+from seedsched.experiments.trials import folder_name, strategy_of
+from seedsched.logs.run_folder import RunFolder
+from seedsched.logs.run_log import RunLog
+from seedsched.run.scheduler import Scheduler
+from seedsched.suite import tasks
+from seedsched.suite.ppo import PPO
+
+_EVALUATIONS = 8  # of a run that has a folder
+_FEW_EPISODES = 200  # on training levels, and in each evaluation but the last
+
+
+class Training(contextlib.AbstractContextManager["Training"]):
+    def __init__(
+        self, task: tasks.Task, strategy: Mapping[str, object], seed: int, folder: Path | None
+    ) -> None:
+        self.task, self._seed = task, seed
+        self.run = Scheduler(Config(levels=task.pools, strategy=strategy, seed=seed))
+        worker = self.run.worker(0, task.ppo.lanes)
+        self._agent = task.agent(worker, task.ppo, seed)
+        self._ppo = PPO(self.run, worker, self._agent, task.ppo)
+        self._log = folder and RunLog(folder, self.run, settings=dataclasses.asdict(task.ppo))
+
+    def __exit__(self, *exception: object) -> None:
+        self._agent.close()
+        if self._log:
+            self._log.close()
+
+    def iterate(self) -> None:
+        self._ppo.iterate()
+        if self._log:
+            self._log.advance(new_steps=self.task.ppo.lanes * self.task.ppo.rollout_steps)
+        else:
+            self.run.advance()
+
+    def evaluate(self, final: bool = True) -> Evaluation:
+        """Play held-out levels. Only a final evaluation in a folder plays training levels too."""
+        levels, rng = self.run.config.level_set(), np.random.default_rng([self._seed, 2])
+        held_out = self.run.config.held_out(
+            self.task.episodes if final else min(_FEW_EPISODES, self.task.episodes)
+        )
+        shares = equal_shares(held_out)
+        result = Evaluation.of(self._agent.play(held_out, rng), levels, shares)
+        if self._log and final:
+            played = self._agent.play(counterparts(held_out[:_FEW_EPISODES], levels), rng)
+            result = result.with_training(Evaluation.of(played, levels, shares))
+        if self._log:
+            self._log.evaluation(result)
+        return result
+
+
+class Trial(NamedTuple):
+    task: str
+    strategy: str  # a name, then any :option=value
+    seed: int
+    levels: int = tasks.LEVELS
+    out: Path | None = None  # the study's folder
+
+    def config(self) -> Config:
+        pools = tasks.find(self.task).with_levels(self.levels).pools
+        return Config(levels=pools, strategy=strategy_of(self.strategy), seed=self.seed)
+
+    @property
+    def folder(self) -> Path | None:
+        return self.out and self.out / self.task / folder_name(self.strategy) / f"seed_{self.seed}"
+
+    def stored_return(self) -> float | None:
+        """Return the result in its folder. A user's own strategy may have been edited since."""
+        config, ppo = self.config(), tasks.find(self.task).ppo
+        if not self.folder or config.strategy.custom_names():
+            return None
+        folder = RunFolder(self.folder)
+        if not folder.holds_run() or folder.record()["config"]["curriculum"] != config.to_dict():
+            return None
+        last, same = folder.evaluations.last(), folder.script_settings() == dataclasses.asdict(ppo)
+        return last.figures.mean if same and last and last.iteration == ppo.iterations else None
+
+    def train(self) -> float:
+        """Return the held-out return after training."""
+        task = tasks.find(self.task).with_levels(self.levels)
+        every = -(-task.ppo.iterations // _EVALUATIONS)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SeedschedWarning)  # the tasks are meant to be awkward
+            with Training(task, strategy_of(self.strategy), self.seed, self.folder) as training:
+                for iteration in range(task.ppo.iterations):
+                    if self.folder and iteration % every == 0:
+                        training.evaluate(final=False)
+                    training.iterate()
+                return training.evaluate().mean
