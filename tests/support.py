@@ -43,6 +43,28 @@ def cartpole(levels=20, strategy="plr", **settings):
     return config(levels, strategy, "CartPole-v1", None, **settings)
 
 
+def logged_run(folder, game, strategy, seed, mean, rounds=2, **log):
+    """Each evaluation has `mean` ± 1 on two held-out levels, and 1 more on the training ones."""
+    from seedsched.evaluation.results import Evaluation, Played
+
+    curriculum = config(2, strategy, game, None if "-v" in game else "easy", seed=seed)
+    run = seedsched.Scheduler(curriculum)
+
+    def result(levels, mean):
+        played = [Played(n, level, mean - 1 + 2 * n, 5, bool(n)) for n, level in enumerate(levels)]
+        return Evaluation.of(played, curriculum.level_set())
+
+    found = result(curriculum.held_out(2), mean).with_training(
+        result(curriculum.level_set(), mean + 1)
+    )
+    with seedsched.RunLog(folder, run, **log) as writer:
+        for _ in range(rounds):
+            worker = run.worker(0)
+            worker.report(worker.next_level(), mean, 5, score=1.0)
+            writer.advance(new_steps=100)
+            writer.evaluation(found)
+
+
 def unrepeatable(env):
     """Like Crafter, it shows something else each time for the same seed and actions."""
     import gymnasium

@@ -117,13 +117,11 @@ def _aggregate(study: Study) -> Figure | None:
         axes.set(title=AGGREGATES[key][0], ylim=(len(table) - 0.5, -0.5))
         axes.set_yticks(places, table["strategy"] if number % columns == 0 else [""] * len(table))
         axes.tick_params(axis="y", length=0)
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(3))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
         if key == "share_of_uniform":
-            axes.xaxis.set_major_formatter(ticker.PercentFormatter(1))
+            axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     few = ", too narrow on so few runs" if table["too_few_runs"].any() else ""
-    figure.supxlabel(
-        f"Across {len(study.aggregated)} game(s). Bars are 95% bootstrap intervals{few}."
-    )
+    figure.supxlabel(f"Bars are 95% stratified bootstrap intervals{few}.")
     return figure
 
 

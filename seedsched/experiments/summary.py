@@ -102,6 +102,7 @@ class Verdict(NamedTuple):
     answer: str
     reason: str
     settled: bool = False  # if not, more runs are needed
+    strategy: str = ""
 
 
 def interval_text(interval: Interval | None) -> str:
@@ -111,7 +112,9 @@ def interval_text(interval: Interval | None) -> str:
 
 def verdicts(summary: Mapping[str, Comparison]) -> list[Verdict]:
     """Return a verdict for each strategy other than uniform."""
-    found = [_verdict(name, summary) for name in summary if name != BASELINE]
+    found = [
+        _verdict(name, summary)._replace(strategy=name) for name in summary if name != BASELINE
+    ]
     return found or [Verdict("Unknown.", "Only uniform was run, so there is nothing to judge.")]
 
 

@@ -62,7 +62,8 @@ class Table(NamedTuple):
         runs = _span(games["runs"].min(), games["runs"].max())
         steps = _span(games["env_steps"].min(), games["env_steps"].max())
         caption = (
-            f"Held-out return after {steps} steps: mean ± standard deviation over {runs} run(s). "
+            f"Held-out return after {steps} steps: mean ± standard deviation over {runs} "
+            f"run{'s' * (runs != '1')}. "
             "Brackets are 95% stratified bootstrap intervals. The gap is the return on training "
             "levels less that on held-out ones."
         )

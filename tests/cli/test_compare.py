@@ -6,6 +6,8 @@ import signal
 import pytest
 from support import ROOT, cli, interrupt, refused, write_yaml
 
+import seedsched
+
 
 @pytest.fixture
 def file(tmp_path):
@@ -78,3 +80,35 @@ def test_compare_runs_the_procgen_example(tmp_path):
         assert result["config"]["curriculum"]["strategy"]["name"] == name
         assert len(result["returns"]) == 8
         assert set(result["returns"]) <= {0, 10}
+
+
+@pytest.mark.long
+def test_compare_trains_an_agent_for_each_game(file, tmp_path):
+    assert "one Procgen game" in refused("compare", file, "--games", "maze", "--out", tmp_path)
+    settings = {"num_env_runners": 0, "train_batch_size_per_learner": 128, "num_epochs": 1}
+    file = write_yaml(
+        file,
+        curriculum={"levels": [{"env_name": "maze", "distribution_mode": "easy", "num_levels": 5}]},
+        train={"iterations": 1, "model": "tiny", "evaluation": {"episodes": 2}, "config": settings},
+    )
+    out = tmp_path / "out"
+    compare = ("compare", file, "--seeds", 1, "--strategies", "uniform", "--out", out, "--games")
+    assert "did you mean 'bigfish'" in refused(*compare, "bigfsh")
+    assert "success_return is of maze" in refused(
+        *compare, "all", "--set", "levels.0.success_return=1"
+    )
+    first = cli(*compare, "starpilot,bigfish").stdout
+    assert "Training 2 of the 2 runs" in first
+    assert first.endswith(cli(*compare, "starpilot,bigfish").stdout)
+    study = seedsched.load_study(out)
+    assert {
+        *zip(study.levels["game"], study.levels["env_name"], study.levels["split"], strict=True)
+    } == {
+        (game, game, split) for game in ("bigfish", "starpilot") for split in ("held_out", "train")
+    }
+    repeated = json.loads(cli("evaluate", out / "bigfish/uniform/seed_0", "--json").stdout)
+    assert [repeated[key] for key in ("mean", "gap")] == [
+        study.runs[key][0] for key in ("mean", "gap")
+    ]
+    assert len(repeated["returns"]) == 2
+    assert "round 1" in cli("status", out / "bigfish").stdout

@@ -1,5 +1,6 @@
 """The report, opened in a real browser."""
 
+import itertools
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
-from support import cli, config, refused, result_of
+from support import cli, config, logged_run, refused, result_of
 
 import seedsched
 from seedsched.config.config import ConfigFile, TrainConfig
@@ -17,10 +18,9 @@ from seedsched.core.registry import StrategyConfig
 from seedsched.envs import LevelVectorEnv
 from seedsched.experiments.grouping import strategy_label
 from seedsched.experiments.report import write_report
-from seedsched.experiments.report.page import run_folders
 from seedsched.logs import checkpoints
 from seedsched.logs.round_writer import round_metrics
-from seedsched.logs.run_folder import RunFolder
+from seedsched.logs.run_folder import RunFolder, runs_in
 
 pytestmark = pytest.mark.xdist_group("browser")
 HOSTILE = "<img src=x onerror=document.title=1>&<"
@@ -159,6 +159,33 @@ def test_seeds_are_grouped_by_strategy_and_judged_against_uniform(browser, tmp_p
     browser.implicitly_wait(0)
 
 
+def test_a_study_opens_with_its_aggregate_and_shows_the_levels_that_were_hard(browser, tmp_path):
+    for game, strategy, seed in itertools.product(
+        ("leaper", "maze"), ("uniform", "frontier"), range(4)
+    ):
+        mean = 5 + seed / 4 + 3 * (strategy == "frontier")
+        logged_run(tmp_path / "runs" / f"{game}_{strategy}_{seed}", game, strategy, seed, mean)
+    opened(browser, tmp_path / "runs")
+
+    assert texts(browser, "h2")[0] == "Across 2 games"
+    title, uniform, _ = texts(browser, ".aggregate td")[:3]
+    assert (title, uniform[:5]) == ("Normalised mean", f"{(2.375 / 7 + 0.375 / 5) / 2:.3f}")
+    assert "Too few runs" in browser.find_element(By.ID, "study").text
+    assert browser.find_element(By.CSS_SELECTOR, "img.aggregate").get_property("naturalWidth")
+    assert texts(browser, "#helping summary") == [
+        f"{x} Yes, frontier helps." for x in ("leaper", "maze")
+    ]
+    hardest = browser.find_element(By.CSS_SELECTOR, ".across figure")
+    assert hardest.text.splitlines() == [
+        "leaper easy 0",
+        "solved by 0 of 8 runs",
+        "frontier: 8.38",
+        "uniform: 5.38",
+    ]
+    assert hardest.find_element(By.TAG_NAME, "img").get_property("naturalWidth")
+    assert "Only 12 of the 16 runs" in browser.find_element(By.ID, "hard").text
+
+
 def test_unlike_runs_get_no_common_verdict_and_the_chart_has_train_return(browser, tmp_path):
     long = simulated_run(tmp_path / "runs/long", config(12, "uniform"))
     shutil.copytree(long, tmp_path / "runs/long_again")
@@ -252,7 +279,7 @@ def test_runs_are_found_at_any_depth_but_not_inside_a_run(tmp_path):
     expected = [tmp_path / "a", tmp_path / "study/plr/seed_0"]
     for folder in (*expected, tmp_path / "a/earlier_1", tmp_path / ".hidden"):
         simulated_run(folder, config(), rounds=0)
-    assert run_folders([tmp_path]) == expected
+    assert runs_in(tmp_path) == expected
 
 
 def test_an_evaluation_before_training_is_not_taken_for_its_result(tmp_path):

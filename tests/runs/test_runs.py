@@ -2,8 +2,11 @@
 
 import math
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -352,3 +355,41 @@ def test_fragments_that_never_cover_their_episodes_are_noticed(backend):
             worker.report(assignment, 1.0, 10)
             run.report_score(assignment, 1.0, 9)
             run.advance()
+
+
+class Second(seedsched.Strategy):
+    class Options(seedsched.StrategyOptions):
+        level: int = 1
+
+    def weights(self):
+        return np.arange(self.context.size) == self.options.level
+
+
+@pytest.mark.parametrize(
+    ("strategy", "level"),
+    [
+        (Second, 1),
+        ({"name": Second, "level": 2}, 2),
+        ({"name": "stages", "stages": [{"pools": [0], "strategy": Second}]}, 1),
+    ],
+)
+def test_a_class_may_stand_for_a_strategys_name(strategy, level):
+    run = seedsched.Scheduler(config(3, strategy))
+    assert seedsched.Scheduler.restore(run.snapshot()).worker(0).next_level().level_index == level
+    (run := seedsched.Scheduler(config(3, "uniform"))).reconfigure({"strategy": strategy})
+    assert run.probabilities()[level] == 1
+
+
+def test_a_scripts_own_class_reaches_its_daemon_and_the_drop_in():
+    pytest.importorskip("gymnasium")
+    script = """
+import numpy as np, seedsched
+from seedsched.compat import ProcgenEnv
+class Last(seedsched.Strategy):
+    def weights(self):
+        return np.arange(3) == 2
+config = ProcgenEnv(1, "maze", num_levels=3, strategy=Last).run.config
+with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
+    print(client.open_run("mine", {"levels": config.levels, "strategy": Last}).probabilities())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0. 0. 1.]\n"
