@@ -106,7 +106,7 @@ bench: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/bench
 	$(INSTALL) --python .tools/bench --group bench -e ".[all]"
 	for name in startup.py "scheduling.py $(PLOT)" scaling.py arrays.py serving.py stepping.py memory.py \
-			training.py speedups.py training_memory.py; do \
+			training.py speedups.py training_memory.py study.py; do \
 		.tools/bench/bin/python benchmarks/$$name || exit 1; \
 	done
 

@@ -41,6 +41,7 @@ nav:
       - level-files.md
       - commands.md
       - report.md
+      - study.md
       - strategies.md
       - steering.md
       - rllib.md

@@ -1,12 +1,17 @@
 # The settings of Prioritized Level Replay (Jiang et al., 2021) on one game, checked against the
-# authors' code. It wants a GPU. This project has not run it to its end. For another game:
-#   seedsched train examples/plr_paper.yaml --out runs/leaper --set levels.0.env_name=leaper
+# authors' code. It wants a GPU. This project has not run it to its end. The whole experiment,
+# for a cluster of GPUs:
+#   seedsched compare examples/plr_paper.yaml --games all --seeds 10 --out runs/plr_paper \
+#       --set train.config.num_gpus_per_learner=1 --ray-address HOST:6379
 #
 # What still differs from that code:
 # - A round's levels come from one distribution. There, staleness changes with each draw.
 # - A level's scores of one round are averaged. There, the last one wins.
 # - A level stays unseen until an episode on it has ended. There, until its first score.
 # - The reward scale is updated once a batch, not at each step.
+# - That scale is of returns discounted by gamma. There it is 0.99, whatever gamma is, so on
+#   bigfish their value targets are up to five times as large.
+# - A residual block gives x + f(x). There, an in-place ReLU makes that relu(x) + f(x).
 # - A lane spends one step, which is not counted or trained on, on starting its next level.
 # - RLlib standardises advantages together with one extra row for each episode.
 # - Test levels are the same 1,000 each time. There, they are drawn anew.

@@ -116,6 +116,7 @@ def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_pat
         "several-ranks": "ended in round 2",
         "tune": "temperature 0.1",
     }
+    assert "Wrote paper.html" in follow("study.md", tmp_path)
     for recipe, words in expected.items():
         assert words in follow(f"recipes/{recipe}.md", tmp_path, shorter)
 

@@ -268,6 +268,17 @@ def test_a_stable_baselines_checkpoint_of_single_environments():
     assert vector.step([0, 1])[0].tolist() == expected
 
 
+def test_frontier_from_before_it_had_slots():
+    run = seedsched.Scheduler.restore((FIXTURES / "frontier_v5.snapshot").read_bytes())
+    assert run.probabilities()[3] == pytest.approx(0.765099, abs=1e-5)
+    worker = run.worker(0)
+    for _ in range(8):
+        run.advance()
+    worker.report(worker.next_level(), 0.0, 100)
+    run.advance()
+    assert {row.level.start_level for row in run.status(top=2).top_levels} == {3, 290_000}
+
+
 def test_a_steered_run(tmp_path):
     saved = FIXTURES / "steered_v3"
     with seedsched.serve(state_dir=shutil.copytree(saved / "daemon", tmp_path / "state")) as daemon:

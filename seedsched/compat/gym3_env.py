@@ -123,7 +123,8 @@ class ProcgenGym3Env:
             raise ConfigError(
                 "num_levels=0 plays unlimited levels with no curriculum, so it takes no strategy, "
                 "out or on_scalars. Leave those out of a test environment. To train with a "
-                "curriculum, set num_levels, such as 200"
+                "curriculum, set num_levels=1_000_000, which is as good as unlimited, or the "
+                "papers' 200"
             )
         self.rounds = rounds
         self.run: Run | None = rounds.run if rounds else None

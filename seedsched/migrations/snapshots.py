@@ -5,6 +5,7 @@ Snapshot versions:
     3 adds `extensions`: steering, probes, and the catalog of a reconfigured run.
     4 adds each level's recent return, `environments`, `begun` and `logged`.
     5 always has every key, at the top, and its config spells out every option.
+    6 keeps `frontier`'s levels in slots, and adds their recency and what it knows of each pool.
 
 Daemon state has the same tables in every version. Its version rises with that of its contents.
 """
@@ -21,6 +22,7 @@ import numpy as np
 from seedsched.core.hashing import fingerprint
 
 Tree = dict[str, Any]
+_FRONTIER_SLOTS = 1 << 18  # in version 6
 
 
 def _plr_options(strategy: Tree) -> Iterator[Tree]:
@@ -117,7 +119,33 @@ def upgrade_snapshot(tree: Tree, version: int) -> Tree:
             "steering": unsteered | {"weights": np.empty(0)},
         }
         tree = added | tree
+    if version < 6:
+        _upgrade_frontiers(tree)
     return tree
+
+
+def _upgrade_frontiers(tree: Tree) -> None:
+    state = tree["strategy"]
+    strategy, pools = tree["config"]["strategy"], tree["config"]["levels"]
+    if strategy["name"] == "frontier":
+        _upgrade_frontier(state, len(pools))
+    elif strategy["name"] == "stages":
+        places = {pool.get("name"): place for place, pool in enumerate(pools)}
+        for stage, part in zip(strategy["stages"], state["parts"], strict=True):
+            if stage["strategy"]["name"] == "frontier":
+                _upgrade_frontier(part, len({places.get(each, each) for each in stage["pools"]}))
+
+
+def _upgrade_frontier(state: Tree, pools: int) -> None:
+    episodes = state["history"][0]
+    owners = np.arange(min(len(episodes), _FRONTIER_SLOTS), dtype=np.int32)
+    played = np.argsort(episodes, kind="stable")[np.count_nonzero(episodes == 0) :]
+    owners[played % len(owners)] = played  # the most played comes last, and so keeps a slot
+    for name in ("recent", "history", "claims", "grants"):
+        state[name] = state[name].take(owners, -1)
+    state |= {"owners": owners, "now": 1.0, "recency": (episodes[owners] > 0).astype(float)}
+    state["first_visits"] = np.zeros((3, pools))
+    state |= {name: np.zeros(pools) for name in ("pool_claims", "sparseness")}
 
 
 def upgrade_handles(saved: Tree) -> Tree:

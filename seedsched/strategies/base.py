@@ -220,9 +220,7 @@ def _check_plain(value: Any, path: str) -> None:
             _check_plain(item, path)
 
 
-def carry_over(
-    before: Predecessor, fresh: dict[str, Any], last_axis: bool = False
-) -> dict[str, Any]:
+def carry_over(before: Predecessor, fresh: dict[str, Any]) -> dict[str, Any]:
     """Return `fresh` with all that the predecessor had learned, each level's at its index.
 
     An array or list is by level if `setup` sizes it by the levels, or if it was made later and has
@@ -245,7 +243,7 @@ def carry_over(
             axes = [a for a in axes if larger.shape[a] != blank.shape[a]]
         if not axes:
             return old if blank.shape == new.shape else new
-        axis = axes[-1 if last_axis else 0]
+        axis = axes[0]
         alike = np.array_equal(np.delete(blank.shape, axis), np.delete(new.shape, axis))
         return moved(old, new, axis) if alike and old.shape[axis] == sizes[0] else new
 

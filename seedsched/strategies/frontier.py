@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import pydantic
 
-from seedsched.core.distributions import Distribution, Mixture, Proportional, SumTree, Uniform
-from seedsched.core.levels import LevelSet
-from seedsched.core.limits import MAX_MAGNITUDE, Size
+from seedsched.core.distributions import (
+    Distribution,
+    InPools,
+    Mixture,
+    Proportional,
+    Renamed,
+    SumTree,
+    Uniform,
+)
+from seedsched.core.levels import Pool
+from seedsched.core.limits import FRONTIER_SLOTS, Size
 from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import Batch, Past, Predecessor
 from seedsched.core.validation import Int, Probability
 from seedsched.strategies.adaptive import Adaptive, AdaptiveOptions
-from seedsched.strategies.base import carry_over
+from seedsched.strategies.return_bounds import ReturnBounds
 
 _HALF_CLAIM = 0.15  # the share of the greatest variance that earns half of the full claim
 _LEAST_ROOM = 0.05  # left to a level whose mean is at the top of the range
 # Slow progress looks like chance, so while no level has shown more, those that vary get some draws.
 _LEAST_BELIEF, _LEAST_GRANTED = 0.03, 0.45
 _MOST_FAVOUR = 100  # a level's extra draws, as a multiple of its uniform share
-_MANY_LEVELS = 10_000
+
+_FEW_UNSEEN = 256  # with more, it does not play them all before it favours any level
+_LEAST_FRESH = 0.4  # of the draws go to new levels, while nearly all are new
+_POOL_WINDOW = 50  # first visits that a pool's mean and variance recall
+_SURPRISE, _SURPRISE_EPISODES = (
+    0.5,
+    3,
+)  # its weight beside a level's variance, and how long it lasts
+_HALF_LIFE = 1000  # in first visits, of a level's weight while it is not played
+_RESCALE_AT = 2.0**32
 
 # For each level: episodes; Σy and Σy²; then Σx, Σx² and Σxy for each of the two causes.
 _HISTORY_SUMS = 9
@@ -27,8 +46,8 @@ _PRIOR_ODDS = 3.0  # that the agent matters, before any evidence
 _EFFECT = 1.0  # Zellner's g for each episode: the larger, the sooner no effect counts as chance
 _ROUNDING = 1e-13
 
-_HOLDERS = 3  # a bound counts once this many levels have reached it
-_NO_RECORD = -2 * MAX_MAGNITUDE
+_OF_SLOTS = ("recent", "history", "recency", "claims", "grants")
+_OF_POOLS = ("first_visits", "pool_claims", "sparseness")
 
 
 @register_strategy("frontier")
@@ -36,8 +55,11 @@ class Frontier(Adaptive):
     """Needs only returns and lengths. O(log levels) an episode.
 
     A level has a claim to draws if its recent returns vary and leave room to improve. It is
-    granted that claim as far as its returns are believed to depend on the agent. What is not
-    granted goes back to uniform sampling, so in doubt the strategy is close to uniform.
+    granted that claim as far as its returns are believed to depend on the agent. Levels that were
+    never played have the claim of their pool. What is not granted goes back to uniform sampling,
+    so in doubt the strategy is close to uniform.
+
+    What it knows of a level is in a slot, of which a very large run has fewer than levels.
     """
 
     class Options(AdaptiveOptions):
@@ -48,84 +70,174 @@ class Frontier(Adaptive):
             10, ge=3, lt=2**31, description="Episodes that a level's mean and variance recall."
         )
 
-        def size_per_level(self) -> Size:
-            return Size(saved=1 + 8 * (5 + _HISTORY_SUMS), derived=44)
+        def state_size(self, pools: Sequence[Pool]) -> Size:
+            slots = min(FRONTIER_SLOTS, sum(pool.size for pool in pools))
+            of_slots = Size(saved=4 + 8 * (6 + _HISTORY_SUMS), derived=28).times(slots)
+            return super().state_size(pools).plus(of_slots).plus(Size(136, 0).times(len(pools)))
 
-    derived = ("bounds", "claim_tree", "known_tree", "by_grant")
+    derived = ("bounds", "pool_sizes", "recency_tree", "known_tree", "claim_tree", "by_grant")
 
     def setup(self) -> None:
         super().setup()
-        size, self.bounds = self.context.size, ReturnBounds(self.context.levels)
+        self.bounds = ReturnBounds(self.context.levels)
         self.records, self.holders = self.bounds.records, self.bounds.holders
-        self.recent = np.zeros((3, size))  # decayed count, sum and sum of squares of the returns
-        self.history = np.zeros((_HISTORY_SUMS, size))
-        self.claims, self.grants = np.zeros(size), np.zeros(size)
+        self.pool_sizes = np.diff(self.context.levels.offsets)
+        slots, pools = min(self.context.size, FRONTIER_SLOTS), len(self.pool_sizes)
+
+        self.owners = np.arange(slots, dtype=np.int32)  # level i can have slot i % slots
+        self.recent = np.zeros((3, slots))  # decayed count, sum and sum of squares of the returns
+        self.history = np.zeros((_HISTORY_SUMS, slots))
+        # A level's recency is `now` when it is played, and its claim and grant are multiplied by
+        # that. `now` grows with each first visit, so what was learned long ago fades at no cost.
+        self.now, self.recency = 1.0, np.zeros(slots)
+        self.claims, self.grants = np.zeros(slots), np.zeros(slots)
+
+        self.first_visits = np.zeros((3, pools))  # as `recent`
+        self.pool_claims, self.sparseness = np.zeros(pools), np.zeros(pools)
 
     def rebuild(self) -> None:
         super().rebuild()
         self.bounds.records, self.bounds.holders = self.records, self.holders
-        self.claim_tree, self.by_grant = SumTree(self.claims), Proportional(self.grants)
-        self.claims, self.grants = self.claim_tree.leaves, self.by_grant.tree.leaves  # shared
-        self.known_tree = SumTree(_known(self.recent[0]))
+        if (self.owners % len(self.owners) != np.arange(len(self.owners))).any() or not (
+            0 <= self.owners.min() <= self.owners.max() < self.context.size
+        ):
+            raise ValueError("a slot has a level that is not its own")
+        self._build_trees()
+
+    def _build_trees(self) -> None:
+        self.recency_tree, self.claim_tree = SumTree(self.recency), SumTree(self.claims)
+        self.by_grant = Proportional(self.grants)
+        self.known_tree = SumTree(self.recency * _known(self.recent[0]))
+        self.recency, self.claims = self.recency_tree.leaves, self.claim_tree.leaves  # shared
+        self.grants = self.by_grant.tree.leaves
 
     def inherit(self, past: Past) -> None:
-        state = self.state_dict() | self.estimate(past)
+        self.seen = self.estimate(past)["seen"]
         if before := past.predecessor:
-            self.bounds.take_over(before, before.state["records"], before.state["holders"])
-            bounds = {"records": self.bounds.records, "holders": self.bounds.holders}
-            state = carry_over(before, state, last_axis=True) | bounds
-        self.load_state_dict(state)
+            self._carry_over(before)
+        self.load_state_dict(self.state_dict())
+
+    def _carry_over(self, before: Predecessor) -> None:
+        old, kept = before.state, np.flatnonzero(before.places >= 0)
+        self.bounds.take_over(before, old["records"], old["holders"])
+        self.seen[kept], self.now = old["seen"][before.places[kept]], old["now"]
+
+        slots = before.places[kept] % len(old["owners"])
+        known = (old["owners"][slots] == before.places[kept]) & (old["history"][0, slots] > 0)
+        levels, slots = kept[known], slots[known]
+        self.owners[levels % len(self.owners)] = levels
+        for name in _OF_SLOTS:
+            getattr(self, name)[..., levels % len(self.owners)] = old[name][..., slots]
+
+        pools, firsts = np.unique(self.context.levels.pool_of(kept), return_index=True)
+        old_pools = before.levels.pool_of(before.places[kept[firsts]])
+        for name in _OF_POOLS:
+            getattr(self, name)[..., pools] = old[name][..., old_pools]
 
     def learn(self, batch: Batch, first_time: np.ndarray) -> None:
-        levels = batch.played
         low, high = self.bounds.observe(batch.levels, batch.returns)
         span = high - low
         returns = batch.returns.clip(low - span, high + span)  # so an outlier is soon forgotten
-        self.history[:, levels] = history = _add_episodes(
-            self.history.take(levels, 1), batch, returns
-        )
-
-        # A round's episodes have no order, so they share their weight evenly.
-        kept = (1 - 1 / self.options.window) ** batch.counts
-        new = np.array([batch.counts, batch.total(returns), batch.total(returns * returns)])
-        weight = (1 - kept) * self.options.window / batch.counts
-        self.recent[:, levels] = recent = kept * self.recent.take(levels, 1) + weight * new
-
+        sums = np.array([batch.counts, batch.total(returns), batch.total(returns * returns)])
         low, span = batch.total(low) / batch.counts, batch.total(span) / batch.counts
-        claims = _claims(recent, low, np.maximum(span, 1e-100))
-        belief = np.maximum(_belief_in_skill(history), _benefit_of_doubt(history, low))
-        self.known_tree.set(levels, _known(recent[0]))
-        self.claim_tree.set(levels, claims)
-        self.by_grant.tree.set(levels, claims * np.maximum(belief, _LEAST_BELIEF))
+        span = np.maximum(span, 1e-100)
 
-    def favoured_share(self) -> float:
-        """Return the share of the draws that goes by grant."""
-        if not self.claim_tree.total:
+        slots = self._slots_for(batch.played)
+        history, pools = self.history.take(slots, 1), self.context.levels.pool_of(batch.played)
+        if (new := history[0] == 0).any():
+            self._count_first_visits(pools[new], sums[:, new], low[new], span[new])
+        self.history[:, slots] = history = _add_episodes(history, batch, returns)
+        recent = _remembered(self.recent.take(slots, 1), sums, self.options.window)
+        self.recent[:, slots] = recent
+
+        claims = _claims(recent, low, span)
+        if (history[0] <= _SURPRISE_EPISODES).any():
+            claims += _surprise(history, self.first_visits.take(pools, 1), low, span)
+        belief = np.maximum(_belief_in_skill(history), _benefit_of_doubt(history, low))
+        self.recency_tree.set(slots[self.recency[slots] != self.now], self.now)
+        self.known_tree.set(slots, self.now * _known(recent[0]))
+        self.claim_tree.set(slots, self.now * claims)
+        self.by_grant.tree.set(slots, self.now * claims * np.maximum(belief, _LEAST_BELIEF))
+
+    def _slots_for(self, levels: np.ndarray) -> np.ndarray:
+        """Give these levels their slots, and empty those that other levels had.
+
+        Where two of them share one, the last has it, since NumPy assigns in order.
+        """
+        if len(self.owners) == self.context.size:
+            return levels
+        slots = levels % len(self.owners)
+        taken = slots[self.owners[slots] != levels]
+        self.history[:, taken] = self.recent[:, taken] = 0
+        self.owners[slots] = levels
+        return slots
+
+    def _count_first_visits(
+        self, pools: np.ndarray, sums: np.ndarray, low: np.ndarray, span: np.ndarray
+    ) -> None:
+        """Learn what a pool's unplayed levels are like, from an entry for each new level."""
+        pools, firsts, groups = np.unique(pools, return_index=True, return_inverse=True)
+        sums = np.array([np.bincount(groups, row / sums[0]) for row in sums])
+        visits = _remembered(self.first_visits.take(pools, 1), sums, _POOL_WINDOW)
+        self.first_visits[:, pools] = visits
+        self.pool_claims[pools] = _claims(visits, low[firsts], span[firsts])
+        self.sparseness[pools] = 1 - _win_rate(visits, low[firsts]) ** 2
+
+        self.now *= 2 ** min(1, len(groups) / _HALF_LIFE)
+        if self.now > _RESCALE_AT:
+            self.now /= _RESCALE_AT
+            for weights in (self.recency, self.claims, self.grants):
+                weights /= _RESCALE_AT
+            self._build_trees()
+
+    def unseen_share(self, draws: float) -> float:
+        return super().unseen_share(draws) if len(self.unseen) <= _FEW_UNSEEN else 0.0
+
+    def _share_by_level(self, unplayed: float) -> float:
+        """Return the share of the draws that goes by grant. `unplayed` is a share of the levels."""
+        claimed, played = self.claim_tree.total, self.recency_tree.total
+        if not claimed:
             return 0.0
-        # Levels that are not yet known are taken to claim as much as the others.
-        mean_claim = max(self.claim_tree.total / self.known_tree.total, 1 / _MOST_FAVOUR)
-        granted = max(self.by_grant.tree.total, _LEAST_GRANTED * self.claim_tree.total)
-        return (1 - self.options.uniform_share) * granted / (mean_claim * self.context.size)
+        granted = max(self.by_grant.tree.total / claimed, _LEAST_GRANTED)
+        # While most levels are unplayed, one episode has to do to judge a level. With dense
+        # rewards that is mostly noise, and a new level teaches as much as a replay.
+        sparseness = float(self.pool_sizes @ self.sparseness) / self.context.size
+        known = (1 - unplayed) * self.known_tree.total / played + unplayed * sparseness
+        enough = min(1, _MOST_FAVOUR * claimed / played)
+        share = (1 - self.options.uniform_share) * granted * known * enough
+        return min(share, 1 - _LEAST_FRESH * unplayed)
 
     def among_seen(self) -> Distribution:
-        share = self.favoured_share()
-        return Mixture([(share, self.by_grant), (1 - share, Uniform(self.context.size))])
+        size, of_pools = self.context.size, self.pool_sizes * self.pool_claims
+        unplayed = len(self.unseen) / size
+        by_level = self._share_by_level(unplayed)
+        left = max(0.0, 1 - self.options.uniform_share - by_level)
+        by_pool = unplayed * min(left, _MOST_FAVOUR * float(of_pools.sum()) / size)
+        return Mixture(
+            [
+                (by_level, Renamed(self.by_grant, self.owners, size)),
+                (by_pool, InPools(of_pools, self.pool_sizes)),
+                (1 - by_level - by_pool, Uniform(size)),
+            ]
+        )
 
     def why_uniform(self) -> str | None:
-        size, known = self.context.size, self.known_tree.total
-        if _MANY_LEVELS < size - len(self.unseen) < size / 2:
-            return (
-                "most levels are still unplayed, and it needs several episodes on a level to "
-                "judge it. Use fewer levels, or `stages` to favour a pool"
-            )
-        if known < size / 2:
-            return None
-        if self.claim_tree.total < 0.01 * known / _MOST_FAVOUR:
+        played = self.recency_tree.total
+        is_judged = (
+            self.known_tree.total >= played / 2 or len(self.seen) - len(self.unseen) > _FEW_UNSEEN
+        )
+        if is_judged and self.claim_tree.total < 0.01 * played / _MOST_FAVOUR:
             return (
                 "no level's return varies much from episode to episode. If the agent never wins, "
                 "add easier levels, and if it always does, harder ones"
             )
         return None
+
+
+def _remembered(sums: np.ndarray, new: np.ndarray, window: int) -> np.ndarray:
+    """Add to a decayed count, sum and sum of squares. The new entries share their weight evenly."""
+    kept = (1 - 1 / window) ** new[0]
+    return kept * sums + (1 - kept) * window / new[0] * new
 
 
 def _known(count: np.ndarray) -> np.ndarray:
@@ -141,6 +253,18 @@ def _claims(recent: np.ndarray, low: np.ndarray, span: np.ndarray) -> np.ndarray
     even_odds = span * span / 4
     room = _LEAST_ROOM + 1 - ((total / count - low) / span).clip(0, 1)
     return _known(count) * variance / (variance + _HALF_CLAIM * even_odds) * room * room
+
+
+def _surprise(
+    history: np.ndarray, first_visits: np.ndarray, low: np.ndarray, span: np.ndarray
+) -> np.ndarray:
+    """Return the claim of a level's first episodes, by how far they are from its pool's mean."""
+    count, mean = history[0], history[1] / history[0]
+    usual = np.divide(first_visits[1], first_visits[0], out=mean.copy(), where=first_visits[0] > 0)
+    mean, usual = (((each - low) / span).clip(0, 1) for each in (mean, usual))
+    room = _LEAST_ROOM + 1 - (count * mean + usual) / (count + 1)
+    fading = np.maximum(0, 1 - (count - 1) / _SURPRISE_EPISODES)
+    return _SURPRISE * ((mean - usual) * fading) ** 2 * room
 
 
 def _add_episodes(sums: np.ndarray, batch: Batch, returns: np.ndarray) -> np.ndarray:
@@ -185,66 +309,12 @@ def _benefit_of_doubt(sums: np.ndarray, low: np.ndarray) -> np.ndarray:
 
     A hard level can be won once in twenty tries for hundreds of episodes, and then be learned.
     """
+    win_rate = _win_rate(sums, low)
+    return (1 - win_rate**2) * np.exp(-sums[0] * win_rate**3 / 2)
+
+
+def _win_rate(sums: np.ndarray, low: np.ndarray) -> np.ndarray:
+    """Return the win rate if all wins pay alike and a loss pays `low`; near 1 for dense rewards."""
     count, total, squares = sums[:3]
     height = np.maximum(total / count - low, 0) ** 2
-    # Exactly the win rate if all wins pay alike and a loss pays `low`; near 1 for dense rewards.
-    win_rate = height / np.maximum(
-        height + _squared_deviations(count, total, squares) / count, 1e-300
-    )
-    return (1 - win_rate**2) * np.exp(-count * win_rate**3 / 2)
-
-
-class ReturnBounds:
-    """A pool's `return_range` if it has one; else the range that its environment has shown."""
-
-    def __init__(self, levels: LevelSet) -> None:
-        self._levels = levels
-        keys = [(pool.env_name, pool.return_range) for pool in levels.pools]
-        self._groups = numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-        self._group_of_pool = np.array([numbers[key] for key in keys])
-        self._declared = [declared for _, declared in numbers]
-        # For each group, the best records of distinct levels, best first. The lows are negated.
-        self.records = np.full((len(numbers), 2, _HOLDERS), _NO_RECORD)
-        self.holders = np.full(self.records.shape, -1)
-
-    def take_over(self, before: Predecessor, records: np.ndarray, holders: np.ndarray) -> None:
-        """Keep the records of the environments that stay. Those of retired levels still hold."""
-        kept = np.flatnonzero(before.places >= 0)
-        places = -2 - np.arange(len(before.levels))  # distinct, and of no level
-        places[before.places[kept]] = kept
-        # A holder that was retired earlier moves out of that range.
-        earlier = np.where(holders == -1, -1, holders - len(places))
-        holders = np.where(holders >= 0, places[holders.clip(0)], earlier)
-        for key, old in ReturnBounds(before.levels)._groups.items():
-            if (group := self._groups.get(key)) is not None:
-                self.records[group], self.holders[group] = records[old], holders[old]
-
-    def observe(self, levels: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Take in these episodes, and return the lower and the upper bound for each."""
-        groups = self._group_of_pool[self._levels.pool_of(levels)]
-        low, high = np.empty((2, len(levels)))
-        present = np.bincount(groups).nonzero()[0].tolist()
-        for group in present:
-            mine = groups == group if len(present) > 1 else slice(None)
-            self._record(group, 0, levels[mine], -returns[mine])
-            self._record(group, 1, levels[mine], returns[mine])
-            low[mine], high[mine] = self._declared[group] or self._learned(group)
-        return low, high
-
-    def _record(self, group: int, side: int, levels: np.ndarray, values: np.ndarray) -> None:
-        records, holders = self.records[group, side], self.holders[group, side]
-        if not (better := values > records[-1]).any():
-            return
-        values, levels = np.r_[records, values[better]], np.r_[holders, levels[better]]
-        order = np.argsort(-values, kind="stable")
-        firsts = np.sort(np.unique(levels[order], return_index=True)[1])
-        kept = order[firsts[:_HOLDERS]]
-        records[: len(kept)], holders[: len(kept)] = values[kept], levels[kept]
-
-    def _learned(self, group: int) -> tuple[float, float]:
-        """Return the best attested range that is not empty.
-
-        A first win has only one level behind it.
-        """
-        ranges = [(-low, high) for low, high in self.records[group].T.tolist()]
-        return next(((low, high) for low, high in reversed(ranges) if low < high), ranges[0])
+    return height / np.maximum(height + _squared_deviations(count, total, squares) / count, 1e-300)

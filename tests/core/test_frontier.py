@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import cartpole, play, probabilities
 
 import seedsched
+from seedsched.strategies import frontier
 
 
 def outcome(episode_return, length=50):
@@ -131,17 +132,70 @@ def test_dense_rewards_on_levels_that_are_all_alike_stay_near_uniform():
     assert run.status().effective_levels > 0.9 * 40
 
 
-def test_a_few_varying_levels_among_many_that_were_seen_once_take_few_draws():
-    run = trained(lambda _, rng: contest(rng, 0.5), cartpole(5000, "frontier"), 9, lanes=512)
-    assert run.status().coverage == 1
-    assert run.status().effective_levels > 4000
+def rarely_learnable(level, rng):
+    """One level in 25 can be won, half of the time."""
+    return contest(rng, 0.5 * (level % 25 == 0))
 
 
-def test_a_million_levels_are_explored_without_repeats_and_it_says_so():
-    run, rng = seedsched.Scheduler(cartpole(10**6, "frontier")), np.random.default_rng(0)
-    played = play(run, [run.worker(0, 512)], rounds=12, result=lambda _: contest(rng, 0.5))
-    assert len({assignment.level for assignment in played}) > 0.99 * len(played)
-    assert any("still unplayed" in warning for warning in run.status().warnings)
+@pytest.mark.parametrize(
+    ("levels", "updates"), [(2000, "live"), (20_000, "rounds"), (10**6, "rounds")]
+)
+def test_it_favours_levels_before_it_has_played_them_all(levels, updates):
+    run = trained(rarely_learnable, cartpole(levels, "frontier", updates=updates), 20, lanes=64)
+    shares, status = run.probabilities(), run.status()
+    assert (status.coverage < 0.5, status.warnings) == (True, [])
+    assert shares[::25].sum() > 5 / 25
+    assert shares.min() >= 0.15 / levels
+    assert shares.sum() == pytest.approx(1)
+
+
+def test_the_unplayed_levels_of_a_pool_that_teaches_are_favoured():
+    sizes = {"CartPole-v0": 98_000, "CartPole-v1": 2000}
+    pools = [{"env_name": name, "num_levels": size} for name, size in sizes.items()]
+    run = trained(lambda level, rng: contest(rng, 0.5 * (level >= 98_000)), {"levels": pools}, 20)
+    unplayed = np.array([not row.episodes for row in run.levels()])
+    assert (run.probabilities() * unplayed)[98_000:].sum() > 5 * 0.02
+
+    drawn = run.worker(1, 4096).next_levels(np.arange(4096)).level_indices
+    assert (drawn >= 99_000).mean() == pytest.approx(run.probabilities()[99_000:].sum(), abs=0.01)
+
+
+def test_with_dense_rewards_it_goes_on_to_new_levels():
+    run = trained(lambda _, rng: outcome(rng.normal(10, 2)), cartpole(10**5, "frontier"))
+    assert run.status().levels_seen > 0.85 * run.status().episodes
+
+
+@pytest.fixture
+def cramped(monkeypatch):
+    """Levels share slots, and weights are rescaled, as in a run of millions of episodes."""
+    for name, value in (("FRONTIER_SLOTS", 300), ("_HALF_LIFE", 100), ("_RESCALE_AT", 4.0)):
+        monkeypatch.setattr(frontier, name, value)
+
+
+def test_a_run_with_more_levels_than_slots_resumes_and_reconfigures_whole(cramped):
+    run = trained(rarely_learnable, cartpole(4800, "frontier"))
+    assert run.probabilities()[::25].sum() > 8 / 25
+    twin = seedsched.Scheduler.restore(run.snapshot())
+    for each in (run, twin):
+        play(each, [each.worker(0, 32)], 10)
+    assert twin.snapshot() == run.snapshot()
+
+    before = run.probabilities()
+    pools = [{"env_name": "CartPole-v1", "start_level": n, "num_levels": 2400} for n in (2400, 0)]
+    run.reconfigure({"strategy": {"name": "frontier", "window": 11}})
+    assert run.probabilities() == pytest.approx(before)
+    run.reconfigure({"levels": pools})
+    assert run.probabilities().argmax() == (before.argmax() + 2400) % 4800
+
+
+def test_what_was_learned_long_ago_fades(cramped):
+    """Every tenth level is won once, and none is reported again."""
+    run = seedsched.Scheduler(cartpole(1000, "frontier"))
+    levels = [row.level for row in run.levels()]
+    for start in range(0, 300, 50):
+        run.report_probes((levels[n], float(n % 10 == 0), 10) for n in range(start, start + 50))
+        run.advance()
+    assert run.probabilities()[290] > 3 * run.probabilities()[0]
 
 
 @pytest.mark.parametrize("step", [0, 0.1])
