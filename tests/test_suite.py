@@ -45,6 +45,12 @@ def test_a_users_idea_is_ranked_against_shipped_strategies_whose_runs_are_kept(t
     assert ranking["uniform"]["tasks"]["harvest"]["returns"] == [runs["mean"]["uniform"]]
     assert runs["mean"]["uniform"] > 5
 
+    (tmp_path / "mine.py").write_text(IDEA.replace("self.options.level", "self.levle"))
+    assert "before mine:OneLevel:level=1 was edited" in refused(
+        *trial, "--first-seed", 1, cwd=tmp_path
+    )
+    assert "mine.py, line 10: return np.arange" in refused(*trial, cwd=tmp_path)
+
     unlogged = json.loads(cli("trial", *trial[2:6], "--json").stdout)["ranking"]
     assert unlogged == [*ranking.values()][:2]
 

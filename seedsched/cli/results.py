@@ -48,6 +48,9 @@ def report(
     figures: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write figures for print, as PDF and SVG.")
     ] = None,
+    ignore: Annotated[
+        str, typer.Option(metavar="A,B", help="Settings that may differ between compared runs.")
+    ] = "",
     json: Annotated[bool, typer.Option("--json", help="Print the comparison's figures.")] = False,
 ) -> None:
     """Write one HTML file that shows and compares runs; or a paper's table and figures."""
@@ -57,24 +60,24 @@ def report(
         raise seedsched.InvalidArgumentError(
             f"-o names the HTML file; save the table with > {output}"
         )
+    ignored = common.listed(ignore)
     if table or figures:
-        _for_a_paper(folders, table, figures)
+        _for_a_paper(seedsched.load_study(folders, ignore=ignored), table, figures)
     if json:
         from seedsched.experiments.tables import compare_folders
 
-        common.print_json(compare_folders(folders))
+        common.print_json(compare_folders(folders, ignore=ignored))
     is_main_result = not (table or figures or json)
     if output or is_main_result:
         from seedsched.experiments.report import write_report
 
         for part in ("AUDIO", "VIDEO"):  # or pygame, which draws CartPole, complains of each
             os.environ.setdefault(f"SDL_{part}DRIVER", "dummy")
-        write_report(folders, output := output or Path("report.html"))
+        write_report(folders, output := output or Path("report.html"), ignore=ignored)
         print(f"Wrote {output}", file=sys.stdout if is_main_result else sys.stderr)
 
 
-def _for_a_paper(folders: list[Path], table: TableFormat | None, figures: Path | None) -> None:
-    study = seedsched.load_study(folders)
+def _for_a_paper(study: seedsched.Study, table: TableFormat | None, figures: Path | None) -> None:
     if table is not TableFormat.markdown or not sys.stdout.isatty():  # which ends with them
         for note in study.notes():
             common.warn(note)

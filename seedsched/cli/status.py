@@ -154,7 +154,7 @@ def _folder_table(folders: list[FolderStatus]) -> list[RenderableType]:
 def _describe(run: RunStatus, pace: str, more: list[RenderableType]) -> list[RenderableType]:
     return [
         f"{run.name}: round {run.round}, {run.episodes:,} episodes, {pace}, "
-        f"{len(run.workers)} workers",
+        f"{len(run.workers)} worker(s)",
         f"coverage {percent(run.coverage)} ({run.levels_seen:,} of {run.levels:,} levels), "
         f"{run.effective_levels:,.1f} effective levels",
         f"{'normalised ' * run.normalized}train return {common.number(run.train_return)}",

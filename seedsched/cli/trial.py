@@ -55,7 +55,7 @@ def trial(
     common.allow_local_imports()
     from seedsched.suite.ranking import rank
     from seedsched.suite.tasks import QUICK
-    from seedsched.suite.training import Trial
+    from seedsched.suite.training import Trial, check_no_older_code
 
     chosen = list(dict.fromkeys(common.listed(tasks or "") or QUICK))
     names = common.listed(",".join(strategies or ()))
@@ -68,6 +68,8 @@ def trial(
         for seed in range(first_seed, first_seed + seeds)
         for name in names
     ]
+    if out:
+        check_no_older_code(trials, out)
     standings = rank(_results(trials, jobs or usable_cores()))
     if json:
         common.print_json({"ranking": [*map(_as_json, standings)]})
@@ -82,10 +84,8 @@ def _results(trials: Sequence[Trial], jobs: int) -> dict[Trial, float]:
     stored = {each: each.stored_return() for each in trials}
     found = {each: value for each, value in stored.items() if value is not None}
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # in each job
-    console, spawn = (
-        Console(stderr=True, markup=False, highlight=False),
-        multiprocessing.get_context("spawn"),
-    )
+    console = Console(stderr=True, markup=False, highlight=False)
+    spawn = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(jobs, spawn, signal.signal, (signal.SIGINT, signal.SIG_DFL))
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
@@ -110,13 +110,16 @@ def _show(standings: list[Standing], seeds: int) -> None:
         for task, returns in uniform.returns.items()
     )
     ranks = ((f"{n}. {each.strategy}", each.overall) for n, each in enumerate(standings, 1))
+    caution = "± is a standard error, and a lead of less than two may be luck."
+    if seeds == 1:
+        caution = "On one seed, any lead may be luck."
     common.show(
         common.table(["task", "uniform's return", *(each.strategy for each in others)], rows),
         "",
         common.table(["ranking", "geometric mean"], ranks),
         "",
-        f"Held-out return as a multiple of uniform's, ± its standard error over {seeds} seed(s).",
-        "A lead of less than twice that may be luck. To confirm one: --first-seed 100 --seeds 12",
+        f"Held-out return as a multiple of uniform's. {caution}",
+        "To confirm a lead, add --first-seed 100 --seeds 12",
     )
 
 

@@ -105,7 +105,8 @@ def find(name: str) -> type[Sampler]:
         installed = {point.name: point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
         if name not in installed:
             hint = suggest(name, {*_registered, *installed})
-            hint = "a class of your own is written module:Class" if "." in name else hint
+            if not hint.startswith("did you") or "." in name:
+                hint += ". A class of your own is written module:Class"
             raise ConfigError(f"unknown strategy {name[:100]!r}; {hint}")
         try:
             register_strategy(name)(installed[name].load())

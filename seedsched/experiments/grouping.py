@@ -19,6 +19,7 @@ from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import LevelSet, Pool, game_label
 from seedsched.core.registry import shortest_form
+from seedsched.errors import InvalidArgumentError, suggest
 from seedsched.evaluation.statistics import BASELINE, Bounds
 from seedsched.experiments.summary import Comparison, Verdict, compare, possible_returns, verdicts
 from seedsched.logs.evaluation_log import LastEvaluation
@@ -141,9 +142,10 @@ class Experiment:
         return f"seedsched compare run.yaml --strategies {names} --seeds {seeds} --out runs/compare"
 
 
-def experiments(paths: Sequence[Path]) -> dict[str, Experiment]:
+def experiments(paths: Sequence[Path], ignore: Sequence[str] = ()) -> dict[str, Experiment]:
     """Group the runs, under names that give their levels and all that tells the groups apart."""
     runs = [LoggedRun.read(path) for path in paths]
+    _drop_settings(runs, ignore)
     _drop_names_of_runs(runs)
     without_sweeps = {run.strategy for run in runs if not run.sweeps}
     found: list[Experiment] = []
@@ -169,6 +171,15 @@ def _alike(first: LoggedRun, run: LoggedRun) -> bool:
     if run.last is None:  # it joins no verdict
         return first.conditions | {"evaluated on": None} == run.conditions
     return first.conditions == run.conditions and first.as_long_as(run)
+
+
+def _drop_settings(runs: Sequence[LoggedRun], names: Sequence[str]) -> None:
+    known = {key for run in runs for key in run.conditions} - set(_OURS)
+    for name in names:
+        if name not in known:
+            raise InvalidArgumentError(f"no run has a setting {name!r}; {suggest(name, known)}")
+        for run in runs:
+            run.conditions.pop(name, None)
 
 
 def _drop_names_of_runs(runs: Sequence[LoggedRun]) -> None:

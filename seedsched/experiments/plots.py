@@ -28,7 +28,7 @@ except ImportError:
 _WIDTH = 5.5  # inches: the text of most machine-learning conferences
 # Okabe and Ito's colours, and dashes that tell them apart in grey.
 _COLOURS = ("#555555", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_DASHES = ("--", "-", "-.", ":")
+_DASHES, _MARKERS = ("--", "-", "-.", ":"), "osD^v"
 _STYLE = {
     "font.size": 8,
     "axes.titlesize": 8,
@@ -39,6 +39,7 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.linewidth": 0.6,
     "lines.linewidth": 1.1,
+    "lines.markersize": 3,
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
     "pdf.fonttype": 42,  # publishers refuse Type 3
@@ -82,8 +83,12 @@ def _figures(study: Study) -> Iterator[tuple[str, Figure]]:
     return ((name, figure) for name, figure in figures.items() if figure)
 
 
-def _look(place: int) -> tuple[str, str]:
-    return _COLOURS[place % len(_COLOURS)], _DASHES[place % len(_DASHES)]
+def _look(place: int, marked: bool = False) -> dict[str, str]:
+    return {
+        "color": _COLOURS[place % len(_COLOURS)],
+        "linestyle": _DASHES[place % len(_DASHES)],
+        "marker": _MARKERS[place % len(_MARKERS)] * marked,
+    }
 
 
 def _grid(count: int, columns: int, row_height: float, extra: float) -> tuple[Figure, list[Axes]]:
@@ -92,9 +97,8 @@ def _grid(count: int, columns: int, row_height: float, extra: float) -> tuple[Fi
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def _add_legend(figure: Figure, names: list[str]) -> None:
-    looks = map(_look, range(len(names)))
-    lines = [Line2D([], [], color=colour, linestyle=dashes) for colour, dashes in looks]
+def _add_legend(figure: Figure, names: list[str], marked: bool = False) -> None:
+    lines = [Line2D([], [], **_look(place, marked)) for place in range(len(names))]
     columns = max(1, 70 // (max(map(len, names)) + 7))
     figure.legend(lines, names, loc="outside upper center", ncols=columns)
 
@@ -106,7 +110,7 @@ def _aggregate(study: Study) -> Figure | None:
     columns = min(3, len(known))
     figure, panels = _grid(len(known), columns, 0.5 + 0.2 * len(table), 0.2)
     places = range(len(table))
-    colours = [_look(place)[0] for place in places]
+    colours = [_look(place)["color"] for place in places]
     neutral = {"gain": 0, "probability_of_improvement": 0.5, "share_of_uniform": 1}
     for number, (key, axes) in enumerate(zip(known, panels, strict=True)):
         low, high = table[f"{key}_low"], table[f"{key}_high"]
@@ -140,8 +144,7 @@ def _profile(study: Study) -> Figure | None:
     figure, [axes] = _grid(1, 1, 2.2, 0.3)
     for place, games in scores.items():
         above = np.mean([(runs > bars[:, None]).mean(1) for runs in games], axis=0)
-        colour, dashes = _look(place)
-        axes.step(bars, above, where="post", color=colour, linestyle=dashes)
+        axes.step(bars, above, where="post", **_look(place))
     axes.set(xlabel="Normalised held-out return", ylabel="Share of runs above it", ylim=(0, 1.02))
     _add_legend(figure, study.strategies)
     return figure
@@ -152,7 +155,7 @@ def _curves(study: Study, rows: pd.DataFrame, column: str, title: str) -> Figure
     tables = dict(iter(rows.dropna(subset=column).groupby("run")))
     if not tables:
         return None
-    count = len(study.compared)
+    count, marked = len(study.compared), min(map(len, tables.values())) < 3
     figure, panels = _grid(
         count, min(4, count if count != 5 else 3), 1.25 if count > 3 else 1.9, 0.5
     )
@@ -160,7 +163,7 @@ def _curves(study: Study, rows: pd.DataFrame, column: str, title: str) -> Figure
         for place, strategy in enumerate(study.strategies):
             runs = [run for run in arms.get(strategy, ()) if study.name_of(run) in tables]
             if curves := [Curve.of(tables[study.name_of(run)], column, run.bounds) for run in runs]:
-                _draw(axes, mean_curve(curves), *_look(place))
+                _draw(axes, mean_curve(curves), place, marked)
         normalized = next(iter(arms.values()))[0].levels.return_bounds is not None
         axes.set_title(game + " (normalised)" * normalized, wrap=True)
         axes.set_xlim(left=0)
@@ -168,14 +171,15 @@ def _curves(study: Study, rows: pd.DataFrame, column: str, title: str) -> Figure
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     figure.supxlabel("Environment steps. Bands are 95% intervals over seeds.")
     figure.supylabel(title)
-    _add_legend(figure, study.strategies)
+    _add_legend(figure, study.strategies, marked)
     return figure
 
 
-def _draw(axes: Axes, curve: Curve, colour: str, dashes: str) -> None:
-    alone = len(curve.steps) == 1
-    axes.plot(curve.steps, curve.values, color=colour, linestyle=dashes, marker="o" * alone)
+def _draw(axes: Axes, curve: Curve, place: int, marked: bool) -> None:
+    look, alone = _look(place, marked), len(curve.steps) == 1
+    steps = curve.steps * (1 - 0.03 * place * alone)  # or the strategies would hide each other
+    axes.plot(steps, curve.values, **look)
     if curve.intervals is not None and alone:
-        axes.vlines(curve.steps, *curve.intervals.T, color=colour, alpha=0.3, linewidth=4)
+        axes.vlines(steps, *curve.intervals.T, color=look["color"], alpha=0.3, linewidth=3)
     elif curve.intervals is not None:
-        axes.fill_between(curve.steps, *curve.intervals.T, color=colour, alpha=0.15, linewidth=0)
+        axes.fill_between(steps, *curve.intervals.T, color=look["color"], alpha=0.15, linewidth=0)

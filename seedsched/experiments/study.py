@@ -32,19 +32,23 @@ PathLike = str | os.PathLike[str]
 _NAMED = 3  # runs or games in a note
 
 
-def load_study(path: PathLike | Sequence[PathLike]) -> Study:
+def load_study(path: PathLike | Sequence[PathLike], *, ignore: Sequence[str] = ()) -> Study:
     """Read the run folders of any trainer, at any depth in one folder or in several.
 
         study = seedsched.load_study("runs/study")
         print(study.table())
 
     This runs none of the folders' code, and reads none of their training episodes.
+
+    Args:
+        path: A run folder, a folder of them, or a list of either.
+        ignore: Settings in which runs may differ and still be compared, such as a host's name.
     """
     given = [path] if isinstance(path, str | os.PathLike) else path
     folders = (run for each in map(Path, given) for run in runs_in(each) or [each])
     if not (found := dict.fromkeys(folder.resolve() for folder in folders)):
         raise InvalidArgumentError("give at least one run folder")
-    return Study(list(found))
+    return Study(list(found), [ignore] if isinstance(ignore, str) else ignore)
 
 
 class Study:
@@ -54,8 +58,8 @@ class Study:
     that was not measured is NaN. Others are named as in `Evaluation`.
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.experiments = experiments(paths)
+    def __init__(self, paths: Sequence[Path], ignore: Sequence[str] = ()) -> None:
+        self.experiments = experiments(paths, ignore)
         self.all_runs = [run for x in self.experiments.values() for run in (*x.runs, *x.repeats)]
         self._base = os.path.commonpath([path.parent for path in paths])
         self._one_mode = len({mode for run in self.all_runs for _, mode in run.levels.games}) == 1
@@ -125,7 +129,7 @@ class Study:
                 by_game[self.game_of(experiment.runs[0])][name] = experiment
         if not by_game:
             raise InvalidArgumentError(f"no evaluation was logged. {HOW_TO_EVALUATE}")
-        return {game: _of_usual_length(game, by_game[game]).evaluated for game in sorted(by_game)}
+        return {game: _finished(game, by_game[game]).evaluated for game in sorted(by_game)}
 
     @property
     def strategies(self) -> list[str]:
@@ -227,7 +231,7 @@ class Study:
             elif run.last is None:
                 reasons["have no evaluation"].append(self.name_of(run))
             elif run.path not in counted:
-                reasons["were last evaluated at another length than most"].append(self.name_of(run))
+                reasons["are unfinished, or of another length"].append(self.name_of(run))
         for reason, names in reasons.items():
             yield f"{len(names):,} run(s) are left out, because they {reason}: {_some(names)}"
         if alone := [game for game in self.compared if game not in self.aggregated]:
@@ -252,7 +256,14 @@ class Study:
                 yield f"{text} {_some([*games['game'][rows].unique()])}"
 
     def _too_few_runs(self) -> Iterator[str]:
-        fewest = min(len(runs) for game in self.aggregated for runs in self.compared[game].values())
+        counts = {
+            f"{strategy} on {game} ({len(runs)})": len(runs)
+            for game in self.aggregated
+            for strategy, runs in self.compared[game].items()
+        }
+        fewest, most = min(counts.values()), max(counts.values())
+        if short := [arm for arm, count in counts.items() if count < most]:
+            yield f"These have fewer than {most} runs: {_some(short)}"
         if fewest < 2:
             yield "Too few runs: an interval needs two runs on every game"
         elif fewest < aggregates.ENOUGH_RUNS:
@@ -286,23 +297,24 @@ def _figures(last: LastEvaluation | None) -> dict[str, float]:
     }
 
 
-def _of_usual_length(game: str, found: dict[str, Experiment]) -> Experiment:
-    """Return the experiment of the length that most runs have; the others may be unfinished."""
+def _finished(game: str, found: dict[str, Experiment]) -> Experiment:
+    """Return the longest experiment, of those lengths that most strategies have reached."""
 
     def as_long_as(one: Experiment) -> dict[str, Experiment]:
         return {name: x for name, x in found.items() if x.runs[0].as_long_as(one.runs[0])}
 
-    def size(one: Experiment) -> tuple[int, int]:
-        runs = (run for each in as_long_as(one).values() for run in each.runs if run.last)
-        return len([*runs]), one.runs[0].steps
+    def rank(one: Experiment) -> tuple[int, int]:
+        strategies = {name for each in as_long_as(one).values() for name in each.evaluated}
+        return len(strategies), one.runs[0].steps
 
-    usual = max(found.values(), key=size)
-    if len(rivals := as_long_as(usual)) > 1:
+    longest = max(found.values(), key=rank)
+    if len(rivals := as_long_as(longest)) > 1:
         raise InvalidArgumentError(
             f"the runs of {game} differ in more than their strategy and seed, so they make no one "
-            f"table: {'; '.join(rivals)}. Name only the folders of one setting"
+            f"table: {'; '.join(rivals)}. Name only the folders of one setting. For a "
+            "setting that changes no result, pass --ignore NAME, or ignore=[NAME]"
         )
-    return usual
+    return longest
 
 
 def _some(names: Sequence[str]) -> str:

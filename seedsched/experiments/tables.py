@@ -61,12 +61,14 @@ class Table(NamedTuple):
         ]
         runs = _span(games["runs"].min(), games["runs"].max())
         steps = _span(games["env_steps"].min(), games["env_steps"].max())
-        caption = (
-            f"Held-out return after {steps} steps: mean ± standard deviation over {runs} "
-            f"run{'s' * (runs != '1')}. "
-            "Brackets are 95% stratified bootstrap intervals. The gap is the return on training "
-            "levels less that on held-out ones."
-        )
+        caption = f"Held-out return after {steps} steps"
+        if runs == "1":
+            caption += ", of one run each."
+        else:
+            caption += f": mean ± standard deviation over {runs} runs."
+            caption += " Brackets are 95% stratified bootstrap intervals."
+        if study.aggregate["gap"].notna().any():
+            caption += " The gap is the return on training levels less that on held-out ones."
         return cls(["Game", *names], rows, aggregates, caption, [f"{x}." for x in study.notes()])
 
 
@@ -144,14 +146,16 @@ def csv(study: Study) -> str:
     return text.getvalue()
 
 
-def compare_folders(paths: Sequence[PathLike]) -> dict[str, dict[str, object]]:
+def compare_folders(
+    paths: Sequence[PathLike], *, ignore: Sequence[str] = ()
+) -> dict[str, dict[str, object]]:
     """Return, by strategy, the figures that `seedsched report --json` prints.
 
     Each entry has the strategy's row of `Study.table()` as `aggregate`, or None if the runs make no
     one table; and as `experiments`, the figures of `summary.json` for each set of runs that differ
     only in strategy and seed. If there is just one set, the entry has those too, and else None.
     """
-    study = load_study(paths)
+    study = load_study(paths, ignore=ignore)
     if unevaluated := [str(run.path) for run in study.all_runs if run.last is None]:
         message = f"no evaluation was logged in {', '.join(unevaluated)}. {HOW_TO_EVALUATE}"
         if len(unevaluated) == len(study.all_runs):

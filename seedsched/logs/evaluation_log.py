@@ -141,7 +141,9 @@ class EvaluationLog:
             mean, episodes = float(row["mean"]), int(row["episodes"])
             optional = ("normalized_return", "train_mean", "normalized_gap")
             others = [float(row[column] or "nan") for column in optional]
-        if (not iteration and self._folder.progress.last_key() > 0) or math.isnan(mean):
+        if (not (iteration or env_steps) and self._folder.progress.last_key() > 0) or math.isnan(
+            mean
+        ):
             return None  # it was before training, or of raw returns that have no common scale
         pools = self._pools_at(iteration)
         whole = pools.pop("", None)

@@ -157,21 +157,21 @@ class RunLog:
         with defer_interrupts():
             self._follow_run()
             self._write(self._unlogged(), warn=len(self._run.status(top=0).workers) < 2)
-            iteration = self._run.round
+            iteration, env_steps = self._run.round, self._steps_now()
             if self._folder and self._writer:
                 never_logged = not self._position.history and self._folder.progress.last_key() < 0
                 if iteration and never_logged and not self._view.live:
                     _warn_of_unlogged_rounds("episodes")
-                self._writer.evaluation(iteration, self._steps_so_far(), result)
-        self._hand_over(self._steps_so_far(), evaluation_scalars(result))
+                self._writer.evaluation(iteration, env_steps, result)
+        self._hand_over(env_steps, evaluation_scalars(result))
 
     def scalars(self, scalars: Mapping[str, SupportsFloat]) -> None:
-        """Log figures of your own, at the steps of the last round that was logged."""
+        """Log figures of your own, at the steps so far."""
         numbers = {name: _number(name, value) for name, value in scalars.items()}
         self._follow_run()
         if self._writer:
-            self._writer.scalars(self._steps_so_far(), numbers)
-        self._hand_over(self._steps_so_far(), numbers)
+            self._writer.scalars(self._steps_now(), numbers)
+        self._hand_over(self._steps_now(), numbers)
 
     def close(self) -> None:
         """Write any rounds that other processes have ended since, and release the folder."""
@@ -252,6 +252,10 @@ class RunLog:
 
     def _steps_so_far(self) -> int:
         return self._position.env_steps or self._earlier_steps
+
+    def _steps_now(self) -> int:
+        """Return the steps so far, with any of this round that the log can count."""
+        return self._steps_so_far() + self._count_steps(())[0]
 
     def _count_steps(self, episodes: Sequence[Episode]) -> tuple[int, bool]:
         """Return the steps since the last row, given these episodes, and whether that is exact."""

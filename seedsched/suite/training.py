@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
+import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from seedsched.config.config import Config
-from seedsched.errors import SeedschedWarning
+from seedsched.core import registry
+from seedsched.core.hashing import fingerprint
+from seedsched.errors import ConfigError, RunExistsError, SeedschedWarning
 from seedsched.evaluation.loop import counterparts
 from seedsched.evaluation.results import Evaluation, equal_shares
 from seedsched.experiments.trials import folder_name, strategy_of
@@ -26,6 +30,16 @@ _EVALUATIONS = 8  # of a run that has a folder
 _FEW_EPISODES = 200  # on training levels, and in each evaluation but the last
 
 
+def _own_files(config: Config) -> list[str]:
+    return [inspect.getfile(registry.find(name)) for name in config.strategy.custom_names()]
+
+
+def _settings(task: tasks.Task, config: Config) -> dict[str, object]:
+    """Return a run's settings. `strategy` tells one edit of a user's class from another."""
+    code = fingerprint([Path(file).read_bytes() for file in _own_files(config)])
+    return dataclasses.asdict(task.ppo) | {"strategy": code}
+
+
 class Training(contextlib.AbstractContextManager["Training"]):
     def __init__(
         self, task: tasks.Task, strategy: Mapping[str, object], seed: int, folder: Path | None
@@ -35,7 +49,7 @@ class Training(contextlib.AbstractContextManager["Training"]):
         worker = self.run.worker(0, task.ppo.lanes)
         self._agent = task.agent(worker, task.ppo, seed)
         self._ppo = PPO(self.run, worker, self._agent, task.ppo)
-        self._log = folder and RunLog(folder, self.run, settings=dataclasses.asdict(task.ppo))
+        self._log = folder and RunLog(folder, self.run, settings=_settings(task, self.run.config))
 
     def __exit__(self, *exception: object) -> None:
         self._agent.close()
@@ -81,18 +95,33 @@ class Trial(NamedTuple):
         return self.out and self.out / self.task / folder_name(self.strategy) / f"seed_{self.seed}"
 
     def stored_return(self) -> float | None:
-        """Return the result in its folder. A user's own strategy may have been edited since."""
-        config, ppo = self.config(), tasks.find(self.task).ppo
+        """Return the result in its folder, unless the strategy is a user's, which may change."""
+        config, task = self.config(), tasks.find(self.task)
         if not self.folder or config.strategy.custom_names():
             return None
         folder = RunFolder(self.folder)
         if not folder.holds_run() or folder.record()["config"]["curriculum"] != config.to_dict():
             return None
-        last, same = folder.evaluations.last(), folder.script_settings() == dataclasses.asdict(ppo)
-        return last.figures.mean if same and last and last.iteration == ppo.iterations else None
+        last, same = folder.evaluations.last(), folder.script_settings() == _settings(task, config)
+        return (
+            last.figures.mean if same and last and last.iteration == task.ppo.iterations else None
+        )
 
     def train(self) -> float:
         """Return the held-out return after training."""
+        try:
+            return self._train()
+        except Exception as error:  # the user's class may raise anything
+            files = _own_files(self.config())
+            places = [x for x in traceback.extract_tb(error.__traceback__) if x.filename in files]
+            if not places:
+                raise
+            raise ConfigError(
+                f"{self.strategy} raised {type(error).__name__}: {error} "
+                f"({places[-1].filename}, line {places[-1].lineno}: {places[-1].line})"
+            ) from None
+
+    def _train(self) -> float:
         task = tasks.find(self.task).with_levels(self.levels)
         every = -(-task.ppo.iterations // _EVALUATIONS)
         with warnings.catch_warnings():
@@ -103,3 +132,16 @@ class Trial(NamedTuple):
                         training.evaluate(final=False)
                     training.iterate()
                 return training.evaluate().mean
+
+
+def check_no_older_code(trials: Sequence[Trial], out: Path) -> None:
+    """Refuse a folder in which runs of an earlier edit of a class would stay beside new ones."""
+    replaced = {trial.folder for trial in trials}
+    for trial in {trial.strategy: trial for trial in trials}.values():
+        code = _settings(tasks.find(trial.task), trial.config())["strategy"]
+        for path in set(out.glob(f"*/{folder_name(trial.strategy)}/seed_*")) - replaced:
+            if RunFolder(path).script_settings().get("strategy", code) != code:
+                raise RunExistsError(
+                    f"{path} was trained before {trial.strategy} was edited, and a report would "
+                    "pool it with the new runs. Delete it, or choose another --out"
+                )

@@ -258,3 +258,15 @@ def test_the_users_logger_gets_every_round_once_across_a_resume(tmp_path, folder
     assert expected[-1]["curriculum/train_return"] == whole.run.status().train_return
     assert not folder or RunFolder(tmp_path / "a").script_settings() == {"lr": 0.1}
     assert folder or not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("steps", [40, 130])
+def test_an_evaluation_within_a_round_has_the_steps_that_were_played(tmp_path, steps):
+    venv = ProcgenEnv(2, "starpilot", num_levels=3, steps_per_round=100, out=tmp_path)
+    for _ in range(steps):
+        venv.step([0, 0])
+    result = seedsched.evaluate(lambda _: np.zeros(16, int), 1, config=venv.run.config)
+    venv.log.evaluation(result)
+    venv.close()
+    [run] = seedsched.load_study(tmp_path).runs.to_dict("records")
+    assert (run["env_steps"], run["mean"]) == (2 * steps, result.mean)

@@ -92,12 +92,15 @@ def test_the_dataframes_are_tidy(folder):
 def test_unfinished_and_repeated_runs_are_left_out_and_named(folder):
     before, _ = table_of(folder)
     settings = {"env_id": "maze", "lr": 0.1}
-    logged_run(folder / "unfinished", "maze", "frontier", 7, 0, rounds=1, settings=settings)
+    for seed in range(7, 15):  # they outnumber the finished ones
+        strategy = ("uniform", "frontier")[seed % 2]
+        logged_run(folder / f"half_{seed}", "maze", strategy, seed, 0, rounds=1, settings=settings)
+    logged_run(folder / "a_longer", "maze", "frontier", 7, 0, rounds=3, settings=settings)
     shutil.copytree(folder / "maze/uniform_0", folder / "z_copy")
     logged_run(folder / "alone", "ninja", "uniform", 0, 5)
     table, notes = table_of(folder)
     assert table.equals(before)
-    assert all(name in notes for name in ("unfinished", "z_copy", "ninja"))
+    assert all(name in notes for name in ("9 run(s)", "a_longer", "z_copy", "ninja"))
 
 
 def test_a_strategy_is_not_averaged_over_fewer_games_than_the_others(folder):
@@ -105,12 +108,15 @@ def test_a_strategy_is_not_averaged_over_fewer_games_than_the_others(folder):
     table, notes = table_of(folder)
     assert table.loc["plr", ["normalized_mean", "share_of_uniform"]].isna().all()
     assert "plr has no aggregates, because it has no run on leaper" in notes
+    assert "fewer than 3 runs: plr on maze (1)" in notes
 
 
 def test_other_settings_on_one_game_are_refused(folder):
     logged_run(folder / "other", "maze", "frontier", 0, 9, settings={"env_id": "maze", "lr": 0.5})
     assert "lr=0.5" in refused("report", folder, "--table", "csv")
     assert len(seedsched.load_study(folder).runs) == 13
+    assert "repeat a strategy" in cli("report", folder, "--table", "csv", "--ignore", "lr").stderr
+    assert "did you mean 'env_id'" in refused("report", folder, "--ignore", "envid")
     found = json.loads(cli("report", folder, "--json").stdout)
     assert (found["frontier"]["aggregate"], len(found["frontier"]["experiments"])) == (None, 3)
 

@@ -105,23 +105,26 @@ def _across_runs(
     return {"table": Table.of(study), "aggregate_picture": picture, "hard": hard}
 
 
-def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str]) -> None:
+def write_report(
+    folders: Sequence[str | os.PathLike[str]],
+    output: str | os.PathLike[str],
+    *,
+    ignore: Sequence[str] = (),
+) -> None:
     """Write one HTML file about these run folders, as `seedsched report` does."""
-    study = load_study(folders)
+    study = load_study(folders, ignore=ignore)
     detailed = _detailed(study)
-    runs = {
-        run.path: (data.load if run.path in detailed else data.load_curves)(
-            run.path, study.name_of(run), run.strategy
-        )
-        for run in study.all_runs
-    }
+    runs: dict[Path, RunCurves] = {}
     pictures, shown = Pictures(), []
-    for run in runs.values():
-        if isinstance(run, RunData) and run.path in detailed:
-            rows = [
-                *map(_Row, run.table.itertuples(), pictures.numbers(run, [*run.table["level"]]))
-            ]
-            shown.append((run, rows, _examples(run, rows)))
+    for logged in study.all_runs:
+        which = logged.path, study.name_of(logged), logged.strategy
+        if logged.path not in detailed:
+            runs[logged.path] = data.load_curves(*which)
+            continue
+        runs[logged.path] = run = data.load(*which)
+        numbers = pictures.numbers(run, [*run.table["level"]])
+        rows = [*map(_Row, run.table.itertuples(), numbers)]
+        shown.append((run, rows, _examples(run, rows)))
     try:
         across = _across_runs(study, runs, pictures)
     except InvalidArgumentError as error:
