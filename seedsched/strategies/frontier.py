@@ -33,10 +33,8 @@ _MOST_FAVOUR = 100  # a level's extra draws, as a multiple of its uniform share
 _FEW_UNSEEN = 256  # with more, it does not play them all before it favours any level
 _LEAST_FRESH = 0.4  # of the draws go to new levels, while nearly all are new
 _POOL_WINDOW = 50  # first visits that a pool's mean and variance recall
-_SURPRISE, _SURPRISE_EPISODES = (
-    0.5,
-    3,
-)  # its weight beside a level's variance, and how long it lasts
+_SURPRISE_EPISODES = 3  # of a level, for which it is also judged against its pool
+_IMPATIENCE = 8  # with a level that may be chance, while there are always new ones to try
 _HALF_LIFE = 1000  # in first visits, of a level's weight while it is not played
 _RESCALE_AT = 2.0**32
 
@@ -153,7 +151,8 @@ class Frontier(Adaptive):
         claims = _claims(recent, low, span)
         if (history[0] <= _SURPRISE_EPISODES).any():
             claims += _surprise(history, self.first_visits.take(pools, 1), low, span)
-        belief = np.maximum(_belief_in_skill(history), _benefit_of_doubt(history, low))
+        doubt = _benefit_of_doubt(history, low, 1 + _IMPATIENCE * self._unplayed())
+        belief = np.maximum(_belief_in_skill(history), doubt)
         self.recency_tree.set(slots[self.recency[slots] != self.now], self.now)
         self.known_tree.set(slots, self.now * _known(recent[0]))
         self.claim_tree.set(slots, self.now * claims)
@@ -193,26 +192,28 @@ class Frontier(Adaptive):
     def unseen_share(self, draws: float) -> float:
         return super().unseen_share(draws) if len(self.unseen) <= _FEW_UNSEEN else 0.0
 
-    def _share_by_level(self, unplayed: float) -> float:
-        """Return the share of the draws that goes by grant. `unplayed` is a share of the levels."""
-        claimed, played = self.claim_tree.total, self.recency_tree.total
+    def _unplayed(self) -> float:
+        return len(self.unseen) / self.context.size
+
+    def _share_by_level(self) -> float:
+        """Return the share of the draws that goes by grant."""
+        claimed, played, unplayed = self.claim_tree.total, self.recency_tree.total, self._unplayed()
         if not claimed:
             return 0.0
-        granted = max(self.by_grant.tree.total / claimed, _LEAST_GRANTED)
+        granted = max(self.by_grant.tree.total / claimed, _LEAST_GRANTED * (1 - unplayed))
         # While most levels are unplayed, one episode has to do to judge a level. With dense
         # rewards that is mostly noise, and a new level teaches as much as a replay.
         sparseness = float(self.pool_sizes @ self.sparseness) / self.context.size
-        known = (1 - unplayed) * self.known_tree.total / played + unplayed * sparseness
+        known = (1 - unplayed) * self.known_tree.total / played + unplayed * sparseness**2
         enough = min(1, _MOST_FAVOUR * claimed / played)
         share = (1 - self.options.uniform_share) * granted * known * enough
         return min(share, 1 - _LEAST_FRESH * unplayed)
 
     def among_seen(self) -> Distribution:
         size, of_pools = self.context.size, self.pool_sizes * self.pool_claims
-        unplayed = len(self.unseen) / size
-        by_level = self._share_by_level(unplayed)
+        by_level = self._share_by_level()
         left = max(0.0, 1 - self.options.uniform_share - by_level)
-        by_pool = unplayed * min(left, _MOST_FAVOUR * float(of_pools.sum()) / size)
+        by_pool = self._unplayed() * min(left, _MOST_FAVOUR * float(of_pools.sum()) / size)
         return Mixture(
             [
                 (by_level, Renamed(self.by_grant, self.owners, size)),
@@ -264,7 +265,8 @@ def _surprise(
     mean, usual = (((each - low) / span).clip(0, 1) for each in (mean, usual))
     room = _LEAST_ROOM + 1 - (count * mean + usual) / (count + 1)
     fading = np.maximum(0, 1 - (count - 1) / _SURPRISE_EPISODES)
-    return _SURPRISE * ((mean - usual) * fading) ** 2 * room
+    # With a lower power, the many ordinary losses would outweigh the few wins.
+    return (mean - usual) ** 4 * fading**2 * room
 
 
 def _add_episodes(sums: np.ndarray, batch: Batch, returns: np.ndarray) -> np.ndarray:
@@ -304,13 +306,13 @@ def _belief_in_skill(sums: np.ndarray) -> np.ndarray:
     return np.tanh(np.maximum(log_odds, 0) / 2)  # (odds - 1) / (odds + 1)
 
 
-def _benefit_of_doubt(sums: np.ndarray, low: np.ndarray) -> np.ndarray:
+def _benefit_of_doubt(sums: np.ndarray, low: np.ndarray, haste: float) -> np.ndarray:
     """Return, for each column, the belief that a level keeps while it is won too rarely.
 
     A hard level can be won once in twenty tries for hundreds of episodes, and then be learned.
     """
     win_rate = _win_rate(sums, low)
-    return (1 - win_rate**2) * np.exp(-sums[0] * win_rate**3 / 2)
+    return (1 - win_rate**2) * np.exp(-haste * sums[0] * win_rate**3 / 2)
 
 
 def _win_rate(sums: np.ndarray, low: np.ndarray) -> np.ndarray:

@@ -143,7 +143,7 @@ def rarely_learnable(level, rng):
 def test_it_favours_levels_before_it_has_played_them_all(levels, updates):
     run = trained(rarely_learnable, cartpole(levels, "frontier", updates=updates), 20, lanes=64)
     shares, status = run.probabilities(), run.status()
-    assert (status.coverage < 0.5, status.warnings) == (True, [])
+    assert (status.coverage < 0.7, status.warnings) == (True, [])
     assert shares[::25].sum() > 5 / 25
     assert shares.min() >= 0.15 / levels
     assert shares.sum() == pytest.approx(1)
