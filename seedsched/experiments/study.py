@@ -69,6 +69,7 @@ class Study:
         return f"<seedsched study of {len(self.all_runs)} run(s) on {len(games)} game(s)>"
 
     def name_of(self, run: LoggedRun) -> str:
+        """Name a run by its path within the study."""
         return os.path.relpath(run.path, self._base)
 
     def game_of(self, run: LoggedRun) -> str:
