@@ -37,6 +37,7 @@ for name, strategy, levels, rounds in (
     ("frontier", "frontier", 200, 60),
     ("frontier", "frontier", 200, 300),
     ("frontier", "frontier", 2000, 300),
+    ("frontier", "frontier", 100_000, 100),
     ("plr", "plr", 200, 300),
     ("plr, preset: paper", {"name": "plr", "preset": "paper"}, 200, 60),
     ("plr, preset: paper", {"name": "plr", "preset": "paper"}, 200, 300),
