@@ -137,9 +137,10 @@ def packed_classes() -> tuple[PackedStrategy, ...]:
 def _pack(name: str, cls: type) -> PackedStrategy:
     module, folder, by_value = sys.modules.get(cls.__module__), os.getcwd(), None
     with contextlib.ExitStack() as stack, contextlib.suppress(pickle.PicklingError, TypeError):
-        if module is not None and getattr(module, "__file__", None):  # a notebook has none
-            assert module.__file__
-            file = Path(module.__file__).resolve()
+        if module is not None and (
+            path := getattr(module, "__file__", None)
+        ):  # a notebook has none
+            file = Path(path).resolve()
             depth = cls.__module__.count(".") + (file.stem == "__init__")
             folder = str(file.parents[depth])
             cloudpickle.register_pickle_by_value(module)

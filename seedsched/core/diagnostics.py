@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,6 +36,12 @@ def percent(share: float, decimals: int = 0) -> str:
     if 0 < share < 1 and float(text[:-1]) in (0, 100):
         return f"<{least:.{decimals}%}" if share < 0.5 else f">{1 - least:.{decimals}%}"
     return text
+
+
+def first_few(items: Iterable[object], count: int, most: int) -> str:
+    """List the first `most` of `count` items, and say how many more there are."""
+    more = f" and {count - most:,} more" if count > most else ""
+    return ", ".join(map(str, itertools.islice(items, most))) + more
 
 
 def format_number(value: float, form: str) -> str:
@@ -131,8 +138,7 @@ class RunFacts(NamedTuple):
     retired: int  # levels that were trained on, and have left the pools
 
     def names(self, indices: np.ndarray) -> str:
-        more = f" and {len(indices) - _NAMED:,} more" if len(indices) > _NAMED else ""
-        return ", ".join(str(self.levels[i]) for i in indices[:_NAMED].tolist()) + more
+        return first_few((self.levels[int(i)] for i in indices), len(indices), _NAMED)
 
 
 class Finding(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seedsched.core import tickets
+from seedsched.core.diagnostics import first_few
 from seedsched.core.ledger import Ledger
 
 _FEWEST_ROUNDS, _FAR_LONGER = 10, 4
@@ -19,9 +20,8 @@ class SilentLanes(NamedTuple):
     rounds: int  # the least that any of them has been silent
 
     def warning(self, worker: int, open_lanes: int) -> str:
-        listed = ", ".join(map(str, self.lanes[:_NAMED]))
-        more = f" and {len(self.lanes) - _NAMED:,} more" if len(self.lanes) > _NAMED else ""
-        which = "" if len(self.lanes) == open_lanes else f", on lane {listed}{more},"
+        listed = first_few(self.lanes, len(self.lanes), _NAMED)
+        which = "" if len(self.lanes) == open_lanes else f", on lane {listed},"
         return (
             f"worker {worker}{which} has been silent for {self.rounds:,} rounds, far longer than "
             "the others. Unless an episode can last that long, it is stuck or has stopped"

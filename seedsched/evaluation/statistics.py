@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 Values = Sequence[float] | np.ndarray
 Bounds = tuple[float, float]
@@ -34,12 +35,20 @@ class Summary(TypedDict):
     gain_interval: Interval
 
 
-def _around(centre: float, error: float, freedom: float, bounds: Bounds) -> Bounds:
+def interval_ends(
+    centre: ArrayLike, error: ArrayLike, freedom: float, bounds: Bounds
+) -> np.ndarray:
+    """Return Student's low and high end for each centre, cut to what is possible."""
     from scipy import stats
 
-    reach = error * stats.t.ppf(0.975, freedom)
-    low, high = min(bounds[0], centre), max(bounds[1], centre)
-    return float(max(centre - reach, low)), float(min(centre + reach, high))
+    reach = np.multiply(error, stats.t.ppf(0.975, freedom))
+    low, high = np.minimum(bounds[0], centre), np.maximum(bounds[1], centre)
+    return np.stack([centre - reach, centre + reach]).clip(low, high).T
+
+
+def _around(centre: float, error: float, freedom: float, bounds: Bounds) -> Bounds:
+    low, high = interval_ends(centre, error, freedom, bounds).tolist()
+    return low, high
 
 
 def _squared_error(values: Values) -> float:
@@ -88,9 +97,13 @@ def listed(interval: Bounds | None) -> Interval:
     return [*(interval or (None, None))]
 
 
-def _beats(values: Values, baseline: Values) -> float:
-    """Return the chance that one run of `values` is above one of `baseline`; a tie counts half."""
-    return float(np.sign(np.subtract.outer(values, baseline)).mean() / 2 + 0.5)
+def beats(values: Values, baseline: Values) -> np.ndarray:
+    """Return the chance that one run of `values` is above one of `baseline`; a tie counts half.
+
+    The runs are on the last axis.
+    """
+    differences = np.expand_dims(values, -1) - np.expand_dims(baseline, -2)
+    return np.sign(differences).mean((-2, -1)) / 2 + 0.5
 
 
 def summarize(
@@ -106,7 +119,7 @@ def summarize(
             mean_interval=listed(mean_interval(values, bounds)),
             iqm=float(_middle_half(values).mean()),
             iqm_interval=listed(_iqm_interval(values, bounds)),
-            probability_of_beating_uniform=_beats(values, others) if len(others) else None,
+            probability_of_beating_uniform=float(beats(values, others)) if len(others) else None,
             gain=float(np.mean(values) - np.mean(others)) if len(others) else None,
             gain_interval=listed(gain_interval(values, others, bounds)),
         )

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from seedsched.evaluation.statistics import beats
+
 Scores = Sequence[np.ndarray]
 ENOUGH_RUNS = 10  # on each game; Agarwal et al. find the intervals too narrow with fewer
 _RESAMPLES = 10_000
@@ -48,11 +50,7 @@ def gain(scores: Scores, baseline: Scores) -> np.ndarray:
 
 def probability_of_improvement(scores: Scores, baseline: Scores) -> np.ndarray:
     """Return the chance that a run beats one of the baseline on a random game. A tie is half."""
-    signs = (
-        np.sign(own[..., None] - other[..., None, :]).mean((-2, -1))
-        for own, other in zip(scores, baseline, strict=True)
-    )
-    return np.mean([*signs], axis=0) / 2 + 0.5
+    return np.mean([beats(*pair) for pair in zip(scores, baseline, strict=True)], axis=0)
 
 
 def share_of_baseline(scores: Scores, baseline: Scores) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from seedsched.evaluation.statistics import Bounds
+from seedsched.evaluation.statistics import Bounds, interval_ends
 
 _MOST_POINTS = 200
 
@@ -33,12 +33,9 @@ def mean_curve(curves: Sequence[Curve]) -> Curve:
     steps = curves[0].steps[(start <= curves[0].steps) & (curves[0].steps <= end)]
     steps = steps[:: -(len(steps) // _MOST_POINTS + 1)][::-1] if len(steps) else np.array([end])
     values = np.array([np.interp(steps, each.steps, each.values) for each in curves])
-    mean, (low, high) = values.mean(0), curves[0].bounds
+    mean, bounds = values.mean(0), curves[0].bounds
     if len(curves) < 2:
-        return Curve(steps, mean, curves[0].bounds)
-    reach = stats.t.ppf(0.975, len(curves) - 1) * stats.sem(values)
-    ends = (
-        (mean - reach).clip(np.minimum(low, mean)),
-        (mean + reach).clip(None, np.maximum(high, mean)),
+        return Curve(steps, mean, bounds)
+    return Curve(
+        steps, mean, bounds, interval_ends(mean, stats.sem(values), len(curves) - 1, bounds)
     )
-    return Curve(steps, mean, curves[0].bounds, np.column_stack(ends))

@@ -22,7 +22,9 @@ _TEXTS = ("split", "env_name", "distribution_mode", "task")
 def read(log: CsvLog, key: int | None = None, **dtypes: str) -> pd.DataFrame:
     """Return all rows, or those that start with `key`. Columns without a dtype are floats."""
     try:
-        data = log.content(key) or ",".join(log.columns).encode()
+        data = log.content(key)
+        if key is not None and not data:  # an earlier release's folder has no such table
+            data = ",".join(log.columns).encode()
         header = next(csv.reader([data.partition(b"\n")[0].decode()]))
         types = dict.fromkeys(log.columns, "float64") | dtypes
         optional = ("train_return", *dtypes.keys() - set(log.columns))

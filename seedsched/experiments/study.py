@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from seedsched.core.diagnostics import first_few
 from seedsched.core.levels import game_label
 from seedsched.errors import InvalidArgumentError, SeedschedWarning, missing_extra
 from seedsched.evaluation.results import Figures
@@ -319,5 +320,4 @@ def _finished(game: str, found: dict[str, Experiment]) -> Experiment:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
+    return first_few(names, len(names), _NAMED)

@@ -93,7 +93,7 @@ def _with_interval(arm: dict[str, float], key: str, form: str) -> str:
     return value if math.isnan(arm[f"{key}_low"]) else f"{value} [{low}, {high}]"
 
 
-def markdown_rows(rows: list[list[str]]) -> str:
+def _markdown_rows(rows: list[list[str]]) -> str:
     """Return a table of a header and its rows, with all columns but the first to the right."""
     rows = [[*map(_for_markdown, row)] for row in rows]
     first, *widths = (max(3, *map(len, column)) for column in zip(*rows, strict=True))
@@ -110,7 +110,8 @@ def markdown(study: Study) -> str:
     table = Table.of(study)
     texts = map(_for_markdown, (table.caption, *table.notes))
     return (
-        "\n\n".join([markdown_rows([table.header, *table.games, *table.aggregates]), *texts]) + "\n"
+        "\n\n".join([_markdown_rows([table.header, *table.games, *table.aggregates]), *texts])
+        + "\n"
     )
 
 

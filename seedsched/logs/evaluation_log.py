@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from seedsched.core.levels import Level, LevelSet, Task
+from seedsched.core.levels import Level, LevelSet
 from seedsched.errors import InvalidArgumentError
 from seedsched.evaluation.results import Evaluation, Figures, PlayOptions, PoolResult
 from seedsched.logs.csv_log import CsvLog, text_of
@@ -141,10 +141,9 @@ class EvaluationLog:
             mean, episodes = float(row["mean"]), int(row["episodes"])
             optional = ("normalized_return", "train_mean", "normalized_gap")
             others = [float(row[column] or "nan") for column in optional]
-        if (not (iteration or env_steps) and self._folder.progress.last_key() > 0) or math.isnan(
-            mean
-        ):
-            return None  # it was before training, or of raw returns that have no common scale
+        before_training = not (iteration or env_steps) and self._folder.progress.last_key() > 0
+        if before_training or math.isnan(mean):  # NaN for raw returns that have no common scale
+            return None
         pools = self._pools_at(iteration)
         whole = pools.pop("", None)
         # Where the means differ, the worst tenth is of several games' raw returns too.
@@ -184,22 +183,20 @@ class EvaluationLog:
         tasks = {task.name: task for task in known.held_out_tasks()}
         with self.episodes.reading():
             rows = [row for row in self.episodes.read(iteration) if row["split"] == HELD_OUT]
-            levels = [
-                level_of(row["env_name"], row["distribution_mode"], row["start_level"], row["task"])
-                for row in rows
-            ]
-        if not levels or any(x.name and x.name not in tasks for x in levels):
+
+        def level(row: dict[str, str]) -> Level:
+            seed = int(row["start_level"])
+            if row["task"]:
+                return tasks[text_of(row["task"])].seeded(seed)
+            return Level(text_of(row["env_name"]), row["distribution_mode"] or None, seed)
+
+        if not rows or any(row["task"] and text_of(row["task"]) not in tasks for row in rows):
             raise InvalidArgumentError(
                 f"the last evaluation in {self._folder.path} was on listed levels that the folder "
                 'does not hold. Pass them as `levels`, or pass levels="held_out"'
             )
-        return [tasks[x.name].seeded(x.start_level) if x.name else x for x in levels]
-
-
-def level_of(env_name: str, mode: str, start_level: str | int, task: str) -> Level:
-    """Return the level of a row's cells. A task has no parameters."""
-    fields = (text_of(env_name), mode or None, int(start_level))
-    return Task(*fields, text_of(task)) if task else Level(*fields)
+        with self.episodes.reading():
+            return [*map(level, rows)]
 
 
 def _episode_cells(result: Evaluation) -> Iterator[tuple[object, ...]]:

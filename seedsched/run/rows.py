@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from seedsched.core import tickets
-from seedsched.core.diagnostics import concentration_warnings
+from seedsched.core.diagnostics import concentration_warnings, first_few
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Cell, Level, level_from
 from seedsched.core.reports import OUTCOME, metric_count
@@ -89,10 +89,7 @@ class PinStatus:
 
     def __str__(self) -> str:
         lane = "" if self.lane is None else f" lane {self.lane}"
-        more = f" and {self.total - 4:,} more" if self.total > 4 else ""
-        return (
-            f"worker {self.worker}{lane} is pinned to {', '.join(map(str, self.levels[:4]))}{more}"
-        )
+        return f"worker {self.worker}{lane} is pinned to {first_few(self.levels, self.total, 4)}"
 
 
 # A new field is computed in `status_of`, and has the same name in the proto's RunStatus.

@@ -144,7 +144,7 @@ class Frontier(Adaptive):
         history, pools = self.history.take(slots, 1), self.context.levels.pool_of(batch.played)
         if (new := history[0] == 0).any():
             self._count_first_visits(pools[new], sums[:, new], low[new], span[new])
-        self.history[:, slots] = history = _add_episodes(history, batch, returns)
+        self.history[:, slots] = history = _add_episodes(history, batch, returns, sums)
         recent = _remembered(self.recent.take(slots, 1), sums, self.options.window)
         self.recent[:, slots] = recent
 
@@ -269,11 +269,16 @@ def _surprise(
     return (mean - usual) ** 4 * fading**2 * room
 
 
-def _add_episodes(sums: np.ndarray, batch: Batch, returns: np.ndarray) -> np.ndarray:
-    """Add the batch's episodes to `sums`, which has a column for each level in `batch.played`."""
+def _add_episodes(
+    sums: np.ndarray, batch: Batch, returns: np.ndarray, new: np.ndarray
+) -> np.ndarray:
+    """Add the batch's episodes to `sums`, which has a column for each level in `batch.played`.
+
+    `new` has their count, sum and sum of squares.
+    """
     # The second cause is the level's episodes before the batch, which is the same for all of these.
-    length, age, total = np.log1p(batch.lengths), np.log1p(sums[0]), batch.total(returns)
-    sums[:3] += batch.counts, total, batch.total(returns * returns)
+    length, age, total = np.log1p(batch.lengths), np.log1p(sums[0]), new[1]
+    sums[:3] += new
     sums[3:6] += [batch.total(term) for term in (length, length * length, length * returns)]
     sums[6:] += batch.counts * age, batch.counts * age * age, age * total
     return sums

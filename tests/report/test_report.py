@@ -352,3 +352,8 @@ def test_reading_a_folder_runs_none_of_its_code(tmp_path, name, make_env):
     for command in (("report", ".", "-o", "page.html"), ("levels", "."), ("diff", ".", ".")):
         cli(*command, cwd=run, check=command[0] != "diff")
     assert not (run / "imported").exists()
+
+
+def test_a_lost_table_of_episodes_is_not_taken_for_an_empty_one(tmp_path):
+    (simulated_run(tmp_path / "run", config(), rounds=2) / "episodes.csv").unlink()
+    assert "episodes.csv" in refused("report", tmp_path / "run", "-o", tmp_path / "report.html")
