@@ -22,7 +22,7 @@ from seedsched.core.levels import Pool
 from seedsched.experiments.tables import markdown
 from seedsched.processes import usable_cores
 from seedsched.suite.ppo import Settings
-from seedsched.suite.procgen import ProcgenAgent
+from seedsched.suite.procgen import pixel_agent
 from seedsched.suite.tasks import Task
 from seedsched.suite.training import Training
 
@@ -103,7 +103,7 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     runs = [(game, name, seed) for game in args.games for name in STRATEGIES for seed in args.seeds]
     threads = min(3, max(0, usable_cores() // len(runs) - 1))
-    agent = partial(ProcgenAgent, "impala", {"num_threads": threads})
+    agent = partial(pixel_agent, "impala", {"num_threads": threads})
     with contextlib.ExitStack() as stack:
         trainings = []
         for game, name, seed in runs:

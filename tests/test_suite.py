@@ -159,8 +159,6 @@ def test_a_rollouts_frames_are_still_on_the_device_when_it_is_learned():
 
 
 class RunAndJump:
-    prepared = staticmethod(np.asarray)
-
     def __call__(self, observations):
         return np.tile(100.0 * (np.arange(16) == 8), (len(observations), 1))
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,30 +14,35 @@ from seedsched.envs import ProcgenVectorEnv
 from seedsched.errors import missing_extra
 from seedsched.evaluation.results import Played
 from seedsched.run.worker import Worker
-from seedsched.suite.ppo import Settings, Step, sample
+from seedsched.suite.centred import Centred, Sight
+from seedsched.suite.mlp import MLP
+from seedsched.suite.ppo import Network, Settings, Step, sample
+
+_AUTORESET: dict[str, Any] = {"autoreset_mode": "same_step", "terminate_on_time_limit": True}
 
 
 class ProcgenAgent:
     def __init__(
-        self, model: str, options: Mapping[str, Any], worker: Worker, ppo: Settings, seed: int
+        self,
+        worker: Worker,
+        make_envs: Callable[..., ProcgenVectorEnv | Centred],  # given the first's arguments
+        network: Network,
+        prepared: Callable[[np.ndarray], np.ndarray] = np.asarray,  # for the network
     ) -> None:
-        try:  # the quick tasks need no torch
-            from seedsched.suite.pixel_networks import build_network
-        except ImportError:
-            raise missing_extra("torch, which the Procgen tasks need,", "sb3") from None
-        self.network = build_network(model, ppo, seed)
-        self._options = {"autoreset_mode": "same_step", "terminate_on_time_limit": True, **options}
-        self._envs = ProcgenVectorEnv(worker, **self._options)
-        self._pixels, self._info = self._envs.reset()
+        self.network, self._prepared = network, prepared
+        self._make_envs = partial(make_envs, **_AUTORESET)
+        self._envs = self._make_envs(worker=worker)
+        self._seen: np.ndarray
+        self._seen, self._info = self._envs.reset()
 
     def observe(self) -> np.ndarray:
-        return self.network.prepared(self._pixels)
+        return self._prepared(self._seen)
 
     def drawn(self) -> np.ndarray:
         return np.column_stack([self._info[key] for key in ("ticket", "level_index", "replay")])
 
     def step(self, actions: np.ndarray) -> Step:
-        self._pixels, rewards, dones, cut, self._info = self._envs.step(actions)
+        self._seen, rewards, dones, cut, self._info = self._envs.step(actions)
         return Step(rewards, dones, cut, None)
 
     def play(self, levels: list[Level], rng: np.random.Generator) -> list[Played]:
@@ -44,12 +50,12 @@ class ProcgenAgent:
         lanes = self._envs.num_envs
         played: list[Played] = []
         numbers, returns, lengths = np.arange(lanes), np.zeros(lanes), np.zeros(lanes, int)
-        envs = ProcgenVectorEnv(levels=levels, num_envs=lanes, **self._options)
+        envs = self._make_envs(levels=levels, num_envs=lanes)
         with contextlib.closing(envs):
-            pixels, _ = envs.reset(seed=0)
+            seen, _ = envs.reset(seed=0)
             while len(played) < len(levels):
-                actions = sample(self.network(self.network.prepared(pixels)), rng)
-                pixels, rewards, dones, _, info = envs.step(actions)
+                actions = sample(self.network(self._prepared(seen)), rng)
+                seen, rewards, dones, _, info = envs.step(actions)
                 returns, lengths = returns + rewards, lengths + 1
                 for lane in np.flatnonzero(dones & (numbers < len(levels))).tolist():
                     number, success = numbers.item(lane), bool(info["final_info"]["success"][lane])
@@ -64,3 +70,24 @@ class ProcgenAgent:
 
     def close(self) -> None:
         self._envs.close()
+
+
+def pixel_agent(
+    model: str, options: Mapping[str, Any], worker: Worker, ppo: Settings, seed: int
+) -> ProcgenAgent:
+    try:  # the other tasks need no torch
+        from seedsched.suite.pixel_networks import build_network
+    except ImportError:
+        raise missing_extra("torch, which this Procgen task needs,", "sb3") from None
+    network = build_network(model, ppo, seed)
+    return ProcgenAgent(worker, partial(ProcgenVectorEnv, **options), network, network.prepared)
+
+
+def centred_agent(
+    sight: Sight, options: Mapping[str, Any], worker: Worker, ppo: Settings, seed: int
+) -> ProcgenAgent:
+    def make_envs(**arguments: Any) -> Centred:
+        return Centred(ProcgenVectorEnv(**arguments, **options), sight)
+
+    network = MLP([sight.features, 64, 64, len(sight.actions) + 1], ppo, seed)
+    return ProcgenAgent(worker, make_envs, network)

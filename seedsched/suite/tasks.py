@@ -12,8 +12,9 @@ from seedsched.errors import ConfigError, suggest
 from seedsched.run.worker import Worker
 from seedsched.suite import coins, grids
 from seedsched.suite.arrays import ArrayAgent
+from seedsched.suite.centred import SIGHTS
 from seedsched.suite.ppo import Agent, Settings
-from seedsched.suite.procgen import ProcgenAgent
+from seedsched.suite.procgen import centred_agent, pixel_agent
 
 LEVELS = 200  # of a task, unless the user chooses
 
@@ -80,16 +81,20 @@ _PLAIN_SHAPES = {
     "use_backgrounds": False,
     "use_monochrome_assets": True,
     "restrict_themes": True,
-    "paint_vel_info": True,
     "num_threads": 0,  # the other cores have other runs
 }
 _TINY = Settings(160, rollout_steps=128, epochs=2, value_coeff=0.25, normalize_returns=True)
+_CENTRED = replace(_TINY, iterations=500, rollout_steps=64)
 _MODES = {"easy": {"easy": 200}, "hard": {"hard": 200}, "mixed": {"easy": 10, "hard": 190}}
 
 
 def _on_procgen(game: str, sizes: dict[str, int]) -> Task:
     pools = (Pool(env_name=game, distribution_mode=x, num_levels=n) for x, n in sizes.items())
-    return Task(tuple(pools), partial(ProcgenAgent, "tiny", _PLAIN_SHAPES), _TINY, episodes=2000)
+    if game in SIGHTS:
+        agent = partial(centred_agent, SIGHTS[game], _PLAIN_SHAPES)
+        return Task(tuple(pools), agent, _CENTRED, episodes=1000)
+    agent = partial(pixel_agent, "tiny", _PLAIN_SHAPES | {"paint_vel_info": True})
+    return Task(tuple(pools), agent, _TINY, episodes=2000)
 
 
 def find(name: str) -> Task:
