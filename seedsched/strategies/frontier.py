@@ -34,6 +34,7 @@ _FEW_UNSEEN = 256  # with more, it does not play them all before it favours any 
 _LEAST_FRESH = 0.4  # of the draws go to new levels, while nearly all are new
 _POOL_WINDOW = 50  # first visits that a pool's mean and variance recall
 _SURPRISE_EPISODES = 3  # of a level, for which it is also judged against its pool
+_LEAST_WIN = 0.1  # of the range of returns
 _IMPATIENCE = 8  # with a level that may be chance, while there are always new ones to try
 _HALF_LIFE = 1000  # in first visits, of a level's weight while it is not played
 _RESCALE_AT = 2.0**32
@@ -151,8 +152,9 @@ class Frontier(Adaptive):
         claims = _claims(recent, low, span)
         if (history[0] <= _SURPRISE_EPISODES).any():
             claims += _surprise(history, self.first_visits.take(pools, 1), low, span)
-        doubt = _benefit_of_doubt(history, low, 1 + _IMPATIENCE * self._unplayed())
-        belief = np.maximum(_belief_in_skill(history), doubt)
+        unplayed = self._unplayed()
+        doubt = _benefit_of_doubt(history, low, 1 + _IMPATIENCE * unplayed)
+        belief = np.maximum(_belief_in_skill(history, unplayed), doubt)
         self.recency_tree.set(slots[self.recency[slots] != self.now], self.now)
         self.known_tree.set(slots, self.now * _known(recent[0]))
         self.claim_tree.set(slots, self.now * claims)
@@ -259,14 +261,17 @@ def _claims(recent: np.ndarray, low: np.ndarray, span: np.ndarray) -> np.ndarray
 def _surprise(
     history: np.ndarray, first_visits: np.ndarray, low: np.ndarray, span: np.ndarray
 ) -> np.ndarray:
-    """Return the claim of a level's first episodes, by how far they are from its pool's mean."""
-    count, mean = history[0], history[1] / history[0]
-    usual = np.divide(first_visits[1], first_visits[0], out=mean.copy(), where=first_visits[0] > 0)
-    mean, usual = (((each - low) / span).clip(0, 1) for each in (mean, usual))
-    room = _LEAST_ROOM + 1 - (count * mean + usual) / (count + 1)
+    """Return the claim of a level's first episodes, by how far their win rate is from its pool's.
+
+    A small win counts like a large one. By size, levels that pay by luck would hide real progress.
+    """
+    count, least = history[0], _LEAST_WIN * span
+    own = _win_rate(history, low, least)
+    usual = _win_rate(np.where(first_visits[0] > 0, first_visits, history[:3]), low, least)
+    room = _LEAST_ROOM + 1 - (count * own + usual) / (count + 1)
     fading = np.maximum(0, 1 - (count - 1) / _SURPRISE_EPISODES)
     # With a lower power, the many ordinary losses would outweigh the few wins.
-    return (mean - usual) ** 4 * fading**2 * room
+    return (own - usual) ** 4 * fading**2 * room
 
 
 def _add_episodes(
@@ -293,7 +298,7 @@ def _squared_deviations(count: np.ndarray, total: np.ndarray, squares: np.ndarra
     return np.where(deviations > _ROUNDING * squares, deviations, 0.0)
 
 
-def _belief_in_skill(sums: np.ndarray) -> np.ndarray:
+def _belief_in_skill(sums: np.ndarray, unplayed: float) -> np.ndarray:
     """Return, for each column, by how much skill is more probable than chance; 0 if it is not.
 
     Where the agent matters, a level's returns go with its episodes' lengths, or they change as
@@ -307,7 +312,9 @@ def _belief_in_skill(sums: np.ndarray) -> np.ndarray:
     # The Bayes factor of a line against a constant, under a g-prior (Liang et al., 2008).
     g = _EFFECT * count
     log_factors = (count - 2) * np.log1p(g) - (count - 1) * np.log1p(g * (1 - r_squared))
-    log_odds = np.log(_PRIOR_ODDS) + (testable * log_factors).sum(axis=0) / 2
+    # While there are new levels to try, one that can be tested starts from even odds.
+    prior = _PRIOR_ODDS - (_PRIOR_ODDS - 1) * unplayed * (count > 2)
+    log_odds = np.log(prior) + (testable * log_factors).sum(axis=0) / 2
     return np.tanh(np.maximum(log_odds, 0) / 2)  # (odds - 1) / (odds + 1)
 
 
@@ -320,8 +327,12 @@ def _benefit_of_doubt(sums: np.ndarray, low: np.ndarray, haste: float) -> np.nda
     return (1 - win_rate**2) * np.exp(-haste * sums[0] * win_rate**3 / 2)
 
 
-def _win_rate(sums: np.ndarray, low: np.ndarray) -> np.ndarray:
-    """Return the win rate if all wins pay alike and a loss pays `low`; near 1 for dense rewards."""
+def _win_rate(sums: np.ndarray, low: np.ndarray, least: np.ndarray | float = 0.0) -> np.ndarray:
+    """Return the win rate if all wins pay alike and a loss pays `low`; near 1 for dense rewards.
+
+    Returns much nearer to `low` than `least` count as losses.
+    """
     count, total, squares = sums[:3]
     height = np.maximum(total / count - low, 0) ** 2
-    return height / np.maximum(height + _squared_deviations(count, total, squares) / count, 1e-300)
+    variance = _squared_deviations(count, total, squares) / count
+    return height / np.maximum(height + variance + least * least, 1e-300)

@@ -149,6 +149,17 @@ def test_it_favours_levels_before_it_has_played_them_all(levels, updates):
     assert shares.sum() == pytest.approx(1)
 
 
+def test_small_real_wins_are_found_among_large_lucky_ones():
+    def result(level, rng):
+        if level % 3 == 0:
+            return outcome(rng.integers(2), int(rng.geometric(1 / 30)))
+        return contest(rng, 0.3 * (level % 30 == 1), prize=0.3)
+
+    run = trained(result, cartpole(20_000, "frontier"), rounds=100, lanes=64)
+    episodes = np.array([row.episodes for row in run.levels()])
+    assert episodes[1::30].mean() > 1.3 * episodes[::3].mean() > 1.3 * episodes[2::3].mean()
+
+
 def test_the_unplayed_levels_of_a_pool_that_teaches_are_favoured():
     sizes = {"CartPole-v0": 98_000, "CartPole-v1": 2000}
     pools = [{"env_name": name, "num_levels": size} for name, size in sizes.items()]
