@@ -40,7 +40,9 @@ def status(
     run: Annotated[str | None, typer.Option(metavar="NAME", help="Show this run alone.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
     interval: Annotated[float, typer.Option(min=0.1, help="Seconds between refreshes.")] = 2,
-    top: Annotated[int, typer.Option(min=0, max=10_000, help="Levels to list.")] = 5,
+    top: Annotated[
+        int, typer.Option(min=0, max=10_000, help="Levels to list; a run folder keeps 20.")
+    ] = 5,
     token_file: common.TokenFile = None,
     tls_ca: common.TlsCa = None,
     timeout: common.Timeout = 60,
