@@ -1,7 +1,7 @@
 """A view from the player's place, for five Procgen games whose camera does not follow it.
 
 From whole frames, a network must learn each skill again at each place on the screen, which takes
-tens of millions of steps. With this view, a small MLP learns these games in about a minute.
+many millions of steps. With this view, a small MLP learns these games in about a minute.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _CELLS = np.eye(len(_WIDTHS), dtype=np.float32).repeat(_WIDTHS, 0)[_LINES.argsor
 _SCALE = (np.outer(_WIDTHS, _WIDTHS) ** -0.75).astype(np.float32)  # so far cells do not dominate
 _MARK_SPACING = 9
 _MARKS = np.arange(0, _SIDE, _MARK_SPACING)  # the player's place is given by its nearness to these
-_FASTEST = 3  # pixels a step; a longer jump is a new episode
+_FASTEST = 3  # pixels a step, so that the jump to a new episode does not stand out
 
 
 def _colours(*kinds: int, themes: int = 1) -> tuple[int, ...]:
@@ -103,7 +103,7 @@ class Centred:
         codes = _codes(frames)
         if self._sight.recolour:
             self._sight.recolour(codes)
-        translated = codes.tobytes().translate(self._plane_of.tobytes())  # 4 times `take`'s speed
+        translated = codes.tobytes().translate(self._plane_of.tobytes())  # faster than `take`
         planes = np.frombuffer(translated, np.uint8).reshape(codes.shape)
         before, self._places = self._places, self._find_player(planes)
         speed = (self._places - before).clip(-_FASTEST, _FASTEST) / 2
@@ -118,15 +118,15 @@ class Centred:
         return np.divide(np.hstack(sums), area, out=self._places.copy(), where=area > 0)
 
     def _cells(self, planes: np.ndarray) -> np.ndarray:
+        """Return each plane's pixels in each cell, scaled. Rows are summed first, as bytes."""
         rows, columns = self._places.astype(int).T
-        lines = planes[
-            np.arange(len(planes)), _LINES[rows - self._sight.ahead].T
-        ]  # row, lane, column
+        scrolled = _LINES[rows - self._sight.ahead]
+        lines = planes[np.arange(len(planes)), scrolled.T]  # row, lane, column
         numbers = np.arange(1, len(self._sight.planes) + 1, dtype=np.uint8)[:, None, None, None]
         bands = [
             (lines[top:bottom] == numbers).view(np.uint8).sum(1, np.uint8)
             for top, bottom in pairwise(_EDGES)
         ]
-        counts = np.array(bands).transpose(2, 1, 0, 3).astype(np.float32, "C")  # lane, plane, …
+        counts = np.array(bands).swapaxes(0, 2).astype(np.float32, "C")  # lane, plane, band, column
         cells = counts.reshape(len(planes), -1, _SIDE) @ _CELLS[columns]
         return cells.reshape(len(planes), -1, *_SCALE.shape) * _SCALE

@@ -25,7 +25,7 @@ class ProcgenAgent:
     def __init__(
         self,
         worker: Worker,
-        make_envs: Callable[..., ProcgenVectorEnv | Centred],  # given the first's arguments
+        make_envs: Callable[..., ProcgenVectorEnv | Centred],  # with ProcgenVectorEnv's keywords
         network: Network,
         prepared: Callable[[np.ndarray], np.ndarray] = np.asarray,  # for the network
     ) -> None:
