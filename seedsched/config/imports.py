@@ -137,9 +137,8 @@ def packed_classes() -> tuple[PackedStrategy, ...]:
 def _pack(name: str, cls: type) -> PackedStrategy:
     module, folder, by_value = sys.modules.get(cls.__module__), os.getcwd(), None
     with contextlib.ExitStack() as stack, contextlib.suppress(pickle.PicklingError, TypeError):
-        if module is not None and (
-            path := getattr(module, "__file__", None)
-        ):  # a notebook has none
+        # A notebook has no file.
+        if module is not None and (path := getattr(module, "__file__", None)):
             file = Path(path).resolve()
             depth = cls.__module__.count(".") + (file.stem == "__init__")
             folder = str(file.parents[depth])

@@ -21,13 +21,14 @@ from seedsched.core.limits import FRONTIER_SLOTS, Size
 from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import Batch, Past, Predecessor
 from seedsched.core.validation import Int, Probability
+from seedsched.strategies import skill
 from seedsched.strategies.adaptive import Adaptive, AdaptiveOptions
 from seedsched.strategies.return_bounds import ReturnBounds
 
 _HALF_CLAIM = 0.15  # the share of the greatest variance that earns half of the full claim
 _LEAST_ROOM = 0.05  # left to a level whose mean is at the top of the range
 # Slow progress looks like chance, so while no level has shown more, those that vary get some draws.
-_LEAST_BELIEF, _LEAST_GRANTED = 0.03, 0.45
+_LEAST_GRANTED = 0.45
 _MOST_FAVOUR = 100  # a level's extra draws, as a multiple of its uniform share
 
 _FEW_UNSEEN = 256  # with more, it does not play them all before it favours any level
@@ -35,15 +36,8 @@ _LEAST_FRESH = 0.4  # of the draws go to new levels, while nearly all are new
 _POOL_WINDOW = 50  # first visits that a pool's mean and variance recall
 _SURPRISE_EPISODES = 3  # of a level, for which it is also judged against its pool
 _LEAST_WIN = 0.1  # of the range of returns
-_IMPATIENCE = 8  # with a level that may be chance, while there are always new ones to try
 _HALF_LIFE = 1000  # in first visits, of a level's weight while it is not played
 _RESCALE_AT = 2.0**32
-
-# For each level: episodes; Σy and Σy²; then Σx, Σx² and Σxy for each of the two causes.
-_HISTORY_SUMS = 9
-_PRIOR_ODDS = 3.0  # that the agent matters, before any evidence
-_EFFECT = 1.0  # Zellner's g for each episode: the larger, the sooner no effect counts as chance
-_ROUNDING = 1e-13
 
 _OF_SLOTS = ("recent", "history", "recency", "claims", "grants")
 _OF_POOLS = ("first_visits", "pool_claims", "sparseness")
@@ -71,7 +65,7 @@ class Frontier(Adaptive):
 
         def state_size(self, pools: Sequence[Pool]) -> Size:
             slots = min(FRONTIER_SLOTS, sum(pool.size for pool in pools))
-            of_slots = Size(saved=4 + 8 * (6 + _HISTORY_SUMS), derived=28).times(slots)
+            of_slots = Size(saved=4 + 8 * (6 + skill.HISTORY_SUMS), derived=28).times(slots)
             return super().state_size(pools).plus(of_slots).plus(Size(136, 0).times(len(pools)))
 
     derived = ("bounds", "pool_sizes", "recency_tree", "known_tree", "claim_tree", "by_grant")
@@ -85,7 +79,7 @@ class Frontier(Adaptive):
 
         self.owners = np.arange(slots, dtype=np.int32)  # level i can have slot i % slots
         self.recent = np.zeros((3, slots))  # decayed count, sum and sum of squares of the returns
-        self.history = np.zeros((_HISTORY_SUMS, slots))
+        self.history = np.zeros((skill.HISTORY_SUMS, slots))
         # A level's recency is `now` when it is played, and its claim and grant are multiplied by
         # that. `now` grows with each first visit, so what was learned long ago fades at no cost.
         self.now, self.recency = 1.0, np.zeros(slots)
@@ -145,20 +139,19 @@ class Frontier(Adaptive):
         history, pools = self.history.take(slots, 1), self.context.levels.pool_of(batch.played)
         if (new := history[0] == 0).any():
             self._count_first_visits(pools[new], sums[:, new], low[new], span[new])
-        self.history[:, slots] = history = _add_episodes(history, batch, returns, sums)
+        self.history[:, slots] = history = skill.add_episodes(history, batch, returns, sums)
         recent = _remembered(self.recent.take(slots, 1), sums, self.options.window)
         self.recent[:, slots] = recent
 
         claims = _claims(recent, low, span)
         if (history[0] <= _SURPRISE_EPISODES).any():
             claims += _surprise(history, self.first_visits.take(pools, 1), low, span)
-        unplayed = self._unplayed()
-        doubt = _benefit_of_doubt(history, low, 1 + _IMPATIENCE * unplayed)
-        belief = np.maximum(_belief_in_skill(history, unplayed), doubt)
         self.recency_tree.set(slots[self.recency[slots] != self.now], self.now)
         self.known_tree.set(slots, self.now * _known(recent[0]))
         self.claim_tree.set(slots, self.now * claims)
-        self.by_grant.tree.set(slots, self.now * claims * np.maximum(belief, _LEAST_BELIEF))
+        self.by_grant.tree.set(
+            slots, self.now * claims * skill.trust(history, low, self._unplayed())
+        )
 
     def _slots_for(self, levels: np.ndarray) -> np.ndarray:
         """Give these levels their slots, and empty those that other levels had.
@@ -182,7 +175,7 @@ class Frontier(Adaptive):
         visits = _remembered(self.first_visits.take(pools, 1), sums, _POOL_WINDOW)
         self.first_visits[:, pools] = visits
         self.pool_claims[pools] = _claims(visits, low[firsts], span[firsts])
-        self.sparseness[pools] = 1 - _win_rate(visits, low[firsts]) ** 2
+        self.sparseness[pools] = 1 - skill.win_rate(visits, low[firsts]) ** 2
 
         self.now *= 2 ** min(1, len(groups) / _HALF_LIFE)
         if self.now > _RESCALE_AT:
@@ -202,7 +195,7 @@ class Frontier(Adaptive):
         claimed, played, unplayed = self.claim_tree.total, self.recency_tree.total, self._unplayed()
         if not claimed:
             return 0.0
-        granted = max(self.by_grant.tree.total / claimed, _LEAST_GRANTED * (1 - unplayed))
+        granted = max(min(1, self.by_grant.tree.total / claimed), _LEAST_GRANTED * (1 - unplayed))
         # While most levels are unplayed, one episode has to do to judge a level. With dense
         # rewards that is mostly noise, and a new level teaches as much as a replay.
         sparseness = float(self.pool_sizes @ self.sparseness) / self.context.size
@@ -250,7 +243,7 @@ def _known(count: np.ndarray) -> np.ndarray:
 
 def _claims(recent: np.ndarray, low: np.ndarray, span: np.ndarray) -> np.ndarray:
     count, total, squares = recent
-    variance = _squared_deviations(count, total, squares) / np.maximum(count - 1, 0.001)
+    variance = skill.squared_deviations(count, total, squares) / np.maximum(count - 1, 0.001)
     # A claim levels off below the variance of even odds of the lowest and the highest return, so
     # with dense rewards, where every level varies, none stands out by the luck of a few episodes.
     even_odds = span * span / 4
@@ -266,73 +259,9 @@ def _surprise(
     A small win counts like a large one. By size, levels that pay by luck would hide real progress.
     """
     count, least = history[0], _LEAST_WIN * span
-    own = _win_rate(history, low, least)
-    usual = _win_rate(np.where(first_visits[0] > 0, first_visits, history[:3]), low, least)
+    own = skill.win_rate(history, low, least)
+    usual = skill.win_rate(np.where(first_visits[0] > 0, first_visits, history[:3]), low, least)
     room = _LEAST_ROOM + 1 - (count * own + usual) / (count + 1)
     fading = np.maximum(0, 1 - (count - 1) / _SURPRISE_EPISODES)
     # With a lower power, the many ordinary losses would outweigh the few wins.
     return (own - usual) ** 4 * fading**2 * room
-
-
-def _add_episodes(
-    sums: np.ndarray, batch: Batch, returns: np.ndarray, new: np.ndarray
-) -> np.ndarray:
-    """Add the batch's episodes to `sums`, which has a column for each level in `batch.played`.
-
-    `new` has their count, sum and sum of squares.
-    """
-    # The second cause is the level's episodes before the batch, which is the same for all of these.
-    length, age, total = np.log1p(batch.lengths), np.log1p(sums[0]), new[1]
-    sums[:3] += new
-    sums[3:6] += [batch.total(term) for term in (length, length * length, length * returns)]
-    sums[6:] += batch.counts * age, batch.counts * age * age, age * total
-    return sums
-
-
-def _squared_deviations(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    """Return the sum of squared deviations from the mean.
-
-    It is exactly 0 for values that are all the same.
-    """
-    deviations = squares - total * total / count
-    return np.where(deviations > _ROUNDING * squares, deviations, 0.0)
-
-
-def _belief_in_skill(sums: np.ndarray, unplayed: float) -> np.ndarray:
-    """Return, for each column, by how much skill is more probable than chance; 0 if it is not.
-
-    Where the agent matters, a level's returns go with its episodes' lengths, or they change as
-    training goes on. Chance does neither. Each is tested by a regression over the level's episodes.
-    """
-    count, y, yy = sums[:3]
-    x, xx, xy = sums[3::3], sums[4::3], sums[5::3]
-    scatters = _squared_deviations(count, x, xx) * _squared_deviations(count, y, yy)
-    testable = scatters > 0
-    r_squared = np.minimum(1, (xy - x * y / count) ** 2 / np.where(testable, scatters, np.inf))
-    # The Bayes factor of a line against a constant, under a g-prior (Liang et al., 2008).
-    g = _EFFECT * count
-    log_factors = (count - 2) * np.log1p(g) - (count - 1) * np.log1p(g * (1 - r_squared))
-    # While there are new levels to try, one that can be tested starts from even odds.
-    prior = _PRIOR_ODDS - (_PRIOR_ODDS - 1) * unplayed * (count > 2)
-    log_odds = np.log(prior) + (testable * log_factors).sum(axis=0) / 2
-    return np.tanh(np.maximum(log_odds, 0) / 2)  # (odds - 1) / (odds + 1)
-
-
-def _benefit_of_doubt(sums: np.ndarray, low: np.ndarray, haste: float) -> np.ndarray:
-    """Return, for each column, the belief that a level keeps while it is won too rarely.
-
-    A hard level can be won once in twenty tries for hundreds of episodes, and then be learned.
-    """
-    win_rate = _win_rate(sums, low)
-    return (1 - win_rate**2) * np.exp(-haste * sums[0] * win_rate**3 / 2)
-
-
-def _win_rate(sums: np.ndarray, low: np.ndarray, least: np.ndarray | float = 0.0) -> np.ndarray:
-    """Return the win rate if all wins pay alike and a loss pays `low`; near 1 for dense rewards.
-
-    Returns much nearer to `low` than `least` count as losses.
-    """
-    count, total, squares = sums[:3]
-    height = np.maximum(total / count - low, 0) ** 2
-    variance = _squared_deviations(count, total, squares) / count
-    return height / np.maximum(height + variance + least * least, 1e-300)

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seedsched.envs import ProcgenVectorEnv
+from seedsched.envs.engines.libenv import FRAME
 
-_SIDE = 64
+_SIDE = FRAME[0]
 _WIDTHS = np.array([10, 8, 5, 4, 3, 2, 2, 3, 4, 5, 8, 10])  # of the cells, in pixels
 _EDGES = np.r_[0, _WIDTHS.cumsum()]
 # By the player's place along an axis: the screen's lines in the view's order, and each one's cell.
@@ -85,9 +86,8 @@ class Centred:
         self._envs, self.num_envs, self.close = envs, envs.num_envs, envs.close
         self._sight, self._actions = sight, np.array(sight.actions)
         self._places = np.zeros((self.num_envs, 2))
-        self._plane_of = np.zeros(256, np.uint8)  # counted from 1
-        for number, colours in enumerate(sight.planes, 1):
-            self._plane_of[list(colours)] = number
+        plane_of = {x: number for number, colours in enumerate(sight.planes, 1) for x in colours}
+        self._plane_of = bytes(plane_of.get(colour, 0) for colour in range(256))
 
     def reset(self, seed: int | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         frames, info = self._envs.reset(seed=seed)
@@ -103,7 +103,7 @@ class Centred:
         codes = _codes(frames)
         if self._sight.recolour:
             self._sight.recolour(codes)
-        translated = codes.tobytes().translate(self._plane_of.tobytes())  # faster than `take`
+        translated = codes.tobytes().translate(self._plane_of)  # faster than `take`
         planes = np.frombuffer(translated, np.uint8).reshape(codes.shape)
         before, self._places = self._places, self._find_player(planes)
         speed = (self._places - before).clip(-_FASTEST, _FASTEST) / 2

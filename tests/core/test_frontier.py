@@ -160,6 +160,25 @@ def test_small_real_wins_are_found_among_large_lucky_ones():
     assert episodes[1::30].mean() > 1.3 * episodes[::3].mean() > 1.3 * episodes[2::3].mean()
 
 
+def test_levels_that_have_shown_skill_are_not_crowded_out_by_new_lucky_ones():
+    """The prizes are equal, so a first win does not tell the two apart."""
+
+    def result(level, rng):
+        if level % 3 == 0:
+            return outcome(rng.integers(2), int(rng.geometric(1 / 30)))
+        return contest(rng, 0.2 * (level % 30 == 1))
+
+    run = trained(result, cartpole(20_000, "frontier"), rounds=100, lanes=64)
+    episodes = np.array([row.episodes for row in run.levels()])
+    assert episodes[1::30].mean() > 3.5 * episodes[::3].mean()
+
+
+def test_the_first_levels_to_show_skill_do_not_keep_the_draws():
+    run = trained(lambda _, rng: contest(rng, 0.4), cartpole(20_000, "frontier"), 200, lanes=64)
+    episodes = np.sort([row.episodes for row in run.levels()])
+    assert episodes[-10:].sum() < 0.08 * episodes.sum()
+
+
 def test_the_unplayed_levels_of_a_pool_that_teaches_are_favoured():
     sizes = {"CartPole-v0": 98_000, "CartPole-v1": 2000}
     pools = [{"env_name": name, "num_levels": size} for name, size in sizes.items()]
