@@ -30,7 +30,7 @@ LEVEL_ROW = np.dtype(
 # many episodes as there are levels. A shorter memory would flatter a strategy that replays a level
 # until it is won.
 _MEMORY, _LEAST_PASSES, _MOST_PASSES = 0.03, 0.5, 4
-_SAMPLE = 500  # levels
+_SAMPLE, _SAMPLE_EPISODES = 500, 1000  # the fewest levels in a sample, and the least time it spans
 
 STUCK_AFTER = 8  # abandoned episodes on a level, with no finished one between
 _COUNTED_PER_BATCH = 2  # one reset of a large vector abandons many episodes at once
@@ -50,7 +50,7 @@ class Statistics:
         self.recent_return = np.zeros(size)
         # Time is counted in the run's episodes.
         self.last_played = np.zeros(size, np.int64)
-        self.waited = np.zeros(size, np.float32)  # from its visit before to its last
+        self.waited = np.zeros(size, np.float32)  # the time that its last visit stands for
         # These three are empty, and are not saved, in a run that has no use for them.
         self.metric_sums = np.zeros((size, metrics))
         self.metric_counts = np.zeros((size, metrics), np.int64)
@@ -82,10 +82,16 @@ class Statistics:
         waited = now - self.last_played[levels]
         size = len(self.episodes)
         memory = min(max(_MEMORY * now, _LEAST_PASSES * size), _MOST_PASSES * size)
-        kept = np.exp(-waited / memory) * (self.episodes[levels] > 0)
+        new = self.episodes[levels] == 0
+        kept = np.exp(-waited / memory) * ~new
         newest = batch.total(batch.returns) / batch.counts
         self.recent_return[levels] = newest + kept * (self.recent_return[levels] - newest)
-        self.last_played[levels], self.waited[levels] = now, waited
+        # A level that is replayed while still in the sample keeps the unspent part of its weight.
+        # Otherwise a strategy that replays new winners at once would take them out of the mean.
+        span = _SAMPLE_EPISODES + -_SAMPLE_EPISODES % max(1, len(batch.levels))  # whole batches
+        unspent = self.waited[levels] * np.maximum(0, 1 - waited / span)
+        # A first visit is a fair sample, and also stands for the levels that are still unplayed.
+        self.last_played[levels], self.waited[levels] = now, waited + unspent + size * new
 
         self.episodes[levels] += batch.counts
         self.steps[levels] += batch.total(batch.lengths).astype(np.int64)
@@ -108,7 +114,7 @@ class Statistics:
         if len(played) <= _SAMPLE:
             return played, np.ones(len(played))
         times = self.last_played[levels[played]]
-        start = np.partition(times, -_SAMPLE)[-_SAMPLE]
+        start = min(np.partition(times, -_SAMPLE)[-_SAMPLE], now - _SAMPLE_EPISODES + 1)
         span = max(1, now - times[times < start].max(initial=0))
         latest = played[times >= start]
         return latest, np.maximum(1.0, self.waited[levels[latest]] / span)

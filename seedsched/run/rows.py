@@ -22,6 +22,7 @@ from seedsched.migrations.pickles import set_fields, set_slots
 
 _PINS_DESCRIBED, _STUCK_NAMED = 16, 8
 _PINNED_SHOWN = 64  # levels of one pin
+_SMALL_POOL = 0.01  # of the levels; a sample often misses a smaller one
 
 
 @dataclass(frozen=True, slots=True)
@@ -300,4 +301,9 @@ def _train_return(state: RunState) -> float | None:
     if not len(indices):
         return None
     returns = state.levels.comparable(indices, state.statistics.recent_return[ids[indices]])
+    # Each pool counts by its size, however it is drawn. The small ones count as one.
+    sizes = np.diff(state.levels.offsets)
+    strata = np.where(sizes >= _SMALL_POOL * sizes.sum(), np.arange(len(sizes)), len(sizes))
+    of = strata[state.levels.pool_of(indices)]
+    weights = weights * np.bincount(strata, sizes)[of] / np.bincount(of, weights)[of]
     return float(np.average(returns, weights=weights))

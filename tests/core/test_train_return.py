@@ -73,3 +73,31 @@ def test_raw_returns_of_different_games_are_not_averaged(backend):
         result=lambda a: {"episode_return": returns[a.level.env_name], "length": 9},
     )
     assert (run.status().train_return, run.status().normalized) == (0.5, True)
+
+
+def mean_train_return(pool_sizes, chance, rounds):
+    """Over the last three quarters of a run, in which a coin with `chance` decides each episode."""
+    names = ("CartPole-v0", "CartPole-v1")
+    pools = [{"env_name": x, "num_levels": n} for x, n in zip(names, pool_sizes, strict=False)]
+    pools = [pool | {"return_range": (0, 1)} for pool in pools]
+    run, rng, found = seedsched.Scheduler({"levels": pools}), np.random.default_rng(0), []
+    worker = run.worker(0, 128)
+    for round in range(rounds):
+        wins = rng.random(128) < chance(worker.next_levels().level_indices)
+        worker.report_lanes(np.ones(128, bool), wins * 1.0, rng.integers(20, 200, 128))
+        run.advance()
+        if round > rounds // 4 and round % 4 == 0:
+            found.append(run.status(0).train_return)
+    return np.mean(found)
+
+
+@pytest.mark.parametrize(("levels", "rounds"), [(20_000, 200), (100_000, 600)])
+def test_new_winners_count_once_though_they_are_replayed(levels, rounds):
+    found = mean_train_return([levels], lambda level: (level % 3 == 0) / 2, rounds)
+    assert found == pytest.approx(1 / 6, rel=0.05)
+
+
+@pytest.mark.parametrize("few", [400, 5000])
+def test_a_favoured_pool_counts_by_its_size(few):
+    found = mean_train_return([few, 100_000 - few], lambda level: (level < few) / 2, 60)
+    assert found == pytest.approx(few / 100_000 / 2, rel=0.1)
