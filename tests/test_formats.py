@@ -91,7 +91,7 @@ def test_the_upgrade_of_a_state_folder_keeps_the_original(tmp_path):
     assert (state / "seedsched.db.v2").stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.parametrize("commit", ["20a4c54", "4ef8b64"])
+@pytest.mark.parametrize("commit", ["20a4c54", "4ef8b64", "7b6de83"])
 def test_pickled_handles_of_a_daemons_run(commit, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / f"handles_{commit}", tmp_path / "saved"))
     saved = pickle.loads(Path("handles.pkl").read_bytes())  # with no daemon running

@@ -13,6 +13,7 @@ from support import FIXTURES, cli
 import seedsched
 import seedsched.config
 import seedsched.rllib
+from seedsched.logs.run_folder import RunFolder
 
 WEIGHTS = "learner_group/learner/rl_module/default_policy/module_state.pkl"
 pytestmark = pytest.mark.filterwarnings("ignore:versions or hardware")
@@ -83,4 +84,5 @@ def test_resume_plays_the_same_episodes_to_the_same_weights(stored):
     assert_same_weights(pickle.loads((new / last / WEIGHTS).read_bytes()), old / last)
     for version, table in ((path.suffix, path.stem) for path in new.glob("*.csv.v?")):
         assert (new / f"{table}{version}").read_bytes() == (old / table).read_bytes()
-    assert [*new.glob("progress.csv.v?")]
+    upgraded = RunFolder(old).record()["version"] < RunFolder(new).record()["version"]
+    assert bool([*new.glob("progress.csv.v?")]) == upgraded

@@ -105,11 +105,12 @@ def test_a_script_that_was_reconfigured_and_steered(stored):
     assert data.load(folder, "", "").curve["train_return"].notna().all()
 
 
-@pytest.mark.parametrize("commit", ["20a4c54", "4ef8b64"])
+@pytest.mark.parametrize("commit", ["20a4c54", "4ef8b64", "7b6de83"])
 def test_what_users_pickled_themselves(commit):
     saved = pickle.loads((FIXTURES / f"pickles_{commit}/objects.pkl").read_bytes())
     run = saved["scheduler"]
-    assert (run.config, run.config.strategy.name) == (saved["config"], "plr")
+    default = "frontier" if commit == "7b6de83" else "plr"
+    assert (run.config, run.config.strategy.name) == (saved["config"], default)
     assert [row.episodes for row in run.levels()] == [row.episodes for row in saved["rows"]]
     assert saved["assignment"].level in saved["config"].level_set()
     assert saved["config"].held_out(1) == run.config.held_out(1)
@@ -117,9 +118,10 @@ def test_what_users_pickled_themselves(commit):
     assert normalizer.obs_rms.mean.tolist() == saved["observation_mean"]
 
 
-def test_whole_networks_that_users_pickled():
+@pytest.mark.parametrize("commit", ["4ef8b64", "7b6de83"])
+def test_whole_networks_that_users_pickled(commit):
     torch = pytest.importorskip("torch")
-    saved = pickle.loads(lzma.decompress((FIXTURES / "networks_4ef8b64.pkl.xz").read_bytes()))
+    saved = pickle.loads(lzma.decompress((FIXTURES / f"networks_{commit}.pkl.xz").read_bytes()))
     for network, pixels, expected in saved:
         assert expected.any()
         torch.testing.assert_close(network(pixels), expected, atol=1e-4, rtol=1e-4)
