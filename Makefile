@@ -11,7 +11,7 @@ PYTHONS ?= 3.11 3.12 3.13
 # Tests start many processes, and each would otherwise compile torch and Ray anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo docs test test-long test-slow lint stubs schema test-pythons test-3.10 test-envpool test-install bench soak clean
+.PHONY: setup demo docs test test-all test-heavy test-old-gymnasium test-slow lint stubs schema test-pythons test-3.10 test-envpool test-install bench soak clean
 
 setup: .venv/.ready
 
@@ -46,12 +46,17 @@ demo: setup
 docs: setup
 	$(BIN)/mkdocs build --strict --site-dir build/docs
 
-test: lint
-	$(BIN)/pytest $(PARALLEL) -m "not long and not slow" $(PYTEST_ARGS)
+HEAVY := (ray or browser or training or install)
 
-# Whole training jobs, of half a minute or more each.
-test-long: setup
-	$(BIN)/pytest $(PARALLEL) -m "long and not slow" $(PYTEST_ARGS)
+# Many of these tests wait for a daemon or a timeout, so more processes than cores pay.
+test: lint
+	$(BIN)/pytest --numprocesses 3 --dist worksteal \
+		--ignore tests/rllib --ignore tests/trainers -m "not slow and not $(HEAVY)" $(PYTEST_ARGS)
+
+test-all: test test-heavy test-3.10 test-pythons test-old-gymnasium test-envpool
+
+test-heavy: setup
+	$(BIN)/pytest $(PARALLEL) -m "not slow and $(HEAVY)" $(PYTEST_ARGS)
 
 # Jobs that each start Ray several times, or on several nodes. One needs 12 GB of memory.
 test-slow: setup
@@ -89,6 +94,13 @@ test-3.10: setup
 	.tools/3.10/bin/pytest --quiet $(PARALLEL) tests/envs/test_procgen_wrapper.py \
 		tests/compat/test_against_procgen.py tests/test_formats.py tests/storage tests/rllib/test_settings.py tests/rllib/test_exactness.py \
 		-k "not (reward_survives or evaluat)"
+
+# The drop-in beside the Gymnasium that many scripts pin.
+test-old-gymnasium: setup
+	$(UV) venv --quiet --allow-existing --python 3.11 .tools/old-gymnasium
+	$(UV) pip install --quiet --python .tools/old-gymnasium --group test gymnasium==0.29.1 -e ".[procgen]"
+	.tools/old-gymnasium/bin/seedsched install-procgen --in-env .tools/wheels/procgen-*.whl
+	.tools/old-gymnasium/bin/pytest --quiet tests/compat/test_old_gymnasium.py tests/compat/test_states.py
 
 # EnvPool beside the makers' library. It needs the system's Qt 5.
 test-envpool: setup

@@ -71,7 +71,7 @@ for iteration in range(run.round, args.iterations):
 
     output = shared(observations)
     policy, values = torch.distributions.Categorical(logits=output[..., :2]), output[..., 2]
-    envs.report_values(values, last_value, gamma=GAMMA, gae_lambda=1)
+    envs.report_values(values, last_value, gamma=GAMMA, gae_lambda=1, rewards="raw")
     returns, ahead = torch.zeros(STEPS, LANES), last_value
     for t in reversed(range(STEPS)):
         returns[t] = ahead = rewards[t] + GAMMA * ~dones[t] * ahead

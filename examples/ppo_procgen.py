@@ -78,7 +78,7 @@ while run.round < args.iterations:
             rows.append(map(torch.as_tensor, [*row, reward, terminated | truncated]))
         last_value = forward(pixels)[1]
     *batch, values, rewards, dones = map(torch.stack, zip(*rows, strict=True))
-    envs.report_values(values, last_value, gamma=GAMMA, gae_lambda=LAMBDA)
+    envs.report_values(values, last_value, gamma=GAMMA, gae_lambda=LAMBDA, rewards="raw")
 
     # Learn.
     advantages, running, ahead = torch.zeros_like(values), 0, last_value

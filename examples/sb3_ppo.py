@@ -32,7 +32,7 @@ if checkpoint.exists():
 callback = sb3.CurriculumCallback(run, log=log, checkpoint=checkpoint)
 model.learn(args.steps - model.num_timesteps, callback, reset_num_timesteps=False)
 
-result = seedsched.evaluate(model.predict, args.episodes, config=run.config, recurrent=True)
+result = seedsched.evaluate(model, args.episodes, config=run.config)
 log.evaluation(result)
 print(f"held-out return {result.mean:.2f}")
 for row in run.status(top=3).top_levels:

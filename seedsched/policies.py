@@ -5,26 +5,39 @@ A trainer's library is imported only when it is needed.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seedsched.config.config import Config, ConfigLike, EvaluationConfig, training_of
+from seedsched.config.training import Surroundings, Training
+from seedsched.core.environment import EnvironmentSpec
 from seedsched.envs.engines.gym_engine import MakeEnv
 from seedsched.envs.factory import EnvFactory, Wrap
 from seedsched.errors import InvalidArgumentError
-from seedsched.evaluation.loop import FunctionPlayer, Player, evaluate_player
+from seedsched.evaluation.contradiction import LEVELS_READ, warn_of_contradiction
+from seedsched.evaluation.loop import OWN_EVALUATOR, FunctionPlayer, Player, evaluate_player
 from seedsched.evaluation.results import Evaluation, PlayOptions
-from seedsched.evaluation.setup import EvaluationSetup, Levels, as_in_training
+from seedsched.evaluation.setup import EvaluationSetup, Levels
+from seedsched.logs import checkpoints
 from seedsched.logs.evaluation_log import HELD_OUT, TRAIN, Repeat
 from seedsched.logs.run_folder import RunFolder
 from seedsched.run import arguments
+from seedsched.run.rows import RunStatus
+from seedsched.run.scheduler import open_to_read
 
 if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
     from seedsched.rllib.policy import Policy
+
+_Trained = tuple[EvaluationSetup, Training, RunStatus | None]
 
 
 def load_policy(path: str | os.PathLike[str], *, greedy: bool = False, seed: int = 0) -> Policy:
@@ -56,7 +69,7 @@ def load_policy(path: str | os.PathLike[str], *, greedy: bool = False, seed: int
 
 
 def evaluate(
-    path: str | os.PathLike[str] | Callable[..., Any],
+    path: str | os.PathLike[str] | Callable[..., Any] | BaseAlgorithm,
     episodes: int | None = None,
     *,
     levels: Levels | None = None,
@@ -69,12 +82,16 @@ def evaluate(
     env_config: Mapping[str, Any] | None = None,
     make_env: MakeEnv | None = None,
     wrap: Wrap | None = None,
+    max_episode_steps: int | None = None,
 ) -> Evaluation:
-    """Play a checkpoint's policy, or any function, by default on levels that it never trained on.
+    """Play a checkpoint, a model or a function, by default on levels that it never trained on.
 
         result = seedsched.evaluate("runs/mine")
         result = seedsched.evaluate(lambda frames: agent.act(frames), config=run.config)
         print(result.mean, result.interval, result.gap)
+
+    It cannot see wrappers around seedsched's environment, apart from a Stable-Baselines3 model's.
+    If you have some, use a test environment's `evaluation()`.
 
     With a run folder, as `path` or as `config`, whatever you leave out is as in that run's last
     evaluation, so the same policy repeats it. The defaults below are for other cases.
@@ -86,47 +103,55 @@ def evaluate(
         path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken. It may
             be a URI, such as s3://bucket/checkpoint. Or a function from a NumPy batch of 16
             observations to 16 actions. An episode keeps its row; idle rows' actions are ignored.
+            Or a Stable-Baselines3 model or its `predict`, which plays behind its own wrappers.
         episodes: How many to play. The default is 100, or one for each level that you list.
             Each level counts once in the mean, however often it is played.
         levels: "held_out" (the default), "train", a level file, ranges such as "0-9, 17", or a list
             of seeds, `Level`s or pools.
-        greedy: Take a checkpoint's most likely action. By default, actions are sampled.
+        greedy: Take a checkpoint's or model's most likely action. By default, actions are sampled.
         seed: Seeds the sampled actions; 0 by default.
         num_envs: Episodes played side by side, at most 16. It changes only the speed, and, for a
             function that samples, which random numbers an episode gets.
         gap: With held-out levels, play as many episodes on training levels too, to fill in
             `train_mean` and `gap`.
-        config: For a function: `run.config`, or the run's folder. The function then plays the
-            environment that the run was trained in, and a Stable-Baselines3 model gets its
-            `VecNormalize` and its action masks applied.
-        recurrent: The function is `(observations, state, starts) -> (actions, state)`, as
-            Stable-Baselines3's `model.predict` is. `state` is None at first, and `starts` marks
-            the rows in which an episode begins.
-        env_config: For a function: options of the environment that are to differ from training's,
-            or that the run does not know of.
-        make_env: For a function: your own environment, as for `seedsched.envs.LevelEnv`. It is
-            needed only if the run's environments were built in another process.
-        wrap: For a function: your wrappers, likewise.
+        config: For a function or model: `run.config`, or the run's folder. It then plays the
+            environment that the run was trained in. Any other config needs `env_config` or
+            `make_env`.
+        recurrent: The function is `(observations, state, starts) -> (actions, state)`. `state` is
+            None at first, and `starts` marks the rows in which an episode begins.
+        env_config: Options of the environment that are to differ from training's, or that the run
+            does not know of. `{}` says that there are none.
+        make_env: Your own environment, as for `seedsched.envs.LevelEnv`. It is needed only if the
+            run's environments were built in another process.
+        wrap: Your wrappers, likewise. They replace the run's own `wrap`.
+        max_episode_steps: Cut longer episodes, as a `TimeLimit` does. It is required if a wrapper
+            or a loop cut those of training.
     """
+    model = _model_in(path)
+    is_checkpoint = isinstance(path, str | os.PathLike)
     is_function = callable(path) and not hasattr(path, "evaluation_setup")  # as a `Policy` has
-    if is_function and config is None:
+    if not (is_checkpoint or is_function or model):
+        raise InvalidArgumentError(
+            "evaluate takes the path of a checkpoint, a Stable-Baselines3 model, or a function "
+            f"from a batch of observations to actions; got {path!r:.60}"
+        )
+    for_functions = (config, env_config, make_env, wrap, recurrent or None, max_episode_steps)
+    if is_checkpoint and any(each is not None for each in for_functions):
+        raise InvalidArgumentError(
+            "config, recurrent, env_config, make_env, wrap and max_episode_steps are for a "
+            "function or a model; a checkpoint has its own"
+        )
+    if not is_checkpoint and config is None:
         raise InvalidArgumentError("pass config=run.config, which says what is held out")
-    if is_function and greedy:
-        raise InvalidArgumentError("a function chooses its own actions, so leave out `greedy`")
-    if not (is_function or isinstance(path, str | os.PathLike)):
-        raise InvalidArgumentError(
-            "evaluate takes the path of a checkpoint, or a function from a batch of observations "
-            f"to actions, such as `model.predict` with recurrent=True; got {path!r:.60}"
-        )
-    for_functions = (config, env_config, make_env, wrap, recurrent or None)
-    if not is_function and any(each is not None for each in for_functions):
-        raise InvalidArgumentError(
-            "config, recurrent, env_config, make_env and wrap are for a policy function; "
-            "a checkpoint has its own"
-        )
-    folder = _run_folder(config) if is_function else _folder_of_checkpoint(path)
+    if is_function and not model:
+        if greedy:
+            raise InvalidArgumentError("a function chooses its own actions, so leave out `greedy`")
+        greedy = False
+    if model and isinstance(path, functools.partial):
+        greedy = path.keywords["deterministic"]
+    folder = _folder_of_checkpoint(path) if is_checkpoint else _run_folder(config)
     own = folder.evaluations.repeat() if folder else Repeat()
-    options = _options(own.options, seed, False if is_function else greedy, num_envs, recurrent)
+    options = _options(own.options, seed, greedy, num_envs, recurrent)
     if episodes is not None:
         episodes = arguments.whole("episodes", episodes, 1, 10**7)
     elif levels is None or (isinstance(levels, str) and levels in (HELD_OUT, TRAIN)):
@@ -138,15 +163,70 @@ def evaluate(
             chosen = folder.evaluations.levels_at(own.listed_at, setup.training)
         return evaluate_player(player, setup, episodes, levels=chosen, options=options, gap=gap)
 
-    if not callable(path):
+    if isinstance(path, str | os.PathLike):
         policy = load_policy(path, greedy=options.greedy, seed=options.seed)
         return play(policy.player(), policy.evaluation_setup)
+
     assert config is not None
-    given = EnvFactory(dict(env_config or {}), make_env, wrap)
-    setup = _setup_of_folder(folder, own, given) if folder else _setup_of_config(config, given)
-    player = FunctionPlayer(path, setup, recurrent=options.recurrent, seed=options.seed)
-    with _as_trained(player):
-        return play(player, setup)
+    setup, training, status = _of_folder(folder) if folder else _of_config(config)
+    if not (training.environments or own.environment) and env_config is None and make_env is None:
+        raise InvalidArgumentError(
+            "this config does not say how training's environment was built. Pass config=run.config "
+            "once the run has one of seedsched's environments, or pass its folder. Or say it with "
+            "make_env= or env_config=, which is {} for no options"
+        )
+    given = EnvFactory(dict(env_config or {}), make_env, wrap, cut_at=max_episode_steps)
+    given = _with_surroundings(given, model, training, options.recurrent)
+    setup = dataclasses.replace(setup, factory=_as_trained(given, training, own))
+    if model:
+        from seedsched.sb3.player import ModelPlayer
+
+        player: Player = ModelPlayer(model, setup, options)
+    else:
+        player = FunctionPlayer(path, setup, recurrent=options.recurrent, seed=options.seed)
+    result = play(player, setup)
+    trained = result if isinstance(levels, str) and levels == TRAIN else result.on_training
+    if trained and status and not options.greedy:  # training samples its actions
+        warn_of_contradiction(trained, setup.training, status)
+    return result
+
+
+def _model_in(policy: object) -> BaseAlgorithm | None:
+    """Return the Stable-Baselines3 model that `policy` is, or whose `predict` it is."""
+    if "stable_baselines3" not in sys.modules:  # then there is no such model
+        return None
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+    method = policy
+    if isinstance(policy, functools.partial) and policy.keywords.keys() == {"deterministic"}:
+        method = policy.func
+    owner = getattr(method, "__self__", None)
+    if isinstance(owner, BaseAlgorithm) and method == owner.predict:
+        return owner
+    return policy if isinstance(policy, BaseAlgorithm) else None
+
+
+def _with_surroundings(
+    given: EnvFactory, model: BaseAlgorithm | None, training: Training, recurrent: bool
+) -> EnvFactory:
+    """Add a model's time limit. Refuse a policy with less around it than training's model had."""
+    has = Surroundings(recurrent=recurrent)
+    if model:
+        from seedsched.sb3.player import check_wrappers, surroundings
+
+        check_wrappers(model, training, wrap_is_given=given.wrap is not None)
+        has = surroundings(model)
+    for spec in training.specs:
+        lacking = [name for name in spec.wrappers or () if name not in has.wrappers]
+        if spec.recurrent and not has.recurrent:
+            lacking.append("the memory of its LSTM")
+        if lacking and given.wrap is None:
+            raise InvalidArgumentError(
+                f"the run's model was trained with {' and '.join(lacking)}, which this policy "
+                "would play without. Pass the model itself, with its environment, as in "
+                f"evaluate(model, config=run.config). Or: {OWN_EVALUATOR}"
+            )
+    return dataclasses.replace(given, cut_at=given.cut_at or has.cut_at)
 
 
 def _options(
@@ -178,24 +258,30 @@ def _folder_of_checkpoint(path: object) -> RunFolder | None:
     return RunFolder(folder) if RunFolder(folder).has_own_record() else None
 
 
-def _setup_of_config(config: ConfigLike, given: EnvFactory) -> EvaluationSetup:
+def _of_config(config: ConfigLike) -> _Trained:
     curriculum = Config.of(config)
-    training = training_of(config, curriculum)
-    return EvaluationSetup(as_in_training(given, training), curriculum.level_set(), training.ever)
+    training = training_of(curriculum)
+    status = training.status(LEVELS_READ)
+    return EvaluationSetup(EnvFactory(), curriculum.level_set(), training.ever), training, status
 
 
-def _setup_of_folder(folder: RunFolder, own: Repeat, given: EnvFactory) -> EvaluationSetup:
+def _of_folder(folder: RunFolder) -> _Trained:
     levels, training = folder.training()
-    if own.environment:
-        training.environments = (own.environment,)
+    status = None
+    with contextlib.suppress(InvalidArgumentError):  # it has no checkpoint yet
+        status = open_to_read(checkpoints.snapshot_in(folder.path).read_bytes()).status(LEVELS_READ)
     wanted = folder.record()["config"]["train"].get("evaluation") or {}
     listed = EvaluationConfig(**wanted).level_set()
-    return EvaluationSetup(as_in_training(given, training), levels, training.ever, listed)
+    return EvaluationSetup(EnvFactory(), levels, training.ever, listed), training, status
 
 
-def _as_trained(player: FunctionPlayer) -> AbstractContextManager[None]:
-    if "stable_baselines3" not in sys.modules:  # then there is no such model
-        return nullcontext()
-    from seedsched.sb3.evaluation import as_trained
-
-    return as_trained(player)
+def _as_trained(given: EnvFactory, training: Training, own: Repeat) -> EnvFactory:
+    """Complete `given` as in the folder's last evaluation, or else as in training."""
+    if own.environment:
+        cut_at = given.cut_at or EnvironmentSpec.from_json(own.environment).cut_at
+        last = Training(training.ever, (own.environment,))
+        factory = dataclasses.replace(given, cut_at=cut_at).as_in(last)
+    else:
+        factory = given.as_in(training)
+    training.check_length(math.inf, factory.spec(training.ever.pools[0].env_name))
+    return factory

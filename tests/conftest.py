@@ -3,6 +3,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import forked
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -38,6 +39,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "rllib":
+            item.add_marker("ray")
+        if item.path.parent.name == "trainers":
+            item.add_marker("training")
+        if "browser" in item.fixturenames:
+            item.add_marker("browser")
+
+
+def pytest_collection_finish(session):
+    forked.preload(rllib=any(item.get_closest_marker("ray") for item in session.items))
 
 
 @pytest.fixture(scope="session")

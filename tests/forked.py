@@ -1,4 +1,4 @@
-"""Runs a command or script in a fork of a process that has imported RLlib, to save ten seconds."""
+"""Runs a command or script in a fork of a process that has imported the large libraries."""
 
 import multiprocessing
 import os
@@ -10,9 +10,14 @@ from pathlib import Path
 
 COMMANDS = ("check", "train", "evaluate", "replay", "compare", "report")
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(
-    ["ray.rllib.algorithms.ppo", "torch._dynamo", "scipy.stats", "plotly.graph_objects"]
-)
+
+
+def preload(rllib):
+    """Say what the forks find imported. Call this before the first."""
+    modules = ["seedsched.cli.main", "scipy.stats", "pandas", "plotly.graph_objects"]
+    if rllib:
+        modules += ["ray.rllib.algorithms.ppo", "torch._dynamo"]
+    _server.set_forkserver_preload(modules)
 
 
 def _command(script, arguments, folder, variables, outputs):

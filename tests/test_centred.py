@@ -71,7 +71,7 @@ def test_in_the_real_games_it_finds_the_player_and_tells_things_apart(game, mode
     assert pixels.any((0, 2, 3)).sum() == len(sight.planes) - (game == "dodgeball")
 
 
-@pytest.mark.long
+@pytest.mark.training
 def test_dodgeball_is_learned_in_half_a_million_steps():
     with Training(tasks.find("dodgeball_easy"), {"name": "uniform"}, 0, None) as training:
         before = training.evaluate(final=False).mean

@@ -71,6 +71,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.ray
 def test_the_readmes_commands_end_in_a_report(folder):
     assert "starpilot easy" in (folder / "report.html").read_text()
 
@@ -78,6 +79,7 @@ def test_the_readmes_commands_end_in_a_report(folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name
 )
+@pytest.mark.ray
 def test_python_samples_run(page, folder):
     strict = 'import warnings; warnings.filterwarnings("error", "", UserWarning, "__main__")'
     beside = 'import sys; sys.path.insert(0, ".")'  # as Python does for a script
@@ -98,7 +100,7 @@ def follow(name, folder, shorter=""):
     return done.stdout + done.stderr
 
 
-@pytest.mark.long
+@pytest.mark.training
 @pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
 def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -121,7 +123,7 @@ def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_pat
         assert words in follow(f"recipes/{recipe}.md", tmp_path, shorter)
 
 
-@pytest.mark.long
+@pytest.mark.training
 @pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
 def test_the_demo_learns_and_prints_no_warning(tmp_path):
     train = ["seedsched", "train", ROOT / "examples/demo.yaml", "--out", "demo"]
@@ -131,6 +133,7 @@ def test_the_demo_learns_and_prints_no_warning(tmp_path):
     assert {line.split()[0] for line in done.stderr.splitlines()} == {"before", "iteration"}
 
 
+@pytest.mark.ray
 def test_the_api_reference_has_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
     for module in map(importlib.import_module, PUBLIC):

@@ -24,6 +24,7 @@ def example(name, *arguments):
     ],
     ids=["ppo", "sac"],
 )
+@pytest.mark.training
 def test_a_hand_written_loop_resumes_exactly(tmp_path, name, sizes):
     whole = example(name, "--out", tmp_path / "whole", "--iterations", 4, *sizes)
     parts = [example(name, "--out", tmp_path / "parts", "--iterations", n, *sizes) for n in (2, 4)]
@@ -37,7 +38,7 @@ def test_minigrid_favours_the_levels_that_are_sometimes_solved():
     assert [0 < int(rate) < 100 and float(share) > 1.2 for rate, share in found] == [True] * 3
 
 
-@pytest.mark.long
+@pytest.mark.training
 def test_stable_baselines_resumes_exactly(tmp_path):
     def train(name, steps):
         sizes = ("--steps", steps, "--lanes", 1, "--episodes", 2)
@@ -49,6 +50,7 @@ def test_stable_baselines_resumes_exactly(tmp_path):
     assert "equal over 2 iterations" in cli("diff", tmp_path / "whole", tmp_path / "parts").stdout
 
 
+@pytest.mark.training
 def test_two_ranks_resume_exactly(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 

@@ -133,6 +133,7 @@ def test_state_dicts(release):
     run = seedsched.Scheduler.restore(states["run"]["snapshot"])
     env = ProcgenEnv(run.worker(0, 2), lane=1)
     run.load_state_dict(states["run"])
+    assert run.view.training.cut_at == (700 if release.name >= "v7" else None)
     env.load_state_dict(states["env"])
     scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9)
     scorer.load_state_dict(states["scorer"])
@@ -147,6 +148,7 @@ def test_state_dicts(release):
     assert (ended.level.start_level, ended.lane) == (states["env"]["slots"][0]["start_level"], 1)
 
 
+@pytest.mark.ray
 def test_a_run_folder_with_its_checkpoint(release, tmp_path):
     pytest.importorskip("ray")
     out = shutil.copytree(release / "run", tmp_path / "run")
@@ -205,7 +207,7 @@ def test_a_drop_ins_state_with_its_unscored_steps():
     saved = pickle.loads((FIXTURES / "trainers_v1/drop_in.pkl").read_bytes())
     venv = ProcgenEnv(1, "starpilot", num_levels=3, rand_seed=1, strategy="plr")
     venv.load_state_dict(saved["state"])
-    venv.report_values([[1.0]] * 151, gamma=0.999, gae_lambda=0.95)
+    venv.report_values([[1.0]] * 151, gamma=0.999, gae_lambda=0.95, rewards="raw")
     scores = [episode.score for episode in venv.run.advance(episodes=True).episodes]
     assert scores == pytest.approx(saved["scores"])
     assert scores
@@ -242,11 +244,12 @@ def test_a_stable_baselines_checkpoint_with_its_run_folder(tmp_path):
 
 @pytest.mark.parametrize("levels", [0, 3])
 @pytest.mark.parametrize("form, load", [("dict", "load_state_dict"), ("bytes", "set_state")])
-def test_a_drop_ins_state_in_either_form(levels, form, load):
+@pytest.mark.parametrize("folder", ["trainers_v2", "trainers_v3"])
+def test_a_drop_ins_state_in_either_form(folder, levels, form, load):
     pytest.importorskip("gymnasium")
     from seedsched.compat import ProcgenGym3Env
 
-    saved = pickle.loads((FIXTURES / "trainers_v2/drop_in.pkl").read_bytes())[levels]
+    saved = pickle.loads((FIXTURES / folder / "drop_in.pkl").read_bytes())[levels]
     env = ProcgenGym3Env(2, "starpilot", num_levels=levels)
     env.callmethod(load, saved[form])
     env.act([0, 0])
@@ -254,7 +257,8 @@ def test_a_drop_ins_state_in_either_form(levels, form, load):
 
 
 @pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")  # of other versions
-def test_a_stable_baselines_checkpoint_of_single_environments():
+@pytest.mark.parametrize("folder", ["trainers_v2", "trainers_v3"])
+def test_a_stable_baselines_checkpoint_of_single_environments(folder):
     baselines = pytest.importorskip("stable_baselines3")
     from seedsched import envs, sb3
 
@@ -262,9 +266,9 @@ def test_a_stable_baselines_checkpoint_of_single_environments():
     worker = run.worker(0, 2)
     vector = baselines.common.vec_env.DummyVecEnv([lambda: envs.LevelEnv(worker)] * 2)
     model = baselines.A2C("MlpPolicy", vector, n_steps=32, policy_kwargs={"net_arch": [2]})
-    sb3.load(model, FIXTURES / "trainers_v2/model.zip")
+    sb3.load(model, FIXTURES / folder / "model.zip")
     assert (model.num_timesteps, run.round) == (128, 2)
-    expected = pickle.loads((FIXTURES / "trainers_v2/next.pkl").read_bytes())
+    expected = pickle.loads((FIXTURES / folder / "next.pkl").read_bytes())
     assert vector.step([0, 1])[0].tolist() == expected
 
 

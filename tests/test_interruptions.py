@@ -42,7 +42,7 @@ class Script:
         if self.steps % ROLLOUT:
             return
         values = np.random.default_rng(self.steps).random((ROLLOUT + 1, LANES))
-        self.envs.report_values(values, gamma=0.9, gae_lambda=0.9)
+        self.envs.report_values(values, gamma=0.9, gae_lambda=0.9, rewards="raw")
         with guard():
             self.log.advance(self.steps * LANES)
         if self.run.round < self.steps // ROLLOUT:  # Ctrl-C came before it began

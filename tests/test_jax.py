@@ -23,6 +23,7 @@ def train(folder, iterations):
     return [float(line.split()[-1]) for line in printed.splitlines()], seedsched.fingerprint(saved)
 
 
+@pytest.mark.training
 def test_it_learns_and_resumes_exactly(tmp_path):
     returns, unbroken = train(tmp_path / "unbroken", 16)
     assert returns[-1] > returns[0] + 0.3

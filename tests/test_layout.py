@@ -9,6 +9,7 @@ import subprocess
 import sys
 import typing
 
+import pytest
 from support import ROOT
 
 SOURCE = ROOT / "seedsched"
@@ -73,6 +74,7 @@ def words_of(path):
             yield from (alias.name for alias in node.names)
 
 
+@pytest.mark.ray
 def test_rays_private_names_are_in_one_module():
     from ray.rllib.algorithms.ppo import PPO, PPOConfig
     from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
@@ -94,6 +96,7 @@ def test_rays_private_names_are_in_one_module():
     assert leaks == {}
 
 
+@pytest.mark.ray
 def test_every_public_call_has_help():
     import seedsched.compat
     import seedsched.envs

@@ -54,5 +54,6 @@ def test_ray_starts_twice_in_one_process_and_leaves_the_home_folder_alone(tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.ray
 def test_rays_processes_start_while_a_client_is_connected():
     assert output_of(BESIDE_A_CLIENT) == ["0"]

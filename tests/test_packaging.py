@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from support import ROOT, cli
 
 
+@pytest.mark.ray  # `check` has RLlib read the config
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

@@ -161,7 +161,7 @@ def test_a_raw_mean_of_several_games_gives_way_to_the_normalised_one(stored):
     assert (found["mean"], found["normalized"], found["worst_tenth"]) == (0.25, True, None)
 
 
-@pytest.mark.long
+@pytest.mark.training
 @pytest.mark.parametrize("name", ["own_code", "tiny", "fine_tuned"])
 def test_a_job_evaluates_as_it_did_and_trains_on(stored, name):
     out, [logged] = stored / name, table(stored / name / "evaluations.csv")
@@ -178,7 +178,7 @@ def test_a_job_evaluates_as_it_did_and_trains_on(stored, name):
     assert settings["kept_defaults"] == ({} if name == "own_code" else {"vf_clip_param": 10})
 
 
-@pytest.mark.long
+@pytest.mark.training
 def test_a_study_is_not_extended_by_runs_with_other_defaults(stored):
     compare = ("compare", stored / "study.yaml", "--out", stored / "study", "--seeds")
     assert "finished" not in cli(*compare, 1).stdout

@@ -32,6 +32,7 @@ class OneLevel(seedsched.Strategy):
 """
 
 
+@pytest.mark.training
 def test_a_users_idea_is_ranked_against_shipped_strategies_whose_runs_are_kept(tmp_path):
     (tmp_path / "mine.py").write_text(IDEA)
     idea = "mine:OneLevel:level=1"
@@ -188,7 +189,7 @@ def benchmark(name, *arguments):
     return subprocess.check_output(command, text=True)
 
 
-@pytest.mark.long
+@pytest.mark.training
 def test_the_gpu_comparison_at_toy_size(tmp_path):
     shown = benchmark("gpu.py", "--games", "bigfish", "--minutes", "0", "--out", tmp_path)
     assert "published" in shown

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from seedsched.compat.gym3_env import ProcgenGym3Env
 from seedsched.config.config import Inexact
 from seedsched.errors import InvalidArgumentError, SeedschedWarning
+from seedsched.evaluation.results import Evaluation
 from seedsched.logs.run_log import RunLog
 from seedsched.run.run import Run
 from seedsched.run.worker import Worker
@@ -81,6 +82,10 @@ class Adapter:
     ) -> None:
         """Do as `ProcgenGym3Env.report_values`."""
         self._only().report_values(values, last_values, **more)
+
+    def evaluation(self) -> Evaluation:
+        """Do as `ProcgenGym3Env.evaluation`."""
+        return self._only().evaluation()
 
     def state_dict(self) -> dict[str, Any]:
         """Do as `ProcgenGym3Env.state_dict`."""

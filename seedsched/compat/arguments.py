@@ -8,10 +8,6 @@ from typing import Any, NamedTuple
 
 from seedsched.config import Config
 from seedsched.core import games
-from seedsched.core.hashing import derive_seed
-from seedsched.core.levels import Level
-from seedsched.core.limits import MAX_START_LEVEL
-from seedsched.envs.level_source import LevelSource
 from seedsched.errors import ConfigError, SeedschedWarning, suggest
 
 Strategy = str | type | Mapping[str, Any]
@@ -90,25 +86,3 @@ class ProcgenArgs(NamedTuple):
                 SeedschedWarning,
                 stacklevel=3,
             )
-
-
-class Unlimited(LevelSource):
-    """`num_levels=0`: each episode is on a random level. As in Procgen, a lane keeps its game."""
-
-    def __init__(self, args: ProcgenArgs, seed: int, lanes: int) -> None:
-        self._games = args.games()
-        super().__init__(None, levels=[Level(*game, 0) for game in self._games])
-        self.seed = seed
-        # A seed, a lane and the episodes so far. `set_state` may give a lane another one's.
-        self.streams = [(seed, lane, 0) for lane in range(lanes)]
-
-    def following(self, last: Level | None, slot: int, slots: int) -> Level:
-        level = self.coming(last, slot, slots)
-        seed, lane, episodes = self.streams[slot]
-        self.streams[slot] = seed, lane, episodes + 1
-        return level
-
-    def coming(self, last: Level | None, slot: int, slots: int) -> Level:
-        seed, lane, episodes = self.streams[slot]
-        number = derive_seed(seed, "unlimited", lane, episodes + 1) % MAX_START_LEVEL
-        return Level(*self._games[lane % len(self._games)], number)

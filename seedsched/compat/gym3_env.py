@@ -15,15 +15,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seedsched.compat import lane_states, spaces
-from seedsched.compat.arguments import ProcgenArgs, Strategy, Unlimited
-from seedsched.compat.lanes import Info, ProcgenLanes
+from seedsched.compat.arguments import ProcgenArgs, Strategy
 from seedsched.compat.rounds import Rounds, RoundsLog
 from seedsched.config.config import Inexact
 from seedsched.core.config import DEFAULT_STRATEGY
-from seedsched.core.levels import game_label
+from seedsched.core.hashing import fingerprint
+from seedsched.core.levels import Level, game_label
 from seedsched.core.limits import MAX_LANES, MAX_START_LEVEL
-from seedsched.envs.level_source import LevelSource, check_render_mode
+from seedsched.envs.engines.base import Info
+from seedsched.envs.engines.libenv import FRAME, LARGE_FRAME
+from seedsched.envs.engines.procgen import ProcgenEngine
+from seedsched.envs.episode_record import EpisodeRecord
+from seedsched.envs.factory import EnvFactory, check_render_mode
+from seedsched.envs.lanes import Lanes, Stepped
+from seedsched.envs.playlist import Playlist
+from seedsched.envs.saving import State
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning, SnapshotError
+from seedsched.evaluation.results import Evaluation
 from seedsched.logs.run_log import OnScalars, RunLog
 from seedsched.migrations.checkpoints import upgrade_drop_in
 from seedsched.processes import defer_interrupts
@@ -36,7 +44,8 @@ if TYPE_CHECKING:
     from gym3.types import ValType
 
 Observations = dict[str, np.ndarray]
-_KIND, _VERSION = "compat.ProcgenEnv", 2
+_KIND, _VERSION = "compat.ProcgenEnv", 3
+_NO = np.uint8(0)
 # Arguments of Procgen's that are accepted only while they are off.
 _UNSUPPORTED = ("use_sequential_levels", "debug", "debug_mode", "resource_root")
 _MOVES = [(*x, *y) for x in (["LEFT"], [], ["RIGHT"]) for y in (["DOWN"], [], ["UP"])]
@@ -129,21 +138,35 @@ class ProcgenGym3Env:
         self.rounds = rounds
         self.run: Run | None = rounds.run if rounds else None
         self.worker: Worker | None = None
-        self._unlimited: Unlimited | None = None
+        slots, record = range(self.num), None
+        source: Worker | Playlist
+        fixed: dict[str, object]  # what a saved state must agree in
+        playlist = Playlist([Level(*game, 0) for game in args.games()], slots)
         if rounds is None:
-            self._unlimited = Unlimited(args, seed, self.num)
-            options = {"cache_bytes": 0, **options}  # no level comes twice
-            fixed: dict[str, object] = {"games": [game_label(*game) for game in args.games()]}
-            self._envs = ProcgenLanes(self._unlimited, None, self.num, options, fixed)
+            factory = EnvFactory({"cache_bytes": 0, **options})  # no level comes twice
+            source, fixed = playlist, {"games": [game_label(*game) for game in args.games()]}
+            record = EpisodeRecord(factory, playlist)
         else:
             if rounds.log is None and (out is not None or on_scalars is not None):
                 rounds.log = RoundsLog(out, rounds, settings, on_scalars)
-            self.worker = rounds.run.worker(worker, self.num)
-            source, fixed = LevelSource(self.worker), {"steps_per_round": rounds.length}
-            self._envs = ProcgenLanes(source, self.worker, self.num, options, fixed)
-            self._envs.count_step = functools.partial(rounds.count_step, self.worker.number)
+            source = self.worker = rounds.run.worker(worker, self.num)
+            factory, fixed = EnvFactory(options), {"steps_per_round": rounds.length}
+            if strategy in (None, "uniform") and out is None and run is None:  # a test set
+                listed = fingerprint(rounds.run.config.to_dict()["levels"])
+                record = EpisodeRecord(factory, playlist, listed=listed)
+        self._lanes = Lanes(
+            factory,
+            source,
+            slots,
+            "same_step",
+            record=record,
+            settings=fixed,
+            takes_values=True,
+            shows_final=False,
+        )
+        self._restart([seed] * self.num)
+        if rounds and self.worker:
             rounds.join(self.worker)
-        self._just_loaded = False
         if self._even_by_default:
             _say_how_to_turn_the_curriculum_on()
 
@@ -165,57 +188,94 @@ class ProcgenGym3Env:
     @property
     def closed(self) -> bool:
         """Whether `close()` was called."""
-        return self._envs.closed
+        return self._lanes.closed
 
     def _check_open(self) -> None:
-        if self._envs.closed:
+        if self.closed:
             raise InvalidArgumentError(
                 "the environment is closed, which frees it. Call close() only after its last use "
                 "and its last save, or build a new one"
             )
 
+    def _restart(self, seeds: list[int] | None = None) -> None:
+        self._lanes.reset(seeds)
+        self._set_last_steps([(0.0, (0, False))] * self.num)  # as in a new Procgen
+
+    def _set_last_steps(self, steps: Sequence[tuple[float, tuple[int, bool] | None]]) -> None:
+        """Set each lane's reward, and the level and success of an episode that it has ended."""
+        self._rewards = np.array([reward for reward, _ in steps])
+        self._ended = {lane: ended for lane, (_, ended) in enumerate(steps) if ended}
+
+    def _note_step(self, step: Stepped) -> None:
+        """Remember a step, since Procgen answers any number of times about its last."""
+        self._rewards = step.rewards
+        self._ended = {
+            lane: (info["start_level"], info.get("success", False))
+            for lane, (info, _) in step.ended.items()
+        }
+        if self.rounds and self.worker:
+            self.rounds.count_step(self.worker.number)
+
     def _end_round_if_due(self, scored: bool = False) -> None:
-        if self.rounds and not self._envs.lanes.torn:
+        if self.rounds and not self._lanes.inconsistent:
             self.rounds.end_if_due(scored)
 
     def act(self, ac: ArrayLike) -> None:
         """Take a step, with an action from 0 to 14 for each environment."""
         self._check_open()
-        self._just_loaded = False
         with defer_interrupts():
             self._end_round_if_due()  # if that failed after the last step
-            self._envs.act(np.asarray(ac).astype(np.int32))
+            self._lanes.step(np.asarray(ac).astype(np.int32), self._note_step)
             self._end_round_if_due()
 
     def observe(self) -> tuple[np.ndarray, Observations, np.ndarray]:
         """Return the last step's rewards, the observations, and which of them begin an episode."""
         self._check_open()
-        envs = self._envs
-        return envs.rewards.astype(np.float32), {"rgb": envs.frames()}, envs.firsts()
+        frames = self._lanes.engine.observe()
+        return self._rewards.astype(np.float32), {"rgb": frames}, self._lanes.lengths == 0
 
     def get_info(self) -> list[Info]:
         """Return Procgen's info of each environment."""
         self._check_open()
-        infos = self._envs.infos()
+        infos: list[Info] = [
+            {"prev_level_seed": seed, "prev_level_complete": _NO, "level_seed": seed}
+            for seed in self._lanes.facts["start_level"].astype(np.int32)
+        ]
+        for lane, (seed, complete) in self._ended.items():
+            infos[lane]["prev_level_seed"] = np.int32(seed)
+            infos[lane]["prev_level_complete"] = np.uint8(complete)
         if self.render_mode is not None:
             for lane, info in enumerate(infos):
-                info["rgb"] = self._envs.large_picture(lane)
+                info["rgb"] = self._large_picture(lane)
         return infos
+
+    def _large_picture(self, lane: int) -> np.ndarray:
+        engine = self._lanes.engine
+        if isinstance(engine, ProcgenEngine):
+            return engine.large_picture(lane)
+        scale = LARGE_FRAME[0] // FRAME[0]  # no other engine can draw larger
+        return engine.observe_lane(lane).repeat(scale, 0).repeat(scale, 1)
 
     def reset(self, *, new_rollout: bool = False) -> None:
         """Restart no episode, as in Procgen, unless a step raised half way.
 
-        With `new_rollout`, the next `report_values` covers the steps from here on.
+        With `new_rollout`, the next `report_values` or `evaluation` covers the steps from here on.
         """
         self._check_open()
-        if self._envs.lanes.torn:
-            with defer_interrupts():
-                self._envs.restart()
-        elif not self._just_loaded:
-            if not self._envs.firsts().all():
+        if self._lanes.inconsistent:
+            self._restart()
+        elif not self._lanes.just_loaded:
+            if self._lanes.lengths.any():
                 warnings.warn("reset() restarts no episode, as in Procgen", SeedschedWarning, 3)
             if new_rollout:
-                self._envs.forget_steps()
+                self._lanes.begin_rollout()
+
+    def evaluation(self) -> Evaluation:
+        """Return what a test environment has played, as `ProcgenVectorEnv.evaluation` does.
+
+        A test environment is one with no curriculum, `out` or `run`.
+        """
+        return self._lanes.evaluation()
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Call a method by its name. This is how a call gets through gym3's wrappers."""
@@ -245,11 +305,11 @@ class ProcgenGym3Env:
     ) -> None:
         """Score the steps since the last call, as `ProcgenVectorEnv.report_values` does.
 
-        Its keywords are `gamma`, `gae_lambda`, `rewards` (if you normalise them) and `logits`.
+        Its keywords are `gamma`, `gae_lambda`, `rewards` and `logits`.
         """
         self._check_open()
         with defer_interrupts():
-            self._envs.report_values(values, last_values, **more)
+            self._lanes.report_values(values, last_values, **more)
             self._end_round_if_due(scored=True)
 
     def get_state(self) -> list[bytes]:
@@ -274,7 +334,7 @@ class ProcgenGym3Env:
                 "back as well, use state_dict() and load_state_dict()"
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return the episodes and the curriculum as plain data, to put in your checkpoint.
 
         Raises:
@@ -285,56 +345,47 @@ class ProcgenGym3Env:
         state = {
             "kind": _KIND,
             "version": _VERSION,
-            "envs": self._envs.state_dict(),
-            "last_steps": self._envs.last_steps(),
+            "envs": self._lanes.state_dict(),
+            "last_steps": [(x, self._ended.get(i)) for i, x in enumerate(self._rewards.tolist())],
         }
-        if self._unlimited:
-            return state | {"seed": self._unlimited.seed, "streams": self._unlimited.streams[:]}
-        assert self.rounds
-        return state | self.rounds.state_dict()
+        return state | self.rounds.state_dict() if self.rounds else state
 
-    def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> None:
+    def load_state_dict(self, state: State, *, inexact: Inexact | None = None) -> None:
         """Continue from a `state_dict()`. `observe()` then returns what to act on.
 
         If this raises, nothing has changed. With `inexact="allow"`, other settings than the saved
         ones, such as `steps_per_round`, get a warning and not an error.
         """
-        self._load(state, inexact, self.rounds.any_seed if self.rounds else not self.has_seed)
+        self._load(state, inexact, self.rounds is None or self.rounds.any_seed)
 
-    def _load(self, state: dict[str, Any], inexact: Inexact | None, any_seed: bool) -> None:
+    def _load(self, state: State, inexact: Inexact | None, any_seed: bool) -> None:
         self._check_open()
-        state = self._checked(state, any_seed)
-        loading = self._envs.loading(state["envs"], inexact, run_is_loaded=False)
-        with loading as commit, defer_interrupts():
+        state = self._checked(state)
+        with self._lanes.loading(state["envs"], inexact) as commit, defer_interrupts():
             if self.rounds and self.worker:
                 # With no strategy named, a saved run that has the usual one goes on with it.
                 or_strategy = DEFAULT_STRATEGY if self._even_by_default else None
                 self.rounds.load(state, self.worker, any_seed, or_strategy)
-            if self._unlimited:
-                self._unlimited.seed, self._unlimited.streams = state["seed"], state["streams"][:]
-            if commit():
-                self._envs.set_last_steps(state["last_steps"])
-            else:
-                self._envs.restart()
-            self._just_loaded = True
+            commit()
+            self._set_last_steps(state["last_steps"])
 
-    def _checked(self, state: dict[str, Any], any_seed: bool) -> dict[str, Any]:
+    def _checked(self, state: State) -> State:
         """Return the state in today's format, or raise if it is not of such an environment."""
         arguments.saved_state(state, _KIND, _VERSION)
-        if ("seed" in state) != (self.run is None):
-            raise SnapshotError("only one of this environment and that state has num_levels=0")
+        if "run" in state and self.run is None:
+            raise SnapshotError("the state has a curriculum, but this environment has num_levels=0")
+        if "run" not in state and self.run is not None:
+            raise SnapshotError("the state has num_levels=0, but this environment has a curriculum")
         state = upgrade_drop_in(state, self.num, self.worker.number if self.worker else 0)
-        keys = ("streams",) if self.run is None else ("run", "round", "steps", "stepping")
-        if missing := [key for key in ("envs", "last_steps", *keys) if key not in state]:
+        keys = ("envs", "last_steps", *(("round", "steps", "stepping") if self.run else ()))
+        if missing := [key for key in keys if key not in state]:
             raise SnapshotError(f"this state is damaged: it lacks {missing[0]!r}")
-        if self._unlimited and not any_seed and state["seed"] != self._unlimited.seed:
-            raise SnapshotError(f"the state has rand_seed={state['seed']}; give that, or none")
         return state
 
     def close(self) -> None:
         """Free the environments. The episodes of an unfinished round still reach the log."""
         if not self.closed:
-            with contextlib.closing(self._envs):
+            with contextlib.closing(self._lanes):
                 if self.rounds:
                     self.rounds.leave()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import multiprocessing
 import re
 import weakref
@@ -14,8 +13,8 @@ from gymnasium.envs.registration import EnvSpec
 from seedsched.compat import spaces
 from seedsched.compat.adapter import Adapter
 from seedsched.compat.gym3_env import ProcgenGym3Env
-from seedsched.compat.lanes import Info
 from seedsched.compat.rounds import Rounds
+from seedsched.envs.engines.base import Info
 from seedsched.errors import ConfigError
 
 Options = dict[str, Any]
@@ -125,7 +124,11 @@ def _build(options: Options) -> ProcgenGym3Env:
     joining: Options = {}
     for other, given in _made.items():
         if other.rounds and not other.closed and _belongs_with(other.rounds, given, options):
-            _check_same_logger(given.get("on_scalars"), options.get("on_scalars"))
+            if options.get("on_scalars") not in (None, given.get("on_scalars")):
+                raise ConfigError(
+                    "these environments share a run, so give them the same on_scalars: define the "
+                    "function once, or pass it to the first alone"
+                )
             number = max(worker.number for worker in other.rounds.workers) + 1
             joining = {"run": other.rounds, "worker": options.get("worker", number)}
             if options.get("run") is None:
@@ -134,13 +137,6 @@ def _build(options: Options) -> ProcgenGym3Env:
     env = ProcgenGym3Env(1, **options | joining)
     _made[env] = options
     return env
-
-
-def _check_same_logger(first: object, other: object) -> None:
-    """Refuse a second logger. A lambda that is made anew for each environment is the same one."""
-    one, two = (each.__code__ if inspect.isfunction(each) else each for each in (first, other))
-    if other is not None and first is not None and one != two:
-        raise ConfigError("these environments share a run, so give them the same on_scalars")
 
 
 def _wants_own_curriculum(options: Options) -> bool:

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
-from typing import Any
 
 from seedsched.core.levels import game_label
+from seedsched.envs.saving import State
 from seedsched.errors import InvalidArgumentError, SnapshotError
 from seedsched.run import arguments
 
-State = dict[str, Any]
 _MARK = b"seedsched"
-_KIND, _VERSION = "drop-in's lane", 1
+_KIND, _VERSION = "drop-in's lane", 2  # version 1 also has a `stream` of levels, unused
 
 
 def split(state: State) -> list[bytes]:
     """Return an entry for each lane. If there is a run, the first also holds the whole state."""
-    streams = state.get("streams")
     entries = [
         {
             "kind": _KIND,
             "version": _VERSION,
             "slot": slot,
             "last_step": state["last_steps"][lane],
-            "stream": streams and streams[lane],
-            "whole": None if lane or streams else state,
+            "whole": state if lane == 0 and "run" in state else None,
         }
         for lane, slot in enumerate(state["envs"]["slots"])
     ]
@@ -38,8 +35,8 @@ def joined(states: Sequence[bytes]) -> State:
     whole = entries[0]["whole"] if entries else None
     if whole is None or whole["envs"]["slots"] != [entry["slot"] for entry in entries]:
         raise InvalidArgumentError(
-            "an environment with num_levels takes only one whole list from get_state() of its "
-            "like, in order. To mix states, set them on an environment with num_levels=0"
+            "with num_levels, set_state needs the complete list that get_state() returned, in the "
+            "same order. To mix states, set them on an environment with num_levels=0"
         )
     return whole
 
@@ -56,7 +53,6 @@ def put_into(state: State, states: Sequence[bytes]) -> State:
     return state | {
         "envs": envs | {"slots": [entry["slot"] for entry in entries]},
         "last_steps": [entry["last_step"] for entry in entries],
-        "streams": [x["stream"] or own for x, own in zip(entries, state["streams"], strict=True)],
     }
 
 

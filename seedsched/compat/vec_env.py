@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from seedsched.compat import spaces
 from seedsched.compat.adapter import Adapter, Gym3Env
 from seedsched.compat.gym3_env import Observations, ProcgenGym3Env
-from seedsched.compat.lanes import Info
+from seedsched.envs.engines.base import Info
 
 StepResult = tuple[Observations, np.ndarray, np.ndarray, list[Info]]
 
@@ -27,7 +27,8 @@ class ToBaselinesVecEnv(Adapter):
     def __init__(self, env: Gym3Env) -> None:
         super().__init__(env)
         self.num_envs = env.num
-        if isinstance(env, ProcgenGym3Env):  # which works without gym3
+        self.plays_levels = isinstance(env, ProcgenGym3Env)  # with none of gym3's wrappers between
+        if self.plays_levels:  # then it works without gym3
             self.observation_space = spaces.observation_space()
             self.action_space = spaces.action_space()
         else:

@@ -16,7 +16,7 @@ import pydantic
 
 from seedsched.config.imports import load_classes
 from seedsched.config.level_files import expand_pools
-from seedsched.config.training import Training, training_opened_with
+from seedsched.config.training import HeldOutLevels, Training
 from seedsched.config.yaml_file import Document
 from seedsched.core import held_out, registry
 from seedsched.core.config import DEFAULT_STRATEGY, Curriculum
@@ -65,9 +65,14 @@ class Config(Curriculum):
         return _read_sections(Path(path), ())[0]
 
     def held_out(self, count: int = 100) -> list[Level]:
-        """Return levels that are in no pool: those that `seedsched.evaluate` plays by default."""
-        ever = self._training.ever if self._training else self.level_set()
-        return held_out.default_levels(self.level_set(), ever, count)
+        """Return levels that are in no pool: those that `seedsched.evaluate` plays by default.
+
+        Given `levels=run.config.held_out(100)`, an environment takes the options, `make_env` and
+        `wrap` of the run's. A slice of the list does the same, but a new list of its levels cannot.
+        """
+        pools = self.level_set()
+        ever = self._training.ever if self._training else pools
+        return HeldOutLevels(held_out.default_levels(pools, ever, count), pools, self._training)
 
     @classmethod
     def of(cls, value: ConfigLike) -> Config:
@@ -91,9 +96,9 @@ def config_of_run(curriculum: Curriculum, training: Training) -> Config:
     return config
 
 
-def training_of(given: ConfigLike, config: Config) -> Training:
-    """Return what is known of the run of `config`, which the user wrote as `given`."""
-    return config._training or training_opened_with(given) or Training(config.level_set())
+def training_of(config: Config) -> Training:
+    """Return what a config knows of how its run has been trained. Only `run.config` knows any."""
+    return config._training or Training(config.level_set())
 
 
 def given_keys(config: ConfigLike, *, must_import: bool) -> dict[str, Any]:

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-import os
-import weakref
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from seedsched.core.level_ids import Catalog
-from seedsched.core.levels import LevelSet
-from seedsched.errors import InvalidArgumentError
+from seedsched.core.environment import LIMIT_OPTION, EnvironmentSpec
+from seedsched.core.levels import Level, LevelSet
+from seedsched.errors import InvalidArgumentError, SeedschedError
 
 if TYPE_CHECKING:
     from seedsched.envs.factory import EnvFactory
+    from seedsched.run.link import Link
+    from seedsched.run.rows import RunStatus
+
+_parsed = functools.lru_cache(64)(EnvironmentSpec.from_json)  # each cut episode reads `cut_at`
+
+
+class Surroundings(NamedTuple):
+    """What a policy has around seedsched's environment. `EnvironmentSpec` has the same keys."""
+
+    wrappers: Sequence[str] = ()
+    recurrent: bool = False
+    cut_at: int | None = None
 
 
 @dataclass(eq=False)
@@ -22,39 +35,49 @@ class Training:
     ever: LevelSet  # every level that has been in the pools
     environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
     factories: dict[str, EnvFactory] = field(default_factory=dict)  # those built in this process
-    given: object = None  # the config, mapping or path that the user opened the run with
+    link: Callable[[], Link | None] | None = None  # a weak reference
 
-    def opened_with(self, given: object) -> None:
-        self.given = given
-        _opened[self] = None
+    @property
+    def specs(self) -> list[EnvironmentSpec]:
+        return [_parsed(text) for text in self.environments]
 
-    def follow(self, catalog: Catalog, environments: tuple[str, ...]) -> None:
-        self.ever, self.environments = catalog.ever, environments
-        if self.given is not None and (environments or catalog.generation or catalog.renumbered):
-            _outliving.add(self)
+    @property
+    def cut_at(self) -> int | None:
+        """The steps after which a wrapper or a loop has cut the episodes, if one has."""
+        return max((spec.cut_at or 0 for spec in self.specs), default=0) or None
+
+    def check_length(self, longest: float, played_in: EnvironmentSpec) -> None:
+        """Refuse an episode that outlasts training's, unless the user has given it a limit."""
+        not_given = (None, *(spec.options.get(LIMIT_OPTION) for spec in self.specs))
+        has_limit = played_in.cut_at or played_in.options.get(LIMIT_OPTION) not in not_given
+        if self.cut_at and longest > self.cut_at and not has_limit:
+            raise InvalidArgumentError(
+                f"in training, a wrapper or a loop cut the episodes after {self.cut_at} steps, and "
+                f"a longer one is not comparable. Pass max_episode_steps={self.cut_at}"
+            )
+
+    def status(self, top: int) -> RunStatus | None:
+        """Catch up with the run and return its status. None if the run has gone."""
+        link = self.link() if self.link else None
+        if link is not None and link.reachable():
+            with contextlib.suppress(SeedschedError):
+                link.synced()
+                return link.status(top)
+        return None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Training, (self.ever, self.environments)  # a factory may hold lambdas
 
 
-_opened: weakref.WeakKeyDictionary[Training, None] = weakref.WeakKeyDictionary()
-# Those that know more than their config. A script may evaluate after its run has gone.
-_outliving: set[Training] = set()
+class HeldOutLevels(list[Level]):
+    """A list of levels that knows the pools, and the run, that they are held out from."""
 
+    def __init__(self, levels: Iterable[Level], pools: LevelSet, training: Training | None) -> None:
+        super().__init__(levels)
+        self.pools, self.training = pools, training
 
-def training_opened_with(given: object) -> Training | None:
-    """Return the `Training` of the run that was opened with this config, mapping or path."""
-    opened = (reference() for reference in _opened.keyrefs())
-    found = [each for each in opened if each and _is_same(each.given, given)]
-    if len({(each.environments, len(each.ever)) for each in found if each.environments}) > 1:
-        raise InvalidArgumentError(
-            "several runs were opened with this config, and their environments or levels differ. "
-            "Pass config=run.config"
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return (
+            HeldOutLevels(found, self.pools, self.training) if isinstance(index, slice) else found
         )
-    return max(found, key=lambda each: (len(each.environments), len(each.ever)), default=None)
-
-
-def _is_same(one: object, other: object) -> bool:
-    if isinstance(one, str | os.PathLike) and isinstance(other, str | os.PathLike):
-        return os.path.abspath(one) == os.path.abspath(other)
-    return one is other

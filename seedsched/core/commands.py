@@ -12,6 +12,7 @@ import numpy as np
 
 from seedsched.core import snapshot, tickets
 from seedsched.core.config import Curriculum
+from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.reconfigure import reconfigure, revised_config
 from seedsched.core.reports import (
     FRAGMENT,
@@ -278,7 +279,12 @@ class DescribeEnvironment(Steer):
     kind: ClassVar[str] = "environment"
 
     def validate(self, state: RunState) -> tuple[str, ...]:
-        return checked_environments([*state.environments, self.description])
+        """Return the run's descriptions. This one replaces any that differs in its surroundings."""
+        by_build = {
+            EnvironmentSpec.from_json(text).without_surroundings().to_json(): text
+            for text in (*state.environments, self.description)
+        }
+        return checked_environments(list(by_build.values()))
 
     def change(self, host: RunHost) -> None:
         host.state.environments = self.validate(host.state)

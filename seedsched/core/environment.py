@@ -14,6 +14,8 @@ from seedsched.core.limits import MAX_ENVIRONMENT_BYTES
 from seedsched.core.validation import Model, keywords
 from seedsched.errors import ConfigError, InvalidArgumentError
 
+REUSE_OPTION = "reuse_env"  # the user vouches that `reset` forgets everything
+LIMIT_OPTION = "max_episode_steps"
 _LONGEST_VALUE = 256  # as JSON
 _PROCGEN_SPEED = ("num_threads", "cache_bytes")
 _PROCGEN_DEFAULTS = {"center_agent": True, "use_backgrounds": True, "engine": "auto"}  # else false
@@ -28,23 +30,27 @@ class EnvironmentSpec(Model):
     opaque: tuple[str, ...] = ()  # the names of other options, whose values are not plain data
     make_env: str | None = None
     wrap: str | None = None
+    # The surroundings: what training put around seedsched's environment.
+    cut_at: int | None = None  # the steps after which a wrapper or a loop cut the episodes
+    # Those that changed what a Stable-Baselines3 model saw or did. None if none has trained.
+    wrappers: tuple[str, ...] | None = None
+    recurrent: bool = False  # whether that model has a memory
 
     @classmethod
-    def of(
-        cls,
-        levels: LevelSet,
-        options: Mapping[str, object],
-        make_env: object = None,
-        wrap: object = None,
-    ) -> EnvironmentSpec:
-        """Describe the environment that these arguments of `LevelEnv` build for `levels`."""
-        return cls.of_game(levels.pools[0].env_name, options, make_env, wrap)
+    def of(cls, levels: LevelSet, options: Mapping[str, object]) -> EnvironmentSpec:
+        """Describe the environment that these options of `LevelEnv` build for `levels`."""
+        return cls.of_game(levels.pools[0].env_name, options)
 
     @classmethod
     def of_game(
-        cls, env_name: str, options: Mapping[str, object], make_env: object, wrap: object
+        cls,
+        env_name: str,
+        options: Mapping[str, object],
+        make_env: object = None,
+        wrap: object = None,
+        cut_at: int | None = None,
     ) -> EnvironmentSpec:
-        kept = {name: options[name] for name in sorted(options) if name != "reuse_env"}
+        kept = {name: options[name] for name in sorted(options) if name != REUSE_OPTION}
         if env_name in GAMES:
             kept = {
                 name: value
@@ -57,7 +63,11 @@ class EnvironmentSpec(Model):
             opaque=[name for name in kept if name not in plain],
             make_env=_name_of(make_env),
             wrap=_name_of(wrap),
+            cut_at=cut_at,
         )
+
+    def without_surroundings(self) -> EnvironmentSpec:
+        return self.model_copy(update={"cut_at": None, "wrappers": None, "recurrent": False})
 
     def __str__(self) -> str:
         parts = [f"{name}={value!r:.60}" for name, value in self.options.items()]
@@ -84,7 +94,10 @@ class EnvironmentSpec(Model):
         """
         if self.make_env and not training.make_env:
             return True
-        same_options = (self.options, self.opaque) == (training.options, training.opaque)
+        cut = {LIMIT_OPTION: None} if training.cut_at else {}  # the option may stand for the cut
+        same_options = (
+            self.options | cut == training.options | cut and self.opaque == training.opaque
+        )
         lacks_function = (training.make_env and not self.make_env) or (
             training.wrap and not self.wrap
         )

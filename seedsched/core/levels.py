@@ -503,12 +503,12 @@ class LevelSet(Sequence[Level]):
     def return_bounds(self) -> np.ndarray | None:
         """Each pool's lowest and highest return, if different games must be put on one scale.
 
-        None for one game, and for environments of which none has a known range.
+        None for one game, and unless every environment has a known range.
         """
         bounds = [pool.returns() for pool in self.pools]
-        if len({pool.env_name for pool in self.pools}) == 1 or not any(bounds):
+        if len({pool.env_name for pool in self.pools}) == 1 or not all(bounds):
             return None
-        return np.array([each or (0.0, 1.0) for each in bounds], float)
+        return np.array(bounds, float)
 
     def comparable(self, indices: np.ndarray, returns: np.ndarray) -> np.ndarray:
         """Return these levels' returns, normalised if `return_bounds` says that they must be."""

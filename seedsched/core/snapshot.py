@@ -27,7 +27,7 @@ from seedsched.core.limits import (
 )
 from seedsched.errors import LimitError, SnapshotError
 
-VERSION = 6  # when it rises, so must that of daemon/database.py
+VERSION = 7  # when it rises, so must that of daemon/database.py
 _MAGIC = b"seedsched\n"
 _HEAD = struct.Struct("<10sI32s")
 _SIZE = struct.Struct("<Q")

@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import secrets
+import weakref
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -138,7 +139,7 @@ class Client:
         if config is not None:
             text = json.dumps(Config.of(config).to_dict(), separators=(",", ":"))
             self._connection.call("CreateRun", pb.CreateRunRequest(run=name, config_json=text))
-        link = RemoteLink(self._connection, name, given=config)
+        link = RemoteLink(self._connection, name)
         if config is not None and link.epoch not in self._own_epochs:
             if link.round():
                 workers = frozenset(each.worker for each in link.status(0).workers)
@@ -224,15 +225,11 @@ def _epoch_after(old_epoch: str, blob: bytes) -> str:
 class RemoteLink:
     in_process = False
 
-    def __init__(
-        self, connection: Connection, name: str, epoch: str = "", given: object = None
-    ) -> None:
-        """Fetch the run's config. `given` is the one that the user opened the run with."""
+    def __init__(self, connection: Connection, name: str, epoch: str = "") -> None:
+        """Fetch the run's config."""
         self._connection = connection
         self.name, self.epoch = name, epoch
-        self.training = Training(LevelSet([]))
-        if given is not None:
-            self.training.opened_with(given)
+        self.training = Training(LevelSet([]), link=weakref.ref(self))
         self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
         self._fetch_config()
@@ -270,7 +267,8 @@ class RemoteLink:
 
     def _note(self, found: pb.GetRunResponse) -> None:
         """Keep what every answer of GetRun tells."""
-        self.training.follow(self.catalog, tuple(found.environments_json))
+        self.training.ever = self.catalog.ever
+        self.training.environments = tuple(found.environments_json)
         position = found.log_position_json
         self.logged = LogPosition.from_json(position) if position else None
         if found.HasField("learner_needs") and found.run.generation == self.catalog.generation:

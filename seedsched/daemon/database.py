@@ -25,7 +25,7 @@ from seedsched.daemon import access
 from seedsched.errors import StorageError
 from seedsched.files import try_lock
 
-VERSION = 5
+VERSION = 6
 FILE_NAME = "seedsched.db"
 _APPLICATION_ID = 0x53454544
 _PIECE = 16 << 20  # SQLite caps one value at 1 GB

@@ -1,7 +1,8 @@
-"""Builds the engine and the lanes of an environment from the user's arguments."""
+"""`EnvFactory`: how a run's environments are made, from the user's arguments."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,22 +10,30 @@ from typing import Any
 
 import gymnasium as gym
 
-from seedsched.core.environment import EnvironmentSpec
+from seedsched.config.training import Training
+from seedsched.core.environment import LIMIT_OPTION, REUSE_OPTION, EnvironmentSpec
 from seedsched.core.games import GAMES
-from seedsched.core.levels import Level, LevelSet
+from seedsched.core.hashing import fingerprint
+from seedsched.core.levels import Level, LevelSet, one_of_each_game
 from seedsched.envs.engines import selection
-from seedsched.envs.engines.base import Engine, EngineSpec
+from seedsched.envs.engines.base import Engine, EngineSpec, Env, Info
 from seedsched.envs.engines.gym_engine import MakeEnv, SeededEngine
 from seedsched.envs.engines.libenv import ProcgenOptions
-from seedsched.envs.lanes import Lanes
-from seedsched.envs.level_source import LevelSource
-from seedsched.errors import ConfigError, MissingDependencyError
+from seedsched.errors import ConfigError, InvalidArgumentError, MissingDependencyError
+from seedsched.repro import generators
+from seedsched.run import arguments
 from seedsched.run.view import RunView
-from seedsched.run.worker import Worker
 
-Wrap = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
+Wrap = Callable[[Env], Env]
 
-REUSE_OPTION = "reuse_env"  # the user vouches that `reset` forgets everything
+_GYMNASIUM = EngineSpec("gymnasium", None)
+_MOST_COMPARED = 10_000  # training levels; each must be built, which takes about a millisecond
+
+
+def check_render_mode(render_mode: str | None) -> str | None:
+    if render_mode not in (None, "rgb_array"):
+        raise ConfigError(f"render_mode should be None or 'rgb_array', got {render_mode!r}")
+    return render_mode
 
 
 @dataclass(frozen=True)
@@ -34,79 +43,138 @@ class EnvFactory:
     options: dict[str, Any] = field(default_factory=dict)  # for Procgen, or for `gymnasium.make`
     make_env: MakeEnv | None = None
     wrap: Wrap | None = None
-    reuse: bool = False  # whether an environment from `make_env` can play any level of its game
     render_mode: str | None = None
     isolated: bool = False  # a new environment for every episode, so that none affects another
     threads: int | None = None  # the default of Procgen's `num_threads`
     preferred: str | None = None  # the Procgen engine that `auto` takes, if it can run here
+    cut_at: int | None = None  # the steps of a `TimeLimit` around all the rest
 
-    def spec(self, levels: LevelSet) -> EnvironmentSpec:
-        return EnvironmentSpec.of(levels, self.options, self.make_env, self.wrap)
+    def spec(self, env_name: str) -> EnvironmentSpec:
+        return EnvironmentSpec.of_game(
+            env_name, self.options, self.make_env, self.wrap, self.cut_at
+        )
+
+    def settings(self, env_name: str) -> dict[str, object]:
+        """Return what a saved state must agree in."""
+        spec = self.spec(env_name)
+        # A function may be renamed, and the engine has a check of its own.
+        settings: dict[str, object] = {k: v for k, v in spec.options.items() if k != "engine"}
+        functions = [name for name in ("make_env", "wrap") if getattr(spec, name)]
+        return settings | dict.fromkeys([*spec.opaque, *functions], "given")
 
     def describe_to(self, run: RunView) -> None:
         """Tell a run that it is trained in these environments."""
-        spec = self.spec(run.catalog.current)
+        spec = self.spec(run.catalog.current.pools[0].env_name)
         run.describe_environment(spec)
         run.training.factories[spec.to_json()] = self
+
+    def as_in(self, training: Training) -> EnvFactory:
+        """Return this factory, with all that it leaves out as the run's environments have it."""
+        specs = [spec.without_surroundings() for spec in training.specs]
+        factories = [self._completed(x, training.factories.get(x.to_json())) for x in specs]
+        env_name = training.ever.pools[0].env_name
+        if len({factory.spec(env_name).to_json() for factory in factories}) > 1:
+            raise InvalidArgumentError(
+                f"the run's environments were not all built alike ({'; '.join(map(str, specs))}). "
+                "Say which to evaluate in, by its options, make_env= or wrap="
+            )
+        return factories[0] if factories else self
+
+    def _completed(self, spec: EnvironmentSpec, built_here: EnvFactory | None) -> EnvFactory:
+        if self.make_env and not spec.make_env:
+            return self  # the function stands for the whole environment
+        trained = built_here or EnvFactory(dict(spec.options))
+        factory = dataclasses.replace(
+            self,
+            options=trained.options | self.options,
+            make_env=self.make_env or trained.make_env,
+            wrap=self.wrap or trained.wrap,
+            preferred=trained.preferred,
+        )
+        missing = [f"the option {name!r}" for name in spec.opaque if name not in factory.options]
+        missing += [
+            f"{x}=" for x in ("make_env", "wrap") if getattr(spec, x) and not getattr(factory, x)
+        ]
+        if missing:
+            raise InvalidArgumentError(
+                f"the run's environments were built in another process, with {spec}. A run stores "
+                f"no code, so pass {' and '.join(missing)} as in training"
+            )
+        return factory
+
+    def look_alikes(self, levels: Sequence[Level], training: LevelSet) -> int | None:
+        """Return how many of `levels` start exactly as a training level does.
+
+        None means that there are too many training levels to tell.
+        """
+        if len(training) > _MOST_COMPARED:
+            return None
+        samples = one_of_each_game([*training.samples(), *levels])
+        factory = dataclasses.replace(self, isolated=True)
+        with generators.preserved(), contextlib.closing(factory.engine(samples, 1)) as engine:
+
+            def start(level: Level) -> str:
+                engine.start(0, level)
+                return fingerprint(level.env_name, engine.observe_lane(0))
+
+            trained_on = set(map(start, training))
+            return sum(start(level) in trained_on for level in set(levels))
 
     def engine(self, samples: Sequence[Level], lanes: int) -> Engine:
         """Build an engine. `samples` holds one level of each game and mode that it will play."""
         names = {level.env_name for level in samples}
+        options = dict(self.options)
+        if self.make_env is None and not names & GAMES.keys():
+            reuse = options.get(REUSE_OPTION, False)
+            return self._seeded(_GYMNASIUM, self._gymnasium, samples, lanes, True, reuse)
+        if LIMIT_OPTION in options:  # only `gymnasium.make` takes it by itself
+            limit = options.pop(LIMIT_OPTION)
+            limited = dataclasses.replace(self, options=options, cut_at=self.cut_at or limit)
+            return limited.engine(samples, lanes)
         if self.make_env is not None:
-            if self.options:
-                raise ConfigError(
-                    f"make_env builds the environment, so {[*self.options]} is unused"
-                )
-            return self._seeded(EngineSpec("gymnasium"), self.make_env, self.reuse, samples, lanes)
-        if not names & GAMES.keys():
-            return self._seeded(EngineSpec("gymnasium"), self._gymnasium, True, samples, lanes)
+            reuse = options.pop(REUSE_OPTION, False)
+            if options:
+                raise ConfigError(f"make_env builds the environment, so {[*options]} is unused")
+            return self._seeded(_GYMNASIUM, self.make_env, samples, lanes, reuse, reuse)
         if not names <= GAMES.keys():
             raise ConfigError("one run cannot mix Procgen games with other environments")
-        options = ProcgenOptions(**{"num_threads": self.threads, **self.options})
-        name = selection.choose(options.engine, self.preferred)
-        if self.wrap is not None:
-            return self._seeded(EngineSpec(name, "wrapped"), self._procgen, True, samples, lanes)
-        return selection.find_engine(name).build(samples, lanes, options)
+        parsed = ProcgenOptions(**{"num_threads": self.threads, **options})
+        name = selection.choose(parsed.engine, self.preferred)
+        if self.wrap is None and self.cut_at is None:
+            return selection.build(name, samples, lanes, parsed)
 
-    def lanes(
-        self, level_source: LevelSource, worker: Worker | None, numbers: Sequence[int]
-    ) -> Lanes:
-        def make_engine(preferred: str | None, samples: Sequence[Level]) -> Engine:
-            factory = dataclasses.replace(self, preferred=preferred or self.preferred)
-            return factory.engine(samples, len(numbers))
+        options["engine"] = name
 
-        game = level_source.samples[0].env_name
-        spec = EnvironmentSpec.of_game(game, self.options, self.make_env, self.wrap)
-        # A function may be renamed, and the engine has a check of its own.
-        settings = {name: value for name, value in spec.options.items() if name != "engine"}
-        settings |= dict.fromkeys(spec.opaque, "given")
-        settings |= {name: "given" for name in ("make_env", "wrap") if getattr(spec, name)}
-        return Lanes(make_engine, self.describe_to, level_source, worker, numbers, settings)
+        def make_game(level: Level) -> Env:
+            from seedsched.envs.single import LevelEnv  # which itself imports this module
+
+            return LevelEnv(levels=[level], render_mode=self.render_mode, **options)
+
+        spec = EngineSpec(f"{name}, wrapped", name)
+        return self._seeded(spec, make_game, samples, lanes, True, True)
 
     def _seeded(
-        self, spec: EngineSpec, make: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int
+        self,
+        spec: EngineSpec,
+        make: MakeEnv,
+        samples: Sequence[Level],
+        lanes: int,
+        keeps_wrappers: bool,
+        keeps_environments: bool,
     ) -> Engine:
-        wrap = self.wrap or (lambda env: env)
+        cut_at = None if self.cut_at is None else arguments.whole(LIMIT_OPTION, self.cut_at, 1)
 
-        def make_wrapped(level: Level) -> gym.Env[Any, Any]:
+        def make_wrapped(level: Level) -> Env:
             with selection.preferring(self.preferred):
-                return wrap(make(level))
+                env = self.wrap(make(level)) if self.wrap else make(level)
+            return gym.wrappers.TimeLimit(env, cut_at) if cut_at else env
 
-        return SeededEngine(spec, make_wrapped, reuse and not self.isolated, samples, lanes)
+        reuse = keeps_wrappers and not self.isolated
+        engine = SeededEngine(spec, make_wrapped, reuse, samples, lanes)
+        engine.keeps_environments = keeps_environments and len(samples) == 1 and not samples[0].name
+        return engine
 
-    def _procgen(self, level: Level) -> gym.Env[Any, Any]:
-        """Make the environment that a user's wrappers go around."""
-        from seedsched.envs.single import LevelEnv  # which itself imports this module
-
-        return LevelEnv(
-            env_name=level.env_name,
-            distribution_mode=level.distribution_mode,
-            start_level=level.start_level,
-            render_mode=self.render_mode,
-            **self.options,
-        )
-
-    def _gymnasium(self, level: Level) -> gym.Env[Any, Any]:
+    def _gymnasium(self, level: Level) -> Env:
         options = {**self.options, **level.params}
         if self.render_mode:
             options["render_mode"] = self.render_mode
@@ -133,15 +201,13 @@ class EnvFactory:
 class RecreateOnReset(gym.Wrapper[Any, Any, Any, Any]):
     """Makes its environment anew for each episode. Some, such as BabyAI's, outlive a `reset`."""
 
-    def __init__(self, env: gym.Env[Any, Any], make: Callable[[], gym.Env[Any, Any]]) -> None:
+    def __init__(self, env: Env, make: Callable[[], Env]) -> None:
         super().__init__(env)
         self._make, self._used = make, False
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **arguments: Any) -> tuple[Any, Info]:
         if self._used:
             self.env.close()
             self.env = self._make()
         self._used = True
-        return self.env.reset(seed=seed, options=options)
+        return self.env.reset(**arguments)

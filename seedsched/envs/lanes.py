@@ -1,29 +1,45 @@
-"""An episode's life on each lane: ask for a level, play it, report the outcome."""
+"""`Lanes`, the core of every environment: it draws levels, plays them and reports the outcomes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from seedsched.config.config import Inexact
 from seedsched.core import games
-from seedsched.core.levels import Level
-from seedsched.core.reports import UNKNOWN
-from seedsched.envs import callers
-from seedsched.envs.engines.base import Engine, Step, lanes_where
-from seedsched.envs.engines.gym_engine import refuse_running_statistics
-from seedsched.envs.level_source import LevelSource
-from seedsched.errors import DaemonError, InvalidArgumentError, SeedschedError
+from seedsched.core.levels import Level, one_of_each_game
+from seedsched.core.validation import differences
+from seedsched.envs import saving
+from seedsched.envs.engines.base import Engine, Info, Outcome, lanes_where
+from seedsched.envs.engines.gym_engine import NO_TICKET, refuse_running_statistics
+from seedsched.envs.episode_record import EpisodeRecord
+from seedsched.envs.factory import EnvFactory
+from seedsched.envs.outer_limit import OuterLimit
+from seedsched.envs.playlist import Playlist
+from seedsched.envs.saving import State
+from seedsched.envs.step_memory import StepMemory
+from seedsched.errors import (
+    DaemonError,
+    InexactError,
+    InvalidArgumentError,
+    SeedschedError,
+)
+from seedsched.evaluation.results import Evaluation, Played
+from seedsched.migrations.checkpoints import upgrade_environment
+from seedsched.processes import defer_interrupts
 from seedsched.run import arguments
-from seedsched.run.view import RunView
 from seedsched.run.worker import Assignment, Worker
 
-NO_TICKET = -1
+Autoreset = Literal["next_step", "same_step", "disabled"]
+
 _MANY = 8  # for fewer lanes at once, single calls to the worker are faster than its array calls
 _STEPS_BETWEEN_LOOKS = 8
-TORN = "a step or reset was cut short by an error or a signal, so the lanes are half way through it"
+_INCONSISTENT = "the last step() or reset() raised half way, so the lanes are inconsistent"
 _FACTS = {
     "env_name": object,
     "distribution_mode": object,
@@ -38,7 +54,24 @@ class ResetNeededError(SeedschedError, gym.error.ResetNeeded):
     """`step` was called with no episode running."""
 
 
-def _facts(assignment: Assignment) -> tuple[Any, ...]:
+class Ended(NamedTuple):
+    """An episode that a step has ended."""
+
+    info: Info  # of its last step, with `Lanes.info` and `success`
+    observation: Any  # its last, if the slot has already started the next episode
+
+
+class Stepped(NamedTuple):
+    """What a step did. `infos` has the environments' own, as they now stand. Both are by slot."""
+
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: dict[int, Info]
+    ended: dict[int, Ended]
+
+
+def _facts(assignment: Assignment) -> tuple[object, ...]:
     level, ticket, _, replay, index = assignment
     return level.env_name, level.distribution_mode, level.start_level, ticket, index, replay
 
@@ -49,128 +82,229 @@ def declared_metrics(info: Mapping[str, Any], names: Sequence[str]) -> dict[str,
 
 
 class Lanes:
-    """An environment's episodes. Slot i of its engine plays lane `numbers[i]` of its worker."""
+    """An environment's episodes. Slot i of its engine plays lane `numbers[i]` of its worker.
+
+    Each outside API is a class that holds one of these. It may read the attributes, but only the
+    methods here change them.
+
+    Attributes:
+        facts: For each key of `info` that says what is played, an array with an entry per slot.
+        inconsistent: True while a step or reset is under way, and after one that raised.
+        just_loaded: Whether there has been no step or reset since a state was loaded.
+    """
 
     def __init__(
         self,
-        make_engine: Callable[[str | None, Sequence[Level]], Engine],
-        describe: Callable[[RunView], None],
-        level_source: LevelSource,
-        worker: Worker | None,
+        factory: EnvFactory,
+        source: Worker | Playlist,
         numbers: Sequence[int],
-        settings: Mapping[str, object],
+        autoreset: Autoreset | None,
+        *,
+        record: EpisodeRecord | None = None,
+        settings: Mapping[str, object] | None = None,
+        takes_values: bool = False,
+        shows_final: bool = True,
     ) -> None:
         """Build the engine.
 
-        `make_engine` takes the Procgen engine to prefer, and a level of each game.
-
-        `describe` tells a run how the environments are built. A saved state must have the same
-        `settings`.
+        Args:
+            factory: How to make the environments.
+            source: What chooses the levels.
+            numbers: The lanes to play.
+            autoreset: When a slot starts its next episode. None for a single environment.
+            record: Where a test environment keeps its episodes.
+            settings: More that a saved state must agree in, beside the factory's options.
+            takes_values: Whether to remember steps for `report_values`.
+            shows_final: Whether anybody looks at the last observation of an episode.
         """
-        self.make_engine, self.describe, self.settings = make_engine, describe, dict(settings)
-        self.samples = {(x.env_name, x.distribution_mode): x for x in level_source.samples}
-        self.engine = self._new_engine(None)
-        if worker is not None:
+        self.worker = source if isinstance(source, Worker) else None
+        self.playlist = source if isinstance(source, Playlist) else None
+        self.numbers = list(numbers)
+        self._autoreset, self._record, self._shows_final = autoreset, record, shows_final
+        self._samples = source.levels.samples() if isinstance(source, Worker) else source.samples
+        self._factory = factory
+        self._use(factory.engine(self._samples, len(numbers)))
+        self._settings = factory.settings(self._samples[0].env_name) | dict(settings or {})
+        if autoreset is not None:
+            self._settings["autoreset_mode"] = autoreset
+
+        self._limit: OuterLimit | None = None
+        self._steps: StepMemory | None = None
+        if self.worker is not None:
             refuse_running_statistics(self.engine)
-            describe(worker.view)
-        self.level_source, self.worker, self.numbers = level_source, worker, list(numbers)
-        self.assignments: list[Assignment | None] = [None] * len(numbers)
+            self._factory.describe_to(self.worker.view)
+            self._limit = OuterLimit(self.worker.view)
+            if takes_values:
+                self._steps = StepMemory(self.worker.view, len(numbers), autoreset != "next_step")
+
         self.playing = np.zeros(len(numbers), bool)
-        self.returns = np.zeros(len(numbers))
         self.lengths = np.zeros(len(numbers), np.int64)
-        self._ones = np.ones_like(self.lengths)
         self.facts = {key: np.zeros(len(numbers), dtype) for key, dtype in _FACTS.items()}
-        self.level_ids = np.zeros(len(numbers), np.int64)  # which outlast a `reconfigure`
-        self._since_look_ahead = 0  # steps
-        self.shows_final = True  # whether users get the last observation of an episode
-        self.closed = False
-        self.torn = False  # while a step or reset is under way, and after one that raised
+        self._rewards = np.zeros(len(numbers))  # each episode's sum
+        self._level_ids = np.zeros(len(numbers), np.int64)  # which outlast a `reconfigure`
+        self._ones = np.ones_like(self.lengths)
+        self._steps_since_look = 0
+        self.inconsistent = False
+        self._forget_episodes()
 
-    def _new_engine(self, preferred: str | None) -> Engine:
-        return self.make_engine(preferred, list(self.samples.values()))
+    def _use(self, engine: Engine) -> None:
+        """Play on this engine, and have any later one be of its kind."""
+        self.engine, self.closed = engine, False
+        self._factory = dataclasses.replace(self._factory, preferred=engine.spec.procgen)
 
-    def _make_room_for(self, level: Level) -> None:
-        """Rebuild Procgen's engine if `reconfigure` has added this level's game."""
-        game = (level.env_name, level.distribution_mode)
-        if game in self.samples or level.env_name not in games.GAMES or self.worker is None:
-            return
-        self.samples[game] = level
-        old, self.engine = self.engine, self._new_engine(self.engine.spec.procgen)
-        for slot, assignment in enumerate(self.assignments):
-            if assignment is not None:
-                self.engine.load(slot, assignment.level, old.save(slot))
-        old.close()
-
-    def forget_episodes(self) -> None:
-        self.assignments = [None] * len(self.numbers)
+    def _forget_episodes(self) -> None:
+        self._assignments: list[Assignment | None] = [None] * len(self.numbers)
         self.playing[:] = False
+        self.started = self.just_loaded = False
 
-    def end_truncated(self, slots: Iterable[int]) -> None:
-        """Before a reset, report the episodes that an outer time limit has ended.
+    def bind(self, worker: Worker, numbers: Sequence[int]) -> None:
+        """Play these lanes of `worker`. The running episodes are dropped, and not reported."""
+        self.worker, self.playlist, self.numbers = worker, None, list(numbers)
+        self._limit = OuterLimit(worker.view)
+        self._forget_episodes()
 
-        Abandoning those would leave the curriculum with only the short ones.
+    def _batched(self) -> contextlib.AbstractContextManager[object]:
+        # A single environment shares its worker with others, whose levels it must not fetch.
+        return (
+            self.worker.rollout() if self.worker and self._autoreset else contextlib.nullcontext()
+        )
+
+    def reset(
+        self,
+        seeds: Sequence[int | None] | None = None,
+        options: Sequence[Mapping[str, Any]] | None = None,
+        mask: Sequence[bool] | None = None,
+    ) -> dict[int, Info]:
+        """Start an episode on every slot, or on those of `mask`. Returns the environments' infos.
+
+        An episode that has taken a step counts as truncated. The first plain reset after a load
+        keeps the running episodes. Each argument has an entry for every slot.
         """
-        running = [slot for slot in slots if self.playing[slot]]
-        if self.worker is None or self.torn or not running:
-            return
-        limit = callers.outer_time_limit()
-        for slot in running:
-            if (length := self.lengths.item(slot)) >= limit:
-                self.worker.report(self._running(slot), self.returns.item(slot), length)
-                self.playing[slot] = False
-
-    def reset(self, levels: Mapping[int, Level | None]) -> dict[int, dict[str, Any]]:
-        """Begin an episode on each of these slots. Returns the environments' own infos."""
-        if self.worker is not None and any(levels.values()):
+        every = range(len(self.numbers))
+        seeds, options = seeds or [None] * len(every), options or [{}] * len(every)
+        if self.worker is not None and any(options):
             raise InvalidArgumentError(
                 "with a worker, the curriculum chooses the levels, within its budget; "
                 "to play a chosen level, make an environment without a worker"
             )
+        slots = [slot for slot in every if mask is None or mask[slot] or not self.started]
+        keeps = self.just_loaded and mask is None and not any(options) and not self._at_limit()
+        if keeps:
+            slots = [] if self._autoreset == "next_step" else lanes_where(self.playing, False)
+            seeds = [None] * len(every)
+        levels = None
+        if self.playlist is not None:
+            lasts = [each.level if each else None for each in self._assignments]
+            levels = self.playlist.at_reset(lasts, slots, seeds, options)
+        if self._record and not self.started:
+            self._record.check_environment()
         if self.closed:  # Stable-Baselines3's checker, for one, resets after a close
-            self.engine, self.closed = self._new_engine(self.engine.spec.procgen), False
-        others_torn, self.torn = self.torn and len(levels) < len(self.numbers), True
-        infos = self.start(levels)
-        self.torn = others_torn
-        return infos
+            self._use(self._factory.engine(self._samples, len(every)))
 
-    def start(self, levels: Mapping[int, Level | None]) -> dict[int, dict[str, Any]]:
-        """Within a step or reset, begin an episode on these slots, and abandon any that run."""
+        with defer_interrupts(), self._batched():
+            if mask is None and not keeps:
+                self._note_restart()
+            was_inconsistent, self.inconsistent = self.inconsistent, True
+            if not was_inconsistent:
+                self._truncate([slot for slot in self._under_way() if slot in slots])
+            self._abandon(slots)
+            infos = self._start(slots, levels)
+            self.inconsistent = was_inconsistent and len(slots) < len(every)
+            self.started, self.just_loaded = True, False
+        return {slot: self.outcome(slot).info for slot in every} if keeps else infos
+
+    def _note_restart(self) -> None:
+        """Before a reset of every slot, end the rollout and the evaluation."""
+        if self._steps:
+            self._steps.clear()
+        # A single environment is reset for each episode, so only a second reset in a row counts.
+        if self._record and self.playing.any() and (self._autoreset or not self.lengths.any()):
+            self._record.end()
+
+    def _at_limit(self) -> bool:
+        """Return whether the episodes stand where the script's time limit always cuts them."""
+        return self._limit is not None and self._limit.length == self.lengths.max()
+
+    def _under_way(self) -> list[int]:
+        """Return the slots whose episodes have taken a step, and not ended."""
+        return lanes_where(self.playing & (self.lengths > 0))
+
+    def _truncate(self, slots: list[int]) -> None:
+        if slots:
+            self._finish(slots, cut=True)
+            if self._limit:
+                self._limit.note_cut(self.lengths[slots].max().item())
+
+    def abandon(self) -> None:
+        """Give up the running episodes, so that they do not count. A reset must follow."""
+        with defer_interrupts(), self._batched():
+            self._abandon(range(len(self.numbers)))
+            self.started = self.just_loaded = False
+
+    def _abandon(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            if self.playing[slot]:
+                self.playing[slot] = False
+                if self.worker is not None:
+                    self.worker.abandon(self._running(slot))
+                if self._record:
+                    self._record.forget(slot)
+
+    def _start(
+        self, slots: list[int], levels: Mapping[int, Level] | None = None
+    ) -> dict[int, Info]:
         drawn: dict[int, Assignment] = {}
+        self._draw(slots, drawn, levels)
         infos = {}
-        self._assign(levels, drawn)
         for slot, assignment in drawn.items():
             infos[slot] = self.engine.start(slot, assignment.level)
-            self.set(slot, assignment, True, 0.0, 0)
+            self._seat(slot, assignment)
         return infos
 
-    def _assign(self, levels: Mapping[int, Level | None], drawn: dict[int, Assignment]) -> None:
+    def _draw(
+        self,
+        slots: list[int],
+        drawn: dict[int, Assignment],
+        levels: Mapping[int, Level] | None = None,
+    ) -> None:
         """Put each slot's next episode in `drawn`. If this raises, that holds the ones it got."""
-        worker = self.worker
-        for slot, level in levels.items():
-            last, was_playing = self.assignments[slot], self.playing[slot]
-            self.playing[slot] = False
-            if worker is None:
-                level = level or self.level_source.following(
-                    last.level if last else None, slot, len(self.numbers)
-                )
+        if self.worker is None:
+            for slot in slots:
+                level = levels[slot] if levels else self._following(slot)
                 drawn[slot] = Assignment(level, NO_TICKET, slot, False, NO_TICKET)
-            elif last and was_playing:
-                worker.abandon(last)
-        if worker is None:
             return
-        assignment_of = worker.next_level
-        if len(levels) >= _MANY:
-            worker.next_levels([self.numbers[slot] for slot in levels])
-            assignment_of = worker.running
-        for slot in levels:
+        assignment_of = self.worker.next_level
+        if len(slots) >= _MANY:
+            self.worker.next_levels([self.numbers[slot] for slot in slots])
+            assignment_of = self.worker.running
+        for slot in slots:
             drawn[slot] = assignment_of(self.numbers[slot])
             self._make_room_for(drawn[slot].level)
 
-    def set(
-        self, slot: int, assignment: Assignment, playing: bool, total: float, length: int
-    ) -> None:
-        self.assignments[slot], facts = assignment, self.facts
-        self.playing[slot], self.returns[slot], self.lengths[slot] = playing, total, length
+    def _following(self, slot: int) -> Level:
+        assert self.playlist is not None
+        last = self._assignments[slot]
+        return self.playlist.following(last.level if last else None, slot)
+
+    def _samples_with(self, levels: Iterable[Level]) -> Sequence[Level]:
+        """Return the samples, with the games of these levels that `reconfigure` has added."""
+        if self.worker is None or self._samples[0].env_name not in games.GAMES:
+            return self._samples
+        return one_of_each_game([*self._samples, *levels])
+
+    def _make_room_for(self, level: Level) -> None:
+        samples = self._samples_with([level])
+        if len(samples) > len(self._samples):
+            old, self._samples = self.engine, samples
+            self._use(self._factory.engine(samples, len(self.numbers)))
+            for slot, assignment in enumerate(self._assignments):
+                if assignment is not None:
+                    self.engine.load(slot, assignment.level, old.save(slot))
+            old.close()
+
+    def _seat(self, slot: int, assignment: Assignment) -> None:
+        self._assignments[slot], facts = assignment, self.facts
+        self.playing[slot], self._rewards[slot], self.lengths[slot] = True, 0.0, 0
         for column, value in zip(facts.values(), _facts(assignment), strict=False):
             column[slot] = value
         if assignment.level.name is not None and "task" not in facts:
@@ -178,102 +312,264 @@ class Lanes:
         if "task" in facts:
             facts["task"][slot] = assignment.level.name
         if self.worker is not None:
-            self.level_ids[slot] = self.worker.number_of(assignment)
+            self._level_ids[slot] = self.worker.number_of(assignment)
 
-    def info(self, slot: int) -> dict[str, Any]:
+    def _running(self, slot: int) -> Assignment:
+        assignment = self._assignments[slot]
+        assert assignment is not None
+        return assignment
+
+    def outcome(self, slot: int) -> Outcome:
+        """Return how the slot's episode has gone so far."""
+        return self.engine.outcome(slot, self._rewards.item(slot))
+
+    def info(self, slot: int) -> Info:
+        """Return the keys of an info that say what the slot plays."""
         assignment = self._running(slot)
-        info = dict(zip(_FACTS, _facts(assignment), strict=True))
+        info: Info = dict(zip(_FACTS, _facts(assignment), strict=True))
         if assignment.level.name is not None:
             info["task"] = assignment.level.name
-        if self.worker is not None and self.level_ids[slot] != assignment.level_index:
-            info["level_number"] = int(self.level_ids[slot])  # max_mc keeps records by that
+        if self.worker is not None and self._level_ids[slot] != assignment.level_index:
+            info["level_number"] = int(self._level_ids[slot])  # max_mc keeps records by that
         return info
 
-    def step(
-        self, actions: Any, finish: Callable[[Step, list[int]], None] | None = None
-    ) -> tuple[Step, list[int]]:
-        """Step the playing slots and start the others. Also returns the slots that ended.
+    def infos(self, own: Mapping[int, Info]) -> list[Info]:
+        """Return a whole info for each slot, given the environments' own."""
+        return [own.get(slot, {}) | self.info(slot) for slot in range(len(self.numbers))]
 
-        `finish` gets the same, and is part of the step: unless it returns, the lanes are torn.
+    def step(self, actions: Any, then: Callable[[Stepped], None] | None = None) -> Stepped:
+        """Take a step, and report the episodes that it ends. Ctrl-C waits until it is whole.
+
+        `then` is part of the step: unless it returns, the lanes are inconsistent.
         """
-        if self.torn:
-            raise ResetNeededError(f"{TORN}. Call reset(), or load a state")
+        if self.inconsistent:
+            raise ResetNeededError(f"{_INCONSISTENT}. Call reset(), or load a state")
+        idle = lanes_where(self.playing, False)
+        if not self.started or (idle and self._autoreset is None):
+            raise ResetNeededError("no episode is running; call reset() first")
+        if idle and self._autoreset == "disabled":
+            raise ResetNeededError('an episode has ended; call reset(options={"reset_mask": ...})')
         actions = self.engine.checked(actions)
-        if self.engine.builds_levels:
-            self._look_ahead()
-        self.torn = True
+        with defer_interrupts(), self._batched():
+            if self.engine.builds_levels:
+                self._look_ahead()
+            if self._record and self._record.is_over:
+                self._record.begin(self._under_way())
+            self.inconsistent = True
+            stepped = self._step(actions, idle)
+            if then is not None:
+                then(stepped)
+            self.inconsistent = self.just_loaded = False
+        return stepped
+
+    def _step(self, actions: Any, idle: list[int]) -> Stepped:
         drawn: dict[int, Assignment] = {}
-        if idle := lanes_where(self.playing, False):
-            self._draw_for(idle, drawn)
+        try:
+            if idle:
+                self._draw(idle, drawn)
+        except DaemonError:
+            self.inconsistent = bool(drawn)  # after an outage, the step can be tried again
+            raise
         starts = {slot: assignment.level for slot, assignment in drawn.items()}
-        step = self.engine.step(actions, self.playing, starts, self.shows_final)
-        self.returns += step.rewards
+        step = self.engine.step(actions, self.playing, starts, self._shows_final)
+        self._rewards += step.rewards
         self.lengths += self._ones
         for slot, assignment in drawn.items():
-            self.set(slot, assignment, True, 0.0, 0)
-        ended = sorted({*lanes_where(step.terminated), *lanes_where(step.truncated)})
-        for slot in ended:
-            self.playing[slot] = False
-        if ended and self.worker is not None:
-            self._report(self.worker, ended, step)
-        if finish is not None:
-            finish(step, ended)
-        self.torn = False
-        return step, ended
+            self._seat(slot, assignment)
+        if self._limit:
+            self._limit.note_step(self.lengths)
 
-    def _draw_for(self, idle: list[int], drawn: dict[int, Assignment]) -> None:
-        try:
-            self._assign(dict.fromkeys(idle), drawn)
-        except DaemonError:
-            self.torn = bool(drawn)  # after an outage, the step can be tried again
-            raise
+        slots = sorted({*lanes_where(step.terminated), *lanes_where(step.truncated)})
+        restarts = self._autoreset == "same_step"
+        ended = {}
+        for slot, outcome in zip(slots, self._finish(slots), strict=True):
+            if outcome.success is not None:
+                step.infos[slot] = outcome.info | {"success": outcome.success}
+            final = self.engine.observe_lane(slot) if restarts and self._shows_final else None
+            ended[slot] = Ended(step.infos.get(slot, {}) | self.info(slot), final)
+        if self._steps:
+            numbers = self.facts["ticket"], self._level_ids, self.lengths, step.rewards
+            self._steps.add(*numbers, self.playing, step.terminated)
+        if slots and restarts:
+            step.infos.update(self._start(slots))
+        return Stepped(*step, ended)
 
     def _look_ahead(self) -> None:
         """Every few steps, tell the engine which level each slot will play next."""
-        self._since_look_ahead += 1
-        if self._since_look_ahead < _STEPS_BETWEEN_LOOKS:
+        self._steps_since_look += 1
+        if self._steps_since_look < _STEPS_BETWEEN_LOOKS:
             return
-        self._since_look_ahead, worker = 0, self.worker
+        self._steps_since_look, worker = 0, self.worker
         if worker is None:
-            lasts = enumerate(each and each.level for each in self.assignments)
-            self.engine.prepare(
-                [self.level_source.coming(x, i, len(self.numbers)) for i, x in lasts]
-            )
+            self.engine.prepare([self._following(slot) for slot in range(len(self.numbers))])
         elif not worker.view.live:
             indices = worker.upcoming(1, indices=True)[self.numbers, 0].tolist()
             self.engine.prepare([worker.levels[i] for i in indices if 0 <= i < len(worker.levels)])
 
-    def _report(self, worker: Worker, ended: list[int], step: Step) -> None:
+    def _finish(self, slots: list[int], cut: bool = False) -> list[Outcome]:
+        """End these slots' episodes, and report them. With `cut`, a reset has ended them."""
+        outcomes = [self.outcome(slot) for slot in slots]
+        for slot in slots:
+            self.playing[slot] = False
+            if self._record:
+                self._record.add(slot, self._played(slot), cut)
+        if slots and self.worker is not None:
+            self._report(self.worker, slots, outcomes)
+        return outcomes
+
+    def _played(self, slot: int) -> Played:
+        total, success, _ = self.outcome(slot)
+        return Played(0, self._running(slot).level, total, self.lengths.item(slot), success)
+
+    def _report(self, worker: Worker, slots: list[int], outcomes: list[Outcome]) -> None:
         names = worker.metrics
-        metrics = [declared_metrics(step.infos.get(slot, {}), names) for slot in ended]
-        if len(ended) < _MANY:
-            for slot, values in zip(ended, metrics, strict=True):
-                success = step.successes.item(slot)
-                worker.report(
-                    self._running(slot),
-                    self.returns.item(slot),
-                    self.lengths.item(slot),
-                    success=None if success == UNKNOWN else success,
-                    metrics=values,
-                )
+        metrics = [declared_metrics(outcome.info, names) for outcome in outcomes]
+        if len(slots) < _MANY:
+            for slot, (total, success, _), values in zip(slots, outcomes, metrics, strict=True):
+                length = self.lengths.item(slot)
+                worker.report(self._running(slot), total, length, success=success, metrics=values)
             return
-        for slot in ended:
+        for slot in slots:
             worker.resume(self._running(slot))  # the user may have drawn for its lane too
         columns = np.array([arguments.checked_metrics(each, names) for each in metrics]).T
         worker.report_lanes(
-            [self.numbers[slot] for slot in ended],
-            self.returns[ended],
-            self.lengths[ended],
-            np.where(step.successes[ended] == UNKNOWN, np.nan, step.successes[ended]),
+            [self.numbers[slot] for slot in slots],
+            [outcome.episode_return for outcome in outcomes],
+            self.lengths[slots],
+            np.array([outcome.success for outcome in outcomes], float),  # None becomes NaN
             metrics=dict(zip(names, columns, strict=True)),
         )
 
-    def _running(self, slot: int) -> Assignment:
-        assignment = self.assignments[slot]
-        assert assignment is not None
-        return assignment
+    def begin_rollout(self) -> None:
+        """Have the next `report_values`, and the next evaluation, cover the steps from here on."""
+        if self._steps:
+            self._steps.clear()
+        if self._record:
+            self._record.end()
+
+    def report_values(self, *arrays: Any, **more: Any) -> None:
+        """Do as `LevelVectorEnv.report_values`."""
+        if self._steps is None:
+            raise InvalidArgumentError("this environment has no curriculum to report values to")
+        with defer_interrupts():
+            self._steps.report(*arrays, **more)
+
+    def evaluation(self) -> Evaluation:
+        """Do as `LevelVectorEnv.evaluation`."""
+        if self._record is None:
+            raise InvalidArgumentError(
+                "this environment plays a curriculum's training levels, so it has no evaluation. "
+                "Build another with no worker, and levels=run.config.held_out(100)"
+            )
+        return self._record.evaluation({slot: self._played(slot) for slot in self._under_way()})
+
+    def state_dict(self) -> State:
+        if self.closed:
+            raise InvalidArgumentError("the environment is closed; save its state before close()")
+        if self.inconsistent:
+            raise InexactError(
+                f"{_INCONSISTENT}, and there is no state to save. Keep your last checkpoint"
+            )
+        slots = [
+            {
+                **self.info(slot),
+                **({"params": dict(assignment.level.params)} if assignment.level.name else {}),
+                "playing": bool(self.playing[slot]),
+                "episode_return": self._rewards.item(slot),
+                "length": self.lengths.item(slot),
+                "engine": self.engine.save(slot),
+            }
+            if assignment
+            else None
+            for slot, assignment in enumerate(self._assignments)
+        ]
+        return {
+            "kind": saving.KIND,
+            "version": saving.VERSION,
+            "engine": self.engine.spec.label,
+            "procgen_engine": self.engine.spec.procgen,
+            "settings": dict(self._settings),
+            "slots": slots,
+            "started": self.started,
+            "repeats": self.playlist is not None and self.playlist.repeats,
+            "cuts": sorted(self._limit.cuts) if self._limit else [],
+            "worker": self.worker.state_dict(self.numbers) if self.worker else None,
+            "steps": self._steps.state_dict() if self._steps else None,
+        }
+
+    def load_state_dict(
+        self, state: State, inexact: Inexact | None, numbers: Sequence[int] | None = None
+    ) -> None:
+        """Continue from a `state_dict()`, on these lanes. If this raises, nothing has changed."""
+        with self.loading(state, inexact, numbers, run_is_loaded=True) as commit:
+            commit()
+
+    @contextlib.contextmanager
+    def loading(
+        self,
+        state: State,
+        inexact: Inexact | None,
+        numbers: Sequence[int] | None = None,
+        run_is_loaded: bool = False,
+    ) -> Iterator[Callable[[], bool]]:
+        """Check a state, and yield a function that puts it in place once the run is loaded.
+
+        The function returns whether the saved episodes go on. Until then, nothing has changed.
+        """
+        arguments.saved_state(state, saving.KIND, saving.VERSION)
+        numbers = list(numbers or self.numbers)
+        with contextlib.ExitStack() as unused:
+            with saving.reading():
+                state = upgrade_environment(state)
+                episodes = saving.episodes_in(state, self.worker, numbers, run_is_loaded)
+                samples = self._samples_with(x.assignment.level for x in episodes.values())
+                engine = saving.engine_for(state, self._factory, samples)
+                unused.callback(engine.close)
+                for episode in episodes.values():
+                    engine.check(episode.assignment.level, episode.engine_state)
+            if state["settings"] is None:  # a state from before they were saved
+                state = state | {"settings": self._settings}
+            saving.check_settings(differences(state["settings"], self._settings), inexact)
+            steps = self._steps and self._steps.loaded(state["steps"])
+            exact = saving.replay(engine, episodes, inexact)
+
+            def commit() -> bool:
+                with defer_interrupts():
+                    if self.worker is not None:
+                        self.worker.load_state_dict(state["worker"])
+                    self.inconsistent = True
+                    unused.pop_all()
+                    unused.callback(self.engine.close)
+                    self._use(engine)
+                    self.numbers, self._samples, self._steps = numbers, samples, steps
+                    self._put(state, episodes, exact)
+                    self.inconsistent = False
+                return exact
+
+            yield commit
+
+    def _put(self, state: State, episodes: Mapping[int, saving.SavedEpisode], exact: bool) -> None:
+        self._forget_episodes()
+        if self.worker is not None:
+            self._factory.describe_to(self.worker.view)  # its state may predate these environments
+            self._limit = OuterLimit(self.worker.view, state["cuts"])
+        if self.playlist is not None:
+            self.playlist.repeats = bool(state["repeats"])
+        if self._record:
+            self._record.begin(())
+        for slot, episode in episodes.items():
+            if self.worker is not None:
+                self.worker.resume(episode.assignment)
+            self._seat(slot, episode.assignment)
+            self.playing[slot] = episode.playing
+            self._rewards[slot], self.lengths[slot] = episode.rewards, episode.length
+        if not exact:
+            with self._batched():
+                self._abandon(episodes)
+                self._start(list(episodes))
+        self.started = self.just_loaded = bool(state["started"])
 
     def close(self) -> None:
         self.closed = True
-        self.forget_episodes()
+        self._forget_episodes()
         self.engine.close()

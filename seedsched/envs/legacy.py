@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from seedsched.envs.engines.base import Info
 from seedsched.envs.engines.libenv import ACTIONS, FRAME
+from seedsched.envs.saving import State
 from seedsched.envs.single import ProcgenEnv
-from seedsched.errors import SnapshotError
+from seedsched.evaluation.results import Evaluation
 from seedsched.processes import defer_interrupts
 from seedsched.run.worker import Worker
 
@@ -33,52 +35,51 @@ class GymProcgenEnv(gym.Env):
         self.inner = ProcgenEnv(worker, lane, **options)
         self.observation_space = gym.spaces.Box(0, 255, FRAME, np.uint8)
         self.action_space = gym.spaces.Discrete(ACTIONS)
-        self._frame = np.zeros(FRAME, np.uint8)
-        self._steps: int | None = None
+        self._frame: np.ndarray | None = None  # until the first episode
+        self._has_stepped = False  # since the episode began, or since a load
 
     def seed(self, seed: int | None = None) -> list[int | None]:
         """Do nothing, as in Procgen."""
         return [seed]
 
-    def reset(self, **ignored: Any) -> np.ndarray:
-        if self._steps != 0:
+    def reset(self, **ignored: object) -> np.ndarray:
+        if self._frame is None or self._has_stepped:
             self._begin()
-        return self._frame.copy()
+        return self.render()
 
     def _begin(self) -> int:
         self._frame, info = self.inner.reset()
-        self._steps = 0
+        self._has_stepped = False
         return info["start_level"]
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
-        if self._steps is None:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, Info]:
+        if self._frame is None:
             self._begin()
         with defer_interrupts():
-            return self._step(action)
-
-    def _step(self, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
-        self._frame, reward, terminated, truncated, info = self.inner.step(action)
-        self._steps = (self._steps or 0) + 1
-        done = terminated or truncated
-        info["prev_level_seed"] = info["start_level"]
-        info["prev_level_complete"] = int(info.get("success", False))
-        info["level_seed"] = self._begin() if done else info["start_level"]
+            self._frame, reward, terminated, truncated, info = self.inner.step(action)
+            self._has_stepped, done = True, terminated or truncated
+            info["prev_level_seed"] = info["start_level"]
+            info["prev_level_complete"] = int(info.get("success", False))
+            info["level_seed"] = self._begin() if done else info["start_level"]
         if truncated:
             info["TimeLimit.truncated"] = True
-        return self._frame.copy(), reward, done, info
+        return self.render(), reward, done, info
 
     def render(self, mode: str = "rgb_array") -> np.ndarray:
-        return self._frame.copy()
+        return np.zeros(FRAME, np.uint8) if self._frame is None else self._frame.copy()
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.inner.state_dict() | {"steps": self._steps, "frame": self._frame.tobytes()}
+    def abandon(self) -> None:
+        self.inner.abandon()
+        self._frame = None
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not {"steps", "frame"} <= state.keys():
-            raise SnapshotError("this is not the state_dict() of a GymProcgenEnv")
-        steps, frame = state["steps"], np.frombuffer(state["frame"], np.uint8).reshape(FRAME)
-        self.inner.load_state_dict(state)
-        self._steps, self._frame = steps, frame
+    def evaluation(self) -> Evaluation:
+        return self.inner.evaluation()
+
+    def state_dict(self) -> State:
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._frame, self._has_stepped = self.inner.load_state_dict(state), False
 
     def close(self) -> None:
         self.inner.close()

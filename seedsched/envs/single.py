@@ -3,65 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import os
-import tempfile
-import weakref
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
-from filelock import BaseFileLock
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from seedsched.config.config import Inexact
-from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level
-from seedsched.core.reports import UNKNOWN
-from seedsched.envs import callers, saving
-from seedsched.envs.engines.gym_engine import MakeEnv
-from seedsched.envs.factory import EnvFactory, Wrap
+from seedsched.envs import attributes
+from seedsched.envs.arguments import build_lanes
+from seedsched.envs.engines.base import EngineSpec, Info
+from seedsched.envs.engines.gym_engine import MakeEnv, PlaysLevels
+from seedsched.envs.factory import Wrap
+from seedsched.envs.lane_claims import LaneClaim, claim_lane
 from seedsched.envs.lanes import ResetNeededError
-from seedsched.envs.level_source import LevelSource, check_render_mode
-from seedsched.errors import InvalidArgumentError, SnapshotError
-from seedsched.files import try_lock
-from seedsched.processes import defer_interrupts
+from seedsched.envs.saving import State
+from seedsched.errors import ConfigError, SnapshotError
+from seedsched.evaluation.results import Evaluation
 from seedsched.run import arguments
 from seedsched.run.worker import Worker
 
-State = dict[str, Any]
-_claims: weakref.WeakValueDictionary[tuple[int, str, int], LaneClaim]
-_claims = weakref.WeakValueDictionary()
 
-
-class LevelEnv(gym.Env[Any, Any]):
+class LevelEnv(PlaysLevels):
     """An environment that asks its worker for a level at each reset, and reports each outcome.
 
         env = LevelEnv(run.worker(0), make_env=lambda level: gym.make("CartPole-v1"))
 
+    It takes the arguments of `LevelVectorEnv`, apart from `num_envs` and `autoreset_mode`.
+
     Args:
-        worker: From `run.worker(...)`. Without one there is no curriculum: it plays held-out
-            seeds, or with `reset(options={"start_level": n})` the level that you choose.
-        make_env: A function from a `Level` to your own Gymnasium environment. It is called for
-            each episode, and the result is reset with `seed=level.start_level`.
-        wrap: A function that puts your wrappers around each environment. `state_dict()` then
-            covers their state too.
-        env_name: The game or Gymnasium id to play without a worker.
-        distribution_mode: That game's mode.
-        start_level: The one level of it to play.
-        levels: Or `Level`s or seeds to play in turn, such as `run.config.held_out(100)`. A reset
-            with a seed starts the list over.
-        render_mode: None, or "rgb_array".
         lane: Which of the worker's lanes to play. By default, the first that is free at its first
             reset. Environments in different processes must each be given their own.
-        **options: For Procgen, such as `use_backgrounds=False`; or else for `gymnasium.make`.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
-    plays_levels = True
 
     def __init__(
         self,
@@ -77,17 +54,31 @@ class LevelEnv(gym.Env[Any, Any]):
         render_mode: str | None = None,
         **options: Any,
     ) -> None:
-        level_source = LevelSource(worker, env_name, distribution_mode, start_level, levels)
-        if lane is not None:
-            lane = arguments.whole("lane", lane, 0, worker.lanes - 1 if worker else 0)
-        factory = EnvFactory(options, make_env, wrap, render_mode=check_render_mode(render_mode))
-        lanes = factory.lanes(level_source, worker, [lane or 0])
-        self._lanes, self.render_mode = lanes, render_mode
+        if "num_envs" in options:
+            raise ConfigError("a single environment takes no num_envs; use LevelVectorEnv")
+        self._lanes = lanes = build_lanes(
+            worker,
+            make_env,
+            None,
+            wrap=wrap,
+            env_name=env_name,
+            distribution_mode=distribution_mode,
+            start_level=start_level,
+            levels=levels,
+            render_mode=render_mode,
+            **options,
+        )
+        self.render_mode = render_mode
         self.observation_space = lanes.engine.observation_space
         self.action_space = lanes.engine.action_space
+        if lane is not None:
+            lane = arguments.whole("lane", lane, 0, worker.lanes - 1 if worker else 0)
+            if worker is not None:
+                lanes.bind(worker, [lane])
         self._lane = lane
         self._claim: LaneClaim | None = None
-        self._resets_on_step = self._under_torchrl = False
+        self._pinned: dict[str, Level] = {}  # the options of every reset
+        self._resets_on_step = False
 
         def remake(render_mode: str | None = render_mode, **_: object) -> LevelEnv:
             own = {"lane": lanes.numbers[0], "wrap": wrap, "render_mode": render_mode, **options}
@@ -105,38 +96,54 @@ class LevelEnv(gym.Env[Any, Any]):
     @property
     def engine(self) -> str:
         """What plays the levels, such as "procgen", "envpool" or "gymnasium"."""
-        return str(self._lanes.engine.spec)
+        return self.engine_spec.label
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        """`engine`, with the Procgen engine apart."""
+        return self._lanes.engine.spec
+
+    @property
+    def episode_return(self) -> float:
+        """The return of the episode so far, as it is reported."""
+        return self._lanes.outcome(0).episode_return
+
+    def pin(self, level: Level) -> None:
+        """Play `level` at every reset. seedsched calls this on an environment from `make_env`."""
+        self._pinned = {"level": level}
+        self._lanes.begin_rollout()
 
     def _take_lane(self) -> None:
         if self.worker is not None:
-            self._claim = _claim_lane(self.worker, self._lane)
-            self._lane = self._lanes.numbers[0] = self._claim.lane
+            self._claim = claim_lane(self.worker, self._lane)
+            self._lane = self._claim.lane
+            if self._lanes.numbers != [self._lane]:
+                self._lanes.bind(self.worker, [self._lane])
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        """Start the next level, and abandon an episode that is still running.
+    ) -> tuple[Any, Info]:
+        """Start the next level. A running episode that has taken a step counts as truncated.
 
-        Without a worker, `options={"start_level": n}` or `seed=n` chooses the level.
+        The first reset after a load restarts nothing.
+
+        Without a worker, `options={"start_level": n}` chooses the level. A seed chooses only among
+        the held-out or listed levels.
 
         Within another library's vector, `options={"resume": states}` loads the one of those
         `state_dict()`s that is of this lane. The options may also hold `inexact`.
         """
-        self._under_torchrl = callers.under_torchrl()
         if options and "resume" in options:
             return self._resume(**options)
         self._resets_on_step = False
         self._take_lane()
         super().reset(seed=seed)
-        last = self._lanes.assignments[0]
-        level = self._lanes.level_source.at_reset(last.level if last else None, seed, options)
-        self._lanes.end_truncated([0])
-        own = self._lanes.reset({0: level})[0]
-        return self._lanes.engine.observe_lane(0), own | self._info()
+        own = self._lanes.reset([seed], [options or self._pinned])
+        return self._lanes.engine.observe_lane(0), self._lanes.infos(own)[0]
 
     def _resume(
         self, resume: Sequence[State], inexact: Inexact | None = None, worker: Worker | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[Any, Info]:
         """Load a state through `reset`, the one call that vectors and wrappers take a start from.
 
         `worker` replaces a copy that the run's load has fenced.
@@ -148,55 +155,60 @@ class LevelEnv(gym.Env[Any, Any]):
             raise SnapshotError(
                 "not one of these states is of this environment. Give each a worker and its `lane`"
             )
-        self._lanes.worker = worker or self.worker
+        if worker is not None:
+            self._lanes.bind(worker, self._lanes.numbers)
         observation = self.load_state_dict(resume[0], inexact=inexact)
         if observation is None:
             return self.reset()
         # The vector was about to reset an episode that has ended, and no longer knows that.
         self._resets_on_step = not self._lanes.playing[0]
-        return observation, self._info()
+        return observation, self._lanes.info(0)
 
-    def _info(self) -> dict[str, Any]:
-        facts = self._lanes.info(0)
-        if self._under_torchrl:  # which reads only NumPy's numbers
-            return {key: np.array(x) if isinstance(x, int) else x for key, x in facts.items()}
-        return facts
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
         """Take one step. If it ends the episode, the outcome is reported to the worker."""
         if self._resets_on_step:
             observation, info = self.reset()
             return observation, 0.0, False, False, info
-        if not self._lanes.playing[0]:
-            raise ResetNeededError("no episode is running; call reset() first")
         batch: Any = [action]
         if isinstance(self.action_space, gym.spaces.Dict | gym.spaces.Tuple):
             batch = concatenate(self.action_space, batch, create_empty_array(self.action_space, 1))
-        step, ended = self._lanes.step(batch)
-        info = step.infos.get(0, {}) | self._info()
-        if ended and step.successes[0] != UNKNOWN:
-            info["success"] = bool(step.successes[0])
-        observation = self._lanes.engine.observe_lane(0)
-        return (
-            observation,
-            float(step.rewards[0]),
-            bool(step.terminated[0]),
-            bool(step.truncated[0]),
-            info,
-        )
+        rewards, terminated, truncated, own, _ = self._lanes.step(batch)
+        observation, info = self._lanes.engine.observe_lane(0), self._lanes.infos(own)[0]
+        return observation, rewards.item(0), terminated.item(0), truncated.item(0), info
+
+    def abandon(self) -> None:
+        """Give up the running episode, so that it does not count. Call `reset()` after this."""
+        self._lanes.abandon()
+
+    def evaluation(self) -> Evaluation:
+        """Return the episodes played since the last call, as `LevelVectorEnv.evaluation` does."""
+        return self._lanes.evaluation()
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        """Return an attribute of this environment, or else of the one that plays the level."""
+        if hasattr(self, name):
+            return getattr(self, name)
+        return attributes.get_attribute(self._lanes.engine, 0, name)
+
+    def set_wrapper_attr(self, name: str, value: object, **more: bool) -> bool:
+        """Set an attribute of the environment that plays the level. It needs `reuse_env=True`."""
+        if hasattr(self, name) or not attributes.has_attribute(self._lanes.engine, 0, name):
+            return super().set_wrapper_attr(name, value, **more)
+        attributes.set_attribute(self._lanes.engine, 0, name, value)
+        return True
 
     def render(self) -> Any:
         if self.render_mode is None:
             return None
-        if self._lanes.assignments[0] is None:
+        if not self._lanes.started:
             raise ResetNeededError("there is nothing to render; call reset() first")
         return self._lanes.engine.render(0)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return all that `load_state_dict` needs to continue this episode, even half way."""
-        return saving.state_of(self._lanes)
+        return self._lanes.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> Any:
+    def load_state_dict(self, state: State, *, inexact: Inexact | None = None) -> Any:
         """Continue from a `state_dict()`, on its lane, and return the observation to act on.
 
         Load the run's own state first. `inexact` is as for `LevelVectorEnv.load_state_dict`.
@@ -204,15 +216,10 @@ class LevelEnv(gym.Env[Any, Any]):
         lane, self._resets_on_step = self._lanes.numbers[0], False
         if self.worker is not None and self._lane is None and (place := _place_of(state)):
             lane = place[1]
-        with saving.Load(self._lanes, state, inexact, numbers=[lane]) as load:
-            if state["slots"][0] is not None:
-                self._lane = lane
-            with defer_interrupts():
-                load.commit()
-                if not load.exact:
-                    return self.reset()[0]
-        if self._lanes.assignments[0] is None:
+        self._lanes.load_state_dict(state, inexact, [lane])
+        if not self._lanes.started:
             return None
+        self._lane = lane
         self._take_lane()
         return self._lanes.engine.observe_lane(0)
 
@@ -235,68 +242,10 @@ class ProcgenEnv(LevelEnv):
         env = ProcgenEnv(run.worker(0), use_backgrounds=False)  # levels from the curriculum
         env = ProcgenEnv(env_name="coinrun", start_level=17)  # or one that you choose
 
-    Args:
-        worker: From `run.worker(...)`; None to play without a curriculum.
-        lane: Which of the worker's lanes to play. By default, the first that is free at its first
-            reset. Environments in different processes must each be given their own.
-        **options: Procgen's own, such as `use_backgrounds`, and the keywords of `LevelEnv`.
+    It takes the arguments of `LevelEnv`, and Procgen's options such as `use_backgrounds`.
     """
 
     def __init__(
         self, worker: Worker | None = None, lane: int | None = None, **options: Any
     ) -> None:
         super().__init__(worker, lane=lane, **options)
-
-
-class LaneClaim:
-    """Keeps other environments off a lane, where they would share levels and tickets."""
-
-    def __init__(self, worker: Worker, lane: int) -> None:
-        self.lane = lane
-        if worker.view.in_process:
-            return
-        # The kernel releases a file lock when its process dies, so a replacement finds it free.
-        name = f"seedsched-lane-{fingerprint(worker.session_id, lane)}"
-        path = Path(tempfile.gettempdir(), name)
-        if (lock := try_lock(path)) is None:
-            # Taking the next free lane would make the run depend on which process started first.
-            raise InvalidArgumentError(
-                f"an environment in another process plays lane {lane} of worker {worker.number}, "
-                "and the two would get the same levels and tickets. Give each its own lane, as in "
-                "[functools.partial(LevelEnv, worker, lane=n) for n in range(worker.lanes)]"
-            )
-        weakref.finalize(self, _release, lock, os.getpid())
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(None), ()  # a copy of the environment makes its own claim
-
-
-def _release(lock: BaseFileLock, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child must not end its parent's claim
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
-
-
-def _claim_key(worker: Worker, lane: int) -> tuple[int, str, int]:
-    return os.getpid(), worker.session_id, lane
-
-
-def _claim_lane(worker: Worker, lane: int | None) -> LaneClaim:
-    """Claim `lane`, or else the first that no environment of this process plays."""
-    if lane is None:
-        lane = _free_lane(worker)
-    if (found := _claims.get(_claim_key(worker, lane))) is None:
-        found = _claims[_claim_key(worker, lane)] = LaneClaim(worker, lane)
-    return found
-
-
-def _free_lane(worker: Worker) -> int:
-    if _claim_key(worker, 0) in _claims:
-        gc.collect()  # or the lane would depend on when a dropped environment is collected
-    for lane in range(worker.lanes):
-        if _claim_key(worker, lane) not in _claims:
-            return lane
-    raise InvalidArgumentError(
-        f"other environments play all {worker.lanes} lane(s) of worker {worker.number}. Close one, "
-        f"or open the worker with a lane for each: run.worker({worker.number}, lanes=...)"
-    )

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from seedsched.envs.engines.base import Step
-from seedsched.envs.lanes import Lanes
+from seedsched.core.strategies import POLICY_SCORES
 from seedsched.errors import InvalidArgumentError, LimitError, SnapshotError
 from seedsched.run.view import RunView
 from seedsched.scoring.scores import (
@@ -54,8 +53,8 @@ class StepMemory:
         self._steps: list[bytes] = []  # the latest, each as `_packed` lays it out
         self._count = self._unneeded = 0  # steps, and those of them that need no score
 
-    def add(self, lanes: Lanes, step: Step) -> None:
-        """Call this before the lanes whose episodes ended start their next."""
+    def add(self, *columns: np.ndarray) -> None:
+        """Remember a step: the arrays of `_packed`, before ended episodes are replaced."""
         needs_scores = self._run.learner_needs().score is not None
         self._count += 1
         if not needs_scores:
@@ -64,10 +63,7 @@ class StepMemory:
         if forgotten or (self._count - self._unneeded) * self._lanes > _MOST_STEPS:
             self._steps.clear()
             return
-        columns = (lanes.facts["ticket"], lanes.level_ids, lanes.lengths, step.rewards)
-        self._steps.append(
-            b"".join([x.tobytes() for x in (*columns, lanes.playing, step.terminated)])
-        )
+        self._steps.append(b"".join([column.tobytes() for column in columns]))
 
     def _rows(self) -> np.ndarray:
         """Return the remembered steps as records, shaped (steps, lanes)."""
@@ -89,13 +85,13 @@ class StepMemory:
 
     def report(
         self,
-        values: ArrayLike | None,
-        last_values: ArrayLike | None,
+        values: ArrayLike | None = None,
+        last_values: ArrayLike | None = None,
         *,
-        gamma: float | None,
-        gae_lambda: float | None,
-        rewards: ArrayLike | None,
-        logits: ArrayLike | None,
+        gamma: float | None = None,
+        gae_lambda: float | None = None,
+        rewards: ArrayLike | None = None,
+        logits: ArrayLike | None = None,
     ) -> None:
         if (self._count - self._unneeded) * self._lanes > _MOST_STEPS:
             self.clear()
@@ -108,6 +104,12 @@ class StepMemory:
         scorer = PartScorer(score, *learner_settings(score, gamma, gae_lambda))
         scorer.load_state_dict(self._scorer.state_dict())
         count = self._steps_in(values, last_values, logits)
+        is_raw = isinstance(rewards, str) and rewards == "raw"
+        if not is_raw and score not in POLICY_SCORES and isinstance(rewards, str | None):
+            raise InvalidArgumentError(
+                f"the {score} score needs the rewards that your critic is trained on. Pass them as "
+                'rewards=, or if you neither normalise nor clip them, pass rewards="raw"'
+            )
         known = self._rows()
         steps = np.zeros((count, self._lanes), STEP)  # a step that was forgotten has no length
         if shared := min(count, len(known)):
@@ -115,11 +117,11 @@ class StepMemory:
         signals = Signals.read(
             scorer.score,
             steps.shape,
-            rewards=steps["reward"] if rewards is None else rewards,
+            rewards=steps["reward"] if is_raw else rewards,
             values=values,
             last_values=last_values,
             logits=logits,
-            raw_rewards=None if rewards is None else steps["reward"],
+            raw_rewards=None if is_raw else steps["reward"],
         )
         fragments = report_scores(self._run, scorer, split_episodes(steps), signals)
         self._scorer, self._has_reported = scorer, True

@@ -16,9 +16,8 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from seedsched import files
-from seedsched.core.hashing import derive_seed, fingerprint
+from seedsched.core.hashing import derive_seed
 from seedsched.core.levels import Level, LevelSet, Pool, one_of_each_game
-from seedsched.core.reports import UNKNOWN
 from seedsched.envs.engines.base import Engine
 from seedsched.envs.engines.gym_engine import refuse_running_statistics
 from seedsched.envs.factory import EnvFactory
@@ -31,12 +30,17 @@ from seedsched.evaluation.results import (
     PlayOptions,
     equal_shares,
     kind_of,
+    list_fingerprint,
     shares_of,
 )
 from seedsched.evaluation.setup import EvaluationSetup, Levels, spread
 from seedsched.repro import generators
 
 _DEFAULT_EPISODES = 100
+OWN_EVALUATOR = (
+    "Put your wrappers around an environment with levels=run.config.held_out(100), play it with "
+    "any evaluator, and take its evaluation()"
+)
 
 OnFrame = Callable[[np.ndarray | None], None]
 
@@ -94,7 +98,7 @@ def evaluate_player(
 ) -> Evaluation:
     """Evaluate a player. The arguments are those of `seedsched.evaluate`."""
     options = options or PlayOptions()
-    environment = setup.factory.spec(setup.training).to_json()
+    environment = setup.factory.spec(setup.training.pools[0].env_name).to_json()
 
     def on(
         chosen: list[Level], pools: Sequence[Pool] = (), shares: Mapping[Kind, float] | None = None
@@ -109,13 +113,14 @@ def evaluate_player(
     if named != "held_out":
         given, pools = setup.chosen(levels)
         result = on(spread(given, episodes or len(given)), pools)
-        return dataclasses.replace(result, listed=fingerprint(sorted(set(map(str, given)))))
+        return dataclasses.replace(result, listed=list_fingerprint(given))
 
     chosen = setup.held_out(episodes or len(setup.evaluation or ()) or _DEFAULT_EPISODES)
     shares = equal_shares(chosen) if setup.evaluation is None else shares_of(chosen)
     result = on(chosen, shares=shares)
     if look_alikes:
-        result = dataclasses.replace(result, look_alikes=setup.look_alikes(result.levels))
+        count = setup.factory.look_alikes(result.levels, setup.training)
+        result = dataclasses.replace(result, look_alikes=count)
     if gap and (trained := counterparts(chosen, setup.training)):
         result = result.with_training(on(trained, setup.training.pools, shares))
     return result
@@ -193,11 +198,8 @@ class _EpisodeLoop:
                 slot = self.slots[lane] = EpisodeSlot(queue.popleft(), lane)
                 self.returns[lane], self.lengths[lane] = 0.0, 0
                 info = self.engine.start(lane, self.levels[slot.number])
-                view = self.engine.views()[lane]
-                env = view if isinstance(view, gym.Env) else None
-                self.player.begin(
-                    slot, Timestep(self._look(lane), info | self._facts(slot), env=env)
-                )
+                info, env = info | self._facts(slot), self.engine.env(lane)
+                self.player.begin(slot, Timestep(self._look(lane), info, env=env))
         return bool(self.slots)
 
     def _look(self, lane: int) -> Any:
@@ -231,17 +233,15 @@ class _EpisodeLoop:
             self.player.observe(slot, timestep)
             if timestep.terminated or timestep.truncated:
                 del self.slots[lane]
-                success = None if step.successes[lane] == UNKNOWN else bool(step.successes[lane])
-                level = self.levels[slot.number]
-                totals = self.returns[lane], self.lengths[lane]
-                yield Played(slot.number, level, *totals, success, timestep.info)
+                total, success, _ = self.engine.outcome(lane, self.returns[lane])
+                level, length = self.levels[slot.number], self.lengths[lane]
+                yield Played(slot.number, level, total, length, success, timestep.info)
 
 
 class FunctionPlayer:
     """A `Player`. The function always gets `ROWS` rows, and an episode keeps its row.
 
     Attributes:
-        batch: The observations that the function was last given.
         envs: By row, the environments of the running episodes.
     """
 
@@ -249,7 +249,6 @@ class FunctionPlayer:
         self, function: Callable[..., Any], setup: EvaluationSetup, *, recurrent: bool, seed: int
     ) -> None:
         self._function, self.recurrent, self._seed = function, recurrent, seed
-        self.batch: Any = None
         self.envs: dict[int, gym.Env[Any, Any] | None] = {}
         samples = setup.training.samples()
         with generators.preserved(), contextlib.closing(setup.factory.engine(samples, 1)) as engine:
@@ -277,7 +276,6 @@ class FunctionPlayer:
 
     def act(self, slots: Sequence[EpisodeSlot]) -> list[Any]:
         batch = concatenate(self._space, self._observations, create_empty_array(self._space, ROWS))
-        self.batch = batch
         if self.recurrent:
             result = self._function(batch, self._state, self._starts)
             if not (isinstance(result, tuple) and len(result) == 2):
@@ -298,8 +296,7 @@ def _as_arrays(actions: Any, space: gym.Space[Any]) -> Any:
     if isinstance(actions, tuple) and len(actions) != ROWS:
         raise InvalidArgumentError(
             f"the policy returned a tuple of {len(actions)}, where only the actions are wanted. "
-            "If it is (observations, state, starts) -> (actions, state), as Stable-Baselines3's "
-            "`predict` is, pass recurrent=True"
+            "If it is (observations, state, starts) -> (actions, state), pass recurrent=True"
         )
     found = np.asarray(actions.detach().cpu() if hasattr(actions, "detach") else actions)
     shape = (ROWS, *(space.shape or ()))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from seedsched.core.games import published_returns
+from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level, LevelSet, Pool, game_label
 from seedsched.evaluation.statistics import mean_interval
 
@@ -74,14 +75,15 @@ class PlayOptions:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The result of `seedsched.evaluate`.
+    """The result of `seedsched.evaluate`, or of a test environment's `evaluation()`.
 
     Attributes:
         returns, lengths, successes, levels: One entry for each episode. A success is None where
             neither the pool's `success_return` nor the environment tells.
         mean: The mean return, in which each level counts once, however often it was played.
-        normalized: Whether the levels are of several games. `mean`, `interval`, `worst_tenth`,
-            `train_mean` and `gap` are then of normalised returns; `returns` and `pools` stay raw.
+        normalized: Whether the levels are of several games, each with a known range. `mean`,
+            `interval`, `worst_tenth`, `train_mean` and `gap` are then of normalised returns;
+            `returns` and `pools` stay raw.
         interval: Student's 95% interval for the mean; None after a single episode.
         normalized_return: The mean return, scaled so that each game's known range runs from 0
             to 1. None if some game has no known range.
@@ -138,7 +140,7 @@ class Evaluation:
         mixed = len({level.env_name for level in levels}) > 1
         bounds = [_bounds(level, each, mixed) for level, each in zip(levels, pools, strict=True)]
         low, high = np.array([each or (0.0, 1.0) for each in bounds]).T
-        scaled, normalized = (returns - low) / (high - low), mixed and any(bounds)
+        scaled, normalized = (returns - low) / (high - low), mixed and all(bounds)
         values = scaled if normalized else returns
         return cls(
             returns.tolist(),
@@ -167,6 +169,10 @@ class Evaluation:
 
 def kind_of(level: Level) -> Kind:
     return level.env_name, level.distribution_mode, level.name is not None
+
+
+def list_fingerprint(levels: Iterable[Level]) -> str:
+    return fingerprint(sorted(set(map(str, levels))))
 
 
 def equal_shares(levels: Iterable[Level]) -> dict[Kind, float]:

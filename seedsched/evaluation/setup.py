@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from seedsched.config.config import EvaluationConfig
 from seedsched.config.level_files import expand_pools
-from seedsched.config.training import Training
 from seedsched.core import games, held_out
-from seedsched.core.environment import EnvironmentSpec
-from seedsched.core.hashing import fingerprint
-from seedsched.core.levels import Level, LevelSet, Pool, Task, game_label, one_of_each_game
+from seedsched.core.levels import Level, LevelSet, Pool, Task, game_label
 from seedsched.envs.factory import EnvFactory
 from seedsched.errors import InvalidArgumentError, suggest
-from seedsched.repro import generators
 from seedsched.run import arguments
 
 Levels = str | os.PathLike[str] | Iterable[int | str | Level | Pool | Mapping[str, Any]]
-_MOST_COMPARED = 10_000  # training levels; each must be built, which takes about a millisecond
 
 
 def spread(levels: LevelSet | list[Level], count: int) -> list[Level]:
@@ -54,24 +47,6 @@ class EvaluationSetup:
     @property
     def pools(self) -> list[Pool]:
         return [*(self.evaluation.pools if self.evaluation else ()), *self.training.pools]
-
-    def look_alikes(self, levels: list[Level]) -> int | None:
-        """Return how many of `levels` start exactly as a training level does.
-
-        None means that there are too many training levels to tell.
-        """
-        if len(self.training) > _MOST_COMPARED:
-            return None
-        samples = one_of_each_game([*self.training.samples(), *levels])
-        factory = replace(self.factory, isolated=True)
-        with generators.preserved(), contextlib.closing(factory.engine(samples, 1)) as engine:
-
-            def start(level: Level) -> str:
-                engine.start(0, level)
-                return fingerprint(level.env_name, engine.observe_lane(0))
-
-            trained_on = set(map(start, self.training))
-            return sum(start(level) in trained_on for level in set(levels))
 
     def chosen(self, levels: Levels) -> tuple[list[Level], list[Pool]]:
         """Return the levels that a user listed, and the pools among them.
@@ -147,42 +122,3 @@ class EvaluationSetup:
                 f"the run mixes {listed}; choose with --env-name and --distribution-mode"
             )
         return Level(*options.pop(), arguments.start_level(start_level))
-
-
-def as_in_training(given: EnvFactory, training: Training) -> EnvFactory:
-    """Return `given`, with all that it leaves out as the run's environments have it."""
-    specs = {text: EnvironmentSpec.from_json(text) for text in training.environments}
-    factories = [
-        _completed(given, spec, training.factories.get(text)) for text, spec in specs.items()
-    ]
-    if len({factory.spec(training.ever).to_json() for factory in factories}) > 1:
-        listed = "; ".join(map(str, specs.values()))
-        raise InvalidArgumentError(
-            f"the run's environments were not all built alike ({listed}). Say which to evaluate "
-            "in, with env_config=, make_env= or wrap="
-        )
-    return factories[0] if factories else given
-
-
-def _completed(
-    given: EnvFactory, spec: EnvironmentSpec, built_here: EnvFactory | None
-) -> EnvFactory:
-    if given.make_env and not spec.make_env:
-        return given  # the function stands for the whole environment
-    trained = built_here or EnvFactory(dict(spec.options))
-    factory = dataclasses.replace(
-        trained,
-        options=trained.options | given.options,
-        make_env=given.make_env or trained.make_env,
-        wrap=given.wrap or trained.wrap,
-        render_mode=None,
-    )
-    missing = [f"env_config[{name!r}]" for name in spec.opaque if name not in factory.options]
-    missing += ["make_env="] if spec.make_env and not factory.make_env else []
-    missing += ["wrap="] if spec.wrap and not factory.wrap else []
-    if missing:
-        raise InvalidArgumentError(
-            f"the run's environments were built in another process, with {spec}. A run stores no "
-            f"code, so pass {' and '.join(missing)} as in training"
-        )
-    return factory

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from seedsched.core import held_out
 from seedsched.core.environment import EnvironmentSpec
+from seedsched.core.levels import game_label
 from seedsched.errors import InvalidArgumentError, missing_extra
 from seedsched.evaluation.results import Evaluation
 from seedsched.logs.folder_status import StatusWriter
@@ -85,13 +86,21 @@ def check_held_out(result: Evaluation, run: Run) -> None:
             f"this evaluation played {len(shared):,} training levels, such as {shared[0]}, "
             f"and {cure}"
         )
-    specs = [EnvironmentSpec.from_json(text) for text in training.environments]
-    if specs and result.environment:
-        played = EnvironmentSpec.from_json(result.environment)
-        if not any(map(played.repeats, specs)):
+    others = {(x.env_name, x.distribution_mode) for x in result.levels} - {*training.ever.games}
+    if others and not result.listed:
+        raise InvalidArgumentError(
+            f"this evaluation played {game_label(*others.pop())}, which the run does not train "
+            f"on, and {cure}"
+        )
+    if training.specs and result.environment:
+        played, longest = EnvironmentSpec.from_json(result.environment), max(result.lengths)
+        training.check_length(longest, played)
+        is_cut = played.cut_at == longest and not training.cut_at
+        if is_cut or not any(map(played.repeats, training.specs)):
+            limit = f" and cuts episodes at {longest} steps" if is_cut else ""
             raise InvalidArgumentError(
-                f"this evaluation's environment has {played}, but the run's has {specs[0]}, and "
-                f"{cure}, or evaluate with config=run.config alone"
+                f"this evaluation's environment has {played}{limit}, but the run's has "
+                f"{training.specs[0]}, and {cure}, or build it as the run's is"
             )
 
 

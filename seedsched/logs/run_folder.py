@@ -36,7 +36,7 @@ from seedsched.repro import fingerprints
 from seedsched.repro.fingerprints import FingerprintLog
 from seedsched.run.rows import Episode
 
-VERSION = 5
+VERSION = 6
 ASIDE = "earlier_"  # and a number: a subfolder with rows that were replaced
 PICTURES, STATUS = "pictures.npz", "run_status.json"
 
@@ -162,10 +162,14 @@ class RunFolder:
         with contextlib.suppress(InvalidArgumentError):  # it has no checkpoint yet
             catalog = restore.catalog_in(checkpoints.snapshot_in(self.path).read_bytes())
             current, ever = catalog.current, catalog.ever
-        train = record["config"]["train"]
-        described = EnvironmentSpec.of(ever, train["config"].get("env_config", {}))
-        described = described.model_copy(update={"make_env": train.get("make_env")})
-        return current, Training(ever, tuple(record.get("environments") or [described.to_json()]))
+        train, environments = record["config"]["train"], record.get("environments") or []
+        options = train["config"].get("env_config", {})
+        if not environments and (options or not record.get("own_script")):
+            described = EnvironmentSpec.of(ever, options)
+            environments = [
+                described.model_copy(update={"make_env": train.get("make_env")}).to_json()
+            ]
+        return current, Training(ever, tuple(environments))
 
     def resumes(self) -> list[int]:
         """Return the iterations from which the run was resumed."""

@@ -145,14 +145,17 @@ class RunLog:
         return summary
 
     def evaluation(self, result: Evaluation) -> None:
-        """Log what `seedsched.evaluate` returned. It replaces an earlier one of the same round.
+        """Log an evaluation. It replaces an earlier one of the same round.
 
         Args:
-            result: An evaluation on held-out levels. That of the last round is what `report`
-                compares.
+            result: A test environment's `evaluation()`, or what `seedsched.evaluate` returned, on
+                held-out levels. That of the last round is what `report` compares.
         """
         if not isinstance(result, Evaluation):
-            raise InvalidArgumentError(f"pass what seedsched.evaluate returns, got {result!r:.60}")
+            raise InvalidArgumentError(
+                "pass the evaluation() of the test environment that was played, or what "
+                f"seedsched.evaluate returns; got {result!r:.60}"
+            )
         check_held_out(result, self._run)
         with defer_interrupts():
             self._follow_run()

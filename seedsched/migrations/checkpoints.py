@@ -97,22 +97,32 @@ def upgrade_worker(state: State) -> State:
 
 
 def upgrade_environment(state: State) -> State:
-    """Add the keys that came with versions 2 and 3. Settings of None are unknown, so any fit."""
+    """Add the keys that came with versions 2 to 4. Settings of None are unknown, so any fit."""
     state = {"steps": None, "settings": None, "repeats": True} | state
+    if state["version"] < 4:
+        engine = state["engine"].partition(",")[0]
+        state["procgen_engine"] = None if engine == "gymnasium" else engine
+        state |= {"started": all(state["slots"]), "cuts": []}
     if isinstance(steps := state["steps"], dict):  # a report may leave out any of these steps
         state["steps"] = {"unneeded": steps.get("count"), "has_reported": True} | steps
     return state
 
 
 def upgrade_drop_in(state: State, lanes: int, worker: int) -> State:
-    """Add what version 1 lacks: each lane's last step and stream of levels, and who has stepped."""
+    """Add what version 1 lacks: each lane's last step, and who has stepped.
+
+    Before version 3, unlimited levels came from a `seed` and `streams`, and not from the lanes.
+    """
     if state["version"] < 2:
         state = state | {"last_steps": [(0.0, None)] * lanes, "stepping": [worker]}
-        if "episodes" in state:
-            state["streams"] = [(state["seed"], *each) for each in enumerate(state["episodes"])]
+    if state["version"] < 3 and "envs" in state:
+        state = state | {"envs": state["envs"] | {"repeats": False}}
     return state
 
 
 def upgrade_sb3_checkpoint(state: State) -> State:
-    """Add `memory` and `settings`, which version 1 lacks. None stands for not known."""
-    return {"memory": None, "settings": None} | state
+    """Add `memory` and `settings`, which version 1 lacks, and `callbacks`, which 3 adds.
+
+    None stands for not known.
+    """
+    return {"memory": None, "settings": None, "callbacks": []} | state

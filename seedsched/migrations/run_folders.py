@@ -9,6 +9,7 @@ Versions:
     4 spells out every option of the config.
     5 adds evaluation_episodes.csv, run_status.json, and the columns of evaluations.csv from
       `train_mean` on.
+    6 lets the description of an environment say what was put around it.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ Snapshot versions:
     4 adds each level's recent return, `environments`, `begun` and `logged`.
     5 always has every key, at the top, and its config spells out every option.
     6 keeps `frontier`'s levels in slots, and adds their recency and what it knows of each pool.
+    7 lets each of `environments` say what training put around it.
 
 Daemon state has the same tables in every version. Its version rises with that of its contents.
 """

@@ -26,7 +26,7 @@ from ray.rllib.utils.typing import ResultDict, StateDict
 
 from seedsched.core.hashing import derive_seed, fingerprint
 from seedsched.daemon.encryption import KeyPair
-from seedsched.envs.engines import procgen_files, selection
+from seedsched.envs.engines import procgen_files
 from seedsched.errors import ConfigError, InvalidArgumentError
 from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.logs import checkpoints
@@ -82,8 +82,8 @@ def checked_plan(config: AlgorithmConfig) -> Plan:
     ):
         raise ConfigError("call with_curriculum() after setting env_runner_cls or learner_class")
     # The driver chooses for all runners, so that they agree and EnvPool is announced once.
-    if chosen := engine.procgen or (selection.stand_in() if plan.plays_procgen else None):
-        plan.prefer_engine(chosen)
+    if engine.procgen:
+        plan.prefer_engine(engine.procgen)
     return plan
 
 

@@ -191,7 +191,7 @@ def _layout(driver: DriverPart) -> Layout:
     return Layout(
         num_env_runners=algorithm.config.num_env_runners,
         num_envs_per_env_runner=algorithm.config.num_envs_per_env_runner,
-        engine=next(map(str, filter(None, engines.values())), None),
+        engine=next((spec.label for spec in engines.values() if spec), None),
         learners=max(1, algorithm.config.num_learners),
     )
 
@@ -202,7 +202,7 @@ def _engine_for(driver: DriverPart, state: JobState) -> tuple[str | None, Layout
     if saved == plan.options.engine or not plan.plays_procgen:
         return plan.options.engine, layout
     engine = plan.engine_spec(saved)
-    layout["engine"] = str(engine)
+    layout["engine"] = engine.label
     return engine.procgen or saved, layout
 
 

@@ -89,7 +89,7 @@ class RunnerPart:
         if self._worker is not None:  # RLlib replaces an environment that failed
             reason = f"runner {self.index}'s environment failed"
             checkpoints.refuse_or_warn([reason], self.plan.options.inexact, refuse_by_default=False)
-            self._env.bind(self._worker)
+            self._env.lanes.bind(self._worker, range(self._worker.lanes))
         context = EnvContext(runner.config.env_config, self.index, num_workers=runner.num_workers)
         self._call_back("on_environment_created", env=self._env, env_context=context)
 
@@ -129,7 +129,7 @@ class RunnerPart:
 
     def _restart_episodes(self) -> None:
         assert self._env is not None and self._worker is not None
-        self._env.bind(self._worker)
+        self._env.lanes.bind(self._worker, range(self._worker.lanes))
         ray_internals.restart_episodes(self.runner)
 
     def sample(self, stock: Callable[[], list[SingleAgentEpisode]]) -> list[SingleAgentEpisode]:
@@ -230,7 +230,7 @@ class RunnerPart:
         }
         # A live runner goes on sampling, so the scheduler's snapshot would not match its episodes.
         if self._env is not None and self._worker and not self.plan.live:
-            state["env"] = self._env.state_dict()
+            state["env"] = self._env.lanes.state_dict()
             state["rollout"] = ray_internals.rollout_state(self.runner)
         return zlib.compress(cloudpickle.dumps(state), 1)
 
@@ -240,7 +240,7 @@ class RunnerPart:
         if "env" not in state or self._env is None or state["env"]["engine"] != self._env.engine:
             return None
         try:
-            with self._env.loading(state["env"], None, run_is_loaded=False):
+            with self._env.lanes.loading(state["env"], None):
                 return None
         except InexactError as error:
             return f"{error.reason}, so running episodes start anew"
@@ -255,7 +255,7 @@ class RunnerPart:
         self.take_fingerprints()
         if "env" in state and self._env is not None:
             try:
-                self._env.load_state_dict(state["env"])
+                self._env.lanes.load_state_dict(state["env"], None)
             except InexactError as error:
                 self._restart_episodes()
                 return f"{error.reason}, so running episodes start anew"

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import AutoresetMode
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_context import EnvContext
 from ray.tune.search.variant_generator import generate_variants, parse_spec_vars
@@ -21,6 +22,7 @@ from ray.tune.search.variant_generator import generate_variants, parse_spec_vars
 from seedsched.config.config import Config, ConfigLike, Inexact
 from seedsched.config.imports import PackedStrategy
 from seedsched.config.level_files import expand_pools
+from seedsched.core.environment import REUSE_OPTION
 from seedsched.core.games import GAMES
 from seedsched.core.hashing import derive_seed
 from seedsched.core.level_ids import Catalog
@@ -28,10 +30,11 @@ from seedsched.core.levels import Level, LevelSet, Pool
 from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import Sampler
 from seedsched.envs.engines.base import EngineSpec
-from seedsched.envs.engines.gym_engine import MakeEnv
-from seedsched.envs.factory import REUSE_OPTION, EnvFactory, RecreateOnReset, Wrap
-from seedsched.envs.level_source import LevelSource
-from seedsched.envs.vector import LaneVectorEnv
+from seedsched.envs.engines.gym_engine import MakeEnv, PlaysLevels
+from seedsched.envs.factory import EnvFactory, RecreateOnReset, Wrap
+from seedsched.envs.lanes import Lanes
+from seedsched.envs.playlist import Playlist
+from seedsched.envs.vector import describe_vector, lane_views
 from seedsched.errors import ConfigError
 from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.migrations.checkpoints import upgrade_written_curriculum
@@ -39,7 +42,6 @@ from seedsched.migrations.pickles import pickled_as
 from seedsched.repro import generators
 from seedsched.rllib import ray_internals
 from seedsched.rllib.preprocessing import splittable
-from seedsched.run.worker import Worker
 
 _VARIANTS_CHECKED = 32
 
@@ -138,7 +140,7 @@ class Plan:
             )
         if options.make_env is not None:
             raise ConfigError("give either make_env or config.environment(...), not both")
-        return EnvFactory({}, make_env, options.wrap, reuse=True, preferred=options.engine)
+        return EnvFactory({REUSE_OPTION: True}, make_env, options.wrap, preferred=options.engine)
 
     def engine_spec(self, preferred: str | None) -> EngineSpec:
         """Return the engine that the environments would get in this process."""
@@ -220,7 +222,7 @@ def make_env_of(config: AlgorithmConfig, levels: LevelSet, worker_index: int) ->
         own = {**options, **level.params}
         context = EnvContext(own, worker_index, num_workers=config.num_env_runners)
         env = creator(context)
-        ours = getattr(getattr(env, "unwrapped", None), "plays_levels", False)
+        ours = isinstance(getattr(env, "unwrapped", None), PlaysLevels)
         if level.env_name in GAMES and not ours:
             raise ConfigError(
                 f"the environment {config.env!r} cannot be told its level. Build it around "
@@ -237,23 +239,37 @@ def _names_one_of(env_id: str, names: set[str]) -> bool:
     return env_id in names or any(f"procgen-{name}-v" in env_id for name in names)
 
 
-class RunnerEnv(LaneVectorEnv):
-    """An env runner's environment. RLlib needs its spaces before there is a worker to bind."""
+class RunnerEnv(VectorEnv[Any, Any, Any]):
+    """An env runner's environment. RLlib needs its spaces before there is a worker to bind.
 
-    infos_by_lane, takes_values = True, False
+    It gives a list of infos, which RLlib would otherwise have a wrapper make.
+    """
 
     def __init__(self, plan: Plan, lanes: int, worker_index: int = 0) -> None:
-        level_source = LevelSource(None, levels=plan.levels.samples())
-        unbound = plan.factory(worker_index).lanes(level_source, None, range(lanes))
-        super().__init__(unbound, AutoresetMode.NEXT_STEP)
+        samples, slots = plan.levels.samples(), range(lanes)
+        playlist = Playlist(samples, slots, listed=samples)
+        self.lanes = Lanes(plan.factory(worker_index), playlist, slots, "next_step")
+        describe_vector(self, self.lanes, AutoresetMode.NEXT_STEP)
 
-    def bind(self, worker: Worker) -> None:
-        """Play `worker`'s levels, and drop the running episodes: their tickets are another's."""
-        self.lanes.level_source, self.lanes.worker = LevelSource(worker), worker
-        self.lanes.forget_episodes()
+    @property
+    def engine(self) -> str:
+        return self.lanes.engine.spec.label
 
-    def lane_observation(self, slot: int) -> Any:
-        return self.lanes.engine.observe_lane(slot)
+    @property
+    def envs(self) -> list[Any]:
+        return lane_views(self.lanes)
+
+    def reset(self, *, seed: object = None, options: object = None) -> tuple[Any, Any]:
+        infos = self.lanes.infos(self.lanes.reset())
+        return self._observe(), infos
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+        rewards, terminated, truncated, own, _ = self.lanes.step(actions)
+        return self._observe(), rewards, terminated, truncated, self.lanes.infos(own)
 
     def _observe(self) -> Any:
-        return splittable(self.single_observation_space, super()._observe())
+        return splittable(self.single_observation_space, self.lanes.engine.observe())
+
+    def close_extras(self, **kwargs: object) -> None:
+        if hasattr(self, "lanes"):  # Gymnasium closes one whose constructor raised
+            self.lanes.close()

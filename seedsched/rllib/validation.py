@@ -151,7 +151,7 @@ def rehearse(plan: Plan) -> None:
             module = spec.build()[DEFAULT_MODULE_ID]
             policy = Policy(config, module, (inbound.get_state(), outbound.get_state()))
             for _ in range(2):
-                policy(env.lane_observation(0))
+                policy(env.lanes.engine.observe_lane(0))
         except SeedschedError:
             raise
         except Exception as error:

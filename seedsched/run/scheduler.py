@@ -6,6 +6,7 @@ import contextlib
 import os
 import secrets
 import threading
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
@@ -58,7 +59,6 @@ class Scheduler(Run):
 
     def __init__(self, config: ConfigLike) -> None:
         super().__init__(LocalLink(RunState.new(Config.of(config))))
-        self._link.training.opened_with(config)
 
     @classmethod
     def restore(cls, blob: bytes) -> Scheduler:
@@ -102,7 +102,7 @@ class LocalLink:
     def __init__(self, state: RunState) -> None:
         self._lock = threading.Lock()
         self._process = os.getpid()
-        self.training = Training(state.catalog.ever)
+        self.training = Training(state.catalog.ever, link=weakref.ref(self))
         self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
         self._adopt(state)
@@ -115,7 +115,7 @@ class LocalLink:
 
     def _follow(self, state: RunState) -> None:
         self.catalog, self.live, self.logged = state.catalog, state.live, state.logged
-        self.training.follow(state.catalog, state.environments)
+        self.training.ever, self.training.environments = state.catalog.ever, state.environments
         self._needs = state.learner_needs
 
     @property

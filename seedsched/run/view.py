@@ -69,9 +69,19 @@ class RunView:
 
     def describe_environment(self, spec: EnvironmentSpec) -> None:
         """Record how the run's environments are built, so that an evaluation plays the same."""
-        if spec.to_json() not in self.training.environments:
+        self.refresh()  # or it could replace the surroundings that another process has recorded
+        if spec.to_json() not in (x.without_surroundings().to_json() for x in self.training.specs):
             self._link.steer(DescribeEnvironment(spec.to_json()))
             self.refresh()
+
+    def describe_surroundings(self, **facts: object) -> None:
+        """Record what training puts around the environments, by the keys of `EnvironmentSpec`."""
+        self.refresh()
+        for spec in self.training.specs:
+            description = spec.model_copy(update=facts).to_json()
+            if description != spec.to_json():
+                self._link.steer(DescribeEnvironment(description))
+        self.refresh()
 
     def report_scores(self, scores: Reports) -> None:
         """Send a learner's fragments, and its `outcomes` as probes."""

@@ -18,7 +18,9 @@ from seedsched.errors import ConfigError
 from seedsched.logs.run_log import RunLog
 from seedsched.run import arguments
 from seedsched.run.run import Run
-from seedsched.sb3.checkpoints import models_in_training, save, scorer_of
+from seedsched.sb3.checkpoints import save
+from seedsched.sb3.player import surroundings
+from seedsched.sb3.progress import Progress, isolate_evaluations
 from seedsched.sb3.resuming import ModelEnvs
 from seedsched.scoring.rollouts import RolloutScorer
 
@@ -28,6 +30,9 @@ class CurriculumCallback(BaseCallback):
 
     The model's environment is a `ProcgenVecEnv` or `LevelVecEnv` of `run`, or one of
     Stable-Baselines3's own that holds `seedsched.envs.ProcgenEnv`s or `LevelEnv`s.
+
+    An `EvalCallback` beside it draws none of training's random numbers, and a checkpoint holds its
+    timing and its best return.
 
     Args:
         run: The run that the environments play.
@@ -66,7 +71,7 @@ class CurriculumCallback(BaseCallback):
         if needs.score in POLICY_SCORES and not discrete:
             raise ConfigError(f"the {needs.score} score needs a Discrete action space")
         if hasattr(self.model, "rollout_buffer"):
-            self._scorer = scorer_of(self.model, self._run)
+            self._scorer = Progress.of(self.model).new_scorer(self.model, self._run)
         elif needs.score:
             raise ConfigError(
                 f"{self._run.status(top=0).strategy} needs scores, which only an on-policy model "
@@ -81,13 +86,25 @@ class CurriculumCallback(BaseCallback):
                 )
 
     def _on_training_start(self) -> None:
-        models_in_training.add(self.model)
+        facts = surroundings(self.model)._asdict()
+        self._run.view.describe_surroundings(**{k: x for k, x in facts.items() if x is not None})
+        self._root = self.locals["callback"]  # all the callbacks of this `learn()`
+        isolate_evaluations(self._root)
+        Progress.of(self.model).resume_callbacks(self._root)
+
+    def _note_whole_update(self) -> Progress:
+        progress = Progress.of(self.model)
+        progress.between_rollouts = True
+        progress.note_callbacks(self._root)
+        return progress
 
     def _on_rollout_start(self) -> None:
         if self._run.view.catalog.generation != self._generation:
             self._init_callback()  # the new strategy may need what this model cannot give
+        progress = self._note_whole_update()
         if self._rollouts >= self._checkpoint_every:
             self._save()
+        progress.between_rollouts = False
         self._steps, self._raw_rewards, self._in_rollout = [], [], True
 
     def _on_step(self) -> bool:
@@ -123,7 +140,7 @@ class CurriculumCallback(BaseCallback):
                 self.logger.record(f"curriculum/{name}", value)
 
     def _on_training_end(self) -> None:
-        models_in_training.discard(self.model)
+        self._note_whole_update()
         if self._rollouts and not self._in_rollout:  # another callback may have cut one short
             self._save()
 

@@ -8,20 +8,15 @@ import inspect
 import io
 import os
 import pickle
-import traceback
 import warnings
-import weakref
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common import vec_env
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
-from stable_baselines3.common.vec_env import VecEnv
 
 from seedsched import files
 from seedsched.config.config import Inexact
@@ -35,11 +30,11 @@ from seedsched.repro.determinism import describe_system
 from seedsched.repro.generators import generator_state, set_generator_state
 from seedsched.run import arguments
 from seedsched.run.run import Run
-from seedsched.sb3.resuming import ModelEnvs
-from seedsched.scoring.rollouts import RolloutScorer
+from seedsched.sb3.progress import Progress
+from seedsched.sb3.resuming import ModelEnvs, wrappers_of
 
 _MEMBER = "seedsched.pkl"  # beside Stable-Baselines3's own files in the archive
-_KIND, _VERSION = "Stable-Baselines3 checkpoint", 2
+_KIND, _VERSION = "Stable-Baselines3 checkpoint", 3
 # What training changes on a model, apart from its networks and optimiser.
 _PROGRESS = (
     "num_timesteps",
@@ -62,22 +57,11 @@ _WRAPPER_STATE = {
     vec_env.VecCheckNan: (),
     vec_env.VecVideoRecorder: (),
 }
-# The models whose `learn()` is under way, or raised. `CurriculumCallback` keeps this up to date.
-models_in_training: weakref.WeakSet[BaseAlgorithm] = weakref.WeakSet()
-_BETWEEN_ROLLOUTS = (
-    BaseCallback.on_training_start.__code__,
-    BaseCallback.on_rollout_start.__code__,
-    BaseCallback.on_training_end.__code__,
-)
-
 _LIBRARIES = ("stable_baselines3", "sb3_contrib")
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
 _WRAPPER_SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon")
 # Arguments of a model that do not change what a resumed one learns.
 _NO_SETTINGS = {"env", "policy", "seed", "device", "verbose", "tensorboard_log"}
-
-# By vector environment. As an attribute of one, `VecNormalize.save` would pickle it.
-_scorers: weakref.WeakKeyDictionary[VecEnv, RolloutScorer] = weakref.WeakKeyDictionary()
 
 
 def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
@@ -99,10 +83,10 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
             "the model is in the middle of a rollout, which a checkpoint cannot hold. Save after "
             "learn(), or use CurriculumCallback(run, checkpoint=path)"
         )
-    stack = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    if model in models_in_training and not any(code in _BETWEEN_ROLLOUTS for code in stack):
+    progress = Progress.of(model)
+    if not progress.between_rollouts:
         raise InexactError(
-            "learn() was cut short, so the model may be half way through an update, which a "
+            "learn() has not ended, so the model may be half way through an update, which a "
             "checkpoint cannot hold. CurriculumCallback(run, checkpoint=path) saves between them"
         )
     state = {
@@ -110,8 +94,9 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
         "version": _VERSION,
         "envs": envs.state_dict(),
         "run": run.state_dict(),
-        "scorer": current_scorer(model, run).state_dict(),
-        "wrappers": [(type(each).__name__, _state_of(each)) for each in _wrappers(model)],
+        "scorer": (progress.scorer or progress.new_scorer(model, run)).state_dict(),
+        "callbacks": progress.callbacks,
+        "wrappers": [(type(each).__name__, _state_of(each)) for each in wrappers_of(model)],
         "memory": _moved(getattr(model, "_last_lstm_states", None), "cpu"),
         "settings": _settings_of(model),
         "generators": generator_state(),
@@ -161,7 +146,7 @@ def load(
         raise SnapshotError(f"{path} is damaged, or not from seedsched.sb3.save: {error}") from None
     arguments.saved_state(state, _KIND, _VERSION)
     state = upgrade_sb3_checkpoint(state)
-    wrappers = list(_wrappers(model))
+    wrappers = wrappers_of(model)
     saved, present = [name for name, _ in state["wrappers"]], [type(w).__name__ for w in wrappers]
     if saved != present:
         raise SnapshotError(f"{path} was saved with the wrappers {saved}, and these are {present}")
@@ -184,7 +169,10 @@ def load(
             run.load_state_dict(state["run"])
             undo.pop_all()
         episodes_go_on = commit()
-        current_scorer(model, run).load_state_dict(state["scorer"])
+        progress = Progress.of(model)
+        progress.new_scorer(model, run).load_state_dict(state["scorer"])
+        progress.callbacks = state["callbacks"]
+        progress.between_rollouts = progress.just_loaded = True
         for wrapper, (_, own) in zip(wrappers, state["wrappers"], strict=True):
             if not hasattr(type(wrapper), "load_state_dict"):
                 vars(wrapper).update(own)
@@ -195,7 +183,6 @@ def load(
         if not episodes_go_on:
             model._last_obs = None  # so that `learn` resets the environments and their wrappers
         model.rollout_buffer.reset()
-        models_in_training.discard(model)
         set_generator_state(state["generators"])
 
 
@@ -223,13 +210,6 @@ def _warn_if_recurrent(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -
 def _moved(states: Any, device: object) -> Any:
     """Move sb3-contrib's recurrent states, a named tuple of pairs of tensors, to a device."""
     return states and type(states)(*(tuple(x.to(device) for x in pair) for pair in states))
-
-
-def _wrappers(model: OnPolicyAlgorithm) -> Iterator[vec_env.VecEnvWrapper]:
-    env = model.env
-    while isinstance(env, vec_env.VecEnvWrapper):
-        yield env
-        env = env.venv
 
 
 def _state_of(wrapper: vec_env.VecEnvWrapper) -> dict[str, Any]:
@@ -283,19 +263,3 @@ def _plain(value: object) -> object:
     if value is None or isinstance(value, str | int | float):
         return value
     return getattr(value, "__name__", type(value).__name__)
-
-
-def scorer_of(model: OnPolicyAlgorithm, run: Run) -> RolloutScorer:
-    """Return a scorer with the model's present settings, and what the last one carried over."""
-    scorer = RolloutScorer(
-        run, gamma=model.gamma, gae_lambda=model.gae_lambda, autoreset_mode="same_step"
-    )
-    if earlier := _scorers.get(model.env.unwrapped):
-        scorer.load_state_dict(earlier.state_dict())
-    _scorers[model.env.unwrapped] = scorer
-
-    return scorer
-
-
-def current_scorer(model: OnPolicyAlgorithm, run: Run) -> RolloutScorer:
-    return _scorers.get(model.env.unwrapped) or scorer_of(model, run)

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
 from seedsched.config.config import Inexact
+from seedsched.envs.saving import State
 from seedsched.errors import InvalidArgumentError, SnapshotError
 from seedsched.run.run import Run, run_of
 from seedsched.run.worker import Worker
 from seedsched.sb3.vec_env import LevelVecEnv
 
-State = dict[str, Any]
+
+def wrappers_of(model: BaseAlgorithm) -> list[VecEnvWrapper]:
+    """Return the wrappers of a model's vector environment, from the outside in."""
+    wrappers, env = [], model.env
+    while isinstance(env, VecEnvWrapper):
+        wrappers.append(env)
+        env = env.venv
+    return wrappers
 
 
 class ModelEnvs:
@@ -62,7 +69,7 @@ class ModelEnvs:
         if ("each" in state) == isinstance(self._envs, LevelVecEnv):
             raise SnapshotError("this model was saved with another kind of VecEnv")
         if isinstance(self._envs, LevelVecEnv):
-            with self._envs.vector.loading(state, inexact, run_is_loaded=False) as commit:
+            with self._envs.lanes.loading(state, inexact) as commit:
                 yield commit
         elif len(state["each"]) == self._envs.num_envs:
             yield lambda: self._resume(state["each"], inexact)

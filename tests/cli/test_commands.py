@@ -57,6 +57,7 @@ def test_check_prints_the_options_in_force(tmp_path):
         ("train.config.minibatch_size=99999", "RLlib refuses it"),
     ],
 )
+@pytest.mark.ray
 def test_train_refuses_bad_rllib_settings_and_writes_nothing(tmp_path, override, message):
     assert message in refused(
         "train", ROOT / "examples/demo.yaml", "--out", tmp_path / "run", "--set", override

@@ -24,7 +24,7 @@ def file(tmp_path):
     )
 
 
-@pytest.mark.long
+@pytest.mark.training
 def test_compare_trains_each_pair_and_resumes(file, tmp_path):
     out = tmp_path / "out"
     compare = ("compare", file, "--seeds", 1, "--out", out, "--strategies")
@@ -82,7 +82,7 @@ def test_compare_runs_the_procgen_example(tmp_path):
         assert set(result["returns"]) <= {0, 10}
 
 
-@pytest.mark.long
+@pytest.mark.training
 def test_compare_trains_an_agent_for_each_game(file, tmp_path):
     assert "one Procgen game" in refused("compare", file, "--games", "maze", "--out", tmp_path)
     settings = {"num_env_runners": 0, "train_batch_size_per_learner": 128, "num_epochs": 1}

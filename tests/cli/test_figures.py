@@ -9,7 +9,7 @@ from support import cli, refused, write_yaml
 
 import seedsched
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.training
 POOL = {"env_name": "CartPole-v1", "num_levels": 5}
 
 

@@ -11,7 +11,7 @@ from support import ROOT, Served, cli, refused
 
 import seedsched
 
-pytestmark = [pytest.mark.xdist_group("own curriculum"), pytest.mark.long]
+pytestmark = [pytest.mark.xdist_group("own curriculum"), pytest.mark.training]
 SHORT = [
     *("--set", "train.config.train_batch_size_per_learner=400"),
     *("--set", "train.config.num_envs_per_env_runner=2"),

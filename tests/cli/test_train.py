@@ -23,7 +23,7 @@ from support import (
 
 import seedsched
 
-pytestmark = [pytest.mark.xdist_group("train"), pytest.mark.long]
+pytestmark = [pytest.mark.xdist_group("train"), pytest.mark.training]
 LOGS = ("episodes.csv", "progress.csv", "evaluations.csv")
 ITERATIONS = 6
 

@@ -194,5 +194,5 @@ def test_the_vector_suits_the_old_gyms_wrappers():
     assert type(pickle.loads(pickle.dumps(venv.action_space))) is gymnasium.spaces.Discrete
     wrapped = gym.Wrapper(venv)
     wrapped.step(np.zeros(2))
-    wrapped.report_values(np.zeros((2, 2)), gamma=0.999, gae_lambda=0.95)
+    wrapped.report_values(np.zeros((2, 2)), gamma=0.999, gae_lambda=0.95, rewards="raw")
     assert wrapped.unwrapped is venv

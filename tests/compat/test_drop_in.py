@@ -83,7 +83,9 @@ def test_a_round_of_plr_waits_for_its_values():
     for round in range(2):
         rollout(venv, 150)
         assert venv.run.round == round
-        venv.report_values(np.ones((150, 4)), np.ones(4), gamma=0.999, gae_lambda=0.95)
+        venv.report_values(
+            np.ones((150, 4)), np.ones(4), gamma=0.999, gae_lambda=0.95, rewards="raw"
+        )
     assert venv.run.round == 2
     assert all(row.scored for row in venv.run.levels() if row.episodes)
 
@@ -211,7 +213,7 @@ def test_it_can_switch_to_plr_and_until_then_its_checkpoints_stay_small():
     venv.run.reconfigure({"strategy": "plr"})
     for seed in range(2):
         rollout(venv, 256, seed)
-        venv.report_values(np.ones((257, 4)), gamma=0.999, gae_lambda=0.95)
+        venv.report_values(np.ones((257, 4)), gamma=0.999, gae_lambda=0.95, rewards="raw")
     assert any(row.scored for row in venv.run.levels())
 
 

@@ -41,7 +41,7 @@ def test_the_picture_for_videos_is_large():
 def test_the_environments_of_a_vector_share_a_run_and_its_log(tmp_path):
     logged = []
     options = {"out": tmp_path, "steps_per_round": 100}
-    envs = [made(rand_seed=n, on_scalars=lambda x: logged.append(x), **options) for n in range(4)]
+    envs = [made(rand_seed=n, on_scalars=logged.append, **options) for n in range(4)]
     ended = sum(done for _, _, done, _ in play(envs, 250))
     assert [env.worker.number for env in envs] == [0, 1, 2, 3]
     assert (envs[0].run.round, {env.run for env in envs}) == (2, {envs[0].run})

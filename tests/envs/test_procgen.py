@@ -76,7 +76,7 @@ def test_the_final_frame_is_right_when_lanes_are_read_one_at_a_time():
     assert np.array_equal(engine.observe_lane(1), before)
 
 
-def test_a_reset_seed_selects_nothing_and_an_early_reset_reports_nothing():
+def test_a_reset_seed_selects_nothing_and_an_episode_with_no_step_is_not_reported():
     runs = [seedsched.Scheduler(config()) for _ in range(2)]
     envs = [ProcgenEnv(run.worker(0)) for run in runs]
     played = [

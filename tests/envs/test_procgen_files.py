@@ -12,7 +12,10 @@ import pytest
 from new_machine import PLAY, UV, Index, Machine
 from support import PROCGEN_WHEEL, ROOT, wait_until
 
-pytestmark = pytest.mark.skipif(not PROCGEN_WHEEL, reason="the makers have no wheel for this CPU")
+pytestmark = [
+    pytest.mark.install,
+    pytest.mark.skipif(not PROCGEN_WHEEL, reason="the makers have no wheel for this CPU"),
+]
 FETCHING = "Fetching Procgen 0.10.7"
 
 

@@ -7,8 +7,6 @@ from support import cartpole, config, unrepeatable
 
 import seedsched
 from seedsched.envs import LevelEnv, LevelVectorEnv, ProcgenEnv, lanes
-from seedsched.envs.engines import selection
-from seedsched.envs.engines.gym_engine import SeededEngine
 
 
 def minigrid(level):
@@ -116,16 +114,9 @@ def test_environments_that_cannot_run_are_refused(names, options, message):
         LevelEnv(run.worker(0), **options)
 
 
-def test_a_registered_engine_is_chosen_by_name(monkeypatch):
-    def build(samples, lanes, options):
-        return SeededEngine("poles", lambda level: gym.make("CartPole-v1"), False, samples, lanes)
-
-    monkeypatch.setattr(selection, "_entries", dict(selection._entries))
-    selection.register_engine("poles", selection.EngineEntry(lambda: None, build))
-    env = LevelEnv(env_name="maze", engine="poles")
-    assert (env.engine, env.reset()[0].shape) == ("poles", (4,))
-    with pytest.raises(seedsched.ConfigError, match="did you mean 'poles'"):
-        LevelEnv(env_name="maze", engine="pole")
+def test_an_unknown_engine_is_refused():
+    with pytest.raises(seedsched.ConfigError, match="did you mean 'envpool'"):
+        LevelEnv(env_name="maze", engine="envpol")
 
 
 def test_a_babyai_level_does_not_depend_on_what_its_lane_played_before():
@@ -187,16 +178,3 @@ def test_a_vector_gives_the_same_run_by_arrays_as_by_single_calls(backend, monke
         patch.delattr(seedsched.Worker, "report")
         by_arrays = played(1)
     assert by_arrays == played(13)
-
-
-def test_an_episode_that_an_outer_time_limit_ends_counts():
-    run = seedsched.Scheduler({"levels": [{"env_name": "CartPole-v1", "num_levels": 5}]})
-    env = gym.wrappers.TimeLimit(LevelEnv(run.worker(0)), 4)
-    for steps in (4, 2, 4):
-        env.reset()
-        for _ in range(steps):
-            env.step(0)
-    env.reset()
-    assert [(x.episode_return, x.length) for x in run.advance(episodes=True).episodes] == [
-        (4, 4)
-    ] * 2

@@ -20,7 +20,7 @@ def starts(run, count=8):
     found = []
     for _ in range(count):
         observation, info = env.reset()
-        found.append((info["task"], env._lanes.engine.views()[0].unwrapped.g, *observation))
+        found.append((info["task"], env.get_wrapper_attr("g"), *observation))
         env.step(np.zeros(1))
     return found
 

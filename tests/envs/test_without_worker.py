@@ -2,10 +2,12 @@
 
 import pytest
 from gymnasium.utils.env_checker import check_env
+from hypothesis import given
+from hypothesis import strategies as st
 from support import cartpole, config
 
 import seedsched
-from seedsched.envs import LevelEnv, ProcgenEnv, ProcgenVectorEnv
+from seedsched.envs import LevelEnv, LevelVectorEnv, ProcgenEnv, ProcgenVectorEnv
 
 ENVIRONMENTS = {
     "worker": lambda **kw: ProcgenEnv(seedsched.Scheduler(config()).worker(0), **kw),
@@ -33,19 +35,43 @@ def test_where_nobody_chose_a_level_it_plays_held_out_ones():
     for options in (None, {"start_level": 17}):
         env.reset(options=options)
         resumed.load_state_dict(env.state_dict())
+        resumed.reset()  # the first after a load restarts nothing
         assert resumed.reset()[1] == env.reset()[1]
     assert env.reset()[1]["start_level"] == 17
     chosen = ProcgenEnv(env_name="heist", start_level=0)
     assert [chosen.reset()[1]["start_level"] for _ in range(4)] == [0] * 4
 
 
-def test_listed_levels_are_played_in_turn_and_a_seed_starts_them_over():
+def test_listed_levels_are_played_in_turn_and_a_seed_says_where_they_start():
     env = ProcgenEnv(env_name="maze", levels=[5, 9, 2])
-    seeds = [None, None, None, None, None, 77, None]
-    assert [env.reset(seed=seed)[1]["start_level"] for seed in seeds] == [5, 9, 2, 5, 9, 5, 9]
+    seeds = [None, None, None, None, None, 0, None, 1, 2]
+    played = [env.reset(seed=seed)[1]["start_level"] for seed in seeds]
+    assert played == [5, 9, 2, 5, 9, 5, 9, 9, 2]
     envs = ProcgenVectorEnv(env_name="maze", levels=range(10, 16), num_envs=2)
     played = [envs.reset()[1]["start_level"].tolist() for _ in range(4)]
     assert played == [[10, 11], [12, 13], [14, 15], [10, 11]]
+
+
+@given(st.integers(0, 2**32), st.integers(1, 2**20))
+def test_a_seed_chooses_only_among_held_out_levels(seed, apart):
+    envs = LevelVectorEnv(env_name="CartPole-v1", num_envs=4)
+
+    def played(seed):
+        firsts = envs.reset(seed=seed)[1]["start_level"]
+        return {*firsts, *envs.reset()[1]["start_level"]}
+
+    one, other = played(seed), played(seed + apart)
+    assert one == played(seed)
+    assert len(one | other) == 16 and min(one | other) >= 1_000_000_000
+
+
+@pytest.mark.parametrize(("copies", "each"), [(2, 3), (4, 5), (8, 4), (20, 1)])
+def test_copies_with_neighbouring_seeds_share_a_list_out(copies, each):
+    levels, played = cartpole().held_out(copies * each), []
+    for seed in range(copies):
+        env = LevelEnv(levels=levels)
+        played += [env.reset(seed=None if n else seed)[1]["start_level"] for n in range(each)]
+    assert sorted(played) == [level.start_level for level in levels]
 
 
 def test_stable_baselines_evaluates_each_held_out_level():

@@ -58,7 +58,7 @@ def test_held_out_mazes_that_equal_a_training_maze_are_counted():
     training = set(map(first_frame, curriculum.level_set()))
     held_out = curriculum.held_out(400)
     expected = sum(first_frame(level) in training for level in held_out)
-    assert evaluation_setup(curriculum).look_alikes(held_out) == expected > 0
+    assert EnvFactory().look_alikes(held_out, curriculum.level_set()) == expected > 0
     assert (
         evaluate_player(Still(), evaluation_setup(config(5, game="starpilot")), 3).look_alikes == 0
     )

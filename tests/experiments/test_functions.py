@@ -9,6 +9,7 @@ from support import cartpole
 import seedsched
 
 CONFIG = cartpole()
+STOCK = {"config": CONFIG, "env_config": {}}
 
 
 def by_hand(level, act):
@@ -23,7 +24,7 @@ def by_hand(level, act):
 @pytest.mark.parametrize("num_envs", [1, 5])
 def test_the_returns_are_those_of_playing_the_held_out_levels_by_hand(num_envs):
     result = seedsched.evaluate(
-        lambda batch: torch.as_tensor(batch[:, 2] > 0).long(), 20, config=CONFIG, num_envs=num_envs
+        lambda batch: torch.as_tensor(batch[:, 2] > 0).long(), 20, **STOCK, num_envs=num_envs
     )
     assert list(result.levels) == CONFIG.held_out(20)
     assert list(result.returns) == [by_hand(x, lambda o, _: int(o[2] > 0)) for x in result.levels]
@@ -35,13 +36,13 @@ def test_a_recurrent_policy_is_told_where_episodes_begin():
         steps = np.where(starts, 0, 0 if steps is None else steps + 1)
         return steps // 3 % 2, steps
 
-    result = seedsched.evaluate(counting, 40, config=CONFIG, recurrent=True)
+    result = seedsched.evaluate(counting, 40, **STOCK, recurrent=True)
     assert list(result.returns) == [by_hand(x, lambda _, t: int(t) // 3 % 2) for x in result.levels]
 
 
 def test_a_policy_that_samples_repeats_and_leaves_training_as_it_was():
     def returns(seed):
-        return seedsched.evaluate(lambda _: torch.randint(2, (16,)), 8, config=CONFIG, seed=seed)
+        return seedsched.evaluate(lambda _: torch.randint(2, (16,)), 8, **STOCK, seed=seed)
 
     before = torch.get_rng_state()
     assert returns(0) == returns(0) != returns(1)
@@ -60,4 +61,4 @@ def test_a_policy_that_samples_repeats_and_leaves_training_as_it_was():
 )
 def test_mistakes_are_named(policy, options, message):
     with pytest.raises(seedsched.InvalidArgumentError, match=message):
-        seedsched.evaluate(policy, 2, **{"config": CONFIG, **options})
+        seedsched.evaluate(policy, 2, **STOCK | options)

@@ -1,6 +1,5 @@
 """Held-out return is of levels never trained on, each counted once, in training's environment."""
 
-import gc
 import pickle
 
 import gymnasium as gym
@@ -12,7 +11,7 @@ import seedsched
 from seedsched import compat
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.levels import HELD_OUT_START
-from seedsched.envs import LevelVectorEnv
+from seedsched.envs import LevelVectorEnv, ProcgenEnv
 from seedsched.envs.engines.libenv import ProcgenOptions
 
 
@@ -45,6 +44,10 @@ def still(observations):
 
 def evaluate(config, episodes=4, **options):
     return seedsched.evaluate(still, episodes, config=config, **options)
+
+
+def evaluate_stock(config, episodes=4, **options):
+    return evaluate(config, episodes, env_config={}, **options)
 
 
 def doubled(env):
@@ -96,7 +99,7 @@ def test_elsewhere_options_are_still_known_and_missing_code_is_refused(backend, 
         return backend.restore(run.snapshot()).config
 
     assert evaluate(elsewhere(pay=3)).mean == 3
-    with pytest.raises(seedsched.InvalidArgumentError, match=r"pass env_config\['pay'\]"):
+    with pytest.raises(seedsched.InvalidArgumentError, match="pass the option 'pay'"):
         evaluate(elsewhere(pay=(1, 2)))
     own = elsewhere(make_env=lambda level: Pays(7), wrap=doubled)
     with pytest.raises(seedsched.InvalidArgumentError, match="pass make_env= and wrap="):
@@ -131,7 +134,7 @@ def test_the_log_refuses_another_environment_or_a_single_training_level(tmp_path
     LevelVectorEnv(run.worker(0), pay=3)
     with seedsched.RunLog(tmp_path, run) as log:
         with pytest.raises(seedsched.InvalidArgumentError, match="the run's has pay=3"):
-            log.evaluation(evaluate(PAYS.model_copy()))
+            log.evaluation(evaluate_stock(PAYS))
         with pytest.raises(seedsched.InvalidArgumentError, match="1 training levels"):
             log.evaluation(evaluate(run.config, None, levels=range(3, 20)))
 
@@ -149,11 +152,12 @@ def test_a_level_that_has_left_the_pools_is_not_held_out(backend):
     run = backend.open({"levels": [high], "strategy": "uniform", "budget": 6})
     play(run, [run.worker(0)])
     run.reconfigure({"levels": PAYS.levels})
-    result = evaluate(run.config, 2)
+    result = evaluate_stock(run.config, 2)
     assert result.returns == [HELD_OUT_START + 2, HELD_OUT_START + 3]
     assert result.levels == run.config.held_out(2)
 
 
+@pytest.mark.ray
 def test_a_config_file_cannot_call_training_levels_held_out(tmp_path):
     pool = {"env_name": "CartPole-v1", "num_levels": 20}
     train = {"iterations": 1, "evaluation": {"levels": [pool | {"start_level": 19}]}}
@@ -165,7 +169,7 @@ def test_a_config_file_cannot_call_training_levels_held_out(tmp_path):
 @pytest.mark.parametrize("episodes", [None, 3, 4, 100])
 def test_each_listed_level_counts_once(episodes):
     levels = [10, 20, 60, 10][: 4 if episodes is None else 3]
-    result = evaluate(PAYS.model_copy(), episodes, levels=levels)
+    result = evaluate_stock(PAYS, episodes, levels=levels)
     assert result.mean == result.pools["Pays-v0"].mean == pytest.approx(30)
 
 
@@ -175,7 +179,7 @@ def test_a_policy_that_cannot_overfit_has_no_gap(easy, hard, episodes):
         {"env_name": "Easy-v0", "num_levels": easy},
         {"env_name": "Hard-v0", "num_levels": hard},
     ]
-    result = evaluate({"levels": pools}, episodes)
+    result = evaluate_stock({"levels": pools}, episodes)
     assert (result.mean, result.gap) == pytest.approx((5, 0))
 
 
@@ -184,7 +188,7 @@ def test_several_games_are_averaged_on_their_own_scales():
         {"env_name": "Easy-v0", "num_levels": 5, "return_range": (0, 20)},
         {"env_name": "Hard-v0", "num_levels": 5, "return_range": (-1, 0)},
     ]
-    result = evaluate({"levels": pools})
+    result = evaluate_stock({"levels": pools})
     assert result.normalized
     assert result.mean == result.normalized_return == result.train_mean == 0.75
     assert (result.worst_tenth, result.pools["Easy-v0"].mean) == (0.5, 10)
@@ -192,33 +196,91 @@ def test_several_games_are_averaged_on_their_own_scales():
 
 def test_procgens_games_are_normalised_by_the_papers_ranges():
     pools = [{"env_name": name, "num_levels": 1} for name in ("starpilot", "leaper")]
-    result = evaluate({"levels": pools}, 2, gap=False)
+    result = evaluate_stock({"levels": pools}, 2, gap=False)
     starpilot, leaper = result.returns
     assert result.mean == pytest.approx(((starpilot - 1.5) / 33.5 + (leaper - 1.5) / 8.5) / 2)
 
 
-def test_the_config_that_a_run_was_opened_with_stands_for_it():
+def test_a_config_that_does_not_say_how_the_environment_was_built_is_refused(tmp_path):
     written = {"levels": [{"env_name": "Pays-v0", "num_levels": 4}], "strategy": "uniform"}
-    LevelVectorEnv(seedsched.Scheduler(written).worker(0), pay=3)
-    gc.collect()
-    assert evaluate(written).mean == 3
-    LevelVectorEnv(seedsched.Scheduler(written).worker(0), pay=4)
-    with pytest.raises(seedsched.InvalidArgumentError, match=r"config=run\.config"):
-        evaluate(written)
+    file = write_yaml(tmp_path / "run.yaml", curriculum=written)
+    for given in (written, file, PAYS):
+        LevelVectorEnv(seedsched.Scheduler(given).worker(0), pay=3)
+    own_environments = seedsched.Scheduler(written)
+    with seedsched.RunLog(tmp_path / "own", own_environments) as log:
+        log.advance()
+    for given in (written, file, PAYS, own_environments.config, tmp_path / "own"):
+        with pytest.raises(seedsched.InvalidArgumentError, match="does not say how"):
+            evaluate(given)
+        assert evaluate(given, env_config={"pay": 3}).mean == 3
+
+
+def test_nothing_is_normalised_unless_every_environment_has_a_range():
+    pools = [
+        {"env_name": "Easy-v0", "num_levels": 2, "return_range": (0, 20)},
+        {"env_name": "Hard-v0", "num_levels": 2},
+    ]
+    run = seedsched.Scheduler({"levels": pools, "strategy": "round_robin"})
+    envs = LevelVectorEnv(run.worker(0, 4))
+    envs.reset()
+    envs.step([0] * 4)
+    run.advance()
+    result, status = evaluate(run.config), run.status()
+    assert (result.mean, result.normalized, result.normalized_return) == (5, False, None)
+    assert (status.train_return, status.normalized) == (5, False)
+
+
+@pytest.mark.parametrize("own_function", [False, True])
+def test_procgens_return_is_measured_beneath_wrappers(own_function):
+    def returns(**options):
+        run = seedsched.Scheduler(config(5, "uniform"))
+        envs, rng = LevelVectorEnv(run.worker(0, 2), **options), np.random.default_rng(0)
+        envs.reset()
+        rewards = [envs.step(rng.choice([7, 8], 2))[1] for _ in range(150)]
+        trained = [episode.episode_return for episode in run.advance(episodes=True).episodes]
+        result = seedsched.evaluate(lambda _: np.full(16, 8), 2, config=run.config, gap=False)
+        return trained, result.returns, np.max(rewards)
+
+    def make_env(level):
+        return doubled(ProcgenEnv())
+
+    *expected, _ = returns()
+    assert 10 in expected[0] and 10 in expected[1]
+    options = {"make_env": make_env} if own_function else {"wrap": doubled}
+    assert returns(**options) == (*expected, 20)
+
+
+def trained_for(rewards):
+    """A run on which each level has had episodes with these returns."""
+    run = seedsched.Scheduler(config(4, "round_robin", "Pays-v0", None))
+    worker = run.worker(0)
+    for reward in rewards:
+        worker.report(worker.next_level(), reward, 1)
+    run.advance()
+    return run
+
+
+@pytest.mark.parametrize("pay", [0, 6, 50])
+def test_a_return_that_contradicts_the_runs_own_is_warned_of(pay, tmp_path):
+    run = trained_for([10] * 40)
+    with seedsched.RunLog(tmp_path, run) as log:
+        log.advance()
+    for given in (run.config, tmp_path):
+        with pytest.warns(seedsched.SeedschedWarning, match=f"is {pay}, but .* is 10"):
+            evaluate(given, 16, env_config={"pay": pay})
+
+
+@pytest.mark.parametrize(
+    ("rewards", "pay"),
+    [([10] * 40, 9), ([10] * 40, 25), ([10] * 3, 0), ([0] * 39 + [10], 0)],
+    ids=["close", "has learned", "few episodes", "rare reward"],
+)
+def test_a_return_that_chance_or_learning_explains_is_not(rewards, pay):
+    run = trained_for(rewards)
+    assert evaluate(run.config, 16, env_config={"pay": pay}).train_mean == pay
 
 
 def test_a_renamed_training_task_is_not_held_out():
     tasks = {"tasks": [{"name": "a", "pay": 1}], "held_out_tasks": [{"name": "b", "pay": 1}]}
     with pytest.raises(seedsched.ConfigError, match="very parameters of the training task 'a'"):
-        evaluate(seedsched.Config(levels=[{"env_name": "Pays-v0", **tasks}]))
-
-
-def test_a_written_config_stands_for_its_run_however_many_came_after():
-    from seedsched.envs import LevelEnv
-
-    config = {"levels": [{"env_name": "CartPole-v1", "num_levels": 2}]}
-    LevelEnv(seedsched.Scheduler(config).worker(0), max_episode_steps=3).close()
-    for _ in range(100):
-        seedsched.Scheduler(dict(config))
-    gc.collect()
-    assert seedsched.evaluate(lambda o: np.zeros(16, int), 2, config=config).lengths == [3, 3]
+        evaluate_stock(seedsched.Config(levels=[{"env_name": "Pays-v0", **tasks}]))

@@ -22,7 +22,6 @@ from seedsched.logs import checkpoints
 from seedsched.logs.round_writer import round_metrics
 from seedsched.logs.run_folder import RunFolder, runs_in
 
-pytestmark = pytest.mark.xdist_group("browser")
 HOSTILE = "<img src=x onerror=document.title=1>&<"
 
 

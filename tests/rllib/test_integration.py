@@ -167,7 +167,6 @@ def test_robust_plr_trains_on_replays_alone(lstm):
     assert all(0 < trained == replayed < 240 for replayed, trained in SEEN)
 
 
-@pytest.mark.long
 def test_appo_feeds_a_live_run(tmp_path):
     base = APPOConfig().env_runners(num_env_runners=1, num_envs_per_env_runner=2)
     base.training(train_batch_size_per_learner=100).reporting(min_time_s_per_iteration=1)

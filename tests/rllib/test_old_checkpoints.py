@@ -70,7 +70,6 @@ def our_names(data):
             pushed.append(memo[argument] if operation.name.endswith("BINGET") else argument)
 
 
-@pytest.mark.long
 def test_resume_plays_the_same_episodes_to_the_same_weights(stored):
     def episodes(run):
         rows = csv.DictReader((run / "episodes.csv").read_text().splitlines())

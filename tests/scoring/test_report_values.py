@@ -46,7 +46,7 @@ def test_the_scores_are_the_rollout_scorers(score, length, mode, scaled):
         names = ("tickets", "levels", "raw_rewards", "dones", "truncated")
         arrays = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
         values, logits = rng.random((length + 1, LANES)), rng.normal(size=(length, LANES, 2))
-        rewards = arrays["raw_rewards"] / 4 if scaled else None
+        rewards = arrays["raw_rewards"] / 4 if scaled else "raw"
 
         envs.report_values(values[:-1], values[-1], rewards=rewards, logits=logits, **SETTINGS)
         rewards = rewards if scaled else arrays.pop("raw_rewards")
@@ -84,18 +84,21 @@ def test_values_of_another_length_are_refused_and_nothing_is_lost():
     with pytest.raises(seedsched.InvalidArgumentError, match="has taken 30 steps"):
         envs.report_values(np.zeros((20, LANES)), np.zeros(LANES), gamma=0, gae_lambda=1)
     with pytest.raises(seedsched.InvalidArgumentError, match="last_values"):
-        envs.report_values(np.zeros((30, LANES)), gamma=0, gae_lambda=1)
+        envs.report_values(np.zeros((30, LANES)), gamma=0, gae_lambda=1, rewards="raw")
     for named, missing in (({}, "gamma= and gae_lambda=$"), ({"gamma": 0}, "its gae_lambda=$")):
         with pytest.raises(seedsched.InvalidArgumentError, match=missing):
             envs.report_values(np.zeros((31, LANES)), **named)
-    envs.report_values(np.zeros((31, LANES)), gamma=0, gae_lambda=1)
+    for rewards in (None, "scaled"):
+        with pytest.raises(seedsched.InvalidArgumentError, match='rewards="raw"'):
+            envs.report_values(np.zeros((31, LANES)), gamma=0, gae_lambda=1, rewards=rewards)
+    envs.report_values(np.zeros((31, LANES)), gamma=0, gae_lambda=1, rewards="raw")
     assert set(scores(run)) == {1}
 
 
 def test_a_script_that_never_reports_does_not_fill_memory(monkeypatch):
     monkeypatch.setattr(step_memory, "_MOST_STEPS", 30)
     _, envs, _ = played(30)
-    assert not envs._steps._steps
+    assert not envs._lanes._steps._steps
     with pytest.raises(seedsched.LimitError, match="after every rollout"):
         envs.report_values(np.zeros((31, LANES)))
 

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common import logger, vec_env
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.monitor import Monitor
 from support import cartpole, config, unrepeatable
 
 import seedsched
@@ -88,6 +89,7 @@ def test_half_an_update_is_not_saved(tmp_path):
 @pytest.mark.parametrize(
     ("wrap", "gamma", "cause"), [(unrepeatable, 0.99, "led elsewhere"), (None, 0.9, "gamma")]
 )
+@pytest.mark.filterwarnings("ignore:.*two different ways")
 def test_an_inexact_load_changes_nothing_unless_it_is_allowed(tmp_path, wrap, gamma, cause):
     def start(gamma):
         run = seedsched.Scheduler(cartpole(5, "frontier"))
@@ -185,36 +187,38 @@ def test_its_evaluator_plays_each_held_out_level_once_each_time(count, lanes):
     assert sorted(seen[:count]) == sorted(seen[count:]) == [x.start_level for x in held_out]
 
 
-def test_evaluate_normalises_a_models_observations_exactly_once(tmp_path):
-    run = seedsched.Scheduler(cartpole(5, "frontier"))
-    envs = vec_env.VecNormalize(sb3.LevelVecEnv(run.worker(0, 2), wrap=in_a_dict))
-    model = PPO("MultiInputPolicy", envs, seed=0, **SMALL)
+def test_it_logs_the_training_return(tmp_path):
+    model = build(run := seedsched.Scheduler(cartpole(5, "frontier")))
     model.set_logger(logger.configure(str(tmp_path), ["csv"]))
     model.learn(128, sb3.CurriculumCallback(run)).logger.close()
     logged = pd.read_csv(tmp_path / "progress.csv")["curriculum/train_return"]
     assert logged.iloc[-1] == pytest.approx(run.status().train_return)
-    seen = []
-    model.policy.pi_features_extractor.register_forward_hook(lambda *a: seen.append(a[2].numpy()))
 
-    def first_input(policy, **options):
-        seen.clear()
-        seedsched.evaluate(policy, 2, config=run.config, gap=False, **options)
-        return seen[0][0]
 
-    start = gym.make("CartPole-v1").reset(seed=run.config.held_out(1)[0].start_level)[0]
-    expected = pytest.approx(envs.normalize_obs({"state": start})["state"])
-    assert first_input(model.predict, recurrent=True) == expected
-    assert first_input(lambda o: model.predict(o, deterministic=True)[0]) == expected
-    assert first_input(lambda o: model.predict(envs.normalize_obs(o))[0]) == expected
-    assert first_input(lambda o: model.policy(obs_as_tensor(o, "cpu"))[0]) == expected
-    assert not {"obs_to_tensor", "extract_features"} & vars(model.policy).keys()
+@pytest.mark.parametrize("single", [False, True])
+def test_a_resume_beside_a_sampling_eval_callback_is_exact(tmp_path, single):
+    def start():
+        run = seedsched.Scheduler(cartpole())
+        envs = vec_env.VecMonitor(sb3.LevelVecEnv(run.worker(0, 2)))
+        levels = run.config.held_out(5)
+        test = Monitor(LevelEnv(levels=levels)) if single else sb3.LevelVecEnv(levels=levels)
+        options = {"deterministic": False, "log_path": tmp_path, "verbose": 0, "warn": False}
+        scoring = EvalCallback(test, eval_freq=40, n_eval_episodes=4, **options)
+        return PPO("MlpPolicy", envs, seed=0, **SMALL), [sb3.CurriculumCallback(run), scoring]
 
-    model.save(tmp_path / "model.zip")
-    with pytest.raises(seedsched.InvalidArgumentError, match="loaded without it"):
-        first_input(PPO.load(tmp_path / "model.zip").predict, recurrent=True)
-    run = seedsched.Scheduler(cartpole(5))
-    with pytest.raises(seedsched.InvalidArgumentError, match="VecFrameStack"):
-        first_input(build(run, wrap=in_a_dict).predict, recurrent=True)
+    whole, (alone, expected) = start()
+    whole.learn(384, [alone, expected])
+    first, callbacks = start()
+    sb3.save(first.learn(192, callbacks), tmp_path / "model.zip")
+    resumed, (callback, scoring) = start()
+    sb3.load(resumed, tmp_path / "model.zip")
+    resumed.learn(192, [callback, scoring], reset_num_timesteps=False)
+
+    assert seedsched.fingerprint(resumed.policy) == seedsched.fingerprint(whole.policy)
+    assert scoring.evaluations_timesteps == expected.evaluations_timesteps == [80, 160, 240, 320]
+    if not single:  # whose place in its list no checkpoint holds
+        assert scoring.evaluations_results == expected.evaluations_results
+        assert scoring.best_mean_reward == expected.best_mean_reward
 
 
 def test_the_scores_are_its_own_advantages():

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 import torch
 from sb3_contrib import MaskablePPO, RecurrentPPO
+from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecMonitor
 from support import cartpole
 
 import seedsched
@@ -112,16 +114,22 @@ def test_evaluation_plays_as_a_loop_by_hand_does(algorithm):
             total, done = total + reward, any(ends)
         return total
 
-    def greedy(*arguments):
-        return model.predict(*arguments, deterministic=True)
-
     model, run = build(algorithm)
     model.learn(192, sb3.CurriculumCallback(run))
-    result = seedsched.evaluate(greedy, 20, config=run.config, recurrent=True)
+    result = seedsched.evaluate(model, 20, config=run.config, greedy=True)
     assert result.returns == list(map(by_hand, result.levels))
 
 
-def test_a_recurrent_model_is_not_evaluated_without_its_memory():
-    model, run = build(RecurrentPPO)
-    with pytest.raises(seedsched.InvalidArgumentError, match="recurrent=True"):
+@pytest.mark.parametrize(("algorithm", "lacks"), [(RecurrentPPO, "LSTM"), (MaskablePPO, "masks")])
+def test_a_function_does_not_play_a_model_without_its_memory_or_masks(algorithm, lacks):
+    model, run = build(algorithm)
+    model.learn(64, sb3.CurriculumCallback(run))
+    with pytest.raises(seedsched.InvalidArgumentError, match=lacks):
         seedsched.evaluate(lambda batch: model.predict(batch)[0], 2, config=run.config)
+
+
+def test_the_masked_evaluator_reaches_an_evaluation():
+    model, run = build(MaskablePPO)
+    test = VecMonitor(sb3.LevelVecEnv(levels=run.config.held_out(6), num_envs=2))
+    mean, _ = evaluate_policy(model, test, 6)
+    assert test.evaluation().mean == pytest.approx(mean)

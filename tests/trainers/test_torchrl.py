@@ -19,19 +19,24 @@ import seedsched
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
 
 
+class ReadsNumbers(default_info_dict_reader):
+    """A single environment's info has Python's numbers, and TorchRL reads only NumPy's."""
+
+    def __call__(self, info, batch):
+        return super().__call__({key: np.asarray(info[key]) for key in self.keys}, batch)
+
+
 def collect(envs, shape, steps, limit=None):
     env = GymWrapper(envs, categorical_action_encoding=True)
     spec = Composite(ticket=Unbounded(shape, dtype=torch.int64), shape=shape)
-    env.set_info_dict_reader(default_info_dict_reader(["ticket"], spec))
+    env.set_info_dict_reader(ReadsNumbers(["ticket"], spec))
     frames = steps * int(np.prod(shape))
     summed = TransformedEnv(env, Compose(RewardSum(), StepCounter(limit)))
     return Collector(summed, None, frames_per_batch=frames, total_frames=2 * frames)
 
 
-@pytest.mark.parametrize(
-    ("mode", "limit"),
-    [(None, None), (None, 30), ("next_step", 30), ("same_step", None), ("disabled", None)],
-)
+@pytest.mark.parametrize("limit", [None, 30])
+@pytest.mark.parametrize("mode", [None, "disabled"])
 def test_the_run_counts_the_episodes_that_torchrl_does(mode, limit):
     run = seedsched.Scheduler(config(5, "frontier", "starpilot"))
     worker = run.worker(0, 3)
@@ -49,9 +54,9 @@ def test_the_run_counts_the_episodes_that_torchrl_does(mode, limit):
 @pytest.mark.parametrize(("lanes", "limit"), [(1, None), (3, None), (3, 30)])
 def test_plr_gets_its_scores(lanes, limit):
     run = seedsched.Scheduler(config(5, "plr", "starpilot"))
-    envs = ProcgenVectorEnv(run.worker(0, lanes))
+    envs = ProcgenVectorEnv(run.worker(0, lanes), autoreset_mode="disabled")
     for _ in collect(envs, [lanes], 400, limit):
-        envs.report_values(np.ones((401, lanes)), gamma=0.999, gae_lambda=0.95)
+        envs.report_values(np.ones((401, lanes)), gamma=0.999, gae_lambda=0.95, rewards="raw")
         episodes = run.advance(episodes=True).episodes
         assert episodes and all(episode.score > 0 for episode in episodes)
 

@@ -10,24 +10,16 @@ import numpy as np
 
 from seedsched.core.levels import Level
 
+# Gymnasium leaves these types to each environment.
+Env = gym.Env[Any, Any]
+Info = dict[str, Any]
+
 
 class EngineSpec(NamedTuple):
-    """Which engine plays the levels. Users and saved states see it as text: "envpool, wrapped"."""
+    """Which engine plays the levels."""
 
-    name: str  # "gymnasium", or that of a Procgen engine in `selection`
-    variant: str = ""  # "wrapped" or "rebuilt"
-
-    def __str__(self) -> str:
-        return ", ".join(filter(None, self))
-
-    @classmethod
-    def parse(cls, text: str) -> EngineSpec:
-        return cls(*text.split(", ", 1))
-
-    @property
-    def procgen(self) -> str | None:
-        """The Procgen engine; None for other environments."""
-        return None if self.name == "gymnasium" else self.name
+    label: str  # as users and saved states see it: "gymnasium", "procgen" or "envpool, wrapped"
+    procgen: str | None  # the engine that plays Procgen's games, also within a user's `make_env`
 
 
 class Step(NamedTuple):
@@ -36,8 +28,15 @@ class Step(NamedTuple):
     rewards: np.ndarray  # of float64
     terminated: np.ndarray
     truncated: np.ndarray
-    successes: np.ndarray  # 1, 0, or -1 for unknown; meaningful where an episode ended
-    infos: dict[int, dict[str, Any]]  # the environment's own, by lane
+    infos: dict[int, Info]  # the environment's own, by lane
+
+
+class Outcome(NamedTuple):
+    """How an episode has gone so far."""
+
+    episode_return: float
+    success: bool | None  # None if the environment does not tell
+    info: Info  # the environment's own, of the last step or reset
 
 
 def lanes_where(flags: np.ndarray, value: bool = True) -> list[int]:
@@ -59,13 +58,14 @@ class Engine(Protocol):
     spec: EngineSpec
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
+    keeps_environments: bool = False  # whether a lane's Gymnasium environment outlasts an episode
     builds_levels: bool = False  # whether it has had to lately, so that `prepare` would help
 
     def prepare(self, levels: Sequence[Level]) -> None:
         """Use idle time to get ready for these levels, in place of the last call's."""
         return
 
-    def start(self, lane: int, level: Level) -> dict[str, Any]:
+    def start(self, lane: int, level: Level) -> Info:
         """Begin `level`, and return the environment's own info."""
 
     def checked(self, actions: Any) -> Any:
@@ -78,6 +78,9 @@ class Engine(Protocol):
 
         Without `final`, nobody will look at the last observation of an episode.
         """
+
+    def outcome(self, lane: int, rewards: float) -> Outcome:
+        """Return how the lane's episode has gone, given the sum of the `rewards` of its steps."""
 
     def observe(self) -> Any:
         """Return a new batch with every lane's observation."""
@@ -97,7 +100,7 @@ class Engine(Protocol):
     def render(self, lane: int) -> Any:
         """Return a picture of the lane, or None."""
 
-    def views(self) -> list[Any]:
-        """Return each lane's environment, or, where there is none, something with `render()`."""
+    def env(self, lane: int) -> Env | None:
+        """Return the lane's Gymnasium environment, if the engine has one for each lane."""
 
     def close(self) -> None: ...

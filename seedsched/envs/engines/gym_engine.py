@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +12,33 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from seedsched.core.games import GAMES
 from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level
-from seedsched.core.reports import UNKNOWN
-from seedsched.envs.engines.base import Engine, EngineSpec, Step
-from seedsched.errors import ConfigError, InexactError, InvalidArgumentError
+from seedsched.envs.engines.base import Engine, EngineSpec, Env, Info, Outcome, Step
+from seedsched.errors import ConfigError, InexactError, InvalidArgumentError, SeedschedWarning
 
-MakeEnv = Callable[[Level], gym.Env[Any, Any]]
+MakeEnv = Callable[[Level], Env]
+
+NO_TICKET = -1  # in the infos of an environment that has no worker
+_STARTS_KEPT = 1000  # levels whose first observation is compared with that of later visits
+
+
+class PlaysLevels(Env):
+    """The base of `LevelEnv`. An engine may find one beneath a user's wrappers."""
+
+    plays_levels = True  # for vectors, which give attributes and not environments
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        raise NotImplementedError
+
+    @property
+    def episode_return(self) -> float:
+        raise NotImplementedError
+
+    def pin(self, level: Level) -> None:
+        raise NotImplementedError
 
 
 class SeededEngine(Engine):
@@ -25,48 +47,87 @@ class SeededEngine(Engine):
     def __init__(
         self, spec: EngineSpec, make_env: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int
     ) -> None:
-        self.spec = spec
         self._make_env, self._reuse, self._lanes = make_env, reuse, lanes
-        self._kept: dict[tuple[int, object], gym.Env[Any, Any]] = {}
-        self._envs: dict[int, gym.Env[Any, Any]] = {}
-        self._actions: list[list[Any]] = [[] for _ in range(lanes)]
-        spaces = [
-            (env.observation_space, env.action_space) for env in (self._env(0, s) for s in samples)
-        ]
-        for level, other in zip(samples, spaces, strict=True):
-            if other != spaces[0]:
+        self._sample = samples[0]
+        self._kept: dict[tuple[int, object], Env] = {}
+        self._envs: dict[int, Env] = {}
+        first = self._build(0, samples[0])
+        spaces = first.observation_space, first.action_space
+        self.observation_space, self.action_space = spaces
+        if isinstance(first.unwrapped, PlaysLevels):
+            spec = spec._replace(procgen=first.unwrapped.engine_spec.procgen)
+        self.spec = spec
+        for level in samples[1:]:
+            env = self._build(0, level)
+            if (env.observation_space, env.action_space) != spaces:
                 raise ConfigError(
                     f"{samples[0].name or samples[0].env_name} and {level.name or level.env_name} "
                     "have different observation or action spaces, so one run cannot mix them"
                 )
-        self.observation_space, self.action_space = spaces[0]
         self._batch_actions = batch_space(self.action_space, lanes)
+        self._actions: list[list[Any]] = [[] for _ in range(lanes)]
         self._observations: list[Any] = [None] * lanes
-        self._returns = np.zeros(lanes)
+        self._outcomes = [Outcome(0.0, None, {})] * lanes
+        self._has_succeeded: list[bool | None] = [None] * lanes
+        self._games: dict[int, PlaysLevels | None] = {}  # by lane, Procgen beneath the wrappers
+        self._starts: dict[tuple[Level, int], str] | None = {}  # None once it has warned
 
-    def _env(self, lane: int, level: Level) -> gym.Env[Any, Any]:
+    def _build(self, lane: int, level: Level) -> Env:
         reuse = self._reuse and level.name is None  # a task's environment is made for its params
         key = (lane, (level.env_name, level.distribution_mode) if reuse else None)
-        old = self._kept.get(key)
-        if old is not None and reuse:
-            return old
-        env = self._make_env(level)
-        if not isinstance(env, gym.Env):
-            raise ConfigError(f"expected a Gymnasium environment for {level}, got {env!r:.80}")
-        if any(env is other for place, other in self._kept.items() if place[0] != lane):
-            raise ConfigError("make_env returned one environment for two lanes; make a new one")
-        if old is not None and old is not env:
-            old.close()
-        self._kept[key] = env
-        return env
+        if key in self._kept and not reuse:
+            self._kept.pop(key).close()  # first, since some simulators allow one in a process
+        if key not in self._kept:
+            env = self._make_env(level)
+            if not isinstance(env, gym.Env):
+                raise ConfigError(f"expected a Gymnasium environment for {level}, got {env!r:.80}")
+            if any(env is other for place, other in self._kept.items() if place[0] != lane):
+                raise ConfigError("make_env returned one environment for two lanes; make a new one")
+            self._kept[key] = env
+        self._envs[lane] = self._kept[key]
+        return self._envs[lane]
 
-    def start(self, lane: int, level: Level) -> dict[str, Any]:
-        env = self._envs[lane] = self._env(lane, level)
-        # Around one of our own environments, name the level in full, whatever it was built with.
-        options = {"level": level} if getattr(env.unwrapped, "plays_levels", False) else None
-        self._observations[lane], info = env.reset(seed=level.start_level, options=options)
-        self._actions[lane], self._returns[lane] = [], 0.0
+    def env(self, lane: int) -> Env:
+        return self._envs[lane] if lane in self._envs else self._build(lane, self._sample)
+
+    def start(self, lane: int, level: Level) -> Info:
+        info = self._reset(lane, level)
+        with contextlib.suppress(InvalidArgumentError):  # an observation that has no fingerprint
+            self._compare_start(level, self._observations[lane])
         return info
+
+    def _reset(self, lane: int, level: Level) -> Info:
+        env = self._build(lane, level)
+        ours = env.unwrapped if isinstance(env.unwrapped, PlaysLevels) else None
+        if ours is not None:
+            ours.pin(level)
+        self._observations[lane], info = env.reset(seed=level.start_level)
+        if info.get("ticket") == NO_TICKET and info.get("start_level") != level.start_level:
+            raise ConfigError(
+                f"the environment was to play {level}, but it holds one of seedsched's that was "
+                'not told so. Reset that one with options={"start_level": seed}, or make yours a '
+                "gymnasium.Wrapper"
+            )
+        self._games[lane] = ours if level.env_name in GAMES else None
+        self._actions[lane], self._has_succeeded[lane] = [], None
+        self._outcomes[lane] = Outcome(0.0, None, info)
+        return info
+
+    def _compare_start(self, level: Level, observation: object) -> None:
+        """Warn, once, if a level starts otherwise than it did before."""
+        key = (level, level.start_level)  # tasks are equal whatever their seeds
+        if self._starts is None or (key not in self._starts and len(self._starts) >= _STARTS_KEPT):
+            return
+        start = fingerprint(observation)
+        if self._starts.setdefault(key, start) != start:
+            self._starts = None
+            warnings.warn(
+                f"level {level} has started in two different ways, so the environment depends on "
+                "more than the seed of its reset. A level's statistics then mean little, and no "
+                "run or evaluation repeats. In make_env, seed all else with level.start_level",
+                SeedschedWarning,
+                stacklevel=2,
+            )
 
     def checked(self, actions: Any) -> list[Any]:
         listed = list(iterate(self._batch_actions, actions))
@@ -78,24 +139,34 @@ class SeededEngine(Engine):
         self, actions: Any, playing: np.ndarray, starts: dict[int, Level], final: bool = True
     ) -> Step:
         flags = np.zeros((2, self._lanes), bool)
-        step = Step(np.zeros(self._lanes), flags[0], flags[1], np.full(self._lanes, UNKNOWN), {})
+        step = Step(np.zeros(self._lanes), flags[0], flags[1], {})
         for lane, action in enumerate(actions):
-            if not playing[lane]:
-                continue
-            taken = action if isinstance(action, int | np.generic) else copy.deepcopy(action)
-            self._observations[lane], step.rewards[lane], *ends, info = self._envs[lane].step(
-                action
-            )
-            self._actions[lane].append(taken)
-            flags[:, lane] = ends
-            success = info.get("is_success", info.get("success"))
-            if success is not None:
-                step.successes[lane] = bool(success)
-            if info:
-                step.infos[lane] = info
-        self._returns += step.rewards
+            if playing[lane]:
+                step.rewards[lane], flags[0, lane], flags[1, lane], info = self._act(lane, action)
+                if info:
+                    step.infos[lane] = info
         step.infos.update({lane: self.start(lane, level) for lane, level in starts.items()})
         return step
+
+    def _act(self, lane: int, action: Any) -> tuple[float, bool, bool, Info]:
+        taken = action if isinstance(action, int | np.generic) else copy.deepcopy(action)
+        env, before = self._envs[lane], self._outcomes[lane]
+        self._observations[lane], reward, terminated, truncated, info = env.step(action)
+        self._actions[lane].append(taken)
+        # `success` counts on any step, as in Meta-World. `is_success` is of the last step.
+        if info.get("success") is not None:
+            self._has_succeeded[lane] = bool(self._has_succeeded[lane] or info["success"])
+        at_end = info.get("is_success")
+        success = self._has_succeeded[lane] if at_end is None else bool(at_end)
+        self._outcomes[lane] = Outcome(before.episode_return + float(reward), success, info)
+        return float(reward), terminated, truncated, info
+
+    def outcome(self, lane: int, rewards: float) -> Outcome:
+        # Procgen's scores are compared with published ones, so clipping must not change them.
+        game = self._games[lane]
+        return self._outcomes[lane]._replace(
+            episode_return=game.episode_return if game else rewards
+        )
 
     def observe(self) -> Any:
         batch = create_empty_array(self.observation_space, self._lanes)
@@ -107,26 +178,22 @@ class SeededEngine(Engine):
     def render(self, lane: int) -> Any:
         return self._envs[lane].render()
 
-    def views(self) -> list[Any]:
-        return [self._envs.get(lane) for lane in range(self._lanes)]
-
-    def _outcome(self, lane: int) -> str:
-        return fingerprint(self._observations[lane], self._returns[lane])
+    def _checksum(self, lane: int) -> str:
+        total = np.float64(self._outcomes[lane].episode_return)
+        return fingerprint(self._observations[lane], total)
 
     def save(self, lane: int) -> dict[str, Any]:
-        return {"actions": self._actions[lane][:], "outcome": self._outcome(lane)}
+        return {"actions": self._actions[lane][:], "outcome": self._checksum(lane)}
 
     def check(self, level: Level, state: dict[str, Any]) -> None:
         if not isinstance(state["actions"], list) or not isinstance(state["outcome"], str):
             raise ValueError("it holds no list of actions")
 
     def load(self, lane: int, level: Level, state: dict[str, Any]) -> None:
-        self.start(lane, level)
+        self._reset(lane, level)
         for action in state["actions"]:
-            self._observations[lane], reward, *_ = self._envs[lane].step(copy.deepcopy(action))
-            self._returns[lane] += float(reward)
-        self._actions[lane] = state["actions"][:]
-        if self._outcome(lane) != state["outcome"]:
+            self._act(lane, copy.deepcopy(action))
+        if self._checksum(lane) != state["outcome"]:
             raise InexactError(
                 f"repeating {len(state['actions'])} actions on {level} led elsewhere: the "
                 "environment depends on more than its seed and actions, or its code, options or "
@@ -137,22 +204,24 @@ class SeededEngine(Engine):
         for env in self._kept.values():
             env.close()
         self._kept.clear()
+        self._envs.clear()
 
-    def running_normalizer(self) -> str | None:
-        """Return the name of a wrapper whose statistics would go on changing, if there is one."""
-        normalizers = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
-        for env in self._kept.values():
-            while isinstance(env, gym.Wrapper):
-                if isinstance(env, normalizers) and env.update_running_mean:
-                    return type(env).__name__
-                env = env.env
-        return None
+
+def layers_of(env: Env | None) -> list[Env]:
+    """Return an environment's wrappers from the outside in, and then the environment."""
+    if isinstance(env, gym.Wrapper):
+        return [env, *layers_of(env.env)]
+    return [] if env is None else [env]
 
 
 def refuse_running_statistics(engine: Engine) -> None:
-    if isinstance(engine, SeededEngine) and (name := engine.running_normalizer()):
-        raise ConfigError(
-            f"{name} keeps statistics across episodes, but each episode has an environment of its "
-            "own, so returns, evaluations and resumes would be wrong. Put the wrapper around "
-            "seedsched's environment; with RLlib, use normalize_observations or normalize_returns"
-        )
+    normalizers = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
+    for layer in layers_of(engine.env(0)):
+        # Gymnasium 0.29 cannot freeze the statistics.
+        if isinstance(layer, normalizers) and getattr(layer, "update_running_mean", True):
+            raise ConfigError(
+                f"{type(layer).__name__} keeps statistics across episodes, but each episode has an "
+                "environment of its own, so returns, evaluations and resumes would be wrong. Put "
+                "the wrapper around seedsched's environment; with RLlib, use "
+                "normalize_observations or normalize_returns"
+            )

@@ -62,7 +62,7 @@ class ProcgenOptions(Model):
     use_monochrome_assets: bool = False
     num_threads: Int | None = pydantic.Field(None, ge=0, le=256)
 
-    engine: str = "auto"  # or a name in the registry
+    engine: str = "auto"  # or "procgen" or "envpool"
     terminate_on_time_limit: bool = False
     cache_bytes: Int = pydantic.Field(256 << 20, ge=0)
 

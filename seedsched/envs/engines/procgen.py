@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level
 from seedsched.core.validation import differences
 from seedsched.envs.engines import libenv
-from seedsched.envs.engines.base import EngineSpec, Step, lanes_where
+from seedsched.envs.engines.base import Engine, EngineSpec, Outcome, Step, lanes_where
 from seedsched.envs.engines.fresh_states import FreshStates, StatesAhead
 from seedsched.envs.engines.libenv import FRAME, Buffers, Instance, ProcgenOptions
 from seedsched.envs.engines.step_pool import StepPool
@@ -29,13 +28,13 @@ def _kind(level: Level) -> str:
     return f"chaser {level.distribution_mode}" if level.env_name == "chaser" else level.env_name
 
 
-class ProcgenEngine:
+class ProcgenEngine(Engine):
     """Lanes share a few instances, if all levels are of one kind.
 
     Otherwise each lane has its own instance of each kind that it has played.
     """
 
-    spec = EngineSpec("procgen")
+    spec = EngineSpec("procgen", "procgen")
 
     def __init__(self, samples: Collection[Level], lanes: int, options: ProcgenOptions) -> None:
         libenv.load()
@@ -133,7 +132,10 @@ class ProcgenEngine:
                 timed_out = self._steps >= self._last_steps[lane] and not buffers.completed[lane]
                 is_cut = timed_out and not self._options.terminate_on_time_limit
                 (truncated if is_cut else terminated)[lane] = True
-        return Step(rewards, terminated, truncated, buffers.completed.copy(), {})
+        return Step(rewards, terminated, truncated, {})
+
+    def outcome(self, lane: int, rewards: float) -> Outcome:
+        return Outcome(rewards, bool(self._buffers.completed[lane]), {})
 
     def observe(self) -> np.ndarray:
         frames = self._buffers.frames.copy() if self._batch is None else self._batch
@@ -164,10 +166,8 @@ class ProcgenEngine:
         assert painter.buffers.pictures is not None
         return painter.buffers.pictures[0].copy()
 
-    def views(self) -> list[Any]:
-        return [
-            SimpleNamespace(render=functools.partial(self.render, i)) for i in range(self._lanes)
-        ]
+    def env(self, lane: int) -> None:
+        return None
 
     def save(self, lane: int) -> dict[str, Any]:
         state = self._current[lane].get_state(lane)

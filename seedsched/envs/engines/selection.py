@@ -1,87 +1,47 @@
-"""The registry of Procgen engines, and what `engine: auto` chooses."""
+"""The engines that play Procgen's games, and what `engine: auto` chooses."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
 
 from seedsched.core.levels import Level
-from seedsched.envs.engines import libenv, procgen_files, rebuilt
+from seedsched.envs.engines import libenv, procgen_files
 from seedsched.envs.engines.base import Engine, EngineSpec
 from seedsched.envs.engines.gym_engine import SeededEngine
 from seedsched.envs.engines.libenv import ProcgenOptions
 from seedsched.envs.engines.procgen import ProcgenEngine
-from seedsched.envs.engines.rebuilt import import_envpool
+from seedsched.envs.engines.rebuilt import EnvPoolProcgen, RebuiltProcgen, import_envpool
 from seedsched.errors import ConfigError, MissingDependencyError, SeedschedWarning, suggest
 
-# Child processes inherit this, so that they follow their parent without saying it again.
-_FELL_BACK = "SEEDSCHED_FELL_BACK_TO_ENVPOOL"
-_preferred: ContextVar[str | None] = ContextVar("preferred_engine", default=None)
+# Each raises MissingDependencyError, with the fix, if its engine cannot run.
+_LOADERS: dict[str, Callable[[], object]] = {"procgen": libenv.load, "envpool": import_envpool}
+_within_make_env: ContextVar[str | None] = ContextVar("preferred_engine", default=None)
 
 
-class EngineEntry(NamedTuple):
-    """One way to play Procgen's games."""
-
-    load: Callable[[], object]  # raises MissingDependencyError, with the cure, if it cannot run
-    # Takes one level of each game and mode that will be played, the lanes, and the options.
-    build: Callable[[Sequence[Level], int, ProcgenOptions], Engine]
-
-
-_entries: dict[str, EngineEntry] = {}
-
-
-def register_engine(name: str, entry: EngineEntry) -> None:
-    """Add an engine. Those that `entry` builds must have this name in their `spec`."""
-    _entries[name] = entry
-
-
-def find_engine(name: str) -> EngineEntry:
-    if name not in _entries:
-        raise ConfigError(
-            f"engine: unknown value {name!r:.60}; {suggest(name, ['auto', *_entries])}"
-        )
-    return _entries[name]
-
-
-def _makers(samples: Sequence[Level], lanes: int, options: ProcgenOptions) -> Engine:
+def build(name: str, samples: Sequence[Level], lanes: int, options: ProcgenOptions) -> Engine:
+    """Build the engine of this name. `samples` has a level of each game and mode to play."""
+    if name == "envpool":
+        spec = EngineSpec(name, name)
+        return SeededEngine(spec, lambda x: EnvPoolProcgen(x, options), False, samples, lanes)
     if options.use_generated_assets:
-        return SeededEngine(
-            EngineSpec("procgen", "rebuilt"),
-            lambda level: rebuilt.RebuiltProcgen(level, options),
-            False,
-            samples,
-            lanes,
-        )
+        spec = EngineSpec("procgen, rebuilt", name)
+        return SeededEngine(spec, lambda x: RebuiltProcgen(x, options), False, samples, lanes)
     return ProcgenEngine(samples, lanes, options)
-
-
-def _envpool(samples: Sequence[Level], lanes: int, options: ProcgenOptions) -> Engine:
-    return SeededEngine(
-        EngineSpec("envpool"),
-        lambda level: rebuilt.EnvPoolProcgen(level, options),
-        False,
-        samples,
-        lanes,
-    )
-
-
-register_engine("procgen", EngineEntry(libenv.load, _makers))
-register_engine("envpool", EngineEntry(rebuilt.import_envpool, _envpool))
 
 
 @contextlib.contextmanager
 def preferring(engine: str | None) -> Iterator[None]:
     """Have `auto` mean `engine` within a user's `make_env`, which takes no such argument."""
-    token = _preferred.set(engine or _preferred.get())
+    token = _within_make_env.set(engine or _within_make_env.get())
     try:
         yield
     finally:
-        _preferred.reset(token)
+        _within_make_env.reset(token)
 
 
 def envpool_runs() -> bool:
@@ -102,22 +62,30 @@ def cure_for(saved_on: str | None) -> str:
     )
 
 
-def stand_in() -> str | None:
-    """Return the engine that `auto` has had to take in place of the makers' library, if any."""
-    return "envpool" if _FELL_BACK in os.environ else None
+def choose(asked: str, preferred: str | None) -> str:
+    """Return the engine for the `engine` option, loaded. Raise, with the fix, if none can run."""
+    if asked == "auto":
+        wants_envpool = (preferred or _within_make_env.get()) == "envpool"
+        return "envpool" if wants_envpool and envpool_runs() else _fastest()
+    if asked not in _LOADERS:
+        raise ConfigError(
+            f"engine: unknown value {asked!r:.60}; {suggest(asked, ['auto', *_LOADERS])}"
+        )
+    _LOADERS[asked]()
+    return asked
 
 
-def choose(asked: str, preferred: str | None = None) -> str:
-    """Return the engine for the `engine` option, loaded. Raise, with the cure, if none can run."""
-    if asked != "auto":
-        find_engine(asked).load()
-        return asked
-    if "envpool" in (preferred or _preferred.get(), stand_in()) and envpool_runs():
-        return "envpool"
+@functools.cache  # so that a process warns once
+def _fastest() -> str:
     try:
-        find_engine("procgen").load()
+        libenv.load()
     except MissingDependencyError as error:
-        _fall_back(error)
+        warnings.warn(
+            "playing Procgen on EnvPool, which is several times slower than the makers' library: "
+            + fallback_reason(error),
+            SeedschedWarning,
+            stacklevel=2,
+        )
         return "envpool"
     return "procgen"
 
@@ -132,13 +100,3 @@ def fallback_reason(error: MissingDependencyError) -> str:
     if procgen_files.has_wheel():
         return str(error)
     return f"Procgen's makers have no wheel for {procgen_files.machine()}"
-
-
-def _fall_back(error: MissingDependencyError) -> None:
-    warnings.warn(
-        "playing Procgen on EnvPool, which is several times slower than the makers' library: "
-        + fallback_reason(error),
-        SeedschedWarning,
-        stacklevel=2,
-    )
-    os.environ[_FELL_BACK] = "1"
