@@ -259,16 +259,18 @@ class ProcgenGym3Env:
     def reset(self, *, new_rollout: bool = False) -> None:
         """Restart no episode, as in Procgen, unless a step raised half way.
 
-        With `new_rollout`, the next `report_values` or `evaluation` covers the steps from here on.
+        With `new_rollout`, the next `report_values` covers the steps from here on. So does the next
+        `evaluation`, if an episode is under way.
         """
         self._check_open()
         if self._lanes.inconsistent:
             self._restart()
         elif not self._lanes.just_loaded:
-            if self._lanes.lengths.any():
+            under_way = bool(self._lanes.lengths.any())
+            if under_way:
                 warnings.warn("reset() restarts no episode, as in Procgen", SeedschedWarning, 3)
             if new_rollout:
-                self._lanes.begin_rollout()
+                self._lanes.begin_rollout(new_evaluation=under_way)
 
     def evaluation(self) -> Evaluation:
         """Return what a test environment has played, as `ProcgenVectorEnv.evaluation` does.

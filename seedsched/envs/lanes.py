@@ -203,7 +203,9 @@ class Lanes:
 
         with defer_interrupts(), self._batched():
             if mask is None and not keeps:
-                self._note_restart()
+                # A single environment is reset for each episode, so only a second reset counts.
+                interrupts = self.playing.any() and (self._autoreset or not self.lengths.any())
+                self.begin_rollout(new_evaluation=bool(interrupts))
             was_inconsistent, self.inconsistent = self.inconsistent, True
             if not was_inconsistent:
                 self._truncate([slot for slot in self._under_way() if slot in slots])
@@ -212,14 +214,6 @@ class Lanes:
             self.inconsistent = was_inconsistent and len(slots) < len(every)
             self.started, self.just_loaded = True, False
         return {slot: self.outcome(slot).info for slot in every} if keeps else infos
-
-    def _note_restart(self) -> None:
-        """Before a reset of every slot, end the rollout and the evaluation."""
-        if self._steps:
-            self._steps.clear()
-        # A single environment is reset for each episode, so only a second reset in a row counts.
-        if self._record and self.playing.any() and (self._autoreset or not self.lengths.any()):
-            self._record.end()
 
     def _at_limit(self) -> bool:
         """Return whether the episodes stand where the script's time limit always cuts them."""
@@ -440,11 +434,11 @@ class Lanes:
             metrics=dict(zip(names, columns, strict=True)),
         )
 
-    def begin_rollout(self) -> None:
-        """Have the next `report_values`, and the next evaluation, cover the steps from here on."""
+    def begin_rollout(self, new_evaluation: bool) -> None:
+        """Have the next `report_values` cover the steps from here on."""
         if self._steps:
             self._steps.clear()
-        if self._record:
+        if self._record and new_evaluation:
             self._record.end()
 
     def report_values(self, *arrays: Any, **more: Any) -> None:

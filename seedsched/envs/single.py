@@ -111,7 +111,7 @@ class LevelEnv(PlaysLevels):
     def pin(self, level: Level) -> None:
         """Play `level` at every reset. seedsched calls this on an environment from `make_env`."""
         self._pinned = {"level": level}
-        self._lanes.begin_rollout()
+        self._lanes.begin_rollout(new_evaluation=True)  # or its record would grow
 
     def _take_lane(self) -> None:
         if self.worker is not None:

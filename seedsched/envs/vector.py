@@ -186,8 +186,8 @@ class LevelVectorEnv(VectorEnv):
         first is complete, as many episodes of each lane as the slowest has finished.
 
         Raises:
-            InvalidArgumentError: It has a worker, a lane has finished no episode, or episodes
-                outlasted a time limit that training had.
+            InvalidArgumentError: It has a worker, a lane has finished no episode, episodes
+                outlasted a time limit that training had, or resets leave it unclear which count.
         """
         return self._lanes.evaluation()
 

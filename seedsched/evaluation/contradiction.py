@@ -17,6 +17,7 @@ LEVELS_READ = 100  # the `top` of the status to pass
 _FEWEST_EPISODES = 8
 # As shares of the larger figure. A learning agent is often well ahead of its recent episodes.
 _WORSE_BY, _BETTER_BY = 0.25, 0.75
+_VISITS = 10  # of each level; before that, `train_return` still holds the first episodes
 _STANDARD_ERRORS = 3
 _MOST_AVERAGED = 30  # with more episodes, levels' means differ by the levels and not by chance
 
@@ -32,13 +33,16 @@ def warn_of_contradiction(trained: Evaluation, levels: LevelSet, status: RunStat
     # As in `train_return`, each pool counts by its size.
     weights = np.diff(levels.offsets)[pools] / np.bincount(pools)[pools]
     found = float(np.average(returns, weights=weights))
+    if found > own and status.episodes < _VISITS * status.levels_seen:
+        return
     noise = (returns.std(ddof=1) or _spread_in_training(status)) * math.sqrt(2 / episodes)
     margin = (_WORSE_BY if found < own else _BETTER_BY) * max(abs(found), abs(own))
     if abs(found - own) > max(margin, _STANDARD_ERRORS * noise):
         warnings.warn(
             f"this policy's return on training levels is {found:.3g}, but the run's own "
-            f"train_return is {own:.3g}. Unless it is another policy, training had wrappers that "
-            "evaluate cannot see, and the held-out return is wrong too. " + OWN_EVALUATOR,
+            f"train_return is {own:.3g}. Unless the policy has changed, training had wrappers or "
+            "settings that evaluate cannot see, and the held-out return is wrong too. "
+            + OWN_EVALUATOR,
             SeedschedWarning,
             stacklevel=3,
         )

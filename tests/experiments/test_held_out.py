@@ -272,8 +272,8 @@ def test_a_return_that_contradicts_the_runs_own_is_warned_of(pay, tmp_path):
 
 @pytest.mark.parametrize(
     ("rewards", "pay"),
-    [([10] * 40, 9), ([10] * 40, 25), ([10] * 3, 0), ([0] * 39 + [10], 0)],
-    ids=["close", "has learned", "few episodes", "rare reward"],
+    [([10] * 40, 9), ([10] * 40, 25), ([10] * 12, 60), ([10] * 3, 0), ([0] * 39 + [10], 0)],
+    ids=["close", "has learned", "early", "few episodes", "rare reward"],
 )
 def test_a_return_that_chance_or_learning_explains_is_not(rewards, pay):
     run = trained_for(rewards)

@@ -115,6 +115,64 @@ def test_episodes_that_a_loop_cuts_count():
     assert test.evaluation().returns == [3, 5, 2, 5]
 
 
+def resets_twice(test):
+    for _ in range(4):
+        play_episodes(test, 1, lambda _: 1)
+        test.reset()
+
+
+def seeds_alike(test):
+    for _ in range(4):
+        test.reset(seed=0)
+        while not test.step(1)[2]:
+            pass
+
+
+def is_interrupted(test):
+    play_episodes(test, 1, lambda _: 1, horizon=2)
+    play_episodes(test, 3, lambda _: 1)
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (resets_twice, "only 1 level"),
+        (seeds_alike, "1 of the 4"),
+        (is_interrupted, "only 3 level"),
+    ],
+)
+def test_resets_that_leave_it_unclear_what_counts_are_refused(script, message):
+    script(test := LevelEnv(levels=[3, 9, 2, 8], **LASTS))
+    with pytest.raises(seedsched.InvalidArgumentError, match=message):
+        test.evaluation()
+
+
+def test_a_step_that_only_tries_the_environment_does_not_count():
+    test = LevelEnv(levels=[3, 9, 2, 8], **LASTS)
+    play_episodes(test, 1, lambda _: 1, horizon=1)
+    play_episodes(test, 4, lambda _: 1)
+    assert test.evaluation().returns == [9, 2, 8, 3]
+
+
+def test_a_time_limit_that_training_lacked_is_not_logged(tmp_path):
+    run, _ = trained()
+    play_episodes(test := LevelEnv(levels=run.config.held_out(3)), 3, horizon=5)
+    with (
+        seedsched.RunLog(tmp_path, run) as log,
+        pytest.raises(seedsched.InvalidArgumentError, match="cuts episodes at 5"),
+    ):
+        log.evaluation(test.evaluation())
+
+
+def test_a_drop_in_may_be_reset_for_each_episode():
+    test = compat.ProcgenEnv(1, "starpilot", rand_seed=0)
+    for _ in range(3):
+        test.reset()
+        while not test.step([0])[2][0]:
+            pass
+    assert len(test.evaluation().returns) == 3
+
+
 def test_a_time_limit_that_training_had_is_asked_for():
     run, env = trained()
     play_episodes(env, 3, horizon=15)
