@@ -174,7 +174,8 @@ def test_the_curriculum_is_reached_through_gym3s_wrappers():
     venv = compat.ToBaselinesVecEnv(gym3.ExtractDictObWrapper(env, "rgb"))
     for _ in range(100):
         venv.step(gym3.types_np.sample(venv.env.ac_space, bshape=(2,)))
-    venv.env.callmethod("report_values", np.ones((101, 2)), gamma=0.999, gae_lambda=0.95)
+    learner = {"gamma": 0.999, "gae_lambda": 0.95, "rewards": "raw"}
+    venv.env.callmethod("report_values", np.ones((101, 2)), **learner)
     assert venv.run.round == 1
     venv.close()
     assert env.closed

@@ -51,7 +51,12 @@ def follow(run, steps, lanes=3, **options):
     rng, expected = np.random.default_rng(0), {}
     envs = ProcgenVectorEnv(run.worker(0, lanes), **options)
     options.pop("num_threads", None)
+    references, info = [], {}
     for _ in range(2):  # the second reset is sure to restore states over used ones
+        for lane, cut in enumerate(references):
+            if cut.length:
+                outcome = (level_in(info, lane), cut.total, cut.length, False)
+                expected.setdefault(info["ticket"][lane], outcome)
         frames, info = envs.reset()
         references = [Reference(level_in(info, lane), **options) for lane in range(lanes)]
         ended = [False] * lanes

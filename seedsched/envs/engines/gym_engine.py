@@ -109,7 +109,8 @@ class SeededEngine(Engine):
                 "gymnasium.Wrapper"
             )
         self._games[lane] = ours if level.env_name in GAMES else None
-        self._actions[lane], self._has_succeeded[lane] = [], None
+        # Procgen tells of success only at its own end, and an episode may be cut before that.
+        self._actions[lane], self._has_succeeded[lane] = [], False if self.spec.procgen else None
         self._outcomes[lane] = Outcome(0.0, None, info)
         return info
 
