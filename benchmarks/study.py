@@ -50,7 +50,7 @@ def write_run(path: Path, game: str, strategy: str, seed: int) -> RunFolder:
     rounds = np.arange(1, ROUNDS + 1)
     curve = low + (high - low) * share * (1 - np.exp(-rounds / 500))
     with folder.locked():
-        folder.begin(ConfigFile(config, TrainConfig()), "run", 0, {}, {"lr": 5e-4})
+        folder.begin(ConfigFile(config, TrainConfig()).to_dict(), "run", 0, {})
         noisy = 1.2 * curve + rng.normal(0, 0.1, ROUNDS)
         rows = zip(rounds.tolist(), noisy.tolist(), strict=True)
         folder.progress.append((n, n * STEPS, 333, x, None, 1, 150, 0.01, 0, x) for n, x in rows)

@@ -40,7 +40,7 @@ distributed.broadcast_object_list(address)
 config = {"levels": [{"env_name": "CartPole-v1", "num_levels": 50}], "strategy": args.strategy}
 run = seedsched.Client(address[0]).open_run(args.out.name, config)
 envs = LevelVectorEnv(run.worker(rank, LANES), autoreset_mode="same_step")
-log = seedsched.RunLog(args.out, run) if rank == 0 else None
+log = seedsched.RunLog(args.out, run, start_again=True) if rank == 0 else None
 distributed.barrier()  # all have joined before any loads
 
 network = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2 + 1))  # logits, then value

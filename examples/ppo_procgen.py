@@ -37,7 +37,7 @@ seed_generators(args.seed)
 pool = {"env_name": args.game, "distribution_mode": "easy", "num_levels": 200}
 run = seedsched.Scheduler(seedsched.Config(levels=[pool], strategy=args.strategy, seed=args.seed))
 envs = ProcgenVectorEnv(run.worker(0, args.lanes), autoreset_mode="same_step", **OPTIONS)
-log = seedsched.RunLog(args.out, run, env_config=OPTIONS)
+log = seedsched.RunLog(args.out, run, start_again=True)  # if it stopped before its first checkpoint
 
 network = nn.Sequential(
     *(nn.Conv2d(3, 16, 4, 4), nn.ReLU()),
@@ -101,7 +101,7 @@ while run.round < args.iterations:
 
     # End the round and save. Renaming keeps the old checkpoint if the process dies meanwhile.
     hashed = {"observations": batch[0], "weights": network, "optimizer": optimizer}
-    log.advance(new_steps=values.numel(), fingerprints=hashed)
+    log.advance(fingerprints=hashed)
     saved = {name: part.state_dict() for name, part in parts.items()}
     saved |= {"generators": seedsched.generator_state(), "pixels": torch.as_tensor(pixels)}
     torch.save(saved, args.out / "draft.pt")

@@ -30,7 +30,7 @@ seed_generators(0)
 pool = {"env_name": "Pendulum-v1", "num_levels": 20}
 run = seedsched.Scheduler(seedsched.Config(levels=[pool], strategy="frontier"))
 env = LevelEnv(run.worker(0))
-log = seedsched.RunLog(args.out, run)
+log = seedsched.RunLog(args.out, run, start_again=True)
 
 
 def mlp(inputs, outputs):

@@ -25,7 +25,8 @@ pool = {"env_name": "starpilot", "distribution_mode": "easy", "num_levels": 200}
 run = seedsched.Scheduler(seedsched.Config(levels=[pool], strategy="frontier"))
 envs = VecNormalize(VecMonitor(sb3.ProcgenVecEnv(run.worker(0, args.lanes))), norm_obs=False)
 model = PPO("CnnPolicy", envs, n_steps=128, n_epochs=2, seed=0, verbose=1)
-log, checkpoint = seedsched.RunLog(args.out, run), args.out / "model.zip"
+log = seedsched.RunLog(args.out, run, start_again=True)  # if it stopped before its first checkpoint
+checkpoint = args.out / "model.zip"
 if checkpoint.exists():
     sb3.load(model, checkpoint)
 

@@ -160,7 +160,7 @@ def evaluate(
     def play(player: Player, setup: EvaluationSetup) -> Evaluation:
         chosen = HELD_OUT if levels is None else levels
         if levels is None and folder and own.listed_at is not None:
-            chosen = folder.evaluations.levels_at(own.listed_at, setup.training)
+            chosen = folder.evaluations.levels_at(*own.listed_at, setup.training)
         return evaluate_player(player, setup, episodes, levels=chosen, options=options, gap=gap)
 
     if isinstance(path, str | os.PathLike):
@@ -169,7 +169,10 @@ def evaluate(
 
     assert config is not None
     setup, training, status = _of_folder(folder) if folder else _of_config(config)
-    if not (training.environments or own.environment) and env_config is None and make_env is None:
+    # A run with a log is one that trains. Until it has played, no environment can be unlike its.
+    is_unplayed = training.has_log and status and not (status.episodes or status.pending)
+    is_known = training.environments or own.environment or is_unplayed
+    if not is_known and env_config is None and make_env is None:
         raise InvalidArgumentError(
             "this config does not say how training's environment was built. Pass config=run.config "
             "once the run has one of seedsched's environments, or pass its folder. Or say it with "

@@ -9,6 +9,11 @@ from pydantic import JsonValue
 
 HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(r"(^|[\W_])(token|secret|password|api_?key)$", re.IGNORECASE)
+# Settings are only compared, and never applied again, so more of them can be hidden.
+_CREDENTIAL = r"(token|secret|password|passwd|key|credential)s?"
+_INSIDE_TEXT = re.compile(
+    rf"(?<=://)[^\s?#]*(?=@)|(?P<name>({_CREDENTIAL}|\bsig|signature)=)[^\s&;]+", re.IGNORECASE
+)
 _SHORTEST_INSIDE = 8  # a shorter token could be part of any word
 _known: set[str] = set()
 
@@ -35,3 +40,19 @@ def _redact(value: JsonValue, name: str = "") -> JsonValue:
         if len(token) >= _SHORTEST_INSIDE:
             value = value.replace(token, HIDDEN)
     return value
+
+
+def without_credentials(value: JsonValue, name: str = "") -> JsonValue:
+    """Hide all text under a name such as `wandb_key`, and the credentials inside URLs."""
+    is_secret = re.search(f"{_CREDENTIAL}$", name, re.IGNORECASE)
+    if isinstance(value, dict):
+        return {key: without_credentials(x, name if is_secret else key) for key, x in value.items()}
+    if isinstance(value, list):  # it may be a command line, where a flag names what follows
+        flags = [x if isinstance(x, str) and x.startswith("-") else "" for x in ["", *value]]
+        return [
+            without_credentials(x, name if is_secret else f)
+            for f, x in zip(flags, value, strict=False)
+        ]
+    if not isinstance(value, str) or not value:
+        return value
+    return HIDDEN if is_secret else _INSIDE_TEXT.sub(rf"\g<name>{HIDDEN}", value)

@@ -313,12 +313,13 @@ def test_a_run_that_knows_its_log_and_its_episodes_in_flight(source, tmp_path):
             run = seedsched.Scheduler.restore((saved / source).read_bytes())
         with pytest.raises(seedsched.ConfigError, match="over the budget of 4"):
             run.reconfigure({"levels": [{"env_name": "CartPole-v1", "seeds": [8, 9]}]})
-        with seedsched.RunLog(tmp_path / "new", run) as log, warnings.catch_warnings():
+        with seedsched.RunLog(saved / "run", run) as log, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "rounds ended without the log")
             log.advance(new_steps=20)
-    rows = [*csv.DictReader((tmp_path / "new/progress.csv").read_text().splitlines())]
-    assert rows[-1]["env_steps"] == "120"
-    assert len(rows) == (2 if source == "daemon" else 1)  # only it keeps rounds for the log
+    rows = [*csv.DictReader((saved / "run/progress.csv").read_text().splitlines())]
+    # Only the daemon has the round that the log missed.
+    expected = ["100", "105", "125"] if source == "daemon" else ["100", "120"]
+    assert [row["env_steps"] for row in rows] == expected
 
 
 @pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")  # of other versions

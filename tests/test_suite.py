@@ -13,11 +13,11 @@ from support import ROOT, cli, refused
 
 import seedsched
 from seedsched.envs import ProcgenVectorEnv
+from seedsched.experiments.ranking import Ratio
 from seedsched.networks import TinyCNN
 from seedsched.suite import grids, pixel_networks, tasks
 from seedsched.suite.mlp import MLP
 from seedsched.suite.ppo import Samples, Settings, loss_gradient
-from seedsched.suite.ranking import Ratio
 
 IDEA = """
 import sys, numpy as np, seedsched

@@ -51,6 +51,9 @@ def report(
     ignore: Annotated[
         str, typer.Option(metavar="A,B", help="Settings that may differ between compared runs.")
     ] = "",
+    evaluation: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Compare the evaluations of this name.")
+    ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the comparison's figures.")] = False,
 ) -> None:
     """Write one HTML file that shows and compares runs; or a paper's table and figures."""
@@ -62,18 +65,22 @@ def report(
         )
     ignored = common.listed(ignore)
     if table or figures:
-        _for_a_paper(seedsched.load_study(folders, ignore=ignored), table, figures)
+        _for_a_paper(
+            seedsched.load_study(folders, ignore=ignored, evaluation=evaluation), table, figures
+        )
     if json:
         from seedsched.experiments.tables import compare_folders
 
-        common.print_json(compare_folders(folders, ignore=ignored))
+        common.print_json(compare_folders(folders, ignore=ignored, evaluation=evaluation))
     is_main_result = not (table or figures or json)
     if output or is_main_result:
         from seedsched.experiments.report import write_report
 
         for part in ("AUDIO", "VIDEO"):  # or pygame, which draws CartPole, complains of each
             os.environ.setdefault(f"SDL_{part}DRIVER", "dummy")
-        write_report(folders, output := output or Path("report.html"), ignore=ignored)
+        write_report(
+            folders, output := output or Path("report.html"), ignore=ignored, evaluation=evaluation
+        )
         print(f"Wrote {output}", file=sys.stdout if is_main_result else sys.stderr)
 
 

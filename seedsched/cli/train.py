@@ -289,6 +289,19 @@ def _show_comparison(summary: dict[str, Comparison]) -> None:
     columns = ["strategy", mean, "95% interval", "IQM", "95% interval", "beats uniform"]
     common.show(common.table([*columns, "worst tenth"], rows))
 
+    speeds = (
+        (
+            f"{found['rank']}. {name}",
+            common.number(found["speedup"], ".2f"),
+            interval_text(found["speedup_interval"]) or "-",
+            common.number(found["train_speedup"], ".2f"),
+            interval_text(found["train_speedup_interval"]) or "-",
+        )
+        for name, found in sorted(summary.items(), key=lambda item: item[1]["rank"])
+    )
+    columns = ["ranking", "speed-up", "95% interval", "training speed-up", "95% interval"]
+    common.show("", common.table(columns, speeds))
+
     pools = first["pools"]
     if len(pools) > 1:
         pool_rows = (
@@ -305,4 +318,4 @@ def _show_comparison(summary: dict[str, Comparison]) -> None:
         columns = ["pool", "strategy", "held-out mean", "95% interval", "worst tenth"]
         common.show("", common.table(columns, pool_rows))
     for verdict in verdicts(summary):
-        common.show("", f"{verdict.answer} {verdict.reason}")
+        common.show("", f"{verdict.answer} {verdict.reason} {verdict.speed}".rstrip())

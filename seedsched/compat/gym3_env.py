@@ -32,7 +32,8 @@ from seedsched.envs.playlist import Playlist
 from seedsched.envs.saving import State
 from seedsched.errors import ConfigError, InvalidArgumentError, SeedschedWarning, SnapshotError
 from seedsched.evaluation.results import Evaluation
-from seedsched.logs.run_log import OnScalars, RunLog
+from seedsched.logs.run_log import RunLog
+from seedsched.logs.sinks import OnScalars
 from seedsched.migrations.checkpoints import upgrade_drop_in
 from seedsched.processes import defer_interrupts
 from seedsched.run import arguments
@@ -78,7 +79,8 @@ class ProcgenGym3Env:
         worker: The number to join it with. Give each process its own.
         out: A folder for `seedsched report`, `levels`, `diff` and TensorBoard.
         settings: Your hyperparameters, such as `vars(args)`, to record in `out`.
-        on_scalars: Your own logger, such as `wandb.log`, as for `RunLog`. It needs no `out`.
+        on_scalars: Your own logger, as for `RunLog`. It needs no `out`.
+        start_again: Set aside a run in `out` whose state was not loaded, where it would be refused.
         **options: Procgen's others, such as `use_backgrounds`.
 
     Attributes:
@@ -102,6 +104,7 @@ class ProcgenGym3Env:
         out: str | os.PathLike[str] | None = None,
         settings: Mapping[str, object] | None = None,
         on_scalars: OnScalars | None = None,
+        start_again: bool = False,
         **options: Any,
     ) -> None:
         self.num = arguments.whole("the number of environments", num, 1, MAX_LANES)
@@ -148,7 +151,7 @@ class ProcgenGym3Env:
             record = EpisodeRecord(factory, playlist)
         else:
             if rounds.log is None and (out is not None or on_scalars is not None):
-                rounds.log = RoundsLog(out, rounds, settings, on_scalars)
+                rounds.log = RoundsLog(out, rounds, settings, on_scalars, start_again)
             source = self.worker = rounds.run.worker(worker, self.num)
             factory, fixed = EnvFactory(options), {"steps_per_round": rounds.length}
             if strategy in (None, "uniform") and out is None and run is None:  # a test set

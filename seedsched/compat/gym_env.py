@@ -19,7 +19,13 @@ from seedsched.errors import ConfigError
 
 Options = dict[str, Any]
 _ID = re.compile(r"(?:procgen:)?(procgen-(\w+)(?:-v0)?)")
-_MAY_DIFFER = {"rand_seed", "render_mode", "settings", "on_scalars"}  # within one vector
+_MAY_DIFFER = {
+    "rand_seed",
+    "render_mode",
+    "settings",
+    "on_scalars",
+    "start_again",
+}  # within one vector
 _made: weakref.WeakKeyDictionary[ProcgenGym3Env, Options] = weakref.WeakKeyDictionary()
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from seedsched.errors import InvalidArgumentError
-from seedsched.logs.run_log import OnScalars, RunLog
-from seedsched.run.rows import Episode, RoundSummary
+from seedsched.logs.run_log import RunLog
+from seedsched.logs.sinks import OnScalars
+from seedsched.run.rows import RoundSummary
 from seedsched.run.run import Run, load_state
 from seedsched.run.scheduler import Scheduler
 from seedsched.run.worker import Worker
@@ -24,7 +25,7 @@ class Rounds:
         any_seed: Whether the run's seed was left to chance, so that a saved one may replace it.
         workers: One for each environment, closed ones included.
         stepping: The workers that have stepped in this round. A spare environment never does.
-        steps, unlogged_steps: Of all the environments, since the round began and the last row.
+        steps: Of all the environments, since the round began.
     """
 
     def __init__(self, run: Run, length: int | None, any_seed: bool = False) -> None:
@@ -32,7 +33,7 @@ class Rounds:
         self.log: RoundsLog | None = None
         self.workers: list[Worker] = []
         self.stepping: set[int] = set()
-        self.open_envs = self.steps = self.unlogged_steps = 0
+        self.open_envs = self.steps = 0
         self.has_stepped = self._just_loaded = False
         self._live, self._current = run.view.live, run.round
         self._yet_to_load: dict[int, object] = {}  # by worker, the run's state that another loaded
@@ -54,7 +55,6 @@ class Rounds:
     def count_step(self, worker: int) -> None:
         self.stepping.add(worker)
         self.steps += 1
-        self.unlogged_steps += 1
         self.has_stepped, self._just_loaded = True, False
 
     def end_if_due(self, scored: bool = False) -> None:
@@ -99,12 +99,12 @@ class Rounds:
         load_state(self.run, state["run"], any_seed, or_strategy)
         self._yet_to_load = {x.number: state["run"] for x in self.workers if x is not worker}
         self._current, self._just_loaded = state["round"], True
-        self.steps = self.unlogged_steps = state["steps"]
+        self.steps = state["steps"]
         self.stepping = set(state["stepping"])
 
 
 class RoundsLog(RunLog):
-    """The drop-in's log, which knows how many steps were taken."""
+    """The drop-in's log, which tells `Rounds` of a round that the script ends."""
 
     def __init__(
         self,
@@ -112,8 +112,11 @@ class RoundsLog(RunLog):
         rounds: Rounds,
         settings: Mapping[str, object] | None,
         on_scalars: OnScalars | None,
+        start_again: bool,
     ) -> None:
-        super().__init__(folder, rounds.run, settings=settings, on_scalars=on_scalars)
+        super().__init__(
+            folder, rounds.run, settings=settings, on_scalars=on_scalars, start_again=start_again
+        )
         self._rounds = rounds
 
     def advance(self, env_steps: int | None = None, **more: Any) -> RoundSummary:
@@ -123,16 +126,10 @@ class RoundsLog(RunLog):
                 "this environment ends its rounds by itself. To log figures, call "
                 "venv.log.scalars({...}); to end the rounds yourself, pass steps_per_round=None"
             )
-        return self._rounds.began(super().advance(env_steps, **more))
-
-    def _count_steps(self, episodes: Sequence[Episode]) -> tuple[int, bool]:
-        rounds, everyone = self._rounds, self._run.status(top=0).workers
-        steps, own = rounds.unlogged_steps, {worker.number for worker in rounds.workers}
-        if rounds.length is None:  # a script that ends the rounds keeps its processes in step
-            return steps * sum(worker.lanes for worker in everyone) // len(own), True
-        others = sum(episode.length for episode in episodes if episode.worker not in own)
-        return steps * rounds.workers[0].lanes + others, len(everyone) == len(own)
-
-    def _move_log(self) -> None:
-        self._rounds.unlogged_steps = 0
-        super()._move_log()
+        rounds = self._rounds
+        if env_steps is None and more.get("new_steps") is None:
+            lanes = self._view.progress().lanes
+            if lanes > sum(worker.lanes for worker in rounds.workers):
+                # A script that ends the rounds keeps its processes in step.
+                more["new_steps"] = rounds.steps * lanes // len(rounds.workers)
+        return rounds.began(super().advance(env_steps, **more))

@@ -79,7 +79,8 @@ class ProcgenEnv(ToBaselinesVecEnv):
         num_envs: How many environments to step together.
         env_name: A game, or several with commas between them.
         **options: Procgen's, such as `num_levels`, `distribution_mode` and `rand_seed`; and ours:
-            `strategy`, `steps_per_round`, `out`, `settings`, `on_scalars`, `run` and `worker`.
+            `strategy`, `steps_per_round`, `out`, `settings`, `on_scalars`, `start_again`, `run`
+            and `worker`.
             `ProcgenGym3Env` describes them.
     """
 

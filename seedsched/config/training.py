@@ -35,6 +35,8 @@ class Training:
     ever: LevelSet  # every level that has been in the pools
     environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
     factories: dict[str, EnvFactory] = field(default_factory=dict)  # those built in this process
+    trainer: dict[str, object] = field(default_factory=dict)  # its settings, if an adapter knows
+    has_log: bool = False  # in this process
     link: Callable[[], Link | None] | None = None  # a weak reference
 
     @property

@@ -24,10 +24,11 @@ from seedsched.core.reports import (
     with_metrics,
 )
 from seedsched.core.run_host import RunHost, Session
-from seedsched.core.run_state import Advanced, Assigned, LogPosition, RunState, checked_environments
+from seedsched.core.run_state import Advanced, Assigned, RunState, checked_environments
 from seedsched.core.steering import Steering
 from seedsched.core.strategies import no_levels
 from seedsched.errors import InvalidArgumentError
+from seedsched.migrations.snapshots import upgrade_entry
 
 Result_co = TypeVar("Result_co", covariant=True)
 _COUNT = struct.Struct("<II")  # of outcomes, and of their metrics
@@ -144,17 +145,63 @@ class Report:
 @dataclass(frozen=True)
 class Advance:
     request_id: str = ""  # a retry repeats it, and then advances no further
-    kind: ClassVar[str] = "advance"
+    steps: int | None = None
+    kind: ClassVar[str] = "round"
     size: ClassVar[int] = 0
 
     def check(self, host: RunHost, ahead: int) -> None:
         """Accept it: a round may always end."""
 
     def apply(self, host: RunHost) -> Advanced:
-        return host.advance(self.request_id)
+        return host.advance(self.request_id, self.steps)
 
     def payload(self) -> bytes:
-        return self.request_id.encode()
+        return json.dumps(vars(self)).encode()
+
+
+@dataclass(frozen=True)
+class Recount:
+    """Gives the steps of a round that a caller who did not know them was the first to end."""
+
+    iteration: int
+    steps: int
+    history: str = ""  # in place of the run's; only a migrated journal has one
+    kind: ClassVar[str] = "recount"
+    size: ClassVar[int] = 0
+
+    def check(self, host: RunHost, ahead: int) -> None:
+        """Accept it: one that comes too late changes nothing."""
+
+    def apply(self, host: RunHost) -> Advanced:
+        if self.iteration == host.state.round:
+            host.recount(self.steps)
+        if self.history:
+            host.state.histories = (self.history,)
+        return host.ended(self.iteration - 1)
+
+    def payload(self) -> bytes:
+        return json.dumps(vars(self)).encode()
+
+
+class Steps(NamedTuple):
+    """What a caller who ends a round knows of the environment steps so far."""
+
+    total: int | None = None
+    lanes: int = 0  # on which they were counted; 0 if they are known to be those of all lanes
+
+
+def command_to_end(
+    host: RunHost, round: int | None, steps: Steps, request_id: str = ""
+) -> Advance | Recount | None:
+    """Return the command that ends `round`, or the current one; None if nothing is left to do."""
+    state = host.state
+    total = None if 0 < steps.lanes < state.open_lanes else steps.total
+    if round is None or not host.has_ended(round):
+        missed_some = steps.lanes and total is not None and total < state.steps
+        return Advance(request_id, None if missed_some else total)
+    if total is None or round + 1 < state.round:
+        return None
+    return None if total == state.steps and host.ended(round).exact else Recount(round + 1, total)
 
 
 class Entry(NamedTuple):
@@ -163,17 +210,20 @@ class Entry(NamedTuple):
     kind: str
     payload: bytes
 
-    def command(self) -> OpenWorker | Advance | Begin | Report | Steer:
-        if self.kind in JOURNALED:
-            return JOURNALED[self.kind].from_payload(self.payload)
-        if self.kind == OpenWorker.kind:
-            return OpenWorker(Session(*json.loads(self.payload)))
-        if self.kind == Advance.kind:
-            return Advance(self.payload.decode())
-        if self.kind == Begin.kind:
-            return Begin(**snapshot.decode(self.payload))
-        if self.kind != Report.kind:
-            raise ValueError(f"the journal has an entry of the unknown kind {self.kind!r:.40}")
+    def command(self) -> OpenWorker | Advance | Recount | Begin | Report | Steer:
+        kind, payload = upgrade_entry(*self)
+        if kind in JOURNALED:
+            return JOURNALED[kind].from_payload(payload)
+        if kind == OpenWorker.kind:
+            return OpenWorker(Session(*json.loads(payload)))
+        if kind == Advance.kind:
+            return Advance(**json.loads(payload))
+        if kind == Recount.kind:
+            return Recount(**json.loads(payload))
+        if kind == Begin.kind:
+            return Begin(**snapshot.decode(payload))
+        if kind != Report.kind:
+            raise ValueError(f"the journal has an entry of the unknown kind {kind!r:.40}")
         count, metrics = _COUNT.unpack_from(self.payload)
         outcomes = np.frombuffer(self.payload, with_metrics(OUTCOME, metrics), count, _COUNT.size)
         fragments = np.frombuffer(self.payload, FRAGMENT, offset=_COUNT.size + outcomes.nbytes)
@@ -291,21 +341,6 @@ class DescribeEnvironment(Steer):
 
 
 @dataclass(frozen=True)
-class MoveLog(Steer):
-    position: str  # a `LogPosition`, as JSON
-    kind: ClassVar[str] = "log"
-
-    def validate(self, state: RunState) -> LogPosition:
-        position = LogPosition.from_json(self.position)
-        if position.iteration > state.round:
-            raise InvalidArgumentError(f"only {state.round} rounds can have been logged")
-        return position
-
-    def change(self, host: RunHost) -> None:
-        host.move_log(self.validate(host.state))
-
-
-@dataclass(frozen=True)
 class Reconfigure(Steer):
     """Changes the config. No journal holds this: a daemon stores a whole snapshot instead."""
 
@@ -320,5 +355,5 @@ class Reconfigure(Steer):
 
 
 JOURNALED: dict[str, type[Steer]] = {
-    cls.kind: cls for cls in (Pin, SetWeights, Probe, DescribeEnvironment, MoveLog)
+    cls.kind: cls for cls in (Pin, SetWeights, Probe, DescribeEnvironment)
 }

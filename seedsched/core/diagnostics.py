@@ -38,10 +38,10 @@ def percent(share: float, decimals: int = 0) -> str:
     return text
 
 
-def first_few(items: Iterable[object], count: int, most: int) -> str:
+def first_few(items: Iterable[object], count: int, most: int, between: str = ", ") -> str:
     """List the first `most` of `count` items, and say how many more there are."""
     more = f" and {count - most:,} more" if count > most else ""
-    return ", ".join(map(str, itertools.islice(items, most))) + more
+    return between.join(map(str, itertools.islice(items, most))) + more
 
 
 def format_number(value: float, form: str) -> str:

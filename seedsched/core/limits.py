@@ -15,6 +15,7 @@ MAX_DRAWS_PER_LANE, MAX_DRAWS_PER_HIGH_LANE = (1 << 22) - (1 << 17), 1 << 13
 MAX_DRAWS_PER_CALL = 1 << 17
 MAX_PENDING = 4_000_000  # outcomes that wait for `advance()`; as many fragments again
 MAX_STEPS = 2**31 - 1
+MAX_RUN_STEPS = 2**62  # of all a run's environments
 MAX_MAGNITUDE = 1e100  # of a return or score, so that sums of them stay finite
 MAX_METRICS = 32
 MAX_PINS = 1 << 14

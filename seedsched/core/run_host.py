@@ -13,7 +13,7 @@ import numpy as np
 
 from seedsched.core import limits
 from seedsched.core.reports import OUTCOME, from_bytes, metric_count, to_bytes, with_metrics
-from seedsched.core.run_state import Advanced, Assigned, LogPosition, RunState
+from seedsched.core.run_state import Advanced, Assigned, Progress, RunState
 from seedsched.core.silences import SilentLanes
 from seedsched.errors import FencedError, InvalidArgumentError, LimitError
 
@@ -23,7 +23,7 @@ _ADVANCES_KEPT = 64
 _REQUESTS_KEPT = 1024
 _MOST_RESERVED = 4 * limits.MAX_DRAWS_PER_CALL  # by one worker
 _NO_DRAWS = np.empty((0, 2), np.int64)
-_UNLOGGED_ROUNDS, _UNLOGGED_EPISODES = 1024, 1 << 18  # a log that has gone must not fill the memory
+_RECENT_ROUNDS, _RECENT_EPISODES = 256, 1 << 16  # the most that are kept, beyond the last round
 
 
 class Session(NamedTuple):
@@ -61,13 +61,12 @@ class RunHost:
         self._opened: dict[int, int] = {}  # in which round, by worker; it is not saved
         self._fenced: dict[int, list[str]] = {}
         self._advances: dict[str, int] = {}
-        self._last = Advanced(state.round, np.empty(0, OUTCOME), [])
+        self._recent: tuple[Advanced, ...] = ()
         self.answered: dict[str, list[str]] = {}  # the warnings of steering calls, by request id
 
         # By worker, rows of lane and level: new levels that it fetched ahead in an open rollout.
         # They count toward the budget until it says which of them it began.
         self.reserved: dict[int, np.ndarray] = {}
-        self.unlogged: tuple[Advanced, ...] = ()  # ended rounds that the run's log has yet to write
 
     def copy_without_strategy(self) -> RunHost:
         """Return an independent copy, whose state needs `start_strategy` before it can be used."""
@@ -169,44 +168,49 @@ class RunHost:
         """Return the run for use elsewhere, where its workers cannot say what they began."""
         return self.state.snapshot(self.reserved_levels())
 
-    def move_log(self, position: LogPosition) -> None:
-        self.state.logged = position
-        self.unlogged = tuple(each for each in self.unlogged if each.round > position.iteration)
-
-    def _keep_for_log(self, ended: Advanced) -> None:
-        rounds = (*self.unlogged, ended)[-_UNLOGGED_ROUNDS:]
-        sizes = np.cumsum([len(each.outcomes) for each in reversed(rounds)])
-        self.unlogged = rounds[-max(1, int((sizes <= _UNLOGGED_EPISODES).sum())) :]
+    def progress(self) -> Progress:
+        state = self.state
+        return Progress(
+            state.round, state.steps, state.histories, len(self.sessions), state.open_lanes
+        )
 
     def answer(self, request_id: str, warnings: list[str]) -> list[str]:
         """Remember a steering call, so that its retry changes nothing."""
         _remember(self.answered, request_id, warnings, _REQUESTS_KEPT)
         return warnings
 
-    def already_ended(self, round: int) -> Advanced | None:
-        """Return what to tell a caller who asks to end `round`; None if that is the current one."""
+    def has_ended(self, round: int) -> bool:
         now = self.state.round
         if round > now:
             raise InvalidArgumentError(
                 f"round {round} cannot end, because run {self.name!r} is only in round {now}. "
                 "Rounds count from 0: pass the value that run.round had during the rollout"
             )
-        if round == now:
-            return None
-        just_ended = round + 1 == self._last.round == now
-        return self._last if just_ended else Advanced(now, np.empty(0, OUTCOME), [])
+        return round < now
 
-    def advance(self, request_id: str) -> Advanced:
+    def ended(self, round: int) -> Advanced:
+        """Return a recent round; or the one before it, if a live run turned it by itself."""
+        none = Advanced(0, np.empty(0, OUTCOME), [])
+        found = next((x for x in reversed(self._recent) if x.iteration <= round + 1), none)
+        return found._replace(round=self.state.round)
+
+    def advance(self, request_id: str, steps: int | None = None) -> Advanced:
         """End the round, unless an earlier try of this request already did."""
         round = self._advances.get(request_id)
         if round is not None:
-            is_last = round == self._last.round
-            return self._last if is_last else Advanced(round, np.empty(0, OUTCOME), [])
-        self._last = self.state.advance()
-        if self.state.logged is not None:
-            self._keep_for_log(self._last)
-        _remember(self._advances, request_id, self._last.round, _ADVANCES_KEPT)
-        return self._last
+            return self.ended(round - 1)._replace(round=round)
+        ended = self.state.advance(steps)
+        earlier = self._recent[-_RECENT_ROUNDS:]
+        sizes = np.cumsum([len(each.outcomes) for each in reversed(earlier)])
+        self._recent = (*earlier[np.count_nonzero(sizes > _RECENT_EPISODES) :], ended)
+        _remember(self._advances, request_id, ended.round, _ADVANCES_KEPT)
+        return ended
+
+    def recount(self, steps: int) -> None:
+        """Correct the steps at the end of the last round."""
+        self.state.steps = steps
+        if self._recent and self._recent[-1].iteration == self.state.round:
+            self._recent = (*self._recent[:-1], self._recent[-1]._replace(steps=steps, exact=True))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -214,13 +218,14 @@ class RunHost:
             "sessions": list(self.sessions.values()),
             "fenced": list(self._fenced.items()),
             "advances": self._advances,
-            "last": [self._last.round, to_bytes(self._last.outcomes), self._last.warnings],
-            "last_metrics": metric_count(self._last.outcomes),
             "answered": list(self.answered.items()),
             "reserved": list(self.reserved.items()),
-            "unlogged": [
-                (each.round, to_bytes(each.outcomes), metric_count(each.outcomes))
-                for each in self.unlogged
+            "recent": [
+                (
+                    each._asdict() | {"outcomes": to_bytes(each.outcomes)},
+                    metric_count(each.outcomes),
+                )
+                for each in self._recent
             ],
         }
 
@@ -230,14 +235,9 @@ class RunHost:
         self.state.open_lanes = sum(session.lanes for session in self.sessions.values())
         self._fenced = dict(saved["fenced"])
         self._advances = saved["advances"]
-        round, outcomes, warnings = saved["last"]
-
-        dtype = with_metrics(OUTCOME, saved["last_metrics"])
-        self._last = Advanced(round, from_bytes(outcomes, dtype), warnings)
         self.answered = dict(saved["answered"])
-
         self.reserved = dict(saved["reserved"])
-        self.unlogged = tuple(
-            Advanced(round, from_bytes(outcomes, with_metrics(OUTCOME, metrics)), [])
-            for round, outcomes, metrics in saved["unlogged"]
+        self._recent = tuple(
+            Advanced(**each | {"outcomes": from_bytes(each["outcomes"], with_metrics(OUTCOME, n))})
+            for each, n in saved["recent"]
         )

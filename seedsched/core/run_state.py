@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from seedsched.core.config import Curriculum
 from seedsched.core.diagnostics import Health, ProblemTracker, RunFacts
 from seedsched.core.distributions import checked_weights
 from seedsched.core.environment import EnvironmentSpec
+from seedsched.core.hashing import fingerprint
 from seedsched.core.ledger import Ledger, Settled
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import LevelSet
@@ -35,8 +35,9 @@ from seedsched.core.strategies import (
 )
 from seedsched.core.tickets import quantiles
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError, SnapshotError
+from seedsched.migrations.pickles import Discarded
 
-_MAX_POSITION_JSON = 256  # characters of a `LogPosition`
+_HISTORIES_KEPT = 32  # a state may be saved before a log has written its last rounds
 
 # A live run turns the round by itself after this many reports, which bounds the ledger.
 LIVE_ROUND = 4096
@@ -45,29 +46,10 @@ _LEDGER_BYTES = 56  # the most that one report adds to the ledger
 Builder = Callable[[StrategyConfig, Context], Sampler]
 
 # The attributes that are saved and loaded as plain whole numbers.
-_COUNTERS = ("round", "episodes", "live_reports", "draws_per_round")
+_COUNTERS = ("round", "episodes", "live_reports", "draws_per_round", "steps")
 
 
-class LogPosition(NamedTuple):
-    """How far a run's log has got. It is in snapshots, so a resumed log goes on from there."""
-
-    iteration: int  # the rounds that were logged
-    env_steps: int
-    history: str  # a fingerprint of all the rows so far; empty if that is not known
-
-    def to_json(self) -> str:
-        return json.dumps(self)
-
-    @classmethod
-    def from_json(cls, text: str) -> LogPosition:
-        try:
-            iteration, env_steps, history = json.loads(text[:_MAX_POSITION_JSON])
-            counts = all(type(n) is int and 0 <= n <= 2**62 for n in (iteration, env_steps))
-            if not counts or not isinstance(history, str):
-                raise ValueError("expected two whole numbers and a string")
-        except (ValueError, TypeError) as error:
-            raise InvalidArgumentError(f"this is no position of a log: {error}") from None
-        return cls(iteration, env_steps, history)
+LogPosition = Discarded  # stored pickles of a daemon's handles name it here
 
 
 class Assigned(NamedTuple):
@@ -79,9 +61,28 @@ class Assigned(NamedTuple):
 
 
 class Advanced(NamedTuple):
-    round: int  # the one that now begins
-    outcomes: np.ndarray  # of the one that ended
+    """A round that has ended."""
+
+    round: int  # the run's, now
+    outcomes: np.ndarray
     warnings: list[str]
+    iteration: int = 0  # its number, from 1; or 0 if the run has forgotten it
+    steps_before: int = 0
+    steps: int = 0
+    exact: bool = True  # or else its steps are only those of the episodes that ended
+    history: str = ""
+    starved: bool = False  # whether the strategy lacked what it needs reported
+    steered: bool = False  # whether pins, weights or the config changed in it
+
+
+class Progress(NamedTuple):
+    """How far a run has got. Unlike its status, this takes no pass over the levels."""
+
+    round: int = 0
+    steps: int = 0
+    histories: tuple[str, ...] = ()
+    workers: int = 0
+    lanes: int = 0
 
 
 class RunState:
@@ -107,7 +108,9 @@ class RunState:
         self.spent = no_levels()  # levels that had been trained on when they were retired
         self.begun = np.zeros(len(catalog.ever), bool)  # by id: an episode has started on it
         self.environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
-        self.logged: LogPosition | None = None  # None if the run has never had a `RunLog`
+        self.steps = 0  # of all environments, when the last round ended
+        # For each of the last rounds, a hash of all episodes up to it. A log finds its rows by it.
+        self.histories: tuple[str, ...] = ()
         self.health = Health()
         self.problems = ProblemTracker()
         self.starved_rounds = 0  # in a row without what the strategy needs
@@ -119,10 +122,12 @@ class RunState:
         self.live_reports = 0
         self.shares: np.ndarray | None = None  # the strategy's probabilities, once asked for
         self.adopt(config, catalog)
+        self._steered = False
 
     def adopt(self, config: Curriculum, catalog: Catalog) -> None:
         """Set all that follows from the config, apart from the strategy."""
         self.config, self.catalog, self.levels = config, catalog, catalog.current
+        self._steered = True
         self.custom = bool(config.strategy.custom_names())  # whether a user's code takes part
         self._why_slow = config.why_slow()
         self.learner_needs = config.strategy.learner_needs()
@@ -225,7 +230,7 @@ class RunState:
         return ids[self.trained()[ids]] if len(ids) else ids
 
     def steer(self, steering: Steering) -> None:
-        self.steering = steering
+        self.steering, self._steered = steering, True
         self.revision += 1
 
     def assign(
@@ -331,11 +336,27 @@ class RunState:
         if self.live:
             self._fold(Reports(self.waiting.fitted(probes[:0])))
 
-    def advance(self) -> Advanced:
+    def advance(self, steps: int | None = None) -> Advanced:
+        """End the round. Without the `steps` so far, its episodes' lengths are added."""
         held = self.waiting.take_reports()
         outcomes = held.outcomes if self.live else self._fold(held).outcomes
         warnings = self._next_round()
-        return Advanced(self.round, outcomes, warnings)
+        before, steered, self._steered = self.steps, self._steered, False
+        self.steps = before + int(outcomes["length"].sum()) if steps is None else steps
+        history = fingerprint(self.config.seed, self.round, self.histories[-1:], to_bytes(outcomes))
+        self.histories = (*self.histories, history)[-_HISTORIES_KEPT:]
+        return Advanced(
+            self.round,
+            outcomes,
+            warnings,
+            iteration=self.round,
+            steps_before=before,
+            steps=self.steps,
+            exact=steps is not None or not len(outcomes),
+            history=history,
+            starved=self.starved_rounds > 0,
+            steered=steered,
+        )
 
     def _fold(self, reports: Reports) -> Settled:
         self.begun[reports.outcomes["level"]] = True  # even if a report is too late to count
@@ -493,7 +514,7 @@ class RunState:
             "begun": np.packbits(begun & ~self._reported()),
             "spent": self.spent,
             "environments": self.environments,
-            "logged": self.logged and self.logged.to_json(),
+            "histories": self.histories,
             "probabilities": self.shares if names_a_class else None,  # to show without the class
             "journal": [],  # commands that are still to be applied: see `restore.with_journal`
         }
@@ -525,8 +546,7 @@ class RunState:
         bits = snapshot.like(saved["begun"], np.packbits(self.begun), "begun")
         self.begun = np.unpackbits(bits, count=size).astype(bool) | self._reported()
         self.environments = checked_environments(saved["environments"])
-        if saved["logged"] is not None:
-            self.logged = LogPosition.from_json(saved["logged"])
+        self.histories = tuple(snapshot.like(each, "", "history") for each in saved["histories"])
 
 
 def _judge_successes(outcomes: np.ndarray, catalog: Catalog) -> None:

@@ -7,7 +7,7 @@ import ipaddress
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import platformdirs
@@ -101,6 +101,13 @@ def redacted(data: object) -> JsonValue:
     with contextlib.suppress(ConfigError):
         find_token()
     return tokens.redacted(data)
+
+
+def redacted_settings(settings: Mapping[str, object]) -> dict[str, JsonValue]:
+    """Return a script's settings as JSON values, with no credential."""
+    hidden = tokens.without_credentials(redacted(dict(settings)))
+    assert isinstance(hidden, dict)
+    return hidden
 
 
 class OwnerKey(pydantic.BaseModel):

@@ -19,12 +19,12 @@ from seedsched.config.training import Training
 from seedsched.core import restore, snapshot
 from seedsched.core.commands import (
     DescribeEnvironment,
-    MoveLog,
     Pin,
     Probe,
     Reconfigure,
     SetWeights,
     Steer,
+    Steps,
 )
 from seedsched.core.config import Curriculum
 from seedsched.core.hashing import fingerprint
@@ -34,13 +34,14 @@ from seedsched.core.limits import check_run_name
 from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
 from seedsched.core.run_host import Session, check_epoch
-from seedsched.core.run_state import Advanced, Assigned, LogPosition
+from seedsched.core.run_state import Advanced, Assigned, Progress
 from seedsched.core.steering import ALL_LANES
 from seedsched.daemon import access, codec
 from seedsched.daemon.connection import Connection, Credentials
 from seedsched.errors import FencedError, RunNotFoundError, SnapshotError, StorageError
+from seedsched.migrations.pickles import upgrade_link
 from seedsched.run import arguments
-from seedsched.run.link import EarlierJob, ReportedLengths
+from seedsched.run.link import EarlierJob, ReportedLengths, StepCount
 from seedsched.run.rows import RunStatus
 from seedsched.run.run import Run
 from seedsched.v1 import scheduler_pb2 as pb
@@ -141,7 +142,7 @@ class Client:
             self._connection.call("CreateRun", pb.CreateRunRequest(run=name, config_json=text))
         link = RemoteLink(self._connection, name)
         if config is not None and link.epoch not in self._own_epochs:
-            if link.round():
+            if link.progress().round:
                 workers = frozenset(each.worker for each in link.status(0).workers)
                 link.earlier_job = EarlierJob(link.epoch, workers)
             else:
@@ -218,7 +219,7 @@ def _epoch_after(old_epoch: str, blob: bytes) -> str:
     The daemon takes all but the first for retries.
     """
     tree = restore.read(blob)
-    del tree["logged"]  # a rank may have saved while another was still writing the log
+    del tree["steps"]  # a rank may have saved before the one with the log gave them
     return fingerprint(old_epoch, tree)
 
 
@@ -232,9 +233,13 @@ class RemoteLink:
         self.training = Training(LevelSet([]), link=weakref.ref(self))
         self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
-        self._fetch_config()
+        self.steps, self.loaded = StepCount(), False
+        self.steps.restart(self._fetch_config())
 
-    def _fetch_config(self) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(upgrade_link(state))
+
+    def _fetch_config(self) -> Progress:
         request = pb.GetRunRequest(run=self.name, epoch=self.epoch, include_config=True)
         found = self._connection.call("GetRun", request)
         self.epoch, self.live = found.run.epoch, found.run.updates == "live"
@@ -246,6 +251,7 @@ class RemoteLink:
         self._config: Curriculum | None = None
         self._needs: LearnerNeeds | None = None
         self._note(found)
+        return _progress_in(found)
 
     def _follow(self, generation: int) -> None:
         if generation > self.catalog.generation:
@@ -269,8 +275,6 @@ class RemoteLink:
         """Keep what every answer of GetRun tells."""
         self.training.ever = self.catalog.ever
         self.training.environments = tuple(found.environments_json)
-        position = found.log_position_json
-        self.logged = LogPosition.from_json(position) if position else None
         if found.HasField("learner_needs") and found.run.generation == self.catalog.generation:
             needs = found.learner_needs
             self._needs = LearnerNeeds(
@@ -353,25 +357,21 @@ class RemoteLink:
         response = self._connection.call("ReportResults", request)
         return response.round, list(response.warnings)
 
-    def advance(self, episodes: bool, round: int | None = None) -> Advanced:
+    def advance(self, episodes: bool, round: int | None, steps: Steps) -> Advanced:
         request = pb.AdvanceRoundRequest(
             run=self.name,
             epoch=self.epoch,
             request_id=secrets.token_hex(16),
             round=round,
             include_episodes=episodes,
+            env_steps=steps.total,
+            counted_lanes=steps.lanes,
         )
-        return self._advanced(self._connection.call("AdvanceRound", request))
-
-    def unlogged(self) -> list[Advanced]:
-        request = pb.ListUnloggedRoundsRequest(run=self.name, epoch=self.epoch)
-        rounds = self._connection.call("ListUnloggedRounds", request).rounds
-        return list(map(self._advanced, rounds))
-
-    def _advanced(self, got: pb.AdvanceRoundResponse) -> Advanced:
+        got = self._connection.call("AdvanceRound", request)
         self._follow(got.generation)
         outcomes = codec.decode_outcomes(got.episodes, self.catalog.metrics)
-        return Advanced(got.round, outcomes, list(got.warnings))
+        facts = {name: getattr(got, name) for name in Advanced._field_defaults}
+        return Advanced(got.round, outcomes, list(got.warnings), **facts)
 
     def steer(self, command: Steer) -> list[str]:
         method, request = self._request_for(command)
@@ -395,13 +395,11 @@ class RemoteLink:
         if isinstance(command, DescribeEnvironment):
             request = pb.DescribeEnvironmentRequest(environment_json=command.description)
             return "DescribeEnvironment", request
-        if isinstance(command, MoveLog):
-            return "MoveLog", pb.MoveLogRequest(position_json=command.position)
         assert isinstance(command, Reconfigure)
         return "ReconfigureRun", pb.ReconfigureRunRequest(config_json=json.dumps(command.changes))
 
-    def round(self) -> int:
-        return self._get().run.round
+    def progress(self) -> Progress:
+        return _progress_in(self._get())
 
     def status(self, top: int, wait: bool = True) -> RunStatus:
         found = self._get(include_status=True, top_levels=top, no_wait=not wait)
@@ -439,5 +437,9 @@ class RemoteLink:
         run = import_run(self._connection, self.name, blob, True, self.epoch)
         if run.round != snapshot.outline(blob)[0]["round"]:  # another handle loaded it, and went on
             check_epoch(self.name, run.epoch, self.epoch)
-        self.epoch = run.epoch
-        self._fetch_config()
+        self.epoch, self.loaded = run.epoch, True
+        self.steps.restart(self._fetch_config())
+
+
+def _progress_in(got: pb.GetRunResponse) -> Progress:
+    return Progress(got.run.round, got.env_steps, tuple(got.histories), got.workers, got.lanes)

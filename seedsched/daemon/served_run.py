@@ -18,7 +18,7 @@ from seedsched.core.commands import Command, Entry, Reconfigure
 from seedsched.core.config import Curriculum
 from seedsched.core.registry import LearnerNeeds, StrategyConfig
 from seedsched.core.run_host import RunHost
-from seedsched.core.run_state import Builder, LogPosition
+from seedsched.core.run_state import Builder
 from seedsched.core.strategies import Context, Sampler
 from seedsched.core.transactions import Transactions
 from seedsched.daemon import codec, database, monitoring
@@ -73,7 +73,9 @@ class RunSummary(NamedTuple):
     generation: int = 0
     metrics: tuple[str, ...] = ()
     environments: tuple[str, ...] = ()
-    logged: LogPosition | None = None
+    steps: int = 0
+    histories: tuple[str, ...] = ()
+    lanes: int = 0
     learner_needs: LearnerNeeds | None = None
 
 
@@ -196,7 +198,9 @@ class ServedRun:
             generation=state.catalog.generation,
             metrics=state.config.metrics,
             environments=state.environments,
-            logged=state.logged,
+            steps=state.steps,
+            histories=state.histories,
+            lanes=state.open_lanes,
             learner_needs=state.learner_needs,
         )
 

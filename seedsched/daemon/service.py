@@ -18,7 +18,6 @@ from seedsched.core.commands import (
     Advance,
     Begin,
     DescribeEnvironment,
-    MoveLog,
     OpenWorker,
     Pin,
     Probe,
@@ -26,12 +25,14 @@ from seedsched.core.commands import (
     Report,
     SetWeights,
     Steer,
+    Steps,
+    command_to_end,
 )
 from seedsched.core.config import Curriculum
 from seedsched.core.limits import MAX_SNAPSHOT_BYTES
 from seedsched.core.reports import Reports
 from seedsched.core.run_host import RunHost, Session
-from seedsched.core.run_state import Assigned, LogPosition
+from seedsched.core.run_state import Assigned
 from seedsched.core.steering import ALL_LANES
 from seedsched.core.validation import keywords
 from seedsched.daemon import codec, monitoring
@@ -54,7 +55,7 @@ _MAX_TOP = 10_000
 _MAX_CONFIG_PARTS = 1_000_000  # lists and mappings; the most tasks that a run may have fit in it
 SteeringRequest: TypeAlias = (
     "pb.PinLevelsRequest | pb.SetWeightsRequest | pb.ReconfigureRunRequest | pb.ReportProbesRequest"
-    " | pb.DescribeEnvironmentRequest | pb.MoveLogRequest"
+    " | pb.DescribeEnvironmentRequest"
 )
 
 Context: TypeAlias = grpc.aio.ServicerContext
@@ -123,12 +124,15 @@ class Service:
 
     async def _describe(self, run: ServedRun, request: pb.GetRunRequest) -> pb.GetRunResponse:
         response = pb.GetRunResponse(
-            run=_encode_summary(run), environments_json=run.summary.environments
+            run=_encode_summary(run),
+            environments_json=run.summary.environments,
+            env_steps=run.summary.steps,
+            histories=run.summary.histories,
+            workers=run.summary.workers,
+            lanes=run.summary.lanes,
         )
         if run.summary.learner_needs is not None:
             response.learner_needs.CopyFrom(pb.LearnerNeeds(**run.summary.learner_needs._asdict()))
-        if run.summary.logged is not None:
-            response.log_position_json = run.summary.logged.to_json()
         if request.include_config:
             described = run.described
             assert described is not None
@@ -206,20 +210,25 @@ class Service:
 
     async def AdvanceRound(self, request: pb.AdvanceRoundRequest) -> pb.AdvanceRoundResponse:
         request_id = _short(request.request_id, "request_id")
+        round = request.round if request.HasField("round") else None
+        total = request.env_steps if request.HasField("env_steps") else None
+        if (total or 0) > limits.MAX_RUN_STEPS:
+            raise LimitError(f"env_steps may be at most {limits.MAX_RUN_STEPS:,}")
+        steps = Steps(total, request.counted_lanes)
         async with self._run_registry.hold(request.run, request.epoch) as run:
-            result = None
-            if request.HasField("round"):
-                result = await run.read(lambda host: host.already_ended(request.round))
-            if result is None:
-                [result] = await run.change([Advance(request_id)])
+            command = await run.read(lambda host: command_to_end(host, round, steps, request_id))
+            if command is None:
+                result = await run.read(lambda host: host.ended(request.round))
+            else:
+                [result] = await run.change([command])
+            if isinstance(command, Advance):
                 run.activity.advanced()
                 run.log_warnings(result.warnings)
                 monitoring.event(
                     "round_advanced", logging.DEBUG, run=request.run, round=result.round
                 )
-        response = pb.AdvanceRoundResponse(
-            round=result.round, warnings=result.warnings, generation=run.summary.generation
-        )
+        facts = {name: x for name, x in result._asdict().items() if name != "outcomes"}
+        response = pb.AdvanceRoundResponse(generation=run.summary.generation, **facts)
         if request.include_episodes:
             response.episodes.CopyFrom(codec.encode_outcomes(result.outcomes, run.summary.metrics))
         return response
@@ -247,26 +256,6 @@ class Service:
     ) -> pb.DescribeEnvironmentResponse:
         command = DescribeEnvironment(request.environment_json)
         return pb.DescribeEnvironmentResponse(warnings=await self._steer(request, command))
-
-    async def MoveLog(self, request: pb.MoveLogRequest) -> pb.MoveLogResponse:
-        command = MoveLog(LogPosition.from_json(request.position_json).to_json())
-        return pb.MoveLogResponse(warnings=await self._steer(request, command))
-
-    async def ListUnloggedRounds(
-        self, request: pb.ListUnloggedRoundsRequest
-    ) -> pb.ListUnloggedRoundsResponse:
-        def encode(host: RunHost) -> list[pb.AdvanceRoundResponse]:
-            return [
-                pb.AdvanceRoundResponse(
-                    round=each.round,
-                    episodes=codec.encode_outcomes(each.outcomes, host.state.config.metrics),
-                    generation=host.state.catalog.generation,
-                )
-                for each in host.unlogged
-            ]
-
-        async with self._run_registry.hold(request.run, request.epoch) as run:
-            return pb.ListUnloggedRoundsResponse(rounds=await run.read(encode))
 
     async def _steer(self, request: SteeringRequest, command: Steer) -> list[str]:
         command = dataclasses.replace(command, request_id=_short(request.request_id, "request_id"))

@@ -130,10 +130,12 @@ class Lanes:
 
         self._limit: OuterLimit | None = None
         self._steps: StepMemory | None = None
+        self._counts, self._count_key = {(0, 0): 0}, (0, 0)  # with no run, nobody reads them
         if self.worker is not None:
             refuse_running_statistics(self.engine)
             self._factory.describe_to(self.worker.view)
             self._limit = OuterLimit(self.worker.view)
+            self._count_for(self.worker)
             if takes_values:
                 self._steps = StepMemory(self.worker.view, len(numbers), autoreset != "next_step")
 
@@ -152,6 +154,11 @@ class Lanes:
         self.engine, self.closed = engine, False
         self._factory = dataclasses.replace(self._factory, preferred=engine.spec.procgen)
 
+    def _count_for(self, worker: Worker) -> None:
+        """Add the steps from here on to those of the worker's run."""
+        steps = worker.view.steps
+        self._counts, self._count_key = steps.in_round, steps.join(worker.number, self.numbers)
+
     def _forget_episodes(self) -> None:
         self._assignments: list[Assignment | None] = [None] * len(self.numbers)
         self.playing[:] = False
@@ -161,6 +168,7 @@ class Lanes:
         """Play these lanes of `worker`. The running episodes are dropped, and not reported."""
         self.worker, self.playlist, self.numbers = worker, None, list(numbers)
         self._limit = OuterLimit(worker.view)
+        self._count_for(worker)
         self._forget_episodes()
 
     def _batched(self) -> contextlib.AbstractContextManager[object]:
@@ -368,6 +376,7 @@ class Lanes:
         step = self.engine.step(actions, self.playing, starts, self._shows_final)
         self._rewards += step.rewards
         self.lengths += self._ones
+        self._counts[self._count_key] += len(self.numbers)
         for slot, assignment in drawn.items():
             self._seat(slot, assignment)
         if self._limit:
@@ -487,6 +496,7 @@ class Lanes:
             "started": self.started,
             "repeats": self.playlist is not None and self.playlist.repeats,
             "cuts": sorted(self._limit.cuts) if self._limit else [],
+            "steps_in_round": self._counts[self._count_key] if self.worker else 0,
             "worker": self.worker.state_dict(self.numbers) if self.worker else None,
             "steps": self._steps.state_dict() if self._steps else None,
         }
@@ -547,6 +557,8 @@ class Lanes:
         if self.worker is not None:
             self._factory.describe_to(self.worker.view)  # its state may predate these environments
             self._limit = OuterLimit(self.worker.view, state["cuts"])
+            self._count_for(self.worker)
+            self._counts[self._count_key] = int(state["steps_in_round"])
         if self.playlist is not None:
             self.playlist.repeats = bool(state["repeats"])
         if self._record:

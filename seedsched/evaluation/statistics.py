@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +20,15 @@ Bounds = tuple[float, float]
 Interval = list[float | None]  # as in JSON; both ends are None if there are too few values
 UNBOUNDED = (-math.inf, math.inf)
 BASELINE = "uniform"
+ENOUGH_RUNS = 10  # on each game; Agarwal et al. find bootstrap intervals too narrow with fewer
+
+
+class Estimate(NamedTuple):
+    """A figure and its 95% interval. NaN stands for what is not known."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
 
 
 class Summary(TypedDict):
@@ -102,8 +111,11 @@ def beats(values: Values, baseline: Values) -> np.ndarray:
 
     The runs are on the last axis.
     """
-    differences = np.expand_dims(values, -1) - np.expand_dims(baseline, -2)
-    return np.sign(differences).mean((-2, -1)) / 2 + 0.5
+    from scipy import stats
+
+    count, others = np.shape(values)[-1], np.shape(baseline)[-1]
+    ranks = stats.rankdata(np.concatenate([values, baseline], -1), axis=-1)
+    return (ranks[..., :count].sum(-1) - count * (count + 1) / 2) / (count * others)
 
 
 def summarize(

@@ -8,24 +8,14 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from seedsched.evaluation.statistics import beats
+from seedsched.evaluation.statistics import Estimate, beats
 
 Scores = Sequence[np.ndarray]
-ENOUGH_RUNS = 10  # on each game; Agarwal et al. find the intervals too narrow with fewer
-_RESAMPLES = 10_000
-
-
-class Estimate(NamedTuple):
-    """A figure and its 95% interval. NaN stands for what is not known."""
-
-    value: float = math.nan
-    low: float = math.nan
-    high: float = math.nan
+_RESAMPLES, _VALUES_AT_ONCE = 10_000, 1 << 21
 
 
 def mean(scores: Scores) -> np.ndarray:
@@ -71,10 +61,11 @@ def estimate(statistic: Callable[..., np.ndarray], *arms: Scores) -> Estimate:
     def of_resamples(*drawn: np.ndarray, axis: int) -> np.ndarray:
         return statistic(*(drawn[start : start + games] for start in range(0, len(drawn), games)))
 
+    batch = max(1, _VALUES_AT_ONCE // sum(map(len, samples)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", stats.DegenerateDataWarning)  # the interval is then NaN
         found = stats.bootstrap(
-            samples, of_resamples, n_resamples=_RESAMPLES, method="percentile", rng=0
+            samples, of_resamples, n_resamples=_RESAMPLES, batch=batch, method="percentile", rng=0
         )
     return Estimate(value, *map(float, found.confidence_interval))
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import pandas as pd
-from scipy import stats
 
-from seedsched.evaluation.statistics import Bounds, interval_ends
+from seedsched.evaluation.statistics import UNBOUNDED, Bounds, interval_ends
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_POINTS = 200
 
@@ -17,7 +18,7 @@ _MOST_POINTS = 200
 class Curve(NamedTuple):
     steps: np.ndarray
     values: np.ndarray
-    bounds: Bounds  # what is possible
+    bounds: Bounds = UNBOUNDED  # what is possible
     intervals: np.ndarray | None = None  # a row of two for each value
 
     @classmethod
@@ -25,6 +26,11 @@ class Curve(NamedTuple):
         steps, values = table["env_steps"].to_numpy(), table[column].to_numpy()
         known = ~np.isnan(values)
         return cls(steps[known], values[known], bounds)
+
+    @classmethod
+    def through(cls, points: Sequence[tuple[float, float]]) -> Curve:
+        steps, values = np.array(sorted(points), float).reshape(-1, 2).T
+        return cls(steps[~np.isnan(values)], values[~np.isnan(values)])
 
 
 def mean_curve(curves: Sequence[Curve]) -> Curve:
@@ -36,6 +42,5 @@ def mean_curve(curves: Sequence[Curve]) -> Curve:
     mean, bounds = values.mean(0), curves[0].bounds
     if len(curves) < 2:
         return Curve(steps, mean, bounds)
-    return Curve(
-        steps, mean, bounds, interval_ends(mean, stats.sem(values), len(curves) - 1, bounds)
-    )
+    error = values.std(0, ddof=1) / len(curves) ** 0.5
+    return Curve(steps, mean, bounds, interval_ends(mean, error, len(curves) - 1, bounds))

@@ -10,6 +10,7 @@ import pandas as pd
 
 from seedsched.errors import SnapshotError
 from seedsched.logs.csv_log import CsvLog, text_of
+from seedsched.logs.evaluation_log import LastEvaluation
 from seedsched.logs.run_folder import RunFolder
 
 _OF_EVALUATIONS = (
@@ -27,7 +28,7 @@ def read(log: CsvLog, key: int | None = None, **dtypes: str) -> pd.DataFrame:
             data = ",".join(log.columns).encode()
         header = next(csv.reader([data.partition(b"\n")[0].decode()]))
         types = dict.fromkeys(log.columns, "float64") | dtypes
-        optional = ("train_return", *dtypes.keys() - set(log.columns))
+        optional = ("train_return", "number", *dtypes.keys() - set(log.columns))
         used = [name for name in types if name in header or name not in optional]
         table = pd.read_csv(
             io.BytesIO(data), dtype=types, usecols=used, keep_default_na=False, na_values=[""]
@@ -42,17 +43,20 @@ def progress(folder: RunFolder) -> pd.DataFrame:
 
 
 def evaluations(folder: RunFolder) -> pd.DataFrame:
-    with folder.evaluations.means.reading():
-        rows = [
-            [float(x[key] or "nan") for key in _OF_EVALUATIONS] for x in folder.evaluations.rows()
-        ]
-    table = pd.DataFrame(rows, columns=_OF_EVALUATIONS, dtype=float)
+    log = folder.evaluations
+    rows = [(name, row) for name in ["", *sorted(log.names())] for row in log.rows(name)]
+    with log.means.reading():
+        numbers = [[float(row[key] or "nan") for key in _OF_EVALUATIONS] for _, row in rows]
+    table = pd.DataFrame(numbers, columns=_OF_EVALUATIONS, dtype=float)
+    table["name"] = pd.Series([name for name, _ in rows], dtype=object)
     return table.astype(dict.fromkeys(_OF_EVALUATIONS[:3], "int64"))
 
 
-def evaluation_episodes(folder: RunFolder, iteration: int) -> pd.DataFrame:
+def evaluation_episodes(folder: RunFolder, last: LastEvaluation | None) -> pd.DataFrame:
     types = dict.fromkeys(_TEXTS, "object") | {"start_level": "int64"}
-    return read(folder.evaluations.episodes, iteration, **types).drop(columns="iteration")
+    table = read(folder.evaluations.episodes, last.iteration if last else -1, **types)
+    own = table["number"].fillna(0) == (last.number if last else 0)
+    return table[own].drop(columns=["iteration", "number"])
 
 
 def by_level(episodes: pd.DataFrame) -> pd.DataFrame:

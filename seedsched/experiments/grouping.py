@@ -1,213 +1,165 @@
-"""Sorts run folders into experiments: sets of runs that differ only in strategy and seed."""
+"""Sorts runs into experiments: sets of runs that differ only in strategy and seed."""
 
 from __future__ import annotations
 
 import functools
-import json
-import re
 import shlex
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from seedsched.config.config import BOOKKEEPING
-from seedsched.core.environment import EnvironmentSpec
-from seedsched.core.hashing import fingerprint
-from seedsched.core.levels import LevelSet, Pool, game_label
-from seedsched.core.registry import shortest_form
 from seedsched.errors import InvalidArgumentError, suggest
-from seedsched.evaluation.statistics import BASELINE, Bounds
-from seedsched.experiments.summary import Comparison, Verdict, compare, possible_returns, verdicts
-from seedsched.logs.evaluation_log import LastEvaluation
-from seedsched.logs.run_folder import RunFolder
+from seedsched.evaluation.statistics import BASELINE
+from seedsched.experiments import summary
+from seedsched.experiments.labels import levels_label, short_labels
+from seedsched.experiments.logged_run import IGNORED, LoggedRun
+from seedsched.experiments.ranking import rank
+from seedsched.experiments.summary import Comparison, Verdict
 
 HOW_TO_EVALUATE = (
     "Set train.evaluation, or in your own script call log.evaluation(seedsched.evaluate(...))"
 )
-_SEED = re.compile(r"(.*[_.-])?seed")
-# A script's settings are often all its arguments. These name its strategy, or its output.
-_LABEL = re.compile(
-    r"(.*[_.-])?(strategy|curriculum|out|output|dir|folder|logdir|resume|track|verbose)"
-    r"|((run|exp|experiment)_)?(name|id)|wandb.*|checkpoint"
-)
-_OURS = ("levels", "environment", "updates", "evaluated on")  # no user's settings
-_SAME_STEPS = 0.02  # asynchronous trainers never stop at the same step
-
-
-@dataclass
-class LoggedRun:
-    path: Path
-    strategy: str
-    seed: int
-    seeds: frozenset[str]  # that of the curriculum, and any among the settings
-    levels: LevelSet
-    conditions: dict[str, object]  # all else that its result depends on, apart from its length
-    bounds: Bounds
-    own_script: bool
-    sweeps: bool
-    last: LastEvaluation | None
-    counts_steps: bool  # or else `steps` are only those of finished episodes
-
-    @classmethod
-    def read(cls, path: Path) -> LoggedRun:
-        folder = RunFolder(path)
-        record = folder.record()
-        curriculum, levels = record["config"]["curriculum"], folder.levels()
-        settings = dict(_flat(_settings(folder, record)))
-        seeds = [settings.pop(key) for key in sorted(settings) if _SEED.fullmatch(key.lower())]
-        last = folder.evaluations.last()
-        conditions = {
-            "levels": _identity(levels),
-            "environment": _environment(record, levels),
-            "updates": curriculum["updates"],
-            "evaluated on": last and _evaluated_on(last),
-            **{
-                key: value
-                for key, value in settings.items()
-                if not _LABEL.fullmatch(key.lower())
-                and curriculum["strategy"].get(key, ()) != value
-            },
-        }
-        return cls(
-            path,
-            strategy_label(curriculum["strategy"], steered=bool(folder.steering.read())),
-            curriculum["seed"],
-            frozenset(str(seed) for seed in (curriculum["seed"], *seeds) if seed is not None),
-            levels,
-            conditions,
-            possible_returns(record["config"]),
-            record.get("own_script", False),
-            bool(record["config"]["train"].get("sweep")),
-            last,
-            not record.get("steps_from_episodes"),
-        )
-
-    @property
-    def steps(self) -> int:
-        """At its last evaluation, as are `rounds`."""
-        return self.last.env_steps if self.last else 0
-
-    @property
-    def rounds(self) -> int:
-        return self.last.iteration if self.last else 0
-
-    def as_long_as(self, other: LoggedRun) -> bool:
-        if not (self.counts_steps or other.counts_steps):
-            return self.rounds == other.rounds
-        half_a_round = min(run.steps / max(1, run.rounds) for run in (self, other)) / 2
-        return abs(self.steps - other.steps) <= max(half_a_round, _SAME_STEPS * self.steps)
 
 
 @dataclass
 class Experiment:
+    by_training: bool  # whether runs count with no evaluation, because the study has none
+    same_seeds: bool  # whether several runs of a strategy may have one seed
     runs: list[LoggedRun] = field(default_factory=list)
-    repeats: list[LoggedRun] = field(default_factory=list)  # of a strategy and seed in `runs`
+    copies: list[LoggedRun] = field(default_factory=list)  # of those in `runs`
 
     def add(self, run: LoggedRun) -> None:
-        arm = (run.strategy, run.seeds)
-        seen = run.last and any(r.last and (r.strategy, r.seeds) == arm for r in self.runs)
-        (self.repeats if seen else self.runs).append(run)
+        is_copy = any(other.identity == run.identity for other in self.runs)
+        (self.copies if is_copy else self.runs).append(run)
 
-    @property
-    def evaluated(self) -> dict[str, list[LoggedRun]]:
-        """The runs that have an evaluation, by strategy."""
+    def takes(self, run: LoggedRun) -> bool:
+        first = self.runs[0]
+        if differing_settings([first, run]):
+            return False
+        if run.last is None and not self.by_training:  # it joins no verdict
+            return first.conditions | {"evaluated on": None} == run.conditions
+        return first.conditions == run.conditions and first.as_long_as(run)
+
+    @functools.cached_property
+    def arms(self) -> dict[str, list[LoggedRun]]:
+        """The runs that count, by strategy."""
         found: dict[str, list[LoggedRun]] = {}
-        for run in sorted(self.runs, key=lambda run: run.strategy != BASELINE):
-            if run.last:
+        for run in sorted(self.runs, key=lambda run: (run.strategy != BASELINE, run.seed)):
+            if (run.last or self.by_training) and not run.why_idle:
                 found.setdefault(run.strategy, []).append(run)
         return found
 
+    @property
+    def evaluated(self) -> dict[str, list[LoggedRun]]:
+        return {} if self.by_training else self.arms
+
+    @functools.cached_property
+    def collision(self) -> str | None:
+        """The cause and the cure, if two different runs claim to be the same one."""
+        for strategy, runs in () if self.same_seeds else self.arms.items():
+            seen: dict[str, LoggedRun] = {}
+            for run in runs:
+                key = repr(run.seeds) if run.is_seeded else run.record.get("id", run.identity)
+                if (other := seen.setdefault(key, run)) is not run:
+                    return (
+                        f"{other.path} and {run.path} are different runs of {strategy} with the "
+                        "same seed and settings. If one replaces the other, move the old one out "
+                        'of the study. To count both, pass --ignore seed, or ignore=["seed"]'
+                    )
+        return None
+
+    def check(self) -> None:
+        if self.collision:
+            raise InvalidArgumentError(self.collision)
+
     def summary(self) -> dict[str, Comparison]:
-        results = {
-            name: [(run.seed, run.last.figures) for run in runs if run.last]
-            for name, runs in self.evaluated.items()
-        }
-        return compare(results, self.runs[0].bounds)
+        self.check()
+        return self._summary
+
+    @functools.cached_property
+    def _summary(self) -> dict[str, Comparison]:
+        results = {name: [run.result for run in runs] for name, runs in self.evaluated.items()}
+        return summary.compare(results, self.runs[0].bounds)
 
     def verdicts(self) -> list[Verdict]:
-        if not self.evaluated:
-            return [Verdict("Unknown.", f"No held-out evaluation was logged. {HOW_TO_EVALUATE}.")]
-        return verdicts(self.summary())
+        if self.collision:
+            return [Verdict("Unknown.", f"{self.collision}.")]
+        if self.evaluated:
+            return summary.verdicts(self.summary())
+        if not self.arms and (reason := self.runs[0].why_idle):
+            return [Verdict("Unknown.", f"These runs do not count, because {reason}.")]
+        reason = f"No held-out evaluation was logged. {HOW_TO_EVALUATE}."
+        return [Verdict("Unknown.", reason, speed=" ".join(self._training_speeds()))]
+
+    def _training_speeds(self) -> Iterable[str]:
+        results = {name: [run.result for run in runs] for name, runs in self.arms.items()}
+        for name, standing in rank({"": results}).items():
+            if (found := standing.overall.train_speedup).value > 0:
+                seeds = min(len(results[name]), len(results[BASELINE]))
+                goal, interval = summary.SAME_TRAINING_RETURN, summary.interval_of(found)
+                yield summary.speed_text(name, goal, found.value, interval, seeds)
 
     def next_command(self) -> str:
         """Return the command that gives these strategies, and uniform, enough seeds or more."""
-        arms = [run.strategy.partition(", ")[0] for run in self.runs]
-        others = [name for name in arms if name != BASELINE] or ["frontier"]
-        names = shlex.quote(",".join(dict.fromkeys([BASELINE, *others])))
+        others = [run.spelled_out for run in self.runs if run.spelled_out != BASELINE]
+        names = shlex.quote(",".join(dict.fromkeys([BASELINE, *(others or ["frontier"])])))
         seeds = max(5, 2 * min(map(len, self.evaluated.values()), default=0))
         return f"seedsched compare run.yaml --strategies {names} --seeds {seeds} --out runs/compare"
 
 
-def experiments(paths: Sequence[Path], ignore: Sequence[str] = ()) -> dict[str, Experiment]:
+def experiments(
+    paths: Sequence[Path], ignore: Sequence[str] = (), evaluation: str = ""
+) -> dict[str, Experiment]:
     """Group the runs, under names that give their levels and all that tells the groups apart."""
-    runs = [LoggedRun.read(path) for path in paths]
+    runs = [LoggedRun(path, evaluation) for path in paths]
     _drop_settings(runs, ignore)
-    _drop_names_of_runs(runs)
-    without_sweeps = {run.strategy for run in runs if not run.sweeps}
-    found: list[Experiment] = []
+    _label(runs)
+    by_training, found = not any(run.last for run in runs), list[Experiment]()
     for run in sorted(runs, key=lambda run: run.last is None):
-        if run.sweeps and run.strategy in without_sweeps:
-            run.strategy += ", with sweeps"
-        home = next((each for each in found if _alike(each.runs[0], run)), None)
+        home = next((each for each in found if each.takes(run)), None)
         if home is None:
-            found.append(home := Experiment())
+            found.append(home := Experiment(by_training, same_seeds="seed" in ignore))
         home.add(run)
-    firsts = [each.runs[0] for each in found]
-    return dict(zip(_names(firsts), found, strict=True))
+    return dict(zip(_names(found), found, strict=True))
 
 
-def _evaluated_on(last: LastEvaluation) -> str:
-    """Name the evaluation's levels. Another number of held-out seeds is another sample."""
-    if last.listed:
-        return f"the list {last.listed[:6]}"
-    return f"{last.episodes:,} held-out episodes"
-
-
-def _alike(first: LoggedRun, run: LoggedRun) -> bool:
-    if run.last is None:  # it joins no verdict
-        return first.conditions | {"evaluated on": None} == run.conditions
-    return first.conditions == run.conditions and first.as_long_as(run)
+def differing_settings(runs: Sequence[LoggedRun]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    first = runs[0].settings
+    return [x for x in names if any(run.settings.get(x) != first.get(x) for run in runs[1:])]
 
 
 def _drop_settings(runs: Sequence[LoggedRun], names: Sequence[str]) -> None:
-    known = {key for run in runs for key in run.conditions} - set(_OURS)
+    known = {key for run in runs for key in run.settings}
     for name in names:
-        if name not in known:
+        dropped = {key for key in known if f"{key}.".startswith(f"{name}.")}  # or a whole group
+        if not dropped and name not in IGNORED:
             raise InvalidArgumentError(f"no run has a setting {name!r}; {suggest(name, known)}")
         for run in runs:
-            run.conditions.pop(name, None)
+            run.settings = {key: x for key, x in run.settings.items() if key not in dropped}
 
 
-def _drop_names_of_runs(runs: Sequence[LoggedRun]) -> None:
-    """Drop the text settings that differ between all seeds of a strategy, such as a path."""
-    arms = defaultdict(list)
+def _label(runs: Sequence[LoggedRun]) -> None:
+    labels = short_labels(run.curriculum["strategy"] for run in runs)
     for run in runs:
-        arms[run.strategy, run.conditions["levels"]].append(run)
-    if all(len({run.seeds for run in arm}) < 2 for arm in arms.values()):
-        return
-    for key in {key for run in runs for key in run.conditions} - set(_OURS):
-        values = [[run.conditions.get(key) for run in arm] for arm in arms.values()]
-        if all({*map(type, each)} == {str} and len({*each}) == len(each) for each in values):
-            for run in runs:
-                del run.conditions[key]
+        run.strategy = labels[run.spelled_out] + ", then steered" * run.steered
+    without_sweeps = {run.strategy for run in runs if not run.sweeps}
+    for run in runs:
+        if run.sweeps and run.strategy in without_sweeps:
+            run.strategy += ", with sweeps"
 
 
-def _names(firsts: Sequence[LoggedRun]) -> list[str]:
-    keys = dict.fromkeys(key for run in firsts for key in run.conditions if key != "levels")
-    names = []
-    for run in firsts:
-        rivals = [
-            other for other in firsts if other.conditions["levels"] == run.conditions["levels"]
-        ]
+def _names(found: Sequence[Experiment]) -> list[str]:
+    firsts, names = [each.runs[0] for each in found], []
+    for experiment, run in zip(found, firsts, strict=True):
+        rivals = [x for x in firsts if x.conditions["levels"] == run.conditions["levels"]]
         parts = [levels_label(run.levels)]
-        for key in keys:
-            if any(other.conditions.get(key) != run.conditions.get(key) for other in rivals):
-                parts.append(f"{key}={run.conditions.get(key)!s:.60}")
-        if run.last and any(other.last and not other.as_long_as(run) for other in rivals):
+        for key, value in run.conditions.items():
+            if any(other.conditions[key] != value for other in rivals):
+                parts.append(f"{key}={value!s:.60}")
+        parts += [f"{key}={run.settings.get(key)!s:.60}" for key in differing_settings(rivals)]
+        measured = [x for x in rivals if x.last or experiment.by_training]
+        if run in measured and not all(other.as_long_as(run) for other in measured):
             parts.append(f"{run.steps:,} steps")
         names.append(", ".join(parts))
     return [
@@ -216,65 +168,3 @@ def _names(firsts: Sequence[LoggedRun]) -> list[str]:
         else name
         for name, run in zip(names, firsts, strict=True)
     ]
-
-
-def strategy_label(strategy: Mapping[str, object], steered: bool = False) -> str:
-    """Name a strategy as `compare --strategies` takes it, and mark a run that was steered."""
-    return _label_of(json.dumps(strategy)) + ", then steered" * steered
-
-
-@functools.lru_cache(256)  # finding the shortest form takes longer than reading a run
-def _label_of(strategy: str) -> str:
-    options = shortest_form(json.loads(strategy))
-    words = [str(options.pop("name")), *(f"{key}={value}" for key, value in options.items())]
-    return ":".join(words)
-
-
-def levels_label(levels: LevelSet) -> str:
-    kind = "tasks" if all(pool.tasks for pool in levels.pools) else "levels"
-    return f"{len(levels):,} {kind} of " + ", ".join(game_label(*game) for game in levels.games)
-
-
-def _identity(levels: LevelSet) -> str:
-    """Return a hash that is the same for the same levels, however the pools list them."""
-    seeds = {
-        str(game): np.sort(
-            np.concatenate([p.start_levels() for p in levels.pools if p.game == game])
-        )
-        for game in levels.games
-    }
-    tasks = [
-        sorted(json.dumps([task.name, task.params], sort_keys=True) for task in each)
-        for each in (levels.tasks(), levels.held_out_tasks())
-    ]
-    return fingerprint(seeds, tasks)
-
-
-def _environment(record: Mapping[str, Any], levels: LevelSet) -> str:
-    options = record["config"]["train"]["config"].get("env_config", {})
-    specs = [*map(EnvironmentSpec.from_json, record.get("environments", ()))]
-    return "; ".join(map(str, specs or [EnvironmentSpec.of(levels, options)]))
-
-
-def _settings(folder: RunFolder, record: Mapping[str, Any]) -> dict[str, object]:
-    if record.get("own_script"):
-        return folder.script_settings()
-    train = record["config"]["train"]
-    evaluation = train["evaluation"] or {}
-    listed = [Pool(**pool) for pool in evaluation.get("levels") or ()]
-    return {
-        **{k: v for k, v in train.items() if k not in (*BOOKKEEPING, "threads", "sweep", "config")},
-        **record["kept_defaults"],
-        **{key: value for key, value in train["config"].items() if key != "env_config"},
-        "evaluation.greedy": evaluation.get("greedy", False),
-        "evaluation.levels": _identity(LevelSet(listed)) if listed else "held out",
-        "from": record.get("started_from"),
-    }
-
-
-def _flat(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping) and not _LABEL.fullmatch(key.lower()):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -13,6 +13,8 @@ import pandas as pd
 from seedsched import files
 from seedsched.errors import missing_extra
 from seedsched.experiments.curves import Curve, mean_curve
+from seedsched.experiments.labels import colour
+from seedsched.experiments.ranking import SPEEDUPS
 from seedsched.experiments.study import Study
 from seedsched.experiments.tables import AGGREGATES
 
@@ -26,8 +28,7 @@ except ImportError:
     raise missing_extra("Matplotlib, which figures need,", "report") from None
 
 _WIDTH = 5.5  # inches: the text of most machine-learning conferences
-# Okabe and Ito's colours, and dashes that tell them apart in grey.
-_COLOURS = ("#555555", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+# They tell the colours apart in grey.
 _DASHES, _MARKERS = ("--", "-", "-.", ":"), "osD^v"
 _STYLE = {
     "font.size": 8,
@@ -77,7 +78,9 @@ def _figures(study: Study) -> Iterator[tuple[str, Figure]]:
     figures = {
         "aggregate": _aggregate(study),
         "performance_profile": _profile(study),
-        "held_out_return": _curves(study, study.evaluations, "mean", "Held-out return"),
+        "held_out_return": _curves(
+            study, study.evaluations.query("name == ''"), "mean", "Held-out return"
+        ),
         "train_return": _curves(study, study.progress, "train_return", "Training return"),
     }
     return ((name, figure) for name, figure in figures.items() if figure)
@@ -85,7 +88,7 @@ def _figures(study: Study) -> Iterator[tuple[str, Figure]]:
 
 def _look(place: int, marked: bool = False) -> dict[str, str]:
     return {
-        "color": _COLOURS[place % len(_COLOURS)],
+        "color": colour(place),
         "linestyle": _DASHES[place % len(_DASHES)],
         "marker": _MARKERS[place % len(_MARKERS)] * marked,
     }
@@ -97,8 +100,9 @@ def _grid(count: int, columns: int, row_height: float, extra: float) -> tuple[Fi
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def _add_legend(figure: Figure, names: list[str], marked: bool = False) -> None:
-    lines = [Line2D([], [], **_look(place, marked)) for place in range(len(names))]
+def _add_legend(figure: Figure, study: Study, marked: bool = False) -> None:
+    names = study.strategies
+    lines = [Line2D([], [], **_look(study.places[name], marked)) for name in names]
     columns = max(1, 70 // (max(map(len, names)) + 7))
     figure.legend(lines, names, loc="outside upper center", ncols=columns)
 
@@ -110,14 +114,15 @@ def _aggregate(study: Study) -> Figure | None:
     columns = min(3, len(known))
     figure, panels = _grid(len(known), columns, 0.5 + 0.2 * len(table), 0.2)
     places = range(len(table))
-    colours = [_look(place)["color"] for place in places]
+    colours = [colour(study.places[name]) for name in table["strategy"]]
     neutral = {"gain": 0, "probability_of_improvement": 0.5, "share_of_uniform": 1}
+    neutral |= dict.fromkeys(SPEEDUPS, 1)
     for number, (key, axes) in enumerate(zip(known, panels, strict=True)):
         low, high = table[f"{key}_low"], table[f"{key}_high"]
         axes.hlines(places, low, high, colors=colours, linewidth=7, alpha=0.6)
         axes.plot(table[key], places, "k|", markersize=7)
         if key in neutral:
-            axes.axvline(neutral[key], color=_COLOURS[0], linestyle="--", linewidth=0.6)
+            axes.axvline(neutral[key], color=colour(0), linestyle="--", linewidth=0.6)
         axes.set(title=AGGREGATES[key][0], ylim=(len(table) - 0.5, -0.5))
         axes.set_yticks(places, table["strategy"] if number % columns == 0 else [""] * len(table))
         axes.tick_params(axis="y", length=0)
@@ -135,9 +140,9 @@ def _profile(study: Study) -> Figure | None:
     if not complete.any():
         return None
     scores = {
-        place: study.scores(name, "normalized_return")
-        for place, name in enumerate(study.strategies)
-        if complete[place]
+        study.places[name]: study.scores(name, "normalized_return")
+        for row, name in enumerate(study.strategies)
+        if complete[row]
     }
     values = np.concatenate([runs for each in scores.values() for runs in each])
     bars = np.unique([*values, values.min() - 0.02, values.max() + 0.02])
@@ -146,7 +151,7 @@ def _profile(study: Study) -> Figure | None:
         above = np.mean([(runs > bars[:, None]).mean(1) for runs in games], axis=0)
         axes.step(bars, above, where="post", **_look(place))
     axes.set(xlabel="Normalised held-out return", ylabel="Share of runs above it", ylim=(0, 1.02))
-    _add_legend(figure, study.strategies)
+    _add_legend(figure, study)
     return figure
 
 
@@ -160,10 +165,10 @@ def _curves(study: Study, rows: pd.DataFrame, column: str, title: str) -> Figure
         count, min(4, count if count != 5 else 3), 1.25 if count > 3 else 1.9, 0.5
     )
     for axes, (game, arms) in zip(panels, study.compared.items(), strict=True):
-        for place, strategy in enumerate(study.strategies):
+        for strategy in study.strategies:
             runs = [run for run in arms.get(strategy, ()) if study.name_of(run) in tables]
             if curves := [Curve.of(tables[study.name_of(run)], column, run.bounds) for run in runs]:
-                _draw(axes, mean_curve(curves), place, marked)
+                _draw(axes, mean_curve(curves), study.places[strategy], marked)
         normalized = next(iter(arms.values()))[0].levels.return_bounds is not None
         axes.set_title(game + " (normalised)" * normalized, wrap=True)
         axes.set_xlim(left=0)
@@ -171,7 +176,7 @@ def _curves(study: Study, rows: pd.DataFrame, column: str, title: str) -> Figure
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     figure.supxlabel("Environment steps. Bands are 95% intervals over seeds.")
     figure.supylabel(title)
-    _add_legend(figure, study.strategies, marked)
+    _add_legend(figure, study, marked)
     return figure
 
 

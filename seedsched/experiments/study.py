@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import shlex
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +15,18 @@ import numpy as np
 
 from seedsched.core.diagnostics import first_few
 from seedsched.core.levels import game_label
-from seedsched.errors import InvalidArgumentError, SeedschedWarning, missing_extra
-from seedsched.evaluation.results import Figures
-from seedsched.evaluation.statistics import BASELINE, mean_interval
-from seedsched.experiments.grouping import HOW_TO_EVALUATE, Experiment, LoggedRun, experiments
+from seedsched.errors import InvalidArgumentError, SeedschedWarning, missing_extra, suggest
+from seedsched.evaluation.statistics import BASELINE, ENOUGH_RUNS, Estimate, mean_interval
+from seedsched.experiments import labels, methods
+from seedsched.experiments.grouping import (
+    HOW_TO_EVALUATE,
+    Experiment,
+    differing_settings,
+    experiments,
+)
+from seedsched.experiments.logged_run import LoggedRun
+from seedsched.experiments.ranking import SPEEDUPS, UNEVALUATED, Against, Standing, rank
+from seedsched.experiments.speedup import FEWEST_POINTS
 from seedsched.logs.evaluation_log import LastEvaluation
 from seedsched.logs.run_folder import RunFolder, runs_in
 
@@ -25,7 +34,6 @@ try:
     import pandas as pd
 
     from seedsched.experiments import aggregates, frames
-    from seedsched.experiments.aggregates import Estimate
 except ImportError as error:
     raise missing_extra(f"{error.name}, which studies need,", "report") from None
 
@@ -33,7 +41,12 @@ PathLike = str | os.PathLike[str]
 _NAMED = 3  # runs or games in a note
 
 
-def load_study(path: PathLike | Sequence[PathLike], *, ignore: Sequence[str] = ()) -> Study:
+def load_study(
+    path: PathLike | Sequence[PathLike],
+    *,
+    ignore: Sequence[str] = (),
+    evaluation: str | None = None,
+) -> Study:
     """Read the run folders of any trainer, at any depth in one folder or in several.
 
         study = seedsched.load_study("runs/study")
@@ -44,12 +57,15 @@ def load_study(path: PathLike | Sequence[PathLike], *, ignore: Sequence[str] = (
     Args:
         path: A run folder, a folder of them, or a list of either.
         ignore: Settings in which runs may differ and still be compared, such as a host's name.
+            With "seed", runs of one strategy and seed all count.
+        evaluation: The name of the evaluations to compare, such as "best". By default, each run's
+            last one that has no name.
     """
     given = [path] if isinstance(path, str | os.PathLike) else path
     folders = (run for each in map(Path, given) for run in runs_in(each) or [each])
     if not (found := dict.fromkeys(folder.resolve() for folder in folders)):
         raise InvalidArgumentError("give at least one run folder")
-    return Study(list(found), [ignore] if isinstance(ignore, str) else ignore)
+    return Study(list(found), [ignore] if isinstance(ignore, str) else ignore, evaluation or "")
 
 
 class Study:
@@ -59,11 +75,21 @@ class Study:
     that was not measured is NaN. Others are named as in `Evaluation`.
     """
 
-    def __init__(self, paths: Sequence[Path], ignore: Sequence[str] = ()) -> None:
-        self.experiments = experiments(paths, ignore)
-        self.all_runs = [run for x in self.experiments.values() for run in (*x.runs, *x.repeats)]
+    def __init__(
+        self, paths: Sequence[Path], ignore: Sequence[str] = (), evaluation: str = ""
+    ) -> None:
+        self.experiments = experiments(paths, ignore, evaluation)
+        self.all_runs = [run for x in self.experiments.values() for run in (*x.runs, *x.copies)]
+        self.places = labels.places(run.strategy for run in self.all_runs)
+        self._evaluation = evaluation
+        if evaluation and not any(run.last for run in self.all_runs):
+            hint = suggest(evaluation, names) if (names := self._names()) else "none has a name"
+            raise InvalidArgumentError(f"no run has an evaluation named {evaluation!r}; {hint}")
         self._base = os.path.commonpath([path.parent for path in paths])
         self._one_mode = len({mode for run in self.all_runs for _, mode in run.levels.games}) == 1
+
+    def _names(self) -> set[str]:
+        return {name for run in self.all_runs for name in RunFolder(run.path).evaluations.names()}
 
     def __repr__(self) -> str:
         games = {*map(self.game_of, self.all_runs)}
@@ -93,21 +119,22 @@ class Study:
     def runs(self) -> pd.DataFrame:
         """A row for each run, with its last evaluation.
 
-        Runs of one `experiment` differ only in strategy and seed. A `repeat` has the strategy and
-        seed of another run there, and counts in no table.
+        Runs of one `experiment` differ only in strategy and seed. A `repeat` is a copy of
+        another folder, and counts in no table. `options` is the strategy with all its options.
         """
         return pd.DataFrame(
             self._labels(run)
             | _figures(run.last)
             | {"experiment": name, "repeat": repeat, "path": str(run.path)}
+            | {"options": run.spelled_out, "id": run.record.get("id")}
             for name, experiment in self.experiments.items()
-            for repeat, runs in ((False, experiment.runs), (True, experiment.repeats))
+            for repeat, runs in ((False, experiment.runs), (True, experiment.copies))
             for run in runs
         )
 
     @functools.cached_property
     def evaluations(self) -> pd.DataFrame:
-        """A row for each evaluation of each run: the held-out curves."""
+        """A row for each evaluation of each run. Those whose `name` is "" make the curves."""
         return self._of_each_run(frames.evaluations)
 
     @functools.cached_property
@@ -118,7 +145,7 @@ class Study:
     @functools.cached_property
     def levels(self) -> pd.DataFrame:
         """A row for each level of each run's last evaluation. `split` is "held_out" or "train"."""
-        last = {run.path: run.last.iteration if run.last else -1 for run in self.all_runs}
+        last = {run.path: run.last for run in self.all_runs}
         episodes = self._of_each_run(lambda x: frames.evaluation_episodes(x, last[x.path]))
         return frames.by_level(episodes)
 
@@ -127,11 +154,23 @@ class Study:
         """By game and strategy, the runs that the tables compare."""
         by_game: dict[str, dict[str, Experiment]] = defaultdict(dict)
         for name, experiment in self.experiments.items():
-            if experiment.evaluated:
+            if experiment.arms:
                 by_game[self.game_of(experiment.runs[0])][name] = experiment
         if not by_game:
+            raise InvalidArgumentError(". ".join(self._left_out_runs(set())))
+        found = {game: _finished(game, by_game[game]).arms for game in sorted(by_game)}
+        if not any(run.last for run in self.all_runs) and max(map(len, found.values())) < 2:
             raise InvalidArgumentError(f"no evaluation was logged. {HOW_TO_EVALUATE}")
-        return {game: _finished(game, by_game[game]).evaluated for game in sorted(by_game)}
+        return found
+
+    @functools.cached_property
+    def _standings(self) -> dict[str, Standing]:
+        return rank(
+            {
+                game: {name: [x.result for x in runs] for name, runs in self.compared[game].items()}
+                for game in self.aggregated
+            }
+        )
 
     @property
     def strategies(self) -> list[str]:
@@ -171,25 +210,32 @@ class Study:
         low, high = mean_interval(own[0], runs[0].bounds) or (math.nan, math.nan)
         row = {"game": game, "strategy": strategy, "runs": len(runs)}
         row |= {name: self.scores(strategy, name, [game])[0].mean() for name in averaged}
+        if runs[0].last is None:
+            row["env_steps"] = np.mean([run.steps for run in runs])
         row |= {"std": pd.Series(own[0]).std(), "low": low, "high": high}
         row["normalized"] = _figures(runs[0].last)["normalized"]
         for name, statistic in _AGAINST_UNIFORM.items():
-            known = len(uniform[0]) and strategy != BASELINE
+            known = len(uniform[0]) and strategy != BASELINE and runs[0].last
             row[name] = float(statistic(own, uniform)) if known else math.nan
-        return row
+        standing = self._standings.get(strategy)
+        return row | _columns(_speedups(standing and standing.games.get(game)))
 
     def table(self) -> pd.DataFrame:
         """Return a row for each strategy, with figures across games. Each game weighs the same.
 
         `normalized_mean`, `normalized_iqm`, `gap` and `gain` (over uniform) are of normalised
         returns. `probability_of_improvement` is the chance that a run beats one of uniform on a
-        random game, and `share_of_uniform` the mean ratio to uniform's return. Each has a 95%
-        stratified bootstrap interval, as in `gap_low` and `gap_high`.
+        random game, and `share_of_uniform` the mean ratio to uniform's return. `speedup` is
+        uniform's steps over the strategy's, to the same held-out return; `train_speedup` is that
+        for the training return, and needs no evaluation. Each has a 95% stratified bootstrap
+        interval, as in `gap_low` and `gap_high`.
 
-        `runs` is the fewest on any game. Each of `notes()` is given as a warning.
+        `runs` is the fewest on any game, and `rank` is from 1. Each of `notes()` is given as a
+        warning.
 
         Raises:
-            InvalidArgumentError: Runs of one game differ in their levels or settings.
+            InvalidArgumentError: Runs of one game differ in their levels or settings, or two
+                different runs have the same strategy and seed.
         """
         for note in self.notes():
             warnings.warn(note, SeedschedWarning, stacklevel=2)
@@ -215,34 +261,70 @@ class Study:
                 estimates[name] = aggregates.estimate(statistic, raw, uniform)
         counts = [*map(len, raw)]
         row = {"strategy": strategy, "games": np.count_nonzero(counts), "runs": min(counts)}
-        for name, (value, low, high) in estimates.items():
-            row |= {name: value, f"{name}_low": low, f"{name}_high": high}
-        return row | {"too_few_runs": min(counts) < aggregates.ENOUGH_RUNS}
+        standing = self._standings.get(strategy)
+        row |= _columns(estimates | _speedups(standing and standing.overall))
+        row["rank"] = standing.rank if standing and min(counts) else math.nan
+        return row | {"too_few_runs": min(counts) < ENOUGH_RUNS}
+
+    def methods(self) -> str:
+        """Return a paragraph for a paper: the levels, rules, options, evaluation and version."""
+        return methods.paragraph(self.compared, self.aggregate[[*SPEEDUPS]].notna().any(axis=None))
 
     def notes(self) -> list[str]:
         """Return what the table leaves out, and whether its intervals hold."""
-        return [*self._left_out(), *self._unknown(), *self._too_few_runs()]
+        return [*self._left_out(), *self._unknown(), *self._cautions(), *self._too_few_runs()]
+
+    def _counted(self) -> list[LoggedRun]:
+        return [run for arms in self.compared.values() for runs in arms.values() for run in runs]
+
+    def _left_out_runs(self, counted: set[Path]) -> Iterator[str]:
+        reasons = defaultdict(list)
+        for experiment in self.experiments.values():
+            for run in (*experiment.runs, *experiment.copies):
+                if run in experiment.copies:
+                    reasons["they are copies of other folders"].append(self.name_of(run))
+                elif run.why_idle:
+                    reasons[run.why_idle].append(self.name_of(run))
+                elif run.last is None and not experiment.by_training:
+                    reasons["they have no evaluation"].append(self.name_of(run))
+                elif run.path not in counted:
+                    reasons["they are unfinished, or of another length"].append(self.name_of(run))
+        for reason, names in reasons.items():
+            yield f"{len(names):,} run(s) are left out ({_some(names)}), because {reason}"
 
     def _left_out(self) -> Iterator[str]:
-        counted = {r.path for arms in self.compared.values() for x in arms.values() for r in x}
-        repeats = {run.path for each in self.experiments.values() for run in each.repeats}
-        reasons = defaultdict(list)
-        for run in self.all_runs:
-            if run.path in repeats:
-                reasons["repeat a strategy and seed"].append(self.name_of(run))
-            elif run.last is None:
-                reasons["have no evaluation"].append(self.name_of(run))
-            elif run.path not in counted:
-                reasons["are unfinished, or of another length"].append(self.name_of(run))
-        for reason, names in reasons.items():
-            yield f"{len(names):,} run(s) are left out, because they {reason}: {_some(names)}"
+        yield from self._left_out_runs({run.path for run in self._counted()})
         if alone := [game for game in self.compared if game not in self.aggregated]:
             yield f"The aggregates leave out {_some(alone)}, where only one strategy ran"
+        if not self._evaluation and (names := sorted(self._names())):
+            yield (
+                f"Evaluations with a name are left out: {_some(names)}. To compare those, pass "
+                "--evaluation NAME, or evaluation=NAME"
+            )
+
+    def _cautions(self) -> Iterator[str]:
+        for game, arms in self.compared.items():
+            lasts = [run.last for runs in arms.values() for run in runs if run.last]
+            most = max(lasts, key=lambda last: last.look_alikes, default=None)
+            if most and most.look_alikes:
+                yield (
+                    f"On {game}, {most.look_alikes:,} of the {most.levels:,} held-out levels start "
+                    "exactly as a training level does, so they may test no generalisation"
+                )
+        runs = self._counted()
+        if early := [self.name_of(x) for x in runs if x.last and x.steps > x.last.env_steps]:
+            yield f"{len(early):,} run(s) count with a checkpoint before their last: {_some(early)}"
+        numbered = {x.strategy: x.spelled_out for x in runs if " #" in x.strategy}
+        for label in sorted(numbered):
+            yield f"{label} is {numbered[label]}"
 
     def _unknown(self) -> Iterator[str]:
         for name in self.strategies:
             if lacking := [game for game in self.aggregated if name not in self.compared[game]]:
                 yield f"{name} has no aggregates, because it has no run on {_some(lacking)}"
+        if not any(run.last for run in self.all_runs):
+            yield f"No evaluation was logged. {HOW_TO_EVALUATE}"
+            return
         games = self.games()
         games = games[games["game"].isin(self.aggregated)]
         unscaled, uniform = games["normalized_return"].isna(), games["strategy"] == BASELINE
@@ -253,6 +335,11 @@ class Study:
                 uniform & (games["mean"] <= 0)
             ),
         }
+        if uniform.any():
+            needs = f"{FEWEST_POINTS} evaluations a run and returns that rise"
+            causes[f"There is no speed-up, which needs {needs}, on"] = (
+                ~uniform & games["speedup"].isna()
+            )
         for text, rows in causes.items():
             if rows.any():
                 yield f"{text} {_some([*games['game'][rows].unique()])}"
@@ -268,12 +355,12 @@ class Study:
             yield f"These have fewer than {most} runs: {_some(short)}"
         if fewest < 2:
             yield "Too few runs: an interval needs two runs on every game"
-        elif fewest < aggregates.ENOUGH_RUNS:
+        elif fewest < ENOUGH_RUNS:
             holds = aggregates.coverage(fewest, len(self.aggregated))
             yield (
                 f"Too few runs for the bootstrap intervals to hold: with {fewest} on a game they "
                 f"are too narrow, and cover the truth about {holds:.0%} of the time at best. Use "
-                f"{aggregates.ENOUGH_RUNS} seeds or more"
+                f"{ENOUGH_RUNS} seeds or more"
             )
 
 
@@ -283,9 +370,21 @@ _AGAINST_UNIFORM = {
 }
 
 
+def _speedups(against: Against | None) -> dict[str, Estimate]:
+    return {name: getattr(against, name).estimate() if against else Estimate() for name in SPEEDUPS}
+
+
+def _columns(estimates: dict[str, Estimate]) -> dict[str, float]:
+    return {
+        name + end: value
+        for name, estimate in estimates.items()
+        for end, value in zip(("", "_low", "_high"), estimate, strict=True)
+    }
+
+
 def _figures(last: LastEvaluation | None) -> dict[str, float]:
     if last is None:
-        last = LastEvaluation(0, 0, None, 0, Figures(math.nan, math.nan, {}), math.nan)
+        last = LastEvaluation(0, 0, None, 0, UNEVALUATED, math.nan)
     return {
         "env_steps": last.env_steps,
         "episodes": last.episodes,
@@ -305,17 +404,23 @@ def _finished(game: str, found: dict[str, Experiment]) -> Experiment:
     def as_long_as(one: Experiment) -> dict[str, Experiment]:
         return {name: x for name, x in found.items() if x.runs[0].as_long_as(one.runs[0])}
 
-    def rank(one: Experiment) -> tuple[int, int]:
-        strategies = {name for each in as_long_as(one).values() for name in each.evaluated}
+    def reach(one: Experiment) -> tuple[int, int]:
+        strategies = {name for each in as_long_as(one).values() for name in each.arms}
         return len(strategies), one.runs[0].steps
 
-    longest = max(found.values(), key=rank)
+    longest = max(found.values(), key=reach)
     if len(rivals := as_long_as(longest)) > 1:
+        differing = differing_settings([each.runs[0] for each in rivals.values()])
+        cure = (
+            f", or if that changes no result, pass --ignore {shlex.quote(','.join(differing))}, "
+            f"or ignore={differing}"
+        )
         raise InvalidArgumentError(
             f"the runs of {game} differ in more than their strategy and seed, so they make no one "
-            f"table: {'; '.join(rivals)}. Name only the folders of one setting. For a "
-            "setting that changes no result, pass --ignore NAME, or ignore=[NAME]"
+            f"table: {first_few(rivals, len(rivals), 2 * _NAMED, '; ')}. Name only the folders of "
+            f"one setting{cure if differing else ''}"
         )
+    longest.check()
     return longest
 
 

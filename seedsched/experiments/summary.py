@@ -10,9 +10,10 @@ import numpy as np
 
 from seedsched.core.games import GAMES
 from seedsched.core.levels import LevelSet, Pool
-from seedsched.evaluation.results import Figures, PoolResult
+from seedsched.evaluation.results import PoolResult
 from seedsched.evaluation.statistics import (
     BASELINE,
+    ENOUGH_RUNS,
     UNBOUNDED,
     Bounds,
     Interval,
@@ -21,9 +22,12 @@ from seedsched.evaluation.statistics import (
     mean_interval,
     summarize,
 )
+from seedsched.experiments.ranking import Result, rank
+from seedsched.experiments.speedup import FEWEST_POINTS, Speedup
 
 _WON_OR_LOST = {"coinrun", "heist", "jumper", "leaper", "maze", "ninja"}  # for 10 or 0
 
+SAME_TRAINING_RETURN = "the same training return"
 _FEWEST_SEEDS = 3  # two can agree by luck, and their interval is then too narrow
 
 
@@ -42,6 +46,12 @@ class Comparison(Summary):
     pools: dict[str, PoolSummary]
     seeds: list[int]
     normalized: bool  # the levels are of several games, so only `pools` has raw returns
+    rank: int
+    speedup: float | None
+    speedup_interval: Interval
+    speedup_target: float | None  # the held-out return that both reach
+    train_speedup: float | None
+    train_speedup_interval: Interval
 
 
 def possible_returns(config: Mapping[str, Any]) -> Bounds:
@@ -73,27 +83,42 @@ def _pool_summary(results: Sequence[PoolResult], bounds: Bounds) -> PoolSummary:
     )
 
 
+def _known(value: float) -> float | None:
+    return None if math.isnan(value) else value
+
+
+def interval_of(speedup: Speedup) -> Interval:
+    return [*map(_known, speedup.estimate()[1:])]
+
+
 def compare(
-    runs: Mapping[str, Sequence[tuple[int, Figures]]], bounds: Bounds = UNBOUNDED
+    runs: Mapping[str, Sequence[Result]], bounds: Bounds = UNBOUNDED
 ) -> dict[str, Comparison]:
-    """Compare strategies. `runs` has the seed and last evaluation of each one's runs."""
-    by_seed = {name: sorted(each, key=lambda run: run[0]) for name, each in runs.items()}
-    means = {name: [figures.mean for _, figures in each] for name, each in by_seed.items()}
-    summaries, compared = summarize(means, bounds=bounds), {}
+    """Compare strategies, given the evaluated runs of each on one game."""
+    by_seed = {name: sorted(each, key=lambda run: run.seed) for name, each in runs.items()}
+    means = {name: [run.figures.mean for run in each] for name, each in by_seed.items()}
+    summaries, standings, compared = summarize(means, bounds=bounds), rank({"": by_seed}), {}
     for name, each in by_seed.items():
-        tails = np.array([figures.worst_tenth for _, figures in each])
+        tails = np.array([run.figures.worst_tenth for run in each])
         known = not np.isnan(tails).any()
         pools: dict[str, list[PoolResult]] = {}
-        for _, figures in each:
-            for pool, result in figures.pools.items():
+        for run in each:
+            for pool, result in run.figures.pools.items():
                 pools.setdefault(pool, []).append(result)
+        _, speedup, train_speedup = standings[name].games[""]
         compared[name] = Comparison(
             **summaries[name],
             worst_tenth=float(tails.mean()) if known else None,
             worst_tenth_interval=listed(mean_interval(tails, bounds)) if known else None,
             pools={pool: _pool_summary(results, bounds) for pool, results in pools.items()},
-            seeds=[seed for seed, _ in each],
-            normalized=each[0][1].normalized,
+            seeds=[run.seed for run in each],
+            normalized=each[0].figures.normalized,
+            rank=standings[name].rank,
+            speedup=_known(speedup.value),
+            speedup_interval=interval_of(speedup),
+            speedup_target=_known(speedup.target),
+            train_speedup=_known(train_speedup.value),
+            train_speedup_interval=interval_of(train_speedup),
         )
     return compared
 
@@ -103,6 +128,7 @@ class Verdict(NamedTuple):
     reason: str
     settled: bool = False  # if not, more runs are needed
     strategy: str = ""
+    speed: str = ""  # how many steps it saved
 
 
 def interval_text(interval: Interval | None) -> str:
@@ -113,7 +139,9 @@ def interval_text(interval: Interval | None) -> str:
 def verdicts(summary: Mapping[str, Comparison]) -> list[Verdict]:
     """Return a verdict for each strategy other than uniform."""
     found = [
-        _verdict(name, summary)._replace(strategy=name) for name in summary if name != BASELINE
+        _verdict(name, summary)._replace(strategy=name, speed=_speed(name, summary))
+        for name in sorted(summary, key=lambda name: summary[name]["rank"])
+        if name != BASELINE
     ]
     return found or [Verdict("Unknown.", "Only uniform was run, so there is nothing to judge.")]
 
@@ -143,6 +171,34 @@ def _verdict(name: str, summary: Mapping[str, Comparison]) -> Verdict:
     if high < 0:
         return Verdict(f"No, {name} does worse.", reason, settled=True)
     return Verdict("No clear difference.", f"{reason} More seeds would narrow the interval.")
+
+
+def _speed(name: str, summary: Mapping[str, Comparison]) -> str:
+    if BASELINE not in summary:
+        return ""
+    own, seeds = summary[name], min(len(summary[x]["seeds"]) for x in (name, BASELINE))
+    if own["speedup"] is not None:
+        goal = f"a held-out return of {own['speedup_target']:.3g}"
+        return speed_text(name, goal, own["speedup"], own["speedup_interval"], seeds)
+    needs = f"A held-out speed-up needs {FEWEST_POINTS} evaluations a run, and returns that rise."
+    if own["train_speedup"] is None:
+        return needs
+    interval = own["train_speedup_interval"]
+    return (
+        f"{speed_text(name, SAME_TRAINING_RETURN, own['train_speedup'], interval, seeds)} {needs}"
+    )
+
+
+def speed_text(name: str, goal: str, speedup: float, interval: Interval, seeds: int) -> str:
+    saved = 1 - 1 / speedup
+    text = (
+        f"To reach {goal}, {name} took {abs(saved):.0%} {'fewer' if saved >= 0 else 'more'} steps "
+        f"than uniform: a speed-up of {speedup:.2f}"
+    )
+    if not (ends := interval_text(interval)):
+        return f"{text}, which may be luck."
+    narrow = f", which is too narrow on under {ENOUGH_RUNS} seeds" if seeds < ENOUGH_RUNS else ""
+    return f"{text}, with a 95% bootstrap interval of {ends}{narrow}."
 
 
 def _on_seeds(found: Comparison) -> str:

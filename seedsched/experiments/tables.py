@@ -15,6 +15,7 @@ import pandas as pd
 
 from seedsched.errors import InvalidArgumentError, SeedschedWarning
 from seedsched.experiments.grouping import HOW_TO_EVALUATE
+from seedsched.experiments.ranking import SPEEDUPS
 from seedsched.experiments.study import PathLike, Study, load_study
 from seedsched.experiments.summary import Comparison
 from seedsched.logs.csv_log import write_rows
@@ -27,6 +28,8 @@ AGGREGATES = {
     "gain": ("Gain over uniform", "+.3f"),
     "probability_of_improvement": ("Probability of improvement", ".2f"),
     "share_of_uniform": ("Share of uniform's return", ".0%"),
+    "speedup": ("Speed-up", ".2f"),
+    "train_speedup": ("Training speed-up", ".2f"),
 }
 _NONE = "–"
 _LATEX = str.maketrans(
@@ -50,7 +53,7 @@ class Table(NamedTuple):
     def of(cls, study: Study) -> Table:
         games, names = study.games(), study.strategies
         rows = []
-        for game, arms in games.groupby("game"):
+        for game, arms in games.dropna(subset="mean").groupby("game"):
             cells = {arm["strategy"]: _with_spread(arm) for arm in arms.to_dict("records")}
             title = f"{game} (normalised)" if arms["normalized"].any() else game
             rows.append([title, *(cells.get(name, _NONE) for name in names)])
@@ -61,12 +64,14 @@ class Table(NamedTuple):
         ]
         runs = _span(games["runs"].min(), games["runs"].max())
         steps = _span(games["env_steps"].min(), games["env_steps"].max())
-        caption = f"Held-out return after {steps} steps"
+        caption = f"{'Held-out' if rows else 'Training'} return after {steps} steps"
         if runs == "1":
             caption += ", of one run each."
         else:
-            caption += f": mean ± standard deviation over {runs} runs."
+            caption += f"{': mean ± standard deviation' if rows else ','} over {runs} runs."
             caption += " Brackets are 95% stratified bootstrap intervals."
+        if study.aggregate[[*SPEEDUPS]].notna().any(axis=None):
+            caption += " A speed-up is uniform's steps over a strategy's, to reach the same return."
         if study.aggregate["gap"].notna().any():
             caption += " The gap is the return on training levels less that on held-out ones."
         return cls(["Game", *names], rows, aggregates, caption, [f"{x}." for x in study.notes()])
@@ -148,7 +153,7 @@ def csv(study: Study) -> str:
 
 
 def compare_folders(
-    paths: Sequence[PathLike], *, ignore: Sequence[str] = ()
+    paths: Sequence[PathLike], *, ignore: Sequence[str] = (), evaluation: str | None = None
 ) -> dict[str, dict[str, object]]:
     """Return, by strategy, the figures that `seedsched report --json` prints.
 
@@ -156,12 +161,16 @@ def compare_folders(
     one table; and as `experiments`, the figures of `summary.json` for each set of runs that differ
     only in strategy and seed. If there is just one set, the entry has those too, and else None.
     """
-    study = load_study(paths, ignore=ignore)
+    study = load_study(paths, ignore=ignore, evaluation=evaluation)
     if unevaluated := [str(run.path) for run in study.all_runs if run.last is None]:
         message = f"no evaluation was logged in {', '.join(unevaluated)}. {HOW_TO_EVALUATE}"
         if len(unevaluated) == len(study.all_runs):
             raise InvalidArgumentError(message)
         warnings.warn(message, SeedschedWarning, stacklevel=2)
+    for run in study.all_runs:
+        if run.last and run.why_idle:
+            message = f"{run.path} and runs like it are left out, because {run.why_idle}"
+            warnings.warn(message, SeedschedWarning, stacklevel=2)
     aggregates = {}
     with contextlib.suppress(InvalidArgumentError):
         known = study.aggregate.astype(object).where(study.aggregate.notna(), None)

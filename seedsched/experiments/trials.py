@@ -15,7 +15,8 @@ from seedsched.config.config import ConfigFile, EvaluationConfig, hears_sweeps
 from seedsched.config.yaml_file import Document
 from seedsched.core.games import GAMES
 from seedsched.errors import ConfigError, RunExistsError
-from seedsched.evaluation.results import Evaluation, Figures
+from seedsched.evaluation.results import Evaluation
+from seedsched.experiments.ranking import Result
 from seedsched.experiments.summary import Comparison, compare, possible_returns
 from seedsched.logs.run_folder import RunFolder
 
@@ -168,11 +169,12 @@ def _check_same_defaults(trials: Sequence[Trial]) -> None:
 
 def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Comparison]:
     """Write `summary.json`, once every trial has its result."""
-    runs: dict[str, list[tuple[int, Figures]]] = {}
+    runs: dict[str, list[Result]] = {}
     for trial in trials:
-        last = RunFolder(trial.folder).evaluations.last()
+        folder = RunFolder(trial.folder)
+        last = folder.evaluations.last()
         assert last is not None
-        runs.setdefault(trial.strategy, []).append((trial.seed, last.figures))
+        runs.setdefault(trial.strategy, []).append(Result.read(folder, trial.seed, last.figures))
     summary = compare(runs, possible_returns(trials[0].file.to_dict()))
     files.write_atomically(out / _SUMMARY, json.dumps(summary, indent=1).encode())
     return summary

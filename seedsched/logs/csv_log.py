@@ -7,7 +7,7 @@ import csv
 import io
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,7 +17,7 @@ from seedsched.errors import SnapshotError
 _LONGEST_ROW = 1 << 14  # bytes
 
 
-def _cell(value: Any) -> Any:
+def escaped(value: Any) -> Any:
     # A spreadsheet would run text that starts like a formula.
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return "'" + value
@@ -26,7 +26,7 @@ def _cell(value: Any) -> Any:
 
 def text_of(cell: str) -> str:
     """Return the text that was written as `cell`."""
-    return cell[1:] if _cell(cell[1:]) == cell else cell
+    return cell[1:] if escaped(cell[1:]) == cell else cell
 
 
 def heading(name: str, kind: str, taken: Sequence[str]) -> str:
@@ -35,7 +35,7 @@ def heading(name: str, kind: str, taken: Sequence[str]) -> str:
 
 
 def write_rows(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
-    csv.writer(file, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+    csv.writer(file, lineterminator="\n").writerows(map(escaped, row) for row in rows)
 
 
 class CsvLog:
@@ -79,8 +79,10 @@ class CsvLog:
             keys = [line.partition(b",")[0] for line in file.read().split(b"\n")[1:-1]]
         return next((int(key) for key in reversed(keys) if key.isdigit()), -1)
 
-    def put(self, key: int, rows: Iterable[Sequence[Any]]) -> None:
-        """Write the rows that start with `key`, in place of any that do. The others stay."""
+    def put(
+        self, key: int, rows: Iterable[Sequence[Any]], keeps: Callable[[bytes], bool] | None = None
+    ) -> None:
+        """Write the rows of `key`, in place of its lines but for those that it `keeps`."""
         if self.path.exists() and self.last_key() < key and self._ends_whole():
             self.append(rows)
             return
@@ -89,7 +91,8 @@ class CsvLog:
         keyed = [(int(line.partition(b",")[0]), line) for line in lines]
         text = io.StringIO()
         write_rows(text, rows)
-        before, after = [x for k, x in keyed if k < key], [x for k, x in keyed if k > key]
+        before = [x for k, x in keyed if k < key or (k == key and keeps and keeps(x))]
+        after = [x for k, x in keyed if k > key]
         files.write_atomically(
             self.path, b"".join([header, *before, text.getvalue().encode(), *after])
         )
@@ -118,7 +121,7 @@ class CsvLog:
         """Report as damage any cell that this block finds missing or not valid."""
         try:
             yield
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError) as error:
             raise SnapshotError(f"{self.path} was edited or damaged: {error!r}") from None
 
     def replace(self, rows: Iterable[Mapping[str, str]]) -> None:
@@ -133,6 +136,15 @@ class CsvLog:
         """Return all rows, or those that start with `key`; none if there is no file."""
         return list(csv.DictReader(self.content(key).decode().split("\n")[:-1]))
 
+    def points(self, x: str, y: str) -> list[tuple[float, float]]:
+        """Return two columns of numbers, less the rows in which `y` is blank."""
+        with self.reading():
+            header, *rows = [*csv.reader(self.content().decode().splitlines())] or [[]]
+            if y not in header:
+                return []
+            first, second = header.index(x), header.index(y)
+            return [(float(row[first]), float(row[second])) for row in rows if row[second]]
+
     def content(self, key: int | None = None) -> bytes:
         """Return the header and those rows, without a last one that is still being written."""
         data = self.path.read_bytes() if self.path.exists() else b""
@@ -144,5 +156,8 @@ class CsvLog:
         return header if first < 0 else header + data[first + 1 : data.index(b"\n", last + 1) + 1]
 
     def append(self, rows: Iterable[Sequence[Any]]) -> None:
+        self.append_escaped(map(escaped, row) for row in rows)
+
+    def append_escaped(self, rows: Iterable[Iterable[object]]) -> None:
         with open(self.path, "a", encoding="utf-8", newline="") as file:
-            write_rows(file, rows)
+            csv.writer(file, lineterminator="\n").writerows(rows)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level, LevelSet
-from seedsched.errors import InvalidArgumentError
+from seedsched.errors import InvalidArgumentError, SeedschedWarning
 from seedsched.evaluation.results import Evaluation, Figures, PlayOptions, PoolResult
 from seedsched.logs.csv_log import CsvLog, text_of
 from seedsched.migrations.run_folders import TRAINED_ON, unlogged_evaluation, upgrade_evaluations
@@ -35,9 +37,15 @@ FIGURE_COLUMNS = (
     "num_envs",
     "recurrent",
     "environment",
+    "look_alikes",
+    "levels",  # how many different ones were played
+    "trained_steps",  # more than `env_steps` if an earlier checkpoint was evaluated
+    "fingerprint",  # of its episodes
+    "name",
+    "number",  # from 0 within an iteration. It is the last column of all three tables
 )
 # Each evaluation has a row with no pool, for all its episodes, and then one for each pool.
-POOL_COLUMNS = ("iteration", "pool", "episodes", "mean", "worst_tenth", "success_rate")
+POOL_COLUMNS = ("iteration", "pool", "episodes", "mean", "worst_tenth", "success_rate", "number")
 EPISODE_COLUMNS = (
     "iteration",
     "split",  # `HELD_OUT` or `TRAIN`
@@ -48,6 +56,7 @@ EPISODE_COLUMNS = (
     "episode_return",
     "length",
     "success",
+    "number",
 )
 
 
@@ -62,6 +71,11 @@ class LastEvaluation(NamedTuple):
     normalized_return: float
     train_mean: float = math.nan
     normalized_gap: float = math.nan
+    number: int = 0
+    trained_steps: int = 0
+    look_alikes: int = 0
+    levels: int = 0
+    greedy: bool = False
 
 
 class Repeat(NamedTuple):
@@ -70,7 +84,7 @@ class Repeat(NamedTuple):
     episodes: int | None = None
     options: PlayOptions = PlayOptions()
     environment: str | None = None
-    listed_at: int | None = None  # the iteration, if the levels were listed
+    listed_at: tuple[int, int] | None = None  # its iteration and number, if it listed its levels
 
 
 class EvaluationLog:
@@ -81,41 +95,76 @@ class EvaluationLog:
         self.tables = (self.means, self.pools, self.episodes)
         self._folder = folder
 
-    def write(self, iteration: int, env_steps: int, found: Evaluation) -> None:
+    def has(self, iteration: int, env_steps: int, found: Evaluation) -> bool:
+        """Return whether this is the evaluation that the curve has there."""
+        rows = (
+            x
+            for x in self.rows()
+            if (x["iteration"], x["env_steps"]) == (f"{iteration}", f"{env_steps}")
+        )
+        return any(_is_same(row, found) for row in rows)
+
+    def add(self, iteration: int, env_steps: int, found: Evaluation, name: str = "") -> None:
+        """Write an evaluation, unless it is there. A rival of the one in the curve gets a name."""
+        rows = [row for row in self.means.read(iteration) if int(row["env_steps"]) == env_steps]
+        rivals = [
+            row for row in rows if text_of(row["name"]) == name and not _is_old_copy(row, found)
+        ]
+        if any(_is_same(row, found) for row in (rivals if name else rivals and rows)):
+            return  # as when a resumed job evaluates its checkpoint again
+        if rivals and not name:
+            name = f"number {len(rows) + 1}"
+            warnings.warn(
+                f"{self._folder.path} already has an evaluation at {env_steps:,} steps, which "
+                f"stays in its curve and its tables. This one is kept under the name {name!r}. "
+                'Give it your own, as in log.evaluation(result, name="best")',
+                SeedschedWarning,
+                stacklevel=5,  # the script's call
+            )
+        self.write(iteration, env_steps, found, name)
+
+    def write(self, iteration: int, env_steps: int, found: Evaluation, name: str = "") -> None:
+        """Write an evaluation after the others. Of those with one name and step, it then counts."""
+        number = len(self.means.read(iteration))
+
+        def is_whole(line: bytes) -> bool:  # a crash may have left rows with this number
+            return int(line.rpartition(b",")[2].strip() or 0) < number
+
         splits = {HELD_OUT: found, TRAIN: found.on_training}
         episodes = (
-            (iteration, split, *cells)
+            (iteration, split, *cells, number)
             for split, result in splits.items()
             if result
             for cells in _episode_cells(result)
         )
-        self.episodes.put(iteration, episodes)
+        self.episodes.put(iteration, episodes, is_whole)
 
         whole = PoolResult(len(found.returns), found.mean, found.worst_tenth, None)
         pools = (
-            (iteration, " ".join(name.splitlines()), *dataclasses.astuple(result))
-            for name, result in {"": whole, **found.pools}.items()
+            (iteration, " ".join(pool.splitlines()), *dataclasses.astuple(result), number)
+            for pool, result in {"": whole, **found.pools}.items()
         )
-        self.pools.put(iteration, pools)
+        self.pools.put(iteration, pools, is_whole)
 
+        progress = self._folder.progress
+        trained = [int(row["env_steps"]) for row in progress.read(progress.last_key())]
         row = (
             *(iteration, env_steps, len(found.returns), found.mean),
             *(found.interval or (None, None)),
             *(found.normalized_return, int(found.normalized), found.listed),
             *(found.train_mean, found.gap, _normalized_gap(found)),
             *map(int, dataclasses.astuple(found.options)),
-            found.environment,
+            *(found.environment, found.look_alikes, len(set(found.levels))),
+            *(max([env_steps, *trained]), _fingerprint(found), name, number),
         )
-        self.means.put(iteration, [row])  # last: it says that the evaluation is whole
-
-    def rewind(self, iteration: int) -> None:
-        for table in self.tables:
-            table.rewind(iteration)
+        self.means.put(iteration, [row], is_whole)  # last: it says that the evaluation is whole
 
     def upgrade(self) -> None:
         """Rewrite the files in today's format."""
         unlogged = unlogged_evaluation(self._folder)
         self.means.replace(self._all_rows())
+        for table in (self.pools, self.episodes):
+            table.replace(row | {"number": "0"} for row in table.read())
         if unlogged:
             self.write(*unlogged)
 
@@ -123,36 +172,55 @@ class EvaluationLog:
         rows = self.means.read()
         return rows and upgrade_evaluations(rows, self._folder.record(), FIGURE_COLUMNS)
 
-    def rows(self) -> list[dict[str, str]]:
+    def rows(self, name: str = "") -> list[dict[str, str]]:
+        """Return the held-out evaluations of this name, with one for any number of steps."""
         with self.means.reading():
-            return [row for row in self._all_rows() if row["listed"] != TRAINED_ON]
+            held_out = (row for row in self._all_rows() if row["listed"] != TRAINED_ON)
+            named = (row for row in held_out if text_of(row["name"]) == name)
+            return [*{(row["iteration"], row["env_steps"]): row for row in named}.values()]
 
-    def last(self) -> LastEvaluation | None:
-        if unlogged := unlogged_evaluation(self._folder):
+    def names(self) -> set[str]:
+        with self.means.reading():
+            return {text_of(row["name"]) for row in self._all_rows()} - {""}
+
+    def last(self, name: str = "") -> LastEvaluation | None:
+        if not name and (unlogged := unlogged_evaluation(self._folder)):
             iteration, env_steps, found = unlogged
             figures = Figures(found.mean, found.worst_tenth, found.pools, found.normalized)
             scaled = math.nan if found.normalized_return is None else found.normalized_return
             return LastEvaluation(iteration, env_steps, None, len(found.returns), figures, scaled)
-        if not (rows := self.rows()):
+        if not (rows := self.rows(name)):
             return None
         with self.means.reading():
-            row = rows[-1]
-            iteration, env_steps = int(row["iteration"]), int(row["env_steps"])
-            mean, episodes = float(row["mean"]), int(row["episodes"])
-            optional = ("normalized_return", "train_mean", "normalized_gap")
-            others = [float(row[column] or "nan") for column in optional]
-        before_training = not (iteration or env_steps) and self._folder.progress.last_key() > 0
-        if before_training or math.isnan(mean):  # NaN for raw returns that have no common scale
+            last = self._parsed(rows[-1])
+        at_start = not (last.iteration or last.env_steps or name)
+        if at_start and self._folder.progress.last_key() > 0:
             return None
-        pools = self._pools_at(iteration)
+        return None if math.isnan(last.figures.mean) else last  # NaN: several games' raw returns
+
+    def _parsed(self, row: dict[str, str]) -> LastEvaluation:
+        iteration, number, mean = int(row["iteration"]), int(row["number"] or 0), float(row["mean"])
+        pools = self._pools_at(iteration, number)
         whole = pools.pop("", None)
         # Where the means differ, the worst tenth is of several games' raw returns too.
         worst_tenth = whole.worst_tenth if whole and whole.mean == mean else math.nan
-        figures = Figures(mean, worst_tenth, pools, row["normalized"] == "1")
-        listed = row["listed"] or None
-        return LastEvaluation(iteration, env_steps, listed, episodes, figures, *others)
+        return LastEvaluation(
+            iteration,
+            int(row["env_steps"]),
+            row["listed"] or None,
+            int(row["episodes"]),
+            Figures(mean, worst_tenth, pools, row["normalized"] == "1"),
+            normalized_return=float(row["normalized_return"] or "nan"),
+            train_mean=float(row["train_mean"] or "nan"),
+            normalized_gap=float(row["normalized_gap"] or "nan"),
+            number=number,
+            trained_steps=int(row["trained_steps"] or 0),
+            look_alikes=int(row["look_alikes"] or 0),
+            levels=int(row["levels"] or 0),
+            greedy=row["greedy"] == "1",
+        )
 
-    def _pools_at(self, iteration: int) -> dict[str, PoolResult]:
+    def _pools_at(self, iteration: int, number: int) -> dict[str, PoolResult]:
         with self.pools.reading():
             return {
                 text_of(row["pool"]): PoolResult(
@@ -161,7 +229,7 @@ class EvaluationLog:
                     float(row["worst_tenth"]),
                     float(row["success_rate"]) if row["success_rate"] else None,
                 )
-                for row in self.pools.read(iteration)
+                for row in _rows_of(self.pools, iteration, number)
             }
 
     def repeat(self) -> Repeat:
@@ -175,14 +243,14 @@ class EvaluationLog:
             if row["seed"]:
                 flags = {name: row[name] == "1" for name in ("greedy", "recurrent")}
                 options = PlayOptions(int(row["seed"]), num_envs=int(row["num_envs"]), **flags)
-            listed_at = int(row["iteration"]) if row["listed"] else None
+            listed_at = (int(row["iteration"]), int(row["number"] or 0)) if row["listed"] else None
             return Repeat(int(row["episodes"]), options, row["environment"] or None, listed_at)
 
-    def levels_at(self, iteration: int, known: LevelSet) -> list[Level]:
+    def levels_at(self, iteration: int, number: int, known: LevelSet) -> list[Level]:
         """Return the level of each held-out episode. `known` has the tasks' parameters."""
         tasks = {task.name: task for task in known.held_out_tasks()}
         with self.episodes.reading():
-            rows = [row for row in self.episodes.read(iteration) if row["split"] == HELD_OUT]
+            rows = [x for x in _rows_of(self.episodes, iteration, number) if x["split"] == HELD_OUT]
 
         def level(row: dict[str, str]) -> Level:
             seed = int(row["start_level"])
@@ -197,6 +265,24 @@ class EvaluationLog:
             )
         with self.episodes.reading():
             return [*map(level, rows)]
+
+
+def _rows_of(table: CsvLog, iteration: int, number: int) -> list[dict[str, str]]:
+    return [row for row in table.read(iteration) if int(row.get("number") or 0) == number]
+
+
+def _fingerprint(found: Evaluation) -> str:
+    trained = found.on_training.returns if found.on_training else None
+    return fingerprint(str([found.levels, found.returns, found.lengths, trained]))
+
+
+def _is_old_copy(row: dict[str, str], found: Evaluation) -> bool:
+    """Return whether an earlier release logged this evaluation, with fewer of its figures."""
+    return not row["fingerprint"] and math.isclose(float(row["mean"]), found.mean)
+
+
+def _is_same(row: dict[str, str], found: Evaluation) -> bool:
+    return row["fingerprint"] == _fingerprint(found)
 
 
 def _episode_cells(result: Evaluation) -> Iterator[tuple[object, ...]]:

@@ -23,9 +23,8 @@ import numpy as np
 
 from seedsched import files
 from seedsched.core.hashing import fingerprint
-from seedsched.core.levels import Level, Task, one_of_each_game
+from seedsched.core.levels import Level, one_of_each_game
 from seedsched.processes import python_command
-from seedsched.run.rows import Episode
 from seedsched.run.run import Run
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ class PictureStore:
 
     def __init__(self, path: Path, run: Run, draws_make_env: bool) -> None:
         self._path, self._view, self._draws_make_env = path, run.view, draws_make_env
-        self._played: Counter[Level] = Counter()
+        self._played: Counter[int] = Counter()  # episodes, by level id
         self._rounds, self._asked = 0, set[str]()
         self._child: subprocess.Popen[bytes] | None = None
 
@@ -63,11 +62,10 @@ class PictureStore:
             return factory if self._draws_make_env else None
         return factory if imports_a_module(n for n, _ in self._view.catalog.current.games) else None
 
-    def note(self, episodes: Sequence[Episode]) -> None:
+    def note(self, level_ids: np.ndarray) -> None:
         if self._factory() is None:
             return
-        levels = (episode.level for episode in episodes)
-        self._played.update(x.seeded(0) if isinstance(x, Task) else x for x in levels)
+        self._played.update(level_ids.tolist())
         self._rounds += 1
         if self._rounds & self._rounds - 1 == 0 and not self._is_drawing():  # ever more seldom
             self._draw()
@@ -89,8 +87,9 @@ class PictureStore:
             self._child.wait()
 
     def _draw(self) -> None:
-        levels = self._view.catalog.current
-        wanted = [*levels] if len(levels) <= _MOST else [*dict(self._played.most_common(_MOST))]
+        levels, ever = self._view.catalog.current, self._view.catalog.ever
+        most_played = (ever[number] for number, _ in self._played.most_common(_MOST))
+        wanted = [*(levels if len(levels) <= _MOST else most_played)]
         if (keys := set(map(key_of, wanted))) <= self._asked:
             return
         self._asked = keys

@@ -7,18 +7,22 @@ import itertools
 import json
 import math
 import re
+import secrets
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from seedsched import files
-from seedsched.config.config import ConfigFile
 from seedsched.config.training import Training
-from seedsched.core import restore
+from seedsched.core import restore, tickets
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.hashing import fingerprint
+from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import LevelSet, Pool
+from seedsched.core.reports import metric_count
 from seedsched.daemon import access
 from seedsched.errors import (
     InvalidArgumentError,
@@ -29,23 +33,30 @@ from seedsched.errors import (
 )
 from seedsched.evaluation.results import Played
 from seedsched.logs import checkpoints
-from seedsched.logs.csv_log import CsvLog, heading, text_of
+from seedsched.logs.csv_log import CsvLog, escaped, heading, text_of
 from seedsched.logs.evaluation_log import EvaluationLog
+from seedsched.logs.settings import FROM_THE_START, settings_history
 from seedsched.migrations.run_folders import keep_original_tables, upgrade_record
 from seedsched.repro import fingerprints
 from seedsched.repro.fingerprints import FingerprintLog
-from seedsched.run.rows import Episode
 
 VERSION = 6
 ASIDE = "earlier_"  # and a number: a subfolder with rows that were replaced
 PICTURES, STATUS = "pictures.npz", "run_status.json"
 
 # Keys of run.json that say how a run goes on. Others are there only where they apply: `origin`,
-# `started_from`, `own_script`, `environments` and `steps_from_episodes`.
+# `started_from`, `own_script`, `environments`, and those of `_LASTING`.
 RECORD_DEFAULTS = {
     "applies_retired_keys": True,  # whether RLlib's obsolete keys are translated, or ignored
     "kept_defaults": {},  # RLlib settings that the config leaves out, and the run began with
 }
+_LASTING = (  # keys of run.json that a resume keeps
+    "id",
+    "settings",  # an entry for the start, and one for each change
+    "steps_from_episodes",  # some round's steps were not counted
+    "starved",  # in some round, the strategy lacked what it needs reported
+    "fed",  # in some round, it had that
+)
 EPISODE_COLUMNS = (
     "round",
     "worker",
@@ -78,7 +89,7 @@ TENSORBOARD = "tensorboard"
 
 
 class RunFolder:
-    """The folder of `seedsched train`, which locks it, calls `begin` and saves checkpoints."""
+    """A run folder. Whoever writes to it locks it, and calls `begin`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -142,8 +153,38 @@ class RunFolder:
         if record | facts != record:
             self._write_record(record | facts)
 
-    def script_settings(self) -> dict[str, object]:
-        return fingerprints.config_in(self.path).get("settings", {})
+    def settings(self) -> dict[str, object]:
+        """Return the trainer's settings as they last were."""
+        return settings_history(self.path, self.record())[-1]["values"]
+
+    def log_settings(
+        self, iteration: int, env_steps: int, values: Mapping[str, object], partial: bool = False
+    ) -> None:
+        """Record the settings of the rounds after `iteration`.
+
+        With `partial`, one that is left out is as it was, and a new one is as it has always been.
+        """
+        record = self.record()
+        history = settings_history(self.path, record)
+        last, kept = history[-1]["values"], [x for x in history if x["iteration"] < iteration]
+        if self.progress.last_key() < 1:  # nothing here was trained with the earlier ones
+            kept = []
+        if partial:
+            kept = [each | {"values": dict(values) | each["values"]} for each in kept]
+            values = last | dict(values)
+        if not kept or kept[-1]["values"] != values:
+            at = {"iteration": iteration, "env_steps": env_steps} if kept else FROM_THE_START
+            kept.append(at | {"values": values})
+        self.amend(settings=kept)
+        if record.get("own_script") and values:
+            self._describe_for_diff(record, values).rewind(iteration)
+
+    def _describe_for_diff(
+        self, record: dict[str, Any], settings: Mapping[str, object]
+    ) -> FingerprintLog:
+        described = record["config"] | ({"settings": settings} if settings else {})
+        self.fingerprints = FingerprintLog(self.path, described, system=record["system"])
+        return self.fingerprints
 
     def levels(self) -> LevelSet:
         """Return the config's levels or, if the run was reconfigured, all that it has had."""
@@ -200,52 +241,45 @@ class RunFolder:
         """Return a hash that differs for any copy of this folder, even one mounted at its path."""
         return fingerprint(str(self.path.resolve()), self.path.stat().st_ino)
 
+    def clear(self) -> None:
+        """Make room for a new run. The files of one that got anywhere move to a subfolder."""
+        if not self._record.exists():
+            return
+        if self.progress.last_key() > 0 or self.evaluations.means.last_key() >= 0:
+            self.set_aside()
+        for path in self.own_files():
+            if path.parent == self.path:  # headers, and the record of a start that failed
+                path.unlink()
+
     def begin(
         self,
-        file: ConfigFile,
+        config: dict[str, Any],
         run_name: str,
         iteration: int,
         system: dict[str, Any],
-        script_settings: dict[str, object] | None = None,
-        facts: Mapping[str, object] | None = None,
+        facts: Mapping[str, object] = {},
     ) -> None:
-        """Make the folder as it was at the checkpoint of `iteration`, or empty for 0.
-
-        If it has later rows, it is first copied to a subfolder.
+        """Make the folder as it was after `iteration`. Later rows are first copied to a subfolder.
 
         `facts` go into run.json, in place of `RECORD_DEFAULTS`.
         """
         self.check_own()
-        resumed = iteration > 0
-        if resumed:
-            self.upgrade()
-        keep_first = resumed or script_settings is not None  # a script may evaluate, then train
+        self.upgrade()
         if max(self.progress.last_key(), self.evaluations.means.last_key()) > iteration:
-            self.set_aside(copy=keep_first)
-        config = file.to_dict()
-        if script_settings is not None:
-            config["train"] = {"config": config["train"]["config"]}  # no other key applies
+            self.set_aside(copy=True)
+        before = self.record() if self._record.exists() else {"id": secrets.token_hex(8)}
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
-        record |= {"place": self.place(), **RECORD_DEFAULTS, **(facts or {})}
-        if script_settings is not None:
-            record["own_script"] = True
-        self._write_record(record)
-        if resumed:
+        record |= {key: before[key] for key in _LASTING if key in before}
+        self._write_record(record | {"place": self.place(), **RECORD_DEFAULTS, **facts})
+        if iteration:
             resumes = sorted({*self.resumes(), iteration})
             files.write_atomically(self._resumes, json.dumps(resumes).encode())
         self.episodes.rewind(iteration - 1)
-        if not keep_first:  # a start that failed may have left an earlier version's headers
-            self.progress.replace([])
-            self.evaluations.means.replace([])
-        self.progress.rewind(iteration)
-        self.evaluations.rewind(iteration if keep_first else -1)
-        for log in self._optional_logs():
+        for log in (self.progress, *self.evaluations.tables, *self._optional_logs()):
             log.rewind(iteration)
         self._in_force = text_of(["", *(row["in_force"] for row in self.steering.read())][-1])
         self._swept = self.sweep_steps()
-        described = config | ({"settings": script_settings} if script_settings else {})
-        self.fingerprints = FingerprintLog(self.path, described, system=system)
-        self.fingerprints.rewind(iteration)
+        self._describe_for_diff(record, {}).rewind(iteration)
 
     def upgrade(self) -> None:
         """Bring the tables of an earlier version to today's, so that rows can be added."""
@@ -253,7 +287,8 @@ class RunFolder:
             keep_original_tables(self.path, record["version"])
             self.evaluations.upgrade()
             self.progress.replace(self.progress.read())
-            self._write_record(record | {"version": VERSION})
+            added = {"id": secrets.token_hex(8), "settings": settings_history(self.path, record)}
+            self._write_record(record | added | {"version": VERSION})
 
     def _write_record(self, record: dict[str, Any]) -> None:
         train = record["config"]["train"]
@@ -299,26 +334,34 @@ class RunFolder:
         with self.progress.reading():
             return [int(row["env_steps"]) for row in self.progress.read()]
 
-    def log_episodes(self, round: int, env_steps: int, episodes: Sequence[Episode]) -> None:
-        own = [_own_cells(episode) for episode in episodes]
-        extra = self.episodes.widen([key for cells in own for key in cells])[len(EPISODE_COLUMNS) :]
-        self.episodes.append(
-            (
-                round,
-                e.worker,
-                e.lane,
-                e.level.env_name,
-                e.level.distribution_mode,
-                e.level.start_level,
-                e.episode_return,
-                e.length,
-                None if e.success is None else int(e.success),
-                e.score,
-                env_steps,
-                *map(cells.get, extra),
-            )
-            for e, cells in zip(episodes, own, strict=True)
-        )
+    def log_episodes(
+        self, round: int, env_steps: int, outcomes: np.ndarray, catalog: Catalog
+    ) -> None:
+        ids, of_episode = np.unique(outcomes["level"], return_inverse=True)
+        levels, drawn = [catalog.ever[number] for number in ids.tolist()], outcomes["ticket"]
+        cells = [(x.env_name, x.distribution_mode, x.start_level, x.name) for x in levels]
+        table = np.array([[*map(escaped, row)] for row in cells], object).reshape(-1, 4)
+        games, modes, seeds, tasks = table[of_episode].T.tolist()
+        own: dict[str, Sequence[object]] = {}
+        if any(tasks):  # each of a task's episodes has its own seed
+            played = zip(of_episode.tolist(), drawn.tolist(), strict=True)
+            seeds = [catalog.played(levels[place], ticket).start_level for place, ticket in played]
+            own["task"] = tasks
+        for place, name in enumerate(catalog.metrics if len(outcomes) else ()):
+            known = place < metric_count(outcomes)
+            column = _blanked(outcomes["metrics"][:, place]) if known else [None] * len(outcomes)
+            own[heading(name, "metric", (*EPISODE_COLUMNS, "task"))] = column
+        extra = self.episodes.widen([*own])[len(EPISODE_COLUMNS) :]
+        columns: list[Iterable[object]] = [
+            itertools.repeat(round),
+            *(tickets.worker(drawn).tolist(), tickets.lane(drawn).tolist(), games, modes, seeds),
+            *(outcomes["episode_return"].tolist(), outcomes["length"].tolist()),
+            [None if x < 0 else x for x in outcomes["success"].tolist()],
+            _blanked(outcomes["score"]),
+            itertools.repeat(env_steps),
+            *(own.get(name) or itertools.repeat(None) for name in extra),
+        ]
+        self.episodes.append_escaped(zip(*columns, strict=False))
 
     def log_steering(self, iteration: int, env_steps: int, lines: Sequence[str]) -> None:
         if (text := "; ".join(lines)) != self._in_force:
@@ -364,16 +407,17 @@ class RunFolder:
 
 def runs_in(folder: Path) -> list[Path]:
     """Return the run folders at any depth, but none inside another run's or a hidden folder."""
-    if (folder / "run.json").exists():
+    own = RunFolder(folder)
+    # Other tools write a run.json too. Beside our tables, one that is not ours is damaged.
+    has_tables = own.episodes.path.exists() and not own.episodes.is_foreign()
+    if own.has_own_record() or (has_tables and (folder / "run.json").exists()):
         return [folder]
     inside = (path for path in sorted(folder.glob("[!.]*")) if path.is_dir())
     return [run for path in inside for run in runs_in(path)]
 
 
-def _own_cells(episode: Episode) -> dict[str, object]:
-    taken = (*EPISODE_COLUMNS, "task")
-    cells: dict[str, object] = {"task": episode.level.name} if episode.level.name else {}
-    return cells | {heading(name, "metric", taken): x for name, x in episode.metrics.items()}
+def _blanked(values: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(x) else x for x in values.tolist()]
 
 
 def _event_files(run_folder: Path) -> list[Path]:

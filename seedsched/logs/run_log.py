@@ -3,55 +3,141 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import SupportsFloat
 
+from seedsched.core import held_out
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.hashing import fingerprint
-from seedsched.core.run_state import LogPosition
+from seedsched.core.levels import game_label
+from seedsched.core.limits import MAX_NAME_LENGTH, MAX_RUN_STEPS
+from seedsched.core.run_state import Advanced, Progress
 from seedsched.errors import (
     FencedError,
     InvalidArgumentError,
     RunExistsError,
     RunNotFoundError,
     SeedschedWarning,
+    StorageError,
 )
 from seedsched.evaluation.results import Evaluation
 from seedsched.logs.folder_status import TOP_LEVELS
-from seedsched.logs.round_writer import (
-    RoundWriter,
-    check_held_out,
-    check_tensorboard,
-    evaluation_scalars,
-    round_metrics,
-    round_scalars,
-)
+from seedsched.logs.run_folder import TENSORBOARD
 from seedsched.logs.script_folder import ScriptFolder
+from seedsched.logs.sinks import (
+    FunctionSink,
+    OnScalars,
+    Position,
+    Round,
+    Sink,
+    TensorBoardSink,
+    round_metrics,
+)
 from seedsched.processes import defer_interrupts
-from seedsched.run import arguments, rows
-from seedsched.run.rows import Episode, RoundSummary
-from seedsched.run.run import Run
+from seedsched.run import arguments
+from seedsched.run.rows import LazySummary, RoundSummary, RunStatus
+from seedsched.run.run import Run, end_round
 
-OnScalars = Callable[[dict[str, float]], object]
-_MOST_STEPS = 2**62
+# A status takes a pass over the levels, so a run with more has one only every few rounds.
+_LEVELS_PER_ROUND = 1 << 16
 
 
-class RunLog:
+class LogWriter:
+    """Hands rounds that have ended to a list of sinks. `seedsched train` needs no more of a log."""
+
+    def __init__(self, sinks: Sequence[Sink], run: Run, start: Position) -> None:
+        self._sinks, self._run, self._view = sinks, run, run.view
+        self._position = start  # of the last round that led to the run's state
+        self._rounds_to_status = 0
+
+    def __enter__(self) -> LogWriter:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def write(
+        self,
+        ended: Sequence[Advanced],
+        fingerprints: Mapping[str, str] = {},
+        scalars: Mapping[str, float] = {},
+        iteration: int | None = None,
+    ) -> None:
+        """Write these rounds. `fingerprints` and `scalars` are those of the last.
+
+        `iteration` is a trainer's own number for a round, where the run may count otherwise.
+        """
+        if not ended:
+            return
+        several_games = self._view.catalog.current.return_bounds is not None
+        rounds = []
+        for each, steps in zip(ended, self._ends(ended)[1:], strict=True):
+            is_last = each is ended[-1]
+            status = self._status_if_due(ended) if is_last else None
+            metrics = round_metrics(each.outcomes, status, several_games)
+            own = (fingerprints, scalars) if is_last else ({}, {})
+            end = Position(iteration or each.iteration, steps)
+            rounds.append(Round(end, each, status, metrics, *own))
+        start = self._position
+        for sink in self._sinks:
+            sink.rounds(start, rounds)
+            self._position = rounds[-1].end  # unless the first has failed, they are not sent again
+
+    def _status_if_due(self, ended: Sequence[Advanced]) -> RunStatus | None:
+        """Return the run's status, unless it is not due or the run has gone on since."""
+        self._rounds_to_status -= 1
+        if self._rounds_to_status > 0 and not any(each.steered for each in ended):
+            return None
+        status = self._run.status(top=TOP_LEVELS)
+        if status.round > ended[-1].iteration and not self._view.live:
+            return None
+        self._rounds_to_status = -(-status.levels // _LEVELS_PER_ROUND)
+        return status
+
+    def write_evaluation(self, at: Position, result: Evaluation, name: str = "") -> None:
+        for sink in self._sinks:
+            sink.evaluation(at, result, name)
+            sink.catch_up()  # many scripts end here, and never close their log
+
+    def write_scalars(self, env_steps: int, scalars: Mapping[str, float]) -> None:
+        for sink in self._sinks:
+            sink.scalars(env_steps, scalars)
+
+    def _ends(self, rounds: Sequence[Advanced]) -> list[int]:
+        """Return the steps at the log's position, and after each of these rounds."""
+        ends = [self._position.env_steps]
+        for each in rounds:
+            ends.append(each.steps if each.exact else ends[-1] + each.steps - each.steps_before)
+        return [min(end, ends[-1]) for end in ends]  # an estimate may pass a later count
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for sink in self._sinks:
+                stack.callback(sink.close)
+            if all(sink.is_open for sink in self._sinks) and self._view.reachable():
+                with contextlib.suppress(FencedError, RunNotFoundError), defer_interrupts():
+                    self._finish()
+
+    def _finish(self) -> None:
+        for sink in self._sinks:
+            sink.catch_up()
+
+
+class RunLog(LogWriter):
     """Writes the folder that `seedsched report`, `levels` and `diff` read, TensorBoard included.
 
         log = seedsched.RunLog("runs/mine", run)
         for iteration in range(1, 101):
             ...  # play and learn
-            log.advance(env_steps=iteration * 16384)  # in place of run.advance()
+            log.advance()  # in place of run.advance()
         log.evaluation(seedsched.evaluate(policy, config=run.config))
 
-    The log needs no place in your checkpoint: the run's state says how far it had got. Training on
-    from an older state replaces the later rows, which are kept in a subfolder. With several
-    processes, only one keeps a log.
+    The log needs no place in your checkpoint: it finds the rows that led to the run's state.
+    Training on from an older state replaces the later rows, which are kept in a subfolder. With
+    several processes, only one keeps a log.
 
     Args:
         folder: Where to write. It is made if it does not exist. With None, nothing is written,
@@ -60,12 +146,14 @@ class RunLog:
         env_config: The options of environments that are not seedsched's, such as
             `{"use_backgrounds": False}`. Evaluations and the report's pictures use them.
         settings: Your hyperparameters, such as `vars(args)`. `diff` shows where two runs' differ,
-            and the report compares only runs in which they are the same. Tokens are left out.
-        on_scalars: Your own logger, such as `wandb.log`. It is called with a dict for each round
-            and each evaluation, which holds `env_steps` and the figures that TensorBoard gets.
+            and the report compares only runs in which they are the same. Credentials are left out.
+        on_scalars: Your own logger. It is called with a dict for each round and each evaluation,
+            which holds `env_steps` and the figures that TensorBoard gets.
+        start_again: If the folder holds a run whose state was not loaded, move its files to a
+            subfolder. Without this, the first write is refused.
 
     Raises:
-        RunExistsError: The folder holds another curriculum, or a file of yours that the log would
+        RunExistsError: The folder holds another run, or a file of yours that the log would
             overwrite; or another process is writing to it.
     """
 
@@ -77,35 +165,29 @@ class RunLog:
         env_config: Mapping[str, object] | None = None,
         settings: Mapping[str, object] | None = None,
         on_scalars: OnScalars | None = None,
+        start_again: bool = False,
     ) -> None:
         if not isinstance(run, Run):
             raise InvalidArgumentError(f"RunLog takes a folder and then a run, got {run!r:.60}")
         if on_scalars is not None and not callable(on_scalars):
-            raise InvalidArgumentError(
-                f"on_scalars should be a function, such as wandb.log, got {on_scalars!r:.60}"
-            )
-        self._run, self._view, self._on_scalars = run, run.view, on_scalars
-        self._folder: ScriptFolder | None = None
-        self._writer: RoundWriter | None = None
+            raise InvalidArgumentError(f"on_scalars should be a function, got {on_scalars!r:.60}")
+        sinks: list[Sink] = []
         if folder is not None:
-            check_tensorboard()
-            self._folder = ScriptFolder(Path(folder), run, env_config or {}, settings or {})
-            self._writer = RoundWriter(self._folder, run, draws_make_env=False)
+            board = TensorBoardSink(Path(folder).absolute() / TENSORBOARD)
+            own = ScriptFolder(Path(folder), run, env_config or {}, settings or {}, start_again)
+            sinks += [own, board]
         elif on_scalars is None:
             raise InvalidArgumentError("a log needs a folder, on_scalars, or both")
         elif env_config and not run.view.training.environments:  # they are not seedsched's
             run.view.describe_environment(EnvironmentSpec.of(run.view.training.ever, env_config))
-        self._position = LogPosition(0, 0, "")  # of the last round that led to the run's state
-        self._epoch = ""  # of the run, when `_position` was found; a load changes it
-        self._earlier_steps = 0  # an estimate, where `_position` has none
-        self._appending = False  # whether the folder has no rows after `_position`
-        self._attach()
+        if on_scalars is not None:
+            sinks.append(FunctionSink(on_scalars))  # last, so that one that raises costs no rows
+        now, run.view.training.has_log = run.view.progress(), True
+        super().__init__(sinks, run, Position(now.round, now.steps))
+        self._epoch, self._is_found = run.view.epoch, False  # a load changes the epoch
 
     def __enter__(self) -> RunLog:
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def advance(
         self,
@@ -119,9 +201,10 @@ class RunLog:
         """End the round as `run.advance(episodes=True)` does, and write its rows.
 
         Args:
-            env_steps: The environment steps so far, of all workers.
-            new_steps: Or the steps of this round alone. With neither, the lengths of the round's
-                episodes are counted.
+            env_steps: The environment steps so far, of all workers. seedsched's environments in
+                this process count their own. Of any others, the log otherwise knows only the
+                lengths of the episodes that have ended.
+            new_steps: Or the steps of this round alone.
             round: The round to end, as for `run.advance`.
             fingerprints: What `seedsched diff` compares besides the episodes, by name: arrays,
                 tensors, or objects with `state_dict()`, such as `{"weights": network}`.
@@ -131,119 +214,92 @@ class RunLog:
         hashes = {name: fingerprint(value) for name, value in (fingerprints or {}).items()}
         numbers = {name: _number(name, value) for name, value in (scalars or {}).items()}
         with defer_interrupts():
-            self._follow_run()
-            if round is not None and round < self._position.iteration:  # already written
-                self._move_log()
-                return self._run.advance(episodes=True, round=round)
-            total = self._total_after(env_steps, new_steps)
-            summary = self._run.advance(episodes=True, round=round)
-            if summary.round == self._position.iteration + 1:
-                ended = [summary]
-            else:
-                ended = [x for x in self._unlogged() if round is None or x.round <= round + 1]
-            self._write(ended, total, hashes, numbers, warn=round is None)
-        return summary
+            now, written = self._follow_run(), self._position.iteration
+            if round is not None and arguments.whole("round", round, 0, 2**62) < written:
+                return LazySummary(end_round(self._run, round), self._view.catalog)
+            before = now.round if round is None else min(round, now.round)
+            missed = self._view.rounds_between(written + 1, before)
+            total = self._total(env_steps, new_steps, missed)
+            ended = end_round(self._run, round, total)
+            if total is not None:
+                ended = ended._replace(steps=total, exact=True)
+            self.write([*missed, ended] if ended.iteration else missed, hashes, numbers)
+            self._warn_of_gaps(written, missed, before, by_others=round is not None)
+        return LazySummary(ended, self._view.catalog)
 
-    def evaluation(self, result: Evaluation) -> None:
-        """Log an evaluation. It replaces an earlier one of the same round.
+    def evaluation(self, result: Evaluation, *, name: str | None = None) -> None:
+        """Log an evaluation. None ever replaces another.
 
         Args:
             result: A test environment's `evaluation()`, or what `seedsched.evaluate` returned, on
-                held-out levels. That of the last round is what `report` compares.
+                held-out levels.
+            name: Such as "best", for one that stands apart. Those without a name make the
+                held-out curve, and the last of them is what `report` compares.
         """
         if not isinstance(result, Evaluation):
             raise InvalidArgumentError(
                 "pass the evaluation() of the test environment that was played, or what "
                 f"seedsched.evaluate returns; got {result!r:.60}"
             )
+        is_text = isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH
+        if name is not None and not is_text:
+            raise InvalidArgumentError(f'name should be a short text, such as "best": {name!r:.60}')
         check_held_out(result, self._run)
         with defer_interrupts():
-            self._follow_run()
-            self._write(self._unlogged(), warn=len(self._run.status(top=0).workers) < 2)
-            iteration, env_steps = self._run.round, self._steps_now()
-            if self._folder and self._writer:
-                never_logged = not self._position.history and self._folder.progress.last_key() < 0
-                if iteration and never_logged and not self._view.live:
-                    _warn_of_unlogged_rounds("episodes")
-                self._writer.evaluation(iteration, env_steps, result)
-        self._hand_over(env_steps, evaluation_scalars(result))
+            now, written = self._follow_run(), self._position.iteration
+            missed = self._view.rounds_between(written + 1, now.round)
+            self.write(missed)
+            self._warn_of_gaps(written, missed, now.round, by_others=now.workers > 1)
+            self.write_evaluation(Position(now.round, self._steps_now(now)), result, name or "")
 
     def scalars(self, scalars: Mapping[str, SupportsFloat]) -> None:
         """Log figures of your own, at the steps so far."""
         numbers = {name: _number(name, value) for name, value in scalars.items()}
-        self._follow_run()
-        if self._writer:
-            self._writer.scalars(self._steps_now(), numbers)
-        self._hand_over(self._steps_now(), numbers)
+        self.write_scalars(self._steps_now(self._follow_run()), numbers)
 
     def close(self) -> None:
-        """Write any rounds that other processes have ended since, and release the folder."""
-        try:
-            if (self._folder is None or self._folder.is_open) and self._view.reachable():
-                with contextlib.suppress(FencedError, RunNotFoundError), defer_interrupts():
-                    if self._view.unlogged_rounds():
-                        self._follow_run()
-                        self._write(self._unlogged())
-        finally:
-            if self._folder and self._writer:
-                self._writer.close()
-                self._folder.close()
+        """Store the run's final state, with any rounds that others ended; release the folder."""
+        super().close()
 
-    def _hand_over(self, env_steps: int, scalars: Mapping[str, float]) -> None:
-        if self._on_scalars is not None:
-            known = {name: value for name, value in scalars.items() if math.isfinite(value)}
-            self._on_scalars(known | {"env_steps": env_steps})
+    def _finish(self) -> None:
+        round = self._view.progress().round
+        written = self._position.iteration if self._epoch == self._view.epoch else 0
+        if self._view.rounds_between(max(written + 1, round), round):
+            self._follow_run()
+            self.write(self._view.rounds_between(self._position.iteration + 1, round))
+        super()._finish()
 
-    def _attach(self) -> LogPosition:
-        """Have the run keep its rounds for this log, and return how far the run says it has got."""
-        round = self._run.round
-        if self._view.log_position is None:
-            self._view.move_log(LogPosition(round, 0, ""))
-            self._view.refresh()
-        assert self._view.log_position is not None
-        return self._view.log_position
-
-    def _follow_run(self) -> None:
+    def _follow_run(self) -> Progress:
         """Find the rows that led to the run's state, at the first write and after a load."""
-        if self._folder:
-            self._folder.check_open()
-        if self._epoch == self._view.epoch:
-            return
-        position, waiting = self._attach(), self._view.unlogged_rounds()
-        if self._folder and self._writer:
-            last = waiting[0].round - 1 if waiting else self._run.round
-            self._writer.close_board()
-            inheritance = self._view.inheritance()
-            if position.history and inheritance and not self._folder.leads_to(self._run, position):
-                raise RunExistsError(f"{inheritance}. Its log is in another folder")
-            if last or not self._epoch:  # or else it is this log's own run, back at its start
-                position = self._folder.find(self._run, position, last)
-        self._position = position
-        self._earlier_steps = 0
-        if self._position.iteration and not (self._position.history or self._position.env_steps):
-            # It was trained with no log, so only its finished episodes tell.
-            levels = self._run.iter_levels(retired=True)
-            self._earlier_steps = round(sum(x.episodes * (x.mean_length or 0) for x in levels))
-        self._epoch, self._appending = self._view.epoch, False
+        if not all(sink.is_open for sink in self._sinks):
+            raise StorageError("this log was closed, or replaced by a newer one of its folder")
+        now = self._view.progress()
+        if self._epoch != self._view.epoch:
+            self._position = Position(now.round, now.steps)
+            for first in self._view.rounds_between(1, now.round)[:1]:  # some ended since the load
+                self._position = Position(first.iteration - 1, first.steps_before)
+            self._epoch, self._is_found = self._view.epoch, False
+        if not self._is_found:
+            for sink in reversed(self._sinks):
+                self._position = sink.find(self._position, now)
+            iteration, env_steps = self._position
+            if iteration == now.round and env_steps != now.steps:  # saved before it was told
+                self._view.recount(iteration, env_steps)
+            self._is_found, self._rounds_to_status = True, 0
+        return now
 
-    def _unlogged(self) -> list[RoundSummary]:
-        ended = [
-            each for each in self._view.unlogged_rounds() if each.round > self._position.iteration
-        ]
-        catalog = self._view.catalog
-        return [
-            RoundSummary(round, rows.episode_rows(outcomes, round - 1, catalog), [])
-            for round, outcomes, _ in ended
-        ]
-
-    def _total_after(self, env_steps: int | None, new_steps: int | None) -> int | None:
+    def _total(
+        self, env_steps: int | None, new_steps: int | None, missed: Sequence[Advanced]
+    ) -> int | None:
         if new_steps is not None:
             if env_steps is not None:
                 raise InvalidArgumentError("give either env_steps or new_steps, not both")
-            return arguments.whole("new_steps", new_steps, 0, _MOST_STEPS) + self._steps_so_far()
+            return (
+                arguments.whole("new_steps", new_steps, 0, MAX_RUN_STEPS) + self._ends(missed)[-1]
+            )
         if env_steps is None:
             return None
-        steps = arguments.whole("env_steps", env_steps, 0, _MOST_STEPS)
+        steps = arguments.whole("env_steps", env_steps, 0, MAX_RUN_STEPS)
         if steps <= self._position.env_steps > 0:
             if inheritance := self._view.inheritance():
                 raise RunExistsError(f"env_steps fell, and {inheritance}")
@@ -253,86 +309,51 @@ class RunLog:
             )
         return steps
 
-    def _steps_so_far(self) -> int:
-        return self._position.env_steps or self._earlier_steps
+    def _steps_now(self, now: Progress) -> int:
+        """Return the steps so far, with those of this round if the environments count them all."""
+        counted = self._view.steps.so_far()
+        return max(self._position.env_steps, (counted.total or 0) * (counted.lanes >= now.lanes))
 
-    def _steps_now(self) -> int:
-        """Return the steps so far, with any of this round that the log can count."""
-        return self._steps_so_far() + self._count_steps(())[0]
-
-    def _count_steps(self, episodes: Sequence[Episode]) -> tuple[int, bool]:
-        """Return the steps since the last row, given these episodes, and whether that is exact."""
-        return sum(episode.length for episode in episodes), False
-
-    def _write(
-        self,
-        ended: Sequence[RoundSummary],
-        total: int | None = None,
-        hashes: Mapping[str, str] | None = None,
-        scalars: Mapping[str, float] | None = None,
-        warn: bool = False,
+    def _warn_of_gaps(
+        self, written: int, missed: Sequence[Advanced], last: int, by_others: bool
     ) -> None:
-        """Write these rounds. `total`, `hashes` and `scalars` are those of the last."""
-        if not ended:
-            return
-        lost = ended[0].round > self._position.iteration + 1 and not self._view.live
-        missed = len(ended) > (hashes is not None) and not self._view.live
-        if self._folder and self._writer and not self._appending:
-            self._folder.continue_from(self._position.iteration, self._run)
-            self._writer.start_at(self._position.env_steps)
-        self._appending = False  # so that a write that fails half way is cut off by the next
-
-        lengths = [sum(episode.length for episode in each.episodes) for each in ended]
-        start = self._steps_so_far() if total is None else min(self._steps_so_far(), total)
-        if total is None:
-            episodes = [episode for each in ended for episode in each.episodes]
-            steps, exact = self._count_steps(episodes)
-            total = start + steps
-            if self._folder and not exact:
-                self._folder.note_steps_from_episodes()
-        status = self._run.status(top=TOP_LEVELS if self._writer else 0)
-        is_now = status.round == ended[-1].round or self._view.live
-        figures = []
-        for place, each in enumerate(ended, 1):
-            is_last = place == len(ended)
-            share = sum(lengths[:place]) / max(1, sum(lengths))
-            steps = total if is_last else start + round(share * (total - start))
-            played = [(e.level, e.episode_return, e.length) for e in each.episodes]
-            found = dict(hashes or {}) if is_last else {}
-            found.setdefault("levels", fingerprint(played))
-            # The run's own figures are known only for the round that ended last.
-            metrics = round_metrics(status, each.episodes, is_last and is_now)
-            history = fingerprint(self._position.history, found)
-            if self._writer:
-                self._writer.round(
-                    each.round, steps, each.episodes, metrics, status.steering(), found, history
-                )
-            self._position = LogPosition(each.round, steps, history)
-            figures.append((steps, round_scalars(metrics)))
-        figures[-1][1].update(scalars or {})
-        if self._writer:
-            self._writer.scalars(total, scalars or {})
-            self._writer.status.round(status)
-        self._appending = True
-        self._move_log()
-        if self._folder:
-            self._folder.keep(self._run, status.levels)
-        for steps, numbers in figures:  # last, so that a logger that raises costs no rows
-            self._hand_over(steps, numbers)
-        if lost or (missed and warn):
-            _warn_of_unlogged_rounds("episodes" if lost else "train_return")
-
-    def _move_log(self) -> None:
-        self._view.move_log(self._position)
+        """Warn of the rounds after `written`, up to `last`, which ended without this log."""
+        lost = len(missed) < last - written
+        if not self._view.live and (lost or (missed and not by_others)):
+            warnings.warn(
+                "rounds ended without the log, so it lacks their "
+                f"{'episodes' if lost else 'train_return'}. "
+                "Call log.advance() in place of run.advance()",
+                SeedschedWarning,
+                stacklevel=3,
+            )
 
 
-def _warn_of_unlogged_rounds(lacking: str) -> None:
-    warnings.warn(
-        f"rounds ended without the log, so it lacks their {lacking}. "
-        "Call log.advance() in place of run.advance()",
-        SeedschedWarning,
-        stacklevel=3,
-    )
+def check_held_out(result: Evaluation, run: Run) -> None:
+    run.view.refresh()
+    training = run.view.training
+    cure = "the report would take it for held-out return. Log it with log.scalars({...})"
+    if shared := held_out.trained_on(result.levels, training.ever):
+        raise InvalidArgumentError(
+            f"this evaluation played {len(shared):,} training levels, such as {shared[0]}, "
+            f"and {cure}"
+        )
+    others = {(x.env_name, x.distribution_mode) for x in result.levels} - {*training.ever.games}
+    if others and not result.listed:
+        raise InvalidArgumentError(
+            f"this evaluation played {game_label(*others.pop())}, which the run does not train "
+            f"on, and {cure}"
+        )
+    if training.specs and result.environment:
+        played, longest = EnvironmentSpec.from_json(result.environment), max(result.lengths)
+        training.check_length(longest, played)
+        is_cut = played.cut_at == longest and not training.cut_at
+        if is_cut or not any(map(played.repeats, training.specs)):
+            limit = f" and cuts episodes at {longest} steps" if is_cut else ""
+            raise InvalidArgumentError(
+                f"this evaluation's environment has {played}{limit}, but the run's has "
+                f"{training.specs[0]}, and {cure}, or build it as the run's is"
+            )
 
 
 def _number(name: str, value: SupportsFloat) -> float:

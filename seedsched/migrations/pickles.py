@@ -52,8 +52,11 @@ def upgrade_pickled_worker(state: State) -> State:
     return {"_running": [(-1, 0, False)] * state["lanes"]} | state
 
 
-class _Discarded:
+class Discarded:
     """Stands for an object that nothing reads any more. Pickled again, it is None."""
+
+    def __new__(cls, *fields: object) -> Discarded:
+        return super().__new__(cls)
 
     def __setstate__(self, state: object) -> None:
         pass
@@ -98,6 +101,13 @@ def _connection(state: State) -> State:
 
 
 _LINK_KEYS = ("_connection", "name", "epoch")
+
+
+def upgrade_link(state: State) -> State:
+    """Add the count of steps, which a pickle of a `RemoteLink` may lack."""
+    from seedsched.run.link import StepCount
+
+    return {"steps": StepCount(), "loaded": False} | state
 
 
 def _remote_link() -> type:
@@ -165,7 +175,7 @@ _CHANGED: dict[str, Callable[[], object]] = {
     "config.strategy_classes:Packed": lambda: pkgutil.resolve_name(
         "seedsched.config.imports:PackedStrategy"
     ),
-    "core.catalog:Catalog": lambda: _Discarded,  # only a link holds one
+    "core.catalog:Catalog": lambda: Discarded,  # only a link holds one
     "core.strategies.registry:StrategyConfig": lambda: _upgrading(
         "seedsched.core.registry:StrategyConfig", _strategy_config
     ),
@@ -176,8 +186,8 @@ _CHANGED: dict[str, Callable[[], object]] = {
     "rllib.integration.convolutions:PixelPatches": _convolution,
     "rllib.integration.plan:Options": _options,
     "rllib.settings:Options": _options,
-    "training.scores:RolloutScorer": lambda: _Discarded,  # in the files of `VecNormalize.save`
-    "training.signals:ChunkScorer": lambda: _Discarded,
+    "training.scores:RolloutScorer": lambda: Discarded,  # in the files of `VecNormalize.save`
+    "training.signals:ChunkScorer": lambda: Discarded,
 }
 _REMOVED_PACKAGES = ("client", "rllib.integration", "training")
 

@@ -9,7 +9,8 @@ Versions:
     4 spells out every option of the config.
     5 adds evaluation_episodes.csv, run_status.json, and the columns of evaluations.csv from
       `train_mean` on.
-    6 lets the description of an environment say what was put around it.
+    6 lets the description of an environment say what was put around it. It adds `id` and
+      `settings` to run.json, and the columns from `look_alikes` on to the evaluations' tables.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 Row = dict[str, str]
 TRAINED_ON = "training levels"  # in the column `listed`, for a row that is not held out
-_REWRITTEN = ("evaluations.csv", "pools.csv", "progress.csv")
+_REWRITTEN = ("evaluations.csv", "evaluation_episodes.csv", "pools.csv", "progress.csv")
 
 
 def upgrade_record(record: Record) -> Record:

@@ -6,7 +6,8 @@ Snapshot versions:
     4 adds each level's recent return, `environments`, `begun` and `logged`.
     5 always has every key, at the top, and its config spells out every option.
     6 keeps `frontier`'s levels in slots, and adds their recency and what it knows of each pool.
-    7 lets each of `environments` say what training put around it.
+    7 lets each of `environments` say what training put around it, and has `steps` and `histories`
+      in place of `logged`.
 
 Daemon state has the same tables in every version. Its version rises with that of its contents.
 """
@@ -20,7 +21,9 @@ from typing import Any
 
 import numpy as np
 
+from seedsched.core import snapshot
 from seedsched.core.hashing import fingerprint
+from seedsched.core.reports import OUTCOME, from_bytes, with_metrics
 
 Tree = dict[str, Any]
 _FRONTIER_SLOTS = 1 << 18  # in version 6
@@ -122,6 +125,10 @@ def upgrade_snapshot(tree: Tree, version: int) -> Tree:
         tree = added | tree
     if version < 6:
         _upgrade_frontiers(tree)
+    if version < 7:
+        _, steps, history = json.loads(str(tree.pop("logged") or '[0, 0, ""]'))
+        tree["steps"] = steps if steps or history else int(statistics["steps"].sum())
+        tree["histories"] = [history] if history else []
     return tree
 
 
@@ -149,6 +156,29 @@ def _upgrade_frontier(state: Tree, pools: int) -> None:
     state |= {name: np.zeros(pools) for name in ("pool_claims", "sparseness")}
 
 
-def upgrade_handles(saved: Tree) -> Tree:
-    """Upgrade what a daemon stores of a run beside its snapshot: a `RunHost.state_dict()`."""
-    return {"last_metrics": 0, "answered": [], "reserved": [], "unlogged": []} | saved
+def upgrade_handles(saved: Tree, steps: int) -> Tree:
+    """Upgrade what a daemon stores of a run beside its snapshot: a `RunHost.state_dict()`.
+
+    `steps` are the snapshot's. Before version 6, those came before the rounds in `unlogged`.
+    """
+    if "recent" in saved:
+        return saved
+    last, outcomes, warnings = saved["last"]
+    unlogged, recent = saved.get("unlogged", []), []
+    for round, data, metrics in unlogged or [(last, outcomes, saved.get("last_metrics", 0))]:
+        lengths = from_bytes(data, with_metrics(OUTCOME, metrics))["length"]
+        ended = {"round": round, "iteration": round, "outcomes": data, "warnings": warnings}
+        before, steps = steps, steps + int(lengths.sum()) * bool(unlogged)
+        recent.append((ended | {"steps_before": before, "steps": steps, "exact": False}, metrics))
+    return {"answered": [], "reserved": [], "recent": recent} | saved
+
+
+def upgrade_entry(kind: str, payload: bytes) -> tuple[str, bytes]:
+    """Upgrade an entry of a journal. Before version 6, a log stored its position there."""
+    if kind == "advance":
+        return "round", json.dumps({"request_id": payload.decode()}).encode()
+    if kind == "log":
+        iteration, steps, history = json.loads(snapshot.decode(payload)["position"])
+        known = {"iteration": iteration if steps or history else -1, "steps": steps}
+        return "recount", json.dumps(known | {"history": history}).encode()
+    return kind, payload

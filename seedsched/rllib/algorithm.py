@@ -30,7 +30,7 @@ from seedsched.envs.engines import procgen_files
 from seedsched.errors import ConfigError, InvalidArgumentError
 from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.logs import checkpoints
-from seedsched.logs.round_writer import round_metrics
+from seedsched.logs.sinks import round_metrics
 from seedsched.migrations.pickles import pickled_as
 from seedsched.repro.determinism import deterministic
 from seedsched.repro.generators import OwnGenerators
@@ -41,6 +41,7 @@ from seedsched.rllib.checkpoints import (
     local_copy,
     read_checkpoint,
     restoring,
+    trainer_settings,
     write_checkpoint,
 )
 from seedsched.rllib.env_runner import CurriculumRunner, RunnerPart, on_runners
@@ -50,8 +51,8 @@ from seedsched.rllib.learner import CurriculumLearner, on_learners
 from seedsched.rllib.plan import Plan, is_unseeded, trial_seed
 from seedsched.rllib.policy import ConnectorStates, Policy
 from seedsched.rllib.validation import check_plan
-from seedsched.run.rows import Episode
-from seedsched.run.run import Run
+from seedsched.run.rows import Episode, episode_rows
+from seedsched.run.run import Run, end_round
 
 T = TypeVar("T")
 _STATE_KEY = "curriculum"  # ours in `get_state()`
@@ -271,6 +272,7 @@ class DriverPart:
         """Give each env runner its worker of the run."""
         run, engine = self.job.run, self.plan.options.engine
         self.plan.factory().describe_to(run.view)
+        run.view.training.trainer = trainer_settings(self.algorithm.config)
         group, indices = self.algorithm.env_runner_group, None if indices is None else [*indices]
         credentials, sealed = self.job.client.credentials, {}
         if token := credentials.token:  # Ray's own traffic is not encrypted
@@ -296,11 +298,13 @@ class DriverPart:
         finally:
             self.stepping = False
         self._forward_scores()
-        self.last_episodes = self.job.run.advance(episodes=True).episodes
-        self.cut_short = False
+        run = self.job.run
+        self.last_round = end_round(run, None, self.env_steps)
+        self.last_episodes = episode_rows(self.last_round, run.view.catalog)
+        self.cut_short, status = False, run.status(top=0)
+        metrics = round_metrics(self.last_round.outcomes, status, status.normalized)
         return result | {
-            "curriculum": round_metrics(self.job.run.status(top=0), self.last_episodes)
-            | {"seed": self.plan.seed},
+            "curriculum": metrics | {"seed": self.plan.seed},
             "fingerprints": self._fingerprints(),
         }
 

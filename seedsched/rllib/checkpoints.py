@@ -90,6 +90,18 @@ def _settings(config: AlgorithmConfig) -> dict[str, Any]:
     return {name: getattr(config, name) for name in _SETTINGS if hasattr(config, name)}
 
 
+def trainer_settings(config: AlgorithmConfig) -> dict[str, object]:
+    """Return the hyperparameters that a run folder records."""
+    settings = hyperparameters(vars(config)) | _settings(config)
+    return {name: value for name, value in settings.items() if value is not None} | {
+        "algorithm": config.algo_class.__name__,
+        "seed": config.seed,
+        "model_config": dict(config.model_config),
+        "num_env_runners": config.num_env_runners,
+        "num_envs_per_env_runner": config.num_envs_per_env_runner,
+    }
+
+
 def job_state(driver: DriverPart) -> JobState:
     algorithm, options = driver.algorithm, driver.plan.options
     if driver.stepping:

@@ -36,9 +36,11 @@ from seedsched.evaluation.loop import Player, evaluate_player, play
 from seedsched.evaluation.results import Evaluation, Played, PlayOptions
 from seedsched.experiments.trials import Trial
 from seedsched.logs import checkpoints
-from seedsched.logs.folder_status import TOP_LEVELS
-from seedsched.logs.round_writer import RoundWriter, check_held_out
-from seedsched.logs.run_folder import RECORD_DEFAULTS, RunFolder
+from seedsched.logs.folder_sink import FolderSink
+from seedsched.logs.run_folder import RECORD_DEFAULTS, TENSORBOARD, RunFolder
+from seedsched.logs.run_log import LogWriter, check_held_out
+from seedsched.logs.settings import settings_of_job
+from seedsched.logs.sinks import Position, TensorBoardSink
 from seedsched.processes import keep_freed_memory, usable_cores
 from seedsched.rllib import obsolete_keys, ray_internals
 from seedsched.rllib.checkpoints import start_from
@@ -171,19 +173,30 @@ class Training:
                 start_from(self.algorithm.seedsched, self.start_from)
             if self.file.train.evaluation:  # refused now, and not after hours of training
                 self.algorithm.seedsched.evaluation_setup().held_out(1)
-            start = {"started_from": str(self.start_from)} if self.start_from else {}
-            self.folder.begin(
-                self.file,
-                self.run_name,
-                self.iteration,
-                self.algorithm.system(),
-                facts=self._begun_with | start,
-            )
-            self.folder.prune(self.file.train.keep_checkpoints)
-            self._log = RoundWriter(self.folder, self.algorithm.curriculum, draws_make_env=True)
-            stack.callback(self._log.close)
-            self._log.start_at(self.env_steps)
+            self._log = stack.enter_context(self._open_log())
             yield
+
+    def _open_log(self) -> LogWriter:
+        folder, run, start = self.folder, self.algorithm.curriculum, self._position
+        if not self.iteration:
+            folder.clear()
+        facts = self._begun_with | (
+            {"started_from": str(self.start_from)} if self.start_from else {}
+        )
+        folder.begin(
+            self.file.to_dict(), self.run_name, self.iteration, self.algorithm.system(), facts
+        )
+        folder.log_settings(*start, settings_of_job(folder.record()))
+        folder.prune(self.file.train.keep_checkpoints)
+        sinks = (
+            _JobFolder(folder, run, draws_make_env=True),
+            TensorBoardSink(folder.path / TENSORBOARD),
+        )
+        return LogWriter(sinks, run, start)
+
+    @property
+    def _position(self) -> Position:
+        return Position(self.iteration, self.env_steps)
 
     @property
     def iteration(self) -> int:
@@ -225,10 +238,10 @@ class Training:
             wanted.episodes,
             options=PlayOptions(policy.seed, wanted.greedy),
             gap=wanted.gap,
-            look_alikes=False,
+            look_alikes=self.finished,
         )
         check_held_out(found, self.algorithm.curriculum)
-        self._log.evaluation(self.iteration, self.env_steps, found)
+        self._log.write_evaluation(self._position, found)
         return found
 
     def iterate(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Progress]:
@@ -264,22 +277,22 @@ class Training:
             number,
         )
         steps = self.folder.log_sweep(self.iteration, played)
-        self._log.scalars(self.env_steps, {"sweep/steps": steps})
+        self._log.write_scalars(self.env_steps, {"sweep/steps": steps})
 
     def _write(self, result: ResultDict) -> None:
         learner = result.get("learners", {}).get("default_policy", {})
-        status = self.algorithm.curriculum.status(top=TOP_LEVELS)
-        self._log.status.round(status)
-        self._log.round(
-            self.iteration,
-            self.env_steps,
-            self.algorithm.last_episodes,
-            result["curriculum"],
-            status.steering(),
-            result["fingerprints"],
-        )
-        numbers = {name: float(x) for name, x in learner.items() if isinstance(x, Real)}
-        self._log.scalars(self.env_steps, {f"learner/{name}": x for name, x in numbers.items()})
+        numbers = {
+            f"learner/{name}": float(x) for name, x in learner.items() if isinstance(x, Real)
+        }
+        ended = self.algorithm.seedsched.last_round
+        self._log.write([ended], result["fingerprints"], numbers, self.iteration)
+
+
+class _JobFolder(FolderSink):
+    def evaluation(self, at: Position, result: Evaluation, name: str) -> None:
+        """Have the newest count: a job evaluates again only if its config has changed."""
+        if not self.folder.evaluations.has(*at, result):
+            self.folder.evaluations.write(*at, result)
 
 
 def _defaults(algorithm: str) -> AlgorithmConfig:

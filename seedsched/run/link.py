@@ -10,13 +10,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from seedsched.config.training import Training
-from seedsched.core.commands import Steer
+from seedsched.core.commands import Steer, Steps
 from seedsched.core.config import Curriculum
 from seedsched.core.level_ids import Catalog
 from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
 from seedsched.core.run_host import Session
-from seedsched.core.run_state import Advanced, Assigned, LogPosition
+from seedsched.core.run_state import Advanced, Assigned, Progress
 from seedsched.errors import SeedschedWarning
 from seedsched.run.rows import RunStatus
 
@@ -49,6 +49,44 @@ class ReportedLengths:
         return found
 
 
+class StepCount:
+    """The environment steps that seedsched's environments have taken through one link."""
+
+    def __init__(self) -> None:
+        self.in_round: dict[tuple[int, int], int] = {}  # by an environment's worker and first lane
+        self._lanes: set[tuple[int, int]] = set()
+        self._round = self._before = 0
+        self._has_stepped = False
+
+    def __reduce__(self) -> tuple[object, ...]:  # another process has other environments
+        return StepCount, (), {"_round": self._round, "_before": self._before}
+
+    def join(self, worker: int, lanes: Sequence[int]) -> tuple[int, int]:
+        """Return the key under which an environment adds its steps to `in_round`."""
+        self._lanes.update((worker, lane) for lane in lanes)
+        self.in_round.setdefault((worker, lanes[0]), 0)
+        return worker, lanes[0]
+
+    def restart(self, at: Progress) -> None:
+        self._has_stepped = self._has_stepped or any(self.in_round.values())
+        self.in_round.update(dict.fromkeys(self.in_round, 0))
+        self._round, self._before = at.round, at.steps
+
+    def recount(self, steps: int) -> None:
+        self._before = steps
+
+    def so_far(self, round: int | None = None) -> Steps:
+        """Return the steps at the end of `round`, if it is not one that was already counted."""
+        new = sum(self.in_round.values())
+        if not (new or self._has_stepped) or (round is not None and round < self._round):
+            return Steps()
+        return Steps(self._before + new, len(self._lanes))
+
+    def follow(self, ended: Advanced) -> None:
+        if ended.iteration > self._round:
+            self.restart(Progress(ended.iteration, ended.steps))
+
+
 class EarlierJob(NamedTuple):
     """What `open_run` found in a run that it was asked to create, but that had been trained."""
 
@@ -63,7 +101,8 @@ class Link(Protocol):
     epoch: str
     catalog: Catalog  # it knows every level that an answer has mentioned
     training: Training
-    logged: LogPosition | None  # as of the last call of `round` or `synced`
+    steps: StepCount
+    loaded: bool  # whether a state was loaded through this link
     live: bool
     in_process: bool
     reported_lengths: ReportedLengths
@@ -111,14 +150,12 @@ class Link(Protocol):
     ) -> tuple[int, list[str]]:
         """Send reports, and return their round and any warnings. The rest is as in `Begin`."""
 
-    def advance(self, episodes: bool, round: int | None = None) -> Advanced: ...
-
-    def unlogged(self) -> Sequence[Advanced]: ...
+    def advance(self, episodes: bool, round: int | None, steps: Steps) -> Advanced: ...
 
     def steer(self, command: Steer) -> list[str]:
         """Apply a command, and return its warnings."""
 
-    def round(self) -> int: ...
+    def progress(self) -> Progress: ...
 
     def status(self, top: int) -> RunStatus: ...
 

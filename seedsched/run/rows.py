@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Cell, Level, level_from
 from seedsched.core.reports import OUTCOME, metric_count
 from seedsched.core.run_host import RunHost
-from seedsched.core.run_state import RunState
+from seedsched.core.run_state import Advanced, RunState
 from seedsched.core.statistics import LEVEL_ROW
 from seedsched.core.steering import ALL_LANES
 from seedsched.migrations.pickles import set_fields, set_slots
@@ -71,6 +72,20 @@ class RoundSummary:
     round: int  # the one that now begins
     episodes: list[Episode] = field(repr=False)  # those of the last round, if asked for
     warnings: list[str]
+
+
+class LazySummary(RoundSummary):
+    """Makes the `episodes` when they are read. That costs far more than logging them."""
+
+    def __init__(self, ended: Advanced, catalog: Catalog) -> None:
+        vars(self).update(round=ended.round, warnings=ended.warnings, source=(ended, catalog))
+
+    @functools.cached_property
+    def episodes(self) -> list[Episode]:
+        return episode_rows(*vars(self)["source"])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RoundSummary, (self.round, self.episodes, self.warnings)
 
 
 @dataclass(frozen=True)
@@ -213,8 +228,9 @@ def level_rows(records: np.ndarray, catalog: Catalog) -> list[LevelRow]:
     return rows
 
 
-def episode_rows(outcomes: np.ndarray, round: int, catalog: Catalog) -> list[Episode]:
-    """Turn `reports.OUTCOME` records into the episodes that users get."""
+def episode_rows(ended: Advanced, catalog: Catalog) -> list[Episode]:
+    """Turn a round's `reports.OUTCOME` records into the episodes that users get."""
+    round, outcomes = ended.iteration - 1, ended.outcomes
     facts = outcomes[list(OUTCOME.names or ())].tolist()
     return [
         Episode(

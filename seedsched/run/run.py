@@ -13,12 +13,13 @@ from seedsched.config import Config
 from seedsched.config.config import ConfigLike, config_of_run, given_keys
 from seedsched.config.imports import adopt_imported
 from seedsched.core import games, limits, restore, snapshot
-from seedsched.core.commands import Pin, Probe, Reconfigure, SetWeights, Steer
+from seedsched.core.commands import Pin, Probe, Reconfigure, SetWeights, Steer, Steps
 from seedsched.core.config import mismatches, with_strategy
 from seedsched.core.distributions import checked_weights
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Level, LevelSet
 from seedsched.core.reports import FRAGMENT, OUTCOME, Reports, widened
+from seedsched.core.run_state import Advanced
 from seedsched.core.steering import ALL_LANES
 from seedsched.errors import (
     ConfigError,
@@ -99,7 +100,7 @@ class Run:
     @property
     def round(self) -> int:
         """How many rounds have ended so far."""
-        return self._link.round()
+        return self._link.progress().round
 
     def worker(self, worker: int, lanes: int = 1) -> Worker:
         """Return the handle through which one rollout process draws levels and reports episodes.
@@ -122,7 +123,7 @@ class Run:
             episodes: Whether to list the round's episodes in the result, ordered by ticket.
             round: The round to end, counted from 0. If it has already ended, nothing changes, so
                 every rank of a job may make this call once all have finished their rollouts.
-                Until the next round ends, each gets the same result.
+                Each gets the same episodes.
 
         Returns:
             The new `round`, the `episodes`, and the `warnings` that were also issued.
@@ -131,25 +132,9 @@ class Run:
             InvalidArgumentError: `round` has not begun yet.
             RunExistsError: `open_run` was given a config, but found the run of an earlier job.
         """
-        if round is not None:
-            round = arguments.whole("round", round, 0, 2**62)
-        if not self._link.live and holds_reports(self._link):
-            warn(self.name, [ADVANCED_IN_ROLLOUT])
-        self._refuse_inherited_run()
-        result = self._link.advance(episodes, round)
-        before, self._began = self._began, (self._link.epoch, result.round)
-        if round is None and before and before[0] == self._link.epoch and not self._link.live:
-            warn(self.name, [_ADVANCED_TWICE] if result.round > before[1] + 1 else [])
-        warn(self.name, result.warnings)
-        catalog = self._link.catalog
-        played = rows.episode_rows(result.outcomes, result.round - 1, catalog) if episodes else []
-        return rows.RoundSummary(result.round, played, result.warnings)
-
-    def _refuse_inherited_run(self) -> None:
-        """Raise unless this is the run's own job, or a late rank with worker numbers of its own."""
-        earlier, problem = self._link.earlier_job, self.view.inheritance()
-        if earlier and problem and (not self._own_workers or self._own_workers & earlier.workers):
-            raise RunExistsError(problem)
+        ended = end_round(self, round, episodes=episodes)
+        played = rows.episode_rows(ended, self._link.catalog) if episodes else []
+        return rows.RoundSummary(ended.round, played, ended.warnings)
 
     def report_score(
         self, ticket: int | Assignment, total: float, steps: int, first_step: int = 0
@@ -353,6 +338,35 @@ class Run:
             SnapshotError: The state is damaged, or its config differs from this run's.
         """
         load_state(self, state, any_seed)
+
+
+def end_round(
+    run: Run, round: int | None, env_steps: int | None = None, episodes: bool = True
+) -> Advanced:
+    """Do `run.advance`. `env_steps` stand in for those that the environments have counted."""
+    link = run._link
+    if round is not None:
+        round = arguments.whole("round", round, 0, 2**62)
+    if not link.live and holds_reports(link):
+        warn(link.name, [ADVANCED_IN_ROLLOUT])
+    refuse_inherited_run(run)
+    steps = link.steps.so_far(round) if env_steps is None else Steps(env_steps)
+    ended = link.advance(episodes, round, steps)
+    if round is not None and ended.iteration != round + 1:  # it is an earlier one
+        return Advanced(ended.round, ended.outcomes[:0], [])
+    link.steps.follow(ended)
+    before, run._began = run._began, (link.epoch, ended.round)
+    if round is None and before and before[0] == link.epoch and not link.live:
+        warn(link.name, [_ADVANCED_TWICE] if ended.round > before[1] + 1 else [])
+    warn(link.name, ended.warnings)
+    return ended
+
+
+def refuse_inherited_run(run: Run) -> None:
+    """Raise unless this is the run's own job, or a late rank with worker numbers of its own."""
+    earlier, problem = run._link.earlier_job, run.view.inheritance()
+    if earlier and problem and (not run._own_workers or run._own_workers & earlier.workers):
+        raise RunExistsError(problem)
 
 
 def load_state(

@@ -7,7 +7,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -18,17 +18,17 @@ from seedsched.config.config import Config, ConfigLike
 from seedsched.config.imports import adopt_imported
 from seedsched.config.training import Training
 from seedsched.core import restore, snapshot
-from seedsched.core.commands import Advance, Begin, OpenWorker, Report, Steer
+from seedsched.core.commands import Begin, OpenWorker, Report, Steer, Steps, command_to_end
 from seedsched.core.config import Curriculum
 from seedsched.core.level_ids import Catalog
 from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
 from seedsched.core.run_host import RunHost, Session
-from seedsched.core.run_state import Advanced, Assigned, RunState
+from seedsched.core.run_state import Advanced, Assigned, Progress, RunState
 from seedsched.core.transactions import Transactions
 from seedsched.errors import InvalidArgumentError
 from seedsched.processes import defer_interrupts
-from seedsched.run.link import EarlierJob, ReportedLengths
+from seedsched.run.link import EarlierJob, ReportedLengths, StepCount
 from seedsched.run.rows import RunStatus, status_of
 from seedsched.run.run import Run
 
@@ -105,16 +105,18 @@ class LocalLink:
         self.training = Training(state.catalog.ever, link=weakref.ref(self))
         self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
+        self.steps, self.loaded = StepCount(), False
         self._adopt(state)
 
     def _adopt(self, state: RunState) -> None:
         self.epoch = secrets.token_hex(16)
         self._begun: set[int] = set()
         self._transactions = Transactions(RunHost(self.name, state, self.epoch))
+        self.steps.restart(self._host.progress())
         self._follow(state)
 
     def _follow(self, state: RunState) -> None:
-        self.catalog, self.live, self.logged = state.catalog, state.live, state.logged
+        self.catalog, self.live = state.catalog, state.live
         self.training.ever, self.training.environments = state.catalog.ever, state.environments
         self._needs = state.learner_needs
 
@@ -198,19 +200,16 @@ class LocalLink:
             self._follow(self._host.state)
             return warnings
 
-    def advance(self, episodes: bool, round: int | None = None) -> Advanced:
+    def advance(self, episodes: bool, round: int | None, steps: Steps) -> Advanced:
         with self._held():
             self._count_begun()
-            ended = None if round is None else self._host.already_ended(round)
-            return ended or self._transactions.transact([Advance()])[0]
+            if command := command_to_end(self._host, round, steps):
+                return self._transactions.transact([command])[0]
+            return self._host.ended(round or 0)
 
-    def unlogged(self) -> Sequence[Advanced]:
+    def progress(self) -> Progress:
         with self._held():
-            return self._host.unlogged
-
-    def round(self) -> int:
-        with self._held():
-            return self._host.state.round
+            return self._host.progress()
 
     def status(self, top: int) -> RunStatus:
         with self._held():
@@ -237,3 +236,4 @@ class LocalLink:
         state = restore.load(blob).state
         with self._held(), defer_interrupts():
             self._adopt(state)
+            self.loaded = True

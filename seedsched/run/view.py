@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from seedsched.config.training import Training
-from seedsched.core.commands import DescribeEnvironment, MoveLog, Probe
+from seedsched.core.commands import DescribeEnvironment, Probe, Steps
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.level_ids import Catalog
 from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
-from seedsched.core.run_state import Advanced, LogPosition
-from seedsched.run.link import Link, warn
+from seedsched.core.run_state import Advanced, Progress
+from seedsched.run.link import Link, StepCount, warn
 
 _FRAGMENTS_PER_CALL = 1 << 16
 
@@ -51,9 +49,18 @@ class RunView:
         return self._link.in_process
 
     @property
-    def log_position(self) -> LogPosition | None:
-        """How far the run's log has got; None if it has never had one."""
-        return self._link.logged
+    def steps(self) -> StepCount:
+        """Where environments count their steps."""
+        return self._link.steps
+
+    @property
+    def loaded(self) -> bool:
+        """Whether this handle has loaded a state."""
+        return self._link.loaded
+
+    def progress(self) -> Progress:
+        """Ask how far the run has got."""
+        return self._link.progress()
 
     def refresh(self) -> Catalog:
         """Learn what other handles have changed, and return the catalog."""
@@ -97,13 +104,21 @@ class RunView:
         """Return, by ticket, the lengths of the last episodes that this process reported."""
         return self._link.reported_lengths.by_ticket()
 
-    def move_log(self, position: LogPosition) -> None:
-        """Record how far the log has got. The run keeps the later rounds for it."""
-        self._link.steer(MoveLog(position.to_json()))
+    def rounds_between(self, first: int, last: int) -> list[Advanced]:
+        """Return those of these iterations that the run still remembers, oldest first."""
+        found = []
+        while last >= first:
+            ended = self._link.advance(True, last - 1, Steps())
+            if ended.iteration < first:
+                break
+            found.append(ended)
+            last = ended.iteration - 1
+        return found[::-1]
 
-    def unlogged_rounds(self) -> Sequence[Advanced]:
-        """Return the rounds that have ended after the log's position."""
-        return self._link.unlogged()
+    def recount(self, iteration: int, env_steps: int) -> None:
+        """Correct the steps at the end of the last round, which is `iteration`."""
+        self._link.advance(False, iteration - 1, Steps(env_steps))
+        self._link.steps.recount(env_steps)
 
     def inheritance(self) -> str | None:
         """Return the cause and the cure, if this may be a new job that found an old one's run.

@@ -18,7 +18,7 @@ from seedsched.errors import ConfigError
 from seedsched.logs.run_log import RunLog
 from seedsched.run import arguments
 from seedsched.run.run import Run
-from seedsched.sb3.checkpoints import save
+from seedsched.sb3.checkpoints import save, settings_of
 from seedsched.sb3.player import surroundings
 from seedsched.sb3.progress import Progress, isolate_evaluations
 from seedsched.sb3.resuming import ModelEnvs
@@ -88,6 +88,11 @@ class CurriculumCallback(BaseCallback):
     def _on_training_start(self) -> None:
         facts = surroundings(self.model)._asdict()
         self._run.view.describe_surroundings(**{k: x for k, x in facts.items() if x is not None})
+        self._run.view.training.trainer = settings_of(self.model) | {
+            "seed": self.model.seed,
+            "policy": self.model.policy_class.__name__,
+            "n_envs": self.model.n_envs,
+        }
         self._root = self.locals["callback"]  # all the callbacks of this `learn()`
         isolate_evaluations(self._root)
         Progress.of(self.model).resume_callbacks(self._root)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 
@@ -98,7 +99,7 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
         "callbacks": progress.callbacks,
         "wrappers": [(type(each).__name__, _state_of(each)) for each in wrappers_of(model)],
         "memory": _moved(getattr(model, "_last_lstm_states", None), "cpu"),
-        "settings": _settings_of(model),
+        "settings": settings_of(model),
         "generators": generator_state(),
         "system": describe_system(),
     }
@@ -227,7 +228,7 @@ def _state_of(wrapper: vec_env.VecEnvWrapper) -> dict[str, Any]:
     return {}
 
 
-def _settings_of(model: OnPolicyAlgorithm) -> dict[str, object]:
+def settings_of(model: BaseAlgorithm) -> dict[str, object]:
     """Return the model's hyperparameters and those of its wrappers, as plain data."""
     stock = next(cls for cls in type(model).__mro__ if cls.__module__.startswith(_LIBRARIES))
     names = inspect.signature(stock).parameters.keys() & vars(model).keys() - _NO_SETTINGS
@@ -239,11 +240,11 @@ def _settings_of(model: OnPolicyAlgorithm) -> dict[str, object]:
 
 def _settings_in_archive(data: Mapping[str, object], model: OnPolicyAlgorithm) -> dict[str, object]:
     """Return the settings that Stable-Baselines3's own part of a file holds."""
-    return {name: _setting(name, data[name]) for name in _settings_of(model) if name in data}
+    return {name: _setting(name, data[name]) for name in settings_of(model) if name in data}
 
 
 def _changed_settings(saved: Mapping[str, object], model: OnPolicyAlgorithm) -> list[str]:
-    now = _settings_of(model)
+    now = settings_of(model)
     shared = [name for name in saved if name in now]  # new versions of the library add some
     return differences({name: saved[name] for name in shared}, {name: now[name] for name in shared})
 

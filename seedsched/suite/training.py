@@ -18,7 +18,9 @@ from seedsched.core import registry
 from seedsched.core.hashing import fingerprint
 from seedsched.errors import ConfigError, RunExistsError, SeedschedWarning
 from seedsched.evaluation.loop import counterparts
-from seedsched.evaluation.results import Evaluation, equal_shares
+from seedsched.evaluation.results import Evaluation, Figures, equal_shares
+from seedsched.experiments.curves import Curve
+from seedsched.experiments.ranking import Result
 from seedsched.experiments.trials import folder_name, strategy_of
 from seedsched.logs.run_folder import RunFolder
 from seedsched.logs.run_log import RunLog
@@ -26,7 +28,7 @@ from seedsched.run.scheduler import Scheduler
 from seedsched.suite import tasks
 from seedsched.suite.ppo import PPO
 
-_EVALUATIONS = 8  # of a run that has a folder
+_EVALUATIONS = 8  # before the last one
 _FEW_EPISODES = 200  # on training levels, and in each evaluation but the last
 
 
@@ -49,19 +51,22 @@ class Training(contextlib.AbstractContextManager["Training"]):
         worker = self.run.worker(0, task.ppo.lanes)
         self._agent = task.agent(worker, task.ppo, seed)
         self._ppo = PPO(self.run, worker, self._agent, task.ppo)
-        self._log = folder and RunLog(folder, self.run, settings=_settings(task, self.run.config))
+        self._has_folder, self._logged = folder is not None, list[dict[str, float]]()
+        settings, keep = _settings(task, self.run.config), self._logged.append
+        self._log = RunLog(folder, self.run, settings=settings, on_scalars=keep, start_again=True)
 
     def __exit__(self, *exception: object) -> None:
         self._agent.close()
-        if self._log:
-            self._log.close()
+        self._log.close()
 
     def iterate(self) -> None:
         self._ppo.iterate()
-        if self._log:
-            self._log.advance(new_steps=self.task.ppo.lanes * self.task.ppo.rollout_steps)
-        else:
-            self.run.advance()
+        self._log.advance(new_steps=self.task.ppo.lanes * self.task.ppo.rollout_steps)
+
+    def curve(self, *names: str) -> Curve:
+        """Return the figures that were logged under any of these names."""
+        rows = self._logged
+        return Curve.through([(x["env_steps"], x[n]) for x in rows for n in names if n in x])
 
     def evaluate(self, final: bool = True) -> Evaluation:
         """Play held-out levels. Only a final evaluation in a folder plays training levels too."""
@@ -71,11 +76,10 @@ class Training(contextlib.AbstractContextManager["Training"]):
         )
         shares = equal_shares(held_out)
         result = Evaluation.of(self._agent.play(held_out, rng), levels, shares)
-        if self._log and final:
+        if self._has_folder and final:
             played = self._agent.play(counterparts(held_out[:_FEW_EPISODES], levels), rng)
             result = result.with_training(Evaluation.of(played, levels, shares))
-        if self._log:
-            self._log.evaluation(result)
+        self._log.evaluation(result)
         return result
 
 
@@ -94,7 +98,7 @@ class Trial(NamedTuple):
     def folder(self) -> Path | None:
         return self.out and self.out / self.task / folder_name(self.strategy) / f"seed_{self.seed}"
 
-    def stored_return(self) -> float | None:
+    def stored_result(self) -> Result | None:
         """Return the result in its folder, unless the strategy is a user's, which may change."""
         config, task = self.config(), tasks.find(self.task)
         if not self.folder or config.strategy.custom_names():
@@ -102,13 +106,12 @@ class Trial(NamedTuple):
         folder = RunFolder(self.folder)
         if not folder.holds_run() or folder.record()["config"]["curriculum"] != config.to_dict():
             return None
-        last, same = folder.evaluations.last(), folder.script_settings() == _settings(task, config)
-        return (
-            last.figures.mean if same and last and last.iteration == task.ppo.iterations else None
-        )
+        last, same = folder.evaluations.last(), folder.settings() == _settings(task, config)
+        if same and last and last.iteration == task.ppo.iterations:
+            return Result.read(folder, self.seed, last.figures)
+        return None
 
-    def train(self) -> float:
-        """Return the held-out return after training."""
+    def train(self) -> Result:
         try:
             return self._train()
         except Exception as error:  # the user's class may raise anything
@@ -121,17 +124,23 @@ class Trial(NamedTuple):
                 f"({places[-1].filename}, line {places[-1].lineno}: {places[-1].line})"
             ) from None
 
-    def _train(self) -> float:
+    def _train(self) -> Result:
         task = tasks.find(self.task).with_levels(self.levels)
         every = -(-task.ppo.iterations // _EVALUATIONS)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SeedschedWarning)  # the tasks are meant to be awkward
             with Training(task, strategy_of(self.strategy), self.seed, self.folder) as training:
                 for iteration in range(task.ppo.iterations):
-                    if self.folder and iteration % every == 0:
+                    if iteration % every == 0:
                         training.evaluate(final=False)
                     training.iterate()
-                return training.evaluate().mean
+                last = training.evaluate()
+        return Result(
+            self.seed,
+            Figures(last.mean, last.worst_tenth, last.pools, last.normalized),
+            training.curve("evaluation/mean_return", "evaluation/normalized_return"),
+            training.curve("curriculum/train_return"),
+        )
 
 
 def check_no_older_code(trials: Sequence[Trial], out: Path) -> None:
@@ -140,7 +149,7 @@ def check_no_older_code(trials: Sequence[Trial], out: Path) -> None:
     for trial in {trial.strategy: trial for trial in trials}.values():
         code = _settings(tasks.find(trial.task), trial.config())["strategy"]
         for path in set(out.glob(f"*/{folder_name(trial.strategy)}/seed_*")) - replaced:
-            if RunFolder(path).script_settings().get("strategy", code) != code:
+            if RunFolder(path).settings().get("strategy", code) != code:
                 raise RunExistsError(
                     f"{path} was trained before {trial.strategy} was edited, and a report would "
                     "pool it with the new runs. Delete it, or choose another --out"

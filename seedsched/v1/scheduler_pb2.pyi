@@ -60,22 +60,28 @@ class GetRunRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., include_config: bool = ..., include_status: bool = ..., top_levels: _Optional[int] = ..., no_wait: bool = ...) -> None: ...
 
 class GetRunResponse(_message.Message):
-    __slots__ = ("run", "config_json", "status", "catalog_json", "environments_json", "log_position_json", "learner_needs")
+    __slots__ = ("run", "config_json", "status", "catalog_json", "environments_json", "learner_needs", "env_steps", "histories", "workers", "lanes")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     CATALOG_JSON_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENTS_JSON_FIELD_NUMBER: _ClassVar[int]
-    LOG_POSITION_JSON_FIELD_NUMBER: _ClassVar[int]
     LEARNER_NEEDS_FIELD_NUMBER: _ClassVar[int]
+    ENV_STEPS_FIELD_NUMBER: _ClassVar[int]
+    HISTORIES_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
     run: Run
     config_json: str
     status: RunStatus
     catalog_json: str
     environments_json: _containers.RepeatedScalarFieldContainer[str]
-    log_position_json: str
     learner_needs: LearnerNeeds
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ..., catalog_json: _Optional[str] = ..., environments_json: _Optional[_Iterable[str]] = ..., log_position_json: _Optional[str] = ..., learner_needs: _Optional[_Union[LearnerNeeds, _Mapping]] = ...) -> None: ...
+    env_steps: int
+    histories: _containers.RepeatedScalarFieldContainer[str]
+    workers: int
+    lanes: int
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., config_json: _Optional[str] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ..., catalog_json: _Optional[str] = ..., environments_json: _Optional[_Iterable[str]] = ..., learner_needs: _Optional[_Union[LearnerNeeds, _Mapping]] = ..., env_steps: _Optional[int] = ..., histories: _Optional[_Iterable[str]] = ..., workers: _Optional[int] = ..., lanes: _Optional[int] = ...) -> None: ...
 
 class LearnerNeeds(_message.Message):
     __slots__ = ("score", "replays_only", "scores_unfinished")
@@ -358,30 +364,48 @@ class ReportResultsResponse(_message.Message):
     def __init__(self, round: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class AdvanceRoundRequest(_message.Message):
-    __slots__ = ("run", "epoch", "request_id", "include_episodes", "round")
+    __slots__ = ("run", "epoch", "request_id", "include_episodes", "round", "env_steps", "counted_lanes")
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_EPISODES_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
+    ENV_STEPS_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_LANES_FIELD_NUMBER: _ClassVar[int]
     run: str
     epoch: str
     request_id: str
     include_episodes: bool
     round: int
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., include_episodes: bool = ..., round: _Optional[int] = ...) -> None: ...
+    env_steps: int
+    counted_lanes: int
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., include_episodes: bool = ..., round: _Optional[int] = ..., env_steps: _Optional[int] = ..., counted_lanes: _Optional[int] = ...) -> None: ...
 
 class AdvanceRoundResponse(_message.Message):
-    __slots__ = ("round", "warnings", "episodes", "generation")
+    __slots__ = ("round", "warnings", "episodes", "generation", "iteration", "steps_before", "steps", "exact", "history", "starved", "steered")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    ITERATION_FIELD_NUMBER: _ClassVar[int]
+    STEPS_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    STARVED_FIELD_NUMBER: _ClassVar[int]
+    STEERED_FIELD_NUMBER: _ClassVar[int]
     round: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
     episodes: Outcomes
     generation: int
-    def __init__(self, round: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., episodes: _Optional[_Union[Outcomes, _Mapping]] = ..., generation: _Optional[int] = ...) -> None: ...
+    iteration: int
+    steps_before: int
+    steps: int
+    exact: bool
+    history: str
+    starved: bool
+    steered: bool
+    def __init__(self, round: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., episodes: _Optional[_Union[Outcomes, _Mapping]] = ..., generation: _Optional[int] = ..., iteration: _Optional[int] = ..., steps_before: _Optional[int] = ..., steps: _Optional[int] = ..., exact: bool = ..., history: _Optional[str] = ..., starved: bool = ..., steered: bool = ...) -> None: ...
 
 class PinLevelsRequest(_message.Message):
     __slots__ = ("run", "epoch", "request_id", "worker", "lane", "levels")
@@ -478,38 +502,6 @@ class DescribeEnvironmentResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     warnings: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
-
-class MoveLogRequest(_message.Message):
-    __slots__ = ("run", "epoch", "request_id", "position_json")
-    RUN_FIELD_NUMBER: _ClassVar[int]
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
-    POSITION_JSON_FIELD_NUMBER: _ClassVar[int]
-    run: str
-    epoch: str
-    request_id: str
-    position_json: str
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., request_id: _Optional[str] = ..., position_json: _Optional[str] = ...) -> None: ...
-
-class MoveLogResponse(_message.Message):
-    __slots__ = ("warnings",)
-    WARNINGS_FIELD_NUMBER: _ClassVar[int]
-    warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
-
-class ListUnloggedRoundsRequest(_message.Message):
-    __slots__ = ("run", "epoch")
-    RUN_FIELD_NUMBER: _ClassVar[int]
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    run: str
-    epoch: str
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ...) -> None: ...
-
-class ListUnloggedRoundsResponse(_message.Message):
-    __slots__ = ("rounds",)
-    ROUNDS_FIELD_NUMBER: _ClassVar[int]
-    rounds: _containers.RepeatedCompositeFieldContainer[AdvanceRoundResponse]
-    def __init__(self, rounds: _Optional[_Iterable[_Union[AdvanceRoundResponse, _Mapping]]] = ...) -> None: ...
 
 class ListLevelsRequest(_message.Message):
     __slots__ = ("run", "epoch", "page_size", "page_token", "include_retired")

@@ -122,16 +122,6 @@ class SchedulerServiceStub(object):
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentRequest.SerializeToString,
                 response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentResponse.FromString,
                 _registered_method=True)
-        self.MoveLog = channel.unary_unary(
-                '/seedsched.v1.SchedulerService/MoveLog',
-                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.MoveLogRequest.SerializeToString,
-                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.MoveLogResponse.FromString,
-                _registered_method=True)
-        self.ListUnloggedRounds = channel.unary_unary(
-                '/seedsched.v1.SchedulerService/ListUnloggedRounds',
-                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ListUnloggedRoundsRequest.SerializeToString,
-                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ListUnloggedRoundsResponse.FromString,
-                _registered_method=True)
         self.ListLevels = channel.unary_unary(
                 '/seedsched.v1.SchedulerService/ListLevels',
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ListLevelsRequest.SerializeToString,
@@ -271,20 +261,6 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def MoveLog(self, request, context):
-        """Records how far the run's log has got. From then on, later rounds are kept for it.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def ListUnloggedRounds(self, request, context):
-        """Lists the ended rounds that the log has yet to write: at most 1,024, or 262,144 episodes.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
     def ListLevels(self, request, context):
         """Lists levels with their statistics, in the order of the config.
         """
@@ -380,16 +356,6 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.DescribeEnvironment,
                     request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentRequest.FromString,
                     response_serializer=seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentResponse.SerializeToString,
-            ),
-            'MoveLog': grpc.unary_unary_rpc_method_handler(
-                    servicer.MoveLog,
-                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.MoveLogRequest.FromString,
-                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.MoveLogResponse.SerializeToString,
-            ),
-            'ListUnloggedRounds': grpc.unary_unary_rpc_method_handler(
-                    servicer.ListUnloggedRounds,
-                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ListUnloggedRoundsRequest.FromString,
-                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.ListUnloggedRoundsResponse.SerializeToString,
             ),
             'ListLevels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListLevels,
@@ -786,60 +752,6 @@ class SchedulerService(object):
             '/seedsched.v1.SchedulerService/DescribeEnvironment',
             seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentRequest.SerializeToString,
             seedsched_dot_v1_dot_scheduler__pb2.DescribeEnvironmentResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def MoveLog(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/seedsched.v1.SchedulerService/MoveLog',
-            seedsched_dot_v1_dot_scheduler__pb2.MoveLogRequest.SerializeToString,
-            seedsched_dot_v1_dot_scheduler__pb2.MoveLogResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def ListUnloggedRounds(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/seedsched.v1.SchedulerService/ListUnloggedRounds',
-            seedsched_dot_v1_dot_scheduler__pb2.ListUnloggedRoundsRequest.SerializeToString,
-            seedsched_dot_v1_dot_scheduler__pb2.ListUnloggedRoundsResponse.FromString,
             options,
             channel_credentials,
             insecure,

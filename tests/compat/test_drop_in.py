@@ -155,7 +155,7 @@ def test_the_log_counts_the_steps_of_rounds_that_the_script_ends(tmp_path):
     for _ in range(2):
         rollout(venv, 30)
         venv.log.advance(scalars={"loss": 1.0})
-    assert venv.log._folder.steps_logged() == [120, 240]
+    assert RunFolder(tmp_path / "own").steps_logged() == [120, 240]
     venv.run.advance()
     with pytest.warns(seedsched.SeedschedWarning, match="in place of run.advance"):
         venv.log.advance()
@@ -258,7 +258,7 @@ def test_the_users_logger_gets_every_round_once_across_a_resume(tmp_path, folder
     assert before + after == expected
     assert [figures["env_steps"] for figures in expected] == [400, 800, 1200, 1600]
     assert expected[-1]["curriculum/train_return"] == whole.run.status().train_return
-    assert not folder or RunFolder(tmp_path / "a").script_settings() == {"lr": 0.1}
+    assert not folder or RunFolder(tmp_path / "a").settings() == {"lr": 0.1}
     assert folder or not [*tmp_path.iterdir()]
 
 

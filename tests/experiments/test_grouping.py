@@ -1,6 +1,7 @@
 """A verdict compares runs that differ only in their strategy and seed."""
 
 import dataclasses
+import shutil
 
 import pytest
 
@@ -49,6 +50,9 @@ def answers(found):
     ("difference", "named"),
     [
         ({"settings": {"lr": 0.1}}, "lr=0.1"),
+        ({"settings": {"aug_strategy": "crop"}}, "aug_strategy=crop"),
+        ({"settings": {"drop_out": 0.1}}, "drop_out=0.1"),
+        ({"settings": {"checkpoint": "pretrained.pt"}}, "checkpoint=pretrained.pt"),
         ({"settings": {"net": {"kind": "impala"}}}, "net.kind=impala"),
         ({"pool": POOL | {"start_level": 500}}, "frontier_0"),
         ({"grow": True}, "40 levels"),
@@ -75,7 +79,6 @@ def arguments(strategy, **more):
             "strategy": strategy,
             "exp_name": f"try_{strategy}",
             "log_dir": strategy,
-            "started": f"{strategy} at {seed}",
             **more,
         }
     }
@@ -84,7 +87,7 @@ def arguments(strategy, **more):
 @pytest.mark.parametrize(
     ("uniform", "frontier"),
     [
-        (arguments("uniform"), arguments("frontier", window=10)),
+        (arguments("uniform"), arguments("frontier")),
         (
             lambda seed: {},
             lambda seed: {"pool": {"env_name": "CartPole-v1", "seeds": "10-19, 0-9"}},
@@ -99,13 +102,85 @@ def test_what_changes_no_result_does_not_part_them(tmp_path, uniform, frontier):
     assert answers(study(tmp_path, uniform, frontier)) == ["Yes, frontier helps."]
 
 
-def test_a_seed_counts_once(tmp_path):
+def test_runs_that_were_given_no_seed_all_count(tmp_path):
     [found] = study(tmp_path, frontier=lambda seed: {"seed": 0}).values()
-    assert found.summary()["frontier"]["seeds"] == [0]
-    assert len(found.repeats) == 2
-    assert found.verdicts()[0].answer == "Too few seeds to tell."
+    assert found.summary()["frontier"]["seeds"] == [0, 0, 0]
 
 
-def test_a_seed_among_the_settings_tells_runs_apart_too(tmp_path):
-    found = study(tmp_path, frontier=lambda seed: {"seed": 0, "settings": {"torch_seed": seed}})
+def test_a_trainers_seed_tells_runs_apart(tmp_path):
+    found = study(tmp_path, frontier=lambda seed: {"seed": 7, "settings": {"seed": seed}})
     assert answers(found) == ["Yes, frontier helps."]
+
+
+def test_two_runs_of_one_seed_are_refused_unless_both_are_to_count(tmp_path):
+    [found] = study(tmp_path, frontier=lambda seed: {"seed": max(seed, 1)}).values()
+    assert found.verdicts()[0].answer == "Unknown."
+    with pytest.raises(seedsched.InvalidArgumentError, match=r"frontier_0 and .*--ignore seed"):
+        seedsched.load_study(tmp_path).games()
+    assert seedsched.load_study(tmp_path, ignore=["seed"]).games()["runs"].tolist() == [3, 3]
+
+
+def test_a_copy_counts_once_and_one_that_went_another_way_is_refused(tmp_path):
+    run, (first, copy) = seedsched.Scheduler({"levels": [POOL]}), (tmp_path / x for x in "ab")
+    with seedsched.RunLog(first, run) as log:
+        log.advance(new_steps=100)
+
+    def evaluate(folder, mean):
+        played = [Played(0, run.config.held_out(1)[0], mean, 5, None)]
+        with seedsched.RunLog(folder, run) as log:
+            log.evaluation(Evaluation.of(played, run.config.level_set()))
+
+    shutil.copytree(first, copy)
+    evaluate(first, 1.0)
+    shutil.copytree(first, tmp_path / "c")
+    assert seedsched.load_study([first, tmp_path / "c"]).games()["runs"].tolist() == [1]
+    evaluate(copy, 2.0)
+    with pytest.raises(seedsched.InvalidArgumentError, match="different runs"):
+        seedsched.load_study(tmp_path).games()
+
+
+def test_a_setting_that_differs_in_every_run_is_refused_with_what_to_pass(tmp_path):
+    def options(seed):
+        return {"settings": {"arch": f"net {seed}", "wandb": {"id": seed}}}
+
+    study(tmp_path, options, options)
+    with pytest.raises(seedsched.InvalidArgumentError, match=r"--ignore arch,wandb\.id"):
+        seedsched.load_study(tmp_path).games()
+    found = seedsched.load_study(tmp_path, ignore=["arch", "wandb"])
+    assert found.games()["runs"].tolist() == [3, 3]
+
+
+@pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")
+@pytest.mark.parametrize(
+    ("strategy", "rounds", "reason"), [("frontier", 0, "no round"), ("plr", 4, "the scores")]
+)
+def test_a_strategy_that_never_acted_is_not_tabled(tmp_path, strategy, rounds, reason):
+    write_run(tmp_path / "idle", strategy, 0, rounds=rounds)
+    with pytest.raises(seedsched.InvalidArgumentError, match=reason):
+        seedsched.load_study(tmp_path).games()
+    write_run(tmp_path / "uniform", "uniform", 0, rounds=rounds)
+    found = seedsched.load_study(tmp_path)
+    assert found.strategies == ["uniform"]
+    assert reason in found.notes()[0]
+
+
+def test_runs_are_as_long_as_their_training_whichever_checkpoint_was_evaluated(tmp_path):
+    for seed, best in enumerate((2, 5, 9)):
+        run, states = seedsched.Scheduler({"levels": [POOL], "seed": seed}), []
+        played = [Played(0, run.config.held_out(1)[0], best, 5, None)]
+        with seedsched.RunLog(tmp_path / str(seed), run) as log:
+            for _ in range(10):
+                log.advance(new_steps=100)
+                states.append(run.state_dict())
+            run.load_state_dict(states[best])
+            log.evaluation(Evaluation.of(played, run.config.level_set()))
+    found = seedsched.load_study(tmp_path)
+    assert found.games()["runs"].tolist() == [3]
+    assert any("2 run(s) count with a checkpoint before" in note for note in found.notes())
+    assert "checkpoint after 300 to 1,000 steps" in found.methods()
+
+
+def test_runs_are_found_beneath_another_tools_folders(tmp_path):
+    write_run(tmp_path / "1/curriculum", "uniform", 0)
+    (tmp_path / "1/run.json").write_text('{"status": "COMPLETED"}')
+    assert seedsched.load_study(tmp_path).runs["run"].tolist() == ["curriculum"]

@@ -4,10 +4,11 @@ import contextlib
 import csv
 import json
 import os
+import pickle
 
 import numpy as np
 import pytest
-from support import cartpole, cli, play, refused
+from support import FIXTURES, cartpole, cli, play, refused
 from tensorboardX.proto.event_pb2 import Event
 
 import seedsched
@@ -19,10 +20,10 @@ def lean(observations):
 
 
 class Script:
-    def __init__(self, folder, run=None, **settings):
+    def __init__(self, folder, run=None, start_again=False, **settings):
         self.run = run or seedsched.Scheduler(cartpole(5, **{"strategy": "frontier", **settings}))
         self.envs = LevelVectorEnv(self.run.worker(0, 2))
-        self.log = seedsched.RunLog(folder, self.run, settings={"lr": 0.1})
+        self.log = seedsched.RunLog(folder, self.run, settings={"lr": 0.1}, start_again=start_again)
         self.envs.reset()
 
     def train(self, until):
@@ -94,8 +95,7 @@ def test_an_earlier_run_is_never_overwritten(tmp_path):
     rows = (tmp_path / "episodes.csv").read_text()
     with pytest.raises(seedsched.RunExistsError, match="another curriculum"):
         Script(tmp_path, strategy="uniform")
-    with pytest.warns(seedsched.SeedschedWarning, match="moved to earlier_1"):
-        Script(tmp_path).train(1)
+    Script(tmp_path, start_again=True).train(1)
     assert (tmp_path / "earlier_1/episodes.csv").read_text() == rows
     assert column(tmp_path / "progress.csv", "iteration") == ["1"]
 
@@ -184,8 +184,7 @@ def test_training_on_from_an_older_state_sets_the_later_rows_aside(tmp_path):
 def test_a_resume_after_a_false_start_gets_its_history_back(tmp_path):
     Script(tmp_path / "whole").train(4).log.close()
     saved = Script(tmp_path / "parts").train(3).save()
-    with pytest.warns(seedsched.SeedschedWarning, match="moved to earlier_1"):
-        Script(tmp_path / "parts", seed=5).train(1)
+    Script(tmp_path / "parts", seed=5, start_again=True).train(1)
     Script(tmp_path / "parts").load(saved).train(4).log.close()
     for name in ("episodes.csv", "progress.csv", "evaluations.csv"):
         assert (tmp_path / "parts" / name).read_text() == (tmp_path / "whole" / name).read_text()
@@ -206,8 +205,7 @@ def test_a_users_other_files_stay_where_they_are(tmp_path):
     own = [tmp_path / name for name in ("notes.csv", "tensorboard/events.out.tfevents.1.mine")]
     for path in own:
         path.write_text("mine")
-    with pytest.warns(seedsched.SeedschedWarning, match="moved to earlier_1"):
-        Script(tmp_path).train(1)
+    Script(tmp_path, start_again=True).train(1)
     assert [path.read_text() for path in own] == ["mine", "mine"]
 
 
@@ -294,3 +292,153 @@ def test_a_logger_that_raises_costs_no_rows(tmp_path):
         with pytest.raises(ZeroDivisionError):
             script.train(until)
     assert len((tmp_path / "progress.csv").read_text().splitlines()) == 1 + 2
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("first_write", ["advance", "evaluation", "scalars"])
+def test_a_script_that_loads_no_state_is_refused_a_used_folder(tmp_path, seed, first_write):
+    Script(tmp_path).train(2).log.close()
+    before, script = files_in(tmp_path), Script(tmp_path, seed=seed)
+    result = seedsched.evaluate(lean, 2, config=script.run.config, gap=False)
+    given = {"advance": (), "evaluation": (result,), "scalars": ({"loss": 1},)}[first_write]
+    with pytest.raises(seedsched.RunExistsError, match="start_again=True"), script.log as log:
+        getattr(log, first_write)(*given)
+    assert (files_in(tmp_path), script.run.round) == (before, 0)
+
+
+def record(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def test_a_folder_keeps_its_id_until_a_run_starts_again(tmp_path):
+    saved = Script(tmp_path).train(2).save()
+    first = record(tmp_path)["id"]
+    Script(tmp_path, start_again=True).load(saved).train(3)
+    assert (record(tmp_path)["id"], [*tmp_path.glob("earlier_*")]) == (first, [])
+    Script(tmp_path, start_again=True).train(1)
+    assert record(tmp_path)["id"] != record(tmp_path / "earlier_1")["id"] == first
+
+
+def test_a_state_from_before_its_round_was_logged_finds_its_folder(tmp_path):
+    script = Script(tmp_path).train(2)
+    script.run.advance()
+    with pytest.warns(seedsched.SeedschedWarning, match="lacks their episodes"):
+        Script(tmp_path).load(script.save()).train(4)
+    assert column(tmp_path / "progress.csv", "iteration") == ["1", "2", "4"]
+
+
+def test_the_steps_are_those_that_the_environments_counted(backend, tmp_path):
+    def step(script, count):
+        for _ in range(count):
+            script.envs.step(np.ones(2, int))
+        return script
+
+    script = step(Script(tmp_path, backend.open(cartpole(5, "frontier"))), 15)
+    script.log.advance()
+    saved = step(script, 4).save()
+    script = step(Script(tmp_path, backend.open(cartpole(5, "frontier"))).load(saved), 3)
+    script.log.evaluation(seedsched.evaluate(lean, 2, config=script.run.config, gap=False))
+    step(script, 8).run.advance()
+    with pytest.warns(seedsched.SeedschedWarning, match="in place of run.advance"):
+        step(script, 5).log.advance()
+    assert column(tmp_path / "progress.csv", "env_steps") == ["30", "60", "70"]
+    assert column(tmp_path / "evaluations.csv", "env_steps") == ["44"]
+    assert "steps_from_episodes" not in record(tmp_path)
+
+
+def test_one_environments_count_is_not_taken_for_that_of_all_workers(tmp_path):
+    script = Script(tmp_path)
+    other = script.run.worker(1)
+    other.report(other.next_level(), 1.0, 500)
+    script.envs.step(np.ones(2, int))
+    script.log.advance()
+    assert column(tmp_path / "progress.csv", "env_steps") == ["500"]
+    assert record(tmp_path)["steps_from_episodes"]
+
+
+def test_settings_that_change_on_a_resume_are_a_history(tmp_path):
+    run = seedsched.Scheduler(cartpole(strategy="uniform"))
+    for settings in ({"lr": 0.1, "net": "small"}, None, {"lr": 0.01}):
+        with seedsched.RunLog(tmp_path, run, settings=settings) as log:
+            log.advance(new_steps=50)
+    assert record(tmp_path)["settings"] == [
+        {"iteration": 0, "env_steps": 0, "values": {"lr": 0.1, "net": "small"}},
+        {"iteration": 2, "env_steps": 100, "values": {"lr": 0.01, "net": "small"}},
+    ]
+    [run] = seedsched.load_study(tmp_path).all_runs
+    assert run.settings == {"lr": "0.1, then 0.01 from step 100", "net": "small"}
+
+
+def test_no_credential_reaches_the_folder(tmp_path):
+    secrets = {
+        **dict.fromkeys(("wandb_key", "awsSecretAccessKey", "HF_TOKEN", "db.password"), "MADE-UP"),
+        "api_keys": ["MADE-UP"],
+        "credentials": {"user": "MADE-UP"},
+        "mongo": "mongodb://me:MADE-UP@/MADE-UP@db.example/sacred",
+        "hook": "https://example.org/a?x=1&access_token=MADE-UP&sig=MADE-UP",
+        "argv": ["train.py", "--wandb-key", "MADE-UP", "--neptune_key=MADE-UP"],
+    }
+    plain = {"data": "https://example.org/a?x=1", "max_tokens": 5, "keyboard": "us"}
+    run = seedsched.Scheduler(cartpole(strategy="uniform"))
+    with seedsched.RunLog(tmp_path, run, settings=secrets | plain) as log:
+        log.advance(new_steps=1)
+    assert b"MADE-UP" not in b"".join(files_in(tmp_path).values())
+    [entry] = record(tmp_path)["settings"]
+    assert entry["values"].items() >= plain.items()
+    assert entry["values"]["mongo"] == "mongodb://(hidden)@db.example/sacred"
+
+
+def test_no_evaluation_replaces_another(tmp_path):
+    script = Script(tmp_path).train(1)
+    final, other, best = (
+        seedsched.evaluate(lean, n, config=script.run.config, gap=False) for n in (2, 3, 4)
+    )
+    for _ in range(2):  # as a resumed job would
+        script.log.evaluation(final)
+        script.log.evaluation(best, name="=best")
+    with pytest.warns(seedsched.SeedschedWarning, match="under the name 'number 3'"):
+        script.log.evaluation(other)
+    script.log.close()
+
+    assert column(tmp_path / "evaluation_episodes.csv", "number") == [*"001111222"]
+    study, named = (seedsched.load_study(tmp_path, evaluation=x) for x in (None, "=best"))
+    assert study.evaluations["name"].tolist() == ["", "=best", "number 3"]
+    assert (study.runs["mean"][0], len(study.levels)) == (final.mean, 2)
+    assert (named.runs["mean"][0], len(named.levels)) == (best.mean, 4)
+    assert "--evaluation NAME" in study.notes()[0]
+    assert on_the_board(tmp_path, "evaluation/mean_return")[0] == (100, final.mean)
+    assert "did you mean '=best'" in refused("report", tmp_path, "--evaluation", "best")
+
+
+def test_a_large_run_takes_a_status_seldom_and_ends_with_its_final_state(tmp_path):
+    run = seedsched.Scheduler(cartpole(200_000, "uniform"))
+    worker = run.worker(0, 8)
+    with seedsched.RunLog(tmp_path, run) as log:
+        for _ in range(7):
+            worker.next_levels()
+            worker.report_lanes(None, np.ones(8), np.full(8, 5))
+            summary = log.advance()
+    known = [bool(cell) for cell in column(tmp_path / "progress.csv", "train_return")]
+    assert known == [True, False, False, False, True, False, False]
+    assert (tmp_path / "scheduler.snapshot").read_bytes() == run.snapshot()
+    assert json.loads((tmp_path / "run_status.json").read_text())["status"]["episodes"] == 56
+    assert [each.round for each in pickle.loads(pickle.dumps(summary)).episodes] == [6] * 8
+
+
+def test_a_handle_that_was_pickled_beside_a_log_opens():
+    saved = pickle.loads((FIXTURES / "logged_handle_7b6de83.pkl").read_bytes())
+    assert saved.name == "logged"
+
+
+def test_a_run_must_say_how_it_plays_once_it_has_played(tmp_path):
+    run = seedsched.Scheduler(cartpole(strategy="uniform"))
+    with seedsched.RunLog(tmp_path, run) as log:
+        log.evaluation(seedsched.evaluate(lean, 2, config=run.config))
+        worker = run.worker(0)
+        worker.report(worker.next_level(), 1.0, 5)
+        with pytest.raises(seedsched.InvalidArgumentError, match="does not say how"):
+            seedsched.evaluate(lean, 2, config=run.config)

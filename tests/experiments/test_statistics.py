@@ -9,6 +9,8 @@ from scipy import stats
 from seedsched.core.diagnostics import percent
 from seedsched.evaluation.results import Figures
 from seedsched.evaluation.statistics import gain_interval, summarize
+from seedsched.experiments.curves import Curve
+from seedsched.experiments.ranking import Result
 from seedsched.experiments.summary import compare, verdicts
 
 
@@ -50,7 +52,11 @@ def test_one_seed_has_no_interval():
     ],
 )
 def test_the_verdict(returns, answer):
-    runs = {name: [*enumerate(Figures(x, x / 2, {}) for x in xs)] for name, xs in returns.items()}
+    flat = Curve.through([])
+    runs = {
+        name: [Result(n, Figures(x, x / 2, {}), flat, flat) for n, x in enumerate(xs)]
+        for name, xs in returns.items()
+    }
     [verdict] = verdicts(compare(runs))
     assert verdict.answer == answer
     assert ("worst tenth" in verdict.reason) == answer.startswith(("Yes", "No"))

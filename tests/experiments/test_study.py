@@ -15,7 +15,9 @@ from scipy import stats
 from support import cli, logged_run, refused
 
 import seedsched
-from seedsched.experiments import aggregates, tables
+from seedsched.core import registry
+from seedsched.evaluation.statistics import beats
+from seedsched.experiments import aggregates, methods, tables
 
 # Leaper's easy returns are normalised from 3 to 10, and maze's from 5 to 10.
 RETURNS = {
@@ -115,7 +117,7 @@ def test_other_settings_on_one_game_are_refused(folder):
     logged_run(folder / "other", "maze", "frontier", 0, 9, settings={"env_id": "maze", "lr": 0.5})
     assert "lr=0.5" in refused("report", folder, "--table", "csv")
     assert len(seedsched.load_study(folder).runs) == 13
-    assert "repeat a strategy" in cli("report", folder, "--table", "csv", "--ignore", "lr").stderr
+    assert "fewer than 4 runs" in cli("report", folder, "--table", "csv", "--ignore", "lr").stderr
     assert "did you mean 'env_id'" in refused("report", folder, "--ignore", "envid")
     found = json.loads(cli("report", folder, "--json").stdout)
     assert (found["frontier"]["aggregate"], len(found["frontier"]["experiments"])) == (None, 3)
@@ -128,6 +130,7 @@ def test_what_has_no_scale_is_not_made_up(tmp_path):
     assert table.loc["frontier"].dropna().to_dict() == {
         "games": 1,
         "runs": 1,
+        "rank": 1,
         "too_few_runs": True,
         "probability_of_improvement": 1,
     }
@@ -208,3 +211,47 @@ def test_the_stated_coverage_is_what_a_simulation_finds(monkeypatch):
     intervals = (aggregates.estimate(aggregates.mean, [*scores]) for scores in studies)
     held = np.mean([low < 0 < high for _, low, high in intervals])
     assert held == pytest.approx(aggregates.coverage(3, 2), abs=0.04)
+
+
+def test_the_chance_of_beating_is_that_of_all_pairs():
+    own, other = np.random.default_rng(0).integers(4, size=(2, 50, 7))
+    pairs = np.sign(own[:, :, None] - other[:, None, :5]).mean((1, 2)) / 2 + 0.5
+    assert beats(own, other[:, :5]) == pytest.approx(pairs)
+
+
+def test_the_methods_paragraph_says_what_was_run(folder):
+    text = seedsched.load_study(folder).methods()
+    assert text.startswith(
+        "We trained agents for 200 environment steps on 2 levels (seeds 0 to 1) of each of leaper "
+        "easy and maze easy. Each strategy had 3 runs on each game, and seedsched "
+        + seedsched.__version__
+    )
+    assert all(
+        x in text for x in ("uniform_share=0.15, window=10", "every 100 steps", "2 episodes")
+    )
+
+
+@pytest.mark.parametrize("name", sorted(registry.built_in_names()))
+def test_every_shipped_rule_has_its_words(name):
+    assert name in methods._RULES
+
+
+def test_a_long_strategy_gets_a_short_label_and_is_spelled_out(tmp_path):
+    def staged(round):
+        stages = [{"pools": [0], "until": {"round": round}}, {"pools": [0], "strategy": "plr"}]
+        return {"name": "stages", "stages": stages}
+
+    for number, strategy in enumerate(("uniform", staged(5), staged(9))):
+        logged_run(tmp_path / str(number), "maze", strategy, 0, 6)
+    assert seedsched.load_study([tmp_path / "0", tmp_path / "1"]).strategies[1] == "stages"
+    study = seedsched.load_study(tmp_path)
+    assert study.strategies == ["uniform", "stages #1", "stages #2"]
+    assert all(words in study.methods() for words in ("until round=9", "Jiang", "staleness=0.1"))
+
+
+def test_a_note_counts_the_held_out_levels_that_start_as_training_levels_do(tmp_path):
+    run = seedsched.Scheduler({"levels": [{"env_name": "FrozenLake-v1", "num_levels": 2}]})
+    with seedsched.RunLog(tmp_path, run) as log:  # it has one start
+        log.advance(new_steps=1)
+        log.evaluation(seedsched.evaluate(lambda x: np.ones(len(x), int), 5, config=run.config))
+    assert any("5 of the 5 held-out" in note for note in seedsched.load_study(tmp_path).notes())

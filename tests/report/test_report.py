@@ -16,11 +16,12 @@ from seedsched.config.config import ConfigFile, TrainConfig
 from seedsched.core import tickets
 from seedsched.core.registry import StrategyConfig
 from seedsched.envs import LevelVectorEnv
-from seedsched.experiments.grouping import strategy_label
+from seedsched.experiments.labels import spelled_out
 from seedsched.experiments.report import write_report
 from seedsched.logs import checkpoints
-from seedsched.logs.round_writer import round_metrics
 from seedsched.logs.run_folder import RunFolder, runs_in
+from seedsched.logs.sinks import round_metrics
+from seedsched.run.run import end_round
 
 HOSTILE = "<img src=x onerror=document.title=1>&<"
 
@@ -50,19 +51,25 @@ def simulated_run(
     folder, run = RunFolder(path), seedsched.Scheduler(curriculum)
     file, worker = ConfigFile(curriculum, TrainConfig(make_env=make_env), beside), run.worker(0, 16)
     with folder.locked():
-        folder.begin(file, "run", 0, {})
+        folder.begin(file.to_dict(), "run", 0, {})
         for round in range(rounds):
             for lane in range(16):
                 assignment = worker.next_level(lane)
                 worker.report(assignment, **result(assignment))
-            steps, episodes = 1000 * (round + 1), run.advance(episodes=True).episodes
-            folder.log_episodes(round, steps, episodes)
-            folder.log_progress(round + 1, steps, round_metrics(run.status(), episodes))
+            steps, outcomes, status = (
+                1000 * (round + 1),
+                end_round(run, None).outcomes,
+                run.status(),
+            )
+            folder.log_episodes(round, steps, outcomes, run.view.catalog)
+            folder.log_progress(
+                round + 1, steps, round_metrics(outcomes, status, status.normalized)
+            )
             mean = round / 11 + curriculum.seed + gain
             row = (round + 1, steps, 10, mean, mean - 2, mean + 2, None, 0, None)
-            folder.evaluations.means.append([row])
+            folder.evaluations.means.append([row + (None,) * 14])
             if round + 1 in resumed:
-                folder.begin(file, "run", round + 1, {})
+                folder.begin(file.to_dict(), "run", round + 1, {})
     (path / checkpoints.LOOSE_SNAPSHOT).write_bytes(run.snapshot())
     return path
 
@@ -102,6 +109,7 @@ def test_one_run_has_charts_pictures_and_a_table_that_sorts(browser, tmp_path):
         "1. Is the curriculum helping?",
         "2. What does the agent find hard?",
         "3. What should I change?",
+        "4. What exactly was run?",
     ]
     assert "there is no run of uniform" in texts(browser, ".verdict")[0]
     assert "compare run.yaml --strategies uniform,plr --seeds 5" in texts(browser, "pre")[0]
@@ -142,7 +150,7 @@ def test_seeds_are_grouped_by_strategy_and_judged_against_uniform(browser, tmp_p
     assert legend == ["uniform (3 runs)", "plr:temperature=1.0 (3 runs)"]
     # The last held-out returns are 1, 2, 3 and 7, 8, 9. t(2) is 4.30 and t(4) is 2.78.
     cells = texts(browser, ".summary td")
-    assert (cells[2], cells[7:9]) == ("2 (0 to 4.48)", ["8 (5.52 to 10)", "+6 (3.73 to 8.27)"])
+    assert (cells[2], cells[9:11]) == ("2 (0 to 4.48)", ["8 (5.52 to 10)", "+6 (3.73 to 8.27)"])
     assert texts(browser, ".verdict strong") == ["Yes, plr:temperature=1.0 helps."]
     assert texts(browser, "pre") == []
     figures = json.loads(cli("report", tmp_path / "runs", "--json").stdout)
@@ -283,8 +291,8 @@ def test_runs_are_found_at_any_depth_but_not_inside_a_run(tmp_path):
 
 def test_an_evaluation_before_training_is_not_taken_for_its_result(tmp_path):
     log = RunFolder(simulated_run(tmp_path / "run", config(), rounds=2)).evaluations
-    log.rewind(-1)
-    log.means.append([(0, 0, 10, 2.9, None, None, None, 0, None)])
+    log.means.rewind(-1)
+    log.means.append([(0, 0, 10, 2.9, None, None, None, 0, *[None] * 15)])
     assert "no evaluation was logged" in refused("report", tmp_path / "run", "--json")
 
 
@@ -304,7 +312,7 @@ def test_a_run_with_no_episodes_and_a_folder_with_no_run(browser, tmp_path):
     ],
 )
 def test_a_label_has_only_the_options_that_matter(given, label):
-    assert strategy_label(StrategyConfig(name="plr", **given).model_dump()) == label
+    assert spelled_out(StrategyConfig(name="plr", **given).model_dump()) == label
 
 
 GRID = """

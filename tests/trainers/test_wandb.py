@@ -22,7 +22,7 @@ def history(folder):
 
 
 @pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
-def test_every_round_and_evaluation_arrives(tmp_path):
+def test_every_round_and_evaluation_arrives_beside_the_scripts_own_rows(tmp_path):
     page = (ROOT / "docs/recipes/wandb.md").read_text()
     [recipe] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     script = f"{recipe}print(venv.run.status().train_return, result.mean)"
@@ -31,6 +31,7 @@ def test_every_round_and_evaluation_arrives(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     _, last_round, evaluation = rows = list(history(tmp_path))
+    assert [(row["_step"], row.get("loss")) for row in rows] == [(0, 0.5), (1, 0.5), (2, None)]
     assert [row["env_steps"] for row in rows] == [2048, 4096, 4096]
     figures = [last_round["curriculum/train_return"], evaluation["evaluation/mean_return"]]
     assert figures == list(map(float, done.stdout.split()[-2:]))

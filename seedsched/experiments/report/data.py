@@ -93,7 +93,7 @@ def _curves(folder: RunFolder, progress: pd.DataFrame, name: str, strategy: str)
         levels_ever=len(folder.levels()),
         curve=thinned,
         progress=thinned,
-        held_out=frames.evaluations(folder),
+        held_out=frames.evaluations(folder).query("name == ''"),
         resumed_at=[int(steps[number]) for number in folder.resumes() if number in steps],
     )
 

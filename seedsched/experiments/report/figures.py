@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import html
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
-from plotly.colors import hex_to_rgb, qualitative
+from plotly.colors import hex_to_rgb
 
 from seedsched.experiments.curves import Curve, mean_curve
 from seedsched.experiments.report.data import GROUPS, RunCurves, RunData
 from seedsched.experiments.summary import possible_returns
 
-Strategies = dict[str, list[RunCurves]]
+
+class Arm(NamedTuple):
+    """The seeds of one strategy in one experiment."""
+
+    colour: str  # the strategy's
+    experiment: int  # its number within the game
+    runs: list[RunCurves]
+
+
+Strategies = dict[str, Arm]
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _MOST_LINES = 5  # seeds of one strategy that are drawn beside their mean
 _GROUP_COLOURS = ("#c8553d", "#f0b84a", "#3b8ea5")
 _LAYOUT = {
@@ -49,7 +59,7 @@ def training_return(strategies: Strategies) -> go.Figure | None:
 
 
 def _return_title(strategies: Strategies) -> str:
-    mixed = {run.levels.return_bounds is not None for runs in strategies.values() for run in runs}
+    mixed = {run.levels.return_bounds is not None for x in strategies.values() for run in x.runs}
     if mixed == {True, False}:
         return "return, normalised in runs of several games"
     return "normalised return" if True in mixed else "mean return"
@@ -74,10 +84,10 @@ def _curves(
 ) -> go.Figure | None:
     """Draw a line for each run, and for several seeds of a strategy their mean and its interval."""
     figure, resumes = go.Figure(), []
-    for number, (label, runs) in enumerate(strategies.items()):
-        colour = qualitative.D3[number % len(qualitative.D3)]
+    for number, (label, (colour, experiment, runs)) in enumerate(strategies.items()):
         lines = [(run, line) for run in runs if len((line := line_of(run)).steps)]
         style, alone = {"legendgroup": str(number), "line_color": colour}, len(lines) == 1
+        style["line_dash"] = _DASHES[experiment % len(_DASHES)]
         drawn = lines if len(lines) <= _MOST_LINES else []
         for run, line in drawn:
             figure.add_scatter(

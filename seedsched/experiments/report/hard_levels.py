@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from seedsched.core.levels import Level, LevelSet, Task
-from seedsched.experiments.grouping import LoggedRun
+from seedsched.experiments.logged_run import LoggedRun
 from seedsched.experiments.study import Study
 from seedsched.logs.evaluation_log import HELD_OUT, TRAIN
 

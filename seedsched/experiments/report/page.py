@@ -20,6 +20,8 @@ from seedsched.core.diagnostics import format_number, percent
 from seedsched.errors import InvalidArgumentError
 from seedsched.evaluation.statistics import BASELINE
 from seedsched.experiments.grouping import Experiment
+from seedsched.experiments.labels import colour
+from seedsched.experiments.logged_run import NOT_ADAPTIVE
 from seedsched.experiments.plots import aggregate_svg
 from seedsched.experiments.report import data, figures
 from seedsched.experiments.report.data import GROUPS, MASTERED, NEVER_SOLVED, RunCurves, RunData
@@ -35,7 +37,6 @@ _DETAILED = 12  # runs whose episodes are read
 _MOST_LEVELS, _STILL_LEARNING = 0.8, 0.03  # of the levels
 _FEW_EPISODES = 3  # for each level
 _NARROW, _EVEN = 0.05, 0.97  # effective levels, as a share of all
-_NOT_ADAPTIVE = ("uniform", "round_robin", "fixed_weights", "stages")
 
 
 class _Row(NamedTuple):
@@ -71,10 +72,11 @@ def _games(study: Study, runs: Mapping[Path, RunCurves]) -> dict[str, _Game]:
         game = games.setdefault(study.game_of(experiment.runs[0]), _Game({}, {}))
         game.experiments[name] = experiment
     for experiments, strategies in games.values():
-        for name, experiment in experiments.items():
+        for number, (name, experiment) in enumerate(experiments.items()):
             for run in sorted(experiment.runs, key=lambda run: run.strategy != BASELINE):
                 label = f"{run.strategy} on {name}" if len(experiments) > 1 else run.strategy
-                strategies.setdefault(label, []).append(runs[run.path])
+                arm = figures.Arm(colour(study.places[run.strategy]), number, [])
+                strategies.setdefault(label, arm).runs.append(runs[run.path])
     return games
 
 
@@ -102,7 +104,8 @@ def _across_runs(
         ]
     svg = aggregate_svg(study)
     picture = svg and f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-    return {"table": Table.of(study), "aggregate_picture": picture, "hard": hard}
+    table, methods = Table.of(study), study.methods()
+    return {"table": table, "aggregate_picture": picture, "hard": hard, "methods": methods}
 
 
 def write_report(
@@ -110,9 +113,10 @@ def write_report(
     output: str | os.PathLike[str],
     *,
     ignore: Sequence[str] = (),
+    evaluation: str | None = None,
 ) -> None:
     """Write one HTML file about these run folders, as `seedsched report` does."""
-    study = load_study(folders, ignore=ignore)
+    study = load_study(folders, ignore=ignore, evaluation=evaluation)
     detailed = _detailed(study)
     runs: dict[Path, RunCurves] = {}
     pictures, shown = Pictures(), []
@@ -169,7 +173,7 @@ def _advice_from_history(run: RunData) -> Iterator[str]:
     if run.judged:
         yield from _advice_from_groups(run)
     effective = run.progress["effective_levels"].tail(10).mean()
-    if name not in _NOT_ADAPTIVE and not run.steering:
+    if name not in (*NOT_ADAPTIVE, "stages") and not run.steering:
         if effective < _NARROW * size:
             yield (
                 f"the draws lately amount to only {effective:.3g} of {size:,} levels, so the agent "

@@ -1,0 +1,58 @@
+"""What a study calls its strategies and levels, and the colour of each strategy."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from seedsched.core.levels import LevelSet, game_label
+from seedsched.core.registry import shortest_form
+from seedsched.evaluation.statistics import BASELINE
+
+_LONGEST = 40  # characters
+# Grey is uniform's. Okabe and Ito's colours follow, and then three of Tol's.
+_COLOURS = (
+    *("#555555", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
+    *("#882255", "#999933", "#332288"),
+)
+
+
+def spelled_out(strategy: Mapping[str, object]) -> str:
+    """Name a stored strategy as `compare --strategies` takes it."""
+    return _spelled_out(json.dumps(strategy))
+
+
+@functools.lru_cache(256)  # finding the shortest form takes longer than reading a run
+def _spelled_out(strategy: str) -> str:
+    options = shortest_form(json.loads(strategy))
+    words = [str(options.pop("name")), *(f"{key}={value}" for key, value in options.items())]
+    return ":".join(words)
+
+
+def short_labels(strategies: Iterable[Mapping[str, object]]) -> dict[str, str]:
+    """Return a label for each `spelled_out` strategy. A long one gets its name, or a number too."""
+    names = {spelled_out(each): str(each["name"]).rpartition(":")[2] for each in strategies}
+    labels = {full: full for full in names if len(full) <= _LONGEST}
+    namesakes = defaultdict(list)
+    for full in sorted(names.keys() - labels.keys()):
+        namesakes[names[full]].append(full)
+    for name, long in namesakes.items():
+        is_alone = [*names.values()].count(name) == 1
+        labels |= {full: name if is_alone else f"{name} #{n}" for n, full in enumerate(long, 1)}
+    return labels
+
+
+def places(labels: Iterable[str]) -> dict[str, int]:
+    """Number a study's strategies for their colours and dashes. Uniform is always 0."""
+    return {label: n for n, label in enumerate([BASELINE, *sorted({*labels} - {BASELINE})])}
+
+
+def colour(place: int) -> str:
+    return _COLOURS[place and 1 + (place - 1) % (len(_COLOURS) - 1)]
+
+
+def levels_label(levels: LevelSet) -> str:
+    kind = "tasks" if all(pool.tasks for pool in levels.pools) else "levels"
+    return f"{len(levels):,} {kind} of " + ", ".join(game_label(*game) for game in levels.games)

@@ -1,0 +1,60 @@
+"""Writes a log's rounds and evaluations into a run folder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from seedsched.core.hashing import fingerprint
+from seedsched.evaluation.results import Evaluation
+from seedsched.logs.folder_status import TOP_LEVELS, StatusWriter
+from seedsched.logs.pictures import PictureStore
+from seedsched.logs.run_folder import PICTURES, RunFolder
+from seedsched.logs.sinks import Position, Round, Sink
+from seedsched.run.run import Run
+
+
+class FolderSink(Sink):
+    """Appends to a folder that its owner has locked and begun. Rows are on disk on return."""
+
+    def __init__(self, folder: RunFolder, run: Run, *, draws_make_env: bool) -> None:
+        self.folder, self._run = folder, run
+        self._pictures = PictureStore(folder.path / PICTURES, run, draws_make_env)
+        self._status = StatusWriter(folder.path)
+        self._noted: set[str] = set()
+        self._behind_in: str | None = None  # the run's epoch, if the stored status is out of date
+
+    def rounds(self, start: Position, rounds: Sequence[Round]) -> None:
+        folder, view = self.folder, self._run.view
+        for (iteration, env_steps), ended, status, metrics, fingerprints, _ in rounds:
+            outcomes = ended.outcomes
+            if not ended.exact:
+                self._note("steps_from_episodes")
+            if len(outcomes):
+                self._note("starved" if ended.starved else "fed")
+            folder.log_episodes(iteration - 1, env_steps, outcomes, view.catalog)
+            if status is not None:
+                folder.log_steering(iteration, env_steps, status.steering())
+                self._status.round(status)
+            played = fingerprint([outcomes[x] for x in ("level", "episode_return", "length")])
+            folder.fingerprints.write(iteration, {"levels": played, **fingerprints}, ended.history)
+            folder.log_progress(iteration, env_steps, metrics)  # last: it says the round is whole
+            self._behind_in = view.epoch if status is None else None
+            self._pictures.note(outcomes["level"])
+
+    def _note(self, fact: str) -> None:
+        if fact not in self._noted:
+            self.folder.amend(**{fact: True})
+            self._noted.add(fact)
+
+    def evaluation(self, at: Position, result: Evaluation, name: str) -> None:
+        self.folder.evaluations.add(*at, result, name)
+
+    def catch_up(self) -> None:
+        """Store the run's status, if the last round did not and no state was loaded since."""
+        if self._behind_in == self._run.view.epoch:
+            self._status.round(self._run.status(top=TOP_LEVELS))
+            self._behind_in = None
+
+    def close(self) -> None:
+        self._status.close()
+        self._pictures.finish()
