@@ -32,14 +32,16 @@ def _spelled_out(strategy: str) -> str:
 
 
 def short_labels(strategies: Iterable[Mapping[str, object]]) -> dict[str, str]:
-    """Return a label for each `spelled_out` strategy. A long one gets its name, or a number too."""
+    """Return a label for each `spelled_out` strategy. A long one gets its name and a number."""
     names = {spelled_out(each): str(each["name"]).rpartition(":")[2] for each in strategies}
     labels = {full: full for full in names if len(full) <= _LONGEST}
     namesakes = defaultdict(list)
     for full in sorted(names.keys() - labels.keys()):
         namesakes[names[full]].append(full)
     for name, long in namesakes.items():
-        is_alone = [*names.values()].count(name) == 1
+        # A bare name would stand for a strategy's defaults, which a schedule does not have.
+        is_plain = name == "stages" or long[0].endswith(f":{name}")
+        is_alone = is_plain and [*names.values()].count(name) == 1
         labels |= {full: name if is_alone else f"{name} #{n}" for n, full in enumerate(long, 1)}
     return labels
 

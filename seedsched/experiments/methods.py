@@ -55,6 +55,11 @@ _SCORES = {
     "least_confidence": "the mean of one less the top action's probability",
     "min_margin": "the mean of one less the gap between the top two actions' probabilities",
 }
+_OF_TRANSFORMS = {  # the options of `plr` that only these transforms read
+    "temperature": ("power", "rank", "softmax"),
+    "epsilon": ("epsilon_greedy",),
+    "k": ("top_k",),
+}
 _MOST_LISTED = 12  # values of one option
 
 
@@ -127,6 +132,11 @@ def _described(strategy: Mapping[str, Any]) -> str:
     text = f" ({source}) {rule}" if source else f" {rule}"
     if name == "stages":
         return f"{text}: " + "; then ".join(map(_stage, options["stages"]))
+    if "transform" in options and name in _RULES:
+        unused = {
+            key for key, used_by in _OF_TRANSFORMS.items() if options["transform"] not in used_by
+        }
+        options = {key: x for key, x in options.items() if key not in unused}
     given = [f"{key}={_value(x)}" for key, x in options.items() if x is not None]
     return text + f" ({', '.join(given)})" * bool(given)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,6 +29,7 @@ except ImportError:
     raise missing_extra("Matplotlib, which figures need,", "report") from None
 
 _WIDTH = 5.5  # inches: the text of most machine-learning conferences
+_LINE = 72  # characters that fit across a figure
 # They tell the colours apart in grey.
 _DASHES, _MARKERS = ("--", "-", "-.", ":"), "osD^v"
 _STYLE = {
@@ -103,7 +105,7 @@ def _grid(count: int, columns: int, row_height: float, extra: float) -> tuple[Fi
 def _add_legend(figure: Figure, study: Study, marked: bool = False) -> None:
     names = study.strategies
     lines = [Line2D([], [], **_look(study.places[name], marked)) for name in names]
-    columns = max(1, 70 // (max(map(len, names)) + 7))
+    columns = max(1, _LINE // (max(map(len, names)) + 7))
     figure.legend(lines, names, loc="outside upper center", ncols=columns)
 
 
@@ -161,16 +163,16 @@ def _curves(study: Study, rows: pd.DataFrame, column: str, title: str) -> Figure
     if not tables:
         return None
     count, marked = len(study.compared), min(map(len, tables.values())) < 3
-    figure, panels = _grid(
-        count, min(4, count if count != 5 else 3), 1.25 if count > 3 else 1.9, 0.5
-    )
+    columns = min(4, count if count != 5 else 3)
+    figure, panels = _grid(count, columns, 1.25 if count > 3 else 1.9, 0.5)
     for axes, (game, arms) in zip(panels, study.compared.items(), strict=True):
         for strategy in study.strategies:
             runs = [run for run in arms.get(strategy, ()) if study.name_of(run) in tables]
             if curves := [Curve.of(tables[study.name_of(run)], column, run.bounds) for run in runs]:
                 _draw(axes, mean_curve(curves), study.places[strategy], marked)
         normalized = next(iter(arms.values()))[0].levels.return_bounds is not None
-        axes.set_title(game + " (normalised)" * normalized, wrap=True)
+        lines = textwrap.wrap(game, _LINE // columns, max_lines=3, placeholder=" ...")
+        axes.set_title("\n".join([*lines, *["(normalised)"] * normalized]))
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(3, steps=[1, 2, 2.5, 5, 10]))
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))

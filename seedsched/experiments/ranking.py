@@ -85,15 +85,15 @@ def _returns(runs: Sequence[Result]) -> list[float]:
     return [run.figures.mean for run in runs]
 
 
-def _against_uniform(strategy: str, arms: Mapping[str, Sequence[Result]], seed: int) -> Against:
+def _against_uniform(strategy: str, arms: Mapping[str, Sequence[Result]]) -> Against:
     own, uniform = arms[strategy], arms.get(BASELINE, ())
     ratio = Ratio.of(_returns(own), _returns(uniform))
     if strategy == BASELINE:
         return Against(ratio._replace(error=math.nan))
     return Against(
         ratio,
-        Speedup.of([x.held_out for x in own], [x.held_out for x in uniform], seed),
-        Speedup.of([x.training for x in own], [x.training for x in uniform], seed),
+        Speedup.of([x.held_out for x in own], [x.held_out for x in uniform]),
+        Speedup.of([x.training for x in own], [x.training for x in uniform]),
     )
 
 
@@ -105,11 +105,7 @@ def rank(results: Mapping[str, Mapping[str, Sequence[Result]]]) -> dict[str, Sta
     """
     found, keys = {}, {}
     for name in dict.fromkeys(name for arms in results.values() for name in arms):
-        games = {
-            game: _against_uniform(name, arms, number)
-            for number, (game, arms) in enumerate(results.items())
-            if name in arms
-        }
+        games = {game: _against_uniform(name, x) for game, x in results.items() if name in x}
         overall = Against(Ratio(math.nan, math.nan))
         if len(games) == len(results):
             overall = Against(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from seedsched.core.hashing import fingerprint
 from seedsched.evaluation.statistics import Estimate
 from seedsched.experiments.curves import Curve
 
@@ -23,8 +24,8 @@ class Speedup(NamedTuple):
     resampled: np.ndarray | None = None  # None with a single run
 
     @classmethod
-    def of(cls, curves: Sequence[Curve], baseline: Sequence[Curve], seed: int = 0) -> Speedup:
-        """Compare the runs of one game. Give each game of a study its own `seed`."""
+    def of(cls, curves: Sequence[Curve], baseline: Sequence[Curve]) -> Speedup:
+        """Compare the runs of one game."""
         own, other = _Runs.of(curves), _Runs.of(baseline)
         if own is None or other is None:
             return cls()
@@ -33,7 +34,8 @@ class Speedup(NamedTuple):
             return cls()
         if min(len(curves), len(baseline)) < 2:
             return cls(float(value), float(target))
-        rng = np.random.default_rng(seed)
+        # Each game is resampled on its own, and alike in every table that it is in.
+        rng = np.random.default_rng(int(fingerprint(own.values, other.values), 16))
         resampled, _ = _compare(own.resampled(rng), other.resampled(rng))
         return cls(float(value), float(target), resampled)
 

@@ -39,6 +39,7 @@ except ImportError as error:
 
 PathLike = str | os.PathLike[str]
 _NAMED = 3  # runs or games in a note
+_LONGEST_IN_NOTE = 120  # characters of a strategy
 
 
 def load_study(
@@ -316,7 +317,8 @@ class Study:
             yield f"{len(early):,} run(s) count with a checkpoint before their last: {_some(early)}"
         numbered = {x.strategy: x.spelled_out for x in runs if " #" in x.strategy}
         for label in sorted(numbered):
-            yield f"{label} is {numbered[label]}"
+            is_short = len(numbered[label]) < _LONGEST_IN_NOTE
+            yield f"{label} is {numbered[label] if is_short else 'spelled out in the methods'}"
 
     def _unknown(self) -> Iterator[str]:
         for name in self.strategies:

@@ -191,10 +191,9 @@ def _speed(name: str, summary: Mapping[str, Comparison]) -> str:
 
 def speed_text(name: str, goal: str, speedup: float, interval: Interval, seeds: int) -> str:
     saved = 1 - 1 / speedup
-    text = (
-        f"To reach {goal}, {name} took {abs(saved):.0%} {'fewer' if saved >= 0 else 'more'} steps "
-        f"than uniform: a speed-up of {speedup:.2f}"
-    )
+    steps = f"{abs(saved):.0%} {'fewer' if saved > 0 else 'more'} steps than"
+    steps = steps if abs(saved) > 0.005 else "as many steps as"
+    text = f"To reach {goal}, {name} took {steps} uniform: a speed-up of {speedup:.2f}"
     if not (ends := interval_text(interval)):
         return f"{text}, which may be luck."
     narrow = f", which is too narrow on under {ENOUGH_RUNS} seeds" if seeds < ENOUGH_RUNS else ""

@@ -208,6 +208,8 @@ def test_a_config_that_does_not_say_how_the_environment_was_built_is_refused(tmp
         LevelVectorEnv(seedsched.Scheduler(given).worker(0), pay=3)
     own_environments = seedsched.Scheduler(written)
     with seedsched.RunLog(tmp_path / "own", own_environments) as log:
+        worker = own_environments.worker(0)
+        worker.report(worker.next_level(), 3.0, 1)
         log.advance()
     for given in (written, file, PAYS, own_environments.config, tmp_path / "own"):
         with pytest.raises(seedsched.InvalidArgumentError, match="does not say how"):
