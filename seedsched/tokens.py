@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 
@@ -10,7 +11,9 @@ from pydantic import JsonValue
 HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(r"(^|[\W_])(token|secret|password|api_?key)$", re.IGNORECASE)
 # Settings are only compared, and never applied again, so more of them can be hidden.
-_CREDENTIAL = r"(token|secret|password|passwd|key|credential)s?"
+_CREDENTIAL = (
+    r"(token|secret|password|passwd|pwd|(?<![a-z])pass|key|credential|auth|webhook(_url)?)s?"
+)
 _INSIDE_TEXT = re.compile(
     rf"(?<=://)[^\s?#]*(?=@)|(?P<name>({_CREDENTIAL}|\bsig|signature)=)[^\s&;]+", re.IGNORECASE
 )
@@ -55,4 +58,7 @@ def without_credentials(value: JsonValue, name: str = "") -> JsonValue:
         ]
     if not isinstance(value, str) or not value:
         return value
+    if value != HIDDEN and name.lower().endswith("key"):
+        # It may be a setting, such as `obs_key`. Two bytes tell those apart, and reveal no key.
+        return f"(hidden {hashlib.sha256(value.encode(errors='replace')).hexdigest()[:4]})"
     return HIDDEN if is_secret else _INSIDE_TEXT.sub(rf"\g<name>{HIDDEN}", value)

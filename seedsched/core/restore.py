@@ -58,7 +58,9 @@ def load(
     with _as_damage():
         host = RunHost(name, _without_strategy(config, tree, build), epoch)
         if handles is not None:
-            host.load_state_dict(upgrade_handles(handles, host.state.steps))
+            host.load_state_dict(
+                upgrade_handles(handles, host.state.steps, bool(host.state.histories))
+            )
             host.state.steps = max(host.state.steps, host.ended(host.state.round - 1).steps)
         carried = [Entry(kind, data.tobytes()) for kind, data in tree["journal"]]
         commands = [entry.command() for entry in (*carried, *journal)]

@@ -37,7 +37,7 @@ from seedsched.core.tickets import quantiles
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError, SnapshotError
 from seedsched.migrations.pickles import Discarded
 
-_HISTORIES_KEPT = 32  # a state may be saved before a log has written its last rounds
+_HISTORIES_KEPT = 8  # a state may be saved before a log has written its last rounds
 
 # A live run turns the round by itself after this many reports, which bounds the ledger.
 LIVE_ROUND = 4096

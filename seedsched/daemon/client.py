@@ -156,7 +156,9 @@ class Client:
         older handles raise `FencedError` from then on.
         """
         run = import_run(self._connection, check_run_name(name), blob, replace)
-        return Run(RemoteLink(self._connection, name, run.epoch))
+        link = RemoteLink(self._connection, name, run.epoch)
+        link.loaded = True
+        return Run(link)
 
     def list_runs(self) -> list[RunInfo]:
         """List the daemon's runs by name, those that it has set aside included."""
@@ -234,7 +236,7 @@ class RemoteLink:
         self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
         self.steps, self.loaded = StepCount(), False
-        self.steps.restart(self._fetch_config())
+        self.steps.start_from(self._fetch_config())
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(upgrade_link(state))
@@ -438,7 +440,7 @@ class RemoteLink:
         if run.round != snapshot.outline(blob)[0]["round"]:  # another handle loaded it, and went on
             check_epoch(self.name, run.epoch, self.epoch)
         self.epoch, self.loaded = run.epoch, True
-        self.steps.restart(self._fetch_config())
+        self.steps.start_from(self._fetch_config())
 
 
 def _progress_in(got: pb.GetRunResponse) -> Progress:

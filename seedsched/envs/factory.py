@@ -49,6 +49,14 @@ class EnvFactory:
     preferred: str | None = None  # the Procgen engine that `auto` takes, if it can run here
     cut_at: int | None = None  # the steps of a `TimeLimit` around all the rest
 
+    def __post_init__(self) -> None:
+        for name in ("make_env", "wrap"):
+            if (given := getattr(self, name)) is not None and not callable(given):
+                raise InvalidArgumentError(
+                    f"{name} should be a function, got {given!r:.60}. A Gymnasium id goes in the "
+                    "pool's env_name, and needs no make_env"
+                )
+
     def spec(self, env_name: str) -> EnvironmentSpec:
         return EnvironmentSpec.of_game(
             env_name, self.options, self.make_env, self.wrap, self.cut_at

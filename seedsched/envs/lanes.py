@@ -496,7 +496,7 @@ class Lanes:
             "started": self.started,
             "repeats": self.playlist is not None and self.playlist.repeats,
             "cuts": sorted(self._limit.cuts) if self._limit else [],
-            "steps_in_round": self._counts[self._count_key] if self.worker else 0,
+            "counted": self.worker.view.steps.state_dict(self._count_key) if self.worker else None,
             "worker": self.worker.state_dict(self.numbers) if self.worker else None,
             "steps": self._steps.state_dict() if self._steps else None,
         }
@@ -558,7 +558,7 @@ class Lanes:
             self._factory.describe_to(self.worker.view)  # its state may predate these environments
             self._limit = OuterLimit(self.worker.view, state["cuts"])
             self._count_for(self.worker)
-            self._counts[self._count_key] = int(state["steps_in_round"])
+            self.worker.view.steps.load_state_dict(self._count_key, state["counted"])
         if self.playlist is not None:
             self.playlist.repeats = bool(state["repeats"])
         if self._record:

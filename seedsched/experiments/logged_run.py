@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import LevelSet
@@ -32,7 +34,8 @@ class LoggedRun:
         conditions: What seedsched knows that the result depends on, apart from the length.
         settings: The trainer's, less those of `IGNORED`.
         seeds: That of the curriculum, and any among the settings.
-        steps, rounds: How long it was trained for, when it was evaluated.
+        steps, rounds: The length by which it is compared: its training, when it was evaluated.
+        trained_steps: All its training, which may have gone on since.
     """
 
     def __init__(self, path: Path, evaluation: str = "") -> None:
@@ -56,13 +59,23 @@ class LoggedRun:
         self.settings = _settings_over_time(history)
         self.seeds = (self.seed, *(history[0]["values"].get(name) for name in SEEDS))
         self.counts_steps = not record.get("steps_from_episodes")
+        self.evaluation_name = evaluation
+        self.continues_another = history[0]["iteration"] > 0  # a folder, with settings of its own
         self.rounds = max(0, folder.progress.last_key())
-        if last is None:
-            self.steps = max(folder.steps_logged(), default=0)
-        elif last.trained_steps > last.env_steps:  # an earlier checkpoint was evaluated
-            self.steps = last.trained_steps
-        else:
-            self.steps, self.rounds = last.env_steps, last.iteration
+        with folder.progress.reading():
+            logged = [int(row["env_steps"]) for row in folder.progress.read(self.rounds)]
+        self.steps = self.trained_steps = max([*logged, last.env_steps if last else 0])
+        if last and not evaluation:  # one with a name, such as the best, may be from any time
+            self.steps = max(last.trained_steps, last.env_steps)
+            self.rounds = last.iteration if self.steps == last.env_steps else self.rounds
+
+    @functools.cached_property
+    def round_steps(self) -> int:
+        """The usual steps of a round. The last may have been cut short."""
+        ends = np.array([(0, 0), *self._folder.progress.points("iteration", "env_steps")])
+        rounds, steps = np.diff(ends, axis=0).T
+        lengths = (steps / rounds)[: max(1, len(steps) - 1)]
+        return round(float(np.median(lengths))) if len(lengths) else self.steps // self.rounds
 
     @functools.cached_property
     def identity(self) -> str:
@@ -79,7 +92,8 @@ class LoggedRun:
     @property
     def is_seeded(self) -> bool:
         """Whether it was given a seed. A curriculum that is given none has 0."""
-        return self.seed != 0 or any(seed is not None for seed in self.seeds[1:])
+        is_given = self.seed != 0 or ("id" in self.record and not self.record.get("unseeded"))
+        return is_given or any(seed is not None for seed in self.seeds[1:])
 
     @property
     def why_idle(self) -> str | None:

@@ -83,7 +83,7 @@ def paragraph(games: Mapping[str, Mapping[str, Sequence[LoggedRun]]], has_speedu
         sentences.append(
             "The speed-up is the steps of uniform over those of a strategy, for the running "
             f"maximum of the mean curve to climb {NEARLY:.0%} of the way to the lower of their two "
-            f"final returns{', as a geometric mean over games' * (len(games) > 1)}."
+            f"highest returns{', as a geometric mean over games' * (len(games) > 1)}."
         )
     return " ".join(sentences)
 
@@ -100,8 +100,9 @@ def _training(firsts: Sequence[LoggedRun], runs: Sequence[LoggedRun]) -> str:
         levels = f"one of these sets each: {'; '.join(sets)}"
     options = {str(run.conditions["environment"]) for run in runs} - {"no options"}
     counted = "" if all(run.counts_steps for run in runs) else " in finished episodes"
+    steps = _span(run.trained_steps for run in runs)
     return (
-        f"We trained agents for {_span(run.steps for run in runs)} environment steps{counted} on "
+        f"We trained agents for {steps} environment steps{counted} on "
         f"{levels}{f', with {_and(sorted(options))}' if options else ''}."
     )
 
@@ -161,7 +162,7 @@ def _updates(runs: Sequence[LoggedRun]) -> Iterator[str]:
     if any(run.curriculum["updates"] == "live" for run in adaptive):
         yield "The chances were updated as episodes ended."
     elif adaptive:
-        steps = _span(round(run.steps / max(1, run.rounds)) for run in adaptive)
+        steps = _span(run.round_steps for run in adaptive)
         yield f"The chances were updated every {steps} steps, and fixed in between."
 
 
@@ -171,8 +172,11 @@ def _evaluation(runs: Sequence[LoggedRun]) -> Iterator[str]:
         yield "We report the training return, in which every training level weighs the same."
         return
     policy = "final policy"
-    if any(last.trained_steps > last.env_steps for last in lasts):
-        policy = f"checkpoint after {_span(last.env_steps for last in lasts)} steps"
+    steps = _span(last.env_steps for last in lasts)
+    if name := runs[0].evaluation_name:
+        policy = f'policy that we logged as "{name}", after {steps} steps,'
+    elif any(run.last and run.trained_steps > run.last.env_steps for run in runs):
+        policy = f"checkpoint after {steps} steps"
     levels = "listed levels" if any(last.listed for last in lasts) else "levels"
     yield (
         f"Each run's {policy} was evaluated{' greedily' * all(last.greedy for last in lasts)} for "

@@ -15,6 +15,7 @@ from seedsched.experiments.curves import Curve
 FEWEST_POINTS = 4  # of each run's curve
 NEARLY = 0.95  # of the rise. The last of it comes so slowly that noise would decide the steps
 _MOST_POINTS, _RESAMPLES = 100, 2000
+_LEAST_RISE = 4  # times the noise
 _MOST_UNKNOWN = 0.05  # of the resamples, for an interval to be given
 
 
@@ -27,7 +28,7 @@ class Speedup(NamedTuple):
     def of(cls, curves: Sequence[Curve], baseline: Sequence[Curve]) -> Speedup:
         """Compare the runs of one game."""
         own, other = _Runs.of(curves), _Runs.of(baseline)
-        if own is None or other is None:
+        if own is None or other is None or not (own.learns() and other.learns()):
             return cls()
         [value], [target] = _compare(own.mean(), other.mean())
         if math.isnan(value):
@@ -74,6 +75,17 @@ class _Runs(NamedTuple):
         if len(steps) > _MOST_POINTS:
             steps = np.linspace(start, end, _MOST_POINTS)
         return cls(steps, np.array([np.interp(steps, x.steps, x.values) for x in curves]))
+
+    def learns(self) -> bool:
+        """Return whether the mean rises by more than noise, whose running maximum rises too.
+
+        The noise is how far the runs fall below their own best, or how far they differ if less.
+        """
+        count, mean = len(self.values), self.values.mean(0)
+        noise = (np.maximum.accumulate(self.values, axis=1) - self.values).mean()
+        if count > 1:
+            noise = min(noise, self.values.var(0, ddof=1).max() ** 0.5)
+        return bool(mean.max() - mean[0] > _LEAST_RISE * noise / count**0.5)
 
     def mean(self) -> _Runs:
         return self._rising(self.values.mean(0, keepdims=True))

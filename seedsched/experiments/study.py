@@ -8,7 +8,7 @@ import os
 import shlex
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,20 +26,18 @@ from seedsched.experiments.grouping import (
 )
 from seedsched.experiments.logged_run import LoggedRun
 from seedsched.experiments.ranking import SPEEDUPS, UNEVALUATED, Against, Standing, rank
-from seedsched.experiments.speedup import FEWEST_POINTS
 from seedsched.logs.evaluation_log import LastEvaluation
 from seedsched.logs.run_folder import RunFolder, runs_in
 
 try:
     import pandas as pd
 
-    from seedsched.experiments import aggregates, frames
+    from seedsched.experiments import aggregates, frames, notes
 except ImportError as error:
     raise missing_extra(f"{error.name}, which studies need,", "report") from None
 
 PathLike = str | os.PathLike[str]
-_NAMED = 3  # runs or games in a note
-_LONGEST_IN_NOTE = 120  # characters of a strategy
+_NAMED = 6  # experiments in a refusal
 
 
 def load_study(
@@ -82,14 +80,18 @@ class Study:
         self.experiments = experiments(paths, ignore, evaluation)
         self.all_runs = [run for x in self.experiments.values() for run in (*x.runs, *x.copies)]
         self.places = labels.places(run.strategy for run in self.all_runs)
-        self._evaluation = evaluation
+        self.evaluation = evaluation
         if evaluation and not any(run.last for run in self.all_runs):
-            hint = suggest(evaluation, names) if (names := self._names()) else "none has a name"
+            hint = (
+                suggest(evaluation, names)
+                if (names := self.evaluation_names())
+                else "none has a name"
+            )
             raise InvalidArgumentError(f"no run has an evaluation named {evaluation!r}; {hint}")
         self._base = os.path.commonpath([path.parent for path in paths])
         self._one_mode = len({mode for run in self.all_runs for _, mode in run.levels.games}) == 1
 
-    def _names(self) -> set[str]:
+    def evaluation_names(self) -> set[str]:
         return {name for run in self.all_runs for name in RunFolder(run.path).evaluations.names()}
 
     def __repr__(self) -> str:
@@ -158,7 +160,7 @@ class Study:
             if experiment.arms:
                 by_game[self.game_of(experiment.runs[0])][name] = experiment
         if not by_game:
-            raise InvalidArgumentError(". ".join(self._left_out_runs(set())))
+            raise InvalidArgumentError(". ".join(notes.left_out_runs(self, set())))
         found = {game: _finished(game, by_game[game]).arms for game in sorted(by_game)}
         if not any(run.last for run in self.all_runs) and max(map(len, found.values())) < 2:
             raise InvalidArgumentError(f"no evaluation was logged. {HOW_TO_EVALUATE}")
@@ -273,97 +275,7 @@ class Study:
 
     def notes(self) -> list[str]:
         """Return what the table leaves out, and whether its intervals hold."""
-        return [*self._left_out(), *self._unknown(), *self._cautions(), *self._too_few_runs()]
-
-    def _counted(self) -> list[LoggedRun]:
-        return [run for arms in self.compared.values() for runs in arms.values() for run in runs]
-
-    def _left_out_runs(self, counted: set[Path]) -> Iterator[str]:
-        reasons = defaultdict(list)
-        for experiment in self.experiments.values():
-            for run in (*experiment.runs, *experiment.copies):
-                if run in experiment.copies:
-                    reasons["they are copies of other folders"].append(self.name_of(run))
-                elif run.why_idle:
-                    reasons[run.why_idle].append(self.name_of(run))
-                elif run.last is None and not experiment.by_training:
-                    reasons["they have no evaluation"].append(self.name_of(run))
-                elif run.path not in counted:
-                    reasons["they are unfinished, or of another length"].append(self.name_of(run))
-        for reason, names in reasons.items():
-            yield f"{len(names):,} run(s) are left out ({_some(names)}), because {reason}"
-
-    def _left_out(self) -> Iterator[str]:
-        yield from self._left_out_runs({run.path for run in self._counted()})
-        if alone := [game for game in self.compared if game not in self.aggregated]:
-            yield f"The aggregates leave out {_some(alone)}, where only one strategy ran"
-        if not self._evaluation and (names := sorted(self._names())):
-            yield (
-                f"Evaluations with a name are left out: {_some(names)}. To compare those, pass "
-                "--evaluation NAME, or evaluation=NAME"
-            )
-
-    def _cautions(self) -> Iterator[str]:
-        for game, arms in self.compared.items():
-            lasts = [run.last for runs in arms.values() for run in runs if run.last]
-            most = max(lasts, key=lambda last: last.look_alikes, default=None)
-            if most and most.look_alikes:
-                yield (
-                    f"On {game}, {most.look_alikes:,} of the {most.levels:,} held-out levels start "
-                    "exactly as a training level does, so they may test no generalisation"
-                )
-        runs = self._counted()
-        if early := [self.name_of(x) for x in runs if x.last and x.steps > x.last.env_steps]:
-            yield f"{len(early):,} run(s) count with a checkpoint before their last: {_some(early)}"
-        numbered = {x.strategy: x.spelled_out for x in runs if " #" in x.strategy}
-        for label in sorted(numbered):
-            is_short = len(numbered[label]) < _LONGEST_IN_NOTE
-            yield f"{label} is {numbered[label] if is_short else 'spelled out in the methods'}"
-
-    def _unknown(self) -> Iterator[str]:
-        for name in self.strategies:
-            if lacking := [game for game in self.aggregated if name not in self.compared[game]]:
-                yield f"{name} has no aggregates, because it has no run on {_some(lacking)}"
-        if not any(run.last for run in self.all_runs):
-            yield f"No evaluation was logged. {HOW_TO_EVALUATE}"
-            return
-        games = self.games()
-        games = games[games["game"].isin(self.aggregated)]
-        unscaled, uniform = games["normalized_return"].isna(), games["strategy"] == BASELINE
-        causes = {
-            "There is no normalised return without a `return_range` on the pools of": unscaled,
-            "There is no gap, because not every run stored one, on": games["gap"].isna(),
-            "There is no share of uniform's return, which is not above 0 on": (
-                uniform & (games["mean"] <= 0)
-            ),
-        }
-        if uniform.any():
-            needs = f"{FEWEST_POINTS} evaluations a run and returns that rise"
-            causes[f"There is no speed-up, which needs {needs}, on"] = (
-                ~uniform & games["speedup"].isna()
-            )
-        for text, rows in causes.items():
-            if rows.any():
-                yield f"{text} {_some([*games['game'][rows].unique()])}"
-
-    def _too_few_runs(self) -> Iterator[str]:
-        counts = {
-            f"{strategy} on {game} ({len(runs)})": len(runs)
-            for game in self.aggregated
-            for strategy, runs in self.compared[game].items()
-        }
-        fewest, most = min(counts.values()), max(counts.values())
-        if short := [arm for arm, count in counts.items() if count < most]:
-            yield f"These have fewer than {most} runs: {_some(short)}"
-        if fewest < 2:
-            yield "Too few runs: an interval needs two runs on every game"
-        elif fewest < ENOUGH_RUNS:
-            holds = aggregates.coverage(fewest, len(self.aggregated))
-            yield (
-                f"Too few runs for the bootstrap intervals to hold: with {fewest} on a game they "
-                f"are too narrow, and cover the truth about {holds:.0%} of the time at best. Use "
-                f"{ENOUGH_RUNS} seeds or more"
-            )
+        return notes.of(self)
 
 
 _AGAINST_UNIFORM = {
@@ -419,12 +331,8 @@ def _finished(game: str, found: dict[str, Experiment]) -> Experiment:
         )
         raise InvalidArgumentError(
             f"the runs of {game} differ in more than their strategy and seed, so they make no one "
-            f"table: {first_few(rivals, len(rivals), 2 * _NAMED, '; ')}. Name only the folders of "
+            f"table: {first_few(rivals, len(rivals), _NAMED, '; ')}. Name only the folders of "
             f"one setting{cure if differing else ''}"
         )
     longest.check()
     return longest
-
-
-def _some(names: Sequence[str]) -> str:
-    return first_few(names, len(names), _NAMED)

@@ -180,7 +180,7 @@ def _speed(name: str, summary: Mapping[str, Comparison]) -> str:
     if own["speedup"] is not None:
         goal = f"a held-out return of {own['speedup_target']:.3g}"
         return speed_text(name, goal, own["speedup"], own["speedup_interval"], seeds)
-    needs = f"A held-out speed-up needs {FEWEST_POINTS} evaluations a run, and returns that rise."
+    needs = f"A held-out speed-up needs {FEWEST_POINTS} evaluations a run, and a clear rise."
     if own["train_speedup"] is None:
         return needs
     interval = own["train_speedup_interval"]

@@ -64,7 +64,7 @@ class Table(NamedTuple):
         ]
         runs = _span(games["runs"].min(), games["runs"].max())
         steps = _span(games["env_steps"].min(), games["env_steps"].max())
-        caption = f"{'Held-out' if rows else 'Training'} return after {steps} steps"
+        caption = f"{'Held-out return after' if rows else 'Training for'} {steps} steps"
         if runs == "1":
             caption += ", of one run each."
         else:

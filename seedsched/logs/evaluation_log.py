@@ -95,24 +95,19 @@ class EvaluationLog:
         self.tables = (self.means, self.pools, self.episodes)
         self._folder = folder
 
-    def has(self, iteration: int, env_steps: int, found: Evaluation) -> bool:
-        """Return whether this is the evaluation that the curve has there."""
-        rows = (
-            x
-            for x in self.rows()
-            if (x["iteration"], x["env_steps"]) == (f"{iteration}", f"{env_steps}")
-        )
-        return any(_is_same(row, found) for row in rows)
+    def add(
+        self, iteration: int, env_steps: int, found: Evaluation, name: str, supersedes: bool
+    ) -> None:
+        """Write an evaluation, unless it is there.
 
-    def add(self, iteration: int, env_steps: int, found: Evaluation, name: str = "") -> None:
-        """Write an evaluation, unless it is there. A rival of the one in the curve gets a name."""
+        If the curve has another at these steps, this one `supersedes` it there, or gets a name.
+        """
         rows = [row for row in self.means.read(iteration) if int(row["env_steps"]) == env_steps]
-        rivals = [
-            row for row in rows if text_of(row["name"]) == name and not _is_old_copy(row, found)
-        ]
-        if any(_is_same(row, found) for row in (rivals if name else rivals and rows)):
+        rivals = [x for x in rows if text_of(x["name"]) == name and not _is_old_copy(x, found)]
+        same = rivals[-1:] if name or supersedes else rivals and rows
+        if any(row["fingerprint"] == _fingerprint(found) for row in same):
             return  # as when a resumed job evaluates its checkpoint again
-        if rivals and not name:
+        if rivals and not (name or supersedes):
             name = f"number {len(rows) + 1}"
             warnings.warn(
                 f"{self._folder.path} already has an evaluation at {env_steps:,} steps, which "
@@ -279,10 +274,6 @@ def _fingerprint(found: Evaluation) -> str:
 def _is_old_copy(row: dict[str, str], found: Evaluation) -> bool:
     """Return whether an earlier release logged this evaluation, with fewer of its figures."""
     return not row["fingerprint"] and math.isclose(float(row["mean"]), found.mean)
-
-
-def _is_same(row: dict[str, str], found: Evaluation) -> bool:
-    return row["fingerprint"] == _fingerprint(found)
 
 
 def _episode_cells(result: Evaluation) -> Iterator[tuple[object, ...]]:

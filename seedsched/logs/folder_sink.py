@@ -25,10 +25,10 @@ class FolderSink(Sink):
 
     def rounds(self, start: Position, rounds: Sequence[Round]) -> None:
         folder, view = self.folder, self._run.view
+        if not rounds[-1].ended.exact:
+            self._note("steps_from_episodes")
         for (iteration, env_steps), ended, status, metrics, fingerprints, _ in rounds:
             outcomes = ended.outcomes
-            if not ended.exact:
-                self._note("steps_from_episodes")
             if len(outcomes):
                 self._note("starved" if ended.starved else "fed")
             folder.log_episodes(iteration - 1, env_steps, outcomes, view.catalog)
@@ -47,7 +47,8 @@ class FolderSink(Sink):
             self._noted.add(fact)
 
     def evaluation(self, at: Position, result: Evaluation, name: str) -> None:
-        self.folder.evaluations.add(*at, result, name)
+        # A job evaluates the same weights again only if its config has changed.
+        self.folder.evaluations.add(*at, result, name, supersedes=True)
 
     def catch_up(self) -> None:
         """Store the run's status, if the last round did not and no state was loaded since."""

@@ -35,7 +35,7 @@ from seedsched.evaluation.results import Played
 from seedsched.logs import checkpoints
 from seedsched.logs.csv_log import CsvLog, escaped, heading, text_of
 from seedsched.logs.evaluation_log import EvaluationLog
-from seedsched.logs.settings import FROM_THE_START, settings_history
+from seedsched.logs.settings import settings_history
 from seedsched.migrations.run_folders import keep_original_tables, upgrade_record
 from seedsched.repro import fingerprints
 from seedsched.repro.fingerprints import FingerprintLog
@@ -53,6 +53,7 @@ RECORD_DEFAULTS = {
 _LASTING = (  # keys of run.json that a resume keeps
     "id",
     "settings",  # an entry for the start, and one for each change
+    "unseeded",  # the script gave its curriculum no seed
     "steps_from_episodes",  # some round's steps were not counted
     "starved",  # in some round, the strategy lacked what it needs reported
     "fed",  # in some round, it had that
@@ -173,8 +174,7 @@ class RunFolder:
             kept = [each | {"values": dict(values) | each["values"]} for each in kept]
             values = last | dict(values)
         if not kept or kept[-1]["values"] != values:
-            at = {"iteration": iteration, "env_steps": env_steps} if kept else FROM_THE_START
-            kept.append(at | {"values": values})
+            kept.append({"iteration": iteration, "env_steps": env_steps, "values": values})
         self.amend(settings=kept)
         if record.get("own_script") and values:
             self._describe_for_diff(record, values).rewind(iteration)
@@ -258,14 +258,17 @@ class RunFolder:
         iteration: int,
         system: dict[str, Any],
         facts: Mapping[str, object] = {},
+        evaluated: int = 0,
     ) -> None:
         """Make the folder as it was after `iteration`. Later rows are first copied to a subfolder.
 
-        `facts` go into run.json, in place of `RECORD_DEFAULTS`.
+        `facts` go into run.json, in place of `RECORD_DEFAULTS`. The evaluations up to iteration
+        `evaluated` stay too: a live run turns rounds that have no row.
         """
         self.check_own()
         self.upgrade()
-        if max(self.progress.last_key(), self.evaluations.means.last_key()) > iteration:
+        evaluated = max(iteration, evaluated)
+        if self.progress.last_key() > iteration or self.evaluations.means.last_key() > evaluated:
             self.set_aside(copy=True)
         before = self.record() if self._record.exists() else {"id": secrets.token_hex(8)}
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
@@ -274,12 +277,15 @@ class RunFolder:
         if iteration:
             resumes = sorted({*self.resumes(), iteration})
             files.write_atomically(self._resumes, json.dumps(resumes).encode())
+        # First, so that after a crash this folder does not claim rounds that only its copy has.
+        self._describe_for_diff(record, {}).rewind(iteration)
         self.episodes.rewind(iteration - 1)
-        for log in (self.progress, *self.evaluations.tables, *self._optional_logs()):
+        for log in (self.progress, *self._optional_logs()):
             log.rewind(iteration)
+        for log in self.evaluations.tables:
+            log.rewind(evaluated)
         self._in_force = text_of(["", *(row["in_force"] for row in self.steering.read())][-1])
         self._swept = self.sweep_steps()
-        self._describe_for_diff(record, {}).rewind(iteration)
 
     def upgrade(self) -> None:
         """Bring the tables of an earlier version to today's, so that rows can be added."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,114 +15,26 @@ from seedsched.core.levels import game_label
 from seedsched.core.limits import MAX_NAME_LENGTH, MAX_RUN_STEPS
 from seedsched.core.run_state import Advanced, Progress
 from seedsched.errors import (
-    FencedError,
     InvalidArgumentError,
     RunExistsError,
-    RunNotFoundError,
     SeedschedWarning,
     StorageError,
 )
 from seedsched.evaluation.results import Evaluation
-from seedsched.logs.folder_status import TOP_LEVELS
+from seedsched.logs.log_writer import LogWriter
 from seedsched.logs.run_folder import TENSORBOARD
 from seedsched.logs.script_folder import ScriptFolder
 from seedsched.logs.sinks import (
     FunctionSink,
     OnScalars,
     Position,
-    Round,
     Sink,
     TensorBoardSink,
-    round_metrics,
 )
 from seedsched.processes import defer_interrupts
 from seedsched.run import arguments
-from seedsched.run.rows import LazySummary, RoundSummary, RunStatus
+from seedsched.run.rows import LazySummary, RoundSummary
 from seedsched.run.run import Run, end_round
-
-# A status takes a pass over the levels, so a run with more has one only every few rounds.
-_LEVELS_PER_ROUND = 1 << 16
-
-
-class LogWriter:
-    """Hands rounds that have ended to a list of sinks. `seedsched train` needs no more of a log."""
-
-    def __init__(self, sinks: Sequence[Sink], run: Run, start: Position) -> None:
-        self._sinks, self._run, self._view = sinks, run, run.view
-        self._position = start  # of the last round that led to the run's state
-        self._rounds_to_status = 0
-
-    def __enter__(self) -> LogWriter:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def write(
-        self,
-        ended: Sequence[Advanced],
-        fingerprints: Mapping[str, str] = {},
-        scalars: Mapping[str, float] = {},
-        iteration: int | None = None,
-    ) -> None:
-        """Write these rounds. `fingerprints` and `scalars` are those of the last.
-
-        `iteration` is a trainer's own number for a round, where the run may count otherwise.
-        """
-        if not ended:
-            return
-        several_games = self._view.catalog.current.return_bounds is not None
-        rounds = []
-        for each, steps in zip(ended, self._ends(ended)[1:], strict=True):
-            is_last = each is ended[-1]
-            status = self._status_if_due(ended) if is_last else None
-            metrics = round_metrics(each.outcomes, status, several_games)
-            own = (fingerprints, scalars) if is_last else ({}, {})
-            end = Position(iteration or each.iteration, steps)
-            rounds.append(Round(end, each, status, metrics, *own))
-        start = self._position
-        for sink in self._sinks:
-            sink.rounds(start, rounds)
-            self._position = rounds[-1].end  # unless the first has failed, they are not sent again
-
-    def _status_if_due(self, ended: Sequence[Advanced]) -> RunStatus | None:
-        """Return the run's status, unless it is not due or the run has gone on since."""
-        self._rounds_to_status -= 1
-        if self._rounds_to_status > 0 and not any(each.steered for each in ended):
-            return None
-        status = self._run.status(top=TOP_LEVELS)
-        if status.round > ended[-1].iteration and not self._view.live:
-            return None
-        self._rounds_to_status = -(-status.levels // _LEVELS_PER_ROUND)
-        return status
-
-    def write_evaluation(self, at: Position, result: Evaluation, name: str = "") -> None:
-        for sink in self._sinks:
-            sink.evaluation(at, result, name)
-            sink.catch_up()  # many scripts end here, and never close their log
-
-    def write_scalars(self, env_steps: int, scalars: Mapping[str, float]) -> None:
-        for sink in self._sinks:
-            sink.scalars(env_steps, scalars)
-
-    def _ends(self, rounds: Sequence[Advanced]) -> list[int]:
-        """Return the steps at the log's position, and after each of these rounds."""
-        ends = [self._position.env_steps]
-        for each in rounds:
-            ends.append(each.steps if each.exact else ends[-1] + each.steps - each.steps_before)
-        return [min(end, ends[-1]) for end in ends]  # an estimate may pass a later count
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for sink in self._sinks:
-                stack.callback(sink.close)
-            if all(sink.is_open for sink in self._sinks) and self._view.reachable():
-                with contextlib.suppress(FencedError, RunNotFoundError), defer_interrupts():
-                    self._finish()
-
-    def _finish(self) -> None:
-        for sink in self._sinks:
-            sink.catch_up()
 
 
 class RunLog(LogWriter):
@@ -185,6 +96,8 @@ class RunLog(LogWriter):
         now, run.view.training.has_log = run.view.progress(), True
         super().__init__(sinks, run, Position(now.round, now.steps))
         self._epoch, self._is_found = run.view.epoch, False  # a load changes the epoch
+        self._written_by_evaluation = 0  # an iteration
+        self._joined_at = now.round  # nobody could call this log for the rounds before that
 
     def __enter__(self) -> RunLog:
         return self
@@ -216,6 +129,12 @@ class RunLog(LogWriter):
         with defer_interrupts():
             now, written = self._follow_run(), self._position.iteration
             if round is not None and arguments.whole("round", round, 0, 2**62) < written:
+                given = env_steps is not None or new_steps is not None or hashes or numbers
+                if given and round + 1 == self._written_by_evaluation:
+                    raise InvalidArgumentError(
+                        f"round {round} had ended, so log.evaluation() has written it without "
+                        "these figures. Call log.advance() before log.evaluation()"
+                    )
                 return LazySummary(end_round(self._run, round), self._view.catalog)
             before = now.round if round is None else min(round, now.round)
             missed = self._view.rounds_between(written + 1, before)
@@ -249,6 +168,7 @@ class RunLog(LogWriter):
             now, written = self._follow_run(), self._position.iteration
             missed = self._view.rounds_between(written + 1, now.round)
             self.write(missed)
+            self._written_by_evaluation = now.round if missed else self._written_by_evaluation
             self._warn_of_gaps(written, missed, now.round, by_others=now.workers > 1)
             self.write_evaluation(Position(now.round, self._steps_now(now)), result, name or "")
 
@@ -280,6 +200,7 @@ class RunLog(LogWriter):
                 self._position = Position(first.iteration - 1, first.steps_before)
             self._epoch, self._is_found = self._view.epoch, False
         if not self._is_found:
+            self._joined_at, self._written_by_evaluation = self._position.iteration, 0
             for sink in reversed(self._sinks):
                 self._position = sink.find(self._position, now)
             iteration, env_steps = self._position
@@ -319,7 +240,8 @@ class RunLog(LogWriter):
     ) -> None:
         """Warn of the rounds after `written`, up to `last`, which ended without this log."""
         lost = len(missed) < last - written
-        if not self._view.live and (lost or (missed and not by_others)):
+        bypassed = not by_others and any(each.iteration > self._joined_at for each in missed)
+        if not self._view.live and (lost or bypassed):
             warnings.warn(
                 "rounds ended without the log, so it lacks their "
                 f"{'episodes' if lost else 'train_return'}. "

@@ -15,6 +15,7 @@ from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.run_state import Progress
 from seedsched.daemon import access
 from seedsched.errors import RunExistsError, SeedschedError
+from seedsched.evaluation.results import Evaluation
 from seedsched.logs import checkpoints
 from seedsched.logs.folder_sink import FolderSink
 from seedsched.logs.run_folder import ASIDE, TENSORBOARD, RunFolder
@@ -44,6 +45,8 @@ class ScriptFolder(FolderSink):
         self._start_again = start_again
         self._end: Position | None = None  # of the folder's rows, once this log has written one
         self._has_written = False
+        self._evaluated: set[Position] = set()  # by this log, since the run was loaded
+        self._evaluated_until = 0  # in a live run, the last iteration whose evaluations stand
         self._described: tuple[object, ...] = ()  # what run.json last got of the run's training
         self._unsaved_in: str | None = None  # the run's epoch, if the snapshot is out of date
         self._saved_at, self._saved_bytes = -math.inf, 0
@@ -78,44 +81,77 @@ class ScriptFolder(FolderSink):
         return self._release.alive
 
     def find(self, position: Position, now: Progress) -> Position:
-        """Make the folder hold the rows that led to the run's state, and drop none."""
-        folder, seed = self.folder, self._run.config.seed
+        """Make the folder hold the rows that led to the run's state, and drop none.
+
+        `position` is where the run stood when the log was opened, or when a state was loaded.
+        """
+        folder, view = self.folder, self._run.view
         folder.check_own()
         earlier = [RunFolder(path) for path in folder.path.glob(f"{ASIDE}*") if path.is_dir()]
         earlier.sort(key=lambda each: -each.path.stat().st_mtime)
-        own = max([folder, *earlier], key=lambda each: _shared_rounds(each, now, seed))
-        shared = _shared_rounds(own, now, seed)
+        # A new job's first round can equal an old one's, so it tells nothing.
+        found = {x: self._shared_rounds(x, now) for x in [folder, *earlier] if position.iteration}
+        own, shared = max(found.items(), key=lambda item: item[1], default=(folder, 0))
         if shared and own is not folder:
             folder.clear()
-            own.transfer(folder.path)
-            _remove_if_empty(own.path)
-        elif not shared and (now.round or not self._has_written):  # or else it is back at its start
+            own.transfer(folder.path, copy=True)  # so that a crash leaves one of them whole
+            _remove(own)
+        elif not shared and (position.iteration or not self._has_written):  # else back at its start
             refuse_inherited_run(self._run)
-            self._refuse_used_folder(now)
+            self._refuse_used_folder(position)
             folder.clear()
+            if not view.in_process:  # the log's process may have stopped before its first row
+                for first in view.rounds_between(1, position.iteration)[:1]:
+                    position = Position(first.iteration - 1, first.steps_before)
         self._end, self._has_written = None, True
+        self._evaluated, self._evaluated_until = set(), now.round if view.live else 0
         if not folder.has_own_record():
             self._continue_from(position)
         folder.upgrade()
-        with folder.progress.reading():
-            rows = [
-                Position(int(x["iteration"]), int(x["env_steps"])) for x in folder.progress.read()
-            ]
-        return max((row for row in rows if row.iteration <= shared), default=position)
+        steps = folder.progress.points("iteration", "env_steps")
+        return max((Position(int(n), int(x)) for n, x in steps if n <= shared), default=position)
 
-    def _refuse_used_folder(self, now: Progress) -> None:
-        rounds = self.folder.progress.last_key()
+    def _shared_rounds(self, folder: RunFolder, now: Progress) -> int:
+        """Return the iteration up to which the folder's rounds are the run's; 0 if none are."""
+        try:
+            histories = fingerprints.histories_in(folder.path)
+            same_seed = folder.record()["config"]["curriculum"]["seed"] == self._run.config.seed
+        except SeedschedError:
+            return 0
+        if now.histories and now.histories[-1] in histories.values():
+            return now.round
+        if shared := [n for n, history in histories.items() if history in now.histories]:
+            return max(shared)
+        # A stored run that is too far ahead to tell, or from a release that kept no history of it.
+        view, last = self._run.view, max(histories, default=0)
+        is_unknown = not now.histories or last <= now.round - len(now.histories)
+        is_stored = view.loaded or not view.in_process
+        return min(last, now.round) if same_seed and is_stored and is_unknown else 0
+
+    def _refuse_used_folder(self, position: Position) -> None:
+        rounds, loaded = self.folder.progress.last_key(), self._run.view.loaded
         if rounds < 1 or self._start_again:
             return
         same_seed = self.folder.record()["config"]["curriculum"]["seed"] == self._run.config.seed
-        if self._run.view.loaded and same_seed and not now.round:  # a state from before round 0
+        if loaded and same_seed and not position.iteration:  # a state from before its first round
             return
-        raise RunExistsError(
-            f"{self.folder.path} holds {rounds:,} round(s) of a run, and this script has not "
-            "loaded that run's state. To continue it, load the state_dict() that was saved with "
-            "your weights. To start a new run, choose another folder, or pass start_again=True, "
-            "which moves the old files to a subfolder"
+        cause = (
+            "the state that was loaded is another's"
+            if loaded
+            else "this script has not loaded that run's state"
         )
+        raise RunExistsError(
+            f"{self.folder.path} holds {rounds:,} round(s) of a run, and {cause}. To continue it, "
+            "load the state_dict() that was saved with your weights. To start a new run, choose "
+            "another folder, or pass start_again=True, which moves the old files to a subfolder"
+        )
+
+    def evaluation(self, at: Position, result: Evaluation, name: str) -> None:
+        # One that an earlier job made after its checkpoint is of weights that were lost.
+        is_stale = at.env_steps > self._run.view.steps.at_load and at not in self._evaluated
+        self.folder.evaluations.add(*at, result, name, supersedes=is_stale)
+        self._evaluated |= set() if name else {at}
+        self._evaluated_until = max(self._evaluated_until, at.iteration * self._run.view.live)
 
     def _continue_from(self, start: Position) -> None:
         """Get ready to write the rounds after `start`. Later rows are set aside."""
@@ -130,7 +166,11 @@ class ScriptFolder(FolderSink):
         options = self._env_config or (specs[0].options if specs else {})
         config = {"curriculum": curriculum, "train": {"config": {"env_config": options}}}
         facts = {"own_script": True} | ({"origin": origin} if origin else {})
-        folder.begin(config, self._run.name, start.iteration, describe_system(), facts)
+        if not kept and "seed" not in self._run.config.model_fields_set:
+            facts["unseeded"] = True
+        folder.begin(
+            config, self._run.name, start.iteration, describe_system(), facts, self._evaluated_until
+        )
         self._noted, self._described = set(), ()
         self._describe(start)
 
@@ -168,21 +208,9 @@ class ScriptFolder(FolderSink):
         self._release()
 
 
-def _shared_rounds(folder: RunFolder, now: Progress, seed: int) -> int:
-    """Return the iteration up to which the folder's rounds are those of the run; 0 if none are."""
-    try:
-        histories = fingerprints.histories_in(folder.path)
-        same_seed = folder.record()["config"]["curriculum"]["seed"] == seed
-    except SeedschedError:
-        return 0
-    if not now.histories:  # an earlier release's state, saved with no log
-        return now.round if same_seed and now.round <= max(histories, default=0) else 0
-    if now.histories[-1] in histories.values():
-        return now.round
-    return max((n for n, history in histories.items() if history in now.histories), default=0)
-
-
-def _remove_if_empty(folder: Path) -> None:
-    for path in (folder / TENSORBOARD, folder):
-        with contextlib.suppress(OSError):
+def _remove(folder: RunFolder) -> None:
+    for path in folder.own_files():
+        path.unlink()
+    for path in (folder.path / TENSORBOARD, folder.path):
+        with contextlib.suppress(OSError):  # it holds a file of the user's
             path.rmdir()

@@ -14,7 +14,7 @@ from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import LevelSet, Pool
 from seedsched.repro import fingerprints
 
-FROM_THE_START = {"iteration": 0, "env_steps": 0}
+_FROM_THE_START = {"iteration": 0, "env_steps": 0}
 
 
 def settings_history(folder: Path, record: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -22,8 +22,8 @@ def settings_history(folder: Path, record: Mapping[str, Any]) -> list[dict[str, 
     if "settings" in record:
         return record["settings"]
     if record.get("own_script"):
-        return [FROM_THE_START | {"values": fingerprints.config_in(folder).get("settings", {})}]
-    return [FROM_THE_START | {"values": settings_of_job(record)}]
+        return [_FROM_THE_START | {"values": fingerprints.config_in(folder).get("settings", {})}]
+    return [_FROM_THE_START | {"values": settings_of_job(record)}]
 
 
 def settings_of_job(record: Mapping[str, Any]) -> dict[str, object]:

@@ -98,7 +98,7 @@ def upgrade_worker(state: State) -> State:
 
 def upgrade_environment(state: State) -> State:
     """Add the keys that came with versions 2 to 4. Settings of None are unknown, so any fit."""
-    state = {"steps": None, "settings": None, "repeats": True, "steps_in_round": 0} | state
+    state = {"steps": None, "settings": None, "repeats": True, "counted": None} | state
     if state["version"] < 4:
         engine = state["engine"].partition(",")[0]
         state["procgen_engine"] = None if engine == "gymnasium" else engine
@@ -118,7 +118,7 @@ def upgrade_drop_in(state: State, lanes: int, worker: int) -> State:
     if state["version"] < 3 and "envs" in state:
         stepping = state.get("stepping", ())
         steps = state.get("steps", 0) * lanes // len(stepping) if worker in stepping else 0
-        added = {"repeats": False, "steps_in_round": steps}
+        added = {"repeats": False, "counted": {"new": steps}}
         state = state | {"envs": state["envs"] | added}
     return state
 

@@ -127,9 +127,20 @@ def upgrade_snapshot(tree: Tree, version: int) -> Tree:
         _upgrade_frontiers(tree)
     if version < 7:
         _, steps, history = json.loads(str(tree.pop("logged") or '[0, 0, ""]'))
-        tree["steps"] = steps if steps or history else int(statistics["steps"].sum())
+        tree["steps"] = steps if steps or history else _steps_of_ended_rounds(tree)
         tree["histories"] = [history] if history else []
     return tree
+
+
+def _steps_of_ended_rounds(tree: Tree) -> int:
+    steps, config = int(tree["statistics"]["steps"].sum()), tree["config"]
+    if config["updates"] == "live":  # its statistics also have the episodes of this round
+        steps -= _steps_in(tree["outcomes"], len(config["metrics"]))
+    return max(0, steps)
+
+
+def _steps_in(outcomes: np.ndarray, metrics: int) -> int:
+    return int(from_bytes(outcomes, with_metrics(OUTCOME, metrics))["length"].sum())
 
 
 def _upgrade_frontiers(tree: Tree) -> None:
@@ -156,19 +167,20 @@ def _upgrade_frontier(state: Tree, pools: int) -> None:
     state |= {name: np.zeros(pools) for name in ("pool_claims", "sparseness")}
 
 
-def upgrade_handles(saved: Tree, steps: int) -> Tree:
+def upgrade_handles(saved: Tree, steps: int, was_logged: bool) -> Tree:
     """Upgrade what a daemon stores of a run beside its snapshot: a `RunHost.state_dict()`.
 
-    `steps` are the snapshot's. Before version 6, those came before the rounds in `unlogged`.
+    `steps` are the snapshot's. If a log had stored them, they came before the rounds in `unlogged`.
     """
     if "recent" in saved:
         return saved
     last, outcomes, warnings = saved["last"]
     unlogged, recent = saved.get("unlogged", []), []
+    if not was_logged:
+        steps -= sum(_steps_in(data, metrics) for _, data, metrics in unlogged)
     for round, data, metrics in unlogged or [(last, outcomes, saved.get("last_metrics", 0))]:
-        lengths = from_bytes(data, with_metrics(OUTCOME, metrics))["length"]
         ended = {"round": round, "iteration": round, "outcomes": data, "warnings": warnings}
-        before, steps = steps, steps + int(lengths.sum()) * bool(unlogged)
+        before, steps = steps, steps + _steps_in(data, metrics) * bool(unlogged)
         recent.append((ended | {"steps_before": before, "steps": steps, "exact": False}, metrics))
     return {"answered": [], "reserved": [], "recent": recent} | saved
 

@@ -37,8 +37,9 @@ from seedsched.evaluation.results import Evaluation, Played, PlayOptions
 from seedsched.experiments.trials import Trial
 from seedsched.logs import checkpoints
 from seedsched.logs.folder_sink import FolderSink
+from seedsched.logs.log_writer import LogWriter
 from seedsched.logs.run_folder import RECORD_DEFAULTS, TENSORBOARD, RunFolder
-from seedsched.logs.run_log import LogWriter, check_held_out
+from seedsched.logs.run_log import check_held_out
 from seedsched.logs.settings import settings_of_job
 from seedsched.logs.sinks import Position, TensorBoardSink
 from seedsched.processes import keep_freed_memory, usable_cores
@@ -189,7 +190,7 @@ class Training:
         folder.log_settings(*start, settings_of_job(folder.record()))
         folder.prune(self.file.train.keep_checkpoints)
         sinks = (
-            _JobFolder(folder, run, draws_make_env=True),
+            FolderSink(folder, run, draws_make_env=True),
             TensorBoardSink(folder.path / TENSORBOARD),
         )
         return LogWriter(sinks, run, start)
@@ -286,13 +287,6 @@ class Training:
         }
         ended = self.algorithm.seedsched.last_round
         self._log.write([ended], result["fingerprints"], numbers, self.iteration)
-
-
-class _JobFolder(FolderSink):
-    def evaluation(self, at: Position, result: Evaluation, name: str) -> None:
-        """Have the newest count: a job evaluates again only if its config has changed."""
-        if not self.folder.evaluations.has(*at, result):
-            self.folder.evaluations.write(*at, result)
 
 
 def _defaults(algorithm: str) -> AlgorithmConfig:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -50,13 +50,19 @@ class ReportedLengths:
 
 
 class StepCount:
-    """The environment steps that seedsched's environments have taken through one link."""
+    """The environment steps that seedsched's environments have taken through one link.
+
+    Attributes:
+        in_round: By an environment's worker and first lane, its steps since the count's round.
+        at_load: The steps so far of the state that was last loaded.
+    """
 
     def __init__(self) -> None:
-        self.in_round: dict[tuple[int, int], int] = {}  # by an environment's worker and first lane
+        self.in_round: dict[tuple[int, int], int] = {}
+        self.at_load = 0
         self._lanes: set[tuple[int, int]] = set()
         self._round = self._before = 0
-        self._has_stepped = False
+        self._is_whole = True  # or else some of this round's steps are missing
 
     def __reduce__(self) -> tuple[object, ...]:  # another process has other environments
         return StepCount, (), {"_round": self._round, "_before": self._before}
@@ -67,24 +73,42 @@ class StepCount:
         self.in_round.setdefault((worker, lanes[0]), 0)
         return worker, lanes[0]
 
-    def restart(self, at: Progress) -> None:
-        self._has_stepped = self._has_stepped or any(self.in_round.values())
-        self.in_round.update(dict.fromkeys(self.in_round, 0))
-        self._round, self._before = at.round, at.steps
-
-    def recount(self, steps: int) -> None:
-        self._before = steps
-
-    def so_far(self, round: int | None = None) -> Steps:
-        """Return the steps at the end of `round`, if it is not one that was already counted."""
-        new = sum(self.in_round.values())
-        if not (new or self._has_stepped) or (round is not None and round < self._round):
-            return Steps()
-        return Steps(self._before + new, len(self._lanes))
+    def start_from(self, state: Progress) -> None:
+        self._restart(state.round, state.steps)
+        self.at_load = state.steps
 
     def follow(self, ended: Advanced) -> None:
         if ended.iteration > self._round:
-            self.restart(Progress(ended.iteration, ended.steps))
+            self._restart(ended.iteration, ended.steps)
+
+    def _restart(self, round: int, steps: int) -> None:
+        self.in_round.update(dict.fromkeys(self.in_round, 0))
+        self._round, self._before, self._is_whole = round, steps, True
+
+    def recount(self, round: int, steps: int) -> None:
+        if round == self._round:
+            self._before = steps
+
+    def so_far(self, round: int | None = None) -> Steps:
+        """Return the steps at the end of `round`, if they were counted here and not yet sent."""
+        new = sum(self.in_round.values())
+        if not (new and self._is_whole) or (round is not None and round < self._round):
+            return Steps()
+        return Steps(self._before + new, len(self._lanes))
+
+    def state_dict(self, key: tuple[int, int]) -> dict[str, int] | None:
+        """Return one environment's part. The run may be saved after it has ended another round."""
+        own = {"round": self._round, "before": self._before, "new": self.in_round[key]}
+        return own if self._is_whole else None
+
+    def load_state_dict(self, key: tuple[int, int], saved: Mapping[str, int] | None) -> None:
+        if saved is None:
+            self._is_whole = False
+            return
+        self._round = int(saved.get("round", self._round))
+        self._before = int(saved.get("before", self._before))
+        self.in_round[key] = int(saved["new"])
+        self.at_load = self._before + sum(self.in_round.values())
 
 
 class EarlierJob(NamedTuple):

@@ -74,7 +74,8 @@ class Scheduler(Run):
     @classmethod
     def _of(cls, state: RunState) -> Scheduler:
         scheduler = cls.__new__(cls)
-        Run.__init__(scheduler, LocalLink(state))
+        Run.__init__(scheduler, link := LocalLink(state))
+        link.loaded = True
         return scheduler
 
     def __reduce__(self) -> Any:
@@ -112,7 +113,7 @@ class LocalLink:
         self.epoch = secrets.token_hex(16)
         self._begun: set[int] = set()
         self._transactions = Transactions(RunHost(self.name, state, self.epoch))
-        self.steps.restart(self._host.progress())
+        self.steps.start_from(self._host.progress())
         self._follow(state)
 
     def _follow(self, state: RunState) -> None:

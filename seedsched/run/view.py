@@ -118,7 +118,7 @@ class RunView:
     def recount(self, iteration: int, env_steps: int) -> None:
         """Correct the steps at the end of the last round, which is `iteration`."""
         self._link.advance(False, iteration - 1, Steps(env_steps))
-        self._link.steps.recount(env_steps)
+        self._link.steps.recount(iteration, env_steps)
 
     def inheritance(self) -> str | None:
         """Return the cause and the cure, if this may be a new job that found an old one's run.

@@ -37,7 +37,7 @@ class CurriculumCallback(BaseCallback):
     Args:
         run: The run that the environments play.
         advance_every: An off-policy model has no rollouts to score, and ends a round after this
-            many environment steps.
+            many environment steps, and when `learn` returns.
         log: A `seedsched.RunLog` of the run, to write each round to.
         checkpoint: A file for `seedsched.sb3.save`. It is written between rollouts, and at the end.
         checkpoint_every: The rollouts from one such checkpoint to the next.
@@ -134,6 +134,9 @@ class CurriculumCallback(BaseCallback):
             self._score(self._scorer, self.model.rollout_buffer)
         elif self._new_steps < self._advance_every:
             return
+        self._end_round()
+
+    def _end_round(self) -> None:
         if self._log is None:
             self._run.advance()
         else:
@@ -145,6 +148,8 @@ class CurriculumCallback(BaseCallback):
                 self.logger.record(f"curriculum/{name}", value)
 
     def _on_training_end(self) -> None:
+        if self._scorer is None and self._new_steps:
+            self._end_round()
         self._note_whole_update()
         if self._rollouts and not self._in_rollout:  # another callback may have cut one short
             self._save()

@@ -51,6 +51,7 @@ def answers(found):
     [
         ({"settings": {"lr": 0.1}}, "lr=0.1"),
         ({"settings": {"aug_strategy": "crop"}}, "aug_strategy=crop"),
+        ({"settings": {"obs_key": "depth"}}, "obs_key=(hidden "),
         ({"settings": {"drop_out": 0.1}}, "drop_out=0.1"),
         ({"settings": {"checkpoint": "pretrained.pt"}}, "checkpoint=pretrained.pt"),
         ({"settings": {"net": {"kind": "impala"}}}, "net.kind=impala"),
@@ -102,9 +103,31 @@ def test_what_changes_no_result_does_not_part_them(tmp_path, uniform, frontier):
     assert answers(study(tmp_path, uniform, frontier)) == ["Yes, frontier helps."]
 
 
-def test_runs_that_were_given_no_seed_all_count(tmp_path):
-    [found] = study(tmp_path, frontier=lambda seed: {"seed": 0}).values()
-    assert found.summary()["frontier"]["seeds"] == [0, 0, 0]
+@pytest.mark.parametrize("seed", [{}, {"seed": 0}])
+def test_runs_that_were_given_no_seed_all_count(tmp_path, seed):
+    for number in range(3):
+        run = seedsched.Scheduler({"levels": [POOL], **seed})
+        played = [Played(0, run.config.held_out(1)[0], number, 5, None)]
+        with seedsched.RunLog(tmp_path / str(number), run) as log:
+            log.advance(new_steps=1)
+            log.evaluation(Evaluation.of(played, run.config.level_set()))
+    [found] = seedsched.load_study(tmp_path).experiments.values()
+    assert (len(found.arms["frontier"]), bool(found.collision)) == (3, bool(seed))
+
+
+def test_the_best_evaluations_all_count_whenever_they_were_logged(tmp_path):
+    for seed, best in enumerate((2, 5, 9)):
+        run = seedsched.Scheduler({"levels": [POOL], "seed": seed})
+        played = [Played(0, run.config.held_out(1)[0], best, 5, None)]
+        with seedsched.RunLog(tmp_path / str(seed), run) as log:
+            for round in range(10):
+                log.advance(new_steps=100 if round < 9 else 30)
+                if round == best:
+                    log.evaluation(Evaluation.of(played, run.config.level_set()), name="best")
+    found = seedsched.load_study(tmp_path, evaluation="best")
+    assert found.games()["runs"].tolist() == [3]
+    expected = ("for 930 environment steps", 'as "best", after 300 to 930', "every 100 steps")
+    assert all(words in found.methods() for words in expected)
 
 
 def test_a_trainers_seed_tells_runs_apart(tmp_path):

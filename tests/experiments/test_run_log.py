@@ -375,7 +375,9 @@ def test_settings_that_change_on_a_resume_are_a_history(tmp_path):
 
 def test_no_credential_reaches_the_folder(tmp_path):
     secrets = {
-        **dict.fromkeys(("wandb_key", "awsSecretAccessKey", "HF_TOKEN", "db.password"), "MADE-UP"),
+        **dict.fromkeys(
+            ("wandb_key", "awsSecretAccessKey", "HF_TOKEN", "db.password", "db_pass"), "MADE-UP"
+        ),
         "api_keys": ["MADE-UP"],
         "credentials": {"user": "MADE-UP"},
         "mongo": "mongodb://me:MADE-UP@/MADE-UP@db.example/sacred",
@@ -442,3 +444,45 @@ def test_a_run_must_say_how_it_plays_once_it_has_played(tmp_path):
         worker.report(worker.next_level(), 1.0, 5)
         with pytest.raises(seedsched.InvalidArgumentError, match="does not say how"):
             seedsched.evaluate(lean, 2, config=run.config)
+
+
+def test_a_new_job_whose_first_round_equals_the_old_ones_is_no_resume(tmp_path):
+    Script(tmp_path).train(2).log.close()
+    script = Script(tmp_path)
+    for actions in np.random.default_rng(0).integers(2, size=(50, 2)):
+        script.envs.step(actions)
+    script.run.advance()  # as another rank may
+    with pytest.raises(seedsched.RunExistsError, match="start_again"):
+        script.log.advance(round=0)
+
+
+def test_a_log_that_restarts_finds_the_rounds_that_a_daemon_has_kept(client, tmp_path):
+    for rounds in (3, 20):
+        run = client.open_run("restarts", cartpole(5, "frontier"))
+        play(run, [run.worker(0), run.worker(1)], rounds=rounds)
+        with seedsched.RunLog(tmp_path, client.open_run("restarts")) as log:
+            log.advance()
+    assert column(tmp_path / "progress.csv", "iteration") == [str(n) for n in range(1, 26)]
+    client.delete_run("restarts")
+
+
+def test_environments_may_be_saved_before_the_round_ends_and_the_run_after(tmp_path):
+    script = Script(tmp_path)
+    for _ in range(5):
+        script.envs.step(np.ones(2, int))
+    envs = script.envs.state_dict()
+    script.log.advance()
+    script = Script(tmp_path).load((envs, script.run.state_dict()))
+    script.envs.step(np.ones(2, int))
+    script.log.advance()
+    assert column(tmp_path / "progress.csv", "env_steps") == ["10", "12"]
+
+
+def test_an_evaluation_of_weights_that_were_lost_leaves_the_curve(tmp_path):
+    saved = Script(tmp_path).train(1).save()
+    for episodes in (2, 3):
+        script = Script(tmp_path).load(saved)
+        script.envs.step(np.ones(2, int))
+        script.log.evaluation(seedsched.evaluate(lean, episodes, config=script.run.config))
+    assert seedsched.load_study(tmp_path).evaluations["episodes"].tolist() == [3]
+    assert column(tmp_path / "evaluations.csv", "episodes") == ["2", "3"]

@@ -40,6 +40,14 @@ def test_there_is_none_from_too_few_points_or_no_learning(own):
     assert math.isnan(Speedup.of([own], [curve(0, 1, 2, 3)]).value)
 
 
+@pytest.mark.parametrize("points", [5, 20, 400])
+def test_agents_that_never_learn_almost_never_get_one(points):
+    rng = np.random.default_rng(0)
+    studies = rng.normal(0.5, 0.1, (200, 2, 3, points))
+    found = [Speedup.of(*([curve(*run) for run in arm] for arm in arms)) for arms in studies]
+    assert np.mean([not math.isnan(each.value) for each in found]) < 0.03
+
+
 def test_the_interval_holds_the_truth_nearly_as_often_as_it_says():
     rng, steps = np.random.default_rng(0), np.arange(21) * 100
 

@@ -117,7 +117,9 @@ def test_other_settings_on_one_game_are_refused(folder):
     logged_run(folder / "other", "maze", "frontier", 0, 9, settings={"env_id": "maze", "lr": 0.5})
     assert "lr=0.5" in refused("report", folder, "--table", "csv")
     assert len(seedsched.load_study(folder).runs) == 13
-    assert "fewer than 4 runs" in cli("report", folder, "--table", "csv", "--ignore", "lr").stderr
+    assert "--ignore seed" in refused("report", folder, "--table", "csv", "--ignore", "lr")
+    both = cli("report", folder, "--table", "csv", "--ignore", "lr,seed")
+    assert "fewer than 4 runs" in both.stderr
     assert "did you mean 'env_id'" in refused("report", folder, "--ignore", "envid")
     found = json.loads(cli("report", folder, "--json").stdout)
     assert (found["frontier"]["aggregate"], len(found["frontier"]["experiments"])) == (None, 3)

@@ -76,3 +76,14 @@ def test_a_curriculum_that_tune_stored_unfilled_keeps_its_meaning(strategy, tran
     settings.curriculum_options = dataclasses.replace(settings.curriculum_options, version=2)
     found = Plan(settings).curriculum.strategy
     assert (found.name, found.transform) == ("plr", transform)
+
+
+def test_a_log_of_the_algorithms_run_gets_its_steps_and_hyperparameters(tmp_path):
+    with built(one_step(ppo(lr=0.02))) as algorithm:
+        with seedsched.RunLog(tmp_path, algorithm.curriculum) as log:
+            result = algorithm.train()
+            log.advance(round=0)
+        seed = algorithm.config.seed
+    [logged] = seedsched.load_study(tmp_path).all_runs
+    assert (logged.settings["lr"], logged.seeds[1]) == (0.02, seed)
+    assert logged.steps == result["env_runners"]["num_env_steps_sampled_lifetime"]

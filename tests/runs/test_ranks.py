@@ -6,6 +6,7 @@ import pytest
 from support import config, play, result_of
 
 import seedsched
+from seedsched.evaluation.results import Evaluation, Played
 
 
 @pytest.fixture
@@ -71,3 +72,15 @@ def test_a_rank_that_loads_after_the_others_went_on_is_fenced(ranks):
     with pytest.raises(seedsched.FencedError):
         ranks[1].load_state_dict(saved)
     assert ranks[0].round == 1
+
+
+def test_steps_that_come_after_an_evaluation_has_written_their_round_are_refused(ranks, tmp_path):
+    pytest.importorskip("tensorboardX")
+    pytest.importorskip("scipy")
+    workers = [run.worker(number) for number, run in enumerate(ranks)]
+    held_out = [Played(0, ranks[0].config.held_out(1)[0], 1.0, 5, None)]
+    with seedsched.RunLog(tmp_path, ranks[0]) as log:
+        play(ranks[1], workers, rounds=1)
+        log.evaluation(Evaluation.of(held_out, ranks[0].config.level_set()))
+        with pytest.raises(seedsched.InvalidArgumentError, match=r"before log\.evaluation"):
+            log.advance(new_steps=1000, round=0)

@@ -149,11 +149,11 @@ def test_an_abandoned_ticket_has_no_outcome_and_no_score(backend):
 def test_unreported_assignments_and_fragments_do_not_accumulate(backend):
     run = backend.open(config(ticket_rounds=5))
     worker, sizes = run.worker(0, 8), []
-    for _ in range(100):
+    for _ in range(60):
         run.report_scores((worker.next_level(lane), 1.0, 4, 0) for lane in range(8))
         run.advance()
         sizes.append(len(run.snapshot()))
-    assert sizes[-1] < 1.1 * sizes[32]  # until then, it adds a hash of each round
+    assert sizes[-1] < 1.1 * sizes[10]
 
 
 def test_plr_without_scores_says_so(backend):

@@ -245,3 +245,15 @@ def test_the_scores_are_its_own_advantages():
     assert [e.score for e in episodes] == pytest.approx(
         [np.mean(advantages[e.ticket]) for e in episodes], rel=1e-4
     )
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN])
+def test_the_folder_gets_the_models_hyperparameters_and_seed(tmp_path, algorithm):
+    run = seedsched.Scheduler(cartpole(strategy="frontier"))
+    more = {"n_steps": 64} if algorithm is PPO else {}
+    model = algorithm("MlpPolicy", sb3.LevelVecEnv(run.worker(0)), 0.01, seed=7, **more)
+    with seedsched.RunLog(tmp_path, run) as log:
+        model.learn(64, sb3.CurriculumCallback(run, 32, log=log))
+    [logged] = seedsched.load_study(tmp_path).all_runs
+    assert (logged.settings["learning_rate"], logged.seeds[1], logged.steps) == (0.01, 7, 64)
+    assert logged.settings["algorithm"] == algorithm.__name__

@@ -43,6 +43,7 @@ class Pictures:
     def __init__(self) -> None:
         self.urls: list[str] = []
         self._numbers: dict[tuple[str, Level], int] = {}
+        self._has_warned = False
 
     def numbers(self, run: RunCurves, levels: list[Level]) -> list[int | None]:
         """Return each level's place in `urls`, or None where it cannot be drawn."""
@@ -56,9 +57,10 @@ class Pictures:
                 self.urls.append(_data_url(ImageOps.contain(Image.fromarray(frame), _LARGEST)))
                 self._numbers[look, level] = len(self.urls) - 1
         except Exception as error:  # the rest of the report is still of use
-            warnings.warn(
-                f"the report has no pictures of levels: {error}", SeedschedWarning, stacklevel=2
-            )
+            if not self._has_warned:
+                message = f"the report has no pictures of levels: {error}"
+                warnings.warn(message, SeedschedWarning, stacklevel=2)
+            self._has_warned = True
         return [self._numbers.get((look, level)) for level in levels]
 
 
