@@ -98,6 +98,9 @@ def _unknown(study: Study) -> Iterator[str]:
         causes[f"There is no speed-up, which needs {needs}, on"] = (
             ~uniform & games["speedup"].isna()
         )
+        causes["There is no training speed-up, which needs returns that clearly rise, on"] = (
+            ~uniform & games["train_speedup"].isna()
+        )
     for text, rows in causes.items():
         if rows.any():
             yield f"{text} {_some([*games['game'][rows].unique()])}"

@@ -23,12 +23,15 @@ class Speedup(NamedTuple):
     value: float = math.nan
     target: float = math.nan  # the return that both reach
     resampled: np.ndarray | None = None  # None with a single run
+    counts: bool = True  # across games. Where uniform learns nothing, no strategy has a speed-up
 
     @classmethod
     def of(cls, curves: Sequence[Curve], baseline: Sequence[Curve]) -> Speedup:
         """Compare the runs of one game."""
         own, other = _Runs.of(curves), _Runs.of(baseline)
-        if own is None or other is None or not (own.learns() and other.learns()):
+        if other is not None and not other.learns():
+            return cls(counts=False)
+        if own is None or other is None or not own.learns():
             return cls()
         [value], [target] = _compare(own.mean(), other.mean())
         if math.isnan(value):
@@ -42,8 +45,8 @@ class Speedup(NamedTuple):
 
     @classmethod
     def across(cls, games: Sequence[Speedup]) -> Speedup:
-        """Return the geometric mean. It is unknown unless every game has a speed-up."""
-        if not games:
+        """Return the geometric mean. It is unknown unless every game that counts has one."""
+        if not (games := [each for each in games if each.counts]):
             return cls()
         value = float(np.exp(np.log([each.value for each in games]).mean()))
         resampled = [each.resampled for each in games if each.resampled is not None]

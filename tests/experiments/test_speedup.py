@@ -48,6 +48,13 @@ def test_agents_that_never_learn_almost_never_get_one(points):
     assert np.mean([not math.isnan(each.value) for each in found]) < 0.03
 
 
+def test_a_game_is_left_out_for_uniforms_failure_but_never_for_the_strategys():
+    flat, slow, fast = [curve(0, 0, 0, 0)], [curve(0, 1, 2, 3, every=200)], [curve(0, 1, 2, 3)]
+    twice = Speedup.of(fast, slow)
+    assert Speedup.across([twice, Speedup.of(fast, flat)]).value == pytest.approx(2)
+    assert math.isnan(Speedup.across([twice, Speedup.of(flat, slow)]).value)
+
+
 def test_the_interval_holds_the_truth_nearly_as_often_as_it_says():
     rng, steps = np.random.default_rng(0), np.arange(21) * 100
 
