@@ -39,7 +39,6 @@ from seedsched.core.steering import ALL_LANES
 from seedsched.daemon import access, codec
 from seedsched.daemon.connection import Connection, Credentials
 from seedsched.errors import FencedError, RunNotFoundError, SnapshotError, StorageError
-from seedsched.migrations.pickles import upgrade_link
 from seedsched.run import arguments
 from seedsched.run.link import EarlierJob, ReportedLengths, StepCount
 from seedsched.run.rows import RunStatus
@@ -239,7 +238,7 @@ class RemoteLink:
         self.steps.start_from(self._fetch_config())
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(upgrade_link(state))
+        vars(self).update({"steps": StepCount(), "loaded": False} | state)  # old pickles lack them
 
     def _fetch_config(self) -> Progress:
         request = pb.GetRunRequest(run=self.name, epoch=self.epoch, include_config=True)

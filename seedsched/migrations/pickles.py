@@ -103,13 +103,6 @@ def _connection(state: State) -> State:
 _LINK_KEYS = ("_connection", "name", "epoch")
 
 
-def upgrade_link(state: State) -> State:
-    """Add the count of steps, which a pickle of a `RemoteLink` may lack."""
-    from seedsched.run.link import StepCount
-
-    return {"steps": StepCount(), "loaded": False} | state
-
-
 def _remote_link() -> type:
     """Return a class that fetches the rest on first use, since the daemon may be gone for good."""
     from seedsched.daemon.client import RemoteLink
