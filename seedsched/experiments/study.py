@@ -92,6 +92,7 @@ class Study:
         self._one_mode = len({mode for run in self.all_runs for _, mode in run.levels.games}) == 1
 
     def evaluation_names(self) -> set[str]:
+        """Return the names that `load_study` takes as `evaluation`."""
         return {name for run in self.all_runs for name in RunFolder(run.path).evaluations.names()}
 
     def __repr__(self) -> str:
