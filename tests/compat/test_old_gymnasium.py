@@ -17,7 +17,7 @@ def test_the_drop_in_trains_logs_evaluates_and_resumes(tmp_path):
     for _ in range(300):
         venv.step([9, 0]), test.step([0, 0])
     venv.load_state_dict(venv.state_dict())
-    venv.log.evaluation(test.evaluation())
+    venv.log.evaluation(test.evaluation(), name="by hand")
     result = seedsched.evaluate(lambda _: np.full(16, 9), 2, config=venv.run.config)
     venv.log.evaluation(result)
     venv.close()
