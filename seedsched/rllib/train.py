@@ -9,7 +9,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -87,6 +87,7 @@ class Training:
         self._engine: str | None = None
         self._begun_with: dict[str, Any] = dict(RECORD_DEFAULTS)
         self._evaluation_changed = False
+        self._look_alikes: dict[int, int | None] = {}  # by the generation of the run's levels
         self.start_from = start_from
         self._inspect()
         if self.start_from is not None and self.checkpoint is None:
@@ -233,14 +234,17 @@ class Training:
         wanted = self.file.train.evaluation
         assert wanted is not None
         policy = self.algorithm.policy(greedy=wanted.greedy)
+        generation = self.algorithm.curriculum.view.refresh().generation
         found = evaluate_player(
             policy.player(),
             policy.evaluation_setup,
             wanted.episodes,
             options=PlayOptions(policy.seed, wanted.greedy),
             gap=wanted.gap,
-            look_alikes=self.finished,
+            look_alikes=generation not in self._look_alikes,  # that builds every training level
         )
+        look_alikes = self._look_alikes.setdefault(generation, found.look_alikes)
+        found = replace(found, look_alikes=look_alikes)
         check_held_out(found, self.algorithm.curriculum)
         self._log.write_evaluation(self._position, found)
         return found
