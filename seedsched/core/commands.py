@@ -161,7 +161,7 @@ class Advance:
 
 @dataclass(frozen=True)
 class Recount:
-    """Gives the steps of a round that a caller who did not know them was the first to end."""
+    """Corrects a round's steps, where the caller who ended it did not know them."""
 
     iteration: int
     steps: int

@@ -52,7 +52,8 @@ def places(labels: Iterable[str]) -> dict[str, int]:
 
 
 def colour(place: int) -> str:
-    return _COLOURS[place and 1 + (place - 1) % (len(_COLOURS) - 1)]
+    uniform, *others = _COLOURS
+    return others[(place - 1) % len(others)] if place else uniform
 
 
 def levels_label(levels: LevelSet) -> str:

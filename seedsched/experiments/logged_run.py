@@ -62,9 +62,7 @@ class LoggedRun:
         self.evaluation_name = evaluation
         self.continues_another = history[0]["iteration"] > 0  # a folder, with settings of its own
         self.rounds = max(0, folder.progress.last_key())
-        with folder.progress.reading():
-            logged = [int(row["env_steps"]) for row in folder.progress.read(self.rounds)]
-        self.steps = self.trained_steps = max([*logged, last.env_steps if last else 0])
+        self.steps = self.trained_steps = max(folder.last_steps(), last.env_steps if last else 0)
         if last and not evaluation:  # one with a name, such as the best, may be from any time
             self.steps = max(last.trained_steps, last.env_steps)
             self.rounds = last.iteration if self.steps == last.env_steps else self.rounds

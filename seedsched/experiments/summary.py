@@ -24,6 +24,7 @@ from seedsched.evaluation.statistics import (
 )
 from seedsched.experiments.ranking import Result, rank
 from seedsched.experiments.speedup import FEWEST_POINTS, Speedup
+from seedsched.run.rows import none_if_nan
 
 _WON_OR_LOST = {"coinrun", "heist", "jumper", "leaper", "maze", "ninja"}  # for 10 or 0
 
@@ -83,12 +84,8 @@ def _pool_summary(results: Sequence[PoolResult], bounds: Bounds) -> PoolSummary:
     )
 
 
-def _known(value: float) -> float | None:
-    return None if math.isnan(value) else value
-
-
 def interval_of(speedup: Speedup) -> Interval:
-    return [*map(_known, speedup.estimate()[1:])]
+    return [*map(none_if_nan, speedup.estimate()[1:])]
 
 
 def compare(
@@ -114,10 +111,10 @@ def compare(
             seeds=[run.seed for run in each],
             normalized=each[0].figures.normalized,
             rank=standings[name].rank,
-            speedup=_known(speedup.value),
+            speedup=none_if_nan(speedup.value),
             speedup_interval=interval_of(speedup),
-            speedup_target=_known(speedup.target),
-            train_speedup=_known(train_speedup.value),
+            speedup_target=none_if_nan(speedup.target),
+            train_speedup=none_if_nan(train_speedup.value),
             train_speedup_interval=interval_of(train_speedup),
         )
     return compared

@@ -104,10 +104,12 @@ class EvaluationLog:
         """
         rows = [row for row in self.means.read(iteration) if int(row["env_steps"]) == env_steps]
         rivals = [x for x in rows if text_of(x["name"]) == name and not _is_old_copy(x, found)]
-        same = rivals[-1:] if name or supersedes else rivals and rows
-        if any(row["fingerprint"] == _fingerprint(found) for row in same):
+        needs_name = bool(rivals) and not name and not supersedes
+        # One that needs a name may be there already, under the name that it was given then.
+        candidates = rows if needs_name else rivals[-1:]
+        if _fingerprint(found) in [row["fingerprint"] for row in candidates]:
             return  # as when a resumed job evaluates its checkpoint again
-        if rivals and not (name or supersedes):
+        if needs_name:
             name = f"number {len(rows) + 1}"
             warnings.warn(
                 f"{self._folder.path} already has an evaluation at {env_steps:,} steps, which "
@@ -141,8 +143,7 @@ class EvaluationLog:
         )
         self.pools.put(iteration, pools, is_whole)
 
-        progress = self._folder.progress
-        trained = [int(row["env_steps"]) for row in progress.read(progress.last_key())]
+        trained_steps = max(env_steps, self._folder.last_steps())
         row = (
             *(iteration, env_steps, len(found.returns), found.mean),
             *(found.interval or (None, None)),
@@ -150,7 +151,7 @@ class EvaluationLog:
             *(found.train_mean, found.gap, _normalized_gap(found)),
             *map(int, dataclasses.astuple(found.options)),
             *(found.environment, found.look_alikes, len(set(found.levels))),
-            *(max([env_steps, *trained]), _fingerprint(found), name, number),
+            *(trained_steps, _fingerprint(found), name, number),
         )
         self.means.put(iteration, [row], is_whole)  # last: it says that the evaluation is whole
 

@@ -340,6 +340,12 @@ class RunFolder:
         with self.progress.reading():
             return [int(row["env_steps"]) for row in self.progress.read()]
 
+    def last_steps(self) -> int:
+        """Return the environment steps at the end of the last iteration; 0 if there is none."""
+        with self.progress.reading():
+            rows = self.progress.read(self.progress.last_key())
+            return int(rows[-1]["env_steps"]) if rows else 0
+
     def log_episodes(
         self, round: int, env_steps: int, outcomes: np.ndarray, catalog: Catalog
     ) -> None:

@@ -30,6 +30,7 @@ from seedsched.logs.sinks import (
     Position,
     Sink,
     TensorBoardSink,
+    earliest_remembered,
 )
 from seedsched.processes import defer_interrupts
 from seedsched.run import arguments
@@ -195,9 +196,8 @@ class RunLog(LogWriter):
             raise StorageError("this log was closed, or replaced by a newer one of its folder")
         now = self._view.progress()
         if self._epoch != self._view.epoch:
-            self._position = Position(now.round, now.steps)
-            for first in self._view.rounds_between(1, now.round)[:1]:  # some ended since the load
-                self._position = Position(first.iteration - 1, first.steps_before)
+            # Some rounds may have ended since the load.
+            self._position = earliest_remembered(self._view, Position(now.round, now.steps))
             self._epoch, self._is_found = self._view.epoch, False
         if not self._is_found:
             self._joined_at, self._written_by_evaluation = self._position.iteration, 0
@@ -233,7 +233,9 @@ class RunLog(LogWriter):
     def _steps_now(self, now: Progress) -> int:
         """Return the steps so far, with those of this round if the environments count them all."""
         counted = self._view.steps.so_far()
-        return max(self._position.env_steps, (counted.total or 0) * (counted.lanes >= now.lanes))
+        if counted.total is None or counted.lanes < now.lanes:
+            return self._position.env_steps
+        return max(self._position.env_steps, counted.total)
 
     def _warn_of_gaps(
         self, written: int, missed: Sequence[Advanced], last: int, by_others: bool

@@ -19,7 +19,7 @@ from seedsched.evaluation.results import Evaluation
 from seedsched.logs import checkpoints
 from seedsched.logs.folder_sink import FolderSink
 from seedsched.logs.run_folder import ASIDE, TENSORBOARD, RunFolder
-from seedsched.logs.sinks import Position, Round
+from seedsched.logs.sinks import Position, Round, earliest_remembered
 from seedsched.repro import fingerprints
 from seedsched.repro.determinism import describe_system
 from seedsched.run.run import Run, refuse_inherited_run
@@ -101,8 +101,7 @@ class ScriptFolder(FolderSink):
             self._refuse_used_folder(position)
             folder.clear()
             if not view.in_process:  # the log's process may have stopped before its first row
-                for first in view.rounds_between(1, position.iteration)[:1]:
-                    position = Position(first.iteration - 1, first.steps_before)
+                position = earliest_remembered(view, position)
         self._end, self._has_written = None, True
         self._evaluated, self._evaluated_until = set(), now.round if view.live else 0
         if not folder.has_own_record():
@@ -150,8 +149,10 @@ class ScriptFolder(FolderSink):
         # One that an earlier job made after its checkpoint is of weights that were lost.
         is_stale = at.env_steps > self._run.view.steps.at_load and at not in self._evaluated
         self.folder.evaluations.add(*at, result, name, supersedes=is_stale)
-        self._evaluated |= set() if name else {at}
-        self._evaluated_until = max(self._evaluated_until, at.iteration * self._run.view.live)
+        if not name:
+            self._evaluated.add(at)
+        if self._run.view.live:
+            self._evaluated_until = max(self._evaluated_until, at.iteration)
 
     def _continue_from(self, start: Position) -> None:
         """Get ready to write the rounds after `start`. Later rows are set aside."""

@@ -16,6 +16,7 @@ from seedsched.core.run_state import Advanced, Progress
 from seedsched.errors import missing_extra
 from seedsched.evaluation.results import Evaluation
 from seedsched.run.rows import RunStatus
+from seedsched.run.view import RunView
 
 if TYPE_CHECKING:
     from tensorboardX.record_writer import RecordWriter
@@ -28,6 +29,12 @@ class Position(NamedTuple):
 
     iteration: int
     env_steps: int
+
+
+def earliest_remembered(run: RunView, position: Position) -> Position:
+    """Return the start of the rounds up to `position` that the run still remembers."""
+    rounds = run.rounds_between(1, position.iteration)
+    return Position(rounds[0].iteration - 1, rounds[0].steps_before) if rounds else position
 
 
 class Round(NamedTuple):

@@ -187,7 +187,7 @@ class RunStatus:
         return lines
 
 
-def _known(value: float) -> float | None:
+def none_if_nan(value: float) -> float | None:
     return None if math.isnan(value) else value
 
 
@@ -196,7 +196,7 @@ def _metrics_of(records: np.ndarray, names: Sequence[str]) -> list[dict[str, flo
     if not metric_count(records):
         return [dict.fromkeys(names) for _ in range(len(records))]
     return [
-        dict.fromkeys(names) | dict(zip(names, map(_known, values), strict=False))
+        dict.fromkeys(names) | dict(zip(names, map(none_if_nan, values), strict=False))
         for values in records["metrics"].tolist()
     ]
 
@@ -213,12 +213,12 @@ def level_rows(records: np.ndarray, catalog: Catalog) -> list[LevelRow]:
         row = LevelRow(
             level=catalog.ever[level_id],
             episodes=episodes,
-            score=_known(score) or 0.0,
+            score=none_if_nan(score) or 0.0,
             probability=probability,
             scored=not math.isnan(score),
-            mean_return=_known(mean_return),
-            mean_length=_known(mean_length),
-            success_rate=_known(success),
+            mean_return=none_if_nan(mean_return),
+            mean_length=none_if_nan(mean_length),
+            success_rate=none_if_nan(success),
             metrics=own_metrics,
             columns=levels.columns_of(index) if levels.column_names and index >= 0 else {},
             probes=probes,
@@ -242,7 +242,7 @@ def episode_rows(ended: Advanced, catalog: Catalog) -> list[Episode]:
             episode_return,
             length,
             None if success < 0 else bool(success),
-            _known(score),
+            none_if_nan(score),
             metrics,
         )
         for (ticket, level_id, length, episode_return, score, success), metrics in zip(
