@@ -100,6 +100,15 @@ def play(run, workers, rounds=1, each=2, result=result_of):
     return played
 
 
+def play_episodes(env, count, policy, horizon=1000):
+    for _ in range(count):
+        observation, _ = env.reset()
+        for _ in range(horizon):
+            observation, _, terminated, truncated, _ = env.step(policy(observation))
+            if terminated or truncated:
+                break
+
+
 def reported(run):
     episodes = run.advance(episodes=True).episodes
     return {e.ticket: (e.level, e.episode_return, e.length, e.success) for e in episodes}

@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from support import cartpole, config, reported
+from support import cartpole, config, play_episodes, reported
 
 import seedsched
 from seedsched import compat, sb3
@@ -19,15 +19,6 @@ def balance(observations):
     return (observations @ [0.1, 0.3, 3, 1] > 0).astype(int)
 
 
-def play_episodes(env, count, horizon=1000):
-    for _ in range(count):
-        observation, _ = env.reset()
-        for _ in range(horizon):
-            observation, _, terminated, truncated, _ = env.step(balance(observation))
-            if terminated or truncated:
-                break
-
-
 def lengths(run):
     return [episode.length for episode in run.advance(episodes=True).episodes]
 
@@ -36,7 +27,7 @@ def lengths(run):
 def test_an_episode_that_a_loop_or_a_wrapper_cuts_counts(backend, limit):
     run = backend.open(cartpole(5, "uniform"))
     env = LevelEnv(run.worker(0))
-    play_episodes(limit(env, 20) if limit else env, 3, 1000 if limit else 20)
+    play_episodes(limit(env, 20) if limit else env, 3, balance, 1000 if limit else 20)
     env.reset()
     assert lengths(run) == [20] * 3
     assert run.status().train_return == pytest.approx(20)
@@ -112,19 +103,19 @@ def test_a_loop_that_saves_between_episodes_resumes_exactly(horizon):
         return run, LevelEnv(run.worker(0), max_episode_steps=30)
 
     (run, env), (twin, resumed) = build(), build()
-    play_episodes(env, 3, horizon)
+    play_episodes(env, 3, balance, horizon)
     state = env.state_dict()
     twin.load_state_dict(run.state_dict())
     resumed.load_state_dict(state)
     for each in (env, resumed):
-        play_episodes(each, 3, horizon)
+        play_episodes(each, 3, balance, horizon)
     assert twin.snapshot() == run.snapshot()
     assert set(lengths(twin)) == {min(horizon, 30)}
 
 
 def test_evaluate_asks_for_the_limit_that_training_had(backend, tmp_path):
     run = backend.open(cartpole(5, "uniform"))
-    play_episodes(LevelEnv(run.worker(0)), 3, 20)
+    play_episodes(LevelEnv(run.worker(0)), 3, balance, 20)
     with seedsched.RunLog(tmp_path, run) as log:
         log.advance()
         for given in (run.config, backend.restore(run.snapshot()).config, tmp_path):
@@ -141,8 +132,8 @@ def test_evaluate_asks_for_the_limit_that_training_had(backend, tmp_path):
 def test_resets_that_later_episodes_outlast_are_no_limit(tmp_path):
     run = seedsched.Scheduler(cartpole(5, "uniform"))
     env = LevelEnv(run.worker(0), max_episode_steps=40)
-    play_episodes(env, 3, 5)  # as a checker does
-    play_episodes(env, 1, 30)
+    play_episodes(env, 3, balance, 5)  # as a checker does
+    play_episodes(env, 1, balance, 30)
     env.reset()  # as between two calls of a trainer's learn()
     assert seedsched.evaluate(balance, 2, config=run.config).returns == [40, 40]
     shorter = seedsched.evaluate(balance, 2, config=run.config, max_episode_steps=9)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cartpole, config
+from support import cartpole, config, play_episodes
 
 import seedsched
 from seedsched import compat
@@ -39,15 +39,6 @@ def lean(observations):
 def trained(**options):
     run = seedsched.Scheduler(cartpole(5, "uniform"))
     return run, LevelEnv(run.worker(0), **options)
-
-
-def play_episodes(env, count, policy=lean, horizon=1000):
-    for _ in range(count):
-        observation, _ = env.reset()
-        for _ in range(horizon):
-            observation, _, terminated, truncated, _ = env.step(policy(observation))
-            if terminated or truncated:
-                break
 
 
 def figures(result):
@@ -156,7 +147,7 @@ def test_a_step_that_only_tries_the_environment_does_not_count():
 
 def test_a_time_limit_that_training_lacked_is_not_logged(tmp_path):
     run, _ = trained()
-    play_episodes(test := LevelEnv(levels=run.config.held_out(3)), 3, horizon=5)
+    play_episodes(test := LevelEnv(levels=run.config.held_out(3)), 3, lean, horizon=5)
     with (
         seedsched.RunLog(tmp_path, run) as log,
         pytest.raises(seedsched.InvalidArgumentError, match="cuts episodes at 5"),
@@ -175,13 +166,13 @@ def test_a_drop_in_may_be_reset_for_each_episode():
 
 def test_a_time_limit_that_training_had_is_asked_for():
     run, env = trained()
-    play_episodes(env, 3, horizon=15)
+    play_episodes(env, 3, lean, horizon=15)
     test = LevelEnv(levels=run.config.held_out(2))
-    play_episodes(test, 2)
+    play_episodes(test, 2, lean)
     with pytest.raises(seedsched.InvalidArgumentError, match="max_episode_steps=15"):
         test.evaluation()
     test = LevelEnv(levels=run.config.held_out(1))
-    play_episodes(gym.wrappers.TimeLimit(test, 15), 1)
+    play_episodes(gym.wrappers.TimeLimit(test, 15), 1, lean)
     assert test.evaluation().returns == [15]
 
 
@@ -212,7 +203,7 @@ def test_a_mean_is_never_logged_for_another_environment_or_for_training_levels(t
     }
     with seedsched.RunLog(tmp_path, run) as log:
         for message, options in mistakes.items():
-            play_episodes(test := LevelEnv(**options), 2)
+            play_episodes(test := LevelEnv(**options), 2, lean)
             with pytest.raises(seedsched.InvalidArgumentError, match=message):
                 log.evaluation(test.evaluation())
 
