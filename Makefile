@@ -34,7 +34,7 @@ endif
 	@# Stubs from a newer generator would demand the newest protobuf of every user.
 	@# This one has no wheel past Python 3.13.
 	$(UV) venv --quiet --clear --python ">=3.10,<3.14" .tools/protoc
-	$(UV) pip install --quiet --python .tools/protoc grpcio-tools==1.66.2
+	$(UV) pip install --quiet --python .tools/protoc grpcio-tools==1.66.2 mypy-protobuf==3.6.0
 	touch $@
 
 demo: setup

@@ -22,6 +22,7 @@ from .errors import SeedschedError as SeedschedError
 from .errors import SeedschedWarning as SeedschedWarning
 from .errors import SnapshotError as SnapshotError
 from .errors import StorageError as StorageError
+from .errors import WorkersMissingError as WorkersMissingError
 from .evaluation.results import Evaluation as Evaluation
 from .experiments.study import Study as Study
 from .experiments.study import load_study as load_study

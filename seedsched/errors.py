@@ -11,7 +11,15 @@ class SeedschedError(Exception):
 
 
 class ConfigError(SeedschedError):
-    """A config, a level file, an option, or what a strategy returned is not valid."""
+    """A config, a level file, an option, or what a strategy returned is not valid.
+
+    Attributes:
+        path: The key that is at fault, such as "levels[0].seeds"; empty if that is not known.
+    """
+
+    def __init__(self, message: str = "", path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class InvalidArgumentError(SeedschedError, ValueError):
@@ -56,6 +64,10 @@ class DaemonError(SeedschedError):
 
 class DaemonUnavailableError(DaemonError):
     """The daemon did not answer within the client's timeout."""
+
+
+class WorkersMissingError(SeedschedError, TimeoutError):
+    """Other workers did not finish the round within the `timeout` of `finish_round`."""
 
 
 class InexactError(SeedschedError):

@@ -11,10 +11,14 @@ from pathlib import Path
 
 import filelock
 
-from seedsched.errors import SeedschedWarning
+from seedsched.errors import SeedschedWarning, StorageError
 
 # What Lustre without its flock option, NFS without its lock daemon and some FUSE mounts answer.
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}
+
+
+class NoLocksError(StorageError):
+    """The file system cannot lock a file."""
 
 
 def sync(path: Path) -> None:
@@ -50,21 +54,22 @@ def write_atomically(target: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _lock(path: Path, blocking: bool, mode: int) -> filelock.BaseFileLock:
+def try_lock(path: Path, seconds: float = 0, mode: int = 0o600) -> filelock.BaseFileLock | None:
+    """Return the lock, held until its `release()`; None if another process keeps it for `seconds`.
+
+    With -1 seconds, it waits for ever.
+    """
     # A marker file in place of the lock would outlive a killed job, and keep its resume out.
-    lock = filelock.FileLock(
-        path, blocking=blocking, mode=mode, thread_local=False, fallback_to_soft=False
-    )
-    lock.acquire()
-    return lock
-
-
-def try_lock(path: Path) -> filelock.BaseFileLock | None:
-    """Return the lock, held until its `release()`; None if another process holds it."""
+    lock = filelock.FileLock(path, seconds, mode, thread_local=False, fallback_to_soft=False)
     try:
-        return _lock(path, False, 0o600)
+        lock.acquire()
     except filelock.Timeout:
         return None
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            raise NoLocksError(f"the file system of {path.parent} has no locks") from None
+        raise
+    return lock
 
 
 def hold_if_possible(path: Path, stack: contextlib.ExitStack, *, wait: bool) -> bool:
@@ -73,16 +78,11 @@ def hold_if_possible(path: Path, stack: contextlib.ExitStack, *, wait: bool) -> 
     Where the file system has no locks, this warns and goes on without.
     """
     try:
-        stack.callback(_lock(path, wait, 0o644).release)
-    except filelock.Timeout:
-        return False
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-        warnings.warn(
-            f"the file system of {path.parent} has no locks, so nothing stops a second process "
-            "from writing there too",
-            SeedschedWarning,
-            stacklevel=2,
-        )
-    return True
+        lock = try_lock(path, -1 if wait else 0, 0o644)
+    except NoLocksError as error:
+        message = f"{error}, so nothing stops a second process from writing there too"
+        warnings.warn(message, SeedschedWarning, stacklevel=2)
+        return True
+    if lock is not None:
+        stack.callback(lock.release)
+    return lock is not None

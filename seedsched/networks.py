@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from seedsched.errors import ConfigError
-from seedsched.migrations.pickles import pickled_as
+from seedsched.pickling import pickled_as
 
 
 def scaled(pixels: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What seedsched asks of the operating system: cores, child processes and Ctrl-C."""
+"""What seedsched asks of the operating system: cores, ranks, child processes and Ctrl-C."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ from types import FrameType
 
 _Handler = Callable[[int, FrameType | None], object]
 
+# Slurm's comes last, since one of its tasks may start several ranks.
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _KEPT, _LARGEST_BLOCK = 256 << 20, 32 << 20  # bytes; glibc allows no larger block
 
@@ -25,6 +28,12 @@ def usable_cores() -> int:
     # Slurm enforces its grant only where the cluster is set up to.
     granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
     return max(1, min(cores, int(granted))) if granted.isdecimal() else cores
+
+
+def rank() -> int:
+    """Return this process's rank, as torchrun, MPI or srun gave it; 0 if none did."""
+    given = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in given if value.isdecimal()), 0)
 
 
 def keep_freed_memory() -> None:

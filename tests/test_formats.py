@@ -5,7 +5,6 @@ import csv
 import json
 import pickle
 import random
-import re
 import shutil
 import sqlite3
 import warnings
@@ -15,7 +14,7 @@ import pytest
 from support import FIXTURES, cartpole, cli, refused
 
 import seedsched
-from seedsched.core import snapshot
+from seedsched.core import snapshot, tickets
 from seedsched.daemon import database
 
 
@@ -29,7 +28,8 @@ def check_contents(run):
     assert (status.round, status.episodes, status.pending) == (2, 4, 2)
     assert all(row.score == row.level.start_level / 1000 for row in run.levels() if row.episodes)
     worker = run.worker(0, 2)
-    open_ticket = worker.next_level(0)._replace(ticket=2 << 47 | 1)
+    second_draw = tickets.pack(round=2, worker=0, lane=0, ordinal=1)
+    open_ticket = worker.next_level(0)._replace(ticket=second_draw)
     worker.report(open_ticket, 0.0, 4, success=True)
     assert {e.ticket: e.score for e in run.advance(episodes=True).episodes}[
         open_ticket.ticket
@@ -176,28 +176,25 @@ def test_a_run_folder_with_its_checkpoint(release, tmp_path):
     assert 0 < max(moved) < 1e-3  # a step of Adam from the stored weights
 
 
-@pytest.mark.slow
-def test_a_version_1_run_goes_on_ignoring_the_retired_keys_that_it_ignored(tmp_path):
+@pytest.mark.ray
+def test_a_run_that_had_an_obsolete_key_resumes_once_that_is_gone(tmp_path):
     pytest.importorskip("ray")
-    plain, retired = (shutil.copytree(FIXTURES / "v1/run", tmp_path / name) for name in "ab")
-    record = json.loads((retired / "run.json").read_text())
-    record["config"]["train"]["config"]["sgd_minibatch_size"] = 16
-    (retired / "run.json").write_text(json.dumps(record))
-    resume = (
-        "train",
-        FIXTURES / "v1/run.yaml",
-        "--set=strategy=plr",
-        "--resume",
-        "--iterations",
-        3,
-        "--out",
-    )
+    out = shutil.copytree(FIXTURES / "v6/run", tmp_path / "run")
+    record = json.loads((out / "run.json").read_text())
+    settings = record["config"]["train"]["config"]
+    settings["num_workers"] = settings.pop("num_env_runners")
+    (out / "run.json").write_text(json.dumps(record))
+    resume = ("train", FIXTURES / "v6/run.yaml", "--resume", "--iterations", 3, "--out", out)
+    assert "--inexact allow" in refused(*resume)
+    cli(*resume, "--inexact", "allow")
+    assert (out / "checkpoints/checkpoint_000003").exists()
 
-    cli(*resume, plain)
-    done = cli(*resume, retired, "--set", "train.config.sgd_minibatch_size=16")
 
-    assert re.search("warning: .*sgd_minibatch_size", done.stderr)
-    assert "equal over 3 iterations" in cli("diff", plain, retired).stdout
+@pytest.mark.parametrize("version", [4, 5])
+def test_a_format_that_no_release_wrote_is_refused(version):
+    blob = (FIXTURES / "v6/scheduler.snapshot").read_bytes()
+    with pytest.raises(seedsched.SnapshotError, match="no release wrote"):
+        seedsched.Scheduler.restore(blob[:10] + bytes([version]) + blob[11:])
 
 
 def test_a_drop_ins_state_with_its_unscored_steps():
@@ -244,7 +241,7 @@ def test_a_stable_baselines_checkpoint_with_its_run_folder(tmp_path):
 
 @pytest.mark.parametrize("levels", [0, 3])
 @pytest.mark.parametrize("form, load", [("dict", "load_state_dict"), ("bytes", "set_state")])
-@pytest.mark.parametrize("folder", ["trainers_v2", "trainers_v3"])
+@pytest.mark.parametrize("folder", ["trainers_7b6de83", "trainers_v3"])
 def test_a_drop_ins_state_in_either_form(folder, levels, form, load):
     pytest.importorskip("gymnasium")
     from seedsched.compat import ProcgenGym3Env
@@ -257,7 +254,7 @@ def test_a_drop_ins_state_in_either_form(folder, levels, form, load):
 
 
 @pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")  # of other versions
-@pytest.mark.parametrize("folder", ["trainers_v2", "trainers_v3"])
+@pytest.mark.parametrize("folder", ["trainers_7b6de83", "trainers_v3"])
 def test_a_stable_baselines_checkpoint_of_single_environments(folder):
     baselines = pytest.importorskip("stable_baselines3")
     from seedsched import envs, sb3
@@ -273,7 +270,7 @@ def test_a_stable_baselines_checkpoint_of_single_environments(folder):
 
 
 def test_frontier_from_before_it_had_slots():
-    run = seedsched.Scheduler.restore((FIXTURES / "frontier_v5.snapshot").read_bytes())
+    run = seedsched.Scheduler.restore((FIXTURES / "frontier_4ef8b64.snapshot").read_bytes())
     assert run.probabilities()[3] == pytest.approx(0.765099, abs=1e-5)
     worker = run.worker(0)
     for _ in range(8):
@@ -306,7 +303,7 @@ def test_a_steered_run(tmp_path):
 @pytest.mark.parametrize("source", ["scheduler.snapshot", "daemon"])
 def test_a_run_that_knows_its_log_and_its_episodes_in_flight(source, tmp_path):
     pytest.importorskip("tensorboardX")
-    saved = shutil.copytree(FIXTURES / "logged_v4", tmp_path / "saved")
+    saved = shutil.copytree(FIXTURES / "logged_7b6de83", tmp_path / "saved")
     with seedsched.serve(state_dir=saved / "daemon") as daemon:
         run = seedsched.Client(daemon.address).open_run("fixture")
         if source != "daemon":
@@ -334,14 +331,14 @@ def test_a_recurrent_models_checkpoint():
         "policy_kwargs": {"lstm_hidden_size": 2, "net_arch": []},
     }
     model = contrib.RecurrentPPO("MlpLstmPolicy", sb3.LevelVecEnv(run.worker(0)), **small)
-    sb3.load(model, FIXTURES / "logged_v4/recurrent.zip")
+    sb3.load(model, FIXTURES / "logged_7b6de83/recurrent.zip")
     memory = seedsched.fingerprint(tuple(model._last_lstm_states))
-    assert (memory, run.round) == ((FIXTURES / "logged_v4/memory.txt").read_text(), 1)
+    assert (memory, run.round) == ((FIXTURES / "logged_7b6de83/memory.txt").read_text(), 1)
 
 
 def test_a_worker_with_running_episodes_on_high_lanes():
-    saved = json.loads((FIXTURES / "arrays_v5/worker.json").read_text())
-    run = seedsched.Scheduler.restore((FIXTURES / "arrays_v5/scheduler.snapshot").read_bytes())
+    saved = json.loads((FIXTURES / "arrays_7b6de83/worker.json").read_text())
+    run = seedsched.Scheduler.restore((FIXTURES / "arrays_7b6de83/scheduler.snapshot").read_bytes())
     assert run.config.level_set().features().tolist() == [[0.5, 1], [2, 4]]
     worker, lanes = run.worker(3, 65_536), [0, 4096, 65_535]
     worker.load_state_dict(saved["state"])

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import importlib
 import inspect
 import pkgutil
 import re
@@ -11,6 +12,8 @@ import typing
 
 import pytest
 from support import ROOT
+
+from seedsched.migrations.pickles import old_modules
 
 SOURCE = ROOT / "seedsched"
 IMPORT_ALL = """
@@ -33,11 +36,17 @@ def test_only_runs_and_the_client_reach_a_link():
 
 
 def test_every_old_name_that_a_pickle_may_hold_resolves():
-    old = [each for each in sys.modules.values() if type(each).__name__ == "_OldModule"]
-    assert len(old) > 20
-    assert all(callable(getattr(module, name)) for module in old for name in module.finders)
-    files = (SOURCE.parent / module.__name__.replace(".", "/") for module in old)
-    assert [path for path in files if path.with_suffix(".py").exists() or path.exists()] == []
+    for module, names in old_modules().items():
+        found = importlib.import_module(module)
+        assert not hasattr(found, "__file__")
+        assert all(callable(getattr(found, name)) for name in names)
+
+
+def test_importing_the_package_adds_only_modules_that_have_files():
+    script = "import sys, seedsched; seedsched.Scheduler; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "seedsched.core.run_state" in loaded
+    assert not old_modules().keys() & loaded
 
 
 def test_a_status_has_the_same_fields_in_python_and_on_the_wire():

@@ -84,8 +84,6 @@ def test_a_drop_in_that_named_no_strategy(stored, name, levels):
 def test_a_script_that_was_reconfigured_and_steered(stored):
     saved, folder = pickle.loads((stored / "script.pkl").read_bytes()), stored / "script"
     settings, before = {"levels": [TASKS], "metrics": ["tilt"]}, table(folder / "episodes.csv")
-    with pytest.raises(seedsched.SnapshotError, match="`strategy: plr`"):
-        seedsched.Scheduler(settings).load_state_dict(saved["run"])
     assert compare_folders([folder])["plr, then steered"]["mean"] == saved["evaluation"].mean
 
     run = seedsched.Scheduler(settings | {"strategy": "plr"})

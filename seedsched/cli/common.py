@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import seedsched
-from seedsched.core.diagnostics import format_number
+from seedsched.core.phrases import format_number
 
 if TYPE_CHECKING:
     from rich.table import Table

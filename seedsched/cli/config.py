@@ -49,6 +49,7 @@ def check(
 
     loaded = ConfigFile.load(file, overrides or ())
     config, train = loaded.curriculum, loaded.train
+    config.check_playable()
     if reason := config.why_slow():  # such a run still opens, and warns
         raise ConfigError(f"{file}: strategy: {reason}")
     # Importing RLlib takes seconds, so it is asked only about what it alone can judge.

@@ -73,7 +73,8 @@ def serve(
     from seedsched import Config, ConfigError
     from seedsched.daemon import monitoring
     from seedsched.daemon.access import find_token
-    from seedsched.daemon.server import Settings, run_daemon
+    from seedsched.daemon.server import run_daemon
+    from seedsched.daemon.settings import Settings
 
     if in_memory and state_dir:
         raise ConfigError("--in-memory keeps nothing in --state-dir; leave one out")

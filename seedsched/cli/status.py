@@ -15,7 +15,7 @@ import typer
 
 import seedsched
 from seedsched.cli import common
-from seedsched.core.diagnostics import percent
+from seedsched.core.phrases import percent
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

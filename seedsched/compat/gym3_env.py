@@ -368,9 +368,7 @@ class ProcgenGym3Env:
         state = self._checked(state)
         with self._lanes.loading(state["envs"], inexact) as commit, defer_interrupts():
             if self.rounds and self.worker:
-                # With no strategy named, a saved run that has the usual one goes on with it.
-                or_strategy = DEFAULT_STRATEGY if self._even_by_default else None
-                self.rounds.load(state, self.worker, any_seed, or_strategy)
+                self.rounds.load(state, self.worker, any_seed, any_strategy=self._even_by_default)
             commit()
             self._set_last_steps(state["last_steps"])
 

@@ -10,7 +10,7 @@ from seedsched.errors import InvalidArgumentError
 from seedsched.logs.run_log import RunLog
 from seedsched.logs.sinks import OnScalars
 from seedsched.run.rows import RoundSummary
-from seedsched.run.run import Run, load_state
+from seedsched.run.run import Run
 from seedsched.run.scheduler import Scheduler
 from seedsched.run.worker import Worker
 
@@ -91,12 +91,12 @@ class Rounds:
         }
 
     def load(
-        self, state: Mapping[str, Any], worker: Worker, any_seed: bool, or_strategy: str | None
+        self, state: Mapping[str, Any], worker: Worker, any_seed: bool, any_strategy: bool
     ) -> None:
         """Load the run, once for all its environments: a second load would fence the first."""
         if self._yet_to_load.pop(worker.number, None) == state["run"]:
             return
-        load_state(self.run, state["run"], any_seed, or_strategy)
+        self.run.load_state_dict(state["run"], any_seed=any_seed, any_strategy=any_strategy)
         self._yet_to_load = {x.number: state["run"] for x in self.workers if x is not worker}
         self._current, self._just_loaded = state["round"], True
         self.steps = state["steps"]

@@ -45,7 +45,8 @@ class Config(Curriculum):
         updates: With "rounds", reports wait for `advance()`, and results never depend on timing.
             With "live", they apply as they arrive.
         seed: Seeds the draws.
-        ticket_rounds: The rounds after which an episode that was never reported is forgotten.
+        ticket_rounds: The rounds after which the run forgets an episode that its lane has left
+            unreported. A lane's running episode never expires.
 
     Raises:
         ConfigError: A key or a value is not valid. The message names it.
@@ -281,8 +282,10 @@ def _read_sections(path: Path, overrides: Sequence[str]) -> tuple[Config, TrainC
         bare = "levels" in data and "curriculum" not in data
         if bare:
             data = {"train": data.pop("train", None), "curriculum": data}
-        for key in data.keys() - {*_SECTIONS, "$schema"}:
-            raise ConfigError(f"unknown key {key!r}; {suggest(key, _SECTIONS)}")
+        unknown = sorted(data.keys() - {*_SECTIONS, "$schema"})
+        if unknown:
+            key = unknown[0]
+            raise ConfigError(f"unknown key {key!r}; {suggest(key, _SECTIONS)}", key)
         if "curriculum" not in data:
             raise ConfigError("the section `curriculum` is missing")
     for override in overrides:

@@ -20,7 +20,7 @@ import cloudpickle
 
 from seedsched.core import registry
 from seedsched.errors import ConfigError
-from seedsched.migrations.pickles import pickled_as
+from seedsched.pickling import pickled_as
 
 _NAME = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
 

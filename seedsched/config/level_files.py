@@ -41,7 +41,7 @@ def expand_pools(pools: Any, folder: Path) -> Any:
         try:
             expanded.append(_expand(dict(pool), folder) if isinstance(pool, Mapping) else pool)
         except (ConfigError, ValueError) as error:
-            raise ConfigError(f"levels[{number}]: {error}") from None
+            raise ConfigError(f"levels[{number}]: {error}", f"levels[{number}]") from None
     unasked = [
         new
         for old, new in zip(pools, expanded, strict=True)
@@ -80,26 +80,25 @@ def _game(pool: dict[str, Any]) -> Game:
     return games.resolve(str(pool["env_name"]), None if mode is None else str(mode))
 
 
-def _fill_seeds(pool: dict[str, Any], folder: Path) -> None:
-    path, column = _path("file", pool.pop("file"), folder), pool.pop("column", None)
+def _fill_seeds(pool: dict[str, Any], folder: Path, column: str | None) -> None:
+    path = _path("file", pool.pop("file"), folder)
     if pool.keys() & {"seeds", "start_level", "num_levels"}:
         raise ValueError("give either a file, or seeds, or start_level and num_levels")
     spelled_out = isinstance(pool.get("columns"), Mapping)
     wanted = [] if spelled_out else _column_names(pool.pop("columns", None))
-    column = None if column is None else str(column)
     pool["seeds"], columns = read_levels(path, _game(pool), column, wanted)
     if columns:
         pool["columns"] = {name: checked_column(name, cells) for name, cells in columns.items()}
 
 
-def _fill_tasks(pool: dict[str, Any], folder: Path) -> None:
+def _fill_tasks(pool: dict[str, Any], folder: Path, column: str | None) -> None:
     exported: dict[str, list[object]] = {}
     for key in ("tasks", "held_out_tasks"):
         if f"{key}_file" in pool:
             if key in pool:
                 raise ValueError(f"give either {key} or {key}_file, not both")
             path = _path(f"{key}_file", pool.pop(f"{key}_file"), folder)
-            pool[key], columns = read_tasks(path, _game(pool))
+            pool[key], columns = read_tasks(path, _game(pool), column)
             if key == "tasks":
                 exported = columns
     if exported and pool.get("columns") is None:
@@ -110,8 +109,9 @@ def _fill_tasks(pool: dict[str, Any], folder: Path) -> None:
     # These describe a task to the strategy, and do not go to its environment.
     tasks = list(map(checked_task, pool["tasks"]))
     known = {key for task in tasks for key in task} - {"name"} | exported.keys()
-    for name in set(wanted) - known:
-        raise ValueError(f"no task has {name!r}, which `columns` names; {suggest(name, known)}")
+    for name in wanted:
+        if name not in known:
+            raise ValueError(f"no task has {name!r}, which `columns` names; {suggest(name, known)}")
     pool["columns"] = {x: exported.get(x) or [task.get(x) for task in tasks] for x in wanted}
     moved = set(wanted) - exported.keys()
     for key in listed:
@@ -121,9 +121,12 @@ def _fill_tasks(pool: dict[str, Any], folder: Path) -> None:
 
 
 def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
+    has_file = pool.keys() & {"file", "tasks_file", "held_out_tasks_file"}
+    column = pool.pop("column", None) if has_file else None
+    column = None if column is None else str(column)
     if "file" in pool:
-        _fill_seeds(pool, folder)
-    _fill_tasks(pool, folder)
+        _fill_seeds(pool, folder, column)
+    _fill_tasks(pool, folder, column)
     if isinstance(pool.get("features"), str | os.PathLike):
         pool["features"] = _read_features(_path("features", pool["features"], folder))
     seeds = pool.get("seeds")
@@ -190,8 +193,9 @@ def _read_lines(lines: list[str], column: str | None) -> tuple[Table, str]:
     table = tables.read_csv(lines, header_line, delimiter)
     key = _level_heading(table, column)
     if not table.is_export:
-        table.rows = [row for row in table.rows if not _is_total_without_level(row, key)]
-        table.refuse_summaries()
+        while table.rows and _is_total_without_level(table.rows[-1], key):
+            table.rows.pop()
+        table.refuse_total()
         for row in table.rows:
             if lines[row.line - 1].lstrip(' "').startswith("#"):
                 raise LineError(row.line, "is this row a comment, or a level? Delete it, or its #")
@@ -199,7 +203,7 @@ def _read_lines(lines: list[str], column: str | None) -> tuple[Table, str]:
 
 
 def _is_total_without_level(row: Row, key: str) -> bool:
-    return row.cells[key] in ("", row.label) and bool(tables.SUMMARY_WORD.fullmatch(row.label))
+    return row.is_total and row.cells[key] in ("", row.label)
 
 
 def _read_list(lines: list[str], first_line: int) -> Table:
@@ -245,36 +249,13 @@ def _read_list(lines: list[str], first_line: int) -> Table:
 
 def _read_json(text: str, column: str | None) -> tuple[Table, str]:
     """Return a row for each item of the chosen list, and the heading of its levels."""
-    data = tables.parse_json(text)
-    if isinstance(data, dict):
-        lists = [key for key, value in data.items() if isinstance(value, list)]
-        chosen = [key for key in lists if column and column_name(key) == column_name(column)]
-        if chosen:
-            column = None  # it named the list, and not a key of the objects in it
-        else:
-            chosen = [key for key in lists if column_name(key) in _LEVEL_HEADINGS]
-        if len(chosen) != 1:
-            raise ValueError(
-                f"which list holds the levels? Name one of {lists[:10]} with `column:` beside "
-                "`file:`"
-            )
-        data = data[chosen[0]]
-    table = tables.from_objects([x if isinstance(x, dict) else {"seed": x} for x in data])
-    return table, _level_heading(table, column)
+    items, names_list = tables.chosen_list(tables.parse_json(text), column, _LEVEL_HEADINGS)
+    table = tables.from_objects([x if isinstance(x, dict) else {"seed": x} for x in items])
+    return table, _level_heading(table, None if names_list else column)
 
 
 def _level_heading(table: Table, column: str | None) -> str:
-    if column:
-        found = table.find([column_name(column)])
-    else:
-        found = table.find(["start_level"] if table.is_export else _LEVEL_HEADINGS)
-    if len(found) != 1:
-        raise LineError(
-            table.line,
-            f"which column holds the levels? Name one of {(found or table.headings)[:10]} with "
-            "`column:` beside `file:`",
-        )
-    return found[0]
+    return table.key(column, ["start_level"] if table.is_export else _LEVEL_HEADINGS, "the levels")
 
 
 def _seed_lines(table: Table, key: str) -> dict[int, int]:
@@ -344,28 +325,32 @@ def parse_seeds(cell: str) -> range:
     return range(first, last + 1)
 
 
-def read_tasks(path: Path, game: Game) -> tuple[list[TaskEntry], Columns]:
+def read_tasks(path: Path, game: Game, column: str | None) -> tuple[list[TaskEntry], Columns]:
     """Return the tasks, and the columns that an export holds beside their parameters."""
     text = read_text(path, tables.MAX_BYTES)
-    is_json = text.lstrip().startswith("{")
-    if not is_json and path.suffix.lower() in (".json", ".yaml", ".yml"):
-        listed = Document.read(path).data
-        if not isinstance(listed, list):
-            raise ConfigError(f"{path} should hold a list of tasks")
-        return listed, {}
-    with tables.errors_in(path, is_json):
-        table = _read_json_export(text) if is_json else _read_task_table(text.split("\n"))
-        keys = [heading for name in _TASK_HEADINGS for heading in table.find([name])]
-        if not keys:
-            raise LineError(table.line, "found no column headed `name`, for the tasks' names")
+    is_object = text.lstrip().startswith("{")
+    is_listed = is_object or path.suffix.lower() in (".json", ".yaml", ".yml")
+    with tables.errors_in(path, is_listed):
+        if is_listed:
+            data = tables.parse_json(text) if is_object else Document.read(path).data
+            items, names_list = tables.chosen_list(data, column, ("tasks", "levels"))
+            column = None if names_list else column
+            if not (items and isinstance(items[0], dict) and tables.is_export(items[0])):
+                return [_named_by(column, item) for item in items], {}
+            table = tables.from_objects(items)
+        else:
+            table = _read_task_table(text.split("\n"), column)
+        # `name` wins over a column headed `task`, which is then a parameter.
+        usual = [name for name in _TASK_HEADINGS if table.find([name])][:1]
+        key = table.key(column, usual, "the tasks' names")
         if table.is_export:
             _refuse_undivided(table)
             table.keep_game(game)
-            table.rows = [row for row in table.rows if row.cells.get(keys[0])]
+            table.rows = [row for row in table.rows if row.cells.get(key)]
             parameters = table.sections["parameters:"]
         else:
-            parameters = {heading: heading for heading in table.headings if heading != keys[0]}
-        tasks = _tasks_in(table, keys[0], parameters)
+            parameters = {heading: heading for heading in table.headings if heading != key}
+        tasks = _tasks_in(table, key, parameters)
         if not tasks:
             raise ValueError(f"it lists no tasks of {game[0]}")
         columns = {}
@@ -375,19 +360,23 @@ def read_tasks(path: Path, game: Game) -> tuple[list[TaskEntry], Columns]:
     return tasks, columns
 
 
-def _read_json_export(text: str) -> Table:
-    rows = tables.parse_json(text).get("levels")
-    if isinstance(rows, list) and all(isinstance(row, dict) for row in rows):
-        table = tables.from_objects(rows)
-        if table.is_export:
-            return table
-    raise ValueError("it should hold a list of tasks")
+def _named_by(column: str | None, task: Any) -> Any:
+    if column is None:
+        return task
+    if not isinstance(task, dict) or column not in task or (column != "name" and "name" in task):
+        raise ValueError(f"each task should have the key {column!r}, and no other name")
+    return {key: value for key, value in task.items() if key != column} | {
+        "name": str(task[column])
+    }
 
 
-def _read_task_table(lines: list[str]) -> Table:
-    header = tables.find_header(lines, _TASK_HEADINGS)
+def _read_task_table(lines: list[str], column: str | None) -> Table:
+    header = tables.find_header(lines, [column_name(column)] if column else _TASK_HEADINGS)
     if header is None:
-        raise ValueError("found no column headed `name`, for the tasks' names")
+        raise ValueError(
+            f"found no column headed `{column or 'name'}`, for the tasks' names. `column:` beside "
+            "the file names another"
+        )
     table = tables.read_csv(lines, *header)
     if table.is_export:
         return table
@@ -399,7 +388,7 @@ def _read_task_table(lines: list[str]) -> Table:
             raise LineError(
                 row.line, "is this row a comment, or a task? Delete it, or write it as the others"
             )
-    table.refuse_summaries()
+    table.refuse_total()
     return table
 
 
@@ -418,7 +407,7 @@ def _tasks_in(table: Table, key: str, parameters: dict[str, str]) -> list[TaskEn
     if UNDECODED.search("".join(parameters)):
         raise LineError(table.line, SAVE_AS_UTF8)
     if "name" in parameters:
-        raise LineError(table.line, "two columns are headed 'name'")
+        raise LineError(table.line, "a parameter cannot be headed 'name'; rename that column")
     values = {parameter: table.column(heading) for parameter, heading in parameters.items()}
     tasks: dict[str, TaskEntry] = {}
     for row in table.rows:

@@ -47,7 +47,10 @@ def schema() -> dict[str, Any]:
         {"type": "array", "items": {"type": ["integer", "string"]}},
     ]
     pool["file"] = {"type": "string", "description": "A level list, relative to this file."}
-    pool["column"] = {"type": "string", "description": "Which column of the file holds the levels."}
+    pool["column"] = {
+        "type": "string",
+        "description": "The file's column of levels or of tasks' names, or its JSON list.",
+    }
     for key in ("tasks", "held_out_tasks"):
         pool[key]["anyOf"][0] = {"type": "array", "items": {"type": ["object", "string"]}}
         pool[f"{key}_file"] = {"type": "string", "description": "A table with a column `name`."}

@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,19 +27,16 @@ PREFIXES = {"metrics:": "metric_", "columns:": "table_", "parameters:": "param_"
 
 SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|DIV/0!|[A-ZÄÖÜА-Я]+!|NV|Н/Д)")
 THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-SUMMARY_WORD = re.compile(
-    r"(?i)((.+ |sub-?)?totals?|totale|totaal|sum|summe|summa|somme|suma|soma|gesamt|итого|всего"
-    r"|сумма|合计|合計|mean|average|avg|mittelwert|durchschnitt|moyenne|media|média|promedio|среднее"
-    r"|平均|median|médiane|mediana|медиана|overall|count|std|stdev|min|max|minimum|maximum) ?:?"
-)
 _NUMBER = re.compile(r"(?!0[0-9])[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 # 50%, $5 and 1 500 are not read as numbers, but must not pass for text either.
 _LIKE_A_NUMBER = re.compile(
     r"[-+−–]?[$€£¥]?(?!0\d)\d+([\s.,_'’]\d{3})*([.,．]\d+)?([eE][-+]?\d+)?\s?[%$€£¥]?|\([\d.]+\)"
 )
-_IN_BETWEEN = re.compile(r"(?i)medium|mid|middle|moderate|normal|default")  # so, often the mean
 _BLANKS = ("na", "n/a", "nan", "null", "-")
 _FLAGS = {"true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False}
+# The labels of a spreadsheet's last row, in the same three languages.
+_TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
+_TOTALS |= {"summe", "gesamt", "mittelwert", "somme", "moyenne"}
 
 
 class LineError(ValueError):
@@ -67,13 +64,17 @@ class Row(NamedTuple):
     cells: dict[str, str]  # by heading
     label: str = ""  # the first cell with text, which may be in an index column
 
+    @property
+    def is_total(self) -> bool:
+        return self.label.lower().rstrip(" :") in _TOTALS
+
 
 class Table:
     def __init__(self, headings: list[str], line: int = 1, delimiter: str = ",") -> None:
         self.line = line
         self.delimiter = delimiter
         self.rows: list[Row] = []
-        self.is_export = set(headings) >= EXPORT_HEADINGS or bool(PREFIXES.keys() & headings)
+        self.is_export = is_export(headings)
         if set(map(column_name, headings)) >= EXPORT_HEADINGS and not self.is_export:
             raise LineError(line, "this export's headings were changed; restore them")
         self.holds_json = self.is_export  # whether a cell may be written as JSON
@@ -122,14 +123,15 @@ class Table:
         numbers = {line: cell for line, cell in filled.items() if _looks_numeric(cell)}
         flags = {line: cell for line, cell in filled.items() if cell.lower() in _FLAGS}
         typed = numbers | flags if self.holds_json else max(numbers, flags, key=len)
-        if 2 * len(typed) < len(filled):
+        if filled and not typed:
             return values | plain
         for line, cell in filled.items():
             if line not in typed:
                 raise LineError(
                     line,
                     f"column {heading!r} holds numbers or flags, but also {cell!r:.40}. Correct "
-                    "that or, if the column is text, give it in JSON or YAML",
+                    "that, or give the table as JSON. `columns: []` leaves out a level table's "
+                    "other columns",
                 )
         values |= {line: _FLAGS[cell.lower()] for line, cell in flags.items()}
         return values | self._numbers(numbers)
@@ -162,35 +164,27 @@ class Table:
                 own = (value or "").lower()
                 self.rows = [row for row in self.rows if self.text(row, heading).lower() == own]
 
-    def refuse_summaries(self) -> None:
-        """Refuse a row of totals or averages, which its label or its numbers give away."""
-        for index, row in enumerate(self.rows):
-            at_end = index >= max(2, len(self.rows) - 2) and not _IN_BETWEEN.fullmatch(row.label)
-            if SUMMARY_WORD.fullmatch(row.label) or (at_end and _sums_up(row, self.rows[:index])):
-                raise LineError(
-                    row.line,
-                    "is this a row of totals or averages? Delete it or, if it is not, give the "
-                    "table as JSON",
-                )
+    def key(self, column: str | None, usual: Sequence[str], what: str) -> str:
+        """Return the heading that `column` names, or else the one that is `usual` for `what`."""
+        found = self.find([column_name(column)] if column else usual)
+        if len(found) != 1:
+            raise LineError(
+                self.line,
+                f"which column holds {what}? Name one of {(found or self.headings)[:10]} with "
+                "`column:` beside the file",
+            )
+        return found[0]
+
+    def refuse_total(self) -> None:
+        if self.rows and self.rows[-1].is_total:
+            raise LineError(
+                self.rows[-1].line,
+                "is this a row of totals or averages? Delete it or, if it is not, move it up",
+            )
 
 
-def _sums_up(row: Row, above: list[Row]) -> bool:
-    """Return whether the row has new text, and only sums or means of the numbers above."""
-    texts = {cell for cell in [row.label, *row.cells.values()] if cell and not _is_number(cell)}
-    texts -= {cell for other in above for cell in [other.label, *other.cells.values()]}
-    matches = []
-    for heading, cell in row.cells.items():
-        column = [float(_number(x.cells[heading])) for x in above if _is_number(x.cells[heading])]
-        if not column or not _is_number(cell):
-            continue
-        value = _number(cell)
-        if len({round(b - a, 9) for a, b in itertools.pairwise([*column, value])}) == 1:
-            continue  # 1, 2, 3 only counts on
-        decimals = len(cell.replace(",", ".").partition(".")[2])
-        rounding = min(0.51 * 0.1**decimals, 0.05 * abs(value))
-        is_sum = abs(value - sum(column)) <= rounding and value not in column  # unlike 0, 1, 1
-        matches.append(is_sum or abs(value - sum(column) / len(column)) <= rounding)
-    return bool(texts) and bool(matches) and all(matches)
+def is_export(headings: Collection[str]) -> bool:
+    return set(headings) >= EXPORT_HEADINGS or bool(PREFIXES.keys() & headings)
 
 
 def column_name(heading: str) -> str:
@@ -283,6 +277,37 @@ def parse_json(text: str) -> Any:
         return dict(pairs)
 
     return json.loads(text, object_pairs_hook=without_repeats)
+
+
+def chosen_list(data: object, column: str | None, usual: Collection[str]) -> tuple[list[Any], bool]:
+    """Return the list that `column` or a `usual` key names, and whether `column` did.
+
+    A list inside objects is named by their keys, as in `stack.seeds`. The first keys are enough
+    where they lead to one list.
+    """
+    if isinstance(data, list):
+        return data, False
+    lists = dict(_lists_in(data, ""))
+    if not lists:
+        raise ValueError("it holds no list")
+    wanted = column_name(column or "")
+    named = [path for path in lists if column_name(path) == wanted]
+    named = named or [path for path in lists if column_name(path).startswith(f"{wanted}.")]
+    chosen = named or [path for path in lists if column_name(path) in usual]
+    if len(chosen) != 1:
+        raise ValueError(
+            f"which list is meant? Name one of {(chosen or list(lists))[:10]} with `column:` "
+            "beside the file"
+        )
+    return lists[chosen[0]], bool(named)
+
+
+def _lists_in(data: object, path: str) -> Iterator[tuple[str, list[Any]]]:
+    if isinstance(data, list):
+        yield path.removeprefix("."), data
+    elif isinstance(data, dict):
+        for key, value in data.items():
+            yield from _lists_in(value, f"{path}.{key}")
 
 
 def from_objects(objects: list[dict[str, object]]) -> Table:

@@ -130,19 +130,14 @@ class Document:
 
     @contextlib.contextmanager
     def located(self, section: str = "") -> Iterator[None]:
-        """Put the file and the line before a `ConfigError` that starts with a key's path."""
+        """Put the file and the line of its key before a `ConfigError`."""
         try:
             yield
         except ConfigError as error:
-            message = str(error)
-            where = re.match(r"[\w.\[\]]+(?=[: ])", message)
-            path = f"{section}.{where[0]}" if where and where[0] != "unknown" else section
-            if unknown := re.search(r"unknown key '(\w+)'", message):
-                path += f".{unknown[1]}"
-            path = path.strip(".")
+            path = f"{section}.{error.path}".strip(".")
             while path and path not in self.lines:
                 path = path[: max(path.rfind("."), path.rfind("["), 0)]
-            raise self._error(self.lines.get(path, 1), message) from None
+            raise self._error(self.lines.get(path, 1), str(error)) from None
 
 
 def _scalar(text: str) -> Any:

@@ -28,7 +28,6 @@ from seedsched.core.run_state import Advanced, Assigned, RunState, checked_envir
 from seedsched.core.steering import Steering
 from seedsched.core.strategies import no_levels
 from seedsched.errors import InvalidArgumentError
-from seedsched.migrations.snapshots import upgrade_entry
 
 Result_co = TypeVar("Result_co", covariant=True)
 _COUNT = struct.Struct("<II")  # of outcomes, and of their metrics
@@ -95,7 +94,7 @@ class Begin:
 
         Draws that are fetched `ahead` may never be played, so they are only reserved.
         """
-        new = np.flatnonzero(~host.state.begun[got.levels])
+        new = np.flatnonzero(~host.state.budget.started[got.levels])
         if not len(new):
             return None
         if not ahead:
@@ -211,7 +210,7 @@ class Entry(NamedTuple):
     payload: bytes
 
     def command(self) -> OpenWorker | Advance | Recount | Begin | Report | Steer:
-        kind, payload = upgrade_entry(*self)
+        kind, payload = self
         if kind in JOURNALED:
             return JOURNALED[kind].from_payload(payload)
         if kind == OpenWorker.kind:

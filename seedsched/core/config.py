@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import pydantic
 
 from seedsched.core import limits
 from seedsched.core.features import check_features
+from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import LevelSet, Pool, TaskEntry, check_tasks, checked_name, columns_fit
-from seedsched.core.limits import BYTES_PER_LEVEL, MAX_LEVELS, MAX_POOLS, MAX_SNAPSHOT_BYTES, Size
+from seedsched.core.limits import MAX_LEVELS, MAX_POOLS, MAX_SNAPSHOT_BYTES
 from seedsched.core.registry import StrategyConfig, shortest_form
-from seedsched.core.validation import Int, Model, differences
+from seedsched.core.size import SMALL_SAMPLE, Size, size_of_run
+from seedsched.core.validation import BadValue, Int, Model, differences
 from seedsched.errors import ConfigError
-from seedsched.migrations.snapshots import origin_of
 
 DEFAULT_STRATEGY = "frontier"
 
@@ -36,7 +39,10 @@ class Curriculum(Model):
     )
     seed: Int = pydantic.Field(0, ge=0, lt=2**63, description="Seeds the draws, and RLlib.")
     ticket_rounds: Int = pydantic.Field(
-        1000, ge=1, le=30_000, description="Rounds after which an unreported ticket expires."
+        1000,
+        ge=1,
+        le=30_000,
+        description="Rounds after which an episode that its lane left unreported expires.",
     )
     metrics: tuple[str, ...] = pydantic.Field(
         (), description="Figures that episodes report: keys of an environment's last info."
@@ -56,7 +62,7 @@ class Curriculum(Model):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Curriculum:
         if not 0 < len(self.levels) <= MAX_POOLS:
-            raise ValueError(f"levels: give from 1 to {MAX_POOLS} pools, got {len(self.levels)}")
+            raise BadValue(f"give from 1 to {MAX_POOLS} pools, got {len(self.levels)}", "levels")
         total = sum(pool.size for pool in self.levels)
         if total > MAX_LEVELS:
             raise ValueError(f"the pools hold {total:,} levels; the limit is {MAX_LEVELS:,}")
@@ -81,29 +87,27 @@ class Curriculum(Model):
         try:
             self.strategy.check_pools(self.levels)
         except ConfigError as error:
-            raise ValueError(f"strategy: {error}") from None
-        if (saved := self.state_size().saved) > MAX_SNAPSHOT_BYTES:
-            raise ValueError(
-                f"strategy: {self.strategy.name} on {total:,} levels could not be saved: it needs "
+            raise BadValue(str(error), "strategy") from None
+        saved = self.size(MAX_SNAPSHOT_BYTES).saved if total > SMALL_SAMPLE else 0
+        if saved > MAX_SNAPSHOT_BYTES:
+            raise BadValue(
+                f"{self.strategy.name} on {total:,} levels could not be saved: it needs "
                 f"{saved:,} bytes, and a snapshot's limit is {MAX_SNAPSHOT_BYTES:,}. Use at most "
-                f"{total * MAX_SNAPSHOT_BYTES // saved * 9 // 10:,} levels, or another strategy"
+                f"{total * MAX_SNAPSHOT_BYTES // saved * 9 // 10:,} levels, or another strategy",
+                "strategy",
             )
         return self
 
     def _tasks(self) -> list[TaskEntry]:
         return [t for pool in self.levels for t in (pool.tasks or ()) + (pool.held_out_tasks or ())]
 
-    def state_size(self) -> Size:
-        """Return the bytes that a run holds once all its levels have been played."""
-        levels = sum(pool.size for pool in self.levels)
-        listed = sum(len(pool.seeds or ()) for pool in self.levels)
-        own = Size(saved=BYTES_PER_LEVEL + 16 * len(self.metrics), derived=13).times(levels)
-        seeds = Size(saved=11, derived=48).times(listed)  # as JSON, and as Python's integers
-        data = len(json.dumps([self._tasks(), [pool.columns for pool in self.levels]]))
-        own = own.plus(Size(saved=1, derived=10).times(data))
-        packed = sum(len(pool.features.float32) for pool in self.levels if pool.features)
-        own = own.plus(Size(saved=1, derived=1).times(packed))
-        return own.plus(seeds).plus(self.strategy.parsed().state_size(self.levels))
+    def size(self, closely_above: int) -> Size:
+        """Return the bytes of a run's arrays, as `size_of_run` finds them."""
+        return size_of_run(self.levels, self.strategy, len(self.metrics), closely_above)
+
+    def check_playable(self) -> None:
+        """Raise `ConfigError` if no new run should have this config. A stored one still opens."""
+        self.strategy.parsed().check_playable()
 
     def why_slow(self) -> str | None:
         """Return the cause and the cure, if the strategy's options are slow on so many levels."""
@@ -127,8 +131,30 @@ class Curriculum(Model):
         return hash((self.seed, self.budget, self.updates))
 
 
-def with_strategy(config: dict[str, Any], name: str) -> dict[str, Any]:
-    return config | {"strategy": StrategyConfig(name=name).model_dump(mode="json")}
+def plr_options(strategy: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield a stored strategy if it is a PLR, or else those of its stages that are."""
+    if strategy["name"] in ("plr", "robust_plr"):
+        yield strategy
+    elif strategy["name"] == "stages":
+        for stage in strategy["stages"]:
+            yield from plr_options(stage["strategy"])
+
+
+def origin_of(config: dict[str, Any]) -> str:
+    """Return the hash by which a reconfigured run knows the config that it began with.
+
+    It leaves out the seed and the columns. Runs store it, so it must never change: a new key is
+    left out here while it has its default, as `metrics` and `score_unfinished` are.
+    """
+    pools = [{k: v for k, v in pool.items() if k != "columns"} for pool in config["levels"]]
+    strategy = copy.deepcopy(config["strategy"])
+    hashed = config | {"levels": pools, "seed": 0, "strategy": strategy}
+    if not hashed["metrics"]:
+        del hashed["metrics"]
+    for options in plr_options(strategy):
+        if not options["score_unfinished"]:
+            del options["score_unfinished"]
+    return fingerprint(json.dumps(hashed, sort_keys=True))
 
 
 def mismatches(
@@ -142,11 +168,11 @@ def mismatches(
         began_with = saved_origin or origin_of(saved)
         if began_with == (given_origin or origin_of(given)):  # which leaves the seed out
             return differences(saved["seed"], given["seed"], "seed")
-        if began_with == origin_of(with_strategy(given, "plr")):  # it may have named none
-            return ["the run began with another strategy", _line_to_add({"name": "plr"})]
-    changes = differences(saved, given)
-    if saved["strategy"]["name"] != given["strategy"]["name"]:  # then all options differ too
-        changes = [change for change in changes if not re.match(r"strategy\.(?!name:)", change)]
+    if saved["strategy"]["name"] == given["strategy"]["name"]:
+        changes = differences(saved, given)
+    else:  # then all their options differ too
+        old, new = (x | {"strategy": {"name": x["strategy"]["name"]}} for x in (saved, given))
+        changes = differences(old, new)
     if saved["strategy"] != given["strategy"] and saved_origin in ("", origin_of(saved)):
         changes.append(_line_to_add(shortest_form(saved["strategy"])))
     return changes

@@ -143,7 +143,7 @@ def permutation(size: int, seed: int) -> np.ndarray:
 
 def checked_weights(given: npt.ArrayLike, levels: LevelSet, source: str) -> np.ndarray:
     """Return `given` as floats. If they cannot be drawn from, raise, and blame `source`."""
-    rule = f"{source} must return {len(levels)} finite, non-negative numbers"
+    rule = f"{source} must give {len(levels)} finite, non-negative numbers"
     try:
         weights = np.asarray(given, dtype=np.float64)
     except (TypeError, ValueError):

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seedsched.core import tickets
+from seedsched.core.level_ids import Catalog
 from seedsched.core.limits import MAX_PENDING
+from seedsched.core.part import Part
 from seedsched.core.reports import ABANDONED, FRAGMENT, Reports, first_of_each, from_bytes, to_bytes
 
 # Closed tickets are remembered one by one for this many rounds. An older ticket is open only if
@@ -151,7 +153,7 @@ class Settled(NamedTuple):
     conflicts: int  # second outcomes of a ticket that differ from the first
 
 
-class Ledger:
+class Ledger(Part):
     def __init__(self, ticket_rounds: int) -> None:
         self.ticket_rounds = ticket_rounds
         self.closed = ClosedTickets()
@@ -163,7 +165,7 @@ class Ledger:
 
     @property
     def first_worker(self) -> int | None:
-        """That of the first of `lane_ids`."""
+        """The worker of the lowest lane id that has closed a ticket; None before any report."""
         return tickets.worker_of_id(self.lane_ids.item(0)) if len(self.lane_ids) else None
 
     def ranks(self, lane_ids: np.ndarray) -> np.ndarray:
@@ -214,16 +216,23 @@ class Ledger:
         return Settled(outcomes, done[~fresh], levels[~fresh], scores[~fresh], abandoned, *counts)
 
     def _classify(self, candidates: np.ndarray, round: int) -> tuple[np.ndarray, int]:
-        """Return which tickets are still open, and how many of the others are too old to tell."""
+        """Return which tickets are still open, and how many of the others are too old to tell.
+
+        However old a ticket is, it is open while its lane has closed no later one.
+        """
         ages = tickets.age(candidates, round)
-        is_open = (ages <= min(self.ticket_rounds, round)) & ~self.closed.has(candidates)
-        expired = int(np.count_nonzero(ages > self.ticket_rounds))
-        if len(old := np.flatnonzero(is_open & (ages > EXACT_ROUNDS))):
-            latest = np.append(self.latest, -1)[self.ranks(tickets.lane_id(candidates[old]))]
-            leads = tickets.serial(candidates[old], round) - latest
-            is_open[old] = leads > 0
-            expired += int(np.count_nonzero(leads < 0))
-        return is_open, expired
+        is_open = (ages <= round) & ~self.closed.has(candidates)
+        old = np.flatnonzero(is_open & (ages > min(EXACT_ROUNDS, self.ticket_rounds)))
+        if not len(old):
+            return is_open, 0
+        leads = self._leads(candidates[old], round)
+        is_open[old] = leads > 0
+        return is_open, int(np.count_nonzero(leads < 0))
+
+    def _leads(self, some: np.ndarray, round: int) -> np.ndarray:
+        """Return a positive number for each ticket that is later than all that its lane closed."""
+        latest = np.append(self.latest, -1)[self.ranks(tickets.lane_id(some))]
+        return tickets.serial(some, round) - latest
 
     def _close(self, closing: np.ndarray, round: int) -> None:
         self.closed.add(closing)
@@ -280,10 +289,20 @@ class Ledger:
         if not self.fragments:
             return
         old = {t for t in self.fragments if tickets.age(t, round) > self.ticket_rounds}
+        if old:
+            old -= self._running(round)
         stale = old - self.unscored.find(old, round).keys()
         stale.update(*(rows[:, 0].tolist() for rows in removed))
         for ticket in stale:
             self._forget(ticket)
+
+    def _running(self, round: int) -> set[int]:
+        """Return, of the tickets that have fragments, each lane's last, if that is still open."""
+        known = np.fromiter(self.fragments, np.int64)
+        known = known[self._leads(known, round) > 0]
+        known = known[np.argsort(tickets.serial(known, round))]
+        last_by_lane = dict(zip(tickets.lane_id(known).tolist(), known.tolist(), strict=True))
+        return set(last_by_lane.values())
 
     def copy(self) -> Ledger:
         twin = copy.copy(self)
@@ -291,10 +310,6 @@ class Ledger:
         twin.latest, twin.unscored = self.latest.copy(), self.unscored.copy()
         twin.fragments = {ticket: pieces.copy() for ticket, pieces in self.fragments.items()}
         return twin
-
-    def saved_bytes(self) -> int:
-        entries = len(self.closed) + 2 * len(self.lane_ids) + 4 * len(self.unscored)
-        return 8 * entries + FRAGMENT.itemsize * self.fragment_count
 
     def state_dict(self) -> dict[str, Any]:
         fragments = [
@@ -311,7 +326,8 @@ class Ledger:
             "fragments": to_bytes(np.array(fragments, FRAGMENT)),
         }
 
-    def load_state_dict(self, state: dict[str, Any], num_levels: int) -> None:
+    def load_state_dict(self, state: dict[str, Any], catalog: Catalog) -> None:
+        num_levels = len(catalog.ever)
         closed, latest, waiting, facts = (
             state[key].astype(np.int64, casting="equiv")
             for key in ("closed", "latest", "unscored_tickets", "unscored")

@@ -19,10 +19,11 @@ import pydantic
 from seedsched.core import games, limits
 from seedsched.core.features import Features
 from seedsched.core.limits import MAX_LEVELS, MAX_START_LEVEL
-from seedsched.core.snapshot import parse_cost
 from seedsched.core.validation import Float, Int, Model
 from seedsched.errors import ConfigError
-from seedsched.migrations.pickles import pickled_as
+from seedsched.pickling import pickled_as
+
+_MAX_PARAM_VALUES = 200_000  # in the parameters of one task
 
 Cell = float | str | None
 TaskEntry = dict[str, Any]  # `name`, and beside it the parameters
@@ -127,10 +128,10 @@ def _checked_value(value: object, depth: int) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, Mapping | list | tuple):
-        if depth < 0 or len(value) > limits.MAX_TASK_VALUES:
+        if depth < 0 or len(value) > _MAX_PARAM_VALUES:
             raise ValueError(
                 f"its parameters are past the limit of {limits.MAX_PARAM_DEPTH} nested lists or "
-                f"mappings, or of {limits.MAX_TASK_VALUES:,} values"
+                f"mappings, or of {_MAX_PARAM_VALUES:,} values"
             )
         if isinstance(value, Mapping):
             return {
@@ -151,15 +152,14 @@ def _checked_value(value: object, depth: int) -> Any:
 def check_tasks(tasks: list[TaskEntry]) -> None:
     """Raise if the tasks of one run are together past the limits."""
     text = json.dumps(tasks, separators=(",", ":")).encode()
-    most_values = limits.MAX_TASK_VALUES + limits.VALUES_PER_TASK * len(tasks)
     most_bytes = limits.MAX_TASK_BYTES + limits.BYTES_PER_TASK * len(tasks)
     if len(tasks) > limits.MAX_TASKS:
         raise ValueError(f"a run's tasks are limited to {limits.MAX_TASKS:,}, not {len(tasks):,}")
-    if len(text) > most_bytes or parse_cost(text) - len(text) // 16 > most_values:
+    if len(text) > most_bytes:
         raise ValueError(
-            f"{len(tasks):,} tasks are limited to about {most_values:,} values and {most_bytes:,} "
-            f"bytes of JSON in all, and these take {len(text):,} bytes. Keep large data in files, "
-            "and name those. Give vectors that a strategy reads as the pool's `features`"
+            f"{len(tasks):,} tasks are limited to {most_bytes:,} bytes of JSON in all, and these "
+            f"take {len(text):,} bytes. Keep large data in files, and name those. Give vectors "
+            "that a strategy reads as the pool's `features`"
         )
 
 

@@ -1,8 +1,6 @@
-"""Limits that keep one run from exhausting a daemon, and estimates of its size."""
+"""Limits that keep one run from exhausting a daemon."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 from seedsched.errors import InvalidArgumentError
 
@@ -20,9 +18,8 @@ MAX_MAGNITUDE = 1e100  # of a return or score, so that sums of them stay finite
 MAX_METRICS = 32
 MAX_PINS = 1 << 14
 MAX_PINNED = 1 << 20  # levels, over all pins
-MAX_TASKS = 1 << 17  # in a run, as are the next five
-MAX_TASK_VALUES, VALUES_PER_TASK = 200_000, 24  # the second is added for each task
-MAX_TASK_BYTES, BYTES_PER_TASK = 2 << 20, 192
+MAX_TASKS = 1 << 17  # in a run, as are the next four
+MAX_TASK_BYTES, BYTES_PER_TASK = 2 << 20, 192  # the second is added for each task
 MAX_FEATURES = 1 << 23  # numbers
 MAX_COLUMNS = 32
 MAX_COLUMN_BYTES = 4 << 20
@@ -34,12 +31,9 @@ MAX_RUNS = 1024
 MAX_NAME_LENGTH = 128
 MAX_MESSAGE_BYTES = 128 << 20
 MAX_SNAPSHOT_BYTES = 2 << 30
-MAX_JSON_VALUES = 4_000_000  # in a snapshot that a daemon takes, and more for each level
 
 # Procgen computes start_level + 1 in a signed 32-bit integer.
 MAX_START_LEVEL = 2**31 - 2
-
-BYTES_PER_LEVEL = 61  # of the statistics that every run keeps and saves
 
 
 def check_run_name(name: str) -> str:
@@ -48,19 +42,3 @@ def check_run_name(name: str) -> str:
             f"a run name must be 1 to {MAX_NAME_LENGTH} printable characters, got {repr(name)[:60]}"
         )
     return name
-
-
-class Size(NamedTuple):
-    saved: int  # bytes that go into a snapshot, before compression
-    derived: int  # bytes in memory that a restore recomputes, such as sum trees
-
-    def times(self, count: int) -> Size:
-        return Size(self.saved * count, self.derived * count)
-
-    def plus(self, other: Size) -> Size:
-        return Size(self.saved + other.saved, self.derived + other.derived)
-
-    @property
-    def memory(self) -> int:
-        """What is saved is held twice: in the run, and in the savepoint of its transactions."""
-        return 2 * self.saved + self.derived

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from seedsched.core.config import Curriculum
+from seedsched.core.budget import Budget
+from seedsched.core.config import Curriculum, origin_of
 from seedsched.core.levels import LevelSet
 from seedsched.core.run_state import RunState
 from seedsched.core.strategies import Past, Predecessor
 from seedsched.errors import ConfigError
-from seedsched.migrations.snapshots import origin_of
 
 _FIXED = ("seed", "updates", "ticket_rounds")
 
@@ -24,6 +24,8 @@ def revised_config(config: Curriculum, changes: Mapping[str, Any]) -> Curriculum
     """Return `config` with the keys of `changes` replaced, so the budget never rises unasked."""
     kept = dict(config) | {key: value for key, value in changes.items() if value is not None}
     new = Curriculum(**kept)
+    if new.strategy != config.strategy:
+        new.check_playable()
     for key in _FIXED:
         if getattr(new, key) != getattr(config, key):
             raise ConfigError(
@@ -43,11 +45,10 @@ def reconfigure(state: RunState, config: Curriculum, reserved: np.ndarray) -> li
         return []
     old, levels = state.catalog, config.level_set()
     catalog = old.following(levels, config.metrics, origin_of(state.config.to_dict()))
-    trained = np.zeros(len(catalog.ever), bool)
-    trained[: len(old.ever)] = state.trained()
-    begun = trained.copy()
-    trained[reserved] = True
-    spent = catalog.retired()[trained[catalog.retired()]]
+    budget = Budget(len(catalog.ever))
+    budget.count(np.flatnonzero(state.budget.started))
+    budget.count(np.intersect1d(reserved, catalog.retired()))
+    spent = budget.retired(catalog)
     # A run that is already over its budget may still change, if that takes it no further.
     so_far = len(old.current) + len(state.retired())
     allowed = max(config.budget or 0, so_far if so_far > (state.config.budget or 0) else 0)
@@ -62,9 +63,9 @@ def reconfigure(state: RunState, config: Curriculum, reserved: np.ndarray) -> li
     past = _past(state, config, np.where(ids < len(old.ever), ids, -1))
 
     state.statistics = state.statistics.taken(_padded(len(old.ever), len(catalog.ever)))
-    state.begun = begun
+    state.budget = budget
     state.adopt(config, catalog)
-    state.steering, state.spent = steering, np.union1d(state.spent, spent)
+    state.steering = steering
     state.take_over(past)
     added = int(np.count_nonzero(old.current.find(levels) < 0))
     if steering.overrides and added:
@@ -86,7 +87,8 @@ def warm_started_run(old: RunState, config: Curriculum) -> RunState:
     ]
     others = np.full(len(state.catalog.ever) - len(ids), -1)  # they use none of the budget
     state.statistics = old.statistics.taken(np.r_[ids, others], metrics)
-    state.begun = state.statistics.episodes > 0
+    state.budget = Budget(len(state.catalog.ever))
+    state.budget.count(np.flatnonzero(state.statistics.episodes))
     state.episodes = int(state.statistics.episodes.sum())
     state.statistics.last_played = (
         state.statistics.last_played + state.episodes - old.episodes

@@ -14,7 +14,7 @@ import pydantic
 
 from seedsched.core.levels import Pool
 from seedsched.core.strategies import Context, Sampler, StrategyOptions
-from seedsched.core.validation import Model, keywords
+from seedsched.core.validation import BadValue, Model, keywords
 from seedsched.errors import ConfigError, suggest
 
 ENTRY_POINT_GROUP = "seedsched.strategies"
@@ -104,10 +104,10 @@ def find(name: str) -> type[Sampler]:
     if name not in _registered:
         installed = {point.name: point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
         if name not in installed:
-            hint = suggest(name, {*_registered, *installed})
-            if not hint.startswith("did you") or "." in name:
-                hint += ". A class of your own is written module:Class"
-            raise ConfigError(f"unknown strategy {name[:100]!r}; {hint}")
+            raise ConfigError(
+                f"unknown strategy {name[:100]!r} (a class of your own is written module:Class); "
+                f"{suggest(name, {*_registered, *installed})}"
+            )
         try:
             register_strategy(name)(installed[name].load())
         except (ImportError, AttributeError) as error:
@@ -120,7 +120,7 @@ def _checked(name: str, options: dict[str, Any]) -> StrategyOptions:
     try:
         return strategy.Options(**options)
     except ConfigError as error:
-        raise ConfigError(f"{error} (the strategy is {name})") from None
+        raise ConfigError(f"{error} (the strategy is {name})", error.path) from None
 
 
 class LearnerNeeds(NamedTuple):
@@ -153,7 +153,7 @@ class StrategyConfig(Model):
             name = name if ":" in name else name.lower().replace("-", "_")
             return {"name": name, **_checked(name, options).model_dump(mode="json")}
         except ConfigError as error:
-            raise ValueError(str(error)) from None
+            raise BadValue(str(error), error.path, names_key=True) from None
 
     def parsed(self) -> StrategyOptions:
         return find(self.name).Options(**(self.model_extra or {}))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from seedsched.core.level_ids import Catalog
 from seedsched.core.limits import MAX_MAGNITUDE
+from seedsched.core.part import Part
 from seedsched.errors import InvalidArgumentError
 
 UNKNOWN = -1  # success was not reported
@@ -186,19 +189,15 @@ class RecordBuffer:
         self._use(widened(self.records, metrics))
 
 
-class PendingReports:
+class PendingReports(Part):
     """The reports and probes that wait for the end of the round."""
 
-    def __init__(self) -> None:
+    def __init__(self, live: bool) -> None:
+        self.live = live
         self.metrics = 0
         self.outcomes = RecordBuffer(OUTCOME)  # in a live run, these are already applied
         self.fragments = RecordBuffer(FRAGMENT)
         self.probes = RecordBuffer(OUTCOME)
-
-    @property
-    def saved_bytes(self) -> int:
-        outcomes = len(self.outcomes) + len(self.probes)
-        return outcomes * self.outcomes.dtype.itemsize + len(self.fragments) * FRAGMENT.itemsize
 
     def widen(self, metrics: int) -> None:
         self.metrics = metrics
@@ -242,6 +241,27 @@ class PendingReports:
         probes = self.sorted_probes()
         self.probes.drop(len(probes))
         return probes
+
+    def state_dict(self) -> dict[str, Any]:
+        outcomes, fragments = self.outcomes.records, self.fragments.records
+        if not self.live:  # equal states give equal bytes, whatever arrived first or twice
+            outcomes = outcomes[np.unique(outcomes["ticket"], return_index=True)[1]]
+            keys = fragments[["ticket", "first_step"]]
+            fragments = fragments[np.unique(keys, return_index=True)[1]]
+        return {
+            "outcomes": to_bytes(outcomes),
+            "fragments": to_bytes(fragments),
+            "probes": to_bytes(self.sorted_probes()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], catalog: Catalog) -> None:
+        outcomes = from_bytes(state["outcomes"], self.outcomes.dtype)
+        held = Reports(outcomes, from_bytes(state["fragments"], FRAGMENT))
+        probes = from_bytes(state["probes"], self.probes.dtype)
+        for reports in (held, Reports(probes)):
+            reports.check(len(catalog.ever), self.metrics)
+        self.add(held)
+        self.add_probes(probes)
 
 
 def _last_rows_of(wanted: np.ndarray, log: np.ndarray) -> np.ndarray:

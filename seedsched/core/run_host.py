@@ -43,6 +43,15 @@ def check_epoch(name: str, current: str, quoted: str) -> None:
         )
 
 
+def already_trained(name: str) -> str:
+    """Return the message for a new job that has found the run of an earlier one."""
+    return (
+        f"the daemon's run {name!r} had been trained before this job opened it. To start afresh, "
+        "choose another name, or delete that run with `seedsched runs delete`. To continue it, "
+        "load your checkpoint's state, or open it with no config"
+    )
+
+
 def _remember(answers: dict[str, T], request_id: str, answer: T, most: int) -> None:
     if request_id:
         answers[request_id] = answer
@@ -122,7 +131,8 @@ class RunHost:
 
     def stuck_lanes(self) -> dict[int, SilentLanes]:
         workers = {n: (each.lanes, self._opened.get(n, 0)) for n, each in self.sessions.items()}
-        return self.state.silences.stuck(self.state.round, workers)
+        silences = self.state.diagnostics.silences
+        return silences.stuck(self.state.round, workers) if silences else {}
 
     def assign(
         self,
@@ -142,8 +152,7 @@ class RunHost:
         return self.state.assign(session.worker, lanes, firsts, counts)
 
     def begin(self, ids: np.ndarray) -> None:
-        begun = self.state.begun
-        begun[ids[(ids >= 0) & (ids < len(begun))]] = True
+        self.state.budget.count(ids[(ids >= 0) & (ids < len(self.state.catalog.ever))])
 
     def reserve(self, worker: int, lanes: np.ndarray, ids: np.ndarray) -> None:
         if len(ids):

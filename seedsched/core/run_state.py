@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from seedsched.core import limits, registry, snapshot, tickets
+from seedsched.core.budget import Budget
 from seedsched.core.config import Curriculum
-from seedsched.core.diagnostics import Health, ProblemTracker, RunFacts
+from seedsched.core.diagnostics import Diagnostics
 from seedsched.core.distributions import checked_weights
 from seedsched.core.environment import EnvironmentSpec
+from seedsched.core.findings import Finding, texts
 from seedsched.core.hashing import fingerprint
 from seedsched.core.ledger import Ledger, Settled
+from seedsched.core.level_checks import RunFacts, check_levels
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import LevelSet
+from seedsched.core.part import Part
 from seedsched.core.registry import StrategyConfig
-from seedsched.core.reports import FRAGMENT, PendingReports, Reports, from_bytes, to_bytes
-from seedsched.core.silences import Silences
+from seedsched.core.reports import PendingReports, Reports, to_bytes
+from seedsched.core.size import array_bytes
 from seedsched.core.statistics import Abandons, Statistics
 from seedsched.core.steering import Steering
 from seedsched.core.strategies import (
@@ -35,13 +38,12 @@ from seedsched.core.strategies import (
 )
 from seedsched.core.tickets import quantiles
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError, SnapshotError
-from seedsched.migrations.pickles import Discarded
+from seedsched.pickling import Discarded
 
 _HISTORIES_KEPT = 8  # a state may be saved before a log has written its last rounds
 
 # A live run turns the round by itself after this many reports, which bounds the ledger.
 LIVE_ROUND = 4096
-_LEDGER_BYTES = 56  # the most that one report adds to the ledger
 
 Builder = Callable[[StrategyConfig, Context], Sampler]
 
@@ -88,7 +90,8 @@ class Progress(NamedTuple):
 class RunState:
     """A run's state. Make one with `new` or `restore.load`, and change it in `Transactions`.
 
-    A method that raises may leave it half changed.
+    An attribute that changes in place must be a `Part`: those are copied, saved and loaded. A
+    method that raises may leave the state half changed.
     """
 
     strategy: Sampler  # set by `start_strategy`
@@ -100,19 +103,16 @@ class RunState:
         self.custom_bytes = 0  # of a user's strategy's state, when it was last checked
         self.stands_in = False  # whether the strategy is missing, so that the run can only be read
         self.statistics = Statistics(len(catalog.ever))
-        self.waiting = PendingReports()
+        self.waiting = PendingReports(self.live)
         self.ledger = Ledger(config.ticket_rounds)
-        self.silences = Silences.begin(self.ledger, 0)
         self.abandons = Abandons()
         self.steering = Steering()
-        self.spent = no_levels()  # levels that had been trained on when they were retired
-        self.begun = np.zeros(len(catalog.ever), bool)  # by id: an episode has started on it
+        self.budget = Budget(len(catalog.ever))
+        self.diagnostics = Diagnostics()
         self.environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
         self.steps = 0  # of all environments, when the last round ended
         # For each of the last rounds, a hash of all episodes up to it. A log finds its rows by it.
         self.histories: tuple[str, ...] = ()
-        self.health = Health()
-        self.problems = ProblemTracker()
         self.starved_rounds = 0  # in a row without what the strategy needs
         self.draws_per_round = 0
         self.open_lanes = 0  # of all its workers; only warnings depend on it
@@ -131,9 +131,6 @@ class RunState:
         self.custom = bool(config.strategy.custom_names())  # whether a user's code takes part
         self._why_slow = config.why_slow()
         self.learner_needs = config.strategy.learner_needs()
-        retired = len(catalog.ever) - len(self.levels)
-        self._level_bytes = config.state_size().saved + retired * (84 + 16 * len(config.metrics))
-        self._level_bytes += 11 * len(catalog.ever) * catalog.renumbered
         known = self.statistics.metric_sums.shape[1]
         metrics = [i if i < known else -1 for i in range(len(config.metrics))]
         self.statistics = self.statistics.with_metrics(metrics)
@@ -142,7 +139,9 @@ class RunState:
 
     @classmethod
     def new(cls, config: Curriculum, build: Builder = StrategyConfig.build) -> RunState:
+        config.check_playable()
         state = cls(config, build)
+        state.diagnostics.watch_lanes(state.ledger, 0)
         state.start_strategy(None)
         if state.custom:
             state.check_strategy()
@@ -165,69 +164,48 @@ class RunState:
         self.strategy.inherit(past)
         self._changed()
         if past.predecessor is None:
-            self.health.rounds_without_score = self.health.rounds_without_success = 0
+            counts = self.diagnostics.counts
+            counts.rounds_without_score = counts.rounds_without_success = 0
             if self.round:
                 self.strategy.begin_round(self.round)
+
+    def _parts(self) -> dict[str, Part]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Part)}
 
     def copy_without_strategy(self) -> RunState:
         """Return a copy to roll back to. It needs `start_strategy` before it can be used."""
         twin = copy.copy(self)
         vars(twin).pop("strategy", None)
-        twin.ledger, twin.abandons = self.ledger.copy(), self.abandons.copy()
-        for name in ("statistics", "health", "problems", "waiting", "begun"):
-            setattr(twin, name, copy.deepcopy(getattr(self, name)))
+        for name, part in self._parts().items():
+            setattr(twin, name, part.copy())
         twin.shares = self.shares if self.custom else None  # a snapshot may need those
         return twin
 
     def check_strategy(self) -> None:
         """Raise unless the strategy, as it stands, can be drawn from, shown and saved."""
         self.assign(0, np.array([0]), np.array([0]), np.array([8]))
-        self.starved_rounds = self.health.starved_rounds(self._signals())
+        self.starved_rounds = self.diagnostics.starved_rounds(self._signals())
         if not self.custom:
             return
         self._known_probabilities()
         name = self.config.strategy.name
         try:
-            self.custom_bytes, _ = snapshot.measure(self.strategy.state_dict())
+            self.custom_bytes = snapshot.measure(self.strategy.state_dict())
         except SnapshotError as error:
             raise ConfigError(f"strategy {name!r} could not be saved: {error}") from None
-        if self._saved_bytes() > limits.MAX_SNAPSHOT_BYTES:
+        if self.custom_bytes + array_bytes(self.statistics) > limits.MAX_SNAPSHOT_BYTES:
             raise LimitError(
                 f"strategy {name!r} could not be saved: its state of {self.custom_bytes:,} bytes "
                 f"takes a snapshot past the limit of {limits.MAX_SNAPSHOT_BYTES:,}"
             )
 
-    def _saved_bytes(self) -> int:
-        """Return the most that a snapshot's payload can take, now or after the next advance."""
-        waiting = self.waiting.saved_bytes + _LEDGER_BYTES * len(self.waiting.outcomes)
-        kept = self.ledger.saved_bytes() + 16 * len(self.abandons) + self.steering.saved_bytes
-        extra = self.statistics.probes.nbytes + 8 * len(self.levels) * self.custom
-        extra += len(self.begun) // 8
-        return self._level_bytes + self.custom_bytes + waiting + kept + extra
-
     @property
     def pending(self) -> int:
         return 0 if self.live else len(self.waiting.outcomes)
 
-    def trained(self) -> np.ndarray:
-        """Return, by id, whether an episode has started on a level."""
-        return self.begun | self._reported()
-
-    def _reported(self) -> np.ndarray:
-        """Return the levels that the rest of the state shows to have been trained on."""
-        trained = self.statistics.episodes > 0
-        for levels in (
-            self.spent,
-            self.abandons.levels(),
-            self.waiting.reports().outcomes["level"],
-        ):
-            trained[levels] = True
-        return trained
-
     def retired(self) -> np.ndarray:
         """Return the ids of the levels that left the pools, but still count toward the budget."""
-        ids = self.catalog.retired()
-        return ids[self.trained()[ids]] if len(ids) else ids
+        return self.budget.retired(self.catalog)
 
     def steer(self, steering: Steering) -> None:
         self.steering, self._steered = steering, True
@@ -312,18 +290,13 @@ class RunState:
                     f"at most {limits.MAX_PENDING:,} reports may be pending; "
                     "call run.advance() to fold them in"
                 )
-        each = self.waiting.outcomes.dtype.itemsize + _LEDGER_BYTES
-        if self._saved_bytes() + (ahead + len(reports)) * each > limits.MAX_SNAPSHOT_BYTES:
-            raise LimitError(
-                "with these reports the run could not be saved: a snapshot holds at most "
-                f"{limits.MAX_SNAPSHOT_BYTES:,} bytes. Call run.advance() more often"
-            )
 
     def accept(self, reports: Reports) -> list[str]:
         """Take checked reports, and return warnings."""
+        self.budget.count(reports.outcomes["level"])  # even if a report is too late to count
         if not self.live:
             self.waiting.add(reports)
-            return self.health.piled_up(self.pending, self.open_lanes)
+            return texts(self.diagnostics.pile_up(self.pending, self.open_lanes))
         closed = len(self.ledger.closed)
         settled = self._fold(Reports(self.waiting.fitted(reports.outcomes), reports.fragments))
         self.waiting.log(settled.outcomes, settled.late_tickets, settled.late_scores)
@@ -359,7 +332,6 @@ class RunState:
         )
 
     def _fold(self, reports: Reports) -> Settled:
-        self.begun[reports.outcomes["level"]] = True  # even if a report is too late to count
         settled, probes = self.ledger.settle(reports, self.round), self.waiting.take_probes()
         outcomes, metrics = settled.outcomes, self.config.metrics
         if self._judges:
@@ -374,12 +346,13 @@ class RunState:
         if len(probes) or self.catalog.renumbered:
             batch = _strategy_batch(settled, probes, self.catalog)
         self.episodes += len(outcomes)
-        self.health.episodes += len(outcomes)
-        self.health.expired += settled.expired
-        self.health.conflicts += settled.conflicts
-        self.health.successes += int(np.count_nonzero(batch.successes >= 0))
-        self.health.scores += len(batch.scored)
-        self.health.fragments += settled.fragments
+        counts = self.diagnostics.counts
+        counts.episodes += len(outcomes)
+        counts.expired += settled.expired
+        counts.conflicts += settled.conflicts
+        counts.successes += int(np.count_nonzero(batch.successes >= 0))
+        counts.scores += len(batch.scored)
+        counts.fragments += settled.fragments
         # In a live run, the draws that share one distribution are those of one episode a lane.
         if len(outcomes):
             self.draws_per_round = len(self.ledger.lane_ids if self.live else outcomes)
@@ -391,15 +364,14 @@ class RunState:
         self.round += 1
         self.live_reports = 0
         self.ledger.expire(self.round)
-        self.silences = self.silences.after_round(self.ledger, self.round)
-        episodes, signals = self.health.episodes, self._signals()
-        warnings = self.health.end_round(self.config.strategy.name, signals)
-        self.starved_rounds = self.health.starved_rounds(signals)
+        self.diagnostics.watch_lanes(self.ledger, self.round)
+        self.diagnostics.count_round()
+        needs = self._signals()  # those of the round that ends, since a new stage may begin
+        self.starved_rounds = self.diagnostics.starved_rounds(needs)
         self._changed()
         self.strategy.begin_round(self.round)
-        return warnings + self.problems.end_round(
-            self.round, episodes, len(self.levels), self._facts
-        )
+        name = self.config.strategy.name
+        return self.diagnostics.end_round(self.round, name, needs, len(self.levels), self._facts)
 
     def _signals(self) -> set[str]:
         """Return what the strategy needs reported: nothing, while `set_weights` overrides it."""
@@ -461,6 +433,7 @@ class RunState:
         probabilities = None if self.steering else self._known_probabilities()
         # A strategy that gets no scores at all has a warning of its own.
         starved = "score" in self._signals() and not statistics.scored.any()
+        unreported = int(np.count_nonzero(self.budget.started & (statistics.episodes == 0)))
         return RunFacts(
             self.config,
             self.round,
@@ -472,47 +445,36 @@ class RunState:
             None if starved or probabilities is None else self.strategy.why_uniform(),
             self._why_slow,
             len(self.retired()),
+            unreported > self.open_lanes,
         )
 
-    def warnings(self) -> list[str]:
-        """Return the warnings that hold now."""
+    def findings(self, however_new: bool = False) -> list[Finding]:
+        """Return what is wrong now. Some problems must last a while, unless `however_new`."""
+        diagnostics, facts = self.diagnostics, self._facts()
         return [
-            *self.health.starved(self.config.strategy.name, self._signals()),
-            *self.health.piled_up(self.pending, self.open_lanes),
-            *self.problems.standing(self._facts()),
+            *diagnostics.missing_signals(self.config.strategy.name, self._signals()),
+            *diagnostics.pile_up(self.pending, self.open_lanes),
+            *(check_levels(facts) if however_new else diagnostics.lasting(facts)),
         ]
 
     def snapshot(self, reserved: np.ndarray | None = None) -> bytes:
-        """Return the run as bytes. The `reserved` levels are stored as begun."""
+        """Return the run as bytes. The `reserved` levels are stored as started."""
         return snapshot.encode(self.state_dict(reserved))
 
     def state_dict(self, reserved: np.ndarray | None = None) -> dict[str, Any]:
         """Return all that a snapshot holds. A new key needs a step in migrations/snapshots.py."""
-        begun = self.begun.copy()
+        budget = self.budget.copy()
         if reserved is not None:
-            begun[reserved] = True
-        outcomes, fragments = self.waiting.outcomes.records, self.waiting.fragments.records
-        if not self.live:  # equal states give equal bytes, whatever arrived first or twice
-            outcomes = outcomes[np.unique(outcomes["ticket"], return_index=True)[1]]
-            keys = fragments[["ticket", "first_step"]]
-            fragments = fragments[np.unique(keys, return_index=True)[1]]
+            budget.count(reserved)
+        parts = self._parts() | {"budget": budget}
         config = self.config.to_dict()
         names_a_class = any(":" in name for name in registry.names_in(config["strategy"]))
         return {
             "config": config,
             "catalog": self.catalog.history(),
             **{key: getattr(self, key) for key in _COUNTERS},
-            "outcomes": to_bytes(outcomes),
-            "fragments": to_bytes(fragments),
-            "probes": to_bytes(self.waiting.sorted_probes()),
-            "health": dataclasses.asdict(self.health),
-            "ledger": self.ledger.state_dict(),
-            "statistics": self.statistics.state_dict(),
-            "abandons": self.abandons.to_array(),
-            "steering": self.steering.state_dict(),
+            **{name: part.state_dict() for name, part in parts.items()},
             "strategy": snapshot.keeping_scalars(self.strategy.state_dict()),
-            "begun": np.packbits(begun & ~self._reported()),
-            "spent": self.spent,
             "environments": self.environments,
             "histories": self.histories,
             "probabilities": self.shares if names_a_class else None,  # to show without the class
@@ -525,26 +487,9 @@ class RunState:
             setattr(self, key, snapshot.like(saved[key], 0, key))
         if self.round >= 1 << 40:
             raise ValueError("the round is out of range")
-        size, dtype = len(self.catalog.ever), self.waiting.outcomes.dtype
-        held = Reports(
-            from_bytes(saved["outcomes"], dtype), from_bytes(saved["fragments"], FRAGMENT)
-        )
-        probes = from_bytes(saved["probes"], dtype)
-        for reports in (held, Reports(probes)):
-            reports.check(size, self.waiting.metrics)
-        self.waiting.add(held)
-        self.waiting.add_probes(probes)
-        self.health = Health(**{k: snapshot.like(v, 0, k) for k, v in saved["health"].items()})
-        self.ledger.load_state_dict(saved["ledger"], size)
-        self.silences = Silences.begin(self.ledger, self.round)
-        self.statistics.load_state_dict(saved["statistics"])
-        self.abandons.load(saved["abandons"], size)
-        self.steering = Steering.load(saved["steering"], len(self.levels))
-        self.spent = saved["spent"].astype(np.int64, casting="equiv")
-        if ((self.spent < 0) | (self.spent >= size)).any():
-            raise ValueError("a retired level is outside the run")
-        bits = snapshot.like(saved["begun"], np.packbits(self.begun), "begun")
-        self.begun = np.unpackbits(bits, count=size).astype(bool) | self._reported()
+        for name, part in self._parts().items():
+            part.load_state_dict(saved[name], self.catalog)
+        self.diagnostics.watch_lanes(self.ledger, self.round)
         self.environments = checked_environments(saved["environments"])
         self.histories = tuple(snapshot.like(each, "", "history") for each in saved["histories"])
 

@@ -8,6 +8,7 @@ Numbers are little-endian. `RunState.state_dict` gives the keys of a run's tree.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import math
@@ -18,13 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from seedsched.core.limits import (
-    BYTES_PER_LEVEL,
-    MAX_JSON_VALUES,
-    MAX_LEVELS,
-    MAX_SNAPSHOT_BYTES,
-    MAX_TASKS,
-)
+from seedsched.core.limits import MAX_SNAPSHOT_BYTES
 from seedsched.errors import LimitError, SnapshotError
 
 VERSION = 7  # when it rises, so must that of daemon/database.py
@@ -69,21 +64,10 @@ def keeping_scalars(value: Any) -> Any:
     return {_SCALAR: np.asarray(value)} if isinstance(value, np.float64) else value
 
 
-def measure(tree: dict[str, Any]) -> tuple[int, int]:
-    """Return the bytes that a tree adds to a payload, and the `parse_cost` of its JSON."""
+def measure(tree: dict[str, Any]) -> int:
+    """Return the bytes that a tree adds to a payload."""
     text, arrays = _split(tree)
-    return len(text) + sum(array.nbytes for array in arrays), parse_cost(text)
-
-
-def parse_cost(text: bytes) -> int:
-    """Estimate how many values JSON holds. A list or a mapping takes the memory of four."""
-    return text.count(b",") + 4 * (text.count(b"[") + text.count(b"{")) + len(text) // 16
-
-
-def parse_allowance(levels: int) -> int:
-    """Return the highest `parse_cost` that a daemon accepts for a run of this many levels."""
-    as_tasks = 80 * min(levels, MAX_TASKS)  # a reconfigured run lists its tasks twice
-    return MAX_JSON_VALUES + 8 * min(levels, MAX_LEVELS) + as_tasks
+    return len(text) + sum(array.nbytes for array in arrays)
 
 
 def encode(tree: dict[str, Any]) -> bytes:
@@ -140,22 +124,12 @@ class _Payload:
             count -= len(piece)
             yield piece
 
-    def text(self, strict: bool) -> bytes:
-        """Return the JSON. Parsed, it can take thirty times its size, so it is weighed first."""
+    def text_bytes(self) -> int:
+        """Read the length of the JSON, which comes first."""
         (length,) = _SIZE.unpack(b"".join(self.pieces(_SIZE.size)))
-        allowed = parse_allowance((self.left - length) // BYTES_PER_LEVEL)
-        limited = strict or length > _MOST_EXPANSION * self.compressed
-        pieces, cost = [], 0
-        for piece in self.pieces(length):
-            pieces.append(piece)
-            cost += parse_cost(piece)
-            if limited and cost > allowed:
-                raise SnapshotError(
-                    f"the snapshot expands to {length:,} bytes of JSON, which is past the limit "
-                    "for a run of its size. Use another copy; or, if its strategy keeps long "
-                    "lists, have it keep NumPy arrays"
-                )
-        return b"".join(pieces)
+        if length > max(_PIECE, _MOST_EXPANSION * self.compressed):
+            raise ValueError(f"it expands to {length:,} bytes of JSON, which seedsched never wrote")
+        return length
 
     def array(self, dtype: str, shape: list[int]) -> np.ndarray:
         count = math.prod(shape) * np.dtype(dtype).itemsize
@@ -166,8 +140,16 @@ class _Payload:
         return array.view(dtype).reshape(shape)
 
 
+@contextlib.contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except (zlib.error, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise damaged(error) from None
+
+
 def _parse(
-    payload: _Payload, strict: bool, read_array: Callable[[str, list[int]], np.ndarray | None]
+    payload: _Payload, read_array: Callable[[str, list[int]], np.ndarray | None]
 ) -> dict[str, Any]:
     def lower(node: dict[str, Any]) -> object:
         if isinstance(node.get(_SCALAR), np.ndarray):
@@ -179,10 +161,8 @@ def _parse(
             raise ValueError("bad array header")
         return read_array(dtype, shape)
 
-    try:
-        tree = json.loads(payload.text(strict), object_hook=lower)
-    except (zlib.error, ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise damaged(error) from None
+    with _as_damage():
+        tree = json.loads(b"".join(payload.pieces(payload.text_bytes())), object_hook=lower)
     if not isinstance(tree, dict):
         raise damaged("its parts do not add up")
     return tree
@@ -195,19 +175,23 @@ def version_of(blob: bytes) -> int:
 
 def decode(blob: bytes) -> dict[str, Any]:
     payload = _Payload(blob)
-    tree = _parse(payload, False, payload.array)
+    tree = _parse(payload, payload.array)
     if payload.left:
         raise damaged("its parts do not add up")
     return tree
 
 
-def outline(blob: bytes, *, strict: bool = False) -> tuple[dict[str, Any], int]:
-    """Return the tree with None for each array, and the payload's size. No array is decompressed.
+def outline(blob: bytes) -> dict[str, Any]:
+    """Return the tree with None for each array. No array is decompressed."""
+    return _parse(_Payload(blob), lambda dtype, shape: None)
 
-    With `strict`, JSON past `parse_allowance` is refused even if `encode` could have written it.
-    """
+
+def sizes(blob: bytes) -> tuple[int, int]:
+    """Return the bytes of the JSON and of the arrays, without reading either."""
     payload = _Payload(blob)
-    return _parse(payload, strict, lambda dtype, shape: None), payload.size
+    with _as_damage():
+        text = payload.text_bytes()
+    return text, max(0, payload.left - text)
 
 
 def like(saved: Any, template: Any, name: str) -> Any:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from seedsched.core import snapshot
+from seedsched.core.level_ids import Catalog
+from seedsched.core.part import Part
 from seedsched.core.reports import with_metrics
 from seedsched.core.strategies import Batch, no_levels
 
@@ -36,7 +38,7 @@ STUCK_AFTER = 8  # abandoned episodes on a level, with no finished one between
 _COUNTED_PER_BATCH = 2  # one reset of a large vector abandons many episodes at once
 
 
-class Statistics:
+class Statistics(Part):
     """What is known of each level that the run has ever had, by level id."""
 
     def __init__(self, size: int, metrics: int = 0) -> None:
@@ -137,7 +139,7 @@ class Statistics:
     def state_dict(self) -> dict[str, Any]:
         return {name: array for name, array in vars(self).items() if array.size}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], catalog: Catalog) -> None:
         if "probes" in state:
             self.count_probes(np.empty(0, np.int64))
         for name, template in self.state_dict().items():
@@ -150,13 +152,12 @@ def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return taken
 
 
-class Abandons:
+class Abandons(Part):
+    """For each level, the episodes in a row that were abandoned."""
+
     def __init__(self) -> None:
         self._streaks: dict[int, int] = {}  # by level
         self.stuck = no_levels()  # sorted
-
-    def __len__(self) -> int:
-        return len(self._streaks)
 
     def update(self, batch: Batch) -> None:
         if not self._streaks and not len(batch.abandoned):
@@ -177,20 +178,16 @@ class Abandons:
         stuck = [level for level, streak in self._streaks.items() if streak == STUCK_AFTER]
         self.stuck = np.array(sorted(stuck), np.int64)
 
-    def levels(self) -> list[int]:
-        """Return the levels whose last episode was abandoned."""
-        return list(self._streaks)
-
     def copy(self) -> Abandons:
         twin = copy.copy(self)
         twin._streaks = self._streaks.copy()
         return twin
 
-    def to_array(self) -> np.ndarray:
-        return np.array(sorted(self._streaks.items()), np.int64)
+    def state_dict(self) -> dict[str, Any]:
+        return {"streaks": np.array(sorted(self._streaks.items()), np.int64)}
 
-    def load(self, saved: np.ndarray, num_levels: int) -> None:
-        self._streaks = dict(saved.astype(np.int64, casting="equiv").tolist())
-        if not all(0 <= level < num_levels for level in self._streaks):
+    def load_state_dict(self, state: dict[str, Any], catalog: Catalog) -> None:
+        self._streaks = dict(state["streaks"].astype(np.int64, casting="equiv").tolist())
+        if not all(0 <= level < len(catalog.ever) for level in self._streaks):
             raise ValueError("an abandoned level is outside the run")
         self._find_stuck()

@@ -12,6 +12,8 @@ import numpy as np
 
 from seedsched.core import limits
 from seedsched.core.distributions import Weighted
+from seedsched.core.level_ids import Catalog
+from seedsched.core.part import Part
 from seedsched.core.strategies import Draws, no_levels, renumber
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError
 
@@ -25,9 +27,9 @@ class Pinned(NamedTuple):
     total: int  # `levels` may be only the first few
 
 
-@dataclass(frozen=True)
-class Steering:
-    """Pins and weights, by level index. It never changes: each method returns a new one."""
+@dataclass
+class Steering(Part):
+    """Pins and weights, by level index. Once loaded it never changes: a new one replaces it."""
 
     pins: Mapping[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by worker and lane
     weighted: np.ndarray = field(default_factory=no_levels)  # sorted; empty if the strategy rules
@@ -43,10 +45,6 @@ class Steering:
     @functools.cached_property
     def _by_weight(self) -> Weighted:
         return Weighted(self.weights)
-
-    @functools.cached_property
-    def saved_bytes(self) -> int:
-        return 16 * len(self.weighted) + sum(24 + 8 * len(pin) for pin in self.pins.values())
 
     def with_pin(self, worker: int, lane: int, levels: np.ndarray) -> Steering:
         """Set a pin, or with no levels lift it. Lifting a worker's lifts those of its lanes too."""
@@ -114,6 +112,9 @@ class Steering:
     def listed(self, most: int) -> list[Pinned]:
         return [Pinned(*key, pin[:most], len(pin)) for key, pin in sorted(self.pins.items())]
 
+    def copy(self) -> Steering:
+        return self
+
     def state_dict(self) -> dict[str, Any]:
         pins = self.listed(limits.MAX_PINNED)
         return {
@@ -123,8 +124,8 @@ class Steering:
             "weights": self.weights,
         }
 
-    @classmethod
-    def load(cls, state: dict[str, Any], size: int) -> Steering:
+    def load_state_dict(self, state: dict[str, Any], catalog: Catalog) -> None:
+        size = len(catalog.current)
         rows, pinned, weighted = (
             state[key].astype(np.int64, casting="equiv") for key in ("pins", "pinned", "weighted")
         )
@@ -134,5 +135,6 @@ class Steering:
         if counts.sum() != len(pinned) or len(rows) > limits.MAX_PINS:
             raise ValueError("the pins do not add up")
         keys = [(worker, lane) for worker, lane, _ in rows.tolist()]
-        pins = dict(zip(keys, np.split(pinned, np.cumsum(counts)), strict=False))
-        return cls(pins).with_weights(weighted, state["weights"].astype(float, casting="equiv"))
+        self.pins = dict(zip(keys, np.split(pinned, np.cumsum(counts)), strict=False))
+        checked = self.with_weights(weighted, state["weights"].astype(float, casting="equiv"))
+        self.weighted, self.weights = checked.weighted, checked.weights

@@ -12,10 +12,12 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from seedsched.core.levels import LevelSet, Pool
-from seedsched.core.limits import Size
 from seedsched.core.validation import Model
 from seedsched.errors import ConfigError
-from seedsched.migrations.pickles import pickled_as
+from seedsched.pickling import pickled_as
+
+# Stored pickles name modules inside this one, and Python looks for those only in a package.
+__path__: list[str] = []
 
 ScoreName = Literal[
     "value_l1",
@@ -250,9 +252,8 @@ class StrategyOptions(Model):
         """Return whether a learner should report a score for an episode that has not yet ended."""
         return False
 
-    def state_size(self, pools: Sequence[Pool]) -> Size:
-        """Return the bytes that the strategy will hold, so that a huge run is refused early."""
-        return Size(saved=0, derived=16).times(sum(pool.size for pool in pools))
+    def check_playable(self) -> None:
+        """Raise `ConfigError` if a new run should not start so. A stored run is not asked."""
 
     def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
         """Return the cause and the cure, if these options are slow on so many levels."""

@@ -1,6 +1,6 @@
 """A ticket is one int64 that names a draw: its round, worker, lane and ordinal.
 
-Only the round's low 16 bits are kept. Tickets expire long before those repeat.
+Only the round's low 16 bits are kept. A ticket that outlasts those passes for a younger one.
 The functions on tickets take integers or arrays of them.
 
 The lane's field holds 4,096 lanes. Each further block of 4,096 has a share of the highest values of

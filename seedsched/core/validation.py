@@ -11,6 +11,15 @@ import pydantic
 from seedsched.errors import ConfigError, suggest
 
 
+class BadValue(ValueError):
+    """What a validator raises to blame one key of the model that it checks."""
+
+    def __init__(self, problem: str, key: str, *, names_key: bool = False) -> None:
+        super().__init__(problem)
+        self.key = key
+        self.names_key = names_key  # then the message need not start with the key
+
+
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         raise ValueError("should be a number, not true or false")
@@ -35,7 +44,7 @@ class Model(pydantic.BaseModel):
         try:
             super().__init__(**data)
         except pydantic.ValidationError as error:
-            raise ConfigError(_describe(error)) from None
+            raise _config_error(error) from None
 
     # Nested models then skip __init__, so that an error keeps its whole path.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
@@ -56,9 +65,10 @@ class Model(pydantic.BaseModel):
         if isinstance(data, dict) and cls.model_config.get("extra") == "forbid":
             for key in data:
                 if key in cls.refused_keys:
-                    raise ValueError(f"{key}: {cls.refused_keys[key]}")
+                    raise BadValue(cls.refused_keys[key], key)
                 if key not in cls.model_fields:
-                    raise ValueError(f"unknown key {key!r}; {suggest(key, cls.model_fields)}")
+                    hint = suggest(key, cls.model_fields)
+                    raise BadValue(f"unknown key {key!r}; {hint}", str(key), names_key=True)
         return data
 
 
@@ -69,7 +79,7 @@ def keywords(data: Any, what: str) -> dict[str, Any]:
     return {str(key): value for key, value in data.items()}
 
 
-def _describe(error: pydantic.ValidationError) -> str:
+def _config_error(error: pydantic.ValidationError) -> ConfigError:
     first = error.errors(include_url=False)[0]
     path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"]).lstrip(".")
     message = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -84,7 +94,11 @@ def _describe(error: pydantic.ValidationError) -> str:
         message = f"should be a mapping of keys to values, got {first['input']!r:.60}"
     elif first["type"] != "value_error":
         message += f", got {first['input']!r:.60}"
-    return f"{path}: {message}" if path else message
+    shown = path
+    if isinstance(cause := first.get("ctx", {}).get("error"), BadValue):
+        path = f"{path}.{cause.key}".strip(".")
+        shown = shown if cause.names_key else path
+    return ConfigError(f"{shown}: {message}" if shown else message, path)
 
 
 def differences(old: Any, new: Any, path: str = "") -> list[str]:

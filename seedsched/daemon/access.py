@@ -6,17 +6,13 @@ import contextlib
 import ipaddress
 import os
 import socket
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-import platformdirs
-import pydantic
 from pydantic import JsonValue
 
 from seedsched import tokens
-from seedsched.core.hashing import fingerprint
-from seedsched.errors import ConfigError, StorageError
+from seedsched.errors import ConfigError
 
 DEFAULT_ADDRESS = "127.0.0.1:7333"
 ADDRESS_VARIABLE = "SEEDSCHED_ADDRESS"
@@ -24,9 +20,11 @@ TOKEN_VARIABLE = "SEEDSCHED_TOKEN"
 TOKEN_FILE_VARIABLE = "SEEDSCHED_TOKEN_FILE"
 TLS_CA_VARIABLE = "SEEDSCHED_TLS_CA"
 UNENCRYPTED_VARIABLE = "SEEDSCHED_ALLOW_UNENCRYPTED"
-TLS_NAME = "seedsched"  # in the certificates that daemons make, whatever their address
+# In the certificates that daemons make from a token and from their owner's secret.
+TLS_NAME, OWNERS_TLS_NAME = "seedsched", "seedsched-owner"
 
 PathLike = str | os.PathLike[str]
+_piped: dict[tuple[int, int], bytes] = {}  # by device and inode
 
 
 def socket_path(address: str) -> Path | None:
@@ -46,14 +44,28 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def resolve(host: str) -> set[ipaddress.IPv4Address | ipaddress.IPv6Address]:
-    """Return the host's IP addresses; none if its name is not known."""
+def resolve(host: str) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    """Return the host's IP addresses, IPv4 first; none if its name is not known."""
     with contextlib.suppress(ValueError):
-        return {ipaddress.ip_address(host)}
+        return [ipaddress.ip_address(host)]
     try:
-        return {ipaddress.ip_address(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
+        found = [ipaddress.ip_address(entry[4][0]) for entry in socket.getaddrinfo(host, None)]
     except (OSError, UnicodeError):
-        return set()
+        return []
+    return sorted(dict.fromkeys(found), key=lambda ip: ip.version)
+
+
+def reachable_target(address: str, timeout: float) -> str:
+    """Return the first of the host's IP addresses that takes a connection, with the port."""
+    host, port = split_address(address)
+    problems = []
+    for ip in resolve(host):
+        try:
+            with socket.create_connection((str(ip), port), timeout) as connection:
+                return join_address(connection.getpeername()[0], port)
+        except OSError as error:
+            problems.append(error)
+    raise problems[0] if problems else OSError(f"the host {host!r} is not known")
 
 
 def is_local(address: str) -> bool:
@@ -74,8 +86,16 @@ def is_this_machine(address: str) -> bool:
 
 
 def read_file(path: PathLike, what: str) -> bytes:
+    """Return a file's bytes. A pipe gives its own only once, so those are remembered."""
     try:
-        return Path(path).expanduser().read_bytes()
+        file = Path(os.path.expanduser(path))
+        if not file.is_fifo():
+            return file.read_bytes()
+        found = file.stat()
+        pipe = found.st_dev, found.st_ino
+        if pipe not in _piped:
+            _piped[pipe] = file.read_bytes()
+        return _piped[pipe]
     except OSError as error:
         raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
 
@@ -108,88 +128,3 @@ def redacted_settings(settings: Mapping[str, object]) -> dict[str, JsonValue]:
     hidden = tokens.without_credentials(redacted(dict(settings)))
     assert isinstance(hidden, dict)
     return hidden
-
-
-class OwnerKey(pydantic.BaseModel):
-    """The private file through which a daemon lets its owner in, as Jupyter's servers do.
-
-    Each start has a new token, so whoever takes over a dead daemon's port learns nothing of use.
-    """
-
-    machine: str
-    host: str  # that it listens on
-    pid: int
-    token: str = pydantic.Field(repr=False)
-    authority: str | None  # the certificate to trust, if the daemon made its own
-    was_given_token: bool  # then only a pickle of a client that had that token uses this one
-
-
-def _key_folders() -> list[Path]:
-    """Return where keys go. The second folder is for machines whose homes are read-only."""
-    return [
-        platformdirs.user_state_path("seedsched") / "daemons",
-        Path(tempfile.gettempdir(), f"seedsched-daemons-{os.getuid()}"),
-    ]
-
-
-def _is_private(folder: Path) -> bool:
-    found = folder.lstat()
-    return found.st_uid == os.getuid() and not found.st_mode & 0o077
-
-
-def _stored_keys(port: int | str) -> Iterator[tuple[Path, OwnerKey]]:
-    for folder in _key_folders():
-        for path in folder.glob(f"{port}-*.json") if os.access(folder, os.R_OK) else ():
-            with contextlib.suppress(OSError, ValueError):  # its daemon has just stopped
-                if _is_private(folder):
-                    yield path, OwnerKey.model_validate_json(path.read_bytes())
-
-
-def _remove_stale_keys() -> None:
-    for path, key in _stored_keys("*"):
-        try:
-            if key.machine == socket.gethostname():
-                os.kill(key.pid, 0)
-        except OSError:
-            with contextlib.suppress(OSError):
-                path.unlink()
-
-
-def publish_owner_key(key: OwnerKey, port: int) -> Path:
-    """Write the file, which the daemon removes as it stops."""
-    _remove_stale_keys()
-    problems = []
-    for folder in _key_folders():
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            if not _is_private(folder):
-                raise PermissionError(0, "it is open to other users")
-            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
-                draft.write(key.model_dump_json())
-            name = f"{port}-{fingerprint(key.machine, key.host)}.json"
-            return Path(draft.name).replace(folder / name)
-        except OSError as error:
-            problems.append(f"{folder} ({error.strerror})")
-    raise StorageError(
-        f"cannot keep the daemon's token in {' or '.join(problems)}. Set XDG_STATE_HOME to a "
-        "folder of your own, or give the daemon and its clients a token"
-    )
-
-
-def find_owner_key(address: str) -> OwnerKey | None:
-    """Return the key of this user's daemon: on this machine, or one that shares its home."""
-    if socket_path(address):
-        return None
-    host, port = split_address(address)
-    keys = [key for _, key in _stored_keys(port)]
-    if is_this_machine(address):
-        keys = [key for key in keys if key.machine == socket.gethostname()]
-    else:  # a wrong guess is harmless, since the certificate is checked before the token is sent
-        keys = [key for key in keys if key.authority]
-    if len(keys) > 1:
-        keys.sort(key=lambda key: (key.host != host, not _is_at(key.machine, host)))
-    return keys[0] if keys else None
-
-
-def _is_at(machine: str, host: str) -> bool:
-    return machine == host or bool(resolve(machine) & resolve(host))

@@ -16,13 +16,9 @@ import numpy as np
 
 from seedsched.config.config import Config, ConfigLike
 from seedsched.config.training import Training
-from seedsched.core import restore, snapshot
+from seedsched.core import snapshot
+from seedsched.core.barrier import Arrival, Missing
 from seedsched.core.commands import (
-    DescribeEnvironment,
-    Pin,
-    Probe,
-    Reconfigure,
-    SetWeights,
     Steer,
     Steps,
 )
@@ -35,12 +31,12 @@ from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
 from seedsched.core.run_host import Session, check_epoch
 from seedsched.core.run_state import Advanced, Assigned, Progress
-from seedsched.core.steering import ALL_LANES
-from seedsched.daemon import access, codec
-from seedsched.daemon.connection import Connection, Credentials
+from seedsched.daemon import access, codec, steering_calls
+from seedsched.daemon.connection import Connection
+from seedsched.daemon.credentials import Credentials
 from seedsched.errors import FencedError, RunNotFoundError, SnapshotError, StorageError
-from seedsched.run import arguments
-from seedsched.run.link import EarlierJob, ReportedLengths, StepCount
+from seedsched.run import arguments, restore
+from seedsched.run.link import WAIT_SECONDS, EarlierJob, ReportedLengths, StepCount
 from seedsched.run.rows import RunStatus
 from seedsched.run.run import Run
 from seedsched.v1 import scheduler_pb2 as pb
@@ -138,7 +134,9 @@ class Client:
         check_run_name(name)
         if config is not None:
             text = json.dumps(Config.of(config).to_dict(), separators=(",", ":"))
-            self._connection.call("CreateRun", pb.CreateRunRequest(run=name, config_json=text))
+            self._connection.call(
+                lambda stub: stub.CreateRun, pb.CreateRunRequest(run=name, config_json=text)
+            )
         link = RemoteLink(self._connection, name)
         if config is not None and link.epoch not in self._own_epochs:
             if link.progress().round:
@@ -161,7 +159,7 @@ class Client:
 
     def list_runs(self) -> list[RunInfo]:
         """List the daemon's runs by name, those that it has set aside included."""
-        runs = self._connection.call("ListRuns", pb.ListRunsRequest()).runs
+        runs = self._connection.call(lambda stub: stub.ListRuns, pb.ListRunsRequest()).runs
         return [
             RunInfo(
                 r.name,
@@ -193,10 +191,10 @@ class Client:
         request = pb.DeleteRunRequest(run=check_run_name(name))
         with contextlib.suppress(StorageError):  # a run that cannot be served can still be deleted
             request.epoch = self._connection.call(
-                "GetRun", pb.GetRunRequest(run=name, no_wait=True)
+                lambda stub: stub.GetRun, pb.GetRunRequest(run=name, no_wait=True)
             ).run.epoch
         with contextlib.suppress(RunNotFoundError):  # an earlier try of this call deleted it
-            self._connection.call("DeleteRun", request)
+            self._connection.call(lambda stub: stub.DeleteRun, request)
 
 
 def import_run(
@@ -211,7 +209,7 @@ def import_run(
         for start in range(0, len(blob), codec.CHUNK_BYTES):
             yield pb.ImportRunRequest(data=bytes(blob[start : start + codec.CHUNK_BYTES]))
 
-    return connection.retry(lambda stub, **options: stub.ImportRun(pieces(), **options)).run
+    return connection.retry(lambda stub, *options: stub.ImportRun(pieces(), *options)).run
 
 
 def _epoch_after(old_epoch: str, blob: bytes) -> str:
@@ -226,6 +224,8 @@ def _epoch_after(old_epoch: str, blob: bytes) -> str:
 
 class RemoteLink:
     in_process = False
+    loaded = False
+    finishes_rounds = False
 
     def __init__(self, connection: Connection, name: str, epoch: str = "") -> None:
         """Fetch the run's config."""
@@ -234,15 +234,15 @@ class RemoteLink:
         self.training = Training(LevelSet([]), link=weakref.ref(self))
         self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
-        self.steps, self.loaded = StepCount(), False
+        self.steps = StepCount()
         self.steps.start_from(self._fetch_config())
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"steps": StepCount(), "loaded": False} | state)  # old pickles lack them
+        vars(self).update({"steps": StepCount()} | state)
 
     def _fetch_config(self) -> Progress:
         request = pb.GetRunRequest(run=self.name, epoch=self.epoch, include_config=True)
-        found = self._connection.call("GetRun", request)
+        found = self._connection.call(lambda stub: stub.GetRun, request)
         self.epoch, self.live = found.run.epoch, found.run.updates == "live"
         # Only the pools are parsed: a worker need not have the run's strategy installed.
         settings = json.loads(found.config_json)
@@ -267,7 +267,7 @@ class RemoteLink:
 
     def _get(self, **parts: Any) -> pb.GetRunResponse:
         request = pb.GetRunRequest(run=self.name, epoch=self.epoch, **parts)
-        found = self._connection.call("GetRun", request)
+        found = self._connection.call(lambda stub: stub.GetRun, request)
         self._follow(found.run.generation)
         self._note(found)
         return found
@@ -303,7 +303,7 @@ class RemoteLink:
             lanes=session.lanes,
             session=session.session_id,
         )
-        response = self._connection.call("OpenWorker", request)
+        response = self._connection.call(lambda stub: stub.OpenWorker, request)
         return response.round, list(response.next_ordinals)
 
     def assign(
@@ -328,7 +328,7 @@ class RemoteLink:
             ahead=ahead,
             omit_names=True,
         )
-        got = self._connection.call("AssignLevels", request)
+        got = self._connection.call(lambda stub: stub.AssignLevels, request)
         self._follow(got.generation)
         tickets, levels = codec.array(got.tickets), codec.array(got.levels)
         return Assigned(got.round, tickets, levels, codec.array(got.replays, bool), got.reserved)
@@ -355,7 +355,7 @@ class RemoteLink:
             begun_levels=begun,
             idle_lanes=idle_lanes,
         )
-        response = self._connection.call("ReportResults", request)
+        response = self._connection.call(lambda stub: stub.ReportResults, request)
         return response.round, list(response.warnings)
 
     def advance(self, episodes: bool, round: int | None, steps: Steps) -> Advanced:
@@ -368,36 +368,35 @@ class RemoteLink:
             env_steps=steps.total,
             counted_lanes=steps.lanes,
         )
-        got = self._connection.call("AdvanceRound", request)
+        got = self._connection.call(lambda stub: stub.AdvanceRound, request)
         self._follow(got.generation)
-        outcomes = codec.decode_outcomes(got.episodes, self.catalog.metrics)
-        facts = {name: getattr(got, name) for name in Advanced._field_defaults}
-        return Advanced(got.round, outcomes, list(got.warnings), **facts)
+        return codec.decode_round(got, self.catalog.metrics)
+
+    def finish_round(self, epoch: str, arrival: Arrival, episodes: bool) -> Advanced | Missing:
+        request = pb.FinishRoundRequest(
+            run=self.name,
+            epoch=epoch,
+            worker=arrival.worker,
+            session=arrival.session_id,
+            round=arrival.round,
+            workers=arrival.workers,
+            wait_seconds=min(WAIT_SECONDS, self._connection.timeout / 4),
+            include_episodes=episodes,
+            new_steps=arrival.new_steps,
+            found_trained=arrival.found_trained,
+        )
+        got = self._connection.call(lambda stub: stub.FinishRound, request)
+        if not got.HasField("ended"):
+            return Missing(list(got.missing_workers), got.unopened_workers)
+        self._follow(got.ended.generation)
+        return codec.decode_round(got.ended, self.catalog.metrics)
 
     def steer(self, command: Steer) -> list[str]:
-        method, request = self._request_for(command)
+        call = steering_calls.BY_COMMAND[type(command)]
+        request = call.encode(command, self.catalog.metrics)
         request.run, request.epoch = self.name, self.epoch
         request.request_id = secrets.token_hex(16)
-        return list(self._connection.call(method, request).warnings)
-
-    def _request_for(self, command: Steer) -> tuple[str, Any]:
-        if isinstance(command, Pin):
-            lane, levels = None if command.lane == ALL_LANES else command.lane, command.levels
-            return "PinLevels", pb.PinLevelsRequest(
-                worker=command.worker, lane=lane, levels=levels.tolist()
-            )
-        if isinstance(command, SetWeights):
-            return "SetWeights", pb.SetWeightsRequest(
-                levels=command.levels.tolist(), weights=command.weights.tolist()
-            )
-        if isinstance(command, Probe):
-            outcomes = codec.encode_outcomes(command.outcomes, self.catalog.metrics)
-            return "ReportProbes", pb.ReportProbesRequest(outcomes=outcomes)
-        if isinstance(command, DescribeEnvironment):
-            request = pb.DescribeEnvironmentRequest(environment_json=command.description)
-            return "DescribeEnvironment", request
-        assert isinstance(command, Reconfigure)
-        return "ReconfigureRun", pb.ReconfigureRunRequest(config_json=json.dumps(command.changes))
+        return list(self._connection.call(call.method, request).warnings)
 
     def progress(self) -> Progress:
         return _progress_in(self._get())
@@ -411,7 +410,7 @@ class RemoteLink:
             run=self.name, epoch=self.epoch, page_size=1 << 15, include_retired=retired
         )
         while True:
-            page = self._connection.call("ListLevels", request)
+            page = self._connection.call(lambda stub: stub.ListLevels, request)
             self._follow(page.generation)
             yield codec.decode_rows(page.rows)
             if not page.next_page_token:
@@ -421,7 +420,7 @@ class RemoteLink:
     def probabilities(self) -> np.ndarray:
         request, pages = pb.ListProbabilitiesRequest(run=self.name, epoch=self.epoch), []
         while True:
-            page = self._connection.call("ListProbabilities", request)
+            page = self._connection.call(lambda stub: stub.ListProbabilities, request)
             self._follow(page.generation)
             pages.append(np.frombuffer(page.probabilities, "<f8"))
             if not page.more:
@@ -431,12 +430,12 @@ class RemoteLink:
     def snapshot(self) -> bytes:
         request = pb.ExportRunRequest(run=self.name, epoch=self.epoch)
         return self._connection.retry(
-            lambda stub, **options: b"".join(p.data for p in stub.ExportRun(request, **options))
+            lambda stub, *options: b"".join(p.data for p in stub.ExportRun(request, *options))
         )
 
     def restore(self, blob: bytes) -> None:
         run = import_run(self._connection, self.name, blob, True, self.epoch)
-        if run.round != snapshot.outline(blob)[0]["round"]:  # another handle loaded it, and went on
+        if run.round != snapshot.outline(blob)["round"]:  # another handle loaded it, and went on
             check_epoch(self.name, run.epoch, self.epoch)
         self.epoch, self.loaded = run.epoch, True
         self.steps.start_from(self._fetch_config())

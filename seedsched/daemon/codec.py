@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence, Sized
-from typing import Any
+from typing import Any, cast
 
 import grpc
 import numpy as np
@@ -15,13 +15,15 @@ from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Level
 from seedsched.core.limits import MAX_PENDING, MAX_STEPS
 from seedsched.core.reports import FRAGMENT, OUTCOME, UNKNOWN, metric_count, with_metrics
-from seedsched.core.run_state import RunState
+from seedsched.core.run_state import Advanced, RunState
 from seedsched.core.statistics import LEVEL_ROW
-from seedsched.errors import InvalidArgumentError, LimitError
+from seedsched.core.validation import keywords
+from seedsched.errors import ConfigError, InvalidArgumentError, LimitError
 from seedsched.run.rows import PinStatus, RunStatus, WorkerStatus, level_rows
 from seedsched.v1 import scheduler_pb2 as pb
 
 CHUNK_BYTES = 1 << 20
+_MAX_CONFIG_PARTS = 1_000_000  # lists and mappings; the most tasks that a run may have fit in it
 
 _OUTCOME = {
     "tickets": "ticket",
@@ -145,6 +147,33 @@ def decode_fragments(message: pb.Fragments) -> np.ndarray:
     return _records(message, _FRAGMENT, FRAGMENT)
 
 
+def decode_config(text: str) -> dict[str, Any]:
+    # Parsing holds up every run, and takes thirty times the memory of text like "[{},{},...".
+    if text.count("[") + text.count("{") > _MAX_CONFIG_PARTS:
+        raise LimitError(
+            f"config_json is past the limit of {_MAX_CONFIG_PARTS:,} JSON lists and mappings"
+        )
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"config_json is not valid JSON: {error}") from None
+    return keywords(data, "config_json")
+
+
+def encode_round(
+    ended: Advanced, generation: int, metrics: Sequence[str], episodes: bool
+) -> pb.AdvanceRoundResponse:
+    facts = {name: value for name, value in ended._asdict().items() if name != "outcomes"}
+    played = encode_outcomes(ended.outcomes, metrics) if episodes else None
+    return pb.AdvanceRoundResponse(generation=generation, episodes=played, **facts)
+
+
+def decode_round(message: pb.AdvanceRoundResponse, metrics: Sequence[str]) -> Advanced:
+    facts = {name: getattr(message, name) for name in Advanced._field_defaults}
+    outcomes = decode_outcomes(message.episodes, metrics)
+    return Advanced(message.round, outcomes, list(message.warnings), **facts)
+
+
 class Namer:
     """Spells out levels for callers that do not hold the config."""
 
@@ -252,7 +281,6 @@ def encode_error(
 
 def decode_error(error: grpc.RpcError) -> errors.SeedschedError | None:
     """Return the error that the daemon raised; None if the call failed on the way."""
-    for key, value in error.trailing_metadata() or ():
-        if key == TRAILER:
-            return error_class(str(value))(error.details())
-    return None
+    # The stubs give these pairs the type of the objects that gRPC's asyncio API has.
+    trailers = dict(cast("Iterable[tuple[str, str]]", error.trailing_metadata() or ()))
+    return error_class(trailers[TRAILER])(error.details()) if TRAILER in trailers else None

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
-import socket
 import sqlite3
 import threading
 import zlib
@@ -15,15 +13,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-
 from seedsched import files
 from seedsched.core import snapshot
 from seedsched.core.commands import Entry
 from seedsched.core.run_host import RunHost
-from seedsched.daemon import access
 from seedsched.errors import StorageError
-from seedsched.files import try_lock
 
 VERSION = 6
 FILE_NAME = "seedsched.db"
@@ -44,12 +38,6 @@ CREATE TABLE journal (
 Statement = tuple[str, Sequence[Any]]
 
 _Write = tuple[Sequence[Statement], "Future[None]"]
-
-_PORTS = "ports"  # a file with the port that was first asked for, and the one that was last bound
-
-
-class InUseError(StorageError):
-    """Another daemon holds the state folder."""
 
 
 class Stored(NamedTuple):
@@ -88,19 +76,11 @@ def save(host: RunHost) -> tuple[list[Statement], int]:
 
 
 class Database:
-    """A state folder's database. Use it from one thread at a time."""
+    """A state folder's database. Hold the folder first, and use this from one thread at a time."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
         with self._explained("open"):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = try_lock(folder / "lock")
-            if lock is None:
-                raise InUseError(
-                    f"another daemon is already using {folder}; stop it, or choose another "
-                    "--state-dir"
-                )
-            self._lock = lock
             if not self.path.exists():
                 self._create()
             self._check_header()
@@ -209,7 +189,6 @@ class Database:
 
     def close(self) -> None:
         self._db.close()
-        self._lock.release()
 
 
 class Writer:
@@ -247,45 +226,3 @@ class Writer:
     def close(self) -> None:
         with self._lock:
             self.database.close()
-
-
-def _port_of(address: str) -> str:
-    path = access.socket_path(address)
-    return str(path.absolute() if path else access.split_address(address)[1])
-
-
-def open_default(listen: str) -> Database:
-    """Open the state of this user's daemon that last listened there, or else a new folder.
-
-    Machines that share a home never share a folder, since locks cannot be trusted between them.
-    """
-    root = platformdirs.user_state_path("seedsched") / "runs" / socket.gethostname()
-    port = _port_of(listen)
-    try:
-        for ports in sorted(root.glob(f"*/{_PORTS}"), key=lambda path: -path.stat().st_mtime):
-            if port in ports.read_text().splitlines():
-                with contextlib.suppress(InUseError):  # several daemons may ask for port 0
-                    return Database(ports.parent)
-        folder = _new_folder(root)
-        database = Database(folder)
-        (folder / _PORTS).write_text(port)
-    except (OSError, StorageError) as error:
-        raise StorageError(
-            f"{error}. To keep the runs elsewhere, pass --state-dir; or not at all, --in-memory"
-        ) from None
-    return database
-
-
-def _new_folder(root: Path) -> Path:
-    root.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        with contextlib.suppress(FileExistsError):
-            (root / str(number)).mkdir()
-            break
-    return root / str(number)
-
-
-def note_address(folder: Path, address: str) -> None:
-    """Record the port, so that a daemon that asked for 0 is found by 0, or by the one it got."""
-    asked = (folder / _PORTS).read_text().splitlines()[0]
-    files.write_atomically(folder / _PORTS, f"{asked}\n{_port_of(address)}".encode())

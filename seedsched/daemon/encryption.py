@@ -1,7 +1,8 @@
-"""Encryption that needs no set-up: TLS keyed by the token, and a way to hand a token over.
+"""Encryption that needs no set-up: TLS keyed by a token, and a way to hand a token over.
 
 Both ends derive one certificate authority from the token. So a client knows that the daemon has the
-token before it sends its own, and no certificate has to be copied or renewed.
+token before it sends its own, and no certificate has to be copied or renewed. The owner's
+secret keys a second certificate in the same way, which a client asks for by its name.
 """
 
 from __future__ import annotations
@@ -16,8 +17,6 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
-
-from seedsched.daemon.access import TLS_NAME
 
 _AUTHORITY = "seedsched token authority"
 _PEM = serialization.Encoding.PEM
@@ -48,12 +47,12 @@ def authority(token: str) -> bytes:
     return _certificate(token, _AUTHORITY, key, x509.BasicConstraints(True, 0))
 
 
-def server_identity(token: str) -> tuple[bytes, bytes]:
+def server_identity(token: str, name: str) -> tuple[bytes, bytes]:
     """Return a new key for a daemon, and its certificate."""
     key = ec.generate_private_key(ec.SECP256R1())
-    names = x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)])
+    names = x509.SubjectAlternativeName([x509.DNSName(name)])
     pem = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return pem, _certificate(token, TLS_NAME, key.public_key(), names)
+    return pem, _certificate(token, name, key.public_key(), names)
 
 
 class KeyPair:

@@ -3,17 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import resource
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from seedsched.core import snapshot
+from seedsched.core.config import Curriculum
+from seedsched.core.size import array_bytes
+from seedsched.core.statistics import Statistics
 from seedsched.errors import LimitError
 
 _OWN_USE = 256 << 20  # Python, gRPC and requests in hand
 _OWN_ADDRESS_SPACE = 512 << 20  # more that threads reserve, and never use
 _LARGE = 64 << 20
+_STRATEGY_PROCESS = 64 << 20
+
+# Memory for each byte that is measured. tests/daemon/test_memory.py checks the first two.
+_PER_ARRAY_BYTE = 3  # the savepoint's copy, and what a strategy builds as it goes
+_PER_CONFIG_BYTE = 12  # JSON as Python's objects
+_PER_UNKNOWN_JSON_BYTE = 32  # the same at its worst, as in "[{},{},..."
+_PER_OWN_STATE_BYTE = 6  # two processes hold a user's strategy's state, and send copies
+
+
+def of_run(config: Curriculum, retired: int) -> int:
+    """Return the memory that a run needs once all its levels have been played."""
+    arrays = config.size(closely_above=_LARGE).held
+    arrays += retired * array_bytes(Statistics(1, len(config.metrics)))
+    text = len(json.dumps(config.to_dict()))
+    process = _STRATEGY_PROCESS if config.strategy.custom_names() else 0
+    return _PER_ARRAY_BYTE * arrays + _PER_CONFIG_BYTE * text + process
+
+
+def of_own_state(saved_bytes: int) -> int:
+    return _PER_OWN_STATE_BYTE * saved_bytes
+
+
+def of_reading(blob: bytes) -> int:
+    text, arrays = snapshot.sizes(blob)
+    return _PER_UNKNOWN_JSON_BYTE * text + arrays
 
 
 def _control_group_limits() -> Iterator[int]:

@@ -93,7 +93,9 @@ class Metrics:
     def listen(self, address: str) -> str:
         host, port = access.split_address(address)
         try:
-            server, _ = prometheus.start_http_server(port, host, self._registry)
+            server, _ = prometheus.start_http_server(
+                port, str(next(iter(access.resolve(host)), host)), self._registry
+            )
         except OSError as error:
             raise DaemonError(f"cannot serve metrics on {address}: {error.strerror}") from None
         return access.join_address(host, server.server_port)

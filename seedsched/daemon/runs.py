@@ -9,7 +9,7 @@ import secrets
 import weakref
 from collections.abc import AsyncIterator, Callable
 
-from seedsched.core import limits, registry, restore, snapshot
+from seedsched.core import limits, registry, snapshot
 from seedsched.core.commands import Accepted, Begin, Command, Report
 from seedsched.core.config import Curriculum, mismatches
 from seedsched.core.run_host import RunHost, check_epoch
@@ -25,6 +25,7 @@ from seedsched.errors import (
     StorageError,
     suggest,
 )
+from seedsched.run import restore
 
 _LOADING_SECONDS = 3  # how long a start waits for users' strategies before it serves the rest
 
@@ -136,8 +137,8 @@ class RunRegistry:
         epoch = epoch or secrets.token_hex(16)
 
         def load(run: ServedRun) -> None:
-            outline, saved_bytes = restore.read_outline(blob, strict=True)
-            run.reserve(restore.config_of(outline), saved_bytes, old)
+            run.reserve_to_load(blob, old)
+            run.reserve(restore.config_of(restore.read_outline(blob)), old=old)
             run.open(lambda build: restore.load(blob, name, epoch, build=build))
 
         async with self._gate(name):
@@ -256,7 +257,7 @@ class Recovery:
         """Learn enough to list the run, whatever happens next."""
         self._stored = writer.read(self.run.name)
         self._handles = snapshot.decode(self._stored.handles)
-        self._outline, self._saved_bytes = restore.read_outline(self._stored.snapshot)
+        self._outline = restore.read_outline(self._stored.snapshot)
         config, history = self._outline["config"], self._outline["catalog"]
         self.run.described = lambda: (config, history)
         self.built_in = set(registry.names_in(config["strategy"])) <= registry.built_in_names()
@@ -278,7 +279,7 @@ class Recovery:
         blob, _, journal = self._stored
         del self._stored
         try:
-            run.reserve(restore.config_of(self._outline), self._saved_bytes)
+            run.reserve(restore.config_of(self._outline))
             run.open(
                 lambda build: restore.load(
                     blob, run.name, handles=self._handles, journal=journal, build=build

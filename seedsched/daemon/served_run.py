@@ -1,33 +1,32 @@
-"""One run inside the daemon: its transactions, its journal and its activity."""
+"""One run inside the daemon: its transactions, its journal and its memory."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
-import statistics
-import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from seedsched.core import restore
-from seedsched.core.commands import Command, Entry, Reconfigure
+from seedsched.core.barrier import Arrival, Barrier, Missing
+from seedsched.core.commands import Advance, Command, Entry, Reconfigure, Recount
 from seedsched.core.config import Curriculum
+from seedsched.core.findings import Finding, Kind
 from seedsched.core.registry import LearnerNeeds, StrategyConfig
 from seedsched.core.run_host import RunHost
-from seedsched.core.run_state import Builder
+from seedsched.core.run_state import Advanced, Builder
 from seedsched.core.strategies import Context, Sampler
 from seedsched.core.transactions import Transactions
-from seedsched.daemon import codec, database, monitoring
+from seedsched.daemon import codec, database, memory, monitoring
+from seedsched.daemon.activity import Activity
 from seedsched.daemon.codec import Namer
 from seedsched.daemon.database import Writer
 from seedsched.daemon.memory import Memory, OutgrownError
 from seedsched.daemon.strategy_process import StrategyProcess
 from seedsched.errors import ConfigError, DaemonError, LimitError, StorageError
-from seedsched.run.rows import RunStatus, status_of
+from seedsched.run import restore
+from seedsched.run.rows import status_of
 from seedsched.v1 import scheduler_pb2 as pb
 
 T = TypeVar("T")
@@ -39,13 +38,6 @@ SMALL = 20_000
 JOURNAL_BYTES = 2 << 20
 JOURNAL_ENTRIES = 2000
 BUSY_SECONDS = 2  # in one call, after which a strategy is listed as busy
-_PROCESS_BYTES = 64 << 20
-_STATE_COPIES = 6  # of a user's strategy's state: both processes hold it, and send copies
-_RETIRED_BYTES = 116  # that a level keeps once it has left the pools
-
-_WINDOW = 60
-_FAR_LONGER = 10
-_SILENT = 600  # seconds with reports waiting and no advance, before status says so
 
 
 @dataclass(frozen=True)
@@ -86,6 +78,8 @@ class ServedRun:
         self.name = name
         self.summary = RunSummary()
         self.activity = Activity()
+        self.round_ended = asyncio.Event()  # each round has a new one
+        self._barrier = Barrier()
         self.config: Curriculum | None = None
         # Gives the config and the catalog's history as JSON, even for a run that is not loaded.
         self.described: Callable[[], tuple[dict[str, Any], dict[str, Any]]] | None = None
@@ -95,7 +89,8 @@ class ServedRun:
         self._writer, self._memory = resources.writer, resources.memory
         self._process = StrategyProcess(resources.strategy_timeout)
         self._transactions: Transactions | None = None
-        self._custom, self._claimed = False, 0
+        self._custom = False
+        self._needed = 0  # bytes, apart from the state of a user's strategy
         self._first_state_bytes = 0  # of a user's strategy, when it was opened or reconfigured
         self._next_try = 0  # after a failed compaction
         self._warned: tuple[int, list[str]] = (-1, [])
@@ -127,25 +122,32 @@ class ServedRun:
                 "replaced or deleted"
             )
 
-    def reserve(
-        self, config: Curriculum, saved_bytes: int = 0, old: ServedRun | None = None
-    ) -> None:
-        """Claim the run's memory before any is used. `saved_bytes` is its snapshot's payload."""
+    def reserve(self, config: Curriculum, retired: int = 0, old: ServedRun | None = None) -> None:
+        """Claim the run's memory before any is used. It may be about to replace an `old` run."""
         self._custom = bool(config.strategy.custom_names())
-        size = config.state_size()
-        self._claimed = size.memory + (_PROCESS_BYTES if self._custom else 0)
-        self._memory.claim(self, self._claimed + 2 * max(0, saved_bytes - size.saved), old)
+        self._needed = memory.of_run(config, retired)
+        self._memory.claim(self, self._needed, old)
         if old is not None and old._transactions is not None:
             old._transactions.drop_savepoint()
+
+    def reserve_to_load(self, blob: bytes, old: ServedRun | None = None) -> None:
+        """Claim what it takes to read a snapshot that a client has sent."""
+        self._memory.claim(self, memory.of_reading(blob), old)
 
     def open(self, make_host: Callable[[Builder], RunHost]) -> None:
         """Build or load the run, after `reserve`. This blocks, so call it in a thread."""
         with self._turn():
             host = make_host(self._build)
         self._first_state_bytes = host.state.custom_bytes
+        if host.state.catalog.renumbered:
+            self._reserve_as_it_is(host)
         self._claim_growth(host)
         self._describe(host)
         self._transactions = Transactions(host)
+
+    def _reserve_as_it_is(self, host: RunHost) -> None:
+        catalog = host.state.catalog
+        self.reserve(host.state.config, len(catalog.ever) - len(catalog.current))
 
     def _build(self, config: StrategyConfig, context: Context) -> Sampler:
         return (self._process.build if config.custom_names() else StrategyConfig.build)(
@@ -169,8 +171,8 @@ class ServedRun:
     def _claim_growth(self, host: RunHost) -> None:
         if self._custom:  # only it knows its size
             size = host.state.custom_bytes
-            grown = _STATE_COPIES * max(0, size - self._first_state_bytes)
-            self._memory.claim(self, self._claimed + _STATE_COPIES * size, grown=grown)
+            grown = memory.of_own_state(max(0, size - self._first_state_bytes))
+            self._memory.claim(self, self._needed + memory.of_own_state(size), grown=grown)
 
     def _set_aside_outgrown(self, reason: str) -> None:
         """End the strategy's process, and keep the last state, so that it can be exported."""
@@ -178,7 +180,7 @@ class ServedRun:
         self._process.stop(reason)
         self._memory.release(self)
         with contextlib.suppress(LimitError):  # another run has just taken the room
-            kept = self._claimed - _PROCESS_BYTES + self._transactions.host.state.custom_bytes
+            kept = self._needed + self._transactions.host.state.custom_bytes
             self._memory.claim(self, kept)
         monitoring.event("run_set_aside", logging.ERROR, run=self.name, error=reason)
 
@@ -206,9 +208,10 @@ class ServedRun:
 
     def status(self, host: RunHost, top: int) -> pb.RunStatus:
         """Return the run's status, with what only the daemon knows. Call it within `read`."""
-        status = self.activity.annotate(status_of(host, top))
+        findings = list(self.activity.findings(host.state, self._barrier.missing(host)))
         if self.strategy_failure:
-            status.warnings.insert(0, self.strategy_failure)
+            findings.insert(0, Finding(Kind.STRATEGY_FAILED, self.strategy_failure))
+        status = self.activity.annotate(status_of(host, top, findings))
         return codec.encode_status(status, host.state, self.namer)
 
     async def read(self, work: Callable[[RunHost], T], size: int = 0) -> T:
@@ -237,6 +240,28 @@ class ServedRun:
     async def change(self, commands: Sequence[Command[T]]) -> list[T]:
         size = sum(command.size for command in commands)
         return await self._compute(lambda: self._change(commands), size, self._writer is not None)
+
+    async def end_round(self, command: Advance | Recount) -> Advanced:
+        before = self.summary.round
+        [ended] = await self.change([command])
+        if self.summary.round != before:
+            self.round_ended.set()
+            self.round_ended = asyncio.Event()
+            self.activity.round_ended()
+            self.log_warnings(ended.warnings)
+            monitoring.event("round_advanced", logging.DEBUG, run=self.name, round=ended.round)
+        return ended
+
+    async def arrive(self, arrival: Arrival) -> Advanced | Missing:
+        """Note that a worker has finished a round, and end the round if that was the last."""
+        answer = await self.read(lambda host: self._barrier.arrive(host, arrival))
+        self.activity.heard(arrival.worker)
+        if isinstance(answer, Missing):
+            self.activity.waits()
+        return await self.end_round(answer) if isinstance(answer, Advance) else answer
+
+    def encode_round(self, ended: Advanced, episodes: bool) -> pb.AdvanceRoundResponse:
+        return codec.encode_round(ended, self.summary.generation, self.summary.metrics, episodes)
 
     def _change(self, commands: Sequence[Command[T]]) -> list[T]:
         assert self._transactions is not None
@@ -275,7 +300,7 @@ class ServedRun:
         host = self._transactions.host
         if command.request_id in host.answered:
             return host.answered[command.request_id]
-        config, size = command.validate(host.state), len(host.state.catalog.ever)
+        config = command.validate(host.state)
 
         def store(_: Sequence[Command[object]]) -> None:
             self._first_state_bytes = host.state.custom_bytes
@@ -283,12 +308,10 @@ class ServedRun:
             self._store(host)
 
         try:
-            self.reserve(config, config.state_size().saved + size * _RETIRED_BYTES)
+            self.reserve(config, retired=len(host.state.catalog.ever))  # at the most
             [warnings] = self._transactions.transact([command], store)
         finally:
-            state = self._transactions.host.state
-            retired = len(state.catalog.ever) - len(state.levels)
-            self.reserve(state.config, state.config.state_size().saved + retired * _RETIRED_BYTES)
+            self._reserve_as_it_is(self._transactions.host)
         self.strategy_failure = None
         self._describe(host)
         return warnings
@@ -339,53 +362,3 @@ class ServedRun:
             self._warned = (self.summary.round, warnings)
             for warning in warnings:
                 monitoring.event("run_warning", logging.WARNING, run=self.name, message=warning)
-
-
-class Activity:
-    def __init__(self) -> None:
-        self.reported = 0
-        self._heard: dict[int, float] = {}
-        self._seconds: deque[list[int]] = deque(maxlen=_WINDOW + 1)  # [second, episodes]
-        self._started = self._advanced = time.monotonic()
-
-    def heard(self, worker: int, episodes: int = 0) -> None:
-        now = self._heard[worker] = time.monotonic()
-        if episodes:
-            self.reported += episodes
-            if not self._seconds or self._seconds[-1][0] != int(now):
-                self._seconds.append([int(now), 0])
-            self._seconds[-1][1] += episodes
-
-    def advanced(self) -> None:
-        self._advanced = time.monotonic()
-
-    def annotate(self, status: RunStatus) -> RunStatus:
-        now = time.monotonic()
-        recent = sum(count for second, count in self._seconds.copy() if second >= now - _WINDOW)
-        warnings = list(status.warnings)
-        # Several episodes a lane with no advance yet is worth a look, though not a warning in code.
-        lanes = sum(worker.lanes for worker in status.workers)
-        overdue = status.pending and now - self._advanced > _SILENT
-        unstarted = status.round == 0 and status.pending >= max(500, 50 * lanes)
-        if (overdue or unstarted) and not any("advance" in warning for warning in warnings):
-            warnings.append(
-                f"{status.pending:,} reports wait, and nobody has advanced the round for "
-                f"{now - self._advanced:.0f} s. Call run.advance() once per training iteration"
-            )
-        silences = {worker: now - heard for worker, heard in self._heard.copy().items()}
-        # Rounds do not show a silent worker while they are slow, or wait for it.
-        usual = statistics.median_low(silences.values() or [0])
-        if late := sorted(n for n, x in silences.items() if x > max(_WINDOW, _FAR_LONGER * usual)):
-            warnings.append(
-                f"{len(late):,} worker(s), such as {late[0]}, have been silent for over "
-                f"{min(map(silences.__getitem__, late)):,.0f} s, far longer than the others"
-            )
-        return dataclasses.replace(
-            status,
-            episodes_per_second=recent / max(1.0, min(_WINDOW, now - self._started)),
-            workers=[
-                dataclasses.replace(each, last_heard_seconds=silences.get(each.worker))
-                for each in status.workers
-            ],
-            warnings=warnings,
-        )

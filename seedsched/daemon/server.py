@@ -1,25 +1,21 @@
-"""The daemon's process: listens, checks tokens, and drains when told to stop."""
+"""The daemon's process: it listens, and drains when told to stop."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import hmac
+import errno
 import json
 import logging
 import os
 import pickle
-import secrets
 import shutil
 import signal
 import socket
-import ssl
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -28,25 +24,25 @@ from grpc_reflection.v1alpha import reflection
 from seedsched.core import registry
 from seedsched.core.config import Curriculum
 from seedsched.core.limits import MAX_MESSAGE_BYTES, MAX_RUNS
-from seedsched.daemon import access, codec, database, encryption, monitoring
+from seedsched.daemon import access, codec, monitoring, state_folders
 from seedsched.daemon.database import Database, Writer
+from seedsched.daemon.door import SERVICE, Door
 from seedsched.daemon.memory import Memory
 from seedsched.daemon.monitoring import Metrics
 from seedsched.daemon.runs import RunRegistry
 from seedsched.daemon.served_run import SharedResources
-from seedsched.daemon.service import Endpoint, Service
+from seedsched.daemon.service import Service
+from seedsched.daemon.settings import Settings
+from seedsched.daemon.state_folders import StateFolder
 from seedsched.errors import (
-    AuthenticationError,
     ConfigError,
     DaemonError,
     RunExistsError,
     SeedschedError,
-    StorageError,
 )
-from seedsched.files import try_lock
-from seedsched.v1 import scheduler_pb2, scheduler_pb2_grpc
+from seedsched.files import NoLocksError, try_lock
+from seedsched.v1 import scheduler_pb2_grpc
 
-_SERVICE = scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"].full_name
 _GRACE_SECONDS = 10
 _STRATEGY_GRACE_SECONDS = 2
 _OPTIONS = [
@@ -56,44 +52,10 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 60_000),
 ]
 
-_OPEN = ("/grpc.health.", "/grpc.reflection.")  # these tell nothing of any run
-
-
-@dataclass(frozen=True)
-class Settings:
-    listen: str = access.DEFAULT_ADDRESS
-    state_dir: access.PathLike | None = None
-    default_state_dir: bool = False  # in place of `state_dir`
-    token: str | None = field(default=None, repr=False)
-    owner_token: str = field(default_factory=secrets.token_urlsafe, repr=False)
-    allow_anonymous: bool = False
-    allow_unencrypted: bool = False
-    tls_cert: access.PathLike | None = None
-    tls_key: access.PathLike | None = None
-    metrics_listen: str | None = None
-    runs: Mapping[str, Curriculum] = field(default_factory=dict)
-    max_memory: int | None = None  # bytes
-    strategy_timeout: float = 30.0
-    parent: int | None = None  # stop when this process is no longer the parent
-    scratch: bool = False  # and then delete `state_dir`
-
-    @property
-    def tokens(self) -> list[str]:
-        """The tokens that let a caller in, if any is needed. TLS is keyed by the first."""
-        if self.token:
-            return [self.token, self.owner_token]
-        private = access.socket_path(self.listen)  # only its owner may open the socket's file
-        return [] if self.allow_anonymous or private else [self.owner_token]
-
-    @property
-    def makes_certificate(self) -> bool:
-        exposed = not access.is_local(self.listen)
-        return exposed and not (self.tls_cert or self.tls_key or self.allow_unencrypted)
-
 
 def run_daemon(settings: Settings, ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `ready` gets the address once calls are answered."""
-    if settings.makes_certificate and not settings.tokens:
+    if settings.makes_certificate and settings.lets_anyone_in:
         raise ConfigError(
             f"{settings.listen} can be reached from other machines, and with --allow-anonymous "
             "there is no token to encrypt its traffic by. Pass --tls-cert and --tls-key, or else "
@@ -119,18 +81,14 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
 
-    tls = _tls_credentials(settings.tls_cert, settings.tls_key)
-    if settings.makes_certificate:
-        tls = grpc.ssl_server_credentials([encryption.server_identity(settings.tokens[0])])
+    door = Door(settings)
     _claim_address(settings.listen, stack)
+    folder = _state_folder(settings)
     writer = None
-    if settings.default_state_dir:
-        writer = Writer(database.open_default(settings.listen))
-    elif settings.state_dir is not None:
-        writer = Writer(Database(Path(settings.state_dir).expanduser()))
-    if writer is not None:
+    if folder is not None:
+        stack.callback(folder.close)
+        writer = Writer(Database(folder.path))
         stack.callback(writer.close)
-    folder = writer.database.path.parent if writer else None
     run_registry = RunRegistry(
         SharedResources(writer, Memory(settings.max_memory), settings.strategy_timeout)
     )
@@ -139,10 +97,18 @@ async def _serve(
         for name, config in settings.runs.items():
             stored = run_registry.served.get(name)
             if stored is None or stored.loaded:
-                await _create(run_registry, name, config, folder)
-        await _answer_calls(settings, run_registry, tls, folder, ready, stop, stack)
+                await _create(run_registry, name, config, folder.path if folder else None)
+        await _answer_calls(settings, run_registry, door, folder, ready, stop)
     finally:
         run_registry.stop_strategies()
+
+
+def _state_folder(settings: Settings) -> StateFolder | None:
+    if settings.default_state_dir:
+        return state_folders.default_folder(settings.listen)
+    if settings.state_dir is not None:
+        return StateFolder(Path(os.path.expanduser(settings.state_dir)))
+    return None
 
 
 async def _create(
@@ -157,58 +123,37 @@ async def _create(
         ) from None
 
 
-def _let_owner_in(settings: Settings, address: str, stack: contextlib.ExitStack) -> None:
-    if not settings.tokens or access.socket_path(address):
-        return
-    host, port = access.split_address(address)
-    authority = encryption.authority(settings.tokens[0]) if settings.makes_certificate else b""
-    key = access.OwnerKey(
-        machine=socket.gethostname(),
-        host=host,
-        pid=os.getpid(),
-        token=settings.owner_token,
-        authority=authority.decode() or None,
-        was_given_token=bool(settings.token),
-    )
-    try:
-        stack.callback(access.publish_owner_key(key, port).unlink, missing_ok=True)
-    except StorageError:
-        if not settings.token:  # with one, a service needs no folder of its own
-            raise
-
-
 async def _answer_calls(
     settings: Settings,
     run_registry: RunRegistry,
-    tls: grpc.ServerCredentials | None,
-    folder: Path | None,
+    door: Door,
+    folder: StateFolder | None,
     ready: Callable[[str], None],
     stop: asyncio.Event,
-    stack: contextlib.ExitStack,
 ) -> None:
     metrics = Metrics(run_registry)
     if settings.metrics_listen:
         monitoring.event("metrics_listening", address=metrics.listen(settings.metrics_listen))
-    checks = [TokenCheck(settings.tokens)] if settings.tokens else None
+    checks = [] if settings.lets_anyone_in else [door]
     server = grpc.aio.server(interceptors=checks, options=_OPTIONS)
-    endpoint, probes = Endpoint(Service(run_registry), metrics), health.aio.HealthServicer()
-    scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(endpoint, server)
+    service, probes = Service(run_registry, metrics, door.identify), health.aio.HealthServicer()
+    scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(probes, server)
-    await probes.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    await probes.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection(
-        [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
-    address = _bind(server, settings.listen, tls)
-    _let_owner_in(settings, address, stack)
+    address = _bind(server, settings.listen, door.tls)
+    door.open_at(address)
     if folder and settings.default_state_dir:
-        database.note_address(folder, address)
+        state_folders.note_address(folder.path, address)
     await server.start()
     monitoring.event(
         "listening",
         address=address,
         durable=bool(folder),
-        state_dir=folder and str(folder),
-        tls=bool(tls),
+        state_dir=folder and str(folder.path),
+        tls=bool(door.tls),
         auth=bool(checks),
     )
     ready(address)
@@ -216,37 +161,20 @@ async def _answer_calls(
     while not stop.is_set() and settings.parent in (None, os.getppid()):
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stop.wait(), 0.25 if settings.parent else None)
+    if folder:
+        folder.stop_serving()
     monitoring.event("draining")
     await probes.enter_graceful_shutdown()
     # Clients retry the calls that are cut off, so a strategy that may be hung gets little time.
     await server.stop(_STRATEGY_GRACE_SECONDS if run_registry.any_in_strategy() else _GRACE_SECONDS)
     run_registry.stop_strategies()
-    unfinished = {*endpoint.running, *run_registry.loading}
+    unfinished = {*service.running, *run_registry.loading}
     if unfinished:
         _, unfinished = await asyncio.wait(unfinished, timeout=_GRACE_SECONDS)
     await run_registry.compact()
     monitoring.event("stopped")
     if unfinished:  # Python would wait for their threads. All that was acknowledged is on disk.
         os._exit(0)
-
-
-def _tls_credentials(
-    cert: access.PathLike | None, key: access.PathLike | None
-) -> grpc.ServerCredentials | None:
-    if cert is None and key is None:
-        return None
-    if cert is None or key is None:
-        raise ConfigError("TLS needs both --tls-cert and --tls-key")
-    pair = (access.read_file(key, "TLS key"), access.read_file(cert, "TLS certificate"))
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
-            os.path.expanduser(cert), os.path.expanduser(key), password=""
-        )
-    except OSError as error:
-        raise ConfigError(
-            f"{cert} and {key} are not a PEM certificate and its unencrypted key: {error}"
-        ) from None
-    return grpc.ssl_server_credentials([pair])
 
 
 def _claim_address(address: str, stack: contextlib.ExitStack) -> None:
@@ -256,16 +184,35 @@ def _claim_address(address: str, stack: contextlib.ExitStack) -> None:
         if path is not None:
             _claim_socket(path, stack)
             return
-        host, port = access.split_address(address)
-        family, _, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[-1]
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(target)
+        _try_port(*access.split_address(address))
+    except NoLocksError as error:
+        raise DaemonError(
+            f"cannot listen on {address}: {error}. Put the socket on a local disk"
+        ) from None
     except OSError as error:
         raise DaemonError(
             f"cannot listen on {address}: {error.strerror or error}. "
             "Stop what holds it, or choose another with --listen"
         ) from None
+
+
+def _try_port(host: str, port: int) -> None:
+    """Raise if the port is taken at any of the host's addresses, or this machine has none."""
+    usable = False
+    for ip in access.resolve(host):
+        try:
+            with socket.socket(socket.AF_INET6 if ip.version == 6 else socket.AF_INET) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((str(ip), port))
+            usable = True
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                raise
+    if not usable:
+        raise DaemonError(
+            f"cannot listen on {host}: it is no address of this machine, or IPv6 is turned off. "
+            "Choose another with --listen"
+        )
 
 
 def _claim_socket(path: Path, stack: contextlib.ExitStack) -> None:
@@ -290,34 +237,6 @@ def _bind(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | N
     if access.socket_path(address):
         return address
     return access.join_address(access.split_address(address)[0], port)
-
-
-class TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, tokens: Iterable[str]) -> None:
-        self._expected = [f"Bearer {token}".encode() for token in tokens]
-        self._refused = 0
-
-    async def intercept_service(
-        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
-    ) -> Any:
-        given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
-        if handler_call_details.method.startswith(_OPEN) or any(
-            hmac.compare_digest(given.encode(errors="replace"), each) for each in self._expected
-        ):
-            return await continuation(handler_call_details)
-        self._refused += 1
-        if self._refused & self._refused - 1 == 0:  # a stranger must not be able to fill the disk
-            monitoring.event("token_refused", logging.WARNING, so_far=self._refused)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
-
-
-async def _refuse(requests: Any, context: grpc.aio.ServicerContext) -> None:
-    error = AuthenticationError(
-        "the daemon needs a token, and this one is missing or wrong. If it was given one, set "
-        f"{access.TOKEN_FILE_VARIABLE} or {access.TOKEN_VARIABLE} to that. If not, it lets in only "
-        "the user who started it, with the same home folder and neither variable set"
-    )
-    await context.abort(*codec.encode_error(error))
 
 
 def _tell_parent(**fields: str) -> None:

@@ -1,30 +1,26 @@
-"""The gRPC methods, and the endpoint that puts them on a server."""
+"""The gRPC methods."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import logging
 import time
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 
 from seedsched.core import limits
+from seedsched.core.barrier import Arrival, Missing
 from seedsched.core.commands import (
-    Advance,
     Begin,
-    DescribeEnvironment,
     OpenWorker,
-    Pin,
-    Probe,
     Reconfigure,
     Report,
-    SetWeights,
-    Steer,
     Steps,
     command_to_end,
 )
@@ -32,15 +28,13 @@ from seedsched.core.config import Curriculum
 from seedsched.core.limits import MAX_SNAPSHOT_BYTES
 from seedsched.core.reports import Reports
 from seedsched.core.run_host import RunHost, Session
-from seedsched.core.run_state import Assigned
-from seedsched.core.steering import ALL_LANES
-from seedsched.core.validation import keywords
+from seedsched.core.run_state import Advanced, Assigned
 from seedsched.daemon import codec, monitoring
+from seedsched.daemon import steering_calls as calls
 from seedsched.daemon.monitoring import Metrics
 from seedsched.daemon.runs import RunRegistry
 from seedsched.daemon.served_run import ServedRun
 from seedsched.errors import (
-    ConfigError,
     DaemonError,
     InvalidArgumentError,
     LimitError,
@@ -48,17 +42,16 @@ from seedsched.errors import (
     StorageError,
 )
 from seedsched.v1 import scheduler_pb2 as pb
+from seedsched.v1.scheduler_pb2_grpc import SchedulerServiceServicer
 
 _MAX_PAGE = 1 << 16
 _MAX_PROBABILITIES = 1 << 23
 _MAX_TOP = 10_000
-_MAX_CONFIG_PARTS = 1_000_000  # lists and mappings; the most tasks that a run may have fit in it
-SteeringRequest: TypeAlias = (
-    "pb.PinLevelsRequest | pb.SetWeightsRequest | pb.ReconfigureRunRequest | pb.ReportProbesRequest"
-    " | pb.DescribeEnvironmentRequest"
-)
+_MAX_WAIT = 10  # seconds in one call, for the other workers
 
-Context: TypeAlias = grpc.aio.ServicerContext
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
 def _encode_summary(run: ServedRun) -> pb.Run:
@@ -84,29 +77,76 @@ def _short(value: str, name: str) -> str:
     return value
 
 
-def _parse_keys(text: str) -> dict[str, Any]:
-    # Parsing holds up every run, and takes thirty times the memory of text like "[{},{},...".
-    if text.count("[") + text.count("{") > _MAX_CONFIG_PARTS:
-        raise LimitError(
-            f"config_json is past the limit of {_MAX_CONFIG_PARTS:,} JSON lists and mappings"
-        )
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"config_json is not valid JSON: {error}") from None
-    return keywords(data, "config_json")
+def _unary(
+    handler: Callable[[Service, Request], Awaitable[Response]],
+) -> Callable[[Service, Request, Context], Awaitable[Response]]:
+    """Make a gRPC method of a function from a request to a response."""
+
+    async def method(service: Service, request: Request, context: Context) -> Response:
+        return await service.answer(handler.__name__, handler(service, request), context)
+
+    return method
 
 
-class Service:
-    def __init__(self, run_registry: RunRegistry) -> None:
+class Service(SchedulerServiceServicer):
+    """`identify` answers a challenge. `running` has the calls that are not yet answered."""
+
+    def __init__(
+        self,
+        run_registry: RunRegistry,
+        metrics: Metrics,
+        identify: Callable[[str], pb.IdentifyResponse],
+    ) -> None:
         self._run_registry = run_registry
+        self._monitor = metrics
+        self._identify = identify
+        self.running: set[asyncio.Task[object]] = set()
 
+    async def answer(self, method: str, work: Awaitable[Response], context: Context) -> Response:
+        # gRPC cancels a handler when its caller dies, which must not split a commit from its apply.
+        task = asyncio.create_task(self._observed(method, work))
+        self.running.add(task)
+        task.add_done_callback(self.running.discard)
+        answer = await asyncio.shield(task)
+        if isinstance(answer, SeedschedError):
+            await context.abort(*codec.encode_error(answer))
+        return answer
+
+    async def _observed(self, method: str, work: Awaitable[Response]) -> Response | SeedschedError:
+        started = time.perf_counter()
+        answer: Response | SeedschedError
+        try:
+            answer = await work
+        except SeedschedError as error:
+            level = logging.ERROR if isinstance(error, StorageError) else logging.INFO
+            monitoring.event("call_refused", level, method=method, error=str(error)[:500])
+            answer = error.with_traceback(None)
+        except MemoryError:
+            monitoring.event("out_of_memory", logging.ERROR, method=method)
+            answer = LimitError("the daemon has too little memory for this request")
+        except Exception as error:
+            monitoring.event(
+                "call_failed", logging.ERROR, method=method, traceback=traceback.format_exc()
+            )
+            answer = DaemonError(f"{method} failed in the daemon: {type(error).__name__}: {error}")
+        result = type(answer).__name__ if isinstance(answer, SeedschedError) else "ok"
+        self._monitor.observe(method, result, time.perf_counter() - started)
+        return answer
+
+    @_unary
+    async def Identify(self, request: pb.IdentifyRequest) -> pb.IdentifyResponse:
+        return self._identify(_short(request.challenge, "challenge"))
+
+    @_unary
     async def CreateRun(self, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
-        config = await asyncio.to_thread(lambda: Curriculum(**_parse_keys(request.config_json)))
+        config = await asyncio.to_thread(
+            lambda: Curriculum(**codec.decode_config(request.config_json))
+        )
         return pb.CreateRunResponse(
             run=_encode_summary(await self._run_registry.create(request.run, config))
         )
 
+    @_unary
     async def GetRun(self, request: pb.GetRunRequest) -> pb.GetRunResponse:
         run = self._run_registry.find(request.run, request.epoch)
         # A run that is set aside gives its config too: a client needs that to open and export it.
@@ -145,15 +185,18 @@ class Service:
             await asyncio.to_thread(spell_out)
         return response
 
+    @_unary
     async def ListRuns(self, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
         return pb.ListRunsResponse(
             runs=[_encode_summary(run) for _, run in sorted(self._run_registry.served.items())]
         )
 
+    @_unary
     async def DeleteRun(self, request: pb.DeleteRunRequest) -> pb.DeleteRunResponse:
         await self._run_registry.delete(request.run, request.epoch)
         return pb.DeleteRunResponse()
 
+    @_unary
     async def OpenWorker(self, request: pb.OpenWorkerRequest) -> pb.OpenWorkerResponse:
         if not request.session:
             raise InvalidArgumentError("session is empty; pass a random string")
@@ -166,6 +209,7 @@ class Service:
         )
         return pb.OpenWorkerResponse(round=round, next_ordinals=ordinals)
 
+    @_unary
     async def AssignLevels(self, request: pb.AssignLevelsRequest) -> pb.AssignLevelsResponse:
         asked = (request.lanes, request.first_ordinals, request.counts)
         if max(map(len, asked)) > limits.MAX_DRAWS_PER_CALL:
@@ -192,6 +236,7 @@ class Service:
             reserved=begin is not None and len(begin.reserved) > 0,
         )
 
+    @_unary
     async def ReportResults(self, request: pb.ReportResultsRequest) -> pb.ReportResultsResponse:
         metrics = self._metrics(request.run) if request.outcomes.metrics else ()
         reports = Reports(
@@ -208,6 +253,7 @@ class Service:
     def _metrics(self, name: str) -> Sequence[str]:
         return self._run_registry.find(name).summary.metrics
 
+    @_unary
     async def AdvanceRound(self, request: pb.AdvanceRoundRequest) -> pb.AdvanceRoundResponse:
         request_id = _short(request.request_id, "request_id")
         round = request.round if request.HasField("round") else None
@@ -218,46 +264,74 @@ class Service:
         async with self._run_registry.hold(request.run, request.epoch) as run:
             command = await run.read(lambda host: command_to_end(host, round, steps, request_id))
             if command is None:
-                result = await run.read(lambda host: host.ended(request.round))
+                ended = await run.read(lambda host: host.ended(request.round))
             else:
-                [result] = await run.change([command])
-            if isinstance(command, Advance):
-                run.activity.advanced()
-                run.log_warnings(result.warnings)
-                monitoring.event(
-                    "round_advanced", logging.DEBUG, run=request.run, round=result.round
-                )
-        facts = {name: x for name, x in result._asdict().items() if name != "outcomes"}
-        response = pb.AdvanceRoundResponse(generation=run.summary.generation, **facts)
-        if request.include_episodes:
-            response.episodes.CopyFrom(codec.encode_outcomes(result.outcomes, run.summary.metrics))
-        return response
+                ended = await run.end_round(command)
+        return run.encode_round(ended, request.include_episodes)
 
+    @_unary
+    async def FinishRound(self, request: pb.FinishRoundRequest) -> pb.FinishRoundResponse:
+        if request.new_steps > limits.MAX_RUN_STEPS // limits.MAX_WORKERS:
+            raise LimitError("new_steps is past the limit")
+        answer, run, round_ended = await self._arrive(request)
+        if isinstance(answer, Missing) and request.wait_seconds > 0:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(round_ended.wait(), min(request.wait_seconds, _MAX_WAIT))
+            answer, run, _ = await self._arrive(request)
+        if isinstance(answer, Missing):
+            return pb.FinishRoundResponse(
+                missing_workers=answer.opened, unopened_workers=answer.unopened
+            )
+        return pb.FinishRoundResponse(ended=run.encode_round(answer, request.include_episodes))
+
+    async def _arrive(
+        self, request: pb.FinishRoundRequest
+    ) -> tuple[Advanced | Missing, ServedRun, asyncio.Event]:
+        """Return the barrier's answer, the run, and the event that the end of its round sets."""
+        arrival = Arrival(
+            request.worker,
+            request.session,
+            request.round,
+            request.workers,
+            request.new_steps if request.HasField("new_steps") else None,
+            request.found_trained,
+        )
+        async with self._run_registry.hold(request.run, request.epoch) as run:
+            return await run.arrive(arrival), run, run.round_ended
+
+    @_unary
     async def PinLevels(self, request: pb.PinLevelsRequest) -> pb.PinLevelsResponse:
-        lane = request.lane if request.HasField("lane") else ALL_LANES
-        command = Pin(request.worker, lane, codec.array(request.levels))
-        return pb.PinLevelsResponse(warnings=await self._steer(request, command))
+        return pb.PinLevelsResponse(warnings=await self._steer(calls.PIN, request))
 
+    @_unary
     async def SetWeights(self, request: pb.SetWeightsRequest) -> pb.SetWeightsResponse:
-        command = SetWeights(codec.array(request.levels), codec.array(request.weights, float))
-        return pb.SetWeightsResponse(warnings=await self._steer(request, command))
+        return pb.SetWeightsResponse(warnings=await self._steer(calls.SET_WEIGHTS, request))
 
+    @_unary
     async def ReconfigureRun(self, request: pb.ReconfigureRunRequest) -> pb.ReconfigureRunResponse:
-        command = Reconfigure(await asyncio.to_thread(_parse_keys, request.config_json))
-        return pb.ReconfigureRunResponse(warnings=await self._steer(request, command))
+        return pb.ReconfigureRunResponse(warnings=await self._steer(calls.RECONFIGURE, request))
 
+    @_unary
     async def ReportProbes(self, request: pb.ReportProbesRequest) -> pb.ReportProbesResponse:
-        request.outcomes.tickets[:] = [0] * len(request.outcomes.levels)
-        command = Probe(codec.decode_outcomes(request.outcomes, self._metrics(request.run)))
-        return pb.ReportProbesResponse(warnings=await self._steer(request, command))
+        return pb.ReportProbesResponse(warnings=await self._steer(calls.PROBE, request))
 
+    @_unary
     async def DescribeEnvironment(
         self, request: pb.DescribeEnvironmentRequest
     ) -> pb.DescribeEnvironmentResponse:
-        command = DescribeEnvironment(request.environment_json)
-        return pb.DescribeEnvironmentResponse(warnings=await self._steer(request, command))
+        warnings = await self._steer(calls.DESCRIBE_ENVIRONMENT, request)
+        return pb.DescribeEnvironmentResponse(warnings=warnings)
 
-    async def _steer(self, request: SteeringRequest, command: Steer) -> list[str]:
+    async def _steer(
+        self,
+        call: calls.SteeringCall[calls.Command, calls.Request, calls.Response],
+        request: calls.Request,
+    ) -> list[str]:
+        metrics = self._metrics(request.run)
+        if call.command is Reconfigure:  # a config may take seconds to parse
+            command = await asyncio.to_thread(call.decode, request, metrics)
+        else:
+            command = call.decode(request, metrics)
         command = dataclasses.replace(command, request_id=_short(request.request_id, "request_id"))
         async with self._run_registry.hold(request.run, request.epoch) as run:
             if isinstance(command, Reconfigure):
@@ -268,6 +342,7 @@ class Service:
         monitoring.event("run_steered", level, run=request.run, change=command.kind)
         return warnings
 
+    @_unary
     async def ListLevels(self, request: pb.ListLevelsRequest) -> pb.ListLevelsResponse:
         token = request.page_token or "0"
         if not (token.isascii() and token.isdecimal() and len(token) < 10):
@@ -285,6 +360,7 @@ class Service:
         async with self._run_registry.hold(request.run, request.epoch) as run:
             return await run.read(page)
 
+    @_unary
     async def ListProbabilities(
         self, request: pb.ListProbabilitiesRequest
     ) -> pb.ListProbabilitiesResponse:
@@ -299,73 +375,29 @@ class Service:
         async with self._run_registry.hold(request.run, request.epoch) as run:
             return await run.read(page)
 
-    async def ExportRun(self, request: pb.ExportRunRequest) -> bytes:
-        return await self._run_registry.export(request.run, request.epoch)
-
-    async def ImportRun(self, request: tuple[pb.ImportRunRequest, bytes]) -> pb.ImportRunResponse:
-        head, blob = request
-        run = await self._run_registry.restore(
-            head.run, blob, _short(head.new_epoch, "new_epoch"), head.replace, head.epoch
-        )
-        return pb.ImportRunResponse(run=_encode_summary(run))
-
-
-class Endpoint:
-    def __init__(self, service: Service, metrics: Metrics) -> None:
-        self._service, self._metrics = service, metrics
-        self.running: set[asyncio.Task[Any]] = set()
-
-    def __getattr__(self, method: str) -> Callable[[Any, Context], Awaitable[Any]]:
-        """Return the handler of a unary method. They all take the same path."""
-
-        async def handle(request: Any, context: Context) -> Any:
-            return await self._call(method, request, context)
-
-        return handle
-
     async def ExportRun(
         self, request: pb.ExportRunRequest, context: Context
     ) -> AsyncIterator[pb.ExportRunResponse]:
-        blob = await self._call("ExportRun", request, context)
+        work = self._run_registry.export(request.run, request.epoch)
+        blob = await self.answer("ExportRun", work, context)
         for start in range(0, len(blob), codec.CHUNK_BYTES):
             yield pb.ExportRunResponse(data=blob[start : start + codec.CHUNK_BYTES])
 
-    async def ImportRun(self, pieces: AsyncIterator[pb.ImportRunRequest], context: Context) -> Any:
+    async def ImportRun(
+        self, request_iterator: AsyncIterator[pb.ImportRunRequest], context: Context
+    ) -> pb.ImportRunResponse:
         head, blob = None, bytearray()
-        async for piece in pieces:
+        async for piece in request_iterator:
             head = piece if head is None else head
             if len(blob) + len(piece.data) > MAX_SNAPSHOT_BYTES:
                 error = LimitError(f"a snapshot may have at most {MAX_SNAPSHOT_BYTES:,} bytes")
                 await context.abort(*codec.encode_error(error))
             blob += piece.data
-        return await self._call("ImportRun", (head or pb.ImportRunRequest(), blob), context)
+        work = self._import(head or pb.ImportRunRequest(), bytes(blob))
+        return await self.answer("ImportRun", work, context)
 
-    async def _call(self, method: str, request: Any, context: Context) -> Any:
-        # gRPC cancels a handler when its caller dies, which must not split a commit from its apply.
-        task = asyncio.create_task(self._answer(method, request))
-        self.running.add(task)
-        task.add_done_callback(self.running.discard)
-        answer = await asyncio.shield(task)
-        if isinstance(answer, SeedschedError):
-            await context.abort(*codec.encode_error(answer))
-        return answer
-
-    async def _answer(self, method: str, request: Any) -> Any:
-        started = time.perf_counter()
-        try:
-            answer = await getattr(self._service, method)(request)
-        except SeedschedError as error:
-            level = logging.ERROR if isinstance(error, StorageError) else logging.INFO
-            monitoring.event("call_refused", level, method=method, error=str(error)[:500])
-            answer = error.with_traceback(None)
-        except MemoryError:
-            monitoring.event("out_of_memory", logging.ERROR, method=method)
-            answer = LimitError("the daemon has too little memory for this request")
-        except Exception as error:
-            monitoring.event(
-                "call_failed", logging.ERROR, method=method, traceback=traceback.format_exc()
-            )
-            answer = DaemonError(f"{method} failed in the daemon: {type(error).__name__}: {error}")
-        result = type(answer).__name__ if isinstance(answer, SeedschedError) else "ok"
-        self._metrics.observe(method, result, time.perf_counter() - started)
-        return answer
+    async def _import(self, head: pb.ImportRunRequest, blob: bytes) -> pb.ImportRunResponse:
+        run = await self._run_registry.restore(
+            head.run, blob, _short(head.new_epoch, "new_epoch"), head.replace, head.epoch
+        )
+        return pb.ImportRunResponse(run=_encode_summary(run))

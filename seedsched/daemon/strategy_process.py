@@ -21,7 +21,7 @@ from seedsched.core import registry, snapshot
 from seedsched.core.registry import StrategyConfig
 from seedsched.core.strategies import Batch, Conditions, Context, Draws, Past, Sampler
 from seedsched.daemon import codec
-from seedsched.errors import ConfigError, DaemonError, SeedschedError, StorageError
+from seedsched.errors import DaemonError, SeedschedError, StorageError
 from seedsched.processes import python_command
 
 Call = tuple[str, tuple[object, ...]]  # a method's name, and its arguments
@@ -164,7 +164,7 @@ class _HostedStrategy:
     _name = ""
 
     def _build(self, classes: dict[str, bytes], config: dict[str, Any], context: Context) -> None:
-        self._name, self._levels = config["name"], context.size
+        self._name = config["name"]
         # They come from the daemon's own registry, never from a client.
         for name in classes.keys() - registry.strategies().keys():
             registry.add(name, pickle.loads(classes[name]))
@@ -172,12 +172,7 @@ class _HostedStrategy:
 
     def _state_dict(self) -> dict[str, Any]:
         state = self._sampler.state_dict()
-        _, cost = snapshot.measure(state)
-        if cost > snapshot.parse_allowance(self._levels) // 2:  # the config needs its share
-            raise ConfigError(
-                f"strategy {self._name!r} keeps too many values in lists and dicts for a daemon "
-                "to load again; keep them in NumPy arrays"
-            )
+        snapshot.measure(state)  # raises here for what the daemon could not even unpickle
         return state
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> object:

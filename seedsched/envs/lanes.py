@@ -47,6 +47,7 @@ _FACTS = {
     "ticket": np.int64,
     "level_index": np.int64,
     "replay": bool,
+    "level_id": np.int64,
 }
 
 
@@ -72,8 +73,16 @@ class Stepped(NamedTuple):
 
 
 def _facts(assignment: Assignment) -> tuple[object, ...]:
-    level, ticket, _, replay, index = assignment
-    return level.env_name, level.distribution_mode, level.start_level, ticket, index, replay
+    level, ticket, _, replay, index, level_id = assignment
+    return (
+        level.env_name,
+        level.distribution_mode,
+        level.start_level,
+        ticket,
+        index,
+        replay,
+        level_id,
+    )
 
 
 def declared_metrics(info: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -143,7 +152,6 @@ class Lanes:
         self.lengths = np.zeros(len(numbers), np.int64)
         self.facts = {key: np.zeros(len(numbers), dtype) for key, dtype in _FACTS.items()}
         self._rewards = np.zeros(len(numbers))  # each episode's sum
-        self._level_ids = np.zeros(len(numbers), np.int64)  # which outlast a `reconfigure`
         self._ones = np.ones_like(self.lengths)
         self._steps_since_look = 0
         self.inconsistent = False
@@ -277,7 +285,7 @@ class Lanes:
             return
         assignment_of = self.worker.next_level
         if len(slots) >= _MANY:
-            self.worker.next_levels([self.numbers[slot] for slot in slots])
+            self.worker.draw_for(np.array([self.numbers[slot] for slot in slots]))
             assignment_of = self.worker.running
         for slot in slots:
             drawn[slot] = assignment_of(self.numbers[slot])
@@ -313,8 +321,6 @@ class Lanes:
             facts["task"] = np.full(len(self.numbers), None, object)
         if "task" in facts:
             facts["task"][slot] = assignment.level.name
-        if self.worker is not None:
-            self._level_ids[slot] = self.worker.number_of(assignment)
 
     def _running(self, slot: int) -> Assignment:
         assignment = self._assignments[slot]
@@ -331,8 +337,6 @@ class Lanes:
         info: Info = dict(zip(_FACTS, _facts(assignment), strict=True))
         if assignment.level.name is not None:
             info["task"] = assignment.level.name
-        if self.worker is not None and self._level_ids[slot] != assignment.level_index:
-            info["level_number"] = int(self._level_ids[slot])  # max_mc keeps records by that
         return info
 
     def infos(self, own: Mapping[int, Info]) -> list[Info]:
@@ -391,7 +395,7 @@ class Lanes:
             final = self.engine.observe_lane(slot) if restarts and self._shows_final else None
             ended[slot] = Ended(step.infos.get(slot, {}) | self.info(slot), final)
         if self._steps:
-            numbers = self.facts["ticket"], self._level_ids, self.lengths, step.rewards
+            numbers = self.facts["ticket"], self.facts["level_id"], self.lengths, step.rewards
             self._steps.add(*numbers, self.playing, step.terminated)
         if slots and restarts:
             step.infos.update(self._start(slots))
@@ -406,8 +410,8 @@ class Lanes:
         if worker is None:
             self.engine.prepare([self._following(slot) for slot in range(len(self.numbers))])
         elif not worker.view.live:
-            indices = worker.upcoming(1, indices=True)[self.numbers, 0].tolist()
-            self.engine.prepare([worker.levels[i] for i in indices if 0 <= i < len(worker.levels)])
+            ids, ever = worker.peek(1)["level"][self.numbers, 0], worker.view.catalog.ever
+            self.engine.prepare([ever[level_id] for level_id in ids.tolist()])
 
     def _finish(self, slots: list[int], cut: bool = False) -> list[Outcome]:
         """End these slots' episodes, and report them. With `cut`, a reset has ended them."""
@@ -564,9 +568,11 @@ class Lanes:
         if self._record:
             self._record.begin(())
         for slot, episode in episodes.items():
+            assignment = episode.assignment
             if self.worker is not None:
-                self.worker.resume(episode.assignment)
-            self._seat(slot, episode.assignment)
+                assignment = assignment._replace(level_id=self.worker.checked_id(assignment))
+                self.worker.resume(assignment)
+            self._seat(slot, assignment)
             self.playing[slot] = episode.playing
             self._rewards[slot], self.lengths[slot] = episode.rewards, episode.length
         if not exact:

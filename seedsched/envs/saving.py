@@ -78,7 +78,7 @@ def episodes_in(
         raise ValueError("it is of other lanes")
     if run_is_loaded:
         for episode in episodes.values():
-            worker.number_of(episode.assignment)  # raises for a level that the run lacks
+            worker.checked_id(episode.assignment)  # raises for a level that the run lacks
     return episodes
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from seedsched.core.diagnostics import first_few
+from seedsched.core.phrases import first_few
 from seedsched.evaluation.statistics import BASELINE, ENOUGH_RUNS
 from seedsched.experiments import aggregates
 from seedsched.experiments.grouping import HOW_TO_EVALUATE

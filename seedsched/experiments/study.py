@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from seedsched.core.diagnostics import first_few
 from seedsched.core.levels import game_label
+from seedsched.core.phrases import first_few
 from seedsched.errors import InvalidArgumentError, SeedschedWarning, missing_extra, suggest
 from seedsched.evaluation.statistics import BASELINE, ENOUGH_RUNS, Estimate, mean_interval
 from seedsched.experiments import labels, methods

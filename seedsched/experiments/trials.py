@@ -154,17 +154,18 @@ def _check_own_summary(path: Path) -> None:
 
 
 def _check_same_defaults(trials: Sequence[Trial]) -> None:
-    """Refuse to mix runs that keep an earlier default with new ones, which would not get it."""
-    folders = (RunFolder(trial.folder) for trial in trials)
-    kept: list[dict[str, object]] = [
-        each.record()["kept_defaults"] if each.holds_run() else {} for each in folders
-    ]
-    for key, value in max(kept, key=len).items():
-        if not all(kept) and key not in trials[0].file.train.config:
-            raise ConfigError(
-                f"some runs of this study were trained with {key}: {value}, which is no longer the "
-                "default. Add that line to train.config, or choose another --out"
-            )
+    """Refuse to mix new runs with resumed ones, which keep settings that the file leaves out."""
+    folders = [RunFolder(trial.folder) for trial in trials]
+    records = [folder.record() for folder in folders if folder.holds_run()]
+    stored = [record["config"]["train"].get("config", {}) for record in records]
+    for settings in stored:
+        for key, value in settings.items():
+            shared = sum(key in each for each in stored) == len(trials)
+            if key not in trials[0].file.train.config and not shared:
+                raise ConfigError(
+                    f"some runs of this study were trained with {key}: {value}, which the file "
+                    "leaves out. Add that line to train.config, or choose another --out"
+                )
 
 
 def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Comparison]:

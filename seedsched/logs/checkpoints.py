@@ -11,6 +11,7 @@ from typing import Any
 
 from seedsched.config.config import Inexact
 from seedsched.core.config import mismatches
+from seedsched.core.validation import differences
 from seedsched.errors import InexactError, InvalidArgumentError, SeedschedWarning, SnapshotError
 from seedsched.migrations.checkpoints import upgrade_manifest
 from seedsched.repro.determinism import system_differences
@@ -99,7 +100,8 @@ def check_curriculum(saved: dict[str, Any], current: dict[str, Any], origin: str
     """Raise if the curriculum has changed. `origin` is that of the saved run's catalog."""
     if not (changes := mismatches(saved, current, origin)):
         return
-    if of_levels := [change for change in changes if change.startswith("levels")]:
+    of_levels = differences(saved["levels"], current["levels"], "levels")
+    if of_levels and of_levels[0] in changes:  # a reconfigured run's levels may differ
         raise SnapshotError(
             f"the level set changed since the checkpoint ({'; '.join(of_levels)}), so its "
             f"priorities and budget no longer hold. Restore the levels, {_ANEW}"

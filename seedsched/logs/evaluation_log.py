@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level, LevelSet
 from seedsched.errors import InvalidArgumentError, SeedschedWarning
-from seedsched.evaluation.results import Evaluation, Figures, PlayOptions, PoolResult
+from seedsched.evaluation.results import Evaluation, Figures, Played, PlayOptions, PoolResult
 from seedsched.logs.csv_log import CsvLog, text_of
-from seedsched.migrations.run_folders import TRAINED_ON, unlogged_evaluation, upgrade_evaluations
+from seedsched.migrations.run_folders import TRAINED_ON, loose_result, upgrade_evaluations
 
 if TYPE_CHECKING:
     from seedsched.logs.run_folder import RunFolder
@@ -157,12 +157,23 @@ class EvaluationLog:
 
     def upgrade(self) -> None:
         """Rewrite the files in today's format."""
-        unlogged = unlogged_evaluation(self._folder)
+        unlogged = self._unlogged()
         self.means.replace(self._all_rows())
         for table in (self.pools, self.episodes):
             table.replace(row | {"number": "0"} for row in table.read())
         if unlogged:
             self.write(*unlogged)
+
+    def _unlogged(self) -> tuple[int, int, Evaluation] | None:
+        """Return the iteration, steps and result of a last evaluation that is in no table."""
+        found = loose_result(self._folder.path, self._folder.record())
+        if found is None:
+            return None
+        steps = self._folder.steps_logged()
+        if steps[-1:] != [found.env_steps]:  # the run went on since
+            return None
+        played = [Played(number, *episode) for number, episode in enumerate(found.episodes)]
+        return len(steps), found.env_steps, Evaluation.of(played, found.pools)
 
     def _all_rows(self) -> list[dict[str, str]]:
         rows = self.means.read()
@@ -180,7 +191,7 @@ class EvaluationLog:
             return {text_of(row["name"]) for row in self._all_rows()} - {""}
 
     def last(self, name: str = "") -> LastEvaluation | None:
-        if not name and (unlogged := unlogged_evaluation(self._folder)):
+        if not name and (unlogged := self._unlogged()):
             iteration, env_steps, found = unlogged
             figures = Figures(found.mean, found.worst_tenth, found.pools, found.normalized)
             scaled = math.nan if found.normalized_return is None else found.normalized_return

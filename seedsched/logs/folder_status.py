@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from seedsched.core.findings import texts
+from seedsched.core.silences import silent_trainer
 from seedsched.errors import InvalidArgumentError, SnapshotError
 from seedsched.logs import checkpoints
 from seedsched.logs.run_folder import STATUS, RunFolder
@@ -15,7 +17,6 @@ from seedsched.run.rows import RunStatus
 from seedsched.run.scheduler import open_to_read
 
 TOP_LEVELS = 20
-_FEWEST_SECONDS, _FAR_LONGER = 60, 5
 
 
 class StatusWriter:
@@ -59,13 +60,9 @@ class FolderStatus(NamedTuple):
         try:
             record = json.loads((path / STATUS).read_bytes())
             status, closed = RunStatus.from_dict(record["status"]), bool(record["closed"])
-            if not closed and idle > max(_FEWEST_SECONDS, _FAR_LONGER * record["longest_round"]):
-                status.warnings.append(
-                    f"no round has ended for {idle:,.0f} s, and the longest before took "
-                    f"{record['longest_round']:.3g} s. The trainer has ended, is evaluating, or "
-                    "is stuck"
-                )
-        except (OSError, ValueError, LookupError, TypeError):  # an earlier release's, or a crash
+            if not closed:
+                status.warnings.extend(texts(silent_trainer(idle, record["longest_round"])))
+        except (OSError, ValueError, LookupError, TypeError):  # none was written, or a crash
             try:
                 blob = checkpoints.snapshot_in(path).read_bytes()
             except InvalidArgumentError:

@@ -17,7 +17,7 @@ import numpy as np
 
 from seedsched import files
 from seedsched.config.training import Training
-from seedsched.core import restore, tickets
+from seedsched.core import tickets
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.hashing import fingerprint
 from seedsched.core.level_ids import Catalog
@@ -39,17 +39,13 @@ from seedsched.logs.settings import settings_history
 from seedsched.migrations.run_folders import keep_original_tables, upgrade_record
 from seedsched.repro import fingerprints
 from seedsched.repro.fingerprints import FingerprintLog
+from seedsched.run import restore
 
 VERSION = 6
 ASIDE = "earlier_"  # and a number: a subfolder with rows that were replaced
 PICTURES, STATUS = "pictures.npz", "run_status.json"
 
-# Keys of run.json that say how a run goes on. Others are there only where they apply: `origin`,
-# `started_from`, `own_script`, `environments`, and those of `_LASTING`.
-RECORD_DEFAULTS = {
-    "applies_retired_keys": True,  # whether RLlib's obsolete keys are translated, or ignored
-    "kept_defaults": {},  # RLlib settings that the config leaves out, and the run began with
-}
+# run.json has `origin`, `started_from`, `own_script` and `environments` only where they apply.
 _LASTING = (  # keys of run.json that a resume keeps
     "id",
     "settings",  # an entry for the start, and one for each change
@@ -191,7 +187,7 @@ class RunFolder:
         pools = self.record()["config"]["curriculum"]["levels"]
         if self.steering.path.exists():
             with contextlib.suppress(SeedschedError, OSError):  # it may have no checkpoint yet
-                tree, _ = restore.read_outline(checkpoints.snapshot_in(self.path).read_bytes())
+                tree = restore.read_outline(checkpoints.snapshot_in(self.path).read_bytes())
                 if (history := tree["catalog"])["generation"]:
                     pools = history["pools"] or tree["config"]["levels"]
         return LevelSet([Pool(**pool) for pool in pools])
@@ -262,7 +258,7 @@ class RunFolder:
     ) -> None:
         """Make the folder as it was after `iteration`. Later rows are first copied to a subfolder.
 
-        `facts` go into run.json, in place of `RECORD_DEFAULTS`. The evaluations up to iteration
+        `facts` go into run.json. The evaluations up to iteration
         `evaluated` stay too: a live run turns rounds that have no row.
         """
         self.check_own()
@@ -273,7 +269,7 @@ class RunFolder:
         before = self.record() if self._record.exists() else {"id": secrets.token_hex(8)}
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
         record |= {key: before[key] for key in _LASTING if key in before}
-        self._write_record(record | {"place": self.place(), **RECORD_DEFAULTS, **facts})
+        self._write_record(record | {"place": self.place(), **facts})
         if iteration:
             resumes = sorted({*self.resumes(), iteration})
             files.write_atomically(self._resumes, json.dumps(resumes).encode())

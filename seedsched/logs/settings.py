@@ -33,7 +33,6 @@ def settings_of_job(record: Mapping[str, Any]) -> dict[str, object]:
     listed = [Pool(**pool) for pool in evaluation.get("levels") or ()]
     return {
         **{k: v for k, v in train.items() if k not in (*BOOKKEEPING, "threads", "sweep", "config")},
-        **record["kept_defaults"],
         **{key: value for key, value in train["config"].items() if key != "env_config"},
         "evaluation.greedy": evaluation.get("greedy", False),
         "evaluation.levels": levels_fingerprint(LevelSet(listed)) if listed else "held out",

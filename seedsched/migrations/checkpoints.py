@@ -2,9 +2,9 @@
 
 Versions of an RLlib checkpoint:
     2 adds the hyperparameters, and the scale of the scorer's rewards.
-    3 adds the other settings, the replay buffer and the state of DQN and SAC. A curriculum that
-      leaves out its strategy or preset means other ones from here on.
-    4 adds `procgen_engine`, holds waiting scores as arrays, and pickles only public names.
+    4 adds the other settings, the replay buffer, the state of DQN and SAC, and `procgen_engine`. It
+      holds waiting scores as arrays, and pickles only public names. A curriculum that leaves out
+      its strategy or preset means other ones from here on.
 """
 
 from __future__ import annotations
@@ -13,13 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from seedsched.core.config import plr_options
 from seedsched.core.reports import FRAGMENT, OUTCOME
+from seedsched.migrations import refuse_unreleased
 
 State = dict[str, Any]
 
 
 def upgrade_manifest(saved: State) -> State:
     """Upgrade a manifest, or the keys that a job's state shares with it."""
+    refuse_unreleased("the checkpoint", saved["version"], (3,))
     if saved["version"] < 4:
         engine = (saved["layout"]["engine"] or "").partition(",")[0]
         if engine not in ("procgen", "envpool"):
@@ -54,7 +57,7 @@ def _upgrade_learner(state: State) -> State:
 
 def upgrade_written_curriculum(curriculum: State, version: int) -> State:
     """Upgrade the curriculum on an RLlib config. One that Tune searched has no defaults in it."""
-    if version < 3:
+    if version < 4:
         return curriculum | {"strategy": _with_implied_preset(curriculum.get("strategy", "plr"))}
     return curriculum
 
@@ -74,14 +77,24 @@ def _with_implied_preset(strategy: object) -> object:
     return {"preset": "paper"} | strategy if is_plr and tuned else strategy
 
 
-def preset_changed_meaning(changes: list[str], version: int) -> bool:
-    """Return whether these changes of options may come of the same words in a config."""
-    return version < 3 and any("smoothing" in c or "transform" in c for c in changes)
+def preset_changed_meaning(saved: State, given: State, version: int) -> bool:
+    """Return whether two strategies' options may differ though a config has the same words."""
+
+    def of_preset(strategy: State) -> list[tuple[object, object]]:
+        return [(each["smoothing"], each["transform"]) for each in plr_options(strategy)]
+
+    return version < 4 and of_preset(saved) != of_preset(given)
 
 
-def allows_running_statistics(version: int) -> bool:
-    """Return whether a job of this version could have a normalising wrapper in its `make_env`."""
-    return version < 3
+def upgrade_rllib_options(state: State) -> State:
+    """Upgrade a pickle of `CurriculumOptions`. Before version 4, `make_env` could normalise."""
+    state = {"version": 2} | state
+    return {"allows_running_statistics": state["version"] < 4} | state
+
+
+def upgrade_pickled_worker(state: State) -> State:
+    """Add each lane's last draw. A ticket of -1 stands for none."""
+    return {"_running": [(-1, 0, False)] * state["lanes"]} | state
 
 
 def upgrade_scorer(state: State) -> State:

@@ -1,68 +1,22 @@
 """Lets stored pickles load, though the classes that they name have moved or changed.
 
 RLlib, torch and Stable-Baselines3 call `pickle.load` themselves, so no unpickler of ours can help.
-Each old module is instead an entry in `sys.modules`, which holds only the names that pickles need.
+A finder instead makes an old module when a pickle imports it, with only the names that it needs.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from seedsched.pickling import Discarded
+
 State = dict[str, Any]
-
-
-def pickled_as(module: str) -> Callable[[T], T]:
-    """Have pickles name a class or function by this public module, so that its file can move."""
-
-    def decorate(value: T) -> T:
-        # Type hints would be looked up in that module. Users inspect only the top level's.
-        if isinstance(value, type) and module == "seedsched":
-            value.__annotations__ = inspect.get_annotations(value, eval_str=True)
-        value.__module__ = module
-        return value
-
-    return decorate
-
-
-def set_slots(row: Any, values: list[object]) -> None:
-    """Unpickle a dataclass with slots. The fields that were added since get their defaults."""
-    fields = dataclasses.fields(row)
-    added = [f.default_factory() if callable(f.default_factory) else f.default for f in fields]
-    for field, value in zip(fields, [*values, *added[len(values) :]], strict=True):
-        object.__setattr__(row, field.name, value)
-
-
-def set_fields(row: object, state: State) -> None:
-    """Unpickle a dataclass without slots, in the same way."""
-    fields = dataclasses.fields(row)  # type: ignore[arg-type]
-    added = {f.name: f.default_factory() for f in fields if callable(f.default_factory)}
-    vars(row).update(added | state)
-
-
-def upgrade_pickled_worker(state: State) -> State:
-    """Add each lane's last draw. A ticket of -1 stands for none."""
-    return {"_running": [(-1, 0, False)] * state["lanes"]} | state
-
-
-class Discarded:
-    """Stands for an object that nothing reads any more. Pickled again, it is None."""
-
-    def __new__(cls, *fields: object) -> Discarded:
-        return super().__new__(cls)
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()
 
 
 def _upgrading(name: str, upgrade: Callable[[State], State]) -> type:
@@ -88,14 +42,9 @@ def _strategy_config(state: State) -> State:
     return state | {"__pydantic_extra__": options}
 
 
-def _rllib_options(state: State) -> State:
-    return {"version": 2} | state
-
-
 def _connection(state: State) -> State:
-    from seedsched.daemon.connection import Credentials
-
-    credentials = Credentials(state["_token"], state["_token_file"])
+    credentials_class = pkgutil.resolve_name("seedsched.daemon.credentials:Credentials")
+    credentials = credentials_class(state["_token"], state["_token_file"])
     credentials.trusted = state["_roots"]
     return state | {"credentials": credentials}
 
@@ -105,16 +54,16 @@ _LINK_KEYS = ("_connection", "name", "epoch")
 
 def _remote_link() -> type:
     """Return a class that fetches the rest on first use, since the daemon may be gone for good."""
-    from seedsched.daemon.client import RemoteLink
+    link_class = pkgutil.resolve_name("seedsched.daemon.client:RemoteLink")
 
-    class Unopened(RemoteLink):
+    class Unopened(link_class):  # type: ignore[misc,valid-type]
         def __setstate__(self, state: State) -> None:
             self._stored = [state[key] for key in _LINK_KEYS]
 
         def __getattr__(self, name: str) -> object:
-            vars(self).update(vars(RemoteLink(*self._stored)))
+            self.__dict__.update(vars(link_class(*self._stored)))
             del self._stored
-            self.__class__ = RemoteLink  # type: ignore[assignment]
+            self.__class__ = link_class
             return getattr(self, name)
 
         def __reduce__(self) -> tuple[object, ...]:
@@ -155,7 +104,7 @@ _MOVED = [
     ("run.handle", "run.run", "Run"),
     ("run.local", "run.scheduler", "Scheduler"),
 ]
-_options = functools.partial(_upgrading, "seedsched.rllib:CurriculumOptions", _rllib_options)
+_options = functools.partial(pkgutil.resolve_name, "seedsched.rllib:CurriculumOptions")
 _connectors = functools.partial(pkgutil.resolve_name, "seedsched.rllib:preprocessing_connectors")
 _convolution = functools.partial(pkgutil.resolve_name, "torch.nn:Conv2d")
 # An old name, and a function that returns what stands for it.
@@ -185,26 +134,46 @@ _CHANGED: dict[str, Callable[[], object]] = {
 _REMOVED_PACKAGES = ("client", "rllib.integration", "training")
 
 
-class _OldModule(ModuleType):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.finders: dict[str, Callable[[], object]] = {}
-
-    def __getattr__(self, name: str) -> object:
-        if name not in self.finders:
-            raise AttributeError(f"{self.__name__} is gone, and holds only what old pickles name")
-        setattr(self, name, self.finders[name]())
-        return vars(self)[name]
-
-
-def register_old_modules() -> None:
+@functools.cache
+def old_modules() -> dict[str, dict[str, Callable[[], object]]]:
+    """Return, by each old module's name, a function for each name that it held."""
     finders = dict(_CHANGED)
     for old, new, names in _MOVED:
         for name in names.split():
             target = f"seedsched.{new}:{name}"
             finders[f"{old}:{name}"] = functools.partial(pkgutil.resolve_name, target)
-    modules = {name: _OldModule(f"seedsched.{name}") for name in _REMOVED_PACKAGES}
+    modules: dict[str, dict[str, Callable[[], object]]] = {
+        f"seedsched.{name}": {} for name in _REMOVED_PACKAGES
+    }
     for path, finder in finders.items():
         old, name = path.split(":")
-        modules.setdefault(old, _OldModule(f"seedsched.{old}")).finders[name] = finder
-    sys.modules.update({module.__name__: module for module in modules.values()})
+        modules.setdefault(f"seedsched.{old}", {})[name] = finder
+    return modules
+
+
+class OldModuleFinder:
+    """It comes last in `sys.meta_path`, so it is asked only for modules that have no file."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in old_modules():
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Leave it to Python."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        finders = old_modules()[module.__name__]
+
+        def find(name: str) -> object:
+            if name not in finders:
+                raise AttributeError(f"{module.__name__} is gone, and holds only what pickles name")
+            return vars(module).setdefault(name, finders[name]())
+
+        vars(module)["__getattr__"] = find
+
+
+def let_old_pickles_load() -> None:
+    sys.meta_path.append(OldModuleFinder())

@@ -3,12 +3,10 @@
 Versions:
     2 adds pools.csv, steering.csv, sweeps.csv, and the columns of tasks and metrics. It applies
       RLlib's obsolete keys, which version 1 ignored.
-    3 adds pictures.npz, and the columns `train_return`, `normalized` and `listed`. Before it, an
-      evaluation could be of training levels, average several games' raw returns, or be in
-      result.json alone.
-    4 spells out every option of the config.
-    5 adds evaluation_episodes.csv, run_status.json, and the columns of evaluations.csv from
-      `train_mean` on.
+    5 spells out every option of the config. It adds pictures.npz, evaluation_episodes.csv,
+      run_status.json, the column `train_return`, and those of evaluations.csv from `normalized` on.
+      Before it, an evaluation could be of training levels, average several games' raw returns, or
+      be in result.json alone.
     6 lets the description of an environment say what was put around it. It adds `id` and
       `settings` to run.json, and the columns from `look_alikes` on to the evaluations' tables.
 """
@@ -18,17 +16,14 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from seedsched import files
 from seedsched.core import held_out
-from seedsched.core.levels import LevelSet, Pool, level_from
+from seedsched.core.levels import Level, LevelSet, Pool, level_from
 from seedsched.errors import ConfigError
-from seedsched.evaluation.results import Evaluation, Played
+from seedsched.migrations import refuse_unreleased
 from seedsched.migrations.snapshots import origin_without_columns, upgrade_curriculum
-
-if TYPE_CHECKING:
-    from seedsched.logs.run_folder import RunFolder
 
 Record = dict[str, Any]
 Row = dict[str, str]
@@ -39,12 +34,17 @@ _REWRITTEN = ("evaluations.csv", "evaluation_episodes.csv", "pools.csv", "progre
 def upgrade_record(record: Record) -> Record:
     """Upgrade run.json. Its `version` stays, because that is also the version of the tables."""
     version, config = record["version"], record["config"]
-    if version < 4:
+    refuse_unreleased("the run folder", version, (3, 4))
+    # What RLlib's own default was then, or what an upgrade to version 5 recorded of it.
+    defaults = record.pop("kept_defaults", {})
+    if version < 5:
         config["curriculum"] = upgrade_curriculum(config["curriculum"])
-        record = {"applies_retired_keys": False, "place": None} | record
-    if version < 3:  # RLlib's own default held then, and a run keeps what it began with
-        clipped = config["train"].get("algorithm", "").lower() == "ppo"
-        record["kept_defaults"] = {"vf_clip_param": 10.0} if clipped else {}
+        record = {"place": None} | record
+        if config["train"].get("algorithm", "").lower() == "ppo":
+            defaults = {"vf_clip_param": 10.0}
+    if defaults:
+        config["train"]["config"] = defaults | config["train"]["config"]
+    record.pop("applies_retired_keys", None)
     if version < 2:
         record["origin"] = origin_without_columns(config["curriculum"])
     return record
@@ -60,10 +60,10 @@ def keep_original_tables(folder: Path, version: int) -> None:
 
 def upgrade_evaluations(rows: list[Row], record: Record, columns: Sequence[str]) -> list[Row]:
     """Upgrade the rows of evaluations.csv. What was not stored is blank."""
-    return [dict.fromkeys(columns, "") | row for row in _as_version_3(rows, record)]
+    return [dict.fromkeys(columns, "") | row for row in _as_version_5(rows, record)]
 
 
-def _as_version_3(rows: list[Row], record: Record) -> list[Row]:
+def _as_version_5(rows: list[Row], record: Record) -> list[Row]:
     if "listed" in rows[0]:
         return rows
     pools, is_held_out = _evaluated_pools(record)
@@ -74,19 +74,26 @@ def _as_version_3(rows: list[Row], record: Record) -> list[Row]:
     return [row | added | {"mean": row["normalized_return"] or "nan"} for row in rows]
 
 
-def unlogged_evaluation(folder: RunFolder) -> tuple[int, int, Evaluation] | None:
-    """Return the iteration, steps and evaluation of a result.json, unless the run went on since."""
-    path = folder.path / "result.json"
-    if not path.exists() or (record := folder.record())["version"] > 2:
+class LooseResult(NamedTuple):
+    """An evaluation that is in result.json, and in no table."""
+
+    env_steps: int
+    episodes: list[tuple[Level, float, int, bool | None]]  # level, return, length and success
+    pools: LevelSet
+
+
+def loose_result(folder: Path, record: Record) -> LooseResult | None:
+    """Return the evaluation of a result.json, if it is of held-out levels."""
+    path = folder / "result.json"
+    if record["version"] > 2 or not path.exists():
         return None
-    saved, steps = json.loads(path.read_text()), folder.steps_logged()
     pools, is_held_out = _evaluated_pools(record)
-    if not is_held_out or [saved["env_steps"]] != steps[-1:]:
+    if not is_held_out:
         return None
+    saved = json.loads(path.read_text())
     levels = map(level_from, saved["levels"])
     episodes = zip(levels, saved["returns"], saved["lengths"], saved["successes"], strict=True)
-    played = [Played(n, *each) for n, each in enumerate(episodes)]
-    return len(steps), steps[-1], Evaluation.of(played, pools)
+    return LooseResult(saved["env_steps"], list(episodes), pools)
 
 
 def _evaluated_pools(record: Record) -> tuple[LevelSet, bool]:

@@ -3,11 +3,10 @@
 Snapshot versions:
     2 adds `journal`, in the export of a run that a daemon cannot load.
     3 adds `extensions`: steering, probes, and the catalog of a reconfigured run.
-    4 adds each level's recent return, `environments`, `begun` and `logged`.
-    5 always has every key, at the top, and its config spells out every option.
-    6 keeps `frontier`'s levels in slots, and adds their recency and what it knows of each pool.
-    7 lets each of `environments` say what training put around it, and has `steps` and `histories`
-      in place of `logged`.
+    6 has every key at the top, and spells out every option of the config. It adds each level's
+      recent return, `environments`, `begun` and `logged`, and keeps `frontier`'s levels in slots.
+    7 has one key for each part of the run. It has `steps` and `histories` in place of `logged`, and
+      lets each of `environments` say what training put around it.
 
 Daemon state has the same tables in every version. Its version rises with that of its contents.
 """
@@ -16,31 +15,23 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from seedsched.core import snapshot
-from seedsched.core.hashing import fingerprint
+from seedsched.core.config import origin_of, plr_options
 from seedsched.core.reports import OUTCOME, from_bytes, with_metrics
+from seedsched.migrations import refuse_unreleased
 
 Tree = dict[str, Any]
 _FRONTIER_SLOTS = 1 << 18  # in version 6
 
 
-def _plr_options(strategy: Tree) -> Iterator[Tree]:
-    if strategy["name"] in ("plr", "robust_plr"):
-        yield strategy
-    elif strategy["name"] == "stages":
-        for stage in strategy["stages"]:
-            yield from _plr_options(stage["strategy"])
-
-
 def upgrade_strategy(strategy: Tree) -> Tree:
     """Return a stored strategy with the options that were added since."""
     strategy = copy.deepcopy(strategy)
-    for options in _plr_options(strategy):
+    for options in plr_options(strategy):
         options.setdefault("score_unfinished", False)
     return strategy
 
@@ -58,26 +49,6 @@ def upgrade_described_run(config: Tree) -> Tree:
         return config
 
 
-def origin_of(config: Tree) -> str:
-    """Return the hash by which a reconfigured run knows the config that it began with.
-
-    Stored hashes cannot be upgraded, so this takes the config back to its spelling in version 1,
-    less the seed. A key that is added later must be dropped here while it has its default.
-    """
-    pools = [{k: v for k, v in pool.items() if k != "columns"} for pool in config["levels"]]
-    first: Tree = config | {
-        "levels": pools,
-        "seed": 0,
-        "strategy": copy.deepcopy(config["strategy"]),
-    }
-    if not first["metrics"]:
-        del first["metrics"]
-    for options in _plr_options(first["strategy"]):
-        if not options["score_unfinished"]:
-            del options["score_unfinished"]
-    return fingerprint(json.dumps(first, sort_keys=True))
-
-
 def origin_without_columns(config: Tree) -> str:
     """Return the origin of a version 1 run, which kept none of its level files' columns.
 
@@ -88,7 +59,8 @@ def origin_without_columns(config: Tree) -> str:
 
 def upgrade_outline(tree: Tree, version: int) -> Tree:
     """Upgrade a snapshot's JSON values. They are also read alone, as `snapshot.outline`."""
-    if version < 5:
+    refuse_unreleased("the snapshot", version, (4, 5))
+    if version < 6:
         config = upgrade_curriculum(tree["config"])
         origin = origin_without_columns(config) if version < 3 else ""
         added: Tree = {
@@ -108,11 +80,11 @@ def upgrade_snapshot(tree: Tree, version: int) -> Tree:
     tree = upgrade_outline(tree, version)
     statistics = tree["statistics"]
     episodes = statistics["episodes"]
-    if version < 4:  # each level starts from its mean over the whole run
+    if version < 6:
+        # Each level starts from its mean over the whole run.
         statistics["recent_return"] = statistics["return_sum"] / episodes.clip(1)
         statistics["last_played"] = np.zeros_like(episodes)
         statistics["waited"] = np.zeros(len(episodes), np.float32)
-    if version < 5:
         none = np.empty(0, np.int64)
         unsteered = {"pins": none.reshape(0, 3), "pinned": none, "weighted": none}
         added = {
@@ -123,13 +95,26 @@ def upgrade_snapshot(tree: Tree, version: int) -> Tree:
             "steering": unsteered | {"weights": np.empty(0)},
         }
         tree = added | tree
-    if version < 6:
         _upgrade_frontiers(tree)
     if version < 7:
         _, steps, history = json.loads(str(tree.pop("logged") or '[0, 0, ""]'))
         tree["steps"] = steps if steps or history else _steps_of_ended_rounds(tree)
         tree["histories"] = [history] if history else []
+        _group_by_part(tree)
     return tree
+
+
+def _group_by_part(tree: Tree) -> None:
+    """`begun` left out the levels that the other keys showed to have been trained on."""
+    episodes, metrics = tree["statistics"]["episodes"], len(tree["config"]["metrics"])
+    started = np.unpackbits(tree.pop("begun"), count=len(episodes)).astype(bool) | (episodes > 0)
+    started[tree.pop("spent")] = True
+    started[tree["abandons"].reshape(-1, 2)[:, 0]] = True
+    started[from_bytes(tree["outcomes"], with_metrics(OUTCOME, metrics))["level"]] = True
+    tree["budget"] = {"started": np.packbits(started)}
+    tree["waiting"] = {key: tree.pop(key) for key in ("outcomes", "fragments", "probes")}
+    tree["abandons"] = {"streaks": tree["abandons"]}
+    tree["diagnostics"] = tree.pop("health")
 
 
 def _steps_of_ended_rounds(tree: Tree) -> int:

@@ -31,7 +31,7 @@ from seedsched.errors import ConfigError, InvalidArgumentError
 from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.logs import checkpoints
 from seedsched.logs.sinks import round_metrics
-from seedsched.migrations.pickles import pickled_as
+from seedsched.pickling import pickled_as
 from seedsched.repro.determinism import deterministic
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import ray_internals

@@ -22,19 +22,20 @@ from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.utils.typing import StateDict
 
 from seedsched import files
-from seedsched.core import restore, snapshot
+from seedsched.core import snapshot
+from seedsched.core.config import origin_of
 from seedsched.core.reconfigure import warm_started_run
 from seedsched.core.validation import differences
 from seedsched.envs.engines import selection
 from seedsched.errors import InvalidArgumentError, SnapshotError, StorageError
 from seedsched.logs import checkpoints
 from seedsched.migrations.checkpoints import preset_changed_meaning, upgrade_job_state
-from seedsched.migrations.snapshots import origin_of
 from seedsched.repro import generators
 from seedsched.rllib import ray_internals
 from seedsched.rllib.env_runner import RunnerPart, on_runners
 from seedsched.rllib.learner import LearnerPart, on_learners
 from seedsched.rllib.policy import MODULE_FOLDER, ConnectorStates
+from seedsched.run import restore
 
 if TYPE_CHECKING:
     from seedsched.rllib.algorithm import DriverPart
@@ -177,7 +178,7 @@ def _run_to_restore(driver: DriverPart, state: JobState) -> tuple[bytes, int]:
         checkpoints.check_curriculum(saved, now, origin)
         return blob, saved["seed"]
     changes = differences(saved["strategy"], now["strategy"], "strategy")
-    other_preset = preset_changed_meaning(changes, state["version"])
+    other_preset = preset_changed_meaning(saved["strategy"], now["strategy"], state["version"])
     if saved["strategy"]["name"] == now["strategy"]["name"] and not other_preset:
         saved["strategy"] = now["strategy"]
         origin = tree["catalog"]["origin"] = origin and origin_of(saved)
@@ -223,8 +224,9 @@ def _check(driver: DriverPart, state: JobState, engine: str | None, layout: Layo
     plan = driver.plan
     cure = selection.cure_for(state["procgen_engine"])
     changes = [
-        f"{change}{cure if change.startswith('engine') else ''}, so running episodes start anew"
-        for change in differences(state["layout"], layout)
+        f"{change}{cure if key == 'engine' else ''}, so running episodes start anew"
+        for key, now in layout.items()
+        for change in differences(state["layout"].get(key), now, key)
     ]
     checkpoints.refuse_or_warn(changes, plan.options.inexact, refuse_by_default=not plan.live)
 

@@ -34,8 +34,8 @@ from seedsched.envs.engines.base import EngineSpec
 from seedsched.errors import ConfigError, InexactError, MissingDependencyError, SeedschedError
 from seedsched.evaluation.loop import play
 from seedsched.logs import checkpoints
-from seedsched.migrations.pickles import pickled_as
 from seedsched.networks import PixelNetwork
+from seedsched.pickling import pickled_as
 from seedsched.repro.determinism import deterministic, make_deterministic
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import ray_internals

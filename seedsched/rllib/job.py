@@ -93,8 +93,8 @@ class OwnDaemon:
     def __init__(self, listen: str) -> None:
         self._folder = tempfile.mkdtemp(prefix="seedsched-job-")
         self._stopping, self._lock = False, threading.Lock()
-        # Its runners may have no way to learn a new token, so each start has the same.
-        self._tokens = {"token": access.find_token(), "owner_token": secrets.token_urlsafe()}
+        # Its runners may not share this home folder, so they get a token that outlasts a restart.
+        self._tokens = {"token": access.find_token(), "job_token": secrets.token_urlsafe()}
         try:
             self.current = self._start(listen)
         except BaseException:
@@ -105,7 +105,7 @@ class OwnDaemon:
         threading.Thread(target=self._watch, name="seedsched-daemon-watch", daemon=True).start()
 
     def client(self, timeout: float) -> Client:
-        token = self._tokens["token"] or self._tokens["owner_token"]
+        token = self._tokens["token"] or self._tokens["job_token"]
         client = Client(self.address, timeout=timeout, token=token, tls_ca="")
         client.credentials.unencrypted = False  # whatever the environment says of other daemons
         return client

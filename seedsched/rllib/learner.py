@@ -21,7 +21,7 @@ from seedsched.core.hashing import derive_seed, fingerprint
 from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
 from seedsched.errors import ConfigError
-from seedsched.migrations.pickles import pickled_as
+from seedsched.pickling import pickled_as
 from seedsched.repro.determinism import describe_system, deterministic, make_deterministic
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import ray_internals

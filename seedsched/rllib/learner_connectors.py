@@ -61,7 +61,7 @@ class NoteEpisodes(ConnectorV2):
         parts = [
             EpisodePart(
                 ticket=int(info["ticket"]),
-                level=int(info.get("level_number", info["level_index"])),
+                level=int(info["level_id"]),
                 first_step=episode.t_started,
                 start=0,  # known once the batch is laid out
                 steps=len(episode),

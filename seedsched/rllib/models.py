@@ -16,7 +16,6 @@ from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.core.models.configs import ModelConfig
 from torch import nn
 
-from seedsched.migrations.pickles import pickled_as
 from seedsched.networks import (
     ImpalaCNN,
     ImpoolaCNN,
@@ -27,6 +26,7 @@ from seedsched.networks import (
     orthogonal,
     scaled,
 )
+from seedsched.pickling import pickled_as
 from seedsched.rllib import ray_internals
 
 

@@ -55,7 +55,7 @@ SUCCESSORS = {
     "worker_health_probe_timeout_s": "env_runner_health_probe_timeout_s",
     "worker_restore_timeout_s": "env_runner_restore_timeout_s",
 }
-# The same within `model`, whose other keys keep their names in `model_config`.
+# The same within `model_config`.
 MODEL_SUCCESSORS = {
     "post_fcnet_hiddens": "head_fcnet_hiddens",
     "post_fcnet_activation": "head_fcnet_activation",
@@ -126,18 +126,11 @@ ADVICE = {
 _OFFLINE_PREFIXES = ("input", "output", "prelearner_", "materialize_", "off_policy_", "ope_")
 _OFFLINE_KEYS = ("postprocess_inputs", "shuffle_buffer_size", "actions_in_input_normalized")
 
-# Values that ask for what happens anyway, beyond None and the key's own default.
+# Values in a Python config that ask for what happens anyway, beyond None and the key's default.
 _HARMLESS: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(
-        ("soft_horizon", "no_done_at_end", "eager", "eager_tracing", "monitor", "record_env"),
-        (False,),
-    ),
-    **dict.fromkeys(("clip_rewards", "sample_async", "simple_optimizer"), (False,)),
-    **dict.fromkeys(("use_pytorch", "synchronize_filters", "enable_connectors"), (True,)),
-    **dict.fromkeys(("use_critic", "use_gae"), (True,)),
-    **dict.fromkeys((key for key in ADVICE if "memory" in key), (0,)),
+    **dict.fromkeys(("eager_tracing", "clip_rewards", "simple_optimizer"), (False,)),
+    **dict.fromkeys(("synchronize_filters", "enable_connectors", "use_critic", "use_gae"), (True,)),
     "exploration_config": ({"type": "StochasticSampling"},),
-    "input": ("sampler",),
     "num_gpus": (0,),
 }
 
@@ -153,7 +146,7 @@ def advice(key: str, defaults: AlgorithmConfig) -> str | None:
     return ADVICE.get(key)
 
 
-def is_harmless(key: str, value: object, defaults: AlgorithmConfig) -> bool:
+def _is_harmless(key: str, value: object, defaults: AlgorithmConfig) -> bool:
     same = [None, *_HARMLESS.get(key, ())]
     return value in (same if key in SUCCESSORS else [*same, vars(defaults).get(key)])
 
@@ -167,5 +160,5 @@ def ignored_in(values: dict[str, Any], defaults: AlgorithmConfig) -> dict[str, s
         if key not in applied_by_rllib
         and (cure := advice(key, defaults))
         and value != vars(defaults).get(key)
-        and not is_harmless(key, value, defaults)
+        and not _is_harmless(key, value, defaults)
     }

@@ -13,7 +13,7 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 
-from seedsched.migrations.pickles import pickled_as
+from seedsched.pickling import pickled_as
 from seedsched.rllib import ray_internals
 from seedsched.rllib.learner_connectors import Batch
 

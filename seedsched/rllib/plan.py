@@ -37,8 +37,8 @@ from seedsched.envs.playlist import Playlist
 from seedsched.envs.vector import describe_vector, lane_views
 from seedsched.errors import ConfigError
 from seedsched.evaluation.setup import EvaluationSetup
-from seedsched.migrations.checkpoints import upgrade_written_curriculum
-from seedsched.migrations.pickles import pickled_as
+from seedsched.migrations.checkpoints import upgrade_rllib_options, upgrade_written_curriculum
+from seedsched.pickling import pickled_as
 from seedsched.repro import generators
 from seedsched.rllib import ray_internals
 from seedsched.rllib.preprocessing import splittable
@@ -65,10 +65,14 @@ class CurriculumOptions:
     strategies: dict[str, type[Sampler]] = field(default_factory=dict)
     engine: str | None = None  # the Procgen engine that the job began on, and keeps to
     classes: tuple[tuple[Any, ...], ...] = ()  # the fields of each `PackedStrategy`
+    allows_running_statistics: bool = False  # a normalising wrapper inside `make_env`
     version: int = field(kw_only=True)  # of checkpoints, when this was made
 
     def __repr__(self) -> str:
         return "<seedsched options>"
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(upgrade_rllib_options(state))
 
     def portable(self) -> CurriculumOptions:
         """Return a copy that is tied to no daemon."""

@@ -22,7 +22,6 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.spaces.space_utils import unbatch
 from ray.rllib.utils.typing import StateDict
 
-from seedsched.core import restore
 from seedsched.core.hashing import derive_seed
 from seedsched.errors import InvalidArgumentError, SeedschedWarning, SnapshotError
 from seedsched.evaluation.loop import EpisodeSlot, Timestep
@@ -33,6 +32,7 @@ from seedsched.repro.determinism import deterministic
 from seedsched.rllib.gpus import on_learners_device
 from seedsched.rllib.plan import Plan, RunnerEnv
 from seedsched.rllib.preprocessing import freeze
+from seedsched.run import restore
 
 ConnectorStates = tuple[StateDict, StateDict]  # of the env-to-module and module-to-env pipelines
 EpisodeCallback = Callable[[str, int, SingleAgentEpisode], None]  # RLlib's name, the lane, episode

@@ -22,7 +22,7 @@ from ray.rllib.utils import force_list
 
 from seedsched.core import tickets
 from seedsched.errors import ConfigError
-from seedsched.migrations.pickles import pickled_as
+from seedsched.pickling import pickled_as
 from seedsched.rllib import ray_internals
 
 CLIP = 10.0

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import secrets
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -21,6 +22,7 @@ from ray.rllib.utils.typing import ResultDict
 from ray.tune import PlacementGroupFactory
 from ray.tune.experiment import Trial as TuneTrial
 
+from seedsched import tokens
 from seedsched.config.config import BOOKKEEPING, ConfigFile, SweepConfig
 from seedsched.config.imports import NamedFunction, packed_classes
 from seedsched.core.hashing import derive_seed
@@ -38,7 +40,7 @@ from seedsched.experiments.trials import Trial
 from seedsched.logs import checkpoints
 from seedsched.logs.folder_sink import FolderSink
 from seedsched.logs.log_writer import LogWriter
-from seedsched.logs.run_folder import RECORD_DEFAULTS, TENSORBOARD, RunFolder
+from seedsched.logs.run_folder import TENSORBOARD, RunFolder
 from seedsched.logs.run_log import check_held_out
 from seedsched.logs.settings import settings_of_job
 from seedsched.logs.sinks import Position, TensorBoardSink
@@ -51,7 +53,7 @@ from seedsched.rllib.learner import on_learners
 from seedsched.rllib.local_ray import cluster_address, quiet_rllib, ray_session
 from seedsched.rllib.paper_ppo import PaperPPOLearner
 from seedsched.rllib.plan import Plan
-from seedsched.rllib.validation import TrainSettings, check_plan, rehearse
+from seedsched.rllib.validation import check_plan, check_settings, rehearse
 from seedsched.run.run import Run
 
 # RLlib's others learn from stored data, or have an env runner of their own.
@@ -85,7 +87,6 @@ class Training:
         self.run_name = f"{label}-{secrets.token_hex(3)}"
         self.checkpoint: Path | None = None
         self._engine: str | None = None
-        self._begun_with: dict[str, Any] = dict(RECORD_DEFAULTS)
         self._evaluation_changed = False
         self._look_alikes: dict[int, int | None] = {}  # by the generation of the run's levels
         self.start_from = start_from
@@ -93,7 +94,7 @@ class Training:
         if self.start_from is not None and self.checkpoint is None:
             self.start_from = checkpoints.locate(self.start_from).absolute()
             checkpoints.read_manifest(self.start_from)
-        self.config = build_config(file, self._engine, address, self.run_name, self._begun_with)
+        self.config = build_config(self.file, self._engine, address, self.run_name)
 
     def _inspect(self) -> None:
         if not self.folder.holds_run():
@@ -106,16 +107,16 @@ class Training:
                 f"{self.folder.path} already holds a run. Pass --resume to continue it, "
                 "or choose another --out"
             )
-        record, now = self.folder.record(), self.file.to_dict()
-        now["train"]["config"] = access.redacted(now["train"]["config"])  # as the record's is
+        record = self.folder.record()
         if record.get("own_script"):
             raise RunExistsError(f"{self.folder.path} is a script's own log; choose another --out")
         before = ConfigFile.from_dict(record["config"]).to_dict()
+        self._keep_settings(before["train"]["config"])
+        now = self.file.to_dict()
+        now["train"]["config"] = access.redacted(now["train"]["config"])  # as the record's is
         checkpoints.check_curriculum(
             before["curriculum"], now["curriculum"], record.get("origin", "")
         )
-        for config in (before, now):
-            config["train"]["config"] = record["kept_defaults"] | config["train"]["config"]
         self._evaluation_changed = before["train"]["evaluation"] != now["train"]["evaluation"]
         old, new = (
             {k: v for k, v in c["train"].items() if k not in BOOKKEEPING} for c in (before, now)
@@ -127,9 +128,25 @@ class Training:
         if record["place"] == self.folder.place():
             self.run_name = record["run_name"]
         if found := checkpoints.in_folder(self.folder.path):
-            self._begun_with = {key: record[key] for key in RECORD_DEFAULTS}
             self.checkpoint = found[max(found)]
             self._engine = checkpoints.read_manifest(self.checkpoint)["procgen_engine"]
+
+    def _keep_settings(self, stored: dict[str, Any]) -> None:
+        """Go on with the run's RLlib settings that the file leaves out, unless it may change."""
+        train, defaults = self.file.train, _defaults(self.file.train.algorithm)
+        kept = {
+            key: value
+            for key, value in stored.items()
+            if key not in train.config
+            and not obsolete_keys.advice(key, defaults)
+            and tokens.HIDDEN not in str(value)
+        }
+        if kept and train.inexact != "allow":
+            listed = ", ".join(f"{key}: {value}" for key, value in kept.items())
+            message = f"the run goes on with {listed}, which train.config leaves out"
+            warnings.warn(message, SeedschedWarning, stacklevel=2)
+            train = train.model_copy(update={"config": kept | train.config})
+            self.file = dataclasses.replace(self.file, train=train)
 
     def _keep_start(self, record: dict[str, Any]) -> None:
         """Have a restarted job begin from the same checkpoint, even if that one's run went on."""
@@ -182,9 +199,7 @@ class Training:
         folder, run, start = self.folder, self.algorithm.curriculum, self._position
         if not self.iteration:
             folder.clear()
-        facts = self._begun_with | (
-            {"started_from": str(self.start_from)} if self.start_from else {}
-        )
+        facts = {"started_from": str(self.start_from)} if self.start_from else {}
         folder.begin(
             self.file.to_dict(), self.run_name, self.iteration, self.algorithm.system(), facts
         )
@@ -315,28 +330,17 @@ def build_config(
     engine: str | None = None,
     address: str | None = None,
     run_name: str | None = None,
-    begun_with: Mapping[str, Any] = RECORD_DEFAULTS,
 ) -> AlgorithmConfig:
-    """Return a checked config, which prefers the Procgen engine `engine`. This starts nothing.
-
-    `begun_with` has the keys of a resumed run's record that say how its settings apply.
-    """
+    """Return a checked config, which prefers the Procgen engine `engine`. This starts nothing."""
     train, defaults = file.train, _defaults(file.train.algorithm)
-    values, normalize_observations = train.config, train.normalize_observations
-    if begun_with["applies_retired_keys"]:
-        settings = TrainSettings(file, defaults)
-        values, normalize_observations = settings.values, settings.normalize_observations
-    elif ignored := obsolete_keys.ignored_in(values, defaults):
-        message = f"this run began without these settings, and goes on so: {', '.join(ignored)}"
-        warnings.warn(message, SeedschedWarning, stacklevel=2)
-        values = {key: value for key, value in values.items() if key not in ignored}
+    check_settings(file, defaults)
     make_env = NamedFunction.checked(train.make_env, file.folder) if train.make_env else None
     try:
         config = with_curriculum(
-            _updated(defaults, {**begun_with["kept_defaults"], **values}),
+            _updated(defaults, train.config),
             file.curriculum,
             model=train.model,
-            normalize_observations=normalize_observations,
+            normalize_observations=train.normalize_observations,
             normalize_returns=train.normalize_returns,
             make_env=make_env,
             evaluation_levels=train.evaluation.levels if train.evaluation else None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +17,6 @@ from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES
-from ray.rllib.models import MODEL_DEFAULTS
 from ray.rllib.utils.spaces.space_utils import flatten_space
 
 from seedsched.config.config import ConfigFile
@@ -26,7 +26,6 @@ from seedsched.envs.engines.base import EngineSpec
 from seedsched.envs.engines.gym_engine import refuse_running_statistics
 from seedsched.envs.engines.libenv import ProcgenOptions
 from seedsched.errors import ConfigError, SeedschedError, SeedschedWarning, suggest
-from seedsched.migrations.checkpoints import allows_running_statistics
 from seedsched.repro import generators
 from seedsched.rllib import obsolete_keys, ray_internals
 from seedsched.rllib.plan import Plan, RunnerEnv
@@ -104,7 +103,7 @@ def check_plan(plan: Plan) -> EngineSpec:
     # One engine over both finds evaluation levels that the policy could not play.
     engine = plan.factory().engine([*plan.levels.trial_levels(), *evaluated], 1)
     with contextlib.closing(engine):
-        if not allows_running_statistics(plan.options.version):
+        if not plan.options.allows_running_statistics:
             refuse_running_statistics(engine)
     _check_spaces(plan, engine.observation_space, engine.action_space)
     late = [key for key, value in PATIENCE.items() if rounds and getattr(config, key) != value]
@@ -163,104 +162,57 @@ def rehearse(plan: Plan) -> None:
             ) from None
 
 
-class TrainSettings:
-    """A file's `train.config` with obsolete keys renamed. Raises one error for all its mistakes."""
+def check_settings(file: ConfigFile, defaults: AlgorithmConfig) -> None:
+    """Raise one `ConfigError` for all the mistakes in a file's `train.config`."""
+    problems = [f"{key}: {problem}" for key, problem in _problems_in(file, defaults)]
+    if len(problems) == 1:
+        raise ConfigError(f"train.config.{problems[0]}")
+    if problems:
+        listed = "".join(f"\n  {problem}" for problem in problems)
+        raise ConfigError(f"train.config has {len(problems)} settings to change:{listed}")
 
-    def __init__(self, file: ConfigFile, defaults: AlgorithmConfig) -> None:
-        self.values: dict[str, Any] = {}
-        self.normalize_observations = file.train.normalize_observations
-        self._file, self._defaults = file, defaults
-        self._known = {key for key in vars(defaults) if not key.startswith("_")} | _ALIASES
-        self._problems: list[str] = []
-        self._set_by: dict[str, str] = {}  # for each successor, the key that gave its value
-        for key, value in file.train.config.items():
-            self._take(key, value)
-        self._check_together()
-        if len(self._problems) == 1:
-            raise ConfigError(f"train.config.{self._problems[0]}")
-        if self._problems:
-            listed = "".join(f"\n  {problem}" for problem in self._problems)
-            raise ConfigError(f"train.config has {len(self._problems)} settings to change:{listed}")
 
-    def _refuse(self, key: str, reason: str) -> None:
-        self._problems.append(f"{key}: {reason}")
-
-    def _take(self, key: str, value: Any) -> None:
-        cure = obsolete_keys.advice(key, self._defaults)
-        if key in ("model", "model_config") and isinstance(value, dict):
-            for name, item in value.items():
-                self._take_model_key(key, name, item)
-        elif key == "observation_filter" and value in ("MeanStdFilter", "ConcurrentMeanStdFilter"):
-            self.normalize_observations = True
-        elif cure is None:
-            self._set(key, key, value)
-        elif obsolete_keys.is_harmless(key, value, self._defaults):
-            return
-        elif key == "num_gpus" and isinstance(value, int | float) and value > 1:
-            self._refuse(key, f"use num_learners: {value} with num_gpus_per_learner: 1")
-        elif key in obsolete_keys.SUCCESSORS:
-            self._set(key, obsolete_keys.SUCCESSORS[key], value)
-        else:
-            self._refuse(key, cure)
-
-    def _take_model_key(self, section: str, name: str, value: Any) -> None:
-        key, successor = f"{section}.{name}", obsolete_keys.MODEL_SUCCESSORS.get(name, name)
-        if successor in _NOT_FED_TO_THE_LSTM and value:
-            self._refuse(key, "RLlib's default module ignores it; it needs a connector, in Python")
-        elif successor in _MODEL_FIELDS:
-            self._set(key, f"model_config.{successor}", value)
-        elif section == "model_config":
-            self._refuse(key, f"unknown key {name!r}; {suggest(name, _MODEL_FIELDS)}")
-        elif value and value != MODEL_DEFAULTS.get(name):
-            self._refuse(key, obsolete_keys.ADVICE["q_model_config"])
-
-    def _set(self, key: str, target: str, value: Any) -> None:
-        """Give `target`, which may have one dot, the value that the file has under `key`."""
-        top, _, inner = target.partition(".")
-        if problem := self._problem(top, {} if inner else value):
-            self._refuse(key, problem if key == target else f"it is now {target}; {problem}")
-            return
-        if inner:
-            self.values[top] = self.values.get(top, {})
-        place, name = (self.values[top], inner) if inner else (self.values, top)
-        earlier = self._set_by.setdefault(target, key)
-        if name not in place or key == f"{target}_schedule":  # a schedule overrides a constant
-            place[name] = dict(value) if isinstance(value, dict) else value
-        elif isinstance(value, dict):
-            place[name] = value | place[name]
-        elif place[name] != value and earlier != f"{target}_schedule":
-            self._refuse(key, f"{earlier} sets the same thing to another value; keep one")
-
-    def _problem(self, key: str, value: object) -> str | None:
-        defaults = self._defaults
-        if key not in self._known:
-            if callable(getattr(defaults, key, None)):
-                return "put its keys directly under train.config"
-            if not hasattr(defaults, key):
-                live = [k for k in self._known if obsolete_keys.advice(k, defaults) is None]
-                return f"unknown key {key!r} for {self._file.train.algorithm}; {suggest(key, live)}"
-        if key in PATIENCE and self._file.curriculum.updates == "rounds" and value != PATIENCE[key]:
-            return "with `updates: rounds`, no runner may time out; remove it"
-        expected = _expected(key, value, getattr(defaults, key.replace("lambda", "lambda_"), None))
-        return expected and f"should be {expected}, got {value!r:.60}"
-
-    def _check_together(self) -> None:
-        values = self.values
-        total, each = values.get("train_batch_size"), values.get("train_batch_size_per_learner")
-        if total and each and total != each * max(1, values.get("num_learners", 0)):
-            self._refuse("train_batch_size", "train_batch_size_per_learner overrides it; keep one")
-        pools = self._file.curriculum.levels
-        if self._file.train.make_env or not any(pool.env_name in GAMES for pool in pools):
-            return
-        options = values.get("env_config", {})
-        for name, value in list(options.items()):
-            if (name, value) == ("use_sequential_levels", False):
-                del options[name]
-                continue
+def _problems_in(file: ConfigFile, defaults: AlgorithmConfig) -> Iterator[tuple[str, str]]:
+    """Yield each key that is at fault, and what to do about it."""
+    values = file.train.config
+    for key, value in values.items():
+        if problem := _problem(key, value, file, defaults):
+            yield key, problem
+    total, each = values.get("train_batch_size"), values.get("train_batch_size_per_learner")
+    if total and each and total != each * max(1, values.get("num_learners", 0)):
+        yield "train_batch_size", "train_batch_size_per_learner overrides it; keep one"
+    if isinstance(values.get("model_config"), dict):
+        for name, value in values["model_config"].items():
+            key = f"model_config.{name}"
+            if name in obsolete_keys.MODEL_SUCCESSORS:
+                yield key, f"use {obsolete_keys.MODEL_SUCCESSORS[name]}"
+            elif name not in _MODEL_FIELDS:
+                yield key, f"unknown key {name!r}; {suggest(name, _MODEL_FIELDS)}"
+            elif name in _NOT_FED_TO_THE_LSTM and value:
+                yield key, "RLlib's default module ignores it; it needs a connector, in Python"
+    plays_procgen = any(pool.env_name in GAMES for pool in file.curriculum.levels)
+    if plays_procgen and not file.train.make_env and isinstance(values.get("env_config"), dict):
+        for name, value in values["env_config"].items():
             try:
                 ProcgenOptions(**{name: value})
             except ConfigError as error:
-                self._refuse(f"env_config.{name}", str(error).removeprefix(f"{name}: "))
+                yield "env_config", str(error)
+
+
+def _problem(key: str, value: object, file: ConfigFile, defaults: AlgorithmConfig) -> str | None:
+    if replacement := obsolete_keys.advice(key, defaults):
+        return replacement
+    known = {name for name in vars(defaults) if not name.startswith("_")} | _ALIASES
+    if key not in known:
+        if callable(getattr(defaults, key, None)):
+            return "put its keys directly under train.config"
+        if not hasattr(defaults, key):
+            live = [name for name in known if obsolete_keys.advice(name, defaults) is None]
+            return f"unknown key {key!r} for {file.train.algorithm}; {suggest(key, live)}"
+    if key in PATIENCE and file.curriculum.updates == "rounds" and value != PATIENCE[key]:
+        return "with `updates: rounds`, no runner may time out; remove it"
+    expected = _expected(key, value, getattr(defaults, key.replace("lambda", "lambda_"), None))
+    return expected and f"should be {expected}, got {value!r:.60}"
 
 
 def _expected(key: str, value: object, default: object) -> str | None:

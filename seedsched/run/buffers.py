@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,11 +24,6 @@ from seedsched.run.arguments import Outcome
 REPORTS_PER_CALL = 1 << 14
 NOT_DRAWN = -1  # in place of a ticket
 _NO_LENGTH = -2
-_DRAWN_FIRST = (
-    "next_levels() replaced episodes that had not been reported, and report_lanes() then came for "
-    "the same lanes, so it counts for the new levels. Report a lane before you draw for it. After "
-    "a resume, go on with the episodes that were running"
-)
 _REPEATED = (
     "report_lanes() keeps repeating the outcomes of episodes that have ended, which count once. "
     "Call next_levels() for a lane before each of its episodes"
@@ -62,6 +58,39 @@ class Prefetched:
         self.stops.fill(0)
 
 
+class Shown(NamedTuple):
+    """The draws that a worker's latest `upcoming` showed, as a row for each lane."""
+
+    firsts: np.ndarray  # each row's first ordinal
+    draws: np.ndarray
+
+    def check(self, lanes: np.ndarray, ordinals: np.ndarray, draws: np.ndarray) -> None:
+        """Raise unless these draws were shown. The caller has played what was."""
+        count = self.draws.shape[1]
+        turns = ordinals - self.firsts[lanes]
+        inside = (turns >= 0) & (turns < count)
+        if inside.all():
+            shown = self.draws[lanes, turns]
+            if ((shown["ticket"] == draws["ticket"]) & (shown["level"] == draws["level"])).all():
+                return
+        elif count and (turns >= count).any() and self._is_of_round(draws):
+            raise InvalidArgumentError(
+                f"lane {lanes[turns >= count][0]} has begun more episodes than the {count} that "
+                "upcoming() showed, so it cannot have played this level. Ask for as many as a lane "
+                "can finish in a rollout"
+            )
+        raise InvalidArgumentError(
+            "the levels that upcoming() last showed are no longer the next ones: the round has "
+            "ended since, or the run was steered or loaded. Call upcoming() after advance(), "
+            "before any draw, and play the levels that it shows then"
+        )
+
+    def _is_of_round(self, draws: np.ndarray) -> bool:
+        return tickets.round_bits(draws["ticket"][0]) == tickets.round_bits(
+            self.draws["ticket"][0, 0]
+        )
+
+
 def expected_draws(last_round: np.ndarray) -> np.ndarray:
     """Return how many draws to fetch ahead for each lane, given how many it has just used.
 
@@ -83,7 +112,7 @@ class Running:
         self.replays = np.zeros(lanes, bool)
         self._reported = np.full(lanes, NOT_DRAWN)
         self._returns, self._lengths = np.zeros(lanes), np.full(lanes, _NO_LENGTH)
-        self._replaced: np.ndarray | None = None  # lanes that were drawn for before their reports
+        self._skipped: dict[int, int] = {}  # by lane, the unreported ticket before its last draw
         self._repeats = 0
         # For one lane, these are faster than the arrays.
         self._draws = self.tickets.data, self.levels.data, self.replays.data
@@ -91,8 +120,15 @@ class Running:
 
     def set(self, lane: int, draw: Draw) -> None:
         drawn, levels, replays = self._draws
+        if drawn[lane] != self._reports[0][lane]:
+            self._skipped[lane] = drawn[lane]
+        elif self._skipped:
+            self._skipped.pop(lane, None)
         drawn[lane], levels[lane], replays[lane] = draw
-        self._replaced = None
+
+    def resume(self, lane: int, draw: Draw) -> None:
+        self.set(lane, draw)
+        self._skipped.pop(lane, None)
 
     def get(self, lane: int) -> Draw:
         drawn, levels, replays = self._draws
@@ -109,29 +145,45 @@ class Running:
         if is_last := self._draws[0][lane] == ticket:
             reported, returns, lengths = self._reports
             reported[lane], lengths[lane], returns[lane] = ticket, outcome[0], outcome[1]  # type: ignore[call-overload]
+        elif self._skipped.get(lane) == ticket:
+            del self._skipped[lane]
         return is_last
+
+    def among(self, lanes: np.ndarray) -> np.ndarray:
+        """Return those of these lanes whose last draw has been neither reported nor abandoned."""
+        return lanes[self.tickets[lanes] != self._reported[lanes]]
 
     def begin(
         self, lanes: np.ndarray, drawn: np.ndarray, levels: np.ndarray, replays: np.ndarray
     ) -> None:
-        unreported = np.count_nonzero(self.tickets[lanes] != self._reported[lanes])
-        self._replaced = lanes if unreported else None
+        self._forget_skipped(lanes)
         self.tickets[lanes], self.levels[lanes], self.replays[lanes] = drawn, levels, replays
+
+    def _forget_skipped(self, lanes: Iterable[int]) -> None:
+        if self._skipped:
+            for lane in lanes:
+                self._skipped.pop(lane, None)
 
     def load(self, lanes: Sequence[int], draws: np.ndarray) -> None:
         self.tickets[lanes], self.levels[lanes] = draws["ticket"], draws["level"]
         self.replays[lanes] = draws["replay"]
         self._reported[lanes], self._lengths[lanes] = NOT_DRAWN, _NO_LENGTH
+        self._forget_skipped(lanes)
+
+    def check_single(self, lanes: np.ndarray) -> None:
+        """Raise if a report by lane could be meant for the episode before a lane's last draw."""
+        if self._skipped and (unclear := self._skipped.keys() & lanes.tolist()):
+            raise InvalidArgumentError(
+                f"lane {min(unclear)} drew with next_level() before its last episode was reported, "
+                "so a report by lane could mean either. Report before you draw, or use report()"
+            )
 
     def finish(self, lanes: np.ndarray, outcomes: np.ndarray) -> list[str]:
         """Fill in the outcomes' tickets and levels, and return warnings.
 
         Raises unless each is its episode's first outcome, or repeats that.
         """
-        replaced, self._replaced = self._replaced, None
-        warnings = (
-            [_DRAWN_FIRST] if replaced is not None and np.array_equal(replaced, lanes) else []
-        )
+        warnings = []
         drawn, returns = self.tickets[lanes], outcomes["episode_return"].copy()
         lengths = outcomes["length"].astype(np.int64)
         if np.count_nonzero(again := self._reported[lanes] == drawn):
@@ -139,7 +191,8 @@ class Running:
             if (wrong := again & ~same).any():
                 raise no_episode(lanes[wrong][0])
             self._repeats += 1
-            warnings += [_REPEATED] * (self._repeats > 1)
+            if self._repeats > 1:
+                warnings.append(_REPEATED)
         else:
             self._repeats = 0
         self._reported[lanes], self._returns[lanes], self._lengths[lanes] = drawn, returns, lengths

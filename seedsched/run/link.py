@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from seedsched.config.training import Training
+from seedsched.core.barrier import LONG_WAIT, Arrival, Missing
 from seedsched.core.commands import Steer, Steps
 from seedsched.core.config import Curriculum
 from seedsched.core.level_ids import Catalog
@@ -17,10 +19,11 @@ from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
 from seedsched.core.run_host import Session
 from seedsched.core.run_state import Advanced, Assigned, Progress
-from seedsched.errors import SeedschedWarning
+from seedsched.errors import SeedschedWarning, WorkersMissingError
 from seedsched.run.rows import RunStatus
 
 _LENGTHS_KEPT = 1 << 14
+WAIT_SECONDS = 1.0  # in one call of `finish_round`, which Ctrl-C waits for
 
 
 class ReportedLengths:
@@ -96,6 +99,13 @@ class StepCount:
             return Steps()
         return Steps(self._before + new, len(self._lanes))
 
+    def of_worker(self, worker: int, lanes: int, round: int) -> int | None:
+        """Return a worker's steps in `round`, if those of all its lanes were counted here."""
+        counted = sum(number == worker for number, _ in self._lanes.copy())
+        if counted < lanes or round != self._round or not self._is_whole:
+            return None
+        return sum(new for (number, _), new in self.in_round.copy().items() if number == worker)
+
     def state_dict(self, key: tuple[int, int]) -> dict[str, int] | None:
         """Return one environment's part. The run may be saved after it has ended another round."""
         own = {"round": self._round, "before": self._before, "new": self.in_round[key]}
@@ -127,6 +137,7 @@ class Link(Protocol):
     training: Training
     steps: StepCount
     loaded: bool  # whether a state was loaded through this link
+    finishes_rounds: bool  # whether a worker of this link has ended one with `finish_round`
     live: bool
     in_process: bool
     reported_lengths: ReportedLengths
@@ -176,6 +187,9 @@ class Link(Protocol):
 
     def advance(self, episodes: bool, round: int | None, steps: Steps) -> Advanced: ...
 
+    def finish_round(self, epoch: str, arrival: Arrival, episodes: bool) -> Advanced | Missing:
+        """Return the round once it has ended; or, after at most `WAIT_SECONDS`, who is missing."""
+
     def steer(self, command: Steer) -> list[str]:
         """Apply a command, and return its warnings."""
 
@@ -190,6 +204,29 @@ class Link(Protocol):
     def snapshot(self) -> bytes: ...
 
     def restore(self, blob: bytes) -> None: ...
+
+
+def wait_for_round(
+    link: Link, epoch: str, arrival: Arrival, episodes: bool, timeout: float
+) -> Advanced:
+    """Ask until the round has ended. Warn of a long wait at doubling intervals."""
+    began, warn_after = time.monotonic(), LONG_WAIT
+    while isinstance(answer := link.finish_round(epoch, arrival, episodes), Missing):
+        waited = time.monotonic() - began
+        if waited < min(timeout, warn_after):
+            continue
+        seconds = min(timeout, warn_after)
+        problem = f"worker {arrival.worker} has waited {seconds:g} s in finish_round() for {answer}"
+        if link.in_process and answer.unopened:
+            problem += ". Other processes cannot reach a Scheduler; open the run on a daemon"
+        if waited >= timeout:
+            raise WorkersMissingError(f"run {link.name!r}: {problem}")
+        warn(link.name, [problem])
+        warn_after *= 2
+    link.steps.follow(answer)
+    link.finishes_rounds = True
+    link.earlier_job = None  # the other workers have shown that this is the run's own job
+    return answer
 
 
 def warn(name: str, messages: Iterable[str]) -> None:

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from seedsched.core import tickets
-from seedsched.core.diagnostics import concentration_warnings, first_few
+from seedsched.core.findings import Finding, texts
+from seedsched.core.level_checks import check_concentration
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Cell, Level, level_from
+from seedsched.core.phrases import first_few
 from seedsched.core.reports import OUTCOME, metric_count
 from seedsched.core.run_host import RunHost
 from seedsched.core.run_state import Advanced, RunState
 from seedsched.core.statistics import LEVEL_ROW
 from seedsched.core.steering import ALL_LANES
-from seedsched.migrations.pickles import set_fields, set_slots
+from seedsched.pickling import set_fields, set_slots
 
 _PINS_DESCRIBED, _STUCK_NAMED = 16, 8
 _PINNED_SHOWN = 64  # levels of one pin
@@ -251,18 +253,18 @@ def episode_rows(ended: Advanced, catalog: Catalog) -> list[Episode]:
     ]
 
 
-def status_of(host: RunHost, top: int) -> RunStatus:
-    """Compute a run's status, with its `top` likeliest levels."""
+def status_of(host: RunHost, top: int, known: Sequence[Finding] = ()) -> RunStatus:
+    """Compute a run's status, with its `top` likeliest levels, and findings that are `known`."""
     state, catalog = host.state, host.state.catalog
     probabilities = np.nan_to_num(state.probabilities())  # unknown without the strategy
     likely = probabilities[probabilities > 0]
     best = _likeliest(probabilities, max(top, 1))
     peak = float(probabilities[best[0]])
-    warnings = state.warnings()
+    findings = [*known, *state.findings()]
     if not state.steering.overrides:
-        warnings += concentration_warnings(state.levels[int(best[0])], peak, len(state.levels))
+        findings += check_concentration(state.levels, int(best[0]), peak)
     stuck = host.stuck_lanes()
-    warnings += [stuck[n].warning(n, host.sessions[n].lanes) for n in sorted(stuck)[:_STUCK_NAMED]]
+    findings += [stuck[n].finding(n, host.sessions[n].lanes) for n in sorted(stuck)[:_STUCK_NAMED]]
     episodes, retired = state.statistics.episodes, state.retired()
     seen = int(np.count_nonzero(episodes) - np.count_nonzero(episodes[retired]))
     return RunStatus(
@@ -282,7 +284,7 @@ def status_of(host: RunHost, top: int) -> RunStatus:
             WorkerStatus(n, lanes, None, tuple(stuck[n].lanes if n in stuck else ()))
             for n, lanes, _ in sorted(host.sessions.values())
         ],
-        warnings=warnings,
+        warnings=texts(findings),
         budget=state.config.budget or 0,
         retired=len(retired),
         probes=int(state.statistics.probes.sum()) + len(state.waiting.probes),

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from seedsched.config import Config
 from seedsched.config.config import ConfigLike, config_of_run, given_keys
 from seedsched.config.imports import adopt_imported
-from seedsched.core import games, limits, restore, snapshot
+from seedsched.core import games, limits, snapshot
 from seedsched.core.commands import Pin, Probe, Reconfigure, SetWeights, Steer, Steps
-from seedsched.core.config import mismatches, with_strategy
+from seedsched.core.config import mismatches
 from seedsched.core.distributions import checked_weights
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Level, LevelSet
@@ -28,7 +28,7 @@ from seedsched.errors import (
     SnapshotError,
     suggest,
 )
-from seedsched.run import arguments, rows
+from seedsched.run import arguments, restore, rows
 from seedsched.run.link import Link, warn
 from seedsched.run.view import RunView
 from seedsched.run.worker import (
@@ -321,7 +321,9 @@ class Run:
         """Return `snapshot()` in a dict, to put in your checkpoint. Save the environments first."""
         return {"kind": "run", "version": 1, "snapshot": self.snapshot()}
 
-    def load_state_dict(self, state: dict[str, Any], *, any_seed: bool = False) -> None:
+    def load_state_dict(
+        self, state: dict[str, Any], *, any_seed: bool = False, any_strategy: bool = False
+    ) -> None:
         """Roll this run back, or forward, to a `state_dict()` of a run with the same config.
 
         If either run was reconfigured, it is the configs that they began with that must match.
@@ -333,11 +335,31 @@ class Run:
         Args:
             state: What `state_dict()` returned.
             any_seed: Accept a state whose config has another seed, and take that seed.
+            any_strategy: Do the same for the strategy and its options.
 
         Raises:
             SnapshotError: The state is damaged, or its config differs from this run's.
         """
-        load_state(self, state, any_seed)
+        arguments.saved_state(state, "run", 1)
+        if "snapshot" not in state:
+            raise SnapshotError("this run state is damaged: it has no snapshot")
+        tree = restore.read_outline(state["snapshot"])
+        origin, current = self._link.catalog.origin, self._link.config().to_dict()
+        try:
+            saved, saved_origin = tree["config"], tree["catalog"]["origin"]
+            if any_seed:
+                current["seed"] = saved["seed"]
+            if any_strategy:
+                current["strategy"] = saved["strategy"]
+            changes = mismatches(saved, current, saved_origin, origin)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise snapshot.damaged(repr(error)) from None
+        if changes:
+            raise SnapshotError(
+                "the saved run has another config (saved -> this run): " + "; ".join(changes)
+            )
+        adopt_imported(saved.get("strategy"))
+        self._link.restore(state["snapshot"])
 
 
 def end_round(
@@ -347,6 +369,11 @@ def end_round(
     link = run._link
     if round is not None:
         round = arguments.whole("round", round, 0, 2**62)
+    elif link.finishes_rounds:
+        raise InvalidArgumentError(
+            "finish_round() already ends this run's rounds, so this would end one more while other "
+            "workers play. To log a round that has ended, call log.advance(round=iteration)"
+        )
     if not link.live and holds_reports(link):
         warn(link.name, [ADVANCED_IN_ROLLOUT])
     refuse_inherited_run(run)
@@ -369,31 +396,6 @@ def refuse_inherited_run(run: Run) -> None:
         raise RunExistsError(problem)
 
 
-def load_state(
-    run: Run, state: dict[str, Any], any_seed: bool, or_strategy: str | None = None
-) -> None:
-    """Do `run.load_state_dict`. The saved run may have `or_strategy` in place of this one's."""
-    arguments.saved_state(state, "run", 1)
-    if "snapshot" not in state:
-        raise SnapshotError("this run state is damaged: it has no snapshot")
-    tree, _ = restore.read_outline(state["snapshot"])
-    origin, current = run._link.catalog.origin, run._link.config().to_dict()
-    try:
-        saved, saved_origin = tree["config"], tree["catalog"]["origin"]
-        current["seed"] = saved["seed"] if any_seed else current["seed"]
-        changes = mismatches(saved, current, saved_origin, origin)
-        if or_strategy and not mismatches(saved, with_strategy(current, or_strategy), saved_origin):
-            changes = []
-    except (KeyError, TypeError, AttributeError) as error:
-        raise snapshot.damaged(repr(error)) from None
-    if changes:
-        raise SnapshotError(
-            "the saved run has another config (saved -> this run): " + "; ".join(changes)
-        )
-    adopt_imported(saved.get("strategy"))
-    run._link.restore(state["snapshot"])
-
-
 def run_of(worker: Worker) -> Run:
     """Return a handle of the run that `worker` belongs to."""
     return Run(worker._link)
@@ -402,10 +404,9 @@ def run_of(worker: Worker) -> Run:
 def _weights_by_index(weights: Any, levels: LevelSet) -> np.ndarray:
     weights = weights.detach().cpu() if hasattr(weights, "detach") else weights
     try:
-        return checked_weights(weights, levels, "set_weights")
+        return checked_weights(weights, levels, "the call of set_weights")
     except ConfigError as error:
-        message = str(error).replace("must return", "takes").replace("but gave", "but got")
-        raise InvalidArgumentError(message) from None
+        raise InvalidArgumentError(str(error)) from None
 
 
 def _level_ids(catalog: Catalog, levels: Iterable[object]) -> np.ndarray:

@@ -14,11 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from seedsched import processes
 from seedsched.config.config import Config, ConfigLike
 from seedsched.config.imports import adopt_imported
 from seedsched.config.training import Training
-from seedsched.core import restore, snapshot
-from seedsched.core.commands import Begin, OpenWorker, Report, Steer, Steps, command_to_end
+from seedsched.core import snapshot
+from seedsched.core.barrier import Arrival, Barrier, Missing
+from seedsched.core.commands import Advance, Begin, OpenWorker, Report, Steer, Steps, command_to_end
 from seedsched.core.config import Curriculum
 from seedsched.core.level_ids import Catalog
 from seedsched.core.registry import LearnerNeeds
@@ -27,8 +29,8 @@ from seedsched.core.run_host import RunHost, Session
 from seedsched.core.run_state import Advanced, Assigned, Progress, RunState
 from seedsched.core.transactions import Transactions
 from seedsched.errors import InvalidArgumentError
-from seedsched.processes import defer_interrupts
-from seedsched.run.link import EarlierJob, ReportedLengths, StepCount
+from seedsched.run import arguments, restore
+from seedsched.run.link import WAIT_SECONDS, EarlierJob, ReportedLengths, StepCount
 from seedsched.run.rows import RunStatus, status_of
 from seedsched.run.run import Run
 
@@ -49,6 +51,7 @@ class Scheduler(Run):
         run.advance()
 
     Threads may share it, but other processes may not: for those, use `seedsched.serve()`.
+    With no `seed` in the config, each rank of a job gets its rank for a seed.
 
     Args:
         config: A `Config`, a mapping of its keys, or the path of a YAML file.
@@ -57,8 +60,26 @@ class Scheduler(Run):
         ConfigError: The config, or the strategy that it names, is not valid.
     """
 
+    _rank = 0  # of this process, if that stands in for a seed
+
     def __init__(self, config: ConfigLike) -> None:
-        super().__init__(LocalLink(RunState.new(Config.of(config))))
+        config = Config.of(config)
+        self._rank = 0 if "seed" in config.model_fields_set else processes.rank()
+        if self._rank:
+            config = config.model_copy(update={"seed": self._rank})
+        super().__init__(LocalLink(RunState.new(config)))
+
+    def load_state_dict(
+        self, state: dict[str, Any], *, any_seed: bool = False, any_strategy: bool = False
+    ) -> None:
+        """Do as `Run.load_state_dict`. A rank that was given no seed keeps its own."""
+        if self._rank:
+            arguments.saved_state(state, "run", 1)
+            tree = restore.read(state.get("snapshot", b""))
+            if tree["config"]["seed"] == 0:  # often only rank 0 saves, and all ranks load that
+                tree["config"]["seed"] = self._rank
+                state = state | {"snapshot": snapshot.encode(tree)}
+        super().load_state_dict(state, any_seed=any_seed, any_strategy=any_strategy)
 
     @classmethod
     def restore(cls, blob: bytes) -> Scheduler:
@@ -67,7 +88,7 @@ class Scheduler(Run):
         Raises:
             SnapshotError: The bytes are damaged or too new, or the strategy is missing or fails.
         """
-        config = snapshot.outline(blob)[0].get("config")
+        config = snapshot.outline(blob).get("config")
         adopt_imported(config.get("strategy") if isinstance(config, dict) else None)
         return cls._of(restore.load(blob).state)
 
@@ -98,20 +119,25 @@ ForkingPickler.register(Scheduler, _refuse_to_send)
 
 
 class LocalLink:
-    name, in_process = "local", True
+    name = "local"
+    in_process = True
+    loaded = False
+    finishes_rounds = False
 
     def __init__(self, state: RunState) -> None:
         self._lock = threading.Lock()
+        self._round_ended = threading.Condition(self._lock)
         self._process = os.getpid()
         self.training = Training(state.catalog.ever, link=weakref.ref(self))
         self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
-        self.steps, self.loaded = StepCount(), False
+        self.steps = StepCount()
         self._adopt(state)
 
     def _adopt(self, state: RunState) -> None:
         self.epoch = secrets.token_hex(16)
         self._begun: set[int] = set()
+        self._barrier = Barrier()
         self._transactions = Transactions(RunHost(self.name, state, self.epoch))
         self.steps.start_from(self._host.progress())
         self._follow(state)
@@ -208,6 +234,22 @@ class LocalLink:
                 return self._transactions.transact([command])[0]
             return self._host.ended(round or 0)
 
+    def finish_round(self, epoch: str, arrival: Arrival, episodes: bool) -> Advanced | Missing:
+        with self._held():
+            answer = self._arrive(epoch, arrival)
+            if isinstance(answer, Missing) and self._round_ended.wait(WAIT_SECONDS):
+                answer = self._arrive(epoch, arrival)
+            return answer
+
+    def _arrive(self, epoch: str, arrival: Arrival) -> Advanced | Missing:
+        self._host.check_epoch(epoch)
+        answer = self._barrier.arrive(self._host, arrival)
+        if isinstance(answer, Advance):
+            self._count_begun()
+            [answer] = self._transactions.transact([answer])
+            self._round_ended.notify_all()
+        return answer
+
     def progress(self) -> Progress:
         with self._held():
             return self._host.progress()
@@ -235,6 +277,6 @@ class LocalLink:
 
     def restore(self, blob: bytes) -> None:
         state = restore.load(blob).state
-        with self._held(), defer_interrupts():
+        with self._held(), processes.defer_interrupts():
             self._adopt(state)
             self.loaded = True

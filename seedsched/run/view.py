@@ -8,6 +8,7 @@ from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.level_ids import Catalog
 from seedsched.core.registry import LearnerNeeds
 from seedsched.core.reports import Reports
+from seedsched.core.run_host import already_trained
 from seedsched.core.run_state import Advanced, Progress
 from seedsched.run.link import Link, StepCount, warn
 
@@ -128,8 +129,4 @@ class RunView:
         earlier = self._link.earlier_job
         if earlier is None or earlier.epoch != self.epoch:
             return None
-        return (
-            f"the daemon's run {self._link.name!r} had been trained before this job opened it. To "
-            "start afresh, choose another name, or delete that run with `seedsched runs delete`. "
-            "To continue it, load your checkpoint's state, or open it with no config"
-        )
+        return already_trained(self._link.name)

@@ -17,14 +17,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seedsched.core import tickets
+from seedsched.core.barrier import Arrival
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Level, LevelSet, Task
-from seedsched.core.limits import MAX_DRAWS_PER_CALL, MAX_PENDING
-from seedsched.core.reports import ABANDONED, UNKNOWN, Reports
+from seedsched.core.limits import MAX_DRAWS_PER_CALL, MAX_PENDING, MAX_WORKERS
+from seedsched.core.reports import ABANDONED, OUTCOME, UNKNOWN, Reports
 from seedsched.core.run_host import Session
 from seedsched.errors import FencedError, InvalidArgumentError, LimitError, SnapshotError
-from seedsched.migrations.checkpoints import upgrade_worker
-from seedsched.migrations.pickles import upgrade_pickled_worker
+from seedsched.migrations.checkpoints import upgrade_pickled_worker, upgrade_worker
 from seedsched.run import arguments
 from seedsched.run.arguments import Outcome
 from seedsched.run.buffers import (
@@ -34,10 +34,12 @@ from seedsched.run.buffers import (
     Outbox,
     Prefetched,
     Running,
+    Shown,
     expected_draws,
     no_episode,
 )
-from seedsched.run.link import Link, warn
+from seedsched.run.link import Link, wait_for_round, warn
+from seedsched.run.rows import RoundSummary, episode_rows
 from seedsched.run.view import RunView
 
 ADVANCED_IN_ROLLOUT = (
@@ -46,6 +48,7 @@ ADVANCED_IN_ROLLOUT = (
 )
 VERSION = 2
 _LEVELS_KEPT = 1 << 14
+_NO_OUTCOME = (ABANDONED, 0.0, math.nan, UNKNOWN)
 
 _workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
 
@@ -59,6 +62,8 @@ class Assignment(NamedTuple):
         lane: The lane that asked for it.
         replay: Whether the level was played before. Under `robust_plr`, whether to train on it.
         level_index: The level's place in `run.levels()`, when it was drawn.
+        level_id: A number that the level keeps even if the run is reconfigured. Until then it is
+            the `level_index`.
     """
 
     level: Level
@@ -66,6 +71,7 @@ class Assignment(NamedTuple):
     lane: int
     replay: bool
     level_index: int
+    level_id: int = -1  # unknown, in an assignment that was not made by a worker
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +116,10 @@ class Worker:
         number: The number that it was opened with.
         lanes: How many lanes it has.
     """
+
+    _shown: Shown | None = None  # by `upcoming`
+    _finishing: int | None = None  # the round of a `finish_round` that has not returned
+    _resumed = False  # whether it has loaded a state
 
     def __init__(self, link: Link, number: int, lanes: int) -> None:
         self._link = link
@@ -205,6 +215,8 @@ class Worker:
                 self._fetch(np.array([lane]), 1)
                 ordinal = self._ordinals.item(lane)
             draw: Any = ahead.draws.item(lane * ahead.depth + ordinal % ahead.depth)
+            if self._shown:
+                self._shown.check(np.array([lane]), np.array([ordinal]), np.array([draw], DRAW))
             self._ordinals[lane] = ordinal + 1
             self._running.set(lane, draw)
             return self._assignment(lane, *draw)
@@ -213,36 +225,56 @@ class Worker:
         level, index = self._known.get(level_id) or self._level(level_id)
         if type(level) is Task:
             level = self._link.catalog.played(level, ticket)
-        return Assignment(level, ticket, lane, replay, index)
+        return Assignment(level, ticket, lane, replay, index, level_id)
 
     def next_levels(self, lanes: ArrayLike | None = None) -> Assignments:
         """Draw the levels that these lanes play next, as `next_level` would one by one.
 
-        Report a lane's last episode first, since the new one takes its place.
-
         Args:
             lanes: Their numbers, or a mask with a boolean for each lane. By default, all.
+
+        Raises:
+            InvalidArgumentError: A lane's last episode was neither reported nor abandoned. Or the
+                worker looks ahead, and its latest `upcoming` did not show these levels.
         """
         chosen = arguments.LaneChoice(lanes, self.lanes).lanes
         with self._lock:
-            self._have_ahead(chosen, 1)
-            ordinals = self._ordinals[chosen]
-            draws = self._prefetched.take(chosen, ordinals)
-            self._ordinals[chosen] = ordinals + 1
-            drawn, replays = draws["ticket"].copy(), draws["replay"].copy()
-            ids = draws["level"].astype(np.int64)
-            self._running.begin(chosen, drawn, ids, replays)
-            self._begin(ids)
+            if len(unreported := self._running.among(chosen)):
+                raise InvalidArgumentError(
+                    f"lane {unreported[0]} is still playing an episode, whose report would count "
+                    "for the new level. Call report_lanes() or abandon_lanes() before you draw. "
+                    "After a resume, go on with the episodes that were running"
+                )
+            drawn, ids, replays = self.draw_for(chosen)
             catalog = self._known_from or self._link.catalog
             return Assignments(
                 catalog.start_levels(ids, drawn), catalog.indices(ids), drawn, replays
             )
 
+    def draw_for(self, lanes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return new tickets, level ids and replay flags, even for lanes that are still playing.
+
+        The environments call this, since they keep each episode's assignment themselves.
+        """
+        with self._lock:
+            self._have_ahead(lanes, 1)
+            ordinals = self._ordinals[lanes]
+            draws = self._prefetched.take(lanes, ordinals)
+            if self._shown:
+                self._shown.check(lanes, ordinals, draws)
+            self._ordinals[lanes] = ordinals + 1
+            drawn, replays = draws["ticket"].copy(), draws["replay"].copy()
+            ids = draws["level"].astype(np.int64)
+            self._running.begin(lanes, drawn, ids, replays)
+            self._begin(ids)
+            return drawn, ids, replays
+
     def upcoming(self, count: int, *, indices: bool | None = None) -> np.ndarray:
         """Return the `count` levels that come next on each lane, shaped (lanes, count).
 
         This draws nothing: `next_levels` then gives these, in order. They hold until the round
-        ends. Steering changes them too, but not within one `with worker.rollout()` block.
+        ends. Steering changes them too, but not within one `with worker.rollout()` block. From
+        now on, this worker refuses a draw that its latest `upcoming` did not show.
 
         Args:
             count: How many for each lane.
@@ -260,22 +292,30 @@ class Worker:
                 "with `updates: live`, each report changes the levels that come next, so they "
                 "cannot be known ahead. Use `updates: rounds`"
             )
+        with self._lock:
+            draws = self.peek(count)
+            catalog, ids = self._known_from or self._link.catalog, draws["level"].astype(np.int64)
+            if indices is None and (catalog.current.has_tasks or len(catalog.current.games) > 1):
+                raise InvalidArgumentError(
+                    "this run has tasks or several games, so a seed does not say which level it "
+                    "is. Pass indices=True for places in run.levels(), and indices=False for the "
+                    "seeds"
+                )
+            self._shown = Shown(self._ordinals.copy(), draws)
+        return catalog.indices(ids) if indices else catalog.start_levels(ids, draws["ticket"])
+
+    def peek(self, count: int) -> np.ndarray:
+        """Return each lane's next draws as records, and bind no later draw to them.
+
+        The environments call this, to prepare levels that they may play.
+        """
         lanes = np.arange(self.lanes)
         with self._lock, self.rollout():
             if count > self._prefetched.depth:
                 self._prefetched = Prefetched(self.lanes, count)
             self._have_ahead(lanes, count)
             self._confirmed = True
-            draws = self._prefetched.take(
-                lanes[:, None], self._ordinals[:, None] + np.arange(count)
-            )
-            catalog, ids = self._known_from or self._link.catalog, draws["level"].astype(np.int64)
-        if indices is None and (catalog.current.has_tasks or len(catalog.current.games) > 1):
-            raise InvalidArgumentError(
-                "this run has tasks or several games, so a seed does not say which level it is. "
-                "Pass indices=True for places in run.levels(), and indices=False for the seeds"
-            )
-        return catalog.indices(ids) if indices else catalog.start_levels(ids, draws["ticket"])
+            return self._prefetched.take(lanes[:, None], self._ordinals[:, None] + np.arange(count))
 
     def running(self, lane: int = 0) -> Assignment:
         """Return the episode that `lane` drew last: for its `level`, or to `abandon` it."""
@@ -304,30 +344,26 @@ class Worker:
         found = self._known[number] = catalog.ever[number], place
         return found
 
-    def number_of(self, assignment: Assignment) -> int:
-        """Return the number that the assignment's level keeps, even if the run is reconfigured.
-
-        Until then it is the `level_index`.
-        """
-        level, index = assignment.level, assignment.level_index
-        known = self._known.get(index)
+    def checked_id(self, assignment: Assignment) -> int:
+        """Return the id of the assignment's level, or raise if the run has never had that level."""
+        level, level_id = assignment.level, assignment.level_id
+        known = self._known.get(level_id)
         if known is not None and (known[0] is level or known[0] == level):
-            return index
-        for catalog in (lambda: self._link.catalog, self._link.synced):
-            levels = catalog().ever
-            if 0 <= index < len(levels) and levels[index] == level:
-                return index
-            if self._link.catalog.generation and (number := levels.index_of(level)) >= 0:
-                return number
-        raise InvalidArgumentError(f"the assignment of {level} is not from this run")
+            return level_id
+        found = self._link.catalog.ever.index_of(level)
+        if found < 0:  # another handle may just have added it
+            found = self._link.synced().ever.index_of(level)
+        if found < 0:
+            raise InvalidArgumentError(f"the assignment of {level} is not from this run")
+        return found
 
     def resume(self, assignment: Assignment) -> None:
         """Make an episode its lane's running one again. The environments call this."""
-        _, ticket, lane, replay, _ = assignment
+        ticket, lane = assignment.ticket, assignment.lane
         with self._lock:
-            number = self.number_of(assignment)
-            self._link.begin(self._epoch, [number], self._outbox.begun)
-            self._running.set(lane, (ticket, number, replay))
+            level_id = self.checked_id(assignment)
+            self._link.begin(self._epoch, [level_id], self._outbox.begun)
+            self._running.resume(lane, (ticket, level_id, assignment.replay))
             self._skip_past(ticket, lane)
 
     def _catch_up(self) -> None:
@@ -368,12 +404,16 @@ class Worker:
             self._known_from = self._link.catalog
             self._known.clear()
         if got.round != self._round:  # the draws are then from ordinal 0 of the new round
-            self._usual, self._ordinals = self._ordinals, np.zeros_like(self._ordinals)
-            self._round = got.round
-            ahead.clear()
+            self._enter_round(got.round)
             firsts[:] = 0
         ahead.add(got, lanes, firsts, counts)
         self._confirmed = self._depth.rollouts > 0
+
+    def _enter_round(self, round: int) -> None:
+        self._round = round
+        self._usual = self._ordinals
+        self._ordinals = np.zeros_like(self._ordinals)
+        self._prefetched.clear()
 
     def _wants(
         self, short: np.ndarray, count: int, firsts: np.ndarray
@@ -449,6 +489,7 @@ class Worker:
             chosen, returns, lengths, successes, scores, metrics, self._declared(metrics or ())
         )
         with self._lock:
+            self._running.check_single(chosen.lanes)
             warn(self._link.name, self._running.finish(chosen.lanes, outcomes))
             self._outbox.extend(outcomes)
             self._link.reported_lengths.extend(outcomes)
@@ -462,20 +503,30 @@ class Worker:
 
     def abandon(self, assignment: Assignment) -> None:
         """Give up an episode that will not end. It counts as not played, and gets no score."""
-        self._send(assignment, (ABANDONED, 0.0, math.nan, UNKNOWN))
+        self._send(assignment, _NO_OUTCOME)
+
+    def abandon_lanes(self, lanes: ArrayLike | None = None) -> None:
+        """Give up the running episodes of these lanes, or of all. A lane with none is skipped."""
+        chosen = arguments.LaneChoice(lanes, self.lanes).lanes
+        with self._lock:
+            playing = self._running.among(chosen)
+            outcomes = np.repeat(np.array([(0, 0, *_NO_OUTCOME)], OUTCOME), len(playing))
+            self._running.finish(playing, outcomes)
+            self._outbox.extend(outcomes)
+            self._deliver_if_due()
 
     def _send(
         self, assignment: Assignment, outcome: Outcome, metrics: Sequence[float] = ()
     ) -> None:
         if type(assignment) is not Assignment:
             raise InvalidArgumentError(f"pass what next_level() returned, got {assignment!r:.60}")
-        _, ticket, lane, _, _ = assignment
-        number = self.number_of(assignment)
+        ticket, lane = assignment.ticket, assignment.lane
+        level_id = self.checked_id(assignment)
         with self._lock:
             # A ticket from before a restore must not be handed out again.
             if lane < self.lanes and not self._running.end(lane, ticket, outcome):
                 self._skip_past(ticket, lane)
-            self._outbox.add(ticket, number, outcome, metrics)
+            self._outbox.add(ticket, level_id, outcome, metrics)
             self._deliver_if_due()
 
     def _skip_past(self, ticket: int, lane: int) -> None:
@@ -499,6 +550,60 @@ class Worker:
                 self._announce_begun()
             finally:
                 self._confirmed = False
+
+    def finish_round(
+        self,
+        workers: int,
+        *,
+        round: int | None = None,
+        episodes: bool = False,
+        timeout: float | None = None,
+    ) -> RoundSummary:
+        """Send this worker's reports, and wait for the others. The round then ends, once.
+
+        Every worker calls this after its rollout, in place of `run.advance()`. The wait outlasts a
+        restart of the daemon or of another worker. If it is long, a warning names who is missing.
+
+        Args:
+            workers: How many workers take part, this one included.
+            round: The round that this worker has finished, counted from 0; by default, the current
+                one. If it has just ended, the call returns at once, as a resumed worker needs.
+            episodes: Whether to list the episodes of all workers in the result.
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Returns:
+            What `run.advance()` returns, and the same to every worker.
+
+        Raises:
+            WorkersMissingError: The `timeout` has passed. Call again to wait on.
+            InvalidArgumentError: The workers disagree on `workers`, or more than that take part.
+            RunExistsError: All workers passed a config, but found the run of an earlier job.
+        """
+        link = self._link
+        workers = arguments.whole("workers", workers, 1, MAX_WORKERS)
+        seconds = math.inf if timeout is None else arguments.finite("timeout", timeout)
+        self.flush()
+        if round is None:
+            if self._finishing is None:
+                self._finishing = link.progress().round
+            round = self._finishing
+        round = arguments.whole("round", round, 0, 2**62)
+        arrival = Arrival(
+            self.number,
+            self.session_id,
+            round,
+            workers,
+            link.steps.of_worker(self.number, self.lanes, round),
+            found_trained=not self._resumed and self.view.inheritance() is not None,
+        )
+        ended = wait_for_round(link, self._epoch, arrival, episodes, seconds)
+        with self._lock:
+            self._finishing = None
+            if ended.round > self._round:
+                self._enter_round(ended.round)
+        warn(link.name, ended.warnings)
+        played = episode_rows(ended, link.catalog) if episodes else []
+        return RoundSummary(ended.round, played, ended.warnings)
 
     def _announce_begun(self) -> None:
         outbox = self._outbox
@@ -551,13 +656,15 @@ class Worker:
                 self._open()
                 self._start_session()
             self._drop_prefetched()
-            self._copied = False
+            self._copied, self._resumed, self._finishing = False, True, None
             self._running.load([*ordinals], running)
             if round > self._round:
                 self._round, self._ordinals = round, np.zeros_like(self._ordinals)
-            if round == self._round:  # otherwise that round is over, and its ordinals with it
+            # In the round after the state's, these lanes start again from their first draws. So a
+            # restarted worker repeats the tickets that it had reported, and those count once.
+            if round == self._round or (round == self._round - 1 and not self._link.live):
                 for lane, ordinal in ordinals.items():
-                    self._ordinals[lane] = ordinal
+                    self._ordinals[lane] = ordinal if round == self._round else 0
 
     def read_state(self, state: dict[str, Any]) -> tuple[int, dict[int, int], np.ndarray]:
         """Return a state's round, ordinals and running draws, or raise if it does not fit."""

@@ -122,7 +122,7 @@ class CurriculumCallback(BaseCallback):
         self._new_steps += len(infos)
         if self._scorer is not None:
             tickets = [info["ticket"] for info in infos]
-            levels = [info.get("level_number", info["level_index"]) for info in infos]
+            levels = [info["level_id"] for info in infos]
             self._steps.append((tickets, levels, self.locals["dones"].copy()))
             if normalizer := self.model.get_vec_normalize_env():
                 self._raw_rewards.append(normalizer.get_original_reward())

@@ -104,7 +104,7 @@ class RolloutScorer:
         `rewards[t]` and `dones[t]` to what that action led to. `last_values` are of the
         observations after the last step, or pass `values` with one more row. With next-step
         autoreset, steps marked in `truncated` bootstrap from the final observation's value.
-        Only the max_mc score and `score_unfinished` need `levels` (from `info["level_index"]`). If
+        Only the max_mc score and `score_unfinished` need `levels` (from `info["level_id"]`). If
         you normalise `rewards`, max_mc needs the `raw_rewards` too.
 
         Returns:

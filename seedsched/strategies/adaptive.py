@@ -18,7 +18,7 @@ from seedsched.core.distributions import (
     capped,
 )
 from seedsched.core.levels import Pool
-from seedsched.core.limits import CAPPED_LEVELS, CAPPED_LEVELS_LIVE, Size
+from seedsched.core.limits import CAPPED_LEVELS, CAPPED_LEVELS_LIVE
 from seedsched.core.strategies import Batch, Past, StrategyOptions
 from seedsched.core.validation import Float
 from seedsched.strategies.base import FixedShape
@@ -28,12 +28,6 @@ class AdaptiveOptions(StrategyOptions):
     max_probability: Float | None = pydantic.Field(
         None, gt=0, le=1, description="A cap on any level's probability. Costs O(levels) a round."
     )
-
-    def size_per_level(self) -> Size:
-        return Size(saved=1, derived=16)
-
-    def state_size(self, pools: Sequence[Pool]) -> Size:
-        return self.size_per_level().times(sum(pool.size for pool in pools))
 
     def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
         size, most = sum(pool.size for pool in pools), CAPPED_LEVELS_LIVE if live else CAPPED_LEVELS

@@ -20,7 +20,7 @@ from seedsched.core.strategies import (
     StrategyOptions,
 )
 from seedsched.errors import ConfigError
-from seedsched.migrations.pickles import pickled_as
+from seedsched.pickling import pickled_as
 
 
 class _AllZero(Uniform):

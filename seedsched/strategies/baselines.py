@@ -10,7 +10,6 @@ import pydantic
 
 from seedsched.core.distributions import Distribution, Ranked, Uniform
 from seedsched.core.levels import Pool
-from seedsched.core.limits import Size
 from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import Batch, Draws, Past, StrategyOptions
 from seedsched.core.validation import Float
@@ -47,10 +46,6 @@ class FixedWeights(FixedShape):
             if not any(self.weights):
                 raise ConfigError("at least one weight must be above 0")
 
-        def state_size(self, pools: Sequence[Pool]) -> Size:
-            listed = Size(saved=25, derived=64).times(len(self.weights))  # as JSON, and as objects
-            return super().state_size(pools).plus(listed)
-
     def weights(self) -> np.ndarray:
         weights = np.array(self.options.weights)
         if len(weights) == self.context.size:
@@ -69,10 +64,6 @@ class RoundRobin(FixedShape):
     A slow lane leaves some of its share unplayed, and those levels head the next round's queue.
     O(log levels) an episode.
     """
-
-    class Options(StrategyOptions):
-        def state_size(self, pools: Sequence[Pool]) -> Size:
-            return Size(saved=8, derived=70).times(sum(pool.size for pool in pools))
 
     derived = ("queue",)
 

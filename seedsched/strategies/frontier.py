@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import pydantic
 
@@ -16,8 +14,7 @@ from seedsched.core.distributions import (
     SumTree,
     Uniform,
 )
-from seedsched.core.levels import Pool
-from seedsched.core.limits import FRONTIER_SLOTS, Size
+from seedsched.core.limits import FRONTIER_SLOTS
 from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import Batch, Past, Predecessor
 from seedsched.core.validation import Int, Probability
@@ -62,11 +59,6 @@ class Frontier(Adaptive):
         window: Int = pydantic.Field(
             10, ge=3, lt=2**31, description="Episodes that a level's mean and variance recall."
         )
-
-        def state_size(self, pools: Sequence[Pool]) -> Size:
-            slots = min(FRONTIER_SLOTS, sum(pool.size for pool in pools))
-            of_slots = Size(saved=4 + 8 * (6 + skill.HISTORY_SUMS), derived=28).times(slots)
-            return super().state_size(pools).plus(of_slots).plus(Size(136, 0).times(len(pools)))
 
     derived = ("bounds", "pool_sizes", "recency_tree", "known_tree", "claim_tree", "by_grant")
 

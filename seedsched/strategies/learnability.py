@@ -8,7 +8,6 @@ import numpy as np
 import pydantic
 
 from seedsched.core.distributions import Distribution, Mixture, Ranked, Uniform
-from seedsched.core.limits import Size
 from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import Batch, Past
 from seedsched.core.validation import Int, Probability
@@ -23,9 +22,6 @@ class Learnability(Adaptive):
         k: Int | None = pydantic.Field(None, ge=1, lt=2**31, description="Default: a tenth.")
         uniform_share: Probability = 0.5
         window: Int = pydantic.Field(20, ge=2, lt=2**31, description="Episodes that p recalls.")
-
-        def size_per_level(self) -> Size:
-            return Size(saved=17, derived=100)
 
     derived = ("top",)
     needs = "success"

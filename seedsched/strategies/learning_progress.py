@@ -8,7 +8,6 @@ import numpy as np
 import pydantic
 
 from seedsched.core.distributions import Distribution, Proportional, SumTree, Thinned, Weighted
-from seedsched.core.limits import Size
 from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import Batch, Past
 from seedsched.core.validation import Float
@@ -28,9 +27,6 @@ class LearningProgress(Adaptive):
     class Options(AdaptiveOptions):
         alpha: Float = pydantic.Field(0.1, gt=0, lt=1, description="Rate of both moving averages.")
         theta: Float = pydantic.Field(0.1, gt=0, lt=1, description="Below 0.5 stresses rare wins.")
-
-        def size_per_level(self) -> Size:
-            return Size(saved=18, derived=48)
 
     derived = ("evenly", "progress", "squares")
     needs = "success"

@@ -15,7 +15,6 @@ from seedsched.core.distributions import (
     Staleness,
     Uniform,
 )
-from seedsched.core.limits import Size
 from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import POLICY_SCORES, Batch, Draws, Past, ScoreName
 from seedsched.core.validation import Float, Int, Probability
@@ -73,9 +72,6 @@ class PLROptions(AdaptiveOptions):
         if not isinstance(data, dict):
             return data
         return {**PRESETS.get(str(data.get("preset")), {}), **data}
-
-    def size_per_level(self) -> Size:
-        return Size(saved=17, derived=36 if self.transform in ("power", "softmax") else 110)
 
     def learner_score(self) -> str:
         return self.score

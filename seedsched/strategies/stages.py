@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,6 @@ import pydantic
 
 from seedsched.core import snapshot
 from seedsched.core.levels import LevelSet, Pool
-from seedsched.core.limits import Size
 from seedsched.core.registry import StrategyConfig, register_strategy
 from seedsched.core.strategies import (
     Batch,
@@ -36,6 +36,13 @@ class Until(Model):
         None, description="Over the stage's last episodes."
     )
     episodes: Int = pydantic.Field(100, ge=1, le=100_000, description="How many those are.")
+
+    def is_over_after(self, earlier: Until) -> bool:
+        """Return whether this holds already, whichever way a stage with `earlier` has ended."""
+        if earlier.success_rate is not None:
+            return False
+        totals = ((earlier.round, self.round), (earlier.steps, self.steps))
+        return all(own is not None and own <= total for total, own in totals if total is not None)
 
 
 class Stage(Model):
@@ -80,19 +87,22 @@ class StagesOptions(StrategyOptions):
         if len({stage.strategy.learner_score() for stage in self.stages} - {None}) > 1:
             raise ConfigError("the stages must all use the same score")
 
+    def check_playable(self) -> None:
+        ends = [stage.until for stage in self.stages if stage.until]
+        for (first, earlier), (second, later) in itertools.combinations(enumerate(ends), 2):
+            if later.is_over_after(earlier):
+                raise ConfigError(
+                    f"stages[{second}] would never be played, because its `until` already holds "
+                    f"when stages[{first}] ends. `round` and `steps` count from the start of the "
+                    "run, so three stages of 500 steps each end at 500, 1000 and 1500",
+                    path=f"stages[{second}].until",
+                )
+
     def learner_score(self) -> str | None:
         return next(filter(None, (stage.strategy.learner_score() for stage in self.stages)), None)
 
     def replays_only(self) -> bool:
         return any(stage.strategy.parsed().replays_only() for stage in self.stages)
-
-    def state_size(self, pools: Sequence[Pool]) -> Size:
-        total = Size(0, 0)
-        for stage in self.stages:
-            inner = stage.strategy.parsed().state_size([pools[i] for i in stage.places(pools)])
-            numbering = Size(saved=0, derived=16).times(sum(pool.size for pool in pools))
-            total = total.plus(inner).plus(numbering)
-        return total
 
     def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
         reasons = (

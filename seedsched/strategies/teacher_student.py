@@ -8,7 +8,6 @@ import numpy as np
 import pydantic
 
 from seedsched.core.distributions import Distribution, Mixture, Ranked, Uniform
-from seedsched.core.limits import Size
 from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import Batch, Past
 from seedsched.core.validation import Int, Probability
@@ -22,9 +21,6 @@ class TeacherStudent(Adaptive):
     class Options(AdaptiveOptions):
         window: Int = pydantic.Field(10, ge=2, le=100, description="Returns in the slope.")
         epsilon: Probability = 0.1
-
-        def size_per_level(self) -> Size:
-            return Size(saved=9 + 8 * self.window, derived=100 + 16 * self.window)
 
     derived = ("steepest",)
 

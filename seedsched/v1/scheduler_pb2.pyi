@@ -407,6 +407,40 @@ class AdvanceRoundResponse(_message.Message):
     steered: bool
     def __init__(self, round: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., episodes: _Optional[_Union[Outcomes, _Mapping]] = ..., generation: _Optional[int] = ..., iteration: _Optional[int] = ..., steps_before: _Optional[int] = ..., steps: _Optional[int] = ..., exact: bool = ..., history: _Optional[str] = ..., starved: bool = ..., steered: bool = ...) -> None: ...
 
+class FinishRoundRequest(_message.Message):
+    __slots__ = ("run", "epoch", "worker", "session", "round", "workers", "wait_seconds", "include_episodes", "new_steps", "found_trained")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    NEW_STEPS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_TRAINED_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    epoch: str
+    worker: int
+    session: str
+    round: int
+    workers: int
+    wait_seconds: float
+    include_episodes: bool
+    new_steps: int
+    found_trained: bool
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[str] = ..., worker: _Optional[int] = ..., session: _Optional[str] = ..., round: _Optional[int] = ..., workers: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., include_episodes: bool = ..., new_steps: _Optional[int] = ..., found_trained: bool = ...) -> None: ...
+
+class FinishRoundResponse(_message.Message):
+    __slots__ = ("ended", "missing_workers", "unopened_workers")
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    MISSING_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    UNOPENED_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    ended: AdvanceRoundResponse
+    missing_workers: _containers.RepeatedScalarFieldContainer[int]
+    unopened_workers: int
+    def __init__(self, ended: _Optional[_Union[AdvanceRoundResponse, _Mapping]] = ..., missing_workers: _Optional[_Iterable[int]] = ..., unopened_workers: _Optional[int] = ...) -> None: ...
+
 class PinLevelsRequest(_message.Message):
     __slots__ = ("run", "epoch", "request_id", "worker", "lane", "levels")
     RUN_FIELD_NUMBER: _ClassVar[int]
@@ -584,3 +618,19 @@ class ImportRunResponse(_message.Message):
     RUN_FIELD_NUMBER: _ClassVar[int]
     run: Run
     def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ...) -> None: ...
+
+class IdentifyRequest(_message.Message):
+    __slots__ = ("challenge",)
+    CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    challenge: str
+    def __init__(self, challenge: _Optional[str] = ...) -> None: ...
+
+class IdentifyResponse(_message.Message):
+    __slots__ = ("identity", "proof", "has_token")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    HAS_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    identity: str
+    proof: str
+    has_token: bool
+    def __init__(self, identity: _Optional[str] = ..., proof: _Optional[str] = ..., has_token: bool = ...) -> None: ...

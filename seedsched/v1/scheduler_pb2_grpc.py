@@ -97,6 +97,11 @@ class SchedulerServiceStub(object):
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundRequest.SerializeToString,
                 response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundResponse.FromString,
                 _registered_method=True)
+        self.FinishRound = channel.unary_unary(
+                '/seedsched.v1.SchedulerService/FinishRound',
+                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.FinishRoundRequest.SerializeToString,
+                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.FinishRoundResponse.FromString,
+                _registered_method=True)
         self.PinLevels = channel.unary_unary(
                 '/seedsched.v1.SchedulerService/PinLevels',
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.PinLevelsRequest.SerializeToString,
@@ -141,6 +146,11 @@ class SchedulerServiceStub(object):
                 '/seedsched.v1.SchedulerService/ImportRun',
                 request_serializer=seedsched_dot_v1_dot_scheduler__pb2.ImportRunRequest.SerializeToString,
                 response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ImportRunResponse.FromString,
+                _registered_method=True)
+        self.Identify = channel.unary_unary(
+                '/seedsched.v1.SchedulerService/Identify',
+                request_serializer=seedsched_dot_v1_dot_scheduler__pb2.IdentifyRequest.SerializeToString,
+                response_deserializer=seedsched_dot_v1_dot_scheduler__pb2.IdentifyResponse.FromString,
                 _registered_method=True)
 
 
@@ -226,6 +236,13 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FinishRound(self, request, context):
+        """Says that a worker has sent its last report of a round. The round ends once enough have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PinLevels(self, request, context):
         """Has a worker or a lane play only the given levels, or lifts that.
         """
@@ -289,6 +306,14 @@ class SchedulerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Identify(self, request, context):
+        """Shows that the daemon has its owner's secret. It needs no token, and a client that has one
+        has no use for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -331,6 +356,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.AdvanceRound,
                     request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundRequest.FromString,
                     response_serializer=seedsched_dot_v1_dot_scheduler__pb2.AdvanceRoundResponse.SerializeToString,
+            ),
+            'FinishRound': grpc.unary_unary_rpc_method_handler(
+                    servicer.FinishRound,
+                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.FinishRoundRequest.FromString,
+                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.FinishRoundResponse.SerializeToString,
             ),
             'PinLevels': grpc.unary_unary_rpc_method_handler(
                     servicer.PinLevels,
@@ -376,6 +406,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.ImportRun,
                     request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.ImportRunRequest.FromString,
                     response_serializer=seedsched_dot_v1_dot_scheduler__pb2.ImportRunResponse.SerializeToString,
+            ),
+            'Identify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Identify,
+                    request_deserializer=seedsched_dot_v1_dot_scheduler__pb2.IdentifyRequest.FromString,
+                    response_serializer=seedsched_dot_v1_dot_scheduler__pb2.IdentifyResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -628,6 +663,33 @@ class SchedulerService(object):
             _registered_method=True)
 
     @staticmethod
+    def FinishRound(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedsched.v1.SchedulerService/FinishRound',
+            seedsched_dot_v1_dot_scheduler__pb2.FinishRoundRequest.SerializeToString,
+            seedsched_dot_v1_dot_scheduler__pb2.FinishRoundResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def PinLevels(request,
             target,
             options=(),
@@ -860,6 +922,33 @@ class SchedulerService(object):
             '/seedsched.v1.SchedulerService/ImportRun',
             seedsched_dot_v1_dot_scheduler__pb2.ImportRunRequest.SerializeToString,
             seedsched_dot_v1_dot_scheduler__pb2.ImportRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Identify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedsched.v1.SchedulerService/Identify',
+            seedsched_dot_v1_dot_scheduler__pb2.IdentifyRequest.SerializeToString,
+            seedsched_dot_v1_dot_scheduler__pb2.IdentifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

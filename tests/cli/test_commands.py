@@ -147,7 +147,7 @@ def test_status_notices_that_nobody_advances(client):
         for _ in range(500):
             worker.report(worker.next_level(), 1.0, 1)
     assert (
-        "nobody has advanced"
+        "no round has ended yet"
         in cli(
             "status", "--run", "idle", env=os.environ | {"SEEDSCHED_ADDRESS": client.address}
         ).stdout

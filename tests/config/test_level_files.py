@@ -112,7 +112,6 @@ def test_an_odd_form_is_refused_with_its_line(read, text, line):
         ('{"a":' * 100_000, "recursion"),
         ("seeds\n101 102 103\n104\n", "line 2: .* a table's row"),
         ("id,seed\n#1,3\n#2,17\n9,40\n", "line 2: is this row a comment"),
-        ("name,seed\na,3\nsum,17\nb,40\n", "line 3: is this a row of totals"),
         ("level 3\n17\n", "line 1: .* a title"),
         ("hard 5\nhard 8\n30\n31\n", "line 1: .* a title"),
         ("Mine\nschwer: 5\n30\n", "line 2: .* a title"),
@@ -147,37 +146,20 @@ def test_a_row_of_totals_with_no_level_is_left_out(read):
     assert read("seed,prior\n3,1\n17,2\nTotal,3\n") == [3, 17]
 
 
-@pytest.mark.parametrize(
-    "label", ["Mean", "Average", "Median", "Summe", "Итого", "Keskiarvo", "all of them"]
-)
+@pytest.mark.parametrize("label", ["Mean", "Average", "TOTAL:", "Summe", "Moyenne"])
 @pytest.mark.parametrize("seed", [15, 61], ids=["rounded mean", "sum"])
 @pytest.mark.parametrize("form", ["{},{}", "{1},{0}", "{2},{0},{1}"])
-def test_a_summary_is_refused_whatever_its_label(read, label, seed, form):
+def test_a_last_row_that_is_labelled_as_a_total_is_refused(read, label, seed, form):
     rows = [("what", "seed", ""), ("a", 4, 0), ("b", 20, 1), ("c", 16, 2), ("d", 21, 3)]
     with pytest.raises(ConfigError, match="line 6: is this a row of totals"):
         read("\n".join(form.format(*row) for row in [*rows, (label, seed, 4)]))
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "seed,what\n4,a\n20,b\n16,c\n16,Median\n",
-        "env_name,what,seed\nmaze,a,4\nmaze,b,20\nmaze,both,12\n",
-        "what,seed\nMean,12\na,4\nb,20\n",
-        "what,seed\na,4\nb,20\nRazem,24\nŚrednia,12\n",
-        "seed,what\n10,a\n20,b\n30,Total\n",
-        "id,what,seed,prior\n1,a,4,0.5\n2,b,20,0.25\n3,both,12,0.38\n",
-    ],
-)
-def test_a_summary_is_refused_wherever_it_stands(read, text):
-    with pytest.raises(ConfigError, match="is this a row of totals"):
-        read(text)
-
-
-@pytest.mark.parametrize(
     ("text", "seeds"),
     [
-        ("what,seed\na,1\nb,2\nc,3\n", [1, 2, 3]),
+        ("what,seed\na,4\nb,20\nc,24\n", [4, 20, 24]),
+        ("what,seed\nsum,3\nmax,17\n", [3, 17]),
         ("seed,prior\n4,1\n20,3\n12,2\n", [4, 20, 12]),
         ("what,seed,prior\na,4,1\nb,20,3\nc,12,7\n", [4, 20, 12]),
         ("what,seed\neasy,4\nhard,20\neasy,12\n", [4, 20, 12]),
@@ -191,6 +173,14 @@ def test_a_column_can_be_named(read):
     assert read("seed,level\n0,3\n", column="Level") == [3]
     assert read('{"train_seeds": [31, 32], "test_seeds": [70]}', column="train_seeds") == [31, 32]
     assert read('{"levels": [{"id": 4, "seed": 9}]}', column="id") == [4]
+
+
+@pytest.mark.parametrize("column", ["stack", "stack.good_seeds"])
+def test_a_list_inside_json_objects_can_be_named(read, column):
+    text = '{"stack": {"title": "s", "good_seeds": [0, 2]}, "pour": {"good_seeds": [1], "bad": []}}'
+    assert read(text, column=column) == [0, 2]
+    with pytest.raises(ConfigError, match=r"Name one of \['pour.good_seeds', 'pour.bad'\]"):
+        read(text, column="pour")
 
 
 @settings(max_examples=200)

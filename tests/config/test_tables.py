@@ -113,9 +113,10 @@ def test_a_table_of_tasks(tmp_path, text, encoding):
         ("name,g\nmoon,#REF!\n", "spreadsheet's error"),
         ("name,g\nmoon,1.6\nearth,9.B\n", "line 3: .*holds numbers.* but also '9.B'"),
         ("name,g\na,1.6\nb,none\n", "line 3: .*holds numbers"),
+        ("name,g\na,None\nb,None\nc,5\n", "line 2: .*holds numbers"),
         ("name,g\na,1.6\nb,true\n", "line 3: .*holds numbers"),
-        ("name,g\na,007\nb,120\nc,345\n", "line 2: .*JSON or YAML"),
-        ("name,g\na,'1\nb,2\n", "line 2: .*JSON or YAML"),
+        ("name,g\na,007\nb,120\nc,345\n", "line 2: .*as JSON"),
+        ("name,g\na,'1\nb,2\n", "line 2: .*as JSON"),
         ("name,g\na,50%\nb,25%\n", "line 2: .*digits only"),
         ("name,g\na,$5\nb,$2\n", "line 2: .*digits only"),
         ("name,g\na,(5)\nb,(2)\n", "line 2: .*digits only"),
@@ -129,7 +130,7 @@ def test_a_table_of_tasks(tmp_path, text, encoding):
         ("name,g\nmoon,1.6\nSource: NASA\n", "line 3: is this row a comment"),
         ("earth,9.8\nname,g\nmoon,1.6\n", "line 1: is this a title"),
         ('name,say\na,"go" north\n', "line 2: .*quote a whole cell"),
-        ("name;g\na;1,6\nb;9,8\nc;3,7\nKeskiarvo;5,03\n", "line 5: is this a row of totals"),
+        ("name;g\na;1,6\nb;9,8\nc;3,7\nMittelwert;5,03\n", "line 5: is this a row of totals"),
         (f"name,{STANDARD},g\na,Pendulum-v1,,,3,,,,,,1.6\n", "line 1: .*Export the run again"),
         (f"name,{STANDARD.upper()}\na,Pendulum-v1\n", "line 1: .*headings were changed"),
         ("name,parameters:,g,score\na,,1.6,3\n", "line 1: .*'score' belongs before"),
@@ -157,9 +158,8 @@ def test_text_is_kept_as_written(tmp_path, text):
 @pytest.mark.parametrize(
     ("cells", "values"),
     [
-        ("lab hall 101", ["lab", "hall", "101"]),
         ("v1 v2 3b", ["v1", "v2", "3b"]),
-        ("007 012 345", ["007", "012", "345"]),
+        ("007 012", ["007", "012"]),
         ("'1 '=2 auto", ["'1", "'=2", "auto"]),
         ("none none none", ["none", "none", "none"]),
         ("NA 1 5", [None, 1, 5]),
@@ -179,12 +179,28 @@ def test_text_may_hold_digits(tmp_path, cells, values):
 )
 def test_numbers_come_back_as_they_were_written(tmp_path, values, marks):
     delimiter, point = marks
-    values = [*values, 3e12, 7e13]  # so that the last rows are no sum or mean by chance
     rows = [f"t{n}{delimiter}{value!r}".replace(".", point) for n, value in enumerate(values)]
     pool = pool_from(tmp_path / "tasks.csv", "\n".join([f"name{delimiter}g", *rows]), "tasks_file")
     assert [task["g"] for task in pool.tasks] == values
 
 
-def test_a_medium_task_is_no_row_of_means(tmp_path):
-    pool = pool_from(tmp_path / "tasks.csv", "name,g\neasy,2\nhard,6\nmedium,4\n", "tasks_file")
-    assert len(seedsched.Config(levels=[pool]).level_set()) == 3
+@pytest.mark.parametrize(
+    "rows", ["easy,2 medium,3 hard,5", "easy,2 hard,6 mixed,4", "reach,1 count,5 push,9"]
+)
+def test_a_task_may_happen_to_be_a_sum_or_a_mean(tmp_path, rows):
+    pool = pool_from(tmp_path / "tasks.csv", "\n".join(["name,g", *rows.split()]), "tasks_file")
+    assert " ".join(f"{task['name']},{task['g']}" for task in pool.tasks) == rows
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "column"),
+    [
+        ("t.csv", "Instances\nID,g\n0,1.6\n1,9.8\n", "ID"),
+        ("t.json", '[{"ID": 0, "g": 1.6}, {"ID": 1, "g": 9.8}]', "ID"),
+        ("t.yaml", "train:\n- {name: '0', g: 1.6}\n- {name: '1', g: 9.8}\ntest: []\n", "train"),
+        ("t.json", '{"a": {"b": [{"name": "0", "g": 1.6}, {"name": "1", "g": 9.8}]}}', "a.b"),
+    ],
+)
+def test_column_names_the_tasks_key_or_their_list(tmp_path, file, text, column):
+    pool = pool_from(tmp_path / file, text, "tasks_file", column=column)
+    assert pool.tasks == ({"name": "0", "g": 1.6}, {"name": "1", "g": 9.8})

@@ -1,7 +1,5 @@
 """Encodings, and blank values in YAML."""
 
-import contextlib
-
 import pytest
 
 import seedsched
@@ -22,10 +20,7 @@ def task_names(folder, names, encoding):
 @pytest.mark.parametrize(
     ("encoding", "names"),
     [
-        ("cp1251", "Луна Земля"),
-        ("cp1252", "Größe Höhle"),
-        ("cp1252", "café"),
-        ("cp1252", "4m²"),
+        ("cp1252", "plain"),
         ("utf-8", "é"),
         ("utf-8-sig", "Měsíc 月"),
         ("utf-16", "Měsíc 月"),
@@ -39,6 +34,7 @@ def test_the_stated_encodings_are_read(tmp_path, encoding, names):
     ("encoding", "words"),
     [
         ("cp1252", "été forêt Île niño fácil ação måne città 30° it’s"),
+        ("cp1251", "Луна Земля"),
         ("cp1250", "Księżyc łatwy średni Měsíc Země těžký erdő könnyű pădure"),
         ("cp1253", "Σελήνη Άρης εύκολο δύσκολο"),
         ("cp1254", "Güneş ağır dağ kırmızı mağara"),
@@ -50,10 +46,10 @@ def test_the_stated_encodings_are_read(tmp_path, encoding, names):
         ("mac_roman", "möön Größe café Höhle"),
     ],
 )
-def test_a_short_file_is_read_right_or_refused(tmp_path, encoding, words):
-    for names in [words.split(), *([word] for word in words.split())]:
-        with contextlib.suppress(ConfigError):
-            assert task_names(tmp_path, names, encoding) == names
+def test_a_name_in_an_older_encoding_is_refused_with_the_fix(tmp_path, encoding, words):
+    for word in words.split():
+        with pytest.raises(ConfigError, match=r"line 2: .*save the file as UTF-8"):
+            task_names(tmp_path, [word], encoding)
 
 
 def test_an_unknown_encoding_matters_only_in_text_that_is_used(tmp_path):

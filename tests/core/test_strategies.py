@@ -8,7 +8,7 @@ import pytest
 from support import config, play, probabilities, result_of
 
 import seedsched
-from seedsched.core import registry
+from seedsched.core import registry, snapshot
 
 
 class LowestReturn(seedsched.Strategy):
@@ -220,3 +220,45 @@ def test_an_entry_point_provides_a_strategy(tmp_path, monkeypatch):
     (info / "entry_points.txt").write_text("[seedsched.strategies]\nfirst = plugged:First\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert seedsched.Scheduler(config(9, "first")).worker(0).next_level().level.start_level == 0
+
+
+def stages_until(*ends):
+    stages = [{"pools": [0], "until": until} for until in ends]
+    return {"name": "stages", "stages": [*stages, {"pools": [0]}]}
+
+
+@pytest.mark.parametrize(
+    "ends",
+    [
+        [{"steps": 500}, {"steps": 500}],
+        [{"round": 9}, {"success_rate": 0.8}, {"round": 5, "success_rate": 0.8}],
+        [{"round": 9, "steps": 500}, {"round": 9, "steps": 400}],
+    ],
+)
+def test_a_stage_that_can_never_play_is_refused(backend, ends):
+    with pytest.raises(seedsched.ConfigError, match=rf"stages\[{len(ends) - 1}\] would never"):
+        backend.open(config(4, stages_until(*ends)))
+    with pytest.raises(seedsched.ConfigError, match="would never"):
+        backend.open(config(4)).reconfigure({"strategy": stages_until(*ends)})
+
+
+@pytest.mark.parametrize(
+    "ends",
+    [
+        [{"steps": 500}, {"steps": 501}],
+        [{"steps": 500, "success_rate": 0.8}, {"steps": 500}],
+        [{"round": 9, "steps": 500}, {"steps": 400}],
+    ],
+)
+def test_a_stage_that_may_play_is_accepted(ends):
+    assert seedsched.Scheduler(config(4, stages_until(*ends))).status().stage == 0
+
+
+def test_a_stored_run_with_a_stage_that_never_played_still_opens():
+    tree = snapshot.decode(
+        seedsched.Scheduler(config(4, stages_until({"round": 1}, {"round": 2}))).snapshot()
+    )
+    tree["config"]["strategy"]["stages"][1]["until"]["round"] = 1
+    run = seedsched.Scheduler.restore(snapshot.encode(tree))
+    run.advance()
+    assert run.status().stage == 2

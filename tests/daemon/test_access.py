@@ -65,14 +65,6 @@ def test_a_stranger_is_let_in_only_on_request(daemon, tmp_path, monkeypatch):
             seedsched.Client(daemon.address).list_runs()
 
 
-def test_its_token_file_is_private_and_goes_with_it(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    with seedsched.serve():
-        [file] = tmp_path.glob("seedsched/daemons/*")
-        assert [path.stat().st_mode & 0o777 for path in (file, file.parent)] == [0o600, 0o700]
-    assert not file.exists()
-
-
 # It listens on every address, so it runs where there is only loopback.
 OVERHEARD = """
 import contextlib, json, socket, sys, threading, seedsched
@@ -229,7 +221,7 @@ def test_tls(tmp_path):
         assert seedsched.Client(daemon.address, tls_ca=cert).open_run("job", config()).round == 0
         with pytest.raises(seedsched.AuthenticationError, match="certificate"):
             seedsched.Client(daemon.address, tls_ca=other).list_runs()
-        with pytest.raises(seedsched.DaemonUnavailableError, match="TLS"):
+        with pytest.raises(seedsched.AuthenticationError, match="tls_ca"):
             seedsched.Client(daemon.address, timeout=0.5).list_runs()
     assert "PEM" in refused("serve", "--tls-cert", other, "--tls-key", key)
 

@@ -1,4 +1,5 @@
 import contextlib
+import operator
 import resource
 import shutil
 import signal
@@ -53,15 +54,15 @@ def test_retried_calls_take_effect_once_even_across_a_restart(tmp_path):
             ("OpenWorker", new),
             ("AdvanceRound", advance),
         ]:
-            call(method, request)
+            call(operator.attrgetter(method), request)
         for stop in (signal.SIGKILL, signal.SIGTERM):
             daemon.process.send_signal(stop)
             daemon.process.wait()
             daemon.start()
-            assert call("AdvanceRound", advance).round == run.round == 1
+            assert call(lambda stub: stub.AdvanceRound, advance).round == run.round == 1
             with pytest.raises(seedsched.FencedError):
-                call("OpenWorker", old)
-            assert call("OpenWorker", new).round == 1
+                call(lambda stub: stub.OpenWorker, old)
+            assert call(lambda stub: stub.OpenWorker, new).round == 1
 
 
 def test_an_outage_blocks_then_raises_and_keeps_the_reports(tmp_path):
@@ -82,7 +83,7 @@ def test_sigterm_exits_0_and_the_files_are_private(tmp_path):
         run = seedsched.Client(daemon.address).open_run("job", config())
         play(run, [run.worker(0)])
         files = [tmp_path / "state", *(tmp_path / "state").iterdir()]
-        assert len(files) == 4
+        assert len(files) == 5
         assert not any(path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for path in files)
         before = run.snapshot()
         daemon.process.terminate()

@@ -3,6 +3,9 @@
 import contextlib
 import hashlib
 import json
+import math
+import operator
+import os
 import resource
 import struct
 import zlib
@@ -18,9 +21,9 @@ from support import Served, config, play, probabilities
 import seedsched
 from seedsched.core import limits, snapshot
 from seedsched.core.reports import OUTCOME, Reports
-from seedsched.daemon import codec
 from seedsched.v1 import scheduler_pb2 as pb
 
+TOKEN = "correct-horse-battery"
 SERVICE = pb.DESCRIPTOR.services_by_name["SchedulerService"]
 UNARY = [m for m in SERVICE.methods if m.name not in ("ExportRun", "ImportRun", "DeleteRun")]
 JSON = st.recursive(
@@ -30,6 +33,19 @@ JSON = st.recursive(
     ),
     max_leaves=5,
 )
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    """A bare channel to a daemon that takes `TOKEN`, a run on that daemon, and its log."""
+    path = tmp_path_factory.mktemp("guarded") / "log"
+    with (
+        open(path, "w") as log,
+        Served("--in-memory", env=os.environ | {"SEEDSCHED_TOKEN": TOKEN}, stderr=log) as daemon,
+        seedsched.Client(daemon.address, token=TOKEN) as client,
+        grpc.insecure_channel(daemon.address) as channel,
+    ):
+        yield channel, client.open_run("job", config()), path
 
 
 def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
@@ -65,7 +81,7 @@ def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
             ),
         ]:
             with pytest.raises(seedsched.SeedschedError, match=message):
-                call(method, request)
+                call(operator.attrgetter(method), request)
 
         outcomes = np.zeros(250_000, OUTCOME)
         with pytest.raises(seedsched.LimitError, match=r"advance\(\)"):
@@ -77,7 +93,7 @@ def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
         with pytest.raises(seedsched.LimitError, match="1024 runs"):
             for number in range(limits.MAX_RUNS):
                 call(
-                    "CreateRun",
+                    lambda stub: stub.CreateRun,
                     pb.CreateRunRequest(
                         run=str(number),
                         config_json='{"levels": [{"env_name": "maze", "num_levels": 1}]}',
@@ -90,7 +106,9 @@ def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
 def test_the_daemon_reads_no_file_and_imports_no_code_that_a_client_names(client, pool):
     text = json.dumps({"levels": [{"env_name": "maze", **pool}], "strategy": "support:config"})
     with pytest.raises(seedsched.ConfigError, match=r"unknown (key 'file'|strategy)"):
-        client._connection.call("CreateRun", pb.CreateRunRequest(run="plugin", config_json=text))
+        client._connection.call(
+            lambda stub: stub.CreateRun, pb.CreateRunRequest(run="plugin", config_json=text)
+        )
 
 
 def messages(descriptor, size):
@@ -102,6 +120,7 @@ def messages(descriptor, size):
         "session": st.sampled_from(["s"] * 8 + [""]),
         "worker": st.sampled_from([0] * 8 + [2**32 - 1]),
         "config_json": JSON.map(json.dumps),
+        "wait_seconds": st.sampled_from([0, -1, 1e-3, math.nan]),
         "tickets": edges | st.integers(-(2**63), 2**63 - 1),
     }
     fields = {}
@@ -128,23 +147,31 @@ def messages(descriptor, size):
 @given(method=st.sampled_from(UNARY), size=st.integers(0, 2), data=st.data())
 def test_no_request_breaks_a_handler(client, method, size, data):
     run, call = client.open_run("fuzzed", config()), client._connection.call
-    call("OpenWorker", pb.OpenWorkerRequest(run="fuzzed", lanes=2, session="s"))
+    call(lambda stub: stub.OpenWorker, pb.OpenWorkerRequest(run="fuzzed", lanes=2, session="s"))
     request = getattr(pb, method.input_type.name)(**data.draw(messages(method.input_type, size)))
     try:
-        call(method.name, request)
+        call(operator.attrgetter(method.name), request)
     except seedsched.SeedschedError as error:
         assert not isinstance(error, seedsched.DaemonError)
     assert probabilities(run).sum() == pytest.approx(1)
 
 
-@given(method=st.sampled_from(list(SERVICE.methods)), body=st.binary(max_size=40))
-def test_bytes_that_are_no_request_do_not_stop_the_daemon(client, method, body):
-    with grpc.insecure_channel(client.address) as channel:
-        try:
-            list(channel.unary_stream(f"/{SERVICE.full_name}/{method.name}")(body, timeout=30))
-        except grpc.RpcError as error:
-            assert not isinstance(codec.decode_error(error), seedsched.DaemonError)
-    assert isinstance(client.list_runs(), list)
+@pytest.mark.parametrize("method", SERVICE.methods, ids=lambda method: method.name)
+def test_bytes_that_are_no_request_are_refused_and_change_no_run(guarded, method):
+    channel, run, log = guarded
+    before, rng = run.snapshot(), np.random.default_rng(0)
+    call = channel.unary_stream(f"/{SERVICE.full_name}/{method.name}")
+    codes = set()
+    for body in (b"\xff", b"\x0a\x02\xff\xfe", *(rng.bytes(size) for size in range(30))):
+        answer = call(body, timeout=30, metadata=[("authorization", f"Bearer {TOKEN}")])
+        with contextlib.suppress(grpc.RpcError):
+            list(answer)
+        codes.add(answer.code())
+    unparsed = grpc.StatusCode.UNKNOWN  # gRPC's own answer
+    assert unparsed in codes
+    assert codes <= {unparsed, grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.OK}
+    assert "call_failed" not in [json.loads(line)["event"] for line in log.read_text().splitlines()]
+    assert run.snapshot() == before
 
 
 def snapshots():
@@ -160,11 +187,16 @@ def snapshots():
 SNAPSHOTS = st.sampled_from(list(snapshots()))
 
 
-def refused_or_usable(blob):
-    with contextlib.suppress(seedsched.SnapshotError):
+def is_accepted(blob):
+    """Return whether a snapshot is accepted. If it is, the run must work."""
+    try:
         run = seedsched.Scheduler.restore(blob)
-        played = play(run, [run.worker(1, 2)], rounds=2)
-        assert {a.level for a in played} <= {row.level for row in run.levels()}
+    except seedsched.SnapshotError:
+        return False
+    played = play(run, [run.worker(1, 2)], rounds=2)
+    assert {a.level for a in played} <= {row.level for row in run.levels()}
+    assert run.status().levels == len(seedsched.Scheduler.restore(run.snapshot()).levels())
+    return True
 
 
 @settings(max_examples=200)
@@ -176,19 +208,24 @@ def test_any_changed_byte_of_a_snapshot_is_noticed(blob, data):
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=400)
-@given(SNAPSHOTS, st.data())
-def test_a_forged_snapshot_with_a_true_checksum_is_refused_or_usable(blob, data):
-    tree = node = snapshot.decode(blob)
-    while isinstance(node[key := data.draw(st.sampled_from(sorted(node)))], dict) and node[key]:
-        node = node[key]
-    old, options = node[key], [JSON]
-    if isinstance(old, np.ndarray):
-        options += [
-            st.sampled_from([old[1:], old.astype(np.float32), old[None], np.full_like(old, 255)])
-        ] * 3
-    node[key] = data.draw(st.one_of(options))
-    refused_or_usable(snapshot.encode(tree))
+def test_a_forged_snapshot_with_a_true_checksum_is_refused_or_usable():
+    accepted = []
+
+    @settings(max_examples=400)
+    @given(SNAPSHOTS, st.data())
+    def forge(blob, data):
+        tree = node = snapshot.decode(blob)
+        while isinstance(node[key := data.draw(st.sampled_from(sorted(node)))], dict) and node[key]:
+            node = node[key]
+        old, options = node[key], [JSON]
+        if isinstance(old, np.ndarray):
+            wrong = [old[1:], old.astype(np.float32), old[None], np.full_like(old, 255)]
+            options += [st.sampled_from(wrong)] * 3
+        node[key] = data.draw(st.one_of(options))
+        accepted.append(is_accepted(snapshot.encode(tree)))
+
+    forge()
+    assert 20 < sum(accepted) < len(accepted) / 2
 
 
 @given(st.binary(max_size=60), st.integers(0, 2**64 - 1) | st.integers(0, 80))

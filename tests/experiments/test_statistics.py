@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from seedsched.core.diagnostics import percent
+from seedsched.core.phrases import percent
 from seedsched.evaluation.results import Figures
 from seedsched.evaluation.statistics import gain_interval, summarize
 from seedsched.experiments.curves import Curve

@@ -129,6 +129,7 @@ def test_workers_may_have_65536_lanes(backend):
 def test_a_high_lane_that_runs_out_of_tickets_says_so():
     worker = seedsched.Scheduler(config(4, "uniform")).worker(0, 4097)
     assert len({worker.next_level(4096).ticket for _ in range(8192)}) == 8192
+    worker.abandon_lanes()
     with pytest.raises(seedsched.LimitError, match=r"lane 4096 .* 8,192 .* run.advance"):
         worker.next_levels([0, 4096])
 
@@ -138,11 +139,14 @@ def test_upcoming_shows_the_next_draws_and_changes_nothing(backend, count):
     run = backend.open(config(500, "frontier"))
     worker = run.worker(0, 3)
     worker.next_levels([1])
-    worker.flush()
+    worker.abandon_lanes()
     before, ahead = run.snapshot(), worker.upcoming(count)
     assert run.snapshot() == before
     with worker.rollout():
-        drawn = [worker.next_levels().start_levels for _ in range(count)]
+        drawn = []
+        for _ in range(count):
+            drawn.append(worker.next_levels().start_levels)
+            worker.abandon_lanes()
     assert np.array_equal(ahead, np.transpose(drawn))
 
 
@@ -289,6 +293,7 @@ def test_running_episodes_survive_a_resume(backend):
     worker = run.worker(0, 4)
     worker.next_levels()
     run.advance()
+    worker.abandon_lanes([2])
     worker.next_levels([2])
     saved, saved_run = json.dumps(worker.state_dict()), run.state_dict()
     expected = go_on(run, worker)
@@ -310,20 +315,60 @@ def test_a_pickled_worker_keeps_its_running_episodes():
         assert [e.ticket for e in run.advance(episodes=True).episodes] == [drawn.tickets[1]]
 
 
-def test_drawing_before_reporting_gets_a_warning_but_a_reset_does_not():
-    worker = seedsched.Scheduler(config(20, "uniform")).worker(0, 3)
-    worker.next_levels()
-    worker.next_levels([1])
-    with pytest.warns(seedsched.SeedschedWarning, match="Report a lane before you draw"):
-        worker.report_lanes([1], [1], [1])
-    worker.next_levels([1])
-    worker.abandon(worker.running(1))
-    with pytest.raises(seedsched.InvalidArgumentError, match="lane 1 has no running episode"):
-        worker.report_lanes([1], [1], [1])
-    for _ in range(2):
-        worker.next_levels([1])
-        worker.report_lanes([1], [1], [1])
-        worker.load_state_dict(worker.state_dict())
+def test_an_array_draw_over_a_running_episode_is_refused_and_changes_nothing(backend):
+    run = backend.open(config(20, "uniform"))
+    worker = run.worker(0, 3)
+    seeds = worker.next_levels().start_levels
+    worker.report_lanes([0], seeds[:1], [1])
+    with pytest.raises(seedsched.InvalidArgumentError, match="lane 1 is still playing"):
+        worker.next_levels([0, 1])
+    worker.abandon_lanes([0, 2])
+    worker.report_lanes([1], seeds[1:2], [1])
+    assert len(worker.next_levels()) == 3
+    episodes = run.advance(episodes=True).episodes
+    assert [(e.lane, e.level.start_level, e.episode_return) for e in episodes] == [
+        (lane, seeds[lane], seeds[lane]) for lane in (0, 1)
+    ]
+
+
+def test_a_report_by_lane_is_refused_while_it_could_mean_two_episodes():
+    worker = seedsched.Scheduler(config(20, "uniform")).worker(0)
+    first, _ = worker.next_level(), worker.next_level()
+    with pytest.raises(seedsched.InvalidArgumentError, match="could mean either"):
+        worker.report_lanes(None, [1], [1])
+    worker.report(first, 1.0, 1)
+    worker.report_lanes(None, [1], [1])
+
+
+def replay_rollout(worker, coming, seeds, episodes):
+    """Report each level's seed as its return, as if a jitted rollout had played `coming`."""
+    for turn in range(episodes):
+        worker.report_lanes(None, seeds, np.ones(worker.lanes))
+        worker.next_levels()
+        seeds = coming[:, min(turn, coming.shape[1] - 1)]
+
+
+@pytest.mark.parametrize(
+    ("between", "episodes", "cause"),
+    [
+        (lambda run: None, 3, "more episodes than the 2"),
+        (lambda run: run.advance(), 2, "no longer the next"),
+        (lambda run: run.pin(0, [7]), 2, "no longer the next"),
+    ],
+    ids=["overrun", "stale", "steered"],
+)
+def test_a_draw_that_upcoming_did_not_show_is_refused(backend, between, episodes, cause):
+    run = backend.open(config(100, "uniform"))
+    worker = run.worker(0, 8)
+    seeds, coming = worker.next_levels().start_levels, worker.upcoming(2)
+    between(run)
+    with pytest.raises(seedsched.InvalidArgumentError, match=cause):
+        replay_rollout(worker, coming, seeds, episodes)
+    with pytest.raises(seedsched.InvalidArgumentError, match=cause):
+        worker.next_level()
+    assert np.array_equal(worker.upcoming(1)[:, 0], worker.next_levels().start_levels)
+    counted = run.advance(episodes=True).episodes
+    assert counted and all(e.episode_return == e.level.start_level for e in counted)
 
 
 def test_a_forgotten_draw_gets_a_warning_if_the_outcomes_repeat():

@@ -13,6 +13,9 @@ from hypothesis import strategies as st
 from support import config, play, result_of
 
 import seedsched
+from seedsched.core import tickets
+from seedsched.core.ledger import Ledger
+from seedsched.core.reports import OUTCOME, Reports
 
 
 def total_episodes(run):
@@ -104,16 +107,35 @@ def test_an_episode_may_span_many_rounds(backend):
     assert [e.round for e in run.advance(episodes=True).episodes] == [40]
 
 
-def test_an_expired_ticket_is_dropped_with_a_warning(backend):
+def test_a_ticket_that_its_lane_has_long_left_is_dropped_with_a_warning(backend):
     run = backend.open(config(strategy="uniform", ticket_rounds=2))
     worker = run.worker(0)
     assignment = worker.next_level()
-    for _ in range(3):
-        run.advance()
+    play(run, [worker], rounds=3, each=1)
     worker.report(assignment, 1.0, 5)
-    with pytest.warns(seedsched.SeedschedWarning, match="ticket_rounds"):
+    with pytest.warns(seedsched.SeedschedWarning, match="too late"):
         run.advance()
-    assert total_episodes(run) == 0
+    assert total_episodes(run) == 3
+
+
+@pytest.mark.parametrize("updates", ["rounds", "live"])
+def test_a_running_episode_never_expires_and_keeps_its_score(backend, updates):
+    run = backend.open(config(1, {"name": "plr", "smoothing": 1}, ticket_rounds=2, updates=updates))
+    worker = run.worker(0)
+    assignment = worker.next_level()
+    for step in range(40):
+        run.report_score(assignment, float(step), 1, step)
+        run.advance()
+    worker.report(assignment, 1.0, 40)
+    run.advance()
+    assert (run.levels()[0].episodes, run.levels()[0].score) == (1, 19.5)
+
+
+def test_a_running_episode_outlasts_the_rounds_that_a_ticket_can_count():
+    ledger, outcome = Ledger(ticket_rounds=1000), np.zeros(1, OUTCOME)
+    outcome["ticket"], outcome["length"] = tickets.pack(7, 0, 0, 0), 100_000
+    counted = [len(ledger.settle(Reports(outcome), 100_007).outcomes) for _ in range(2)]
+    assert counted == [1, 0]
 
 
 def test_fragments_wait_until_they_cover_the_episode(backend):

@@ -198,9 +198,11 @@ def test_a_retried_call_applies_once(client):
     pin = pb.PinLevelsRequest(run="retried", request_id="b", levels=[3])
     for _ in range(2):
         run.pin(0, None)
-        client._connection.call("ReportProbes", probe)
-        client._connection.call("PinLevels", pin)
+        client._connection.call(lambda stub: stub.ReportProbes, probe)
+        client._connection.call(lambda stub: stub.PinLevels, pin)
     assert (run.status().probes, run.status().pins) == (1, [])
     with pytest.raises(seedsched.InvalidArgumentError, match="not in this run"):
-        client._connection.call("PinLevels", pb.PinLevelsRequest(run="retried", levels=[20]))
+        client._connection.call(
+            lambda stub: stub.PinLevels, pb.PinLevelsRequest(run="retried", levels=[20])
+        )
     client.delete_run("retried")

@@ -133,7 +133,12 @@ def environment_store() -> Path:
 
 
 def cache_store() -> Path:
-    return platformdirs.user_cache_path("seedsched", appauthor=False)
+    try:
+        return platformdirs.user_cache_path("seedsched", appauthor=False)
+    except RuntimeError:
+        raise ConfigError(
+            f"there is no home folder to keep Procgen in. Set HOME, or {FOLDER_SETTING}"
+        ) from None
 
 
 def copy_in(store: Path) -> Path:

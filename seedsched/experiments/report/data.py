@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from seedsched.core import restore
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.levels import Level, LevelSet, Pool, Task, game_label
 from seedsched.core.run_host import RunHost
@@ -20,7 +19,7 @@ from seedsched.experiments import frames
 from seedsched.logs import checkpoints
 from seedsched.logs.csv_log import CsvLog, text_of
 from seedsched.logs.run_folder import RunFolder
-from seedsched.run import rows
+from seedsched.run import restore, rows
 from seedsched.run.rows import status_of
 
 TIME_BINS = 200
@@ -223,8 +222,10 @@ def _warnings(state: RunState | None) -> list[str]:
     if state is None or state.stands_in:
         return []
     # A snapshot does not say how long a problem has lasted.
-    state.problems.assumed_age = state.round
-    return status_of(RunHost("", state, ""), 0).warnings
+    findings = [
+        each for each in state.findings(however_new=True) if each.grace_rounds <= state.round
+    ]
+    return status_of(RunHost("", state, ""), 0, findings).warnings
 
 
 def _rows_of(state: RunState | None, levels: list[Level]) -> list[rows.LevelRow | None]:

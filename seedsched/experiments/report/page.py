@@ -16,7 +16,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from seedsched import files
-from seedsched.core.diagnostics import format_number, percent
+from seedsched.core.phrases import format_number, percent
 from seedsched.errors import InvalidArgumentError
 from seedsched.evaluation.statistics import BASELINE
 from seedsched.experiments.grouping import Experiment
