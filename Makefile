@@ -77,13 +77,18 @@ schema: setup
 	$(BIN)/python -c 'from seedsched.config.schema import *; print(end=schema_text())' > seedsched.schema.json
 
 # The core, the daemon and the client, with no extras but JAX, on the newest Python. On 3.12,
-# which lies between two that are tested in full, only what crosses a process or a file.
+# which lies between two that are tested in full, only what crosses a process or a file, beside the
+# oldest gRPC that pyproject.toml allows.
 test-pythons: setup
 	for version in 3.12 3.13; do \
-		[ $$version = 3.12 ] && inside= || inside="tests/core tests/runs tests/config tests/test_jax.py"; \
+		if [ $$version = 3.12 ]; then \
+			packages="grpcio==1.66.2" tests="tests/daemon/test_access.py tests/daemon/test_owner.py"; \
+		else \
+			packages=jax tests="tests/core tests/runs tests/config tests/test_jax.py"; \
+		fi; \
 		$(UV) venv --quiet --allow-existing --python $$version .tools/$$version && \
-		$(UV) pip install --quiet --python .tools/$$version --group test $${inside:+jax} -e . && \
-		.tools/$$version/bin/pytest --quiet $(PARALLEL) $$inside \
+		$(UV) pip install --quiet --python .tools/$$version --group test $$packages -e . && \
+		.tools/$$version/bin/pytest --quiet $(PARALLEL) $$tests \
 			tests/daemon/test_handles.py tests/test_formats.py || exit 1; \
 	done
 

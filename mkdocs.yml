@@ -23,6 +23,7 @@ nav:
   - Contents: index.md
   - Start: [tutorial.md, concepts.md]
   - Recipes:
+      - recipes/workers.md
       - recipes/cleanrl.md
       - recipes/stable-baselines3.md
       - recipes/torchrl.md

@@ -1,15 +1,17 @@
 """The manual's samples run, in an empty folder, and its links lead somewhere."""
 
+import csv
 import importlib
 import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import forked
 import pytest
-from support import NO_WAY_OUT, ROOT, can_isolate
+from support import NO_WAY_OUT, ROOT, Served, can_isolate, wait_until
 
 import seedsched
 
@@ -113,6 +115,7 @@ def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_pat
     expected = {
         "fine-tuning": "ninja hard",
         "own-strategy": "Trained 2 iterations",
+        "workers": "run: round 5",
         "cleanrl": "Wrote cleanrl.html",
         "subprocesses": "resumed in round 2",
         "several-ranks": "ended in round 2",
@@ -121,6 +124,52 @@ def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_pat
     assert "Wrote paper.html" in follow("study.md", tmp_path)
     for recipe, words in expected.items():
         assert words in follow(f"recipes/{recipe}.md", tmp_path, shorter)
+
+
+def job_of_workers(folder, victims):
+    """Run the resumable recipe, and kill each victim once: a worker's number, or the daemon."""
+
+    def start(number):
+        command = [sys.executable, "resumable.py", str(number)]
+        variables = os.environ | {"SEEDSCHED_ADDRESS": daemon.address}
+        return subprocess.Popen(command, cwd=folder, env=variables, stderr=errors)
+
+    folder.mkdir()
+    save_files(ROOT / "docs/recipes/workers.md", folder)
+    with (
+        Served("--config", folder / "run.yaml", "--state-dir", folder / "state") as daemon,
+        open(folder / "errors", "w") as errors,
+    ):
+        run, workers = seedsched.Client(daemon.address).open_run("run"), [*map(start, range(3))]
+        try:
+            for round, (victim, delay) in enumerate(victims):
+                wait_until(lambda round=round: run.round >= 2 * round and run.status().workers)
+                time.sleep(delay)
+                if victim == "daemon":
+                    daemon.kill()
+                    daemon.start()
+                else:
+                    workers[victim].kill()
+                    workers[victim].wait()
+                    workers[victim] = start(victim)
+            assert [each.wait(120) for each in workers] == [0] * 3, (folder / "errors").read_text()
+        finally:
+            for worker in workers:
+                worker.kill()
+        assert run.round == 12
+        return run.levels()
+
+
+@pytest.mark.training
+def test_the_recipes_workers_play_the_same_run_whoever_is_killed(tmp_path):
+    victims = [(1, 0.3), (0, 0), ("daemon", 0.1), (2, 0.15), (0, 0.2)]
+    assert job_of_workers(tmp_path / "calm", []) == job_of_workers(tmp_path / "killed", victims)
+    calm, killed = (tmp_path / name / "runs/workers" for name in ("calm", "killed"))
+    assert (calm / "episodes.csv").read_text() == (killed / "episodes.csv").read_text()
+    for folder in (calm, killed):
+        rows = csv.DictReader((folder / "progress.csv").read_text().splitlines())
+        assert [int(row["env_steps"]) for row in rows] == [1536 * n for n in range(1, 13)]
+    assert "Warning" not in (tmp_path / "calm/errors").read_text()
 
 
 @pytest.mark.training

@@ -9,27 +9,7 @@ from support import cartpole
 import seedsched
 from seedsched.config.config import ConfigFile
 from seedsched.rllib import obsolete_keys, with_curriculum
-from seedsched.rllib.plan import Plan, RunnerEnv
 from seedsched.rllib.train import build_config
-
-# The kinds of setting that configs for Ray 0.8 have, such as the NeurIPS Procgen starter kit's.
-OLD_STYLE = {
-    "use_pytorch": True,
-    "num_workers": 2,
-    "num_envs_per_worker": 12,
-    "num_gpus": 0,
-    "train_batch_size": 2048,
-    "sgd_minibatch_size": 256,
-    "num_sgd_iter": 3,
-    "lr_schedule": None,
-    "vf_share_layers": True,
-    "soft_horizon": False,
-    "horizon": None,
-    "observation_filter": "NoFilter",
-    "exploration_config": {"type": "StochasticSampling"},
-    "memory_per_worker": 0,
-    "env_config": {"use_sequential_levels": False, "paint_vel_info": False},
-}
 
 
 def configured(settings, game="CartPole-v1", **options):
@@ -38,49 +18,35 @@ def configured(settings, game="CartPole-v1", **options):
     return build_config(file, **options)
 
 
-def test_retired_keys_with_one_successor_are_applied():
-    schedule = [[0, 0.01], [1000, 0.001]]
-    settings = {
-        "sgd_minibatch_size": 16,
-        "observation_filter": "MeanStdFilter",
-        "model": {"fcnet_hiddens": [24], "post_fcnet_hiddens": [8]},
-        "lr": 0.5,
-        "lr_schedule": schedule,
-    }
-    config = configured(settings)
-    assert (config.minibatch_size, config.lr) == (16, schedule)
-    pipeline = config.build_env_to_module_connector(env=RunnerEnv(Plan(config), 1))
-    assert "ObservationNormalizer" in repr(pipeline)
-    assert config.model_config["fcnet_hiddens"] == [24]
-    assert config.model_config["head_fcnet_hiddens"] == [8]
-
-
 def test_an_old_config_gets_all_its_refusals_in_one_message():
-    mistakes = {
-        "clip_rewards": True,
-        "horizon": 1000,
+    advice = {
+        "num_workers": "use num_env_runners",
+        "sgd_minibatch_size": "use minibatch_size",
+        "observation_filter": "use normalize_observations",
+        "model": "use model_config",
+        "lrr": "did you mean 'lr'",
+        "env_config": "num_levels",
+        "model_config.post_fcnet_hiddens": "use head_fcnet_hiddens",
+    }
+    settings = {
+        "num_workers": 2,
+        "sgd_minibatch_size": 256,
+        "observation_filter": "MeanStdFilter",
         "model": {"custom_model": "impala_cnn"},
         "lrr": 0.1,
-        "env_config": {"num_levels": 0, "env_name": "coinrun"},
+        "env_config": {"num_levels": 0, "paint_vel_info": False},
+        "model_config": {"post_fcnet_hiddens": [8], "fcnet_hiddens": [8]},
     }
     with pytest.raises(seedsched.ConfigError) as refusal:
-        configured(OLD_STYLE | mistakes, "coinrun")
-    assert sorted(line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:]) == [
-        "clip_rewards",
-        "env_config.env_name",
-        "env_config.num_levels",
-        "horizon",
-        "lrr",
-        "model.custom_model",
-    ]
-    config = configured(OLD_STYLE, "coinrun")
-    assert (config.num_env_runners, config.num_envs_per_env_runner) == (2, 12)
-    assert (config.minibatch_size, config.num_epochs) == (256, 3)
+        configured(settings, "coinrun")
+    said = dict(line.strip().split(": ", 1) for line in str(refusal.value).splitlines()[1:])
+    assert said.keys() == advice.keys()
+    assert all(words in said[key] for key, words in advice.items())
 
 
-def test_a_key_and_its_successor_may_not_disagree():
-    with pytest.raises(seedsched.ConfigError, match="keep one"):
-        configured({"minibatch_size": 64, "sgd_minibatch_size": 32})
+def test_current_keys_are_applied():
+    config = configured({"minibatch_size": 16, "model_config": {"fcnet_hiddens": [24]}})
+    assert (config.minibatch_size, config.model_config["fcnet_hiddens"]) == (16, [24])
 
 
 def test_every_successor_exists_and_every_key_that_rllib_marks_as_retired_is_known():
