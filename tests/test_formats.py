@@ -177,7 +177,7 @@ def test_a_run_folder_with_its_checkpoint(release, tmp_path):
 
 
 @pytest.mark.ray
-def test_a_run_that_had_an_obsolete_key_resumes_once_that_is_gone(tmp_path):
+def test_a_run_that_had_an_obsolete_key_resumes_with_its_successor(tmp_path):
     pytest.importorskip("ray")
     out = shutil.copytree(FIXTURES / "v6/run", tmp_path / "run")
     record = json.loads((out / "run.json").read_text())
@@ -185,8 +185,7 @@ def test_a_run_that_had_an_obsolete_key_resumes_once_that_is_gone(tmp_path):
     settings["num_workers"] = settings.pop("num_env_runners")
     (out / "run.json").write_text(json.dumps(record))
     resume = ("train", FIXTURES / "v6/run.yaml", "--resume", "--iterations", 3, "--out", out)
-    assert "--inexact allow" in refused(*resume)
-    cli(*resume, "--inexact", "allow")
+    cli(*resume)
     assert (out / "checkpoints/checkpoint_000003").exists()
 
 

@@ -173,7 +173,14 @@ def read_levels(
                 message = f"{path}: column {heading!r} is left out, because {SAVE_AS_UTF8}"
                 warnings.warn(message, SeedschedWarning, stacklevel=2)
                 continue
-            values = table.column(heading)
+            try:
+                values = table.column(heading)
+            except tables.MixedColumnError as error:
+                if wanted is not None:
+                    raise
+                message = f"{path}, line {error.line}: {error}. The column is left out"
+                warnings.warn(message, SeedschedWarning, stacklevel=2)
+                continue
             if values or wanted:
                 columns[name] = [values.get(line) for line in lines.values()]
     return list(lines), columns
@@ -183,7 +190,10 @@ def _read_lines(lines: list[str], column: str | None) -> tuple[Table, str]:
     """Return a table or a list, and the heading of its levels."""
     header = tables.find_header(lines, [column_name(column)] if column else _LEVEL_HEADINGS)
     if header is None and column:
-        raise ValueError(f"no column is named {column!r}")
+        raise ValueError(
+            f"no column is named {column!r}; the file starts with {lines[0]!r:.80}. A plain list "
+            "needs no `column:`"
+        )
     if header is None:
         return _read_list(lines, 1), "seed"
     header_line, delimiter = header
@@ -241,7 +251,7 @@ def _read_list(lines: list[str], first_line: int) -> Table:
                     line,
                     f"is {text!r:.40} levels, a title or a table's row? Put levels one on each "
                     "line or all in one row, and # before a title. A table needs commas, and a "
-                    "column headed seed",
+                    "column that is headed seed or that `column:` names",
                 )
         table.rows += [Row(line, {"seed": cell}) for cell in cells]
     return table
@@ -249,9 +259,9 @@ def _read_list(lines: list[str], first_line: int) -> Table:
 
 def _read_json(text: str, column: str | None) -> tuple[Table, str]:
     """Return a row for each item of the chosen list, and the heading of its levels."""
-    items, names_list = tables.chosen_list(tables.parse_json(text), column, _LEVEL_HEADINGS)
+    items, column = tables.chosen_list(tables.parse_json(text), column, _LEVEL_HEADINGS)
     table = tables.from_objects([x if isinstance(x, dict) else {"seed": x} for x in items])
-    return table, _level_heading(table, None if names_list else column)
+    return table, _level_heading(table, column)
 
 
 def _level_heading(table: Table, column: str | None) -> str:
@@ -333,8 +343,7 @@ def read_tasks(path: Path, game: Game, column: str | None) -> tuple[list[TaskEnt
     with tables.errors_in(path, is_listed):
         if is_listed:
             data = tables.parse_json(text) if is_object else Document.read(path).data
-            items, names_list = tables.chosen_list(data, column, ("tasks", "levels"))
-            column = None if names_list else column
+            items, column = tables.chosen_list(data, column, ("tasks", "levels"))
             if not (items and isinstance(items[0], dict) and tables.is_export(items[0])):
                 return [_named_by(column, item) for item in items], {}
             table = tables.from_objects(items)
@@ -361,13 +370,12 @@ def read_tasks(path: Path, game: Game, column: str | None) -> tuple[list[TaskEnt
 
 
 def _named_by(column: str | None, task: Any) -> Any:
-    if column is None:
+    if column is None or not isinstance(task, dict):
         return task
-    if not isinstance(task, dict) or column not in task or (column != "name" and "name" in task):
-        raise ValueError(f"each task should have the key {column!r}, and no other name")
-    return {key: value for key, value in task.items() if key != column} | {
-        "name": str(task[column])
-    }
+    keys = [key for key in task if column_name(str(key)) == column_name(column)]
+    if len(keys) != 1 or task[keys[0]] is None or (keys != ["name"] and "name" in task):
+        raise ValueError(f"each task should have a value for {column!r}, and no other name")
+    return {key: x for key, x in task.items() if key != keys[0]} | {"name": str(task[keys[0]])}
 
 
 def _read_task_table(lines: list[str], column: str | None) -> Table:

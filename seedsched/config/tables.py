@@ -37,12 +37,17 @@ _FLAGS = {"true": True, "false": False, "wahr": True, "falsch": False, "vrai": T
 # The labels of a spreadsheet's last row, in the same three languages.
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
 _TOTALS |= {"summe", "gesamt", "mittelwert", "somme", "moyenne"}
+_BELOW_TOTALS = {"count", "std", "stdev", "min", "max", "median"}
 
 
 class LineError(ValueError):
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
+
+
+class MixedColumnError(LineError):
+    """A column has both text, and numbers or flags."""
 
 
 @contextlib.contextmanager
@@ -127,11 +132,11 @@ class Table:
             return values | plain
         for line, cell in filled.items():
             if line not in typed:
-                raise LineError(
+                other_line, other = next(iter(typed.items()))
+                raise MixedColumnError(
                     line,
-                    f"column {heading!r} holds numbers or flags, but also {cell!r:.40}. Correct "
-                    "that, or give the table as JSON. `columns: []` leaves out a level table's "
-                    "other columns",
+                    f"column {heading!r} holds numbers or flags ({other!r:.20} in line "
+                    f"{other_line}), but also {cell!r:.40}. Correct that, or give it as JSON",
                 )
         values |= {line: _FLAGS[cell.lower()] for line, cell in flags.items()}
         return values | self._numbers(numbers)
@@ -171,16 +176,19 @@ class Table:
             raise LineError(
                 self.line,
                 f"which column holds {what}? Name one of {(found or self.headings)[:10]} with "
-                "`column:` beside the file",
+                "`column:` beside the file. For a list in a JSON object, write `column: list.key`",
             )
         return found[0]
 
     def refuse_total(self) -> None:
-        if self.rows and self.rows[-1].is_total:
-            raise LineError(
-                self.rows[-1].line,
-                "is this a row of totals or averages? Delete it or, if it is not, move it up",
-            )
+        for row in reversed(self.rows):
+            if row.is_total:
+                raise LineError(
+                    row.line,
+                    "is this a row of totals or averages? Delete it or, if it is not, move it up",
+                )
+            if row.label.lower() not in _BELOW_TOTALS:
+                return
 
 
 def is_export(headings: Collection[str]) -> bool:
@@ -279,27 +287,31 @@ def parse_json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=without_repeats)
 
 
-def chosen_list(data: object, column: str | None, usual: Collection[str]) -> tuple[list[Any], bool]:
-    """Return the list that `column` or a `usual` key names, and whether `column` did.
+def chosen_list(
+    data: object, column: str | None, usual: Collection[str]
+) -> tuple[list[Any], str | None]:
+    """Return the list that `column` or a `usual` key names, and what is left of `column`.
 
-    A list inside objects is named by their keys, as in `stack.seeds`. The first keys are enough
-    where they lead to one list.
+    `column` is keys with dots between: those that lead to the list, and then one of its objects'.
     """
     if isinstance(data, list):
-        return data, False
+        return data, column
     lists = dict(_lists_in(data, ""))
     if not lists:
-        raise ValueError("it holds no list")
-    wanted = column_name(column or "")
-    named = [path for path in lists if column_name(path) == wanted]
-    named = named or [path for path in lists if column_name(path).startswith(f"{wanted}.")]
-    chosen = named or [path for path in lists if column_name(path) in usual]
-    if len(chosen) != 1:
-        raise ValueError(
-            f"which list is meant? Name one of {(chosen or list(lists))[:10]} with `column:` "
-            "beside the file"
-        )
-    return lists[chosen[0]], bool(named)
+        raise ValueError('it holds no list. From pandas, save it with orient="records"')
+    path, _, last = (column or "").rpartition(".")
+    for names, rest in (
+        ([column_name(column or "")], None),
+        ([column_name(path)], last),
+        (usual, column),
+    ):
+        chosen = [each for each in lists if column_name(each) in names]
+        if len(chosen) == 1:
+            return lists[chosen[0]], rest
+    raise ValueError(
+        f"which list is meant? Name one of {list(lists)[:10]} with `column:` beside the file, and "
+        "after a dot any key of its objects"
+    )
 
 
 def _lists_in(data: object, path: str) -> Iterator[tuple[str, list[Any]]]:

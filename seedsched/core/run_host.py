@@ -48,7 +48,8 @@ def already_trained(name: str) -> str:
     return (
         f"the daemon's run {name!r} had been trained before this job opened it. To start afresh, "
         "choose another name, or delete that run with `seedsched runs delete`. To continue it, "
-        "load your checkpoint's state, or open it with no config"
+        "load your checkpoint's state, or open it with no config. Episodes that this job has "
+        "already reported stay in the run, unless you load a state"
     )
 
 

@@ -118,7 +118,7 @@ class Credentials:
         challenge = secrets.token_hex(16)
         daemon = identify(pb.IdentifyRequest(challenge=challenge))
         # A pickle holds no token, so the pass stands in for one that this client was given.
-        if daemon.has_token and not self._had_token:
+        if not daemon.identity or (daemon.has_token and not self._had_token):
             return None
         for secret in owner.stored_secrets():
             expected = owner.proof(secret, daemon.identity, challenge)

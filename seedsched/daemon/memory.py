@@ -21,20 +21,22 @@ _OWN_ADDRESS_SPACE = 512 << 20  # more that threads reserve, and never use
 _LARGE = 64 << 20
 _STRATEGY_PROCESS = 64 << 20
 
-# Memory for each byte that is measured. tests/daemon/test_memory.py checks the first two.
+# Memory for each byte that is measured. tests/daemon/test_memory.py checks the sum.
 _PER_ARRAY_BYTE = 3  # the savepoint's copy, and what a strategy builds as it goes
+_PER_STORED_ARRAY_BYTE = 2  # the least, so that a stored run is set aside only if it cannot fit
 _PER_CONFIG_BYTE = 12  # JSON as Python's objects
 _PER_UNKNOWN_JSON_BYTE = 32  # the same at its worst, as in "[{},{},..."
 _PER_OWN_STATE_BYTE = 6  # two processes hold a user's strategy's state, and send copies
 
 
-def of_run(config: Curriculum, retired: int) -> int:
+def of_run(config: Curriculum, retired: int, is_stored: bool = False) -> int:
     """Return the memory that a run needs once all its levels have been played."""
     arrays = config.size(closely_above=_LARGE).held
     arrays += retired * array_bytes(Statistics(1, len(config.metrics)))
     text = len(json.dumps(config.to_dict()))
     process = _STRATEGY_PROCESS if config.strategy.custom_names() else 0
-    return _PER_ARRAY_BYTE * arrays + _PER_CONFIG_BYTE * text + process
+    per_array_byte = _PER_STORED_ARRAY_BYTE if is_stored else _PER_ARRAY_BYTE
+    return per_array_byte * arrays + _PER_CONFIG_BYTE * text + process
 
 
 def of_own_state(saved_bytes: int) -> int:

@@ -19,7 +19,7 @@ import platformdirs
 
 from seedsched import files, tokens
 from seedsched.daemon import access
-from seedsched.errors import StorageError
+from seedsched.errors import AuthenticationError, StorageError
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -36,20 +36,26 @@ def _read(path: Path) -> str:
     with open(path, encoding="ascii", errors="replace") as file:
         found = os.fstat(file.fileno())
         if found.st_uid != os.getuid() or found.st_mode & 0o077:
-            raise PermissionError(0, "it is open to other users, so delete it")
+            raise PermissionError(
+                0, "it is open to other users, so delete it, and restart your daemons"
+            )
         secret = file.read().strip()
     if not secret:
-        raise OSError(0, "it is empty, so delete it")
+        raise OSError(0, "it is empty, so delete it, and restart your daemons")
     tokens.remember(secret)
     return secret
 
 
 def stored_secrets() -> list[str]:
     """Return this user's secrets: one, unless a daemon once could not use the home folder."""
-    found = []
-    for path in _paths():
-        with contextlib.suppress(OSError):
+    found, problems = [], []
+    for path in filter(os.path.exists, _paths()):
+        try:
             found.append(_read(path))
+        except OSError as error:
+            problems.append(f"{path} ({error.strerror})")
+    if problems and not found:
+        raise AuthenticationError(f"cannot use your secret in {problems[0]}")
     return found
 
 

@@ -278,6 +278,7 @@ class Recovery:
             return
         blob, _, journal = self._stored
         del self._stored
+        run.was_stored = True
         try:
             run.reserve(restore.config_of(self._outline))
             run.open(

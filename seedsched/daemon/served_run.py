@@ -83,6 +83,7 @@ class ServedRun:
         self.config: Curriculum | None = None
         # Gives the config and the catalog's history as JSON, even for a run that is not loaded.
         self.described: Callable[[], tuple[dict[str, Any], dict[str, Any]]] | None = None
+        self.was_stored = False  # by an earlier daemon, which found room for it
         self.load_failure: str | None = None
         self.strategy_failure: str | None = None  # that of the last change, which was undone
         self.snapshot_bytes = self.journal_bytes = self.entries = 0
@@ -125,7 +126,7 @@ class ServedRun:
     def reserve(self, config: Curriculum, retired: int = 0, old: ServedRun | None = None) -> None:
         """Claim the run's memory before any is used. It may be about to replace an `old` run."""
         self._custom = bool(config.strategy.custom_names())
-        self._needed = memory.of_run(config, retired)
+        self._needed = memory.of_run(config, retired, self.was_stored)
         self._memory.claim(self, self._needed, old)
         if old is not None and old._transactions is not None:
             old._transactions.drop_savepoint()

@@ -119,7 +119,7 @@ async def _create(
     except RunExistsError as error:
         raise RunExistsError(
             f"{error}. The daemon keeps that run in {folder}. --run gives the new one another "
-            "name, and `seedsched runs delete` removes the old one"
+            "name. Or start with no --config, and remove the old one with `seedsched runs delete`"
         ) from None
 
 

@@ -23,6 +23,7 @@ from seedsched.core import held_out
 from seedsched.core.levels import Level, LevelSet, Pool, level_from
 from seedsched.errors import ConfigError
 from seedsched.migrations import refuse_unreleased
+from seedsched.migrations.rllib_keys import renamed
 from seedsched.migrations.snapshots import origin_without_columns, upgrade_curriculum
 
 Record = dict[str, Any]
@@ -42,9 +43,9 @@ def upgrade_record(record: Record) -> Record:
         record = {"place": None} | record
         if config["train"].get("algorithm", "").lower() == "ppo":
             defaults = {"vf_clip_param": 10.0}
-    if defaults:
-        config["train"]["config"] = defaults | config["train"]["config"]
-    record.pop("applies_retired_keys", None)
+    if version < 6 and "config" in config["train"]:
+        were_applied = record.pop("applies_retired_keys", version > 1)
+        config["train"]["config"] = defaults | renamed(config["train"]["config"], were_applied)
     if version < 2:
         record["origin"] = origin_without_columns(config["curriculum"])
     return record

@@ -81,8 +81,8 @@ class Shown(NamedTuple):
             )
         raise InvalidArgumentError(
             "the levels that upcoming() last showed are no longer the next ones: the round has "
-            "ended since, or the run was steered or loaded. Call upcoming() after advance(), "
-            "before any draw, and play the levels that it shows then"
+            "ended since, or the run was steered or loaded. In each round, call upcoming(), play "
+            "its levels, report and draw all those episodes, and only then call advance()"
         )
 
     def _is_of_round(self, draws: np.ndarray) -> bool:

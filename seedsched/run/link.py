@@ -216,7 +216,10 @@ def wait_for_round(
         if waited < min(timeout, warn_after):
             continue
         seconds = min(timeout, warn_after)
-        problem = f"worker {arrival.worker} has waited {seconds:g} s in finish_round() for {answer}"
+        problem = (
+            f"worker {arrival.worker} has waited {seconds:g} s in "
+            f"finish_round(workers={arrival.workers}) for {answer}"
+        )
         if link.in_process and answer.unopened:
             problem += ". Other processes cannot reach a Scheduler; open the run on a daemon"
         if waited >= timeout:

@@ -119,7 +119,8 @@ class Worker:
 
     _shown: Shown | None = None  # by `upcoming`
     _finishing: int | None = None  # the round of a `finish_round` that has not returned
-    _resumed = False  # whether it has loaded a state
+    _loaded_round: int | None = None  # that of a state, until the next `finish_round`
+    _drawn_in = -1  # the round of its last draws
 
     def __init__(self, link: Link, number: int, lanes: int) -> None:
         self._link = link
@@ -406,6 +407,7 @@ class Worker:
         if got.round != self._round:  # the draws are then from ordinal 0 of the new round
             self._enter_round(got.round)
             firsts[:] = 0
+        self._drawn_in = got.round
         ahead.add(got, lanes, firsts, counts)
         self._confirmed = self._depth.rollouts > 0
 
@@ -467,6 +469,8 @@ class Worker:
         successes: ArrayLike | None = None,
         scores: ArrayLike | None = None,
         metrics: Mapping[str, ArrayLike] | None = None,
+        *,
+        start_levels: ArrayLike | None = None,
     ) -> None:
         """Report how the running episodes of these lanes ended, as `report` would one by one.
 
@@ -480,6 +484,7 @@ class Worker:
             successes: Whether each level was solved. NaN stands for not known.
             scores: As for `report`.
             metrics: Arrays by the names that the config declares. NaN stands for a missing value.
+            start_levels: The seeds that were played. They are checked against the lanes' draws.
 
         Raises:
             InvalidArgumentError: A number is not finite, or a lane has no running episode.
@@ -490,6 +495,12 @@ class Worker:
         )
         with self._lock:
             self._running.check_single(chosen.lanes)
+            if start_levels is not None:
+                played, running = chosen.column("start_levels", start_levels), self._running
+                drawn = self._link.catalog.start_levels(
+                    running.levels[chosen.lanes], running.tickets[chosen.lanes]
+                )
+                chosen.refuse("start_levels", played, played != drawn, "the lanes' last draws")
             warn(self._link.name, self._running.finish(chosen.lanes, outcomes))
             self._outbox.extend(outcomes)
             self._link.reported_lengths.extend(outcomes)
@@ -575,32 +586,41 @@ class Worker:
             What `run.advance()` returns, and the same to every worker.
 
         Raises:
-            WorkersMissingError: The `timeout` has passed. Call again to wait on.
+            WorkersMissingError: The `timeout` has passed. The worker still counts as finished, so
+                call again, or exit.
             InvalidArgumentError: The workers disagree on `workers`, or more than that take part.
             RunExistsError: All workers passed a config, but found the run of an earlier job.
         """
         link = self._link
         workers = arguments.whole("workers", workers, 1, MAX_WORKERS)
         seconds = math.inf if timeout is None else arguments.finite("timeout", timeout)
-        self.flush()
         if round is None:
-            if self._finishing is None:
+            if self._finishing is None or self._finishing < self._drawn_in:
                 self._finishing = link.progress().round
             round = self._finishing
         round = arguments.whole("round", round, 0, 2**62)
+        if self._drawn_in > round:
+            raise InvalidArgumentError(
+                f"worker {self.number} finishes round {round}, but has been playing round "
+                f"{self._drawn_in}. If it was resumed, it has played one rollout twice: save its "
+                "state after each rollout, and before finish_round()"
+            )
+        self.flush()
         arrival = Arrival(
             self.number,
             self.session_id,
             round,
             workers,
             link.steps.of_worker(self.number, self.lanes, round),
-            found_trained=not self._resumed and self.view.inheritance() is not None,
+            found_trained=self._loaded_round is None and self.view.inheritance() is not None,
         )
         ended = wait_for_round(link, self._epoch, arrival, episodes, seconds)
         with self._lock:
-            self._finishing = None
-            if ended.round > self._round:
+            # A resumed worker starts the round again from its first draws. So it repeats any
+            # tickets that it had reported before it stopped, and those count once.
+            if ended.round > self._round or self._loaded_round == round:
                 self._enter_round(ended.round)
+            self._finishing = self._loaded_round = None
         warn(link.name, ended.warnings)
         played = episode_rows(ended, link.catalog) if episodes else []
         return RoundSummary(ended.round, played, ended.warnings)
@@ -656,15 +676,16 @@ class Worker:
                 self._open()
                 self._start_session()
             self._drop_prefetched()
-            self._copied, self._resumed, self._finishing = False, True, None
+            self._copied = False
+            self._loaded_round = round
+            self._finishing = None
+            self._drawn_in = -1
             self._running.load([*ordinals], running)
             if round > self._round:
                 self._round, self._ordinals = round, np.zeros_like(self._ordinals)
-            # In the round after the state's, these lanes start again from their first draws. So a
-            # restarted worker repeats the tickets that it had reported, and those count once.
-            if round == self._round or (round == self._round - 1 and not self._link.live):
+            if round == self._round:  # otherwise that round is over, and its ordinals with it
                 for lane, ordinal in ordinals.items():
-                    self._ordinals[lane] = ordinal if round == self._round else 0
+                    self._ordinals[lane] = ordinal
 
     def read_state(self, state: dict[str, Any]) -> tuple[int, dict[int, int], np.ndarray]:
         """Return a state's round, ordinals and running draws, or raise if it does not fit."""

@@ -121,7 +121,7 @@ def test_an_odd_form_is_refused_with_its_line(read, text, line):
         ("seed,note\n3,a\n# a remark\n17,b\n", "line 3: is this row a comment"),
         ("Levels\nseed,\n144,0\n", "line 3: .* a table's row"),
         ("seed,a,A\n3,1,2\n", "line 1: two columns"),
-        ("seed,prior\n3,0.5\n17,high\n18,1\n", "line 3: column 'prior' holds numbers"),
+        ("what,seed\na,10\nb,20\nTotal,30\nCount,2\n", "line 4: is this a row of totals"),
         ('[{"seed": 3}, {"seed": 3}]', "item 2: level 3 is listed twice"),
         ('[{"seed": 3}, {"level": 4}]', "item 1: which column"),
         ("1,2-5\n2,7-9\n", "line 1: .* a table's row"),
@@ -159,7 +159,7 @@ def test_a_last_row_that_is_labelled_as_a_total_is_refused(read, label, seed, fo
     ("text", "seeds"),
     [
         ("what,seed\na,4\nb,20\nc,24\n", [4, 20, 24]),
-        ("what,seed\nsum,3\nmax,17\n", [3, 17]),
+        ("what,seed\nsum,3\nproduct,17\n", [3, 17]),
         ("seed,prior\n4,1\n20,3\n12,2\n", [4, 20, 12]),
         ("what,seed,prior\na,4,1\nb,20,3\nc,12,7\n", [4, 20, 12]),
         ("what,seed\neasy,4\nhard,20\neasy,12\n", [4, 20, 12]),
@@ -175,12 +175,12 @@ def test_a_column_can_be_named(read):
     assert read('{"levels": [{"id": 4, "seed": 9}]}', column="id") == [4]
 
 
-@pytest.mark.parametrize("column", ["stack", "stack.good_seeds"])
-def test_a_list_inside_json_objects_can_be_named(read, column):
-    text = '{"stack": {"title": "s", "good_seeds": [0, 2]}, "pour": {"good_seeds": [1], "bad": []}}'
-    assert read(text, column=column) == [0, 2]
-    with pytest.raises(ConfigError, match=r"Name one of \['pour.good_seeds', 'pour.bad'\]"):
-        read(text, column="pour")
+def test_a_list_inside_json_objects_is_named_in_full(read):
+    text = '{"stack": {"title": "s", "good": [0, 2]}, "pour": {"levels": [{"ID": 1, "n": 5}]}}'
+    assert read(text, column="stack.good") == [0, 2]
+    assert read(text, column="pour.levels.id") == [1]
+    with pytest.raises(ConfigError, match=r"Name one of \['stack.good', 'pour.levels'\]"):
+        read(text, column="stack")
 
 
 @settings(max_examples=200)

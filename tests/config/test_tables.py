@@ -62,6 +62,14 @@ def test_a_column_that_is_kept_must_be_there_and_be_clear(tmp_path):
         pool_from(path, text, columns=["priors"])
 
 
+def test_a_column_of_text_and_numbers_is_left_out_unless_it_is_named(tmp_path):
+    path, text = tmp_path / "levels.csv", "seed,note,prior\n3,hard,1\n4,12,2\n"
+    with pytest.warns(seedsched.SeedschedWarning, match="'12' in line 3.*left out"):
+        assert pool_from(path, text).columns == {"prior": (1, 2)}
+    with pytest.raises(seedsched.ConfigError, match="line 2: column 'note' holds numbers"):
+        pool_from(path, text, columns=["note"])
+
+
 @seedsched.register_strategy("by_prior")
 class ByPrior(seedsched.Strategy):
     def weights(self):

@@ -143,6 +143,7 @@ def round_of(run):
 
 
 def test_no_pickle_or_run_folder_holds_a_token(tmp_path):
+    pytest.importorskip("tensorboardX")
     with seedsched.serve(token=TOKEN) as daemon:
         client = seedsched.Client(daemon.address, token=TOKEN)
         run = client.open_run("job", config(strategy="uniform"))

@@ -65,6 +65,15 @@ def test_a_secret_that_others_could_read_is_not_used(state, monkeypatch):
     assert (state.parent / f"seedsched-secret-{os.getuid()}").exists()
 
 
+def test_a_secret_that_was_opened_to_others_is_named_as_the_cause(state):
+    with seedsched.serve() as daemon:
+        (state / "secret").chmod(0o640)
+        env = os.environ | {"TMPDIR": str(state)}
+        assert "open to other users" in refused(
+            "runs", "list", "--address", daemon.address, env=env
+        )
+
+
 @isolated
 def test_a_daemon_in_a_container_leaves_the_others_reachable(state):
     with seedsched.serve() as daemon:

@@ -340,6 +340,14 @@ def test_a_report_by_lane_is_refused_while_it_could_mean_two_episodes():
     worker.report_lanes(None, [1], [1])
 
 
+def test_the_seeds_that_were_played_can_be_checked():
+    worker = seedsched.Scheduler(config(100, "uniform")).worker(0, 2)
+    seeds = worker.next_levels().start_levels
+    with pytest.raises(seedsched.InvalidArgumentError, match="last draws, but lane 1 has"):
+        worker.report_lanes(None, [1, 1], [1, 1], start_levels=[seeds[0], seeds[1] + 1])
+    worker.report_lanes([False, True], [1, 1], [1, 1], start_levels=seeds)
+
+
 def replay_rollout(worker, coming, seeds, episodes):
     """Report each level's seed as its return, as if a jitted rollout had played `coming`."""
     for turn in range(episodes):

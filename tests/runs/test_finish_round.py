@@ -65,7 +65,7 @@ def test_a_long_wait_is_a_warning(backend, monkeypatch):
     run = backend.open(config())
     first, _ = run.worker(0), run.worker(1)
     with (
-        pytest.warns(seedsched.SeedschedWarning, match="in finish_round.. for worker 1"),
+        pytest.warns(seedsched.SeedschedWarning, match="finish_round.workers=2. for worker 1"),
         pytest.raises(seedsched.WorkersMissingError),
     ):
         first.finish_round(2, timeout=0.2)
@@ -106,6 +106,27 @@ def test_a_worker_that_restarts_from_its_own_state_leaves_the_run_exact(backend,
     frail.finish_round(2)
     play(alone, [alone.worker(0), alone.worker(1)], rounds=2)
     assert run.snapshot() == alone.snapshot()
+
+
+def test_a_worker_that_resumes_a_round_behind_is_refused(backend):
+    run = backend.open(config())
+    worker = run.worker(0)
+    saved = worker.state_dict()
+    worker.finish_round(1)
+    worker = run.worker(0)
+    worker.load_state_dict(saved)
+    worker.next_level()
+    with pytest.raises(seedsched.InvalidArgumentError, match="before finish_round"):
+        worker.finish_round(1, round=0)
+
+
+def test_a_round_that_was_given_up_is_not_finished_later(backend):
+    run = backend.open(config())
+    worker = run.worker(0)
+    arrive(worker, 2)
+    run.advance(), run.advance()
+    roll_out(worker)
+    assert worker.finish_round(1).round == 3
 
 
 def test_a_wait_outlasts_a_killed_daemon(tmp_path):
