@@ -147,7 +147,8 @@ def test_a_daemon_loads_the_class_of_its_own_config_and_none_that_a_client_names
         text = json.dumps({"strategy": "other:Class"})
         with pytest.raises(seedsched.ConfigError, match="ever imported"):
             client._connection.call(
-                "ReconfigureRun", pb.ReconfigureRunRequest(run="run", config_json=text)
+                lambda stub: stub.ReconfigureRun,
+                pb.ReconfigureRunRequest(run="run", config_json=text),
             )
 
 
