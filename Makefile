@@ -11,7 +11,7 @@ PYTHONS ?= 3.11 3.12 3.13
 # Tests start many processes, and each would otherwise compile torch and Ray anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo docs test test-all test-heavy test-old-gymnasium test-slow lint stubs schema test-pythons test-3.10 test-envpool test-install bench soak clean
+.PHONY: setup demo docs test test-all test-heavy test-old-gymnasium test-old-ray test-slow lint stubs schema test-pythons test-3.10 test-envpool test-install bench soak clean
 
 setup: .venv/.ready
 
@@ -53,7 +53,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 3 --dist worksteal \
 		--ignore tests/rllib --ignore tests/trainers -m "not slow and not $(HEAVY)" $(PYTEST_ARGS)
 
-test-all: test test-heavy test-3.10 test-pythons test-old-gymnasium test-envpool
+test-all: test test-heavy test-3.10 test-pythons test-old-gymnasium test-old-ray test-envpool
 
 test-heavy: setup
 	$(BIN)/pytest $(PARALLEL) -m "not slow and $(HEAVY)" $(PYTEST_ARGS)
@@ -106,6 +106,14 @@ test-old-gymnasium: setup
 	$(UV) pip install --quiet --python .tools/old-gymnasium --group test gymnasium==0.29.1 -e ".[procgen]"
 	.tools/old-gymnasium/bin/seedsched install-procgen --in-env .tools/wheels/procgen-*.whl
 	.tools/old-gymnasium/bin/pytest --quiet tests/compat/test_old_gymnasium.py tests/compat/test_states.py
+
+# The RLlib callback beside a Ray that with_curriculum refuses. That Ray's Tune imports Pillow.
+test-old-ray: setup
+	$(UV) venv --quiet --allow-existing --python 3.11 .tools/old-ray
+	$(UV) pip install --quiet --python .tools/old-ray --group test -e ".[procgen]" \
+		"ray[rllib]==2.49.2" pillow "$$(grep ^torch== constraints.txt)"
+	.tools/old-ray/bin/seedsched install-procgen --in-env .tools/wheels/procgen-*.whl
+	.tools/old-ray/bin/pytest --quiet $(PARALLEL) tests/rllib/test_callback.py
 
 # EnvPool beside the makers' library. It needs the system's Qt 5.
 test-envpool: setup

@@ -108,7 +108,8 @@ def evaluate(
             Each level counts once in the mean, however often it is played.
         levels: "held_out" (the default), "train", a level file, ranges such as "0-9, 17", or a list
             of seeds, `Level`s or pools.
-        greedy: Take a checkpoint's or model's most likely action. By default, actions are sampled.
+        greedy: Take a checkpoint's or model's most likely action. By default, actions are sampled,
+            unless RLlib's `evaluation_config` turns `explore` off. Its `env_config` applies too.
         seed: Seeds the sampled actions; 0 by default.
         num_envs: Episodes played side by side, at most 16. It changes only the speed, and, for a
             function that samples, which random numbers an episode gets.
@@ -165,6 +166,9 @@ def evaluate(
 
     if isinstance(path, str | os.PathLike):
         policy = load_policy(path, greedy=options.greedy, seed=options.seed)
+        if own.episodes is None:  # or else the run's own evaluation is repeated
+            policy.follow_evaluation_config(greedy)
+            options = dataclasses.replace(options, greedy=policy.greedy)
         return play(policy.player(), policy.evaluation_setup)
 
     assert config is not None

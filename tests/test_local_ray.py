@@ -1,5 +1,6 @@
 """Starting a local Ray from a process that has already done other things."""
 
+import os
 import subprocess
 import sys
 
@@ -39,6 +40,16 @@ with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
 """
 
 
+UNDER_TMPDIR = """
+from seedsched.rllib.local_ray import ray_session
+
+with ray_session(num_cpus=1):
+    import ray
+
+    print(ray.get(ray.remote(lambda x: -x).remote(-1)))
+"""
+
+
 def output_of(script, prefix=(), env=None):
     command = [*prefix, sys.executable, "-c", script]
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=300)
@@ -57,3 +68,12 @@ def test_ray_starts_twice_in_one_process_and_leaves_the_home_folder_alone(tmp_pa
 @pytest.mark.ray
 def test_rays_processes_start_while_a_client_is_connected():
     assert output_of(BESIDE_A_CLIENT) == ["0"]
+
+
+@pytest.mark.ray
+def test_ray_starts_under_a_long_tmpdir_and_keeps_its_files_there(tmp_path):
+    scratch = tmp_path / "firstname.lastname/job_12345678"
+    scratch.mkdir(parents=True)
+    variables = {name: value for name, value in os.environ.items() if name != "RAY_TMPDIR"}
+    assert output_of(UNDER_TMPDIR, env=variables | {"TMPDIR": str(scratch)}) == ["1"]
+    assert list(scratch.glob("ray/session_*"))

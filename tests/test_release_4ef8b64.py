@@ -173,7 +173,8 @@ def test_a_job_evaluates_as_it_did_and_trains_on(stored, name):
     assert [row["iteration"] for row in table(out / "evaluations.csv")] == ["2", "3"]
     assert table(out / "progress.csv")[-1]["env_steps"] == "384"
     settings = json.loads((out / "run.json").read_text())
-    assert settings["kept_defaults"] == ({} if name == "own_code" else {"vf_clip_param": 10})
+    if name != "own_code":  # which is not RLlib's PPO
+        assert settings["config"]["train"]["config"]["vf_clip_param"] == 10
 
 
 @pytest.mark.training

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from typing import NamedTuple
 
 from seedsched.errors import ConfigError, suggest
@@ -48,18 +49,25 @@ def published_returns(env_name: str, mode: str | None) -> tuple[float, float] | 
     return GAMES[env_name].easy_returns if mode == "easy" else GAMES[env_name].hard_returns
 
 
+def is_id(name: str) -> bool:
+    """Return whether a name has the form of a Gymnasium id with a version."""
+    base, _, version = name.rpartition("-v")
+    return bool(base) and version.isdecimal()
+
+
 def resolve(env_name: str, mode: str | None) -> tuple[str, str | None]:
-    """Return the canonical spelling of a game and mode, or of a Gymnasium id, which has no mode."""
+    """Return the canonical spelling of a game and mode, or another environment's name."""
     name = env_name.strip()
     if name.lower() in GAMES:
         return name.lower(), _resolve_mode(name.lower(), mode)
     if "procgen-" in name.lower():
         raise ConfigError(f"env_name {name!r}: name a Procgen game alone, such as 'coinrun'")
-    base, _, version = name.rpartition("-v")
-    if not (base and version.isdecimal() and len(name) <= 200 and name.isprintable()):
+    is_misspelt = difflib.get_close_matches(name.lower()[:100], GAMES, cutoff=0.8)
+    is_name = 0 < len(name) <= 200 and name.isprintable()
+    if not is_name or (not is_id(name) and (is_misspelt or mode is not None)):
         raise ConfigError(
             f"unknown game {name[:100]!r}; {suggest(name, GAMES)} "
-            "(Any other environment needs an id with a version, such as 'CartPole-v1'.)"
+            "(If it is your own environment, give it a version, as in 'CartPole-v1', and no mode.)"
         )
     if mode is not None:
         raise ConfigError(f"{name} is not a Procgen game, so it has no distribution_mode")

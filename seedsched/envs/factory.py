@@ -207,14 +207,25 @@ class EnvFactory:
 
 
 class RecreateOnReset(gym.Wrapper[Any, Any, Any, Any]):
-    """Makes its environment anew for each episode. Some, such as BabyAI's, outlive a `reset`."""
+    """Makes its environment anew for each episode. Some, such as BabyAI's, outlive a `reset`.
 
-    def __init__(self, env: Env, make: Callable[[], Env]) -> None:
+    `can_reuse` may learn that there is no need only after the environment has been built.
+    """
+
+    def __init__(
+        self, env: Env, make: Callable[[], Env], can_reuse: Callable[[], bool] = lambda: False
+    ) -> None:
         super().__init__(env)
-        self._make, self._used = make, False
+        self._make, self._can_reuse = make, can_reuse
+        self._used = False
+
+    def lend(self) -> Env:
+        """Return the environment itself, for episodes of the caller's own."""
+        self._used = True
+        return self.env
 
     def reset(self, **arguments: Any) -> tuple[Any, Info]:
-        if self._used:
+        if self._used and not self._can_reuse():
             self.env.close()
             self.env = self._make()
         self._used = True

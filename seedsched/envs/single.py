@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -246,6 +246,12 @@ class ProcgenEnv(LevelEnv):
     """
 
     def __init__(
-        self, worker: Worker | None = None, lane: int | None = None, **options: Any
+        self,
+        worker: Worker | Mapping[str, Any] | None = None,
+        lane: int | None = None,
+        **options: Any,
     ) -> None:
+        if isinstance(worker, Mapping):  # RLlib builds a class with its `env_config`
+            options = {**worker, **options}
+            worker = None
         super().__init__(worker, lane=lane, **options)

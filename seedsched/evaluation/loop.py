@@ -262,7 +262,7 @@ class FunctionPlayer:
     def playing(self) -> Iterator[None]:
         self._observations, self._starts = [self._filler] * ROWS, np.ones(ROWS, bool)
         self._state = None
-        generators.seed_generators(derive_seed(self._seed, "evaluation"))  # `play` puts them back
+        generators.seed_for_now(derive_seed(self._seed, "evaluation"))  # `play` puts them back
         yield
 
     def begin(self, slot: EpisodeSlot, timestep: Timestep) -> None:

@@ -21,6 +21,7 @@ FOLDER = "curriculum"
 MANIFEST = f"{FOLDER}/manifest.json"
 SNAPSHOT = f"{FOLDER}/scheduler.snapshot"
 LOOSE_SNAPSHOT = "scheduler.snapshot"  # in the folder of a script, which has no checkpoints
+TRIAL_LOG = "seedsched"  # the run folder inside a Tune trial, which has a progress.csv of its own
 TRAINER = f"{FOLDER}/trainer.pkl"
 POLICY = f"{FOLDER}/policy.pkl"
 
@@ -47,7 +48,8 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     if not (checkpoint / FOLDER).is_dir():
         raise SnapshotError(
             f"{checkpoint} holds no curriculum: it is not a whole checkpoint of an algorithm "
-            "that was built with with_curriculum()"
+            "that was built with with_curriculum(). Load one of curriculum_callback() with RLlib's "
+            "Algorithm.from_checkpoint()"
         )
     try:
         manifest = json.loads((checkpoint / MANIFEST).read_text())
@@ -92,8 +94,8 @@ def locate(path: Path) -> Path:
 
 def snapshot_in(path: Path) -> Path:
     """Return the file with a run's latest state, given a snapshot, checkpoint or run folder."""
-    files = (file for file in (path, path / LOOSE_SNAPSHOT) if file.is_file())
-    return next(files, None) or locate(path) / SNAPSHOT
+    files = (path, path / LOOSE_SNAPSHOT, path / TRIAL_LOG / LOOSE_SNAPSHOT)
+    return next(filter(Path.is_file, files), None) or locate(path) / SNAPSHOT
 
 
 def check_curriculum(saved: dict[str, Any], current: dict[str, Any], origin: str = "") -> None:

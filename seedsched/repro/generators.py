@@ -48,10 +48,29 @@ def set_generator_state(state: dict[str, Any]) -> None:
 
 def seed_generators(seed: int) -> None:
     """Seed the global generators of Python, NumPy and, if it is loaded, torch."""
+    seed_for_now(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def seed_for_now(seed: int) -> None:
+    """Do as `seed_generators`, inside `preserved`.
+
+    Until CUDA has started, torch only notes a seed for it, and the user's could not be put back.
+    """
     random.seed(seed)
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+
+
+def _rewind_cuda() -> None:
+    """Undo all draws on the GPUs, if CUDA has started."""
+    if torch := sys.modules.get("torch"):
+        for generator in torch.cuda.default_generators:
+            generator.manual_seed(generator.initial_seed())
 
 
 @contextlib.contextmanager
@@ -61,7 +80,13 @@ def preserved() -> Iterator[None]:
     try:
         yield
     finally:
-        set_generator_state(before)
+        _go_back_to(before)
+
+
+def _go_back_to(state: dict[str, Any]) -> None:
+    set_generator_state(state)
+    if "cuda" not in state:
+        _rewind_cuda()
 
 
 class OwnGenerators:
@@ -74,15 +99,25 @@ class OwnGenerators:
     def __init__(self, seed: int) -> None:
         self._seed = seed
         with preserved():
-            seed_generators(seed)
+            seed_for_now(seed)
             self.state = generator_state()
+        self.state.pop("cuda", None)
 
     def __enter__(self) -> None:
         self._outside = generator_state()
         set_generator_state(self.state)
-        if "cuda" in self._outside and "cuda" not in self.state:  # it has started since
+        self._unused_cuda = None
+        if "cuda" in self._outside and "cuda" not in self.state:
             sys.modules["torch"].cuda.manual_seed_all(self._seed)
+            self._unused_cuda = generator_state()["cuda"]
 
     def __exit__(self, *exception: object) -> None:
-        self.state = generator_state()
-        set_generator_state(self._outside)
+        # CUDA's generators join the state with their first draw. So it does not matter to the
+        # state, or to its fingerprint, whether an evaluation has started CUDA in this process.
+        state = generator_state()
+        if "cuda" in self.state:
+            state.setdefault("cuda", self.state["cuda"])
+        elif self._unused_cuda in (None, state.get("cuda")):
+            state.pop("cuda", None)
+        self.state = state
+        _go_back_to(self._outside)

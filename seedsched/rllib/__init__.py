@@ -1,4 +1,4 @@
-"""RLlib with a curriculum: `with_curriculum(config, curriculum)`.
+"""RLlib with a curriculum: `curriculum_callback(curriculum)`, or `with_curriculum` for more.
 
 Checkpoints pickle their classes under this package's name, so __init__.pyi must keep each of them.
 """
@@ -8,18 +8,28 @@ import importlib.util
 import lazy_loader
 
 from seedsched.errors import missing_extra
+from seedsched.rllib.versions import check_version
 
 for _package in ("ray", "torch", "gymnasium", "tree", "pyarrow"):
     if importlib.util.find_spec(_package) is None:
         raise missing_extra(f"RLlib or one of its dependencies ({_package})", "rllib")
 
 # Names load on first use, because `local_ray.prepare()` must run before Ray is imported.
-__getattr__, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)
 __all__ = [
     "CurriculumCallback",
     "ImpalaCNN",
     "ObservationNormalizer",
     "PaperPPOLearner",
     "SmallCNN",
+    "curriculum_callback",
     "with_curriculum",
 ]
+
+
+def __getattr__(name: str) -> object:
+    try:
+        return _load(name)
+    except ImportError:
+        check_version()  # a Ray that is not tested may lack a private name
+        raise

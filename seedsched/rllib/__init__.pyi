@@ -1,5 +1,8 @@
 from .algorithm import CurriculumAlgorithm as CurriculumAlgorithm
-from .algorithm import CurriculumCallback as CurriculumCallback
+from .callback import CallbackAlgorithm as CallbackAlgorithm
+from .callback import CurriculumCallback as CurriculumCallback
+from .callback import LevelsCallback as LevelsCallback
+from .callback import curriculum_callback as curriculum_callback
 from .curriculum import with_curriculum as with_curriculum
 from .env_runner import CurriculumRunner as CurriculumRunner
 from .learner import CurriculumLearner as CurriculumLearner

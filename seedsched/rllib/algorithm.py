@@ -1,4 +1,4 @@
-"""The algorithm's side of a curriculum: its run, and one round for each iteration.
+"""What `with_curriculum` adds to a `Driver`: scores, fingerprints and exact checkpoints.
 
 RLlib has no callback for saving, restoring or making an environment, so seedsched subclasses the
 algorithm, env runner and learner. Each hands the work to a plain object, its `seedsched` attribute.
@@ -7,70 +7,50 @@ algorithm, env runner and learner. Each hands the work to a plain object, its `s
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 from pyarrow.fs import FileSystem
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.utils.typing import ResultDict, StateDict
 
 from seedsched.core.hashing import derive_seed, fingerprint
-from seedsched.daemon.encryption import KeyPair
 from seedsched.envs.engines import procgen_files
 from seedsched.errors import ConfigError, InvalidArgumentError
-from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.logs import checkpoints
-from seedsched.logs.sinks import round_metrics
 from seedsched.pickling import pickled_as
 from seedsched.repro.determinism import deterministic
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import ray_internals
+from seedsched.rllib.callback import STATE_KEY
 from seedsched.rllib.checkpoints import (
     draft_folder,
     job_state,
     local_copy,
     read_checkpoint,
     restoring,
-    trainer_settings,
     write_checkpoint,
 )
-from seedsched.rllib.env_runner import CurriculumRunner, RunnerPart, on_runners
+from seedsched.rllib.driver import DrivenAlgorithm, Driver, tune_trial
+from seedsched.rllib.env_runner import CurriculumRunner
 from seedsched.rllib.gpus import check_gpus
-from seedsched.rllib.job import Job
 from seedsched.rllib.learner import CurriculumLearner, on_learners
 from seedsched.rllib.plan import Plan, is_unseeded, trial_seed
 from seedsched.rllib.policy import ConnectorStates, Policy
+from seedsched.rllib.runner_levels import on_runners
 from seedsched.rllib.validation import check_plan
-from seedsched.run.rows import Episode, episode_rows
-from seedsched.run.run import Run, end_round
 
 T = TypeVar("T")
-_STATE_KEY = "curriculum"  # ours in `get_state()`
 
 _LIVE_SCORE_SECONDS = 0.2  # between two collections of a live learner's scores
-
-
-@pickled_as("seedsched.rllib")
-class CurriculumCallback(RLlibCallback):
-    """Attaches the curriculum to an algorithm as it starts. `with_curriculum` installs it.
-
-    `Tuner("PPO", ...)` builds RLlib's stock class, whatever the config's `algo_class` says. This
-    callback then changes that algorithm's class to one whose checkpoints hold the curriculum.
-    """
-
-    def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
-        algorithm.__class__ = extend(algorithm.__class__, CurriculumAlgorithm)
-        algorithm.attach_curriculum()
 
 
 def checked_plan(config: AlgorithmConfig) -> Plan:
@@ -89,7 +69,7 @@ def checked_plan(config: AlgorithmConfig) -> Plan:
 
 
 @pickled_as("seedsched.rllib")
-class CurriculumAlgorithm(Algorithm):
+class CurriculumAlgorithm(DrivenAlgorithm):
     """What `with_curriculum` adds to an algorithm: its run, its policy and exact checkpoints."""
 
     seedsched: DriverPart
@@ -102,16 +82,6 @@ class CurriculumAlgorithm(Algorithm):
         if filesystem is None and isinstance(path, str | os.PathLike) and os.path.exists(path):
             path = os.path.abspath(path)
         return super().from_checkpoint(path, filesystem, **kwargs)
-
-    @property
-    def curriculum(self) -> Run:
-        """The run that this algorithm's levels come from."""
-        return self.seedsched.job.run
-
-    @property
-    def last_episodes(self) -> list[Episode]:
-        """The episodes that ended in the last iteration."""
-        return self.seedsched.last_episodes
 
     def policy(self, *, greedy: bool = False) -> Policy:
         """Return the current module with its preprocessing, frozen, as `load_policy` does."""
@@ -135,17 +105,8 @@ class CurriculumAlgorithm(Algorithm):
     def attach_curriculum(self) -> None:
         if not hasattr(self, "seedsched"):
             self.seedsched = DriverPart(self, checked_plan(self.config))
+            self.seedsched.inspect_environment()
             self.seedsched.bind_runners()
-
-    def cleanup(self) -> None:
-        try:
-            super().cleanup()
-        finally:
-            if hasattr(self, "seedsched"):
-                self.seedsched.job.close()
-
-    def step(self) -> ResultDict:
-        return self.seedsched.step(super().step)
 
     def training_step(self) -> ResultDict | None:
         result = super().training_step()
@@ -160,22 +121,18 @@ class CurriculumAlgorithm(Algorithm):
             self.seedsched.welcome_back(restored)
         return restored
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> ResultDict:
-        with self.seedsched.evaluating():
-            return super().evaluate(*args, **kwargs)
-
     def get_state(
         self, components: object = None, *, not_components: object = None, **kwargs: Any
     ) -> StateDict:
         state = super().get_state(components, not_components=not_components, **kwargs)
         if components is None and not_components is None:
-            state[_STATE_KEY] = job_state(self.seedsched)
+            state[STATE_KEY] = job_state(self.seedsched)
         return state
 
     def set_state(self, state: StateDict) -> None:
-        if _STATE_KEY not in state:
+        if STATE_KEY not in state:
             return super().set_state(state)
-        with restoring(self.seedsched, state[_STATE_KEY]):
+        with restoring(self.seedsched, state[STATE_KEY]):
             super().set_state(state)
 
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[StateDict], dict[str, Any]]:
@@ -192,8 +149,8 @@ class CurriculumAlgorithm(Algorithm):
         **kwargs: Any,
     ) -> str:
         path = path or os.path.join(tempfile.gettempdir(), f"checkpoint-{secrets.token_hex(8)}")
-        ours = (state or {}).get(_STATE_KEY) or job_state(self.seedsched)
-        stock = None if state is None else {key: state[key] for key in state if key != _STATE_KEY}
+        ours = (state or {}).get(STATE_KEY) or job_state(self.seedsched)
+        stock = None if state is None else {key: state[key] for key in state if key != STATE_KEY}
         (config,), _ = self.get_ctor_args_and_kwargs()
         with draft_folder(path, filesystem) as (draft, target):
             super().save_to_path(str(draft), state=stock, **kwargs)
@@ -218,18 +175,13 @@ class CurriculumAlgorithm(Algorithm):
             super().restore_from_path(str(checkpoint), **kwargs)
 
 
-class DriverPart:
-    """The `seedsched` attribute of an algorithm. It is made once the runners and learners exist."""
-
+class DriverPart(Driver):
     def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
-        self.algorithm, self.plan = algorithm, plan
-        self.last_episodes: list[Episode] = []
-        self.trial_name = ray_internals.trial_name(algorithm)
+        self.algorithm, self.plan, self.trial = algorithm, plan, tune_trial(algorithm)
         self.chose_seed = is_unseeded(plan.config)
         if plan.config.seed is None:
             self._seed_parts()
         self.generators = OwnGenerators(derive_seed(plan.seed, "driver"))
-        self.stepping = False
         self.cut_short = False  # whether the last iteration raised
         self._scores_due = 0.0
         self._down: set[int] = set()  # the runners that are known to have failed
@@ -238,7 +190,7 @@ class DriverPart:
             algorithm.local_replay_buffer.rng = np.random.default_rng(
                 derive_seed(plan.seed, "replay")
             )
-        self.job = Job(plan.curriculum, plan.options, self.trial_name)
+        super().__init__(algorithm, plan, self.trial)
         self._followed = (self.job.run.view.epoch, 0)  # the catalog's generation, in that epoch
 
     def follow_run(self) -> None:
@@ -254,7 +206,9 @@ class DriverPart:
     def _seed_parts(self) -> None:
         """Start again from a seed. Under Tune, RLlib builds everything before seedsched runs."""
         algorithm = self.algorithm
-        seed = self.plan.config.curriculum.get("seed", trial_seed(self.trial_name))
+        seed = self.plan.config.curriculum.get(
+            "seed", trial_seed(self.trial.name if self.trial else None)
+        )
         self.plan.use_seed(seed)
         on_learners(algorithm.learner_group, lambda part: part.start_from(seed))
         for group in filter(None, (algorithm.env_runner_group, algorithm.eval_env_runner_group)):
@@ -263,50 +217,16 @@ class DriverPart:
                 from_worker_or_learner_group=algorithm.learner_group, inference_only=True
             )
 
-    @property
-    def env_steps(self) -> int:
-        path = ("env_runners", "num_env_steps_sampled_lifetime")
-        return int(self.algorithm.metrics.peek(path, default=0))
-
-    def bind_runners(self, indices: Iterable[int] | None = None) -> None:
-        """Give each env runner its worker of the run."""
-        run, engine = self.job.run, self.plan.options.engine
-        self.plan.factory().describe_to(run.view)
-        run.view.training.trainer = trainer_settings(self.algorithm.config)
-        group, indices = self.algorithm.env_runner_group, None if indices is None else [*indices]
-        credentials, sealed = self.job.client.credentials, {}
-        if token := credentials.token:  # Ray's own traffic is not encrypted
-            keys = on_runners(group, lambda part: part.keys.public, indices)
-            sealed = {index: KeyPair.seal(token, key) for index, key in keys.items()}
-
-        def bind(part: RunnerPart) -> None:
-            if part.index in sealed:  # these credentials are those inside `run`, also once copied
-                credentials.token = part.keys.unseal(sealed[part.index])
-            part.bind(run, engine)
-
-        on_runners(group, bind, indices)
-
-    def step(self, stock: Callable[[], ResultDict]) -> ResultDict:
-        """Run one of RLlib's iterations, and end the round."""
-
-        self.job.begin_training()
-        self.follow_run()
-        self.stepping = self.cut_short = True
-        try:
-            with self.generators, deterministic(self.plan.options.threads):
-                result = stock()
-        finally:
-            self.stepping = False
+    def iterate(self, stock: Callable[[], ResultDict]) -> ResultDict:
+        self.cut_short = True
+        with self.generators, deterministic(self.plan.options.threads):
+            result = stock()
         self._forward_scores()
-        run = self.job.run
-        self.last_round = end_round(run, None, self.env_steps)
-        self.last_episodes = episode_rows(self.last_round, run.view.catalog)
-        self.cut_short, status = False, run.status(top=0)
-        metrics = round_metrics(self.last_round.outcomes, status, status.normalized)
-        return result | {
-            "curriculum": metrics | {"seed": self.plan.seed},
-            "fingerprints": self._fingerprints(),
-        }
+        return result
+
+    def round_ended(self) -> dict[str, str]:
+        self.cut_short = False
+        return self._fingerprints()
 
     def after_training_step(self) -> None:
         self.check_runners()
@@ -385,33 +305,17 @@ class DriverPart:
         policy.evaluation_setup = self.evaluation_setup()
         return policy
 
-    def evaluation_setup(self) -> EvaluationSetup:
-        return self.plan.evaluation_setup(self.job.run.view.refresh())
-
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Prepare the runners that RLlib is about to evaluate on."""
-        algorithm, catalog = self.algorithm, self.job.run.view.refresh()
-        self.plan.evaluation_setup(catalog).held_out(1)  # refused here, and not in a runner's log
-        with contextlib.ExitStack() as stack:
-            if algorithm.eval_env_runner_group is None and algorithm.env_runner is not None:
-                stack.enter_context(algorithm.env_runner.seedsched.lent_for_evaluation(catalog))
-            # RLlib leaves a local evaluation runner's filters empty, and others out of date.
-            if not self.plan.live and not algorithm.config.evaluation_parallel_to_training:
-                algorithm.env_runner_group.sync_env_runner_states(
-                    config=algorithm.config,
-                    env_to_module=algorithm.env_to_module_connector,
-                    module_to_env=algorithm.module_to_env_connector,
-                )
-            states, engine = self.connector_states(), self.plan.options.engine
-
-            def update(part: RunnerPart) -> None:
-                part.catalog = catalog
-                part.use_engine(engine)
-                part.load_connector_states(states)
-
-            on_runners(algorithm.eval_env_runner_group, update)
-            yield
+    def before_evaluation(self) -> None:
+        algorithm = self.algorithm
+        # RLlib leaves a local evaluation runner's filters empty, and others out of date.
+        if not self.plan.live and not algorithm.config.evaluation_parallel_to_training:
+            algorithm.env_runner_group.sync_env_runner_states(
+                config=algorithm.config,
+                env_to_module=algorithm.env_to_module_connector,
+                module_to_env=algorithm.module_to_env_connector,
+            )
+        states = self.connector_states()
+        on_runners(algorithm.eval_env_runner_group, lambda part: part.load_connector_states(states))
 
 
 def _hashable(state: object) -> object:
@@ -423,12 +327,3 @@ def _hashable(state: object) -> object:
     with contextlib.suppress(InvalidArgumentError):
         return fingerprint(state)
     return None
-
-
-@functools.cache
-def extend(base: type, mixin: type) -> type:
-    """Return a subclass of both. It has no code of its own, so its pickle names just those two."""
-    if issubclass(base, mixin):
-        return base
-    metaclass: type = type(base)
-    return metaclass(base.__name__, (mixin, base), {"__module__": __package__})

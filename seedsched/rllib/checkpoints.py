@@ -16,7 +16,6 @@ import cloudpickle
 import numpy as np
 import pyarrow.fs
 import ray
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.utils.typing import StateDict
@@ -32,19 +31,15 @@ from seedsched.logs import checkpoints
 from seedsched.migrations.checkpoints import preset_changed_meaning, upgrade_job_state
 from seedsched.repro import generators
 from seedsched.rllib import ray_internals
-from seedsched.rllib.env_runner import RunnerPart, on_runners
+from seedsched.rllib.driver import SCHEDULED, fixed_settings
+from seedsched.rllib.env_runner import RunnerPart
 from seedsched.rllib.learner import LearnerPart, on_learners
 from seedsched.rllib.policy import MODULE_FOLDER, ConnectorStates
+from seedsched.rllib.runner_levels import on_runners
 from seedsched.run import restore
 
 if TYPE_CHECKING:
     from seedsched.rllib.algorithm import DriverPart
-
-_SETTINGS = (
-    *("gamma", "lambda_", "n_step", "tau", "target_network_update_freq", "training_intensity"),
-    *("train_batch_size_per_learner", "minibatch_size", "num_epochs", "rollout_fragment_length"),
-    *("clip_param", "vf_loss_coeff", "kl_target", "use_kl_loss", "grad_clip", "batch_mode"),
-)
 
 # Left out of the policy's config, so that evaluation works where the user's classes do not import.
 _ONLY_FOR_TRAINING = (
@@ -53,6 +48,9 @@ _ONLY_FOR_TRAINING = (
     "custom_evaluation_function",
     "evaluation_config",
 )
+
+
+_EVALUATED_BY = ("env_config", "explore")  # the keys of `evaluation_config` that `evaluate` follows
 
 
 class Layout(TypedDict):
@@ -82,25 +80,7 @@ class JobState(TypedDict):
 
 def hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that a restore would overwrite with the values that they had reached."""
-    names = ("lr", "actor_lr", "critic_lr", "alpha_lr", "kl_coeff", "entropy_coeff")
-    return {name: settings.get(name) for name in names}
-
-
-def _settings(config: AlgorithmConfig) -> dict[str, Any]:
-    """Return the other settings that decide what is learned."""
-    return {name: getattr(config, name) for name in _SETTINGS if hasattr(config, name)}
-
-
-def trainer_settings(config: AlgorithmConfig) -> dict[str, object]:
-    """Return the hyperparameters that a run folder records."""
-    settings = hyperparameters(vars(config)) | _settings(config)
-    return {name: value for name, value in settings.items() if value is not None} | {
-        "algorithm": config.algo_class.__name__,
-        "seed": config.seed,
-        "model_config": dict(config.model_config),
-        "num_env_runners": config.num_env_runners,
-        "num_envs_per_env_runner": config.num_envs_per_env_runner,
-    }
+    return {name: settings.get(name) for name in SCHEDULED}
 
 
 def job_state(driver: DriverPart) -> JobState:
@@ -123,7 +103,7 @@ def job_state(driver: DriverPart) -> JobState:
         generators=driver.generators.state,
         iteration=algorithm.iteration,
         hyperparameters=hyperparameters(vars(algorithm.config)),
-        settings=_settings(algorithm.config),
+        settings=fixed_settings(algorithm.config),
         # The whole object: its own `get_state` leaves out its generator.
         replay_buffer=None if buffer is None else zlib.compress(cloudpickle.dumps(buffer), 1),
         snapshot=driver.job.run.snapshot(),  # last: the runners have flushed by now
@@ -171,7 +151,7 @@ def _run_to_restore(driver: DriverPart, state: JobState) -> tuple[bytes, int]:
     blob = state["snapshot"]
     tree, now = restore.read(blob), driver.plan.curriculum.to_dict()
     saved = tree["config"]
-    if driver.chose_seed or driver.trial_name:  # PBT hands one trial another's checkpoint
+    if driver.chose_seed or driver.trial:  # PBT hands one trial another's checkpoint
         now["seed"] = saved["seed"]
     origin = tree["catalog"]["origin"]
     if tree["catalog"]["generation"]:  # it was reconfigured, and stays so
@@ -193,7 +173,7 @@ def _run_to_restore(driver: DriverPart, state: JobState) -> tuple[bytes, int]:
             f"the strategy's saved state does not fit its new options ({'; '.join(changes)}). "
             "Restore those options, or start a new run"
         ) from None
-    if driver.trial_name is None:
+    if driver.trial is None:
         checkpoints.refuse_or_warn(changes, driver.plan.options.inexact, refuse_by_default=False)
     return blob, saved["seed"]
 
@@ -230,8 +210,8 @@ def _check(driver: DriverPart, state: JobState, engine: str | None, layout: Layo
     ]
     checkpoints.refuse_or_warn(changes, plan.options.inexact, refuse_by_default=not plan.live)
 
-    if driver.trial_name is None:  # population-based training changes them on purpose
-        now = _settings(driver.algorithm.config)
+    if driver.trial is None:  # population-based training changes them on purpose
+        now = fixed_settings(driver.algorithm.config)
         changes = differences(state["settings"] or now, now)
         checkpoints.refuse_or_warn(changes, plan.options.inexact, refuse_by_default=True)
 
@@ -296,11 +276,14 @@ def _load(driver: DriverPart, state: JobState, keep_episodes: bool, warned: bool
 def write_checkpoint(checkpoint: Path, state: JobState, config: dict[str, Any]) -> None:
     """Add our files to a checkpoint that RLlib has written. `config` is for `load_policy`."""
     trainer = {key: x for key, x in _upgraded(state, config).items() if key != "snapshot"}
+    overrides = config.get("evaluation_config") or {}
+    overrides = overrides if isinstance(overrides, Mapping) else overrides.to_dict()
     config = {
         key: value
         for key, value in config.items()
         if key not in _ONLY_FOR_TRAINING and not key.startswith("callbacks_")
     }
+    config["evaluation_config"] = {key: overrides[key] for key in _EVALUATED_BY if key in overrides}
     policy = {"config": config, "connectors": state["connectors"]}
     (checkpoint / checkpoints.FOLDER).mkdir()
     (checkpoint / checkpoints.SNAPSHOT).write_bytes(state["snapshot"])

@@ -24,26 +24,26 @@ from ray.rllib.utils import force_list
 from ray.tune.registry import get_trainable_cls
 
 from seedsched.config.config import ConfigLike, EvaluationConfig, Inexact, ModelName, TrainConfig
-from seedsched.config.imports import packed_classes
 from seedsched.config.level_files import expand_pools
 from seedsched.core import held_out
+from seedsched.core.environment import REUSE_OPTION
 from seedsched.core.games import GAMES
-from seedsched.core.limits import check_run_name
-from seedsched.core.registry import custom_strategies
 from seedsched.envs.engines.gym_engine import MakeEnv
 from seedsched.envs.factory import Wrap
 from seedsched.errors import ConfigError
-from seedsched.logs import checkpoints
 from seedsched.rllib import obsolete_keys, ray_internals
-from seedsched.rllib.algorithm import CurriculumAlgorithm, CurriculumCallback, extend
+from seedsched.rllib.algorithm import CurriculumAlgorithm
+from seedsched.rllib.callback import CurriculumCallback, is_ours
+from seedsched.rllib.driver import extend
 from seedsched.rllib.env_runner import CurriculumRunner
 from seedsched.rllib.learner import CurriculumLearner
 from seedsched.rllib.models import CATALOGS
-from seedsched.rllib.plan import CurriculumOptions, stored_form
+from seedsched.rllib.plan import new_options, stored_form
 from seedsched.rllib.preprocessing import (
     preprocessing_connectors,
 )
 from seedsched.rllib.validation import PATIENCE
+from seedsched.rllib.versions import check_version
 
 _STOCK_CATALOGS = (
     (PPOConfig, PPOCatalog),
@@ -58,6 +58,8 @@ def with_curriculum(
     curriculum: ConfigLike,
     address: str | None = None,
     *,
+    out: str | os.PathLike[str] | None = None,
+    start_again: bool = False,
     run_name: str | None = None,
     model: ModelName = "small",
     normalize_observations: bool = False,
@@ -77,6 +79,9 @@ def with_curriculum(
         algorithm = with_curriculum(PPOConfig(), curriculum).build_algo()
         print(algorithm.train()["curriculum"])
 
+    It does what `curriculum_callback` does, and adds scores, exact resume and speed. For that it
+    needs Ray 2.60 or 2.61.
+
     Call it after your other settings. The curriculum chooses the environment, so the config needs
     none. Each iteration is one round, `algorithm.curriculum` is the `Run`, and checkpoints hold
     all that an exact resume needs. PPO's value loss is not clipped, unless you set `vf_clip_param`.
@@ -88,6 +93,8 @@ def with_curriculum(
             `grid_search` and distributions. If neither it nor `config` has a seed, the seed is 0,
             or under Tune a new one for each trial.
         address: "host:port" of a shared daemon. Without it, the algorithm starts its own.
+        out: A run folder, as for `curriculum_callback`.
+        start_again: Start in a used `out`. What it holds is set aside, and not deleted.
         run_name: The run's name on the daemon. Under Tune, each trial adds to it.
         model: The CNN for pixels: "small" for CPUs, "impala" as in the Procgen papers,
             "impala_paper" for that with the PLR paper's first weights, "impoola" for it with global
@@ -113,7 +120,7 @@ def with_curriculum(
     """
     if not isinstance(config, AlgorithmConfig):
         raise ConfigError(f"expected an RLlib config such as PPOConfig(), got {config!r:.60}")
-    ray_internals.check_version()
+    check_version()
     stored, variants = stored_form(curriculum)
     evaluation = EvaluationConfig(levels=expand_pools(evaluation_levels, Path()))
     checked = TrainConfig(model=model, threads=threads, inexact=inexact)
@@ -121,6 +128,12 @@ def with_curriculum(
         for variant in variants:
             held_out.check(variant.level_set(), variant.level_set(), evaluation.level_set())
     _refuse_obsolete_keys(config)
+    if any(
+        is_ours(each) and hasattr(each, "options") for each in force_list(config.callbacks_class)
+    ):
+        raise ConfigError(
+            "with_curriculum does all that curriculum_callback does, so leave that out"
+        )
     if ray_internals.is_frozen(config):
         config = config.copy(copy_frozen=False)
 
@@ -131,21 +144,21 @@ def with_curriculum(
         # Without one, the seed is settled as the algorithm starts.
         config.seed = stored["seed"] % 2**31 if isinstance(stored.get("seed"), int) else None
     config.curriculum = stored
-    config.curriculum_options = CurriculumOptions(
-        address=address,
-        run_name=run_name and check_run_name(run_name),
-        timeout=timeout,
-        token_file=os.path.abspath(token_file) if token_file else None,
-        tls_ca=os.path.abspath(tls_ca) if tls_ca else None,
+    config.curriculum_options = new_options(
+        address,
+        out,
+        run_name,
+        evaluation.levels,
+        timeout,
+        token_file,
+        tls_ca,
+        start_again=start_again,
         make_env=make_env,
         wrap=wrap,
         normalize_returns=normalize_returns,
-        evaluation_levels=tuple(p.to_dict() for p in evaluation.levels or ()) or None,
         threads=checked.threads,
         inexact=checked.inexact,
-        strategies={name: cls for name, cls in custom_strategies().items() if ":" not in name},
-        classes=tuple(map(tuple, packed_classes())),
-        version=checkpoints.VERSION,
+        reuse_env=config.env_config.get(REUSE_OPTION),
     )
     if any(variant.updates == "rounds" for variant in variants):
         vars(config).update(PATIENCE)
@@ -158,7 +171,7 @@ def with_curriculum(
     )
     config.learners(learner_class=extend(config.learner_class, CurriculumLearner))
     callbacks = force_list(config.callbacks_class)
-    if not any(isinstance(cls, type) and issubclass(cls, CurriculumCallback) for cls in callbacks):
+    if not any(map(is_ours, callbacks)):
         config.callbacks([CurriculumCallback, *callbacks])
     _use_pixel_model(
         config, checked.model, any(pool.env_name in GAMES for pool in variants[0].levels)

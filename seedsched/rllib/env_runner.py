@@ -6,7 +6,7 @@ import contextlib
 import functools
 import hashlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -21,18 +21,15 @@ from ray.rllib.connectors import module_to_env
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.env.env_context import EnvContext
-from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util import log_once
 
 from seedsched.core.hashing import derive_seed, feed, fingerprint
-from seedsched.core.level_ids import Catalog
-from seedsched.daemon.encryption import KeyPair
 from seedsched.envs.engines.base import EngineSpec
 from seedsched.errors import ConfigError, InexactError, MissingDependencyError, SeedschedError
 from seedsched.evaluation.loop import play
+from seedsched.evaluation.results import Played
 from seedsched.logs import checkpoints
 from seedsched.networks import PixelNetwork
 from seedsched.pickling import pickled_as
@@ -40,10 +37,10 @@ from seedsched.repro.determinism import deterministic, make_deterministic
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import ray_internals
 from seedsched.rllib.gpus import on_learners_device
-from seedsched.rllib.plan import Plan, RunnerEnv
+from seedsched.rllib.plan import CurriculumOptions, Plan
 from seedsched.rllib.policy import ConnectorStates, Policy
+from seedsched.rllib.runner_levels import RunnerEnv, RunnerLevels
 from seedsched.run.run import Run
-from seedsched.run.worker import Worker
 
 T = TypeVar("T")
 
@@ -62,19 +59,14 @@ class NotBoundError(ConfigError):
     """The runner has no worker yet, as after a restart."""
 
 
-class RunnerPart:
-    """The `seedsched` attribute of an env runner."""
+class RunnerPart(RunnerLevels):
+    """Adds its own environment and evaluation, and all that an exact resume needs."""
 
     def __init__(self, runner: SingleAgentEnvRunner) -> None:
-        self.runner, self.plan = runner, Plan(runner.config)
-        self.index: int = runner.worker_index or 0
-        self.evaluating = bool(runner.config.in_evaluation)
+        super().__init__(runner, Plan(runner.config))
         self.failure: SeedschedError | None = None  # what stopped the last sample, for the driver
-        self.catalog: Catalog | None = None  # the run's, which tells an evaluation what is held out
-        self.keys = KeyPair()  # through which the driver hands it the daemon's token
+        self._played: list[Played] = []
         self._threads = 1 if self.index else self.plan.options.threads
-        self._env: RunnerEnv | None = None  # RLlib's local runner often has none
-        self._worker: Worker | None = None
         # RLlib's seed + index would give runs of neighbouring seeds the same streams.
         self._generators = OwnGenerators(derive_seed(self.plan.seed, "runner", self.index))
         self._digests = {"observations": hashlib.sha256(), "actions": hashlib.sha256()}
@@ -104,9 +96,10 @@ class RunnerPart:
     def engine_spec(self) -> EngineSpec | None:
         return None if self._env is None else self._env.lanes.engine.spec
 
-    def use_engine(self, engine: str | None) -> None:
-        """Change to the Procgen engine that the driver chose, or that a checkpoint was made on."""
-        preferred = self.plan.options.engine
+    def follow(self, options: CurriculumOptions) -> None:
+        """Also change to the Procgen engine that the driver chose, or that a checkpoint has."""
+        super().follow(options)
+        engine, preferred = options.engine, self.plan.options.engine
         self.plan.prefer_engine(engine)
         if self._env is None:
             return
@@ -119,10 +112,9 @@ class RunnerPart:
                 "cannot run. Run `seedsched doctor` on its node"
             )
 
-    def bind(self, run: Run, engine: str | None) -> None:
-        """Take this runner's worker number in `run`, and start new episodes on `engine`."""
+    def bind(self, run: Run, options: CurriculumOptions) -> None:
         self.failure = None
-        self.use_engine(engine)
+        self.follow(options)
         if self._env is not None:
             self._worker = run.worker(self.index, self._env.num_envs)
             self._restart_episodes()
@@ -163,17 +155,6 @@ class RunnerPart:
             module = on_learners_device(module, config)
         return Policy(config, module, self.connector_states(), greedy=greedy)
 
-    @contextlib.contextmanager
-    def lent_for_evaluation(self, catalog: Catalog) -> Iterator[None]:
-        """Lend a training runner to `Algorithm.evaluate()`, leaving its episodes as they are."""
-        runner, training_metrics = self.runner, self.runner.metrics
-        runner.metrics = MetricsLogger(stats_cls_lookup=runner.config.stats_cls_lookup, root=False)
-        self.evaluating, self.catalog = True, catalog
-        try:
-            yield
-        finally:
-            self.evaluating, runner.metrics = False, training_metrics
-
     def evaluate(
         self, episodes: int | None, steps: int | None, explore: bool | None
     ) -> list[SingleAgentEpisode]:
@@ -184,14 +165,14 @@ class RunnerPart:
             policy.player(self._episode_callback),
             self.plan.evaluation_setup(self.catalog),
         )
-        stride, first = (runner.num_workers, self.index - 1) if self.index else (1, 0)
+        first, stride = self.evaluation_share()
         samples: list[SingleAgentEpisode] = []
 
         def play_more(count: int) -> None:
             numbers = [first + (len(samples) + i) * stride for i in range(count)]
             planned = config.evaluation_duration if episodes else 0
             levels = setup.held_out(max([planned, *(n + 1 for n in numbers)]))
-            play(player, setup.factory, {n: levels[n] for n in numbers})
+            self._played += play(player, setup.factory, {n: levels[n] for n in numbers})
             samples.extend(player.finished[n] for n in numbers)
 
         if steps is None:
@@ -201,6 +182,10 @@ class RunnerPart:
         ray_internals.log_episodes(runner, samples)
         self._call_back("on_sample_end", samples=samples)
         return samples
+
+    def take_played(self) -> list[Played]:
+        played, self._played = self._played, []
+        return played
 
     def _episode_callback(self, name: str, lane: int, episode: SingleAgentEpisode) -> None:
         if self._env is not None:
@@ -278,34 +263,6 @@ class RunnerPart:
         self._generators = OwnGenerators(
             derive_seed(self.plan.seed, "runner", self.index, iteration)
         )
-
-
-def on_runners(
-    group: EnvRunnerGroup | None,
-    call: Callable[[RunnerPart], T],
-    indices: Iterable[int] | None = None,
-) -> dict[int, T]:
-    """Call every live runner, and raise any error. Results are by index, 0 being the local one."""
-
-    def guarded(runner: SingleAgentEnvRunner) -> tuple[int, T | None, SeedschedError | None]:
-        try:
-            return runner.seedsched.index, call(runner.seedsched), None
-        except SeedschedError as error:
-            return 0, None, error
-
-    if group is None:
-        return {}
-    chosen = None if indices is None else list(indices)
-    answers = group.foreach_env_runner(
-        guarded,
-        local_env_runner=chosen is None,
-        remote_worker_ids=chosen,
-        healthy_only=chosen is None,
-    )
-    for _, _, error in answers:
-        if error is not None:
-            raise error
-    return {index: result for index, result, _ in sorted(answers, key=lambda answer: answer[0])}
 
 
 class _AddFeatures(ConnectorV2):

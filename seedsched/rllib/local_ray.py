@@ -19,6 +19,7 @@ from seedsched.errors import ConfigError
 
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
 _ANSWER_SECONDS = 10
+_LONGEST_FOLDER = 30  # bytes; Ray adds up to 75 for a socket
 # Ray stores larger arguments apart, and warns that an env runner could then not be restarted. A
 # runner's arguments hold its spaces, whose bounds are as large as a batch of frames.
 _INLINE_BYTES = 8 << 20
@@ -84,6 +85,24 @@ def _own_token() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _short_temporary_folder() -> Iterator[None]:
+    """Give Ray a short link to a long TMPDIR. Its sockets' paths may have only 107 bytes."""
+    before = os.environ.get("RAY_TMPDIR")
+    folder = before or tempfile.gettempdir()
+    if len(os.fsencode(folder)) <= _LONGEST_FOLDER:
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as short:
+        Path(short, "t").symlink_to(os.path.abspath(folder))
+        os.environ["RAY_TMPDIR"] = f"{short}/t"
+        try:
+            yield
+        finally:
+            del os.environ["RAY_TMPDIR"]
+            os.environ.update({} if before is None else {"RAY_TMPDIR": before})
+
+
+@contextlib.contextmanager
 def _sigterm_blocked() -> Iterator[None]:
     """Block SIGTERM for good in the processes that start meanwhile, and in their children."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -138,6 +157,7 @@ def ray_session(
             stack.enter_context(_home_without_probe())
             stack.enter_context(ray_internals.launches_that_survive_grpc())
             stack.enter_context(_own_token())
+            stack.enter_context(_short_temporary_folder())
             options = {"address": "local", "include_dashboard": False, **local_options}
             options.setdefault("_system_config", {"max_direct_call_object_size": _INLINE_BYTES})
         stack.callback(ray.shutdown)

@@ -1,4 +1,4 @@
-"""What `with_curriculum` stores on an RLlib config, and the typed form in which it is read."""
+"""A job's curriculum and options, as they are stored and as they are read."""
 
 from __future__ import annotations
 
@@ -7,49 +7,47 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_context import EnvContext
 from ray.tune.search.variant_generator import generate_variants, parse_spec_vars
 
-from seedsched.config.config import Config, ConfigLike, Inexact
-from seedsched.config.imports import PackedStrategy
+from seedsched.config.config import Config, ConfigLike, EvaluationConfig, Inexact
+from seedsched.config.imports import PackedStrategy, packed_classes
 from seedsched.config.level_files import expand_pools
 from seedsched.core.environment import REUSE_OPTION
-from seedsched.core.games import GAMES
+from seedsched.core.games import GAMES, is_id
 from seedsched.core.hashing import derive_seed
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Level, LevelSet, Pool
-from seedsched.core.registry import register_strategy
+from seedsched.core.limits import check_run_name
+from seedsched.core.registry import custom_strategies, register_strategy
 from seedsched.core.strategies import Sampler
-from seedsched.envs.engines.base import EngineSpec
+from seedsched.envs.engines.base import EngineSpec, Env
 from seedsched.envs.engines.gym_engine import MakeEnv, PlaysLevels
 from seedsched.envs.factory import EnvFactory, RecreateOnReset, Wrap
-from seedsched.envs.lanes import Lanes
-from seedsched.envs.playlist import Playlist
-from seedsched.envs.vector import describe_vector, lane_views
 from seedsched.errors import ConfigError
 from seedsched.evaluation.setup import EvaluationSetup
+from seedsched.logs import checkpoints
 from seedsched.migrations.checkpoints import upgrade_rllib_options, upgrade_written_curriculum
 from seedsched.pickling import pickled_as
 from seedsched.repro import generators
-from seedsched.rllib import ray_internals
-from seedsched.rllib.preprocessing import splittable
 
 _VARIANTS_CHECKED = 32
+
+Creator = Callable[[EnvContext], Env]
 
 
 @pickled_as("seedsched.rllib")
 @dataclass(frozen=True, repr=False)
 class CurriculumOptions:
-    """The options of `with_curriculum`. Checkpoints pickle it, so a new field needs a default."""
+    """A job's options. Checkpoints pickle them, so a new field needs a default."""
 
     address: str | None = None
     run_name: str | None = None
@@ -66,6 +64,10 @@ class CurriculumOptions:
     engine: str | None = None  # the Procgen engine that the job began on, and keeps to
     classes: tuple[tuple[Any, ...], ...] = ()  # the fields of each `PackedStrategy`
     allows_running_statistics: bool = False  # a normalising wrapper inside `make_env`
+    out: str | None = None
+    start_again: bool = False
+    reuse_env: bool | None = False  # whether the config's own environment plays many levels
+    inspected: bool = True  # whether a runner has looked at that environment
     version: int = field(kw_only=True)  # of checkpoints, when this was made
 
     def __repr__(self) -> str:
@@ -75,8 +77,38 @@ class CurriculumOptions:
         vars(self).update(upgrade_rllib_options(state))
 
     def portable(self) -> CurriculumOptions:
-        """Return a copy that is tied to no daemon."""
-        return dataclasses.replace(self, address=None, run_name=None, token_file=None, tls_ca=None)
+        """Return a copy that is tied to no daemon, and sets no folder's run aside."""
+        return dataclasses.replace(
+            self, address=None, run_name=None, token_file=None, tls_ca=None, start_again=False
+        )
+
+
+def new_options(
+    address: str | None,
+    out: str | os.PathLike[str] | None,
+    run_name: str | None,
+    evaluation_levels: Sequence[Any] | None,
+    timeout: float,
+    token_file: str | os.PathLike[str] | None,
+    tls_ca: str | os.PathLike[str] | None,
+    **others: Any,
+) -> CurriculumOptions:
+    """Return the options in a form that means the same in another process and folder."""
+    pools = EvaluationConfig(levels=expand_pools(evaluation_levels, Path())).levels
+    return CurriculumOptions(
+        address=address,
+        out=os.path.abspath(out) if out else None,
+        run_name=run_name and check_run_name(run_name),
+        timeout=timeout,
+        token_file=os.path.abspath(token_file) if token_file else None,
+        tls_ca=os.path.abspath(tls_ca) if tls_ca else None,
+        evaluation_levels=tuple(pool.to_dict() for pool in pools or ()) or None,
+        strategies={name: cls for name, cls in custom_strategies().items() if ":" not in name},
+        classes=tuple(map(tuple, packed_classes())),
+        inspected=False,
+        version=checkpoints.VERSION,
+        **others,
+    )
 
 
 class Plan:
@@ -90,10 +122,17 @@ class Plan:
             raise ConfigError(
                 "this RLlib config has no curriculum; pass it through with_curriculum()"
             )
-        self.config = config
-        self.options: CurriculumOptions = config.curriculum_options
-        self.live: bool = config.curriculum.get("updates") == "live"
-        pools = expand_pools(config.curriculum["levels"], Path())  # Tune may have chosen them
+        self._read(config, config.curriculum_options)
+
+    @property
+    def written(self) -> dict[str, Any]:
+        """The curriculum as plain data."""
+        return self.config.curriculum
+
+    def _read(self, config: AlgorithmConfig, options: CurriculumOptions) -> None:
+        self.config, self.options = config, options
+        self.live: bool = self.written.get("updates") == "live"
+        pools = expand_pools(self.written["levels"], Path())  # Tune may have chosen them
         self.levels = LevelSet([Pool(**pool) for pool in pools])
         self.plays_procgen = any(pool.env_name in GAMES for pool in self.levels.pools)
         chosen = self.options.evaluation_levels
@@ -115,7 +154,7 @@ class Plan:
             register_strategy(name)(strategy)
         for packed in self.options.classes:
             PackedStrategy(*packed).register()
-        return Config.of(upgrade_written_curriculum(self.config.curriculum, self.options.version))
+        return Config.of(upgrade_written_curriculum(self.written, self.options.version))
 
     def following(self, curriculum: Config) -> Plan:
         """Return this plan as it would be with the config that the run was reconfigured to."""
@@ -123,16 +162,44 @@ class Plan:
         twin.curriculum, twin.levels = curriculum, curriculum.level_set()
         return twin
 
-    def prefer_engine(self, engine: str | None) -> None:
-        """Set the engine, even on a frozen config: a checkpoint's is known only on restore."""
-        self.options = dataclasses.replace(self.options, engine=engine)
+    def for_evaluation(self) -> Plan:
+        """Return this plan with the environment's options of RLlib's `evaluation_config`."""
+        twin = copy.copy(self)
+        twin.config = self.config.get_evaluation_config_object() or self.config
+        return twin
+
+    def settle(self, **options: Any) -> None:
+        """Change options, even on a frozen config, from which checkpoints then take them."""
+        self.options = dataclasses.replace(self.options, **options)
         vars(self.config)["curriculum_options"] = self.options
 
-    def factory(self, worker_index: int = 0) -> EnvFactory:
-        """Return how the env runner of this number makes its environments."""
+    def prefer_engine(self, engine: str | None) -> None:
+        self.settle(engine=engine)
+
+    def creator(self) -> Creator | None:
+        """Return what builds the config's own environment. None if the pools' names do."""
+        from seedsched.rllib import ray_internals  # which a callback's plan must do without
+
+        creator = ray_internals.env_creator(self.config)
+        if creator is None or (isinstance(creator, str) and _names_a_pool(creator, self.levels)):
+            return None
+        if not callable(creator):
+            names = sorted({pool.env_name for pool in self.levels.pools})
+            raise ConfigError(
+                f"the RLlib config names the environment {creator!r}, which is neither registered "
+                f"with register_env nor the curriculum's ({', '.join(names)}). Leave it out: "
+                "the curriculum's levels choose the environment"
+            )
+        return creator
+
+    def factory(self, worker_index: int = 0, made: list[Env] | None = None) -> EnvFactory:
+        """Return how the env runner of this number makes its environments.
+
+        The config's own environments are taken from `made`, while that has any.
+        """
         config, options = self.config, self.options
-        make_env = make_env_of(config, self.levels, worker_index)
-        if make_env is None:
+        creator = self.creator()
+        if creator is None:
             # A remote runner keeps to its share of the cores: the other runners sample meanwhile.
             threads = max(0, int(config.num_cpus_per_env_runner) - 1) if worker_index else None
             return EnvFactory(
@@ -144,7 +211,28 @@ class Plan:
             )
         if options.make_env is not None:
             raise ConfigError("give either make_env or config.environment(...), not both")
+        env_config = self._creators_config()
+
+        def make_env(level: Level) -> Env:
+            own = {**env_config, **level.params}
+            context = EnvContext(own, worker_index, num_workers=config.num_env_runners)
+            env = made.pop(0) if made and not level.params else creator(context)
+            ours = isinstance(getattr(env, "unwrapped", None), PlaysLevels)
+            if level.env_name in GAMES and not ours:
+                raise ConfigError(
+                    f"the environment {config.env!r} cannot be told its level. Build it around "
+                    "seedsched.envs.ProcgenEnv(), or use with_curriculum(wrap=...)"
+                )
+            if ours or not isinstance(env, gym.Env):
+                return env
+            return RecreateOnReset(
+                env, lambda: creator(context), lambda: bool(self.options.reuse_env)
+            )
+
         return EnvFactory({REUSE_OPTION: True}, make_env, options.wrap, preferred=options.engine)
+
+    def _creators_config(self) -> dict[str, Any]:
+        return {key: x for key, x in self.config.env_config.items() if key != REUSE_OPTION}
 
     def engine_spec(self, preferred: str | None) -> EngineSpec:
         """Return the engine that the environments would get in this process."""
@@ -156,6 +244,52 @@ class Plan:
         """Return what to evaluate on. The run's `catalog` may have other levels than the config."""
         current, ever = (catalog.current, catalog.ever) if catalog else (self.levels, self.levels)
         return EvaluationSetup(self.factory(), current, ever, self.evaluation_levels)
+
+
+class CallbackPlan(Plan):
+    """The plan of a `curriculum_callback`, which keeps nothing on the RLlib config."""
+
+    def __init__(
+        self,
+        config: AlgorithmConfig,
+        curriculum: dict[str, Any],
+        options: CurriculumOptions,
+        creator: Creator,
+    ) -> None:
+        self._written, self._creator = curriculum, creator
+        self._read(config, options)
+
+    @property
+    def written(self) -> dict[str, Any]:
+        return self._written
+
+    @property
+    def seed(self) -> int:
+        return self._written["seed"]
+
+    def use_seed(self, seed: int) -> None:
+        self._written = self._written | {"seed": seed}
+        vars(self).pop("curriculum", None)
+
+    def settle(self, **options: Any) -> None:
+        self.options = dataclasses.replace(self.options, **options)
+
+    def creator(self) -> Creator | None:
+        """Return None only where the pools have several Gymnasium ids, the config's among them."""
+        names = {pool.env_name for pool in self.levels.pools}
+        has_id = self.config.env in names and is_id(self.config.env)
+        return None if has_id and len(names) > 1 else self._creator
+
+    def _creators_config(self) -> dict[str, Any]:
+        return dict(self.config.env_config)
+
+
+def written(config: Config) -> dict[str, Any]:
+    """Return a curriculum as plain data, with a `seed` only if the user gave one."""
+    stored = config.to_dict()
+    if "seed" not in config.model_fields_set:
+        del stored["seed"]
+    return stored
 
 
 def _is_searched(value: object) -> bool:
@@ -170,10 +304,7 @@ def stored_form(curriculum: ConfigLike) -> tuple[dict[str, Any], list[Config]]:
     """
     if not isinstance(curriculum, Mapping) or not _is_searched(_without_seed_lists(curriculum)):
         config = Config.of(curriculum)
-        stored = config.to_dict()
-        if "seed" not in config.model_fields_set:
-            del stored["seed"]
-        return stored, [config]
+        return written(config), [config]
     stored = dict(curriculum)
     if not _is_searched(stored.get("levels")):  # trials run in other folders
         stored["levels"] = expand_pools(stored.get("levels"), Path())
@@ -205,75 +336,6 @@ def record_seed(config: AlgorithmConfig, seed: int) -> None:
     vars(config).update(seed=seed % 2**31, curriculum=config.curriculum | {"seed": seed})
 
 
-def make_env_of(config: AlgorithmConfig, levels: LevelSet, worker_index: int) -> MakeEnv | None:
-    """Return a `make_env` for `config.environment(...)`.
-
-    It is None if that adds nothing to the levels.
-    """
-    creator, names = ray_internals.env_creator(config), {pool.env_name for pool in levels.pools}
-    if creator is None or (isinstance(creator, str) and _names_one_of(creator, names)):
-        return None
-    if not callable(creator):
-        raise ConfigError(
-            f"the RLlib config names the environment {config.env!r}, which is neither registered "
-            f"with register_env nor the curriculum's ({', '.join(sorted(names))}). Leave it out: "
-            "the curriculum's levels choose the environment"
-        )
-    options = dict(config.env_config)
-    reuse = options.pop(REUSE_OPTION, False)
-
-    def make_env(level: Level) -> gym.Env[Any, Any]:
-        own = {**options, **level.params}
-        context = EnvContext(own, worker_index, num_workers=config.num_env_runners)
-        env = creator(context)
-        ours = isinstance(getattr(env, "unwrapped", None), PlaysLevels)
-        if level.env_name in GAMES and not ours:
-            raise ConfigError(
-                f"the environment {config.env!r} cannot be told its level. Build it around "
-                "seedsched.envs.ProcgenEnv(), or pass your wrappers as with_curriculum(wrap=...)"
-            )
-        if ours or reuse or not isinstance(env, gym.Env):
-            return env
-        return RecreateOnReset(env, lambda: creator(context))
-
-    return make_env
-
-
-def _names_one_of(env_id: str, names: set[str]) -> bool:
+def _names_a_pool(env_id: str, levels: LevelSet) -> bool:
+    names = {pool.env_name for pool in levels.pools}
     return env_id in names or any(f"procgen-{name}-v" in env_id for name in names)
-
-
-class RunnerEnv(VectorEnv[Any, Any, Any]):
-    """An env runner's environment. RLlib needs its spaces before there is a worker to bind.
-
-    It gives a list of infos, which RLlib would otherwise have a wrapper make.
-    """
-
-    def __init__(self, plan: Plan, lanes: int, worker_index: int = 0) -> None:
-        samples, slots = plan.levels.samples(), range(lanes)
-        playlist = Playlist(samples, slots, listed=samples)
-        self.lanes = Lanes(plan.factory(worker_index), playlist, slots, "next_step")
-        describe_vector(self, self.lanes, AutoresetMode.NEXT_STEP)
-
-    @property
-    def engine(self) -> str:
-        return self.lanes.engine.spec.label
-
-    @property
-    def envs(self) -> list[Any]:
-        return lane_views(self.lanes)
-
-    def reset(self, *, seed: object = None, options: object = None) -> tuple[Any, Any]:
-        infos = self.lanes.infos(self.lanes.reset())
-        return self._observe(), infos
-
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
-        rewards, terminated, truncated, own, _ = self.lanes.step(actions)
-        return self._observe(), rewards, terminated, truncated, self.lanes.infos(own)
-
-    def _observe(self) -> Any:
-        return splittable(self.single_observation_space, self.lanes.engine.observe())
-
-    def close_extras(self, **kwargs: object) -> None:
-        if hasattr(self, "lanes"):  # Gymnasium closes one whose constructor raised
-            self.lanes.close()

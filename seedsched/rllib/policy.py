@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,8 +31,9 @@ from seedsched.logs import checkpoints
 from seedsched.repro import generators
 from seedsched.repro.determinism import deterministic
 from seedsched.rllib.gpus import on_learners_device
-from seedsched.rllib.plan import Plan, RunnerEnv
+from seedsched.rllib.plan import Plan
 from seedsched.rllib.preprocessing import freeze
+from seedsched.rllib.runner_levels import RunnerEnv
 from seedsched.run import restore
 
 ConnectorStates = tuple[StateDict, StateDict]  # of the env-to-module and module-to-env pipelines
@@ -134,6 +136,13 @@ class Policy:
             restore.catalog_in((checkpoint / checkpoints.SNAPSHOT).read_bytes())
         )
         return policy
+
+    def follow_evaluation_config(self, greedy: bool | None) -> None:
+        """Play as RLlib's `evaluation_config` says. A `greedy` that is given wins over it."""
+        factory = Plan(self.config).for_evaluation().factory()
+        self.evaluation_setup = dataclasses.replace(self.evaluation_setup, factory=factory)
+        if greedy is None:
+            self.greedy = (self.config.evaluation_config or {}).get("explore") is False
 
     def player(self, callback: EpisodeCallback | None = None) -> PolicyPlayer:
         """Return this policy in the form that the evaluation loop takes."""

@@ -21,6 +21,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
 
 from seedsched.core import tickets
+from seedsched.envs.engines.gym_engine import NUMERIC_SPACES
 from seedsched.errors import ConfigError
 from seedsched.pickling import pickled_as
 from seedsched.rllib import ray_internals
@@ -29,7 +30,6 @@ CLIP = 10.0
 _EPSILON = 1e-8
 
 Place = tuple[str | int, ...]  # the keys that lead to one part of a nested observation
-_NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _SMALLEST_PICTURE = 32  # pixels a side
 
 
@@ -155,23 +155,8 @@ def left_out(space: Space[Any]) -> list[str]:
     return [
         ".".join(map(str, place))
         for place, leaf in _leaves(space)
-        if not isinstance(leaf, _NUMERIC)
+        if not isinstance(leaf, NUMERIC_SPACES)
     ]
-
-
-def splittable(space: Space[Any], batch: Any) -> Any:
-    """Return a vector environment's observations, in a form that RLlib can split by lane.
-
-    Gymnasium batches text and the like as a tuple, which RLlib would take for one more level of
-    nesting, and so give each lane one letter of every string.
-    """
-    if isinstance(space, _NUMERIC):
-        return batch
-    if isinstance(space, spaces.Dict):
-        return {key: splittable(part, batch[key]) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(map(splittable, space, batch))
-    return np.fromiter(batch, object, len(batch))
 
 
 def _rllib_can_flatten(leaf: Space[Any]) -> bool:
@@ -205,7 +190,7 @@ class NumericObservations(SingleAgentObservationPreprocessor):
             return spaces.Box(
                 space.low[..., None], space.high[..., None], dtype=space.low.dtype.type
             )
-        self._parts = [part for part in _leaves(space) if isinstance(part[1], _NUMERIC)]
+        self._parts = [part for part in _leaves(space) if isinstance(part[1], NUMERIC_SPACES)]
         if not self._parts:
             raise ConfigError(
                 f"the observations ({space!s:.200}) hold no array of numbers that a network could "

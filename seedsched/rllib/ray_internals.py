@@ -1,4 +1,4 @@
-"""Every private name of Ray that seedsched uses, most of them for exact resume.
+"""The private names of Ray that `with_curriculum` uses, most of them for exact resume.
 
 When a new Ray is to be allowed, check this module against its source.
 """
@@ -19,7 +19,6 @@ import torch
 import tree
 from ray._private import services
 from ray._private.state import state as cluster_state
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
@@ -35,8 +34,6 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
-from seedsched.errors import MissingDependencyError
-
 LEARNER_CLASS_KEY = "_learner_class"  # in a config's `get_state()`
 FEATURES = "seedsched_features"  # a column: what the CNN made of each step, in the env runner
 _LARGE_OBSERVATION = 1024  # bytes
@@ -48,20 +45,12 @@ def most_gpus() -> float:
     return max(ray.cluster_resources().get("GPU", 0), limits.get("GPU", 0))
 
 
-def check_version() -> None:
-    """Raise unless this is a Ray whose private names the tests have checked."""
-    if not ray.__version__.startswith(("2.60.", "2.61.")):
-        raise MissingDependencyError(
-            f"seedsched does not support Ray {ray.__version__}. Upgrade seedsched, or install "
-            "Ray 2.60 or 2.61"
-        )
-
-
 def forget_token() -> None:
     """Have Ray's next start write a new token, and not use the one that it cached."""
-    from ray._raylet import AuthenticationTokenLoader
+    with contextlib.suppress(ImportError):  # an older Ray has no tokens
+        from ray._raylet import AuthenticationTokenLoader
 
-    AuthenticationTokenLoader.instance().reset_cache()
+        AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextlib.contextmanager
@@ -128,11 +117,6 @@ class EncoderChoice:
     ) -> ModelConfig:
         stock = super()._get_encoder_config  # type: ignore[misc]
         return cls.encoder_config(stock, observation_space, model_config_dict, action_space)
-
-
-def trial_name(algorithm: Algorithm) -> str | None:
-    """Return the trial's name, or None outside Tune. `trial_id` is "default" even inside it."""
-    return algorithm._storage and algorithm._storage.trial_dir_name
 
 
 def is_frozen(config: AlgorithmConfig) -> bool:

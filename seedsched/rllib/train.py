@@ -11,7 +11,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +47,7 @@ from seedsched.processes import keep_freed_memory, usable_cores
 from seedsched.rllib import obsolete_keys, ray_internals
 from seedsched.rllib.checkpoints import start_from
 from seedsched.rllib.curriculum import with_curriculum
+from seedsched.rllib.driver import learner_scalars
 from seedsched.rllib.gpus import check_gpus
 from seedsched.rllib.learner import on_learners
 from seedsched.rllib.local_ray import cluster_address, quiet_rllib, ray_session
@@ -300,12 +300,8 @@ class Training:
         self._log.write_scalars(self.env_steps, {"sweep/steps": steps})
 
     def _write(self, result: ResultDict) -> None:
-        learner = result.get("learners", {}).get("default_policy", {})
-        numbers = {
-            f"learner/{name}": float(x) for name, x in learner.items() if isinstance(x, Real)
-        }
         ended = self.algorithm.seedsched.last_round
-        self._log.write([ended], result["fingerprints"], numbers, self.iteration)
+        self._log.write([ended], result["fingerprints"], learner_scalars(result), self.iteration)
 
 
 def _defaults(algorithm: str) -> AlgorithmConfig:

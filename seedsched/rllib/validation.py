@@ -11,7 +11,6 @@ import gymnasium as gym
 import numpy as np
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.dqn import DQNConfig
-from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -28,9 +27,11 @@ from seedsched.envs.engines.libenv import ProcgenOptions
 from seedsched.errors import ConfigError, SeedschedError, SeedschedWarning, suggest
 from seedsched.repro import generators
 from seedsched.rllib import obsolete_keys, ray_internals
-from seedsched.rllib.plan import Plan, RunnerEnv
+from seedsched.rllib.callback import check_algorithm
+from seedsched.rllib.plan import Plan
 from seedsched.rllib.policy import Policy
 from seedsched.rllib.preprocessing import left_out
+from seedsched.rllib.runner_levels import RunnerEnv
 
 FOREVER = 30 * 24 * 3600.0
 # In `rounds`, nothing may be dropped for being late. With one request in flight, RLlib skips the
@@ -97,8 +98,7 @@ def _problem_with(actions: gym.Space[Any], config: AlgorithmConfig) -> str | Non
 
 def check_plan(plan: Plan) -> EngineSpec:
     """Raise `ConfigError`, or return the engine that plays the levels."""
-    config, strategy, rounds = plan.config, plan.curriculum.strategy, not plan.live
-    score = strategy.learner_score()
+    config = plan.config
     evaluated = plan.evaluation_levels.trial_levels() if plan.evaluation_levels else []
     # One engine over both finds evaluation levels that the policy could not play.
     engine = plan.factory().engine([*plan.levels.trial_levels(), *evaluated], 1)
@@ -106,32 +106,48 @@ def check_plan(plan: Plan) -> EngineSpec:
         if not plan.options.allows_running_statistics:
             refuse_running_statistics(engine)
     _check_spaces(plan, engine.observation_space, engine.action_space)
-    late = [key for key, value in PATIENCE.items() if rounds and getattr(config, key) != value]
-    problems = {
-        "a curriculum needs RLlib's new API stack, torch and a single agent": config.is_multi_agent
-        or not config.enable_env_runner_and_connector_v2
-        or config.framework_str != "torch",
-        "this algorithm samples while it learns, so it has no rounds; set `updates: live`": rounds
-        and isinstance(config, IMPALAConfig),
-        f"{strategy.name} needs scores, which an algorithm with a replay buffer does not give; "
-        "frontier works with any algorithm": score and isinstance(config, DQNConfig | SACConfig),
-        "evaluation plays a fixed list of levels, so evaluation_duration cannot be 'auto'": (
-            config.evaluation_duration == "auto"
-        ),
-        f"{', '.join(late)} would let RLlib drop a slow runner's data; with `updates: rounds`, "
-        "leave that as with_curriculum() sets it": late,
-        "min_time_s_per_iteration makes an iteration depend on the clock; set it to 0, or set "
-        "`updates: live`": rounds and config.min_time_s_per_iteration,
-        "robust_plr needs PPO with at most one learner": strategy.parsed().replays_only()
-        and (config.num_learners > 1 or not isinstance(config, PPOConfig)),
-        "the max_mc score needs at most one learner": score == "max_mc" and config.num_learners > 1,
-        f"the {score} score needs a Discrete action space": score in POLICY_SCORES
-        and not isinstance(engine.action_space, gym.spaces.Discrete),
-    }
-    for problem, holds in problems.items():
-        if holds:
-            raise ConfigError(problem)
+    check_algorithm(config, plan.live)
+    if config.framework_str != "torch":
+        raise ConfigError("with_curriculum needs torch")
+    if config.evaluation_duration == "auto":
+        raise ConfigError(
+            "evaluation plays a fixed list of levels, so evaluation_duration cannot be 'auto'"
+        )
+    if not plan.live:
+        _check_rounds(config)
+    _check_scores(plan, engine.action_space)
     return engine.spec
+
+
+def _check_rounds(config: AlgorithmConfig) -> None:
+    """Raise for settings by which a round would depend on timing."""
+    if late := [key for key, value in PATIENCE.items() if getattr(config, key) != value]:
+        raise ConfigError(
+            f"{', '.join(late)} would let RLlib drop a slow runner's data; with `updates: rounds`, "
+            "leave that as with_curriculum() sets it"
+        )
+    if config.min_time_s_per_iteration:
+        raise ConfigError(
+            "min_time_s_per_iteration makes an iteration depend on the clock; set it to 0, or set "
+            "`updates: live`"
+        )
+
+
+def _check_scores(plan: Plan, actions: gym.Space[Any]) -> None:
+    config, strategy = plan.config, plan.curriculum.strategy
+    score = strategy.learner_score()
+    if score and isinstance(config, DQNConfig | SACConfig):
+        raise ConfigError(
+            f"{strategy.name} needs scores, which an algorithm with a replay buffer does not give; "
+            "frontier works with any algorithm"
+        )
+    is_plain_ppo = isinstance(config, PPOConfig) and config.num_learners <= 1
+    if strategy.parsed().replays_only() and not is_plain_ppo:
+        raise ConfigError("robust_plr needs PPO with at most one learner")
+    if score == "max_mc" and config.num_learners > 1:
+        raise ConfigError("the max_mc score needs at most one learner")
+    if score in POLICY_SCORES and not isinstance(actions, gym.spaces.Discrete):
+        raise ConfigError(f"the {score} score needs a Discrete action space")
 
 
 def rehearse(plan: Plan) -> None:

@@ -20,6 +20,12 @@ from seedsched.errors import ConfigError, InexactError, InvalidArgumentError, Se
 
 MakeEnv = Callable[[Level], Env]
 
+NUMERIC_SPACES = (
+    gym.spaces.Box,
+    gym.spaces.Discrete,
+    gym.spaces.MultiDiscrete,
+    gym.spaces.MultiBinary,
+)
 NO_TICKET = -1  # in the infos of an environment that has no worker
 _STARTS_KEPT = 1000  # levels whose first observation is compared with that of later visits
 
@@ -57,9 +63,10 @@ class SeededEngine(Engine):
         if isinstance(first.unwrapped, PlaysLevels):
             spec = spec._replace(procgen=first.unwrapped.engine_spec.procgen)
         self.spec = spec
+        compared = _numbers_in(first.observation_space), first.action_space
         for level in samples[1:]:
             env = self._build(0, level)
-            if (env.observation_space, env.action_space) != spaces:
+            if (_numbers_in(env.observation_space), env.action_space) != compared:
                 raise ConfigError(
                     f"{samples[0].name or samples[0].env_name} and {level.name or level.env_name} "
                     "have different observation or action spaces, so one run cannot mix them"
@@ -206,6 +213,15 @@ class SeededEngine(Engine):
             env.close()
         self._kept.clear()
         self._envs.clear()
+
+
+def _numbers_in(space: gym.Space[Any]) -> object:
+    """Return a space without the likes of MiniGrid's mission, which no network is given."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _numbers_in(part) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return [_numbers_in(part) for part in space]
+    return space if isinstance(space, NUMERIC_SPACES) else type(space)
 
 
 def layers_of(env: Env | None) -> list[Env]:

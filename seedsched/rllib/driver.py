@@ -1,0 +1,268 @@
+"""A job's curriculum, in the algorithm's own process: its run, its rounds and its run folder.
+
+`curriculum_callback` and `with_curriculum` both build on this. It works on any Ray.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pyarrow.fs import LocalFileSystem
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.utils.typing import ResultDict
+
+from seedsched.core.levels import LevelSet
+from seedsched.daemon.encryption import KeyPair
+from seedsched.errors import SeedschedWarning
+from seedsched.evaluation.results import Evaluation, PlayOptions, equal_shares, shares_of
+from seedsched.evaluation.setup import EvaluationSetup
+from seedsched.logs.checkpoints import TRIAL_LOG
+from seedsched.logs.run_log import RunLog
+from seedsched.logs.sinks import round_metrics
+from seedsched.rllib.job import Job
+from seedsched.rllib.plan import Plan
+from seedsched.rllib.runner_levels import RunnerLevels, on_runners
+from seedsched.run.rows import Episode, episode_rows
+from seedsched.run.run import Run, end_round
+
+# The settings that a restore would overwrite with the values that they had reached.
+SCHEDULED = ("lr", "actor_lr", "critic_lr", "alpha_lr", "kl_coeff", "entropy_coeff")
+_OTHER_SETTINGS = (
+    *("gamma", "lambda_", "n_step", "tau", "target_network_update_freq", "training_intensity"),
+    *("train_batch_size_per_learner", "minibatch_size", "num_epochs", "rollout_fragment_length"),
+    *("clip_param", "vf_loss_coeff", "kl_target", "use_kl_loss", "grad_clip", "batch_mode"),
+)
+
+
+def fixed_settings(config: AlgorithmConfig) -> dict[str, Any]:
+    """Return the settings that decide what is learned, apart from the `SCHEDULED` ones."""
+    return {name: getattr(config, name) for name in _OTHER_SETTINGS if hasattr(config, name)}
+
+
+def _trainer_settings(plan: Plan) -> dict[str, object]:
+    """Return the hyperparameters that a run folder records."""
+    config = plan.config
+    names = (*SCHEDULED, "vf_clip_param")
+    settings = {name: vars(config).get(name) for name in names} | fixed_settings(config)
+    if plan.creator():  # the run's description of its environment has only the creator's name
+        settings["env_config"] = dict(config.env_config)
+    return {name: value for name, value in settings.items() if value is not None} | {
+        "algorithm": config.algo_class.__name__,
+        "seed": config.seed,
+        "model_config": dict(config.model_config),
+        "num_env_runners": config.num_env_runners,
+        "num_envs_per_env_runner": config.num_envs_per_env_runner,
+    }
+
+
+def learner_scalars(result: ResultDict) -> dict[str, float]:
+    learner = result.get("learners", {}).get("default_policy", {})
+    return {f"learner/{name}": float(x) for name, x in learner.items() if isinstance(x, Real)}
+
+
+class Trial(NamedTuple):
+    name: str
+    folder: Path | None  # None if Tune stores it in the cloud
+
+
+def tune_trial(algorithm: Algorithm) -> Trial | None:
+    """Return the trial that this algorithm is; None outside Tune.
+
+    No public name tells: `trial_id` is "default", and `logdir` is only a scratch folder.
+    """
+    storage = getattr(algorithm, "_storage", None)
+    if storage is None:
+        return None
+    is_local = isinstance(storage.storage_filesystem, LocalFileSystem)
+    return Trial(storage.trial_dir_name, Path(storage.trial_fs_path) if is_local else None)
+
+
+class Driver:
+    """The `seedsched` attribute of an algorithm. It is made once the runners exist."""
+
+    def __init__(self, algorithm: Algorithm, plan: Plan, trial: Trial | None) -> None:
+        self.algorithm, self.plan, self.trial = algorithm, plan, trial
+        self.last_episodes: list[Episode] = []
+        self.job = Job(plan.curriculum, plan.options, trial.name if trial else None)
+        self._log: RunLog | None = None
+        self._evaluation: Evaluation | None = None  # that is still to be logged
+        self._evaluated_at = -1  # steps
+        self.stepping = False
+
+    @property
+    def env_steps(self) -> int:
+        path = ("env_runners", "num_env_steps_sampled_lifetime")
+        return int(self.algorithm.metrics.peek(path, default=0))
+
+    def inspect_environment(self) -> None:
+        """Have one runner look at the user's own environment, and settle how all will use it."""
+        if not self.plan.options.inspected:
+            group = self.algorithm.env_runner_group
+            first = group.healthy_worker_ids()[:1] or [0]
+            [reuse] = on_runners(group, RunnerLevels.inspect_environment, first).values()
+            self.plan.settle(inspected=True, reuse_env=reuse)
+
+    def bind_runners(self, indices: Iterable[int] | None = None) -> None:
+        """Give each env runner its worker of the run."""
+        run, options = self.job.run, self.plan.options
+        self.plan.factory().describe_to(run.view)
+        run.view.training.trainer = _trainer_settings(self.plan)
+        group, indices = self.algorithm.env_runner_group, None if indices is None else [*indices]
+        credentials, sealed = self.job.client.credentials, {}
+        if token := credentials.token:  # Ray's own traffic is not encrypted
+            keys = on_runners(group, lambda part: part.keys.public, indices)
+            sealed = {index: KeyPair.seal(token, key) for index, key in keys.items()}
+
+        def bind(part: RunnerLevels) -> None:
+            if part.index in sealed:  # these credentials are those inside `run`, also once copied
+                credentials.token = part.keys.unseal(sealed[part.index])
+            part.bind(run, options)
+
+        on_runners(group, bind, indices)
+
+    def step(self, stock: Callable[[], ResultDict]) -> ResultDict:
+        """Run one of RLlib's iterations, end the round, and log it."""
+        self.job.begin_training()
+        self._open_log()
+        self.follow_run()
+        self.stepping = True
+        try:
+            result = self.iterate(stock)
+        finally:
+            self.stepping = False
+        run = self.job.run
+        self.last_round = end_round(run, None, self.env_steps)
+        self.last_episodes = episode_rows(self.last_round, run.view.catalog)
+        status, hashes = run.status(top=0), self.round_ended()
+        if self._log is not None:
+            round, scalars = self.last_round.iteration - 1, learner_scalars(result)
+            self._log.advance(round=round, fingerprints=hashes, scalars=scalars)
+            self._log_evaluation()
+        metrics = round_metrics(self.last_round.outcomes, status, status.normalized)
+        result = result | {"curriculum": metrics | {"seed": self.plan.seed}}
+        return result | {"fingerprints": hashes} if hashes else result
+
+    def follow_run(self) -> None:
+        """Catch up with a `reconfigure`, or raise if this job cannot."""
+
+    def iterate(self, stock: Callable[[], ResultDict]) -> ResultDict:
+        return stock()
+
+    def round_ended(self) -> Mapping[str, str]:
+        """Return the iteration's fingerprints."""
+        return {}
+
+    def _open_log(self) -> None:
+        """Open it only to train, so that loading a checkpoint to look at it writes nothing."""
+        out, trial = self.plan.options.out, self.trial
+        folder = Path(out) if out else None
+        if trial is not None:
+            folder = folder / trial.name if folder else trial.folder and trial.folder / TRIAL_LOG
+        if self._log is None and folder is not None:
+            # Tune may start a trial again, or hand it another's checkpoint.
+            start_again = self.plan.options.start_again or trial is not None
+            self._log = RunLog(folder, self.job.run, start_again=start_again)
+
+    def evaluation_setup(self) -> EvaluationSetup:
+        return self.plan.evaluation_setup(self.job.run.view.refresh())
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Give held-out levels to the runners that RLlib is about to evaluate on."""
+        algorithm, catalog, options = self.algorithm, self.job.run.view.refresh(), self.plan.options
+        setup = self.plan.evaluation_setup(catalog)
+        setup.held_out(1)  # refused here, and not in a runner's log
+        self.before_evaluation()
+        group, indices, local = algorithm.eval_env_runner_group, None, algorithm.env_runner
+        with contextlib.ExitStack() as stack:
+            if group is None and local is not None:  # RLlib then evaluates on this one
+                group, indices = algorithm.env_runner_group, [0]
+                stack.enter_context(local.seedsched.lent_for_evaluation())
+            on_runners(group, lambda part: part.begin_evaluation(catalog, options), indices)
+            yield
+            by_runner = on_runners(group, lambda part: part.take_played(), indices)
+        played = [episode for episodes in by_runner.values() for episode in episodes]
+        if not played or self._log is None:
+            return
+        config = algorithm.evaluation_config or algorithm.config
+        if self.plan.for_evaluation().config.env_config != algorithm.config.env_config:
+            warnings.warn(
+                "evaluation_config changes the environment, so the run folder gets no held-out "
+                "return. RLlib's results have that evaluation",
+                SeedschedWarning,
+                stacklevel=2,
+            )
+            return
+        levels = [episode.level for episode in played]
+        shares = shares_of(levels) if setup.evaluation else equal_shares(levels)
+        self._evaluation = dataclasses.replace(
+            Evaluation.of(played, LevelSet(setup.pools), shares),
+            environment=setup.factory.spec(setup.training.pools[0].env_name).to_json(),
+            options=PlayOptions(greedy=not config.explore),
+        )
+        if not self.stepping:
+            self._log_evaluation()
+
+    def before_evaluation(self) -> None:
+        """Bring the evaluation runners up to date."""
+
+    def _log_evaluation(self) -> None:
+        evaluation, self._evaluation = self._evaluation, None
+        if self._log and evaluation and self._evaluated_at != self.env_steps:
+            self._evaluated_at = self.env_steps
+            self._log.evaluation(evaluation)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.job.close)
+            log, self._log = self._log, None
+            if log is not None:
+                log.close()
+
+
+class DrivenAlgorithm(Algorithm):
+    """Overrides the public methods for which RLlib has no callback, or calls them too late."""
+
+    seedsched: Driver
+
+    @property
+    def curriculum(self) -> Run:
+        """The run that this algorithm's levels come from."""
+        return self.seedsched.job.run
+
+    @property
+    def last_episodes(self) -> list[Episode]:
+        """The episodes that ended in the last iteration."""
+        return self.seedsched.last_episodes
+
+    def step(self) -> ResultDict:
+        # So that every callback's `on_train_result` finds the round ended, whatever their order.
+        return self.seedsched.step(super().step)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> ResultDict:
+        with self.seedsched.evaluating():
+            return super().evaluate(*args, **kwargs)
+
+    def cleanup(self) -> None:
+        try:
+            super().cleanup()
+        finally:
+            if hasattr(self, "seedsched"):
+                self.seedsched.close()
+
+
+@functools.cache
+def extend(base: type, mixin: type) -> type:
+    """Return a subclass of both. It has no code of its own, so its pickle names just those two."""
+    if issubclass(base, mixin):
+        return base
+    metaclass: type = type(base)
+    return metaclass(base.__name__, (mixin, base), {"__module__": __package__})

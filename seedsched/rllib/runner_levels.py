@@ -1,0 +1,284 @@
+"""Has an env runner play the run's levels. This uses only RLlib's public names."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+
+from seedsched.core.level_ids import Catalog
+from seedsched.core.levels import Level
+from seedsched.daemon.encryption import KeyPair
+from seedsched.envs.engines.base import Env
+from seedsched.envs.lanes import Lanes
+from seedsched.envs.playlist import Playlist
+from seedsched.envs.vector import describe_vector, lane_views
+from seedsched.errors import SeedschedError
+from seedsched.evaluation.results import Played
+from seedsched.rllib import own_environment
+from seedsched.rllib.plan import CurriculumOptions, Plan
+from seedsched.run.run import Run
+from seedsched.run.worker import Worker
+
+T = TypeVar("T")
+_HELD_OUT_LEVELS = 1000  # that a runner goes through, if an evaluation counts steps
+
+
+def splittable(space: spaces.Space[Any], batch: Any) -> Any:
+    """Return a vector environment's observations, in a form that RLlib can split by lane.
+
+    Gymnasium batches text and the like as a tuple, which RLlib would take for one more level of
+    nesting, and so give each lane one letter of every string.
+    """
+    if isinstance(batch, np.ndarray):
+        return batch
+    if isinstance(space, spaces.Dict):
+        return {key: splittable(part, batch[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(splittable, space, batch))
+    return np.fromiter(batch, object, len(batch))
+
+
+class RunnerEnv(VectorEnv[Any, Any, Any]):
+    """An env runner's environment. RLlib needs its spaces before there is a worker to bind.
+
+    It gives a list of infos, which RLlib would otherwise have a wrapper make.
+    """
+
+    def __init__(
+        self, plan: Plan, lanes: int, worker_index: int = 0, made: list[Env] | None = None
+    ) -> None:
+        """`made` has environments that RLlib has built. Those that are played leave the list."""
+        samples, slots = plan.levels.samples(), range(lanes)
+        playlist = Playlist(samples, slots, listed=samples)
+        self.lanes = Lanes(plan.factory(worker_index, made), playlist, slots, "next_step")
+        describe_vector(self, self.lanes, AutoresetMode.NEXT_STEP)
+
+    @property
+    def engine(self) -> str:
+        return self.lanes.engine.spec.label
+
+    @property
+    def envs(self) -> list[Any]:
+        return lane_views(self.lanes)
+
+    def reset(self, *, seed: object = None, options: object = None) -> tuple[Any, Any]:
+        infos = self.lanes.infos(self.lanes.reset())
+        return self._observe(), infos
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+        rewards, terminated, truncated, own, _ = self.lanes.step(actions)
+        return self._observe(), rewards, terminated, truncated, self.lanes.infos(own)
+
+    def _observe(self) -> Any:
+        return splittable(self.single_observation_space, self.lanes.engine.observe())
+
+    def close_extras(self, **kwargs: object) -> None:
+        if hasattr(self, "lanes"):  # Gymnasium closes one whose constructor raised
+            self.lanes.close()
+
+
+class HeldOutEnv(RunnerEnv):
+    """Plays `levels` in order, on one lane.
+
+    RLlib stops when enough episodes have ended, so on several lanes it would count the short ones.
+    """
+
+    def __init__(self, plan: Plan, worker_index: int, made: list[Env]) -> None:
+        super().__init__(plan, 1, worker_index, made)
+        self.levels: Iterator[Level] = iter(())
+        self.played: list[Played] = []
+
+    def reset(self, *, seed: object = None, options: object = None) -> tuple[Any, Any]:
+        self._level = next(self.levels)
+        infos = self.lanes.infos(self.lanes.reset(options=[{"level": self._level}]))
+        return self._observe(), infos
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+        if not self.lanes.playing[0]:
+            observations, infos = self.reset()
+            return observations, np.zeros(1), np.zeros(1, bool), np.zeros(1, bool), infos
+        result = super().step(actions)
+        if not self.lanes.playing[0]:
+            total, success, _ = self.lanes.outcome(0)
+            self.played.append(Played(0, self._level, total, self.lanes.lengths.item(0), success))
+        return result
+
+
+class RunnerLevels:
+    """The `seedsched` attribute of an env runner: what its driver asks of every kind."""
+
+    def __init__(self, runner: SingleAgentEnvRunner, plan: Plan) -> None:
+        self.runner, self.plan = runner, plan
+        self.index: int = runner.worker_index or 0
+        self.evaluating = bool(runner.config.in_evaluation)
+        self.catalog: Catalog | None = None  # the run's, which tells an evaluation what is held out
+        self.keys = KeyPair()  # through which the driver hands it the daemon's token
+        self._env: RunnerEnv | None = None  # RLlib's local runner often has none
+        self._worker: Worker | None = None
+
+    def inspect_environment(self) -> bool:
+        """Raise unless the environment is the pools'. Return whether one can play many levels."""
+        assert self._env is not None
+        return own_environment.inspect(self._env.lanes.engine, self.plan)
+
+    def follow(self, options: CurriculumOptions) -> None:
+        """Take over what the driver has settled about the environments."""
+        self.plan.settle(reuse_env=options.reuse_env)
+
+    def bind(self, run: Run, options: CurriculumOptions) -> None:
+        """Take this runner's worker number in `run`, and start new episodes."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def lent_for_evaluation(self) -> Iterator[None]:
+        """Lend a training runner to `Algorithm.evaluate()`, which then averages only its own."""
+        runner, training_metrics = self.runner, self.runner.metrics
+        kinds = getattr(runner.config, "stats_cls_lookup", None)  # an older RLlib has none
+        runner.metrics = MetricsLogger(stats_cls_lookup=kinds) if kinds else MetricsLogger()
+        try:
+            self._switch(evaluating=True)
+            yield
+        finally:
+            runner.metrics = training_metrics
+            self._switch(evaluating=False)
+
+    def _switch(self, evaluating: bool) -> None:
+        self.evaluating = evaluating
+
+    def begin_evaluation(self, catalog: Catalog, options: CurriculumOptions) -> None:
+        self.catalog = catalog
+        self.follow(options)
+
+    def take_played(self) -> list[Played]:
+        """Return the episodes of the evaluation that has just ended."""
+        raise NotImplementedError
+
+    def evaluation_share(self) -> tuple[int, int]:
+        """Return the first of the held-out levels that are this runner's, and its stride."""
+        return (self.index - 1, self.runner.num_workers) if self.index else (0, 1)
+
+
+class CallbackRunner(RunnerLevels):
+    """Takes over the environments that RLlib has made, once every callback has seen them."""
+
+    def __init__(self, runner: SingleAgentEnvRunner, plan: Plan) -> None:
+        super().__init__(runner, plan)
+        self._remaking = False
+        if runner.env is not None:
+            self._take_over()
+
+    def _take_over(self) -> None:
+        made = list(self.runner.env.unwrapped.envs)
+        if self.evaluating:
+            self._env = HeldOutEnv(self.plan, self.index, made)
+        else:
+            self._env = RunnerEnv(self.plan, len(made), self.index, made)
+            if self._worker is not None:
+                self._env.lanes.bind(self._worker, range(self._worker.lanes))
+        for slot in range(self._env.num_envs):
+            self._env.lanes.engine.env(slot)  # so that each lane has the one that was made for it
+        for unused in made:
+            unused.close()
+        made.clear()
+        self.runner.env = VectorWrapper(self._env)
+        self.runner.num_envs = self._env.num_envs
+        if self.evaluating and self.catalog is not None:
+            self._list_held_out()
+
+    def environment_was_made(self) -> None:
+        """Go on after RLlib has replaced an environment that failed."""
+        if not self._remaking:
+            self._take_over()
+
+    def _start_anew(self) -> None:
+        """Have RLlib drop its running episodes. Its only public way makes new environments."""
+        self._remaking = True
+        try:
+            self.runner.make_env()
+        finally:
+            self._remaking = False
+        self._take_over()
+
+    @property
+    def has_levels(self) -> bool:
+        return (self.catalog if self.evaluating else self._worker) is not None
+
+    def bind(self, run: Run, options: CurriculumOptions) -> None:
+        self.follow(options)
+        if self._env is not None:
+            self._worker = run.worker(self.index, self._env.num_envs)
+            if self._env.lanes.started:
+                self._start_anew()
+            else:
+                self._env.lanes.bind(self._worker, range(self._worker.lanes))
+
+    def _switch(self, evaluating: bool) -> None:
+        self.evaluating = evaluating
+        if self._env is not None:
+            self._start_anew()
+
+    def begin_evaluation(self, catalog: Catalog, options: CurriculumOptions) -> None:
+        super().begin_evaluation(catalog, options)
+        self._list_held_out()
+
+    def _list_held_out(self) -> None:
+        if isinstance(self._env, HeldOutEnv):
+            config, (first, stride) = self.runner.config, self.evaluation_share()
+            count = _HELD_OUT_LEVELS
+            if (
+                config.evaluation_duration_unit == "episodes"
+                and config.evaluation_duration != "auto"
+            ):
+                count = config.evaluation_duration
+            levels = self.plan.evaluation_setup(self.catalog).held_out(count * stride)
+            self._env.levels = itertools.cycle(levels[first::stride])
+            self._env.played = []
+
+    def take_played(self) -> list[Played]:
+        return self._env.played if isinstance(self._env, HeldOutEnv) else []
+
+
+def on_runners(
+    group: EnvRunnerGroup | None,
+    call: Callable[[Any], T],
+    indices: Iterable[int] | None = None,
+) -> dict[int, T]:
+    """Call the `seedsched` attribute of every live runner. Results are by index, 0 if local."""
+    return for_each_runner(group, lambda runner: call(runner.seedsched), indices)
+
+
+def for_each_runner(
+    group: EnvRunnerGroup | None,
+    call: Callable[[SingleAgentEnvRunner], T],
+    indices: Iterable[int] | None = None,
+) -> dict[int, T]:
+    """Call every live runner, and raise our errors here. RLlib would restart the runner."""
+
+    def guarded(runner: SingleAgentEnvRunner) -> tuple[int, T | SeedschedError]:
+        try:
+            return runner.worker_index or 0, call(runner)
+        except SeedschedError as error:
+            return 0, error
+
+    if group is None:
+        return {}
+    chosen = None if indices is None else list(indices)
+    answers = group.foreach_env_runner(
+        guarded,
+        local_env_runner=chosen is None or 0 in chosen,
+        remote_worker_ids=None if chosen is None else [index for index in chosen if index],
+        healthy_only=chosen is None,
+    )
+    for _, answer in answers:
+        if isinstance(answer, SeedschedError):
+            raise answer
+    return dict(sorted(answers, key=lambda answer: answer[0]))

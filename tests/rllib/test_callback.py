@@ -1,0 +1,301 @@
+"""`curriculum_callback`. These tests also run on an old Ray, which `with_curriculum` refuses."""
+
+import contextlib
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+from counter import Counter, Remembering, true_return
+from gymnasium.wrappers import DtypeObservation
+from ray import tune
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from support import cli, wait_until
+
+import seedsched
+from seedsched.envs import ProcgenEnv
+from seedsched.rllib import curriculum_callback
+
+SEEDS = range(100, 120)
+
+
+def levels(name="counter", **settings):
+    return {"levels": [{"env_name": name, "start_level": 100, "num_levels": 20}], **settings}
+
+
+def ppo(*callbacks, env="counter", runners=0):
+    tune.register_env("counter", Counter)
+    return (
+        PPOConfig()
+        .environment(env)
+        .env_runners(num_env_runners=runners, num_envs_per_env_runner=3, num_cpus_per_env_runner=0)
+        .training(train_batch_size_per_learner=120, minibatch_size=60, num_epochs=1)
+        .rl_module(model_config={"fcnet_hiddens": [8]})
+        .callbacks(list(callbacks))
+    )
+
+
+@contextlib.contextmanager
+def built(config):
+    algorithm = config.build_algo()
+    try:
+        yield algorithm
+    finally:
+        algorithm.stop()
+
+
+def check_episodes(algorithm):
+    assert len(algorithm.last_episodes) > 10
+    for episode in algorithm.last_episodes:
+        seed = episode.level.start_level
+        assert seed in SEEDS
+        assert (episode.episode_return, episode.length) == (true_return(seed), 2 + seed % 3)
+
+
+def table(path):
+    with open(path) as file:
+        return list(csv.DictReader(file))
+
+
+def evaluated(result):
+    return result["env_runners"]["episode_return_mean"]
+
+
+@pytest.mark.parametrize(
+    ("env", "name", "runners"),
+    [("counter", "counter", 2), (Counter, "Counter", 0), ("Counter-v0", "Counter-v0", 0)],
+    ids=["creator", "class", "id"],
+)
+def test_the_users_environment_plays_the_levels(env, name, runners):
+    with built(ppo(curriculum_callback(levels(name)), env=env, runners=runners)) as algorithm:
+        for round in (1, 2):
+            figures = algorithm.train()["curriculum"]
+            assert figures["round"] == algorithm.curriculum.round == round
+            check_episodes(algorithm)
+        assert {e.worker for e in algorithm.last_episodes} == ({1, 2} if runners else {0})
+
+
+def test_procgen_plays_the_levels():
+    pool = {"env_name": "starpilot", "distribution_mode": "easy", "start_level": 7, "num_levels": 3}
+    # RLlib's own CNN takes only floats.
+    tune.register_env("game", lambda config: DtypeObservation(ProcgenEnv(config), np.float32))
+    config = ppo(curriculum_callback({"levels": [pool]}), env="game")
+    config.rl_module(model_config={"conv_filters": [[4, 8, 8]], "head_fcnet_hiddens": [8]})
+    config.training(train_batch_size_per_learner=600)
+    with built(config) as algorithm:
+        algorithm.train()
+        played = {episode.level.start_level for episode in algorithm.last_episodes}
+        assert played and played <= {7, 8, 9}
+
+
+@pytest.mark.parametrize("kind", ["dqn", "appo"])
+def test_other_algorithms_train(kind):
+    tune.register_env("counter", Counter)
+    config = DQNConfig() if kind == "dqn" else APPOConfig()
+    config.environment("counter").env_runners(num_env_runners=0)
+    config.reporting(min_sample_timesteps_per_iteration=100, min_time_s_per_iteration=0)
+    curriculum = levels(updates="rounds" if kind == "dqn" else "live")
+    with built(config.callbacks(curriculum_callback(curriculum))) as algorithm:
+        algorithm.train()
+        assert algorithm.curriculum.status().episodes > 10
+        for row in algorithm.curriculum.levels():
+            assert not row.episodes or row.mean_return == true_return(row.level.start_level)
+
+
+def test_it_changes_no_setting_and_no_weight():
+    with built(ppo().debugging(seed=3)) as stock:
+        settings, weights = stock.config.to_dict(), stock.learner_group.get_weights()
+    with built(ppo(curriculum_callback(levels())).debugging(seed=3)) as ours:
+        now = ours.config.to_dict()
+        assert {key for key in now if repr(now[key]) != repr(settings.get(key))} == {"callbacks"}
+        assert seedsched.fingerprint(ours.learner_group.get_weights()) == seedsched.fingerprint(
+            weights
+        )
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_the_users_callback_sees_the_round_and_can_steer(first):
+    class Steer(RLlibCallback):
+        def on_train_result(self, *, algorithm, result, **kwargs):
+            result["seen"] = result["curriculum"]["round"]
+            algorithm.curriculum.set_weights([1] + [0] * 19)
+
+    callbacks = [Steer, curriculum_callback(levels(strategy="uniform"))]
+    with built(ppo(*(callbacks if first else callbacks[::-1]))) as algorithm:
+        assert [algorithm.train()["seen"] for _ in range(3)] == [1, 2, 3]
+        assert {episode.level.start_level for episode in algorithm.last_episodes} == {100}
+
+
+def test_it_joins_a_daemon(daemon, client):
+    callback = curriculum_callback(levels(), daemon.address, run_name="joined")
+    with built(ppo(callback)) as algorithm:
+        algorithm.train()
+        count = len(algorithm.last_episodes)
+    assert client.open_run("joined").status().episodes == count
+    client.delete_run("joined")
+
+
+@pytest.mark.parametrize("way", ["from_checkpoint", "restore_from_path", "restore", "set_state"])
+def test_each_way_of_restoring_brings_back_the_scheduler(tmp_path, way):
+    config = ppo(curriculum_callback(levels()))
+    with contextlib.ExitStack() as stack:
+        algorithm = stack.enter_context(built(config))
+        for _ in range(2):
+            algorithm.train()
+        saved, state = repr(algorithm.curriculum.levels()), algorithm.get_state()
+        algorithm.save(str(tmp_path)) if way == "restore" else algorithm.save_to_path(tmp_path)
+        algorithm.train()
+        assert repr(algorithm.curriculum.levels()) != saved
+        if way == "from_checkpoint":
+            algorithm = Algorithm.from_checkpoint(str(tmp_path))
+            stack.callback(algorithm.stop)
+        else:
+            getattr(algorithm, way)(state if way == "set_state" else str(tmp_path))
+        assert repr(algorithm.curriculum.levels()) == saved
+        assert algorithm.train()["curriculum"]["round"] == 3
+        check_episodes(algorithm)
+
+
+def test_a_checkpoint_of_other_levels_is_refused(tmp_path):
+    with built(ppo(curriculum_callback(levels()))) as algorithm:
+        algorithm.save_to_path(tmp_path)
+    other = {"levels": [{"env_name": "counter", "num_levels": 5}]}
+    with built(ppo(curriculum_callback(other))) as algorithm:
+        with pytest.raises(seedsched.SeedschedError, match="levels"):
+            algorithm.restore_from_path(str(tmp_path))
+        assert len(algorithm.curriculum.levels()) == 5
+
+
+@pytest.mark.parametrize("runners", [0, 2, None], ids=["local", "remote", "training_runner"])
+def test_evaluation_plays_held_out_levels_and_leaves_the_run_alone(runners):
+    held_out = [{"env_name": "counter", "start_level": 1, "num_levels": 4}]
+    config = ppo(curriculum_callback(levels(), evaluation_levels=held_out))
+    config.evaluation(evaluation_duration=4)
+    if runners is not None:
+        config.evaluation(evaluation_interval=100, evaluation_num_env_runners=runners)
+    with built(config) as algorithm:
+        algorithm.train()
+        before = algorithm.curriculum.status().episodes
+        assert [evaluated(algorithm.evaluate()) for _ in range(2)] == [2.5, 2.5]
+        algorithm.train()
+        check_episodes(algorithm)
+        assert algorithm.curriculum.status().episodes == before + len(algorithm.last_episodes)
+
+
+def test_a_runner_that_died_plays_again():
+    with built(ppo(curriculum_callback(levels(strategy="uniform")), runners=2)) as algorithm:
+        algorithm.train()
+        process = algorithm.env_runner_group.foreach_env_runner(
+            lambda _: ray.get_runtime_context().current_actor, local_env_runner=False
+        )[0]
+        ray.kill(process, no_restart=False)
+        algorithm.train()
+
+        def both_play():
+            algorithm.train()
+            return {episode.worker for episode in algorithm.last_episodes} == {1, 2}
+
+        wait_until(both_play)
+        check_episodes(algorithm)
+
+
+def test_the_creator_is_called_again_only_if_episodes_would_differ():
+    with built(ppo(curriculum_callback(levels("Counter")), env=Counter)) as algorithm:
+        before = Counter.made
+        algorithm.train()
+        assert Counter.made == before
+    with built(ppo(curriculum_callback(levels("Remembering")), env=Remembering)) as algorithm:
+        algorithm.train()
+        check_episodes(algorithm)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (lambda: ppo(curriculum_callback(levels(strategy="plr"))), "with_curriculum"),
+        (lambda: ppo(curriculum_callback(levels("maze_env"))), "env_name: counter"),
+        (lambda: ppo(curriculum_callback(levels("CartPole-v1"))), "env_name: counter"),
+        (lambda: ppo(curriculum_callback(levels("coinrun"))), "ProcgenEnv"),
+        (lambda: ppo(*[curriculum_callback(levels())] * 2), "one curriculum_callback"),
+    ],
+    ids=["scores", "other_name", "other_id", "game", "twice"],
+)
+def test_a_mistake_names_its_fix(config, cause):
+    with pytest.raises(seedsched.ConfigError, match=cause):
+        config().build_algo()
+
+
+@pytest.mark.skipif(ray.__version__ >= "2.60", reason="needs a Ray that is not tested")
+def test_with_curriculum_names_the_callback_on_another_ray():
+    with pytest.raises(seedsched.MissingDependencyError, match="curriculum_callback"):
+        from seedsched.rllib import with_curriculum
+
+        with_curriculum(ppo(), levels())
+
+
+def test_out_is_a_run_folder_that_a_resume_continues(tmp_path):
+    out, held_out = tmp_path / "run", [{"env_name": "counter", "start_level": 1, "num_levels": 4}]
+    config = ppo(curriculum_callback(levels(), out=out, evaluation_levels=held_out))
+    config.evaluation(evaluation_interval=1, evaluation_duration=4)
+    episodes = []
+    with built(config) as algorithm:
+        algorithm.train()
+        episodes += algorithm.last_episodes
+        algorithm.save_to_path(tmp_path / "checkpoint")
+        algorithm.train()
+    with built(config) as algorithm:
+        algorithm.restore_from_path(str(tmp_path / "checkpoint"))
+        result = algorithm.train()
+        episodes += algorithm.last_episodes
+    logged = [int(row["start_level"]) for row in table(out / "episodes.csv")]
+    assert logged == [episode.level.start_level for episode in episodes]
+    steps = int(table(out / "progress.csv")[-1]["env_steps"])
+    assert steps == result["num_env_steps_sampled_lifetime"]
+    assert [row["mean"] for row in table(out / "evaluations.csv")] == ["2.5", "2.5"]
+    assert "counter" in cli("status", out).stdout
+
+
+def test_a_used_folder_is_refused_or_set_aside(tmp_path):
+    def train(**options):
+        with built(ppo(curriculum_callback(levels(), out=tmp_path, **options))) as algorithm:
+            algorithm.train()
+
+    train()
+    with pytest.raises(seedsched.RunExistsError, match="start_again=True"):
+        train()
+    train(start_again=True)
+    assert len(table(tmp_path / "progress.csv")) == 1
+    assert len(table(tmp_path / "earlier_1/progress.csv")) == 1
+
+
+def test_tune_gives_each_trial_a_seed_a_run_folder_and_its_state_back(tmp_path):
+    class FailOnce(RLlibCallback):
+        def on_train_result(self, *, algorithm, **kwargs):
+            mark = tmp_path / "failed"
+            if algorithm.iteration == 2 and not mark.exists():
+                mark.touch()
+                raise RuntimeError("the node is gone")
+
+    settings = tune.RunConfig(
+        storage_path=str(tmp_path),
+        stop={"training_iteration": 3},
+        verbose=0,
+        checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
+        failure_config=tune.FailureConfig(max_failures=1),
+    )
+    space = ppo(curriculum_callback(levels()), FailOnce)
+    search = tune.TuneConfig(num_samples=2)
+    results = tune.Tuner("PPO", param_space=space, run_config=settings, tune_config=search).fit()
+    assert results.errors == [] and (tmp_path / "failed").exists()
+    assert len({result.metrics["curriculum"]["seed"] for result in results}) == 2
+    for result in results:
+        assert result.metrics["curriculum"]["round"] == 3
+        rows = table(Path(result.path, "seedsched", "episodes.csv"))
+        rounds = [int(row["round"]) for row in rows]
+        assert rounds == sorted(rounds) and set(rounds) == {0, 1, 2}
+        assert "counter" in cli("status", result.path).stdout
