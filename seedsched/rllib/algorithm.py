@@ -30,7 +30,7 @@ from seedsched.pickling import pickled_as
 from seedsched.repro.determinism import deterministic
 from seedsched.repro.generators import OwnGenerators
 from seedsched.rllib import ray_internals
-from seedsched.rllib.callback import STATE_KEY
+from seedsched.rllib.callback import STATE_KEY, CurriculumCallback  # noqa: F401 (stored pickles)
 from seedsched.rllib.checkpoints import (
     draft_folder,
     job_state,
