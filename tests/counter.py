@@ -14,12 +14,14 @@ class Counter(gym.Env):
     observation_space = gym.spaces.Box(0, 10, (2,), np.float32)
     action_space = gym.spaces.Discrete(2)
     made = 0
+    is_closed = False
 
     def __init__(self, config=None):
         Counter.made += 1
         self.scale = (config or {}).get("scale", 1)
 
     def reset(self, *, seed=None, options=None):
+        assert not self.is_closed
         super().reset(seed=seed)
         self.level, self.left = seed, 2 + seed % 3
         return self.observe(), {"seed": seed}
@@ -28,6 +30,9 @@ class Counter(gym.Env):
         self.left -= 1
         reward = 0.0 if self.left else self.scale * true_return(self.level)
         return self.observe(), reward, not self.left, False, {}
+
+    def close(self):
+        self.is_closed = True
 
     def observe(self):
         return np.array([self.level % 7, self.left], np.float32)
@@ -46,3 +51,4 @@ class Remembering(Counter):
 
 
 gym.register("Counter-v0", Counter)
+gym.register("TenTimes-v0", Counter, kwargs={"config": {"scale": 10}})

@@ -39,11 +39,11 @@ from seedsched.rllib.checkpoints import (
     restoring,
     write_checkpoint,
 )
-from seedsched.rllib.driver import DrivenAlgorithm, Driver, tune_trial
+from seedsched.rllib.driver import DrivenAlgorithm, Driver, default_seed
 from seedsched.rllib.env_runner import CurriculumRunner
 from seedsched.rllib.gpus import check_gpus
 from seedsched.rllib.learner import CurriculumLearner, on_learners
-from seedsched.rllib.plan import Plan, is_unseeded, trial_seed
+from seedsched.rllib.plan import Plan, is_unseeded
 from seedsched.rllib.policy import ConnectorStates, Policy
 from seedsched.rllib.runner_levels import on_runners
 from seedsched.rllib.validation import check_plan
@@ -177,10 +177,9 @@ class CurriculumAlgorithm(DrivenAlgorithm):
 
 class DriverPart(Driver):
     def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
-        self.algorithm, self.plan, self.trial = algorithm, plan, tune_trial(algorithm)
-        self.chose_seed = is_unseeded(plan.config)
+        chose_seed = is_unseeded(plan.config)
         if plan.config.seed is None:
-            self._seed_parts()
+            _seed_parts(algorithm, plan)
         self.generators = OwnGenerators(derive_seed(plan.seed, "driver"))
         self.cut_short = False  # whether the last iteration raised
         self._scores_due = 0.0
@@ -190,7 +189,7 @@ class DriverPart(Driver):
             algorithm.local_replay_buffer.rng = np.random.default_rng(
                 derive_seed(plan.seed, "replay")
             )
-        super().__init__(algorithm, plan, self.trial)
+        super().__init__(algorithm, plan, chose_seed)
         self._followed = (self.job.run.view.epoch, 0)  # the catalog's generation, in that epoch
 
     def follow_run(self) -> None:
@@ -202,20 +201,6 @@ class DriverPart(Driver):
             needs = view.learner_needs()
             on_learners(self.algorithm.learner_group, lambda part: part.follow(needs))
         self._followed = now
-
-    def _seed_parts(self) -> None:
-        """Start again from a seed. Under Tune, RLlib builds everything before seedsched runs."""
-        algorithm = self.algorithm
-        seed = self.plan.config.curriculum.get(
-            "seed", trial_seed(self.trial.name if self.trial else None)
-        )
-        self.plan.use_seed(seed)
-        on_learners(algorithm.learner_group, lambda part: part.start_from(seed))
-        for group in filter(None, (algorithm.env_runner_group, algorithm.eval_env_runner_group)):
-            on_runners(group, lambda part: part.start_from(seed))
-            group.sync_weights(
-                from_worker_or_learner_group=algorithm.learner_group, inference_only=True
-            )
 
     def iterate(self, stock: Callable[[], ResultDict]) -> ResultDict:
         self.cut_short = True
@@ -316,6 +301,18 @@ class DriverPart(Driver):
             )
         states = self.connector_states()
         on_runners(algorithm.eval_env_runner_group, lambda part: part.load_connector_states(states))
+
+
+def _seed_parts(algorithm: Algorithm, plan: Plan) -> None:
+    """Start again from a seed. Under Tune, RLlib builds everything before seedsched runs."""
+    seed = plan.config.curriculum.get("seed", default_seed(algorithm))
+    plan.use_seed(seed)
+    on_learners(algorithm.learner_group, lambda part: part.start_from(seed))
+    for group in filter(None, (algorithm.env_runner_group, algorithm.eval_env_runner_group)):
+        on_runners(group, lambda part: part.start_from(seed))
+        group.sync_weights(
+            from_worker_or_learner_group=algorithm.learner_group, inference_only=True
+        )
 
 
 def _hashable(state: object) -> object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pkgutil
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -20,13 +20,13 @@ from ray.rllib.utils.typing import StateDict
 
 from seedsched.config.config import Config, ConfigLike
 from seedsched.core.registry import StrategyConfig
-from seedsched.errors import ConfigError, SeedschedWarning
+from seedsched.errors import ConfigError, SeedschedError, SeedschedWarning
 from seedsched.logs import checkpoints
 from seedsched.pickling import pickled_as
-from seedsched.rllib.driver import DrivenAlgorithm, Driver, extend, tune_trial
-from seedsched.rllib.plan import CallbackPlan, CurriculumOptions, new_options, trial_seed, written
+from seedsched.rllib.driver import DrivenAlgorithm, Driver, default_seed, extend
+from seedsched.rllib.plan import CallbackPlan, CurriculumOptions, new_options, written
 from seedsched.rllib.runner_levels import CallbackRunner, for_each_runner
-from seedsched.run import arguments, restore
+from seedsched.run import arguments
 
 STATE_KEY = "curriculum"  # ours in `get_state()`
 
@@ -194,9 +194,8 @@ class CallbackDriver(Driver):
     def __init__(
         self, algorithm: Algorithm, curriculum: dict[str, Any], options: CurriculumOptions
     ) -> None:
-        config, trial = algorithm.config, tune_trial(algorithm)
-        self._takes_any_seed = bool(trial) or (config.seed is None and "seed" not in curriculum)
-        seed = trial_seed(trial.name if trial else None) if config.seed is None else config.seed
+        config = algorithm.config
+        seed = default_seed(algorithm) if config.seed is None else config.seed
         plan = CallbackPlan(config, {"seed": seed} | curriculum, options, algorithm.env_creator)
         check_algorithm(config, plan.live)
         if gym.VectorizeMode(config.gym_env_vectorize_mode.lower()) is not gym.VectorizeMode.SYNC:
@@ -206,37 +205,46 @@ class CallbackDriver(Driver):
             )
         if config.evaluation_interval or plan.evaluation_levels:
             plan.evaluation_setup().held_out(1)
-        super().__init__(algorithm, plan, trial)
+        super().__init__(algorithm, plan, config.seed is None and "seed" not in curriculum)
 
     def start(self) -> None:
+        given = self.plan.reuses_env
         self.reach(self.algorithm.env_runner_group)
         self.reach(self.algorithm.eval_env_runner_group)
         self.inspect_environment()
+        if given is None and not self.plan.reuses_env and not self.plan.levels.has_tasks:
+            warnings.warn(
+                "your environment plays a seed differently after other episodes, so each episode "
+                "gets a new one from your creator, and on_environment_created does not see those. "
+                "To keep one environment, pass reuse_env=True; to accept this, reuse_env=False",
+                SeedschedWarning,
+                stacklevel=2,
+            )
         self.bind_runners()
 
-    def reach(self, group: EnvRunnerGroup | None, indices: Iterable[int] | None = None) -> None:
-        """Give these runners their `seedsched` attribute."""
+    def reach(self, group: EnvRunnerGroup | None, indices: list[int] | None = None) -> list[int]:
+        """Give these runners their `seedsched` attribute, and return those that had none."""
         facts = self.plan.written, self.plan.options, self.algorithm.env_creator
 
         def attach(runner: SingleAgentEnvRunner) -> None:
-            if not hasattr(runner, "seedsched"):  # one that was only slow to answer has it
-                runner.seedsched = CallbackRunner(runner, CallbackPlan(runner.config, *facts))
+            runner.seedsched = CallbackRunner(runner, CallbackPlan(runner.config, *facts))
 
-        for_each_runner(group, attach, indices)
+        has_one = for_each_runner(group, lambda runner: hasattr(runner, "seedsched"), indices)
+        if new := [index for index, has in has_one.items() if not has]:
+            for_each_runner(group, attach, new)
+        return new
+
+    def find_restarted_runners(self) -> None:
+        if restarted := self.reach(self.algorithm.env_runner_group):
+            self.bind_runners(restarted)
+
+    def before_evaluation(self) -> None:
+        self.reach(self.algorithm.eval_env_runner_group)
 
     def follow_run(self) -> None:
         run = self.job.run
         if run.view.refresh().generation:
             _refuse_scores(run.config.strategy)
-
-    def run_to_restore(self, state: dict[str, Any]) -> tuple[bytes, int]:
-        """Return a state's snapshot and seed, or raise if it is of another curriculum."""
-        arguments.saved_state(state, "run", 1)
-        tree, now = restore.read_outline(state["snapshot"]), self.plan.curriculum.to_dict()
-        if self._takes_any_seed:
-            now["seed"] = tree["config"]["seed"]
-        checkpoints.check_curriculum(tree["config"], now, tree["catalog"]["origin"])
-        return state["snapshot"], now["seed"]
 
 
 @pickled_as("seedsched.rllib")
@@ -258,11 +266,20 @@ class CallbackAlgorithm(DrivenAlgorithm):
                 message = "this checkpoint holds no curriculum, so the curriculum stays as it is"
                 warnings.warn(message, SeedschedWarning, stacklevel=2)
             return super().set_state(state)
-        snapshot, seed = driver.run_to_restore(state[STATE_KEY])
+        arguments.saved_state(state[STATE_KEY], "run", 1)
+        snapshot, seed = driver.run_to_restore(state[STATE_KEY]["snapshot"], checkpoints.VERSION)
         super().set_state(state)
-        driver.job.restore(snapshot)
-        driver.plan.use_seed(seed)
+        driver.restore_run(snapshot, seed)
         driver.bind_runners()
+
+    def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
+        # RLlib loads the weights before `set_state` can refuse the checkpoint.
+        before = super().get_state()
+        try:
+            super().restore_from_path(*args, **kwargs)
+        except SeedschedError:
+            super().set_state(before)
+            raise
 
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[StateDict], dict[str, Any]]:
         """Leave the daemon out, so that `from_checkpoint` cannot disturb a live job."""

@@ -21,14 +21,12 @@ from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.utils.typing import StateDict
 
 from seedsched import files
-from seedsched.core import snapshot
-from seedsched.core.config import origin_of
 from seedsched.core.reconfigure import warm_started_run
 from seedsched.core.validation import differences
 from seedsched.envs.engines import selection
 from seedsched.errors import InvalidArgumentError, SnapshotError, StorageError
 from seedsched.logs import checkpoints
-from seedsched.migrations.checkpoints import preset_changed_meaning, upgrade_job_state
+from seedsched.migrations.checkpoints import upgrade_job_state
 from seedsched.repro import generators
 from seedsched.rllib import ray_internals
 from seedsched.rllib.driver import SCHEDULED, fixed_settings
@@ -122,7 +120,7 @@ def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
     """Wrap RLlib's own restore: refuse before it, and load after its syncs."""
     state = _upgraded(state, vars(driver.algorithm.config))
     engine, layout = _engine_for(driver, state)
-    run_state, seed = _run_to_restore(driver, state)
+    run_state, seed = driver.run_to_restore(state["snapshot"], state["version"])
     _check(driver, state, engine, layout)
     replays = state["layout"] == layout and _episodes_replay(driver, state)
     algorithm = driver.algorithm
@@ -133,49 +131,12 @@ def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
         on_runners(group, lambda part: ray_internals.accept_any_weights(part.runner))
     driver.cut_short = True
     yield
-    driver.job.restore(run_state)
-    if driver.chose_seed:
-        driver.plan.use_seed(seed)
+    driver.restore_run(run_state, seed)
     driver.plan.prefer_engine(engine)
     driver.follow_run()
     driver.bind_runners()
     _load(driver, state, keep_episodes=state["layout"] == layout, warned=not replays)
     driver.cut_short = False
-
-
-def _run_to_restore(driver: DriverPart, state: JobState) -> tuple[bytes, int]:
-    """Return the saved run and its seed.
-
-    The run gets any options of its strategy that the user or PBT changed.
-    """
-    blob = state["snapshot"]
-    tree, now = restore.read(blob), driver.plan.curriculum.to_dict()
-    saved = tree["config"]
-    if driver.chose_seed or driver.trial:  # PBT hands one trial another's checkpoint
-        now["seed"] = saved["seed"]
-    origin = tree["catalog"]["origin"]
-    if tree["catalog"]["generation"]:  # it was reconfigured, and stays so
-        checkpoints.check_curriculum(saved, now, origin)
-        return blob, saved["seed"]
-    changes = differences(saved["strategy"], now["strategy"], "strategy")
-    other_preset = preset_changed_meaning(saved["strategy"], now["strategy"], state["version"])
-    if saved["strategy"]["name"] == now["strategy"]["name"] and not other_preset:
-        saved["strategy"] = now["strategy"]
-        origin = tree["catalog"]["origin"] = origin and origin_of(saved)
-    checkpoints.check_curriculum(saved, now, origin)
-    if not changes:
-        return blob, saved["seed"]
-    blob = snapshot.encode(tree)
-    try:
-        restore.load(blob)
-    except SnapshotError:
-        raise SnapshotError(
-            f"the strategy's saved state does not fit its new options ({'; '.join(changes)}). "
-            "Restore those options, or start a new run"
-        ) from None
-    if driver.trial is None:
-        checkpoints.refuse_or_warn(changes, driver.plan.options.inexact, refuse_by_default=False)
-    return blob, saved["seed"]
 
 
 def _layout(driver: DriverPart) -> Layout:

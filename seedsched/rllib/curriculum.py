@@ -26,7 +26,6 @@ from ray.tune.registry import get_trainable_cls
 from seedsched.config.config import ConfigLike, EvaluationConfig, Inexact, ModelName, TrainConfig
 from seedsched.config.level_files import expand_pools
 from seedsched.core import held_out
-from seedsched.core.environment import REUSE_OPTION
 from seedsched.core.games import GAMES
 from seedsched.envs.engines.gym_engine import MakeEnv
 from seedsched.envs.factory import Wrap
@@ -158,7 +157,6 @@ def with_curriculum(
         normalize_returns=normalize_returns,
         threads=checked.threads,
         inexact=checked.inexact,
-        reuse_env=config.env_config.get(REUSE_OPTION),
     )
     if any(variant.updates == "rounds" for variant in variants):
         vars(config).update(PATIENCE)

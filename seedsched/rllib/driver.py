@@ -19,17 +19,36 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.utils.typing import ResultDict
 
+from seedsched.core import snapshot
+from seedsched.core.config import origin_of
+from seedsched.core.hashing import derive_seed
 from seedsched.core.levels import LevelSet
+from seedsched.core.validation import differences
 from seedsched.daemon.encryption import KeyPair
-from seedsched.errors import SeedschedWarning
-from seedsched.evaluation.results import Evaluation, PlayOptions, equal_shares, shares_of
+from seedsched.errors import (
+    InvalidArgumentError,
+    RunExistsError,
+    SeedschedWarning,
+    SnapshotError,
+    StorageError,
+)
+from seedsched.evaluation.results import (
+    Evaluation,
+    PlayOptions,
+    equal_shares,
+    list_fingerprint,
+    shares_of,
+)
 from seedsched.evaluation.setup import EvaluationSetup
-from seedsched.logs.checkpoints import TRIAL_LOG
+from seedsched.logs import checkpoints
+from seedsched.logs.run_folder import RunFolder
 from seedsched.logs.run_log import RunLog
 from seedsched.logs.sinks import round_metrics
+from seedsched.migrations.checkpoints import preset_changed_meaning
 from seedsched.rllib.job import Job
 from seedsched.rllib.plan import Plan
 from seedsched.rllib.runner_levels import RunnerLevels, on_runners
+from seedsched.run import restore
 from seedsched.run.rows import Episode, episode_rows
 from seedsched.run.run import Run, end_round
 
@@ -85,14 +104,23 @@ def tune_trial(algorithm: Algorithm) -> Trial | None:
     return Trial(storage.trial_dir_name, Path(storage.trial_fs_path) if is_local else None)
 
 
+def default_seed(algorithm: Algorithm) -> int:
+    """Return the seed of a job that was given none: 0, or under Tune one for each trial."""
+    trial = tune_trial(algorithm)
+    return 0 if trial is None else derive_seed("trial", trial.name) % 2**31
+
+
 class Driver:
     """The `seedsched` attribute of an algorithm. It is made once the runners exist."""
 
-    def __init__(self, algorithm: Algorithm, plan: Plan, trial: Trial | None) -> None:
-        self.algorithm, self.plan, self.trial = algorithm, plan, trial
+    def __init__(self, algorithm: Algorithm, plan: Plan, chose_seed: bool) -> None:
+        self.algorithm, self.plan = algorithm, plan
+        self.trial = trial = tune_trial(algorithm)
+        self.chose_seed = chose_seed  # since the user gave none
         self.last_episodes: list[Episode] = []
         self.job = Job(plan.curriculum, plan.options, trial.name if trial else None)
         self._log: RunLog | None = None
+        self._logs = True
         self._evaluation: Evaluation | None = None  # that is still to be logged
         self._evaluated_at = -1  # steps
         self.stepping = False
@@ -131,6 +159,7 @@ class Driver:
     def step(self, stock: Callable[[], ResultDict]) -> ResultDict:
         """Run one of RLlib's iterations, end the round, and log it."""
         self.job.begin_training()
+        self.find_restarted_runners()
         self._open_log()
         self.follow_run()
         self.stepping = True
@@ -150,6 +179,9 @@ class Driver:
         result = result | {"curriculum": metrics | {"seed": self.plan.seed}}
         return result | {"fingerprints": hashes} if hashes else result
 
+    def find_restarted_runners(self) -> None:
+        """Look after the runners that Ray restarted while RLlib was not calling them."""
+
     def follow_run(self) -> None:
         """Catch up with a `reconfigure`, or raise if this job cannot."""
 
@@ -162,14 +194,69 @@ class Driver:
 
     def _open_log(self) -> None:
         """Open it only to train, so that loading a checkpoint to look at it writes nothing."""
-        out, trial = self.plan.options.out, self.trial
-        folder = Path(out) if out else None
+        options, trial = self.plan.options, self.trial
+        folder = Path(options.out) if options.out else None
         if trial is not None:
-            folder = folder / trial.name if folder else trial.folder and trial.folder / TRIAL_LOG
-        if self._log is None and folder is not None:
-            # Tune may start a trial again, or hand it another's checkpoint.
-            start_again = self.plan.options.start_again or trial is not None
-            self._log = RunLog(folder, self.job.run, start_again=start_again)
+            folder = (
+                folder / trial.name
+                if folder
+                else trial.folder and trial.folder / checkpoints.TRIAL_LOG
+            )
+        if self._log is not None or folder is None or not self._logs:
+            return
+        if options.from_checkpoint and not _can_continue(RunFolder(folder)):
+            self._logs = False
+            message = f"the run folder {folder} is in use or gone, so this algorithm writes none"
+            warnings.warn(message, SeedschedWarning, stacklevel=2)
+            return
+        # Tune may start a trial again, or hand it another's checkpoint.
+        start_again = options.start_again or trial is not None
+        self._log = RunLog(folder, self.job.run, start_again=start_again)
+
+    def _close_log(self) -> None:
+        log, self._log, self._evaluated_at = self._log, None, -1
+        if log is not None:
+            log.close()
+
+    def run_to_restore(self, blob: bytes, version: int) -> tuple[bytes, int]:
+        """Return a saved run and its seed, or raise if it is of another curriculum.
+
+        The run gets any options of its strategy that the user or PBT changed.
+        """
+        tree, now = restore.read(blob), self.plan.curriculum.to_dict()
+        saved = tree["config"]
+        if self.chose_seed or self.trial:  # PBT hands one trial another's checkpoint
+            now["seed"] = saved["seed"]
+        origin = tree["catalog"]["origin"]
+        if tree["catalog"]["generation"]:  # it was reconfigured, and stays so
+            checkpoints.check_curriculum(saved, now, origin)
+            return blob, saved["seed"]
+        changes = differences(saved["strategy"], now["strategy"], "strategy")
+        other_preset = preset_changed_meaning(saved["strategy"], now["strategy"], version)
+        if saved["strategy"]["name"] == now["strategy"]["name"] and not other_preset:
+            saved["strategy"] = now["strategy"]
+            origin = tree["catalog"]["origin"] = origin and origin_of(saved)
+        checkpoints.check_curriculum(saved, now, origin)
+        if not changes:
+            return blob, saved["seed"]
+        blob = snapshot.encode(tree)
+        try:
+            restore.load(blob)
+        except SnapshotError:
+            raise SnapshotError(
+                f"the strategy's saved state does not fit its new options ({'; '.join(changes)}). "
+                "Restore those options, or start a new run"
+            ) from None
+        if self.trial is None:
+            checkpoints.refuse_or_warn(changes, self.plan.options.inexact, refuse_by_default=False)
+        return blob, saved["seed"]
+
+    def restore_run(self, blob: bytes, seed: int) -> None:
+        """Go on from what `run_to_restore` returned. The run folder follows at the next step."""
+        self._close_log()
+        self.job.restore(blob)
+        if self.chose_seed:
+            self.plan.use_seed(seed)
 
     def evaluation_setup(self) -> EvaluationSetup:
         return self.plan.evaluation_setup(self.job.run.view.refresh())
@@ -207,6 +294,7 @@ class Driver:
             Evaluation.of(played, LevelSet(setup.pools), shares),
             environment=setup.factory.spec(setup.training.pools[0].env_name).to_json(),
             options=PlayOptions(greedy=not config.explore),
+            listed=list_fingerprint(setup.evaluation) if setup.evaluation else None,
         )
         if not self.stepping:
             self._log_evaluation()
@@ -218,14 +306,25 @@ class Driver:
         evaluation, self._evaluation = self._evaluation, None
         if self._log and evaluation and self._evaluated_at != self.env_steps:
             self._evaluated_at = self.env_steps
-            self._log.evaluation(evaluation)
+            try:
+                self._log.evaluation(evaluation)
+            except InvalidArgumentError as error:  # no reason to stop training
+                warnings.warn(f"not logged: {error}", SeedschedWarning, stacklevel=2)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self.job.close)
-            log, self._log = self._log, None
-            if log is not None:
-                log.close()
+            self._close_log()
+
+
+def _can_continue(folder: RunFolder) -> bool:
+    if not folder.holds_run():
+        return False
+    try:
+        with folder.locked():
+            return True
+    except (RunExistsError, StorageError):
+        return False
 
 
 class DrivenAlgorithm(Algorithm):

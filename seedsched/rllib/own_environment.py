@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
+from ray.rllib.env.env_context import EnvContext
 
 from seedsched.core import games
 from seedsched.core.hashing import fingerprint
 from seedsched.envs.engines.base import Engine, Env
-from seedsched.envs.engines.gym_engine import layers_of
+from seedsched.envs.engines.gym_engine import layers_of, refuse_running_statistics
 from seedsched.envs.factory import RecreateOnReset
 from seedsched.errors import ConfigError, InvalidArgumentError
 from seedsched.evaluation.setup import spread
@@ -22,36 +24,51 @@ _LEVELS, _STEPS = 6, 8  # that are played twice
 
 def inspect(engine: Engine, plan: Plan) -> bool:
     """Raise unless the pools name this environment. Return whether one can play many levels."""
-    if plan.creator() is None or plan.plays_procgen:
+    if plan.creator() is None:
         return True
     env = engine.env(0)
     assert env is not None
+    layers = layers_of(env)
+    if not plan.is_exact and any(isinstance(x, gym.wrappers.NormalizeReward) for x in layers):
+        raise ConfigError(
+            "under NormalizeReward, returns have no fixed unit, so neither levels nor runs could "
+            "be compared. Take it off; with_curriculum(normalize_returns=True) can replace it"
+        )
+    if plan.plays_procgen:
+        return True
     _check_name(env, plan)
-    if plan.options.reuse_env is not None or plan.levels.has_tasks:
-        return bool(plan.options.reuse_env)
-    seeds = [level.start_level for level in spread(plan.levels, _LEVELS)]
-    recreated = [layer for layer in layers_of(env) if isinstance(layer, RecreateOnReset)]
-    return not recreated or _forgets_episodes(recreated[0].lend(), seeds)
+    reuse = False if plan.levels.has_tasks else plan.reuses_env
+    if reuse is None:
+        seeds = [level.start_level for level in spread(plan.levels, _LEVELS)]
+        own = [layer.lend() for layer in layers if isinstance(layer, RecreateOnReset)]
+        # Wrappers may keep statistics on purpose, and only an exact resume cannot bear that.
+        reuse = all(_forgets_episodes(x if plan.is_exact else x.unwrapped, seeds) for x in own)
+    if not reuse and not plan.is_exact:
+        refuse_running_statistics(engine)
+    return reuse
 
 
 def _check_name(env: Env, plan: Plan) -> None:
-    given = plan.config.env
+    given, names = plan.config.env, plan.env_names
     own_name = given if isinstance(given, str) else getattr(given, "__name__", "my_env")
-    names = sorted({pool.env_name for pool in plan.levels.pools})
-    if len(names) > 1 or not (names == [own_name] or _may_be_called(env, own_name, names[0])):
+    if len(names) > 1 or not (names == [own_name] or _may_be_called(env, plan, names[0])):
         raise ConfigError(
             f"the pools name {', '.join(names)}, but the RLlib config plays {own_name!r}, so the "
             f"results would bear the wrong name. Give the pools `env_name: {own_name}`"
         )
 
 
-def _may_be_called(env: Env, own_name: str, name: str) -> bool:
-    """Return whether `name` may be the Gymnasium id of what the config's creator makes."""
-    if not games.is_id(name) or own_name in gym.registry:
+def _may_be_called(env: Env, plan: Plan, name: str) -> bool:
+    """Return whether `name` is the id of what the config's creator makes, or an id of nothing."""
+    creator, spec = plan.creator(), gym.registry.get(name.rpartition(":")[2])
+    if not games.is_id(name) or plan.config.env in gym.registry or creator is None:
         return False
-    spec = gym.registry.get(name.rpartition(":")[2])
     if spec is None:
         return True
+    # RLlib overwrites the spec of the environments that it makes.
+    with contextlib.closing(creator(EnvContext(plan.creators_config(), 0))) as fresh:
+        if fresh.unwrapped.spec is not None:
+            return fresh.unwrapped.spec.id == spec.id
     entry = spec.entry_point
     made = load_env_creator(entry) if isinstance(entry, str) else entry
     return not isinstance(made, type) or isinstance(env.unwrapped, made)

@@ -22,8 +22,7 @@ from seedsched.config.config import Config, ConfigLike, EvaluationConfig, Inexac
 from seedsched.config.imports import PackedStrategy, packed_classes
 from seedsched.config.level_files import expand_pools
 from seedsched.core.environment import REUSE_OPTION
-from seedsched.core.games import GAMES, is_id
-from seedsched.core.hashing import derive_seed
+from seedsched.core.games import GAMES
 from seedsched.core.level_ids import Catalog
 from seedsched.core.levels import Level, LevelSet, Pool
 from seedsched.core.limits import check_run_name
@@ -66,7 +65,8 @@ class CurriculumOptions:
     allows_running_statistics: bool = False  # a normalising wrapper inside `make_env`
     out: str | None = None
     start_again: bool = False
-    reuse_env: bool | None = False  # whether the config's own environment plays many levels
+    from_checkpoint: bool = False  # so `out` was not chosen for this algorithm
+    reuse_env: bool | None = None  # whether the config's own environment plays many levels
     inspected: bool = True  # whether a runner has looked at that environment
     version: int = field(kw_only=True)  # of checkpoints, when this was made
 
@@ -77,9 +77,15 @@ class CurriculumOptions:
         vars(self).update(upgrade_rllib_options(state))
 
     def portable(self) -> CurriculumOptions:
-        """Return a copy that is tied to no daemon, and sets no folder's run aside."""
+        """Return the options for a checkpoint, which are tied to no daemon."""
         return dataclasses.replace(
-            self, address=None, run_name=None, token_file=None, tls_ca=None, start_again=False
+            self,
+            address=None,
+            run_name=None,
+            token_file=None,
+            tls_ca=None,
+            start_again=False,
+            from_checkpoint=True,
         )
 
 
@@ -116,6 +122,8 @@ class Plan:
 
     The config itself holds the curriculum as plain data, which Tune can log and vary.
     """
+
+    is_exact = True  # whether a resume must replay the episodes, through all their wrappers
 
     def __init__(self, config: AlgorithmConfig) -> None:
         if getattr(config, "curriculum_options", None) is None:
@@ -176,6 +184,21 @@ class Plan:
     def prefer_engine(self, engine: str | None) -> None:
         self.settle(engine=engine)
 
+    @property
+    def reuses_env(self) -> bool | None:
+        """Whether one of the config's environments plays many levels. None until that is known."""
+        settled = self.options.reuse_env
+        return self.config.env_config.get(REUSE_OPTION) if settled is None else settled
+
+    @property
+    def env_names(self) -> list[str]:
+        """The environments that the pools name, those for evaluation included."""
+        pools = (
+            *self.levels.pools,
+            *(self.evaluation_levels.pools if self.evaluation_levels else ()),
+        )
+        return sorted({pool.env_name for pool in pools})
+
     def creator(self) -> Creator | None:
         """Return what builds the config's own environment. None if the pools' names do."""
         from seedsched.rllib import ray_internals  # which a callback's plan must do without
@@ -211,7 +234,7 @@ class Plan:
             )
         if options.make_env is not None:
             raise ConfigError("give either make_env or config.environment(...), not both")
-        env_config = self._creators_config()
+        env_config = self.creators_config()
 
         def make_env(level: Level) -> Env:
             own = {**env_config, **level.params}
@@ -221,17 +244,16 @@ class Plan:
             if level.env_name in GAMES and not ours:
                 raise ConfigError(
                     f"the environment {config.env!r} cannot be told its level. Build it around "
-                    "seedsched.envs.ProcgenEnv(), or use with_curriculum(wrap=...)"
+                    "seedsched.envs.ProcgenEnv(). If it is no Procgen game, name the pools "
+                    f"'{level.env_name}-v0'"
                 )
             if ours or not isinstance(env, gym.Env):
                 return env
-            return RecreateOnReset(
-                env, lambda: creator(context), lambda: bool(self.options.reuse_env)
-            )
+            return RecreateOnReset(env, lambda: creator(context), lambda: bool(self.reuses_env))
 
         return EnvFactory({REUSE_OPTION: True}, make_env, options.wrap, preferred=options.engine)
 
-    def _creators_config(self) -> dict[str, Any]:
+    def creators_config(self) -> dict[str, Any]:
         return {key: x for key, x in self.config.env_config.items() if key != REUSE_OPTION}
 
     def engine_spec(self, preferred: str | None) -> EngineSpec:
@@ -248,6 +270,8 @@ class Plan:
 
 class CallbackPlan(Plan):
     """The plan of a `curriculum_callback`, which keeps nothing on the RLlib config."""
+
+    is_exact = False
 
     def __init__(
         self,
@@ -276,11 +300,16 @@ class CallbackPlan(Plan):
 
     def creator(self) -> Creator | None:
         """Return None only where the pools have several Gymnasium ids, the config's among them."""
-        names = {pool.env_name for pool in self.levels.pools}
-        has_id = self.config.env in names and is_id(self.config.env)
-        return None if has_id and len(names) > 1 else self._creator
+        given, names = self.config.env, self.env_names
+        # RLlib's creator for an id is a partial of this keyword. Any other is the user's.
+        is_plain_id = getattr(self._creator, "keywords", {}).get("env_descriptor") == given
+        return None if is_plain_id and given in names and len(names) > 1 else self._creator
 
-    def _creators_config(self) -> dict[str, Any]:
+    @property
+    def reuses_env(self) -> bool | None:
+        return self.options.reuse_env
+
+    def creators_config(self) -> dict[str, Any]:
         return dict(self.config.env_config)
 
 
@@ -324,11 +353,6 @@ def _without_seed_lists(value: object) -> object:
 
 def is_unseeded(config: AlgorithmConfig) -> bool:
     return config.seed is None and "seed" not in config.curriculum
-
-
-def trial_seed(trial_name: str | None) -> int:
-    """Return the seed of a job that was given none: 0, or under Tune one for each trial."""
-    return 0 if trial_name is None else derive_seed("trial", trial_name) % 2**31
 
 
 def record_seed(config: AlgorithmConfig, seed: int) -> None:

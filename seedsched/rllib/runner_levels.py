@@ -177,7 +177,8 @@ class CallbackRunner(RunnerLevels):
             self._take_over()
 
     def _take_over(self) -> None:
-        made = list(self.runner.env.unwrapped.envs)
+        # This is the vector's own list, and is emptied. Or it would close them as it is dropped.
+        made = self.runner.env.unwrapped.envs
         if self.evaluating:
             self._env = HeldOutEnv(self.plan, self.index, made)
         else:
@@ -239,7 +240,7 @@ class CallbackRunner(RunnerLevels):
                 and config.evaluation_duration != "auto"
             ):
                 count = config.evaluation_duration
-            levels = self.plan.evaluation_setup(self.catalog).held_out(count * stride)
+            levels = self.plan.evaluation_setup(self.catalog).held_out(max(count, stride))
             self._env.levels = itertools.cycle(levels[first::stride])
             self._env.played = []
 

@@ -260,7 +260,8 @@ class Training:
         )
         look_alikes = self._look_alikes.setdefault(generation, found.look_alikes)
         found = replace(found, look_alikes=look_alikes)
-        check_held_out(found, self.algorithm.curriculum)
+        if not wanted.levels:  # those were checked as they were chosen, and may be of any game
+            check_held_out(found, self.algorithm.curriculum)
         self._log.write_evaluation(self._position, found)
         return found
 

@@ -4,11 +4,12 @@ import contextlib
 import csv
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import ray
 from counter import Counter, Remembering, true_return
-from gymnasium.wrappers import DtypeObservation
+from gymnasium.wrappers import DtypeObservation, NormalizeObservation, NormalizeReward
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.appo import APPOConfig
@@ -28,8 +29,8 @@ def levels(name="counter", **settings):
     return {"levels": [{"env_name": name, "start_level": 100, "num_levels": 20}], **settings}
 
 
-def ppo(*callbacks, env="counter", runners=0):
-    tune.register_env("counter", Counter)
+def ppo(*callbacks, env="counter", runners=0, creator=Counter):
+    tune.register_env("counter", creator)
     return (
         PPOConfig()
         .environment(env)
@@ -163,17 +164,20 @@ def test_each_way_of_restoring_brings_back_the_scheduler(tmp_path, way):
 
 def test_a_checkpoint_of_other_levels_is_refused(tmp_path):
     with built(ppo(curriculum_callback(levels()))) as algorithm:
+        algorithm.train()
         algorithm.save_to_path(tmp_path)
     other = {"levels": [{"env_name": "counter", "num_levels": 5}]}
     with built(ppo(curriculum_callback(other))) as algorithm:
+        weights = seedsched.fingerprint(algorithm.learner_group.get_weights())
         with pytest.raises(seedsched.SeedschedError, match="levels"):
             algorithm.restore_from_path(str(tmp_path))
+        assert seedsched.fingerprint(algorithm.learner_group.get_weights()) == weights
         assert len(algorithm.curriculum.levels()) == 5
 
 
 @pytest.mark.parametrize("runners", [0, 2, None], ids=["local", "remote", "training_runner"])
 def test_evaluation_plays_held_out_levels_and_leaves_the_run_alone(runners):
-    held_out = [{"env_name": "counter", "start_level": 1, "num_levels": 4}]
+    held_out = [{"env_name": "counter", "seeds": [1, 8, 2, 9, 3, 10, 4, 11]}]  # four are played
     config = ppo(curriculum_callback(levels(), evaluation_levels=held_out))
     config.evaluation(evaluation_duration=4)
     if runners is not None:
@@ -187,14 +191,37 @@ def test_evaluation_plays_held_out_levels_and_leaves_the_run_alone(runners):
         assert algorithm.curriculum.status().episodes == before + len(algorithm.last_episodes)
 
 
-def test_a_runner_that_died_plays_again():
+def test_it_evaluates_on_another_id(tmp_path):
+    held_out = [{"env_name": "TenTimes-v0", "start_level": 1, "num_levels": 4}]
+    callback = curriculum_callback(levels("Counter-v0"), out=tmp_path, evaluation_levels=held_out)
+    config = ppo(callback, env="Counter-v0").evaluation(
+        evaluation_interval=1, evaluation_duration=4
+    )
+    with built(config) as algorithm:
+        assert evaluated(algorithm.train()["evaluation"]) == 25
+    assert len(table(tmp_path / "evaluations.csv")) == 1
+
+
+@pytest.mark.parametrize("when", ["while_idle", "as_it_is_called"])
+def test_a_runner_that_died_plays_again(when):
     with built(ppo(curriculum_callback(levels(strategy="uniform")), runners=2)) as algorithm:
         algorithm.train()
         process = algorithm.env_runner_group.foreach_env_runner(
             lambda _: ray.get_runtime_context().current_actor, local_env_runner=False
         )[0]
         ray.kill(process, no_restart=False)
+
+        def is_back():
+            with contextlib.suppress(ray.exceptions.RayActorError):
+                return ray.get(
+                    process.apply.remote(lambda runner: not hasattr(runner, "seedsched"))
+                )
+
+        if when == "while_idle":
+            wait_until(is_back)
         algorithm.train()
+        if when == "while_idle":
+            assert {episode.worker for episode in algorithm.last_episodes} == {1, 2}
 
         def both_play():
             algorithm.train()
@@ -209,9 +236,21 @@ def test_the_creator_is_called_again_only_if_episodes_would_differ():
         before = Counter.made
         algorithm.train()
         assert Counter.made == before
-    with built(ppo(curriculum_callback(levels("Remembering")), env=Remembering)) as algorithm:
+    with (
+        pytest.warns(seedsched.SeedschedWarning, match="each episode gets a new one"),
+        built(ppo(curriculum_callback(levels("Remembering")), env=Remembering)) as algorithm,
+    ):
         algorithm.train()
         check_episodes(algorithm)
+
+
+def test_a_normaliser_keeps_its_statistics():
+    config = ppo(curriculum_callback(levels()), creator=lambda _: NormalizeObservation(Counter()))
+    with built(config) as algorithm:
+        algorithm.train()
+        check_episodes(algorithm)
+        for env in algorithm.env_runner.env.unwrapped.envs:
+            assert env.get_wrapper_attr("obs_rms").count > 40
 
 
 @pytest.mark.parametrize(
@@ -221,9 +260,43 @@ def test_the_creator_is_called_again_only_if_episodes_would_differ():
         (lambda: ppo(curriculum_callback(levels("maze_env"))), "env_name: counter"),
         (lambda: ppo(curriculum_callback(levels("CartPole-v1"))), "env_name: counter"),
         (lambda: ppo(curriculum_callback(levels("coinrun"))), "ProcgenEnv"),
+        (
+            lambda: ppo(
+                curriculum_callback(levels("Counter-v0")), creator=lambda _: gym.make("TenTimes-v0")
+            ),
+            "env_name: counter",
+        ),
+        (
+            lambda: ppo(
+                curriculum_callback(levels(), evaluation_levels=levels("Acrobot-v1")["levels"])
+            ),
+            "env_name: counter",
+        ),
+        (
+            lambda: ppo(
+                curriculum_callback(levels()), creator=lambda _: NormalizeReward(Counter())
+            ),
+            "no fixed unit",
+        ),
+        (
+            lambda: ppo(
+                curriculum_callback(levels()), creator=lambda _: NormalizeObservation(Remembering())
+            ),
+            "MeanStdFilter",
+        ),
         (lambda: ppo(*[curriculum_callback(levels())] * 2), "one curriculum_callback"),
     ],
-    ids=["scores", "other_name", "other_id", "game", "twice"],
+    ids=[
+        "scores",
+        "other_name",
+        "other_id",
+        "game",
+        "id_of_the_same_class",
+        "evaluation_name",
+        "rewards",
+        "statistics",
+        "twice",
+    ],
 )
 def test_a_mistake_names_its_fix(config, cause):
     with pytest.raises(seedsched.ConfigError, match=cause):
@@ -248,6 +321,8 @@ def test_out_is_a_run_folder_that_a_resume_continues(tmp_path):
         episodes += algorithm.last_episodes
         algorithm.save_to_path(tmp_path / "checkpoint")
         algorithm.train()
+        algorithm.restore_from_path(str(tmp_path / "checkpoint"))
+        algorithm.train()
     with built(config) as algorithm:
         algorithm.restore_from_path(str(tmp_path / "checkpoint"))
         result = algorithm.train()
@@ -258,6 +333,25 @@ def test_out_is_a_run_folder_that_a_resume_continues(tmp_path):
     assert steps == result["num_env_steps_sampled_lifetime"]
     assert [row["mean"] for row in table(out / "evaluations.csv")] == ["2.5", "2.5"]
     assert "counter" in cli("status", out).stdout
+
+
+def test_from_checkpoint_continues_the_folder_unless_its_job_is_alive(tmp_path):
+    def train_a_copy():
+        copy = Algorithm.from_checkpoint(str(tmp_path / "checkpoint"))
+        try:
+            copy.train()
+        finally:
+            copy.stop()
+
+    with built(ppo(curriculum_callback(levels(), out=tmp_path / "run"))) as algorithm:
+        algorithm.train()
+        algorithm.save_to_path(tmp_path / "checkpoint")
+        with pytest.warns(seedsched.SeedschedWarning, match="writes none"):
+            train_a_copy()
+        algorithm.train()
+        algorithm.save_to_path(tmp_path / "checkpoint")
+    train_a_copy()
+    assert len(table(tmp_path / "run/progress.csv")) == 3
 
 
 def test_a_used_folder_is_refused_or_set_aside(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from counter import Counter, Remembering, true_return
 from ray import tune
 from rllib_support import built, ppo
-from support import cli
+from support import cli, write_yaml
 
 import seedsched
 from seedsched.rllib import curriculum_callback, with_curriculum
@@ -25,7 +25,10 @@ def test_out_gets_a_report_with_the_evaluations(tmp_path):
     config = counter().evaluation(evaluation_interval=1)
     with_curriculum(config, levels("counter"), out=tmp_path / "run", evaluation_levels=HELD_OUT)
     with built(config) as algorithm:
+        algorithm.train()
+        algorithm.save_to_path(tmp_path / "checkpoint")
         for _ in range(2):
+            algorithm.restore_from_path(tmp_path / "checkpoint")
             algorithm.train()
     assert list(seedsched.load_study(tmp_path / "run").evaluations["mean"]) == [2.5, 2.5]
     cli("report", tmp_path / "run", "-o", tmp_path / "report.html")
@@ -80,3 +83,11 @@ def test_ids_that_differ_only_in_their_mission_train_together():
         built(with_curriculum(ppo(), levels(*names))) as algorithm,
     ):
         assert algorithm.train()["num_env_steps_sampled_lifetime"] == 120
+
+
+def test_train_evaluates_on_another_id_too(tmp_path):
+    evaluation = {"levels": [HELD_OUT[0] | {"env_name": "counter:TenTimes-v0"}]}
+    settings = {"num_env_runners": 0, "train_batch_size_per_learner": 128, "num_epochs": 1}
+    train = {"iterations": 1, "evaluation": evaluation, "config": settings}
+    file = write_yaml(tmp_path / "run.yaml", curriculum=levels("counter:Counter-v0"), train=train)
+    assert "after iteration 1: 25" in cli("train", file, "--out", tmp_path / "run").stdout

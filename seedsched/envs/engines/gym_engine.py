@@ -77,7 +77,8 @@ class SeededEngine(Engine):
         self._outcomes = [Outcome(0.0, None, {})] * lanes
         self._has_succeeded: list[bool | None] = [None] * lanes
         self._games: dict[int, PlaysLevels | None] = {}  # by lane, Procgen beneath the wrappers
-        self._starts: dict[tuple[Level, int], str] | None = {}  # None once it has warned
+        # None once it has warned, or if a wrapper's statistics change every observation.
+        self._starts: dict[tuple[Level, int], str] | None = None if _normalizers(first) else {}
 
     def _build(self, lane: int, level: Level) -> Env:
         reuse = self._reuse and level.name is None  # a task's environment is made for its params
@@ -231,14 +232,21 @@ def layers_of(env: Env | None) -> list[Env]:
     return [] if env is None else [env]
 
 
+def _normalizers(env: Env | None) -> list[Env]:
+    kinds = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
+    # Gymnasium 0.29 cannot freeze the statistics.
+    return [
+        layer
+        for layer in layers_of(env)
+        if isinstance(layer, kinds) and getattr(layer, "update_running_mean", True)
+    ]
+
+
 def refuse_running_statistics(engine: Engine) -> None:
-    normalizers = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
-    for layer in layers_of(engine.env(0)):
-        # Gymnasium 0.29 cannot freeze the statistics.
-        if isinstance(layer, normalizers) and getattr(layer, "update_running_mean", True):
-            raise ConfigError(
-                f"{type(layer).__name__} keeps statistics across episodes, but each episode has an "
-                "environment of its own, so returns, evaluations and resumes would be wrong. Put "
-                "the wrapper around seedsched's environment; with RLlib, use "
-                "normalize_observations or normalize_returns"
-            )
+    if found := _normalizers(engine.env(0)):
+        raise ConfigError(
+            f"{type(found[0]).__name__} keeps statistics across episodes, but each episode has an "
+            "environment of its own, so returns, evaluations and resumes would be wrong. Put "
+            "the wrapper around seedsched's environment; with RLlib, use its MeanStdFilter, or "
+            "with_curriculum's normalize_observations or normalize_returns"
+        )
