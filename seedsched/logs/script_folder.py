@@ -141,8 +141,9 @@ class ScriptFolder(FolderSink):
         )
         raise RunExistsError(
             f"{self.folder.path} holds {rounds:,} round(s) of a run, and {cause}. To continue it, "
-            "load the state_dict() that was saved with your weights. To start a new run, choose "
-            "another folder, or pass start_again=True, which moves the old files to a subfolder"
+            "restore its checkpoint: with your own loop, load the state_dict() that was saved with "
+            "your weights. To start a new run, choose another folder, or pass start_again=True, "
+            "which moves the old files to a subfolder"
         )
 
     def evaluation(self, at: Position, result: Evaluation, name: str) -> None:

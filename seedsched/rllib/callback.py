@@ -110,7 +110,8 @@ def check_algorithm(config: AlgorithmConfig, live: bool) -> None:
         raise ConfigError("a curriculum needs RLlib's new API stack and a single agent")
     if isinstance(config, IMPALAConfig) and not live:
         raise ConfigError(
-            "this algorithm samples while it learns, so it has no rounds; set `updates: live`"
+            "this algorithm samples while it learns, so it has no rounds. Give the curriculum "
+            "`updates: live`"
         )
     evaluation = config.get_evaluation_config_object()
     if evaluation is not None and evaluation.env != config.env:
@@ -188,6 +189,7 @@ class LevelsCallback(CurriculumCallback):
                 "this env runner has no levels yet, so it would play others than the curriculum's. "
                 "Sample only after the algorithm is built, and evaluate with algorithm.evaluate()"
             )
+        env_runner.seedsched.before_episode()
 
 
 class CallbackDriver(Driver):
@@ -198,7 +200,7 @@ class CallbackDriver(Driver):
         seed = default_seed(algorithm) if config.seed is None else config.seed
         plan = CallbackPlan(config, {"seed": seed} | curriculum, options, algorithm.env_creator)
         check_algorithm(config, plan.live)
-        if gym.VectorizeMode(config.gym_env_vectorize_mode.lower()) is not gym.VectorizeMode.SYNC:
+        if config.gym_env_vectorize_mode not in ("sync", "SYNC", gym.VectorizeMode.SYNC):
             raise ConfigError(
                 "a curriculum resets each environment with a seed of its own, so leave "
                 "gym_env_vectorize_mode at SYNC. For more processes, raise num_env_runners"

@@ -120,7 +120,7 @@ class Driver:
         self.last_episodes: list[Episode] = []
         self.job = Job(plan.curriculum, plan.options, trial.name if trial else None)
         self._log: RunLog | None = None
-        self._logs = True
+        self._logs, self._warned_of_evaluation = True, False
         self._evaluation: Evaluation | None = None  # that is still to be logged
         self._evaluated_at = -1  # steps
         self.stepping = False
@@ -280,13 +280,18 @@ class Driver:
         if not played or self._log is None:
             return
         config = algorithm.evaluation_config or algorithm.config
-        if self.plan.for_evaluation().config.env_config != algorithm.config.env_config:
-            warnings.warn(
-                "evaluation_config changes the environment, so the run folder gets no held-out "
-                "return. RLlib's results have that evaluation",
-                SeedschedWarning,
-                stacklevel=2,
-            )
+        given = (algorithm.config.evaluation_config or {}).get("env_config") or {}
+        usual = algorithm.config.env_config
+        if changes := [key for key in given if repr(given[key]) != repr(usual.get(key))]:
+            if not self._warned_of_evaluation:
+                self._warned_of_evaluation = True
+                warnings.warn(
+                    f"evaluation_config changes {', '.join(changes)} in env_config, so its "
+                    "returns are only in RLlib's results. The run folder keeps held-out returns of "
+                    "the training environment",
+                    SeedschedWarning,
+                    stacklevel=1,
+                )
             return
         levels = [episode.level for episode in played]
         shares = shares_of(levels) if setup.evaluation else equal_shares(levels)

@@ -14,7 +14,7 @@ from seedsched.core.hashing import fingerprint
 from seedsched.envs.engines.base import Engine, Env
 from seedsched.envs.engines.gym_engine import layers_of, refuse_running_statistics
 from seedsched.envs.factory import RecreateOnReset
-from seedsched.errors import ConfigError, InvalidArgumentError
+from seedsched.errors import ConfigError
 from seedsched.evaluation.setup import spread
 from seedsched.repro import generators
 from seedsched.rllib.plan import Plan
@@ -42,15 +42,17 @@ def inspect(engine: Engine, plan: Plan) -> bool:
         seeds = [level.start_level for level in spread(plan.levels, _LEVELS)]
         own = [layer.lend() for layer in layers if isinstance(layer, RecreateOnReset)]
         # Wrappers may keep statistics on purpose, and only an exact resume cannot bear that.
-        reuse = all(_forgets_episodes(x if plan.is_exact else x.unwrapped, seeds) for x in own)
+        try:
+            reuse = all(_forgets_episodes(x if plan.is_exact else x.unwrapped, seeds) for x in own)
+        except Exception:  # an error that RLlib may be set to bear, or no fingerprint
+            reuse = not plan.is_exact
     if not reuse and not plan.is_exact:
         refuse_running_statistics(engine)
     return reuse
 
 
 def _check_name(env: Env, plan: Plan) -> None:
-    given, names = plan.config.env, plan.env_names
-    own_name = given if isinstance(given, str) else getattr(given, "__name__", "my_env")
+    own_name, names = plan.env_name, plan.env_names
     if len(names) > 1 or not (names == [own_name] or _may_be_called(env, plan, names[0])):
         raise ConfigError(
             f"the pools name {', '.join(names)}, but the RLlib config plays {own_name!r}, so the "
@@ -89,8 +91,5 @@ def _forgets_episodes(env: Env, seeds: list[int]) -> bool:
         return fingerprint(seen)
 
     with generators.preserved():
-        try:
-            forward = [begin(seed) for seed in seeds]
-            return forward == [begin(seed) for seed in reversed(seeds)][::-1]
-        except InvalidArgumentError:  # an observation that has no fingerprint
-            return False
+        forward = [begin(seed) for seed in seeds]
+        return forward == [begin(seed) for seed in reversed(seeds)][::-1]

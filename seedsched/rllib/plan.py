@@ -191,6 +191,12 @@ class Plan:
         return self.config.env_config.get(REUSE_OPTION) if settled is None else settled
 
     @property
+    def env_name(self) -> str:
+        """The name of the RLlib config's own environment."""
+        given = self.config.env
+        return given if isinstance(given, str) else getattr(given, "__name__", "my_env")
+
+    @property
     def env_names(self) -> list[str]:
         """The environments that the pools name, those for evaluation included."""
         pools = (
@@ -251,6 +257,8 @@ class Plan:
                 return env
             return RecreateOnReset(env, lambda: creator(context), lambda: bool(self.reuses_env))
 
+        if not self.is_exact:  # checkpoints of with_curriculum have recorded the other name
+            make_env.__name__ = self.env_name
         return EnvFactory({REUSE_OPTION: True}, make_env, options.wrap, preferred=options.engine)
 
     def creators_config(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import DictInfoToList
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
@@ -21,7 +22,7 @@ from seedsched.envs.engines.base import Env
 from seedsched.envs.lanes import Lanes
 from seedsched.envs.playlist import Playlist
 from seedsched.envs.vector import describe_vector, lane_views
-from seedsched.errors import SeedschedError
+from seedsched.errors import ConfigError, SeedschedError
 from seedsched.evaluation.results import Played
 from seedsched.rllib import own_environment
 from seedsched.rllib.plan import CurriculumOptions, Plan
@@ -70,7 +71,21 @@ class RunnerEnv(VectorEnv[Any, Any, Any]):
     def envs(self) -> list[Any]:
         return lane_views(self.lanes)
 
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[object, ...]:
+        """Call a method of each environment, or read an attribute, as `SyncVectorEnv` does."""
+        found = (env.get_wrapper_attr(name) for env in self.envs)
+        return tuple(each(*args, **kwargs) if callable(each) else each for each in found)
+
+    def get_attr(self, name: str) -> tuple[object, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: object) -> None:
+        each = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        for env, value in zip(self.envs, each, strict=True):
+            env.set_wrapper_attr(name, value)
+
     def reset(self, *, seed: object = None, options: object = None) -> tuple[Any, Any]:
+        self.lanes.abandon()  # RLlib drops its running episodes, which no time limit has ended
         infos = self.lanes.infos(self.lanes.reset())
         return self._observe(), infos
 
@@ -172,11 +187,12 @@ class CallbackRunner(RunnerLevels):
 
     def __init__(self, runner: SingleAgentEnvRunner, plan: Plan) -> None:
         super().__init__(runner, plan)
-        self._remaking = False
+        self._remaking = self._was_remade = False
         if runner.env is not None:
             self._take_over()
 
     def _take_over(self) -> None:
+        self._was_remade, holder = False, self._holder()
         # This is the vector's own list, and is emptied. Or it would close them as it is dropped.
         made = self.runner.env.unwrapped.envs
         if self.evaluating:
@@ -190,14 +206,28 @@ class CallbackRunner(RunnerLevels):
         for unused in made:
             unused.close()
         made.clear()
-        self.runner.env = VectorWrapper(self._env)
+        holder.env = VectorWrapper(self._env)
         self.runner.num_envs = self._env.num_envs
         if self.evaluating and self.catalog is not None:
             self._list_held_out()
 
+    def _holder(self) -> SingleAgentEnvRunner | VectorWrapper:
+        """Return what holds RLlib's vector: the runner, or the user's innermost wrapper."""
+        holder = self.runner
+        while not isinstance(holder.env, DictInfoToList) and isinstance(holder.env, VectorWrapper):
+            holder = holder.env
+        if isinstance(getattr(holder.env, "env", None), VectorWrapper):
+            raise ConfigError("put your vector wrappers around env_runner.env, and not inside it")
+        return holder
+
     def environment_was_made(self) -> None:
         """Go on after RLlib has replaced an environment that failed."""
-        if not self._remaking:
+        self._was_remade = not self._remaking
+        if self._was_remade and self.evaluating:  # RLlib is about to count the lanes
+            self._take_over()
+
+    def before_episode(self) -> None:
+        if self._was_remade:  # only now have the user's callbacks all seen it
             self._take_over()
 
     def _start_anew(self) -> None:

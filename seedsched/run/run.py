@@ -385,7 +385,8 @@ def end_round(
     before, run._began = run._began, (link.epoch, ended.round)
     if round is None and before and before[0] == link.epoch and not link.live:
         warn(link.name, [_ADVANCED_TWICE] if ended.round > before[1] + 1 else [])
-    warn(link.name, ended.warnings)
+    if before != run._began:  # or else this handle has been told of that round
+        warn(link.name, ended.warnings)
     return ended
 
 

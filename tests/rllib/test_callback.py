@@ -132,6 +132,49 @@ def test_the_users_callback_sees_the_round_and_can_steer(first):
         assert {episode.level.start_level for episode in algorithm.last_episodes} == {100}
 
 
+def test_episodes_that_rllib_drops_do_not_count():
+    config = ppo(curriculum_callback(levels())).env_runners(batch_mode="complete_episodes")
+    with built(config.env_runners(gym_env_vectorize_mode=gym.VectorizeMode.SYNC)) as algorithm:
+        for _ in range(3):
+            algorithm.train()
+            check_episodes(algorithm)
+
+
+def test_the_users_vector_wrappers_and_calls_still_work():
+    class Wrap(RLlibCallback):
+        def on_environment_created(self, *, env_runner, **kwargs):
+            env_runner.env = gym.wrappers.vector.TransformReward(
+                env_runner.env, lambda r: 0 * r - 1
+            )
+
+    with built(ppo(curriculum_callback(levels()), Wrap)) as algorithm:
+        figures = algorithm.train()["env_runners"]
+        assert figures["episode_return_mean"] == pytest.approx(-figures["episode_len_mean"])
+        vector = algorithm.env_runner.env.unwrapped
+        vector.set_attr("scale", 0)
+        assert vector.get_attr("scale") == (0, 0, 0)
+        assert len(vector.call("observe")) == 3
+        algorithm.train()
+        assert not any(episode.episode_return for episode in algorithm.last_episodes)
+
+
+def test_an_environment_that_fails_is_replaced_if_rllib_is_set_to():
+    class Failing(Counter):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps % 45 == 0:
+                raise RuntimeError("the simulator is gone")
+            return super().step(action)
+
+    config = ppo(curriculum_callback(levels(strategy="uniform")), creator=Failing)
+    with built(config.fault_tolerance(restart_failed_sub_environments=True)) as algorithm:
+        for _ in range(3):
+            algorithm.train()
+            check_episodes(algorithm)
+
+
 def test_it_joins_a_daemon(daemon, client):
     callback = curriculum_callback(levels(), daemon.address, run_name="joined")
     with built(ppo(callback)) as algorithm:

@@ -68,12 +68,16 @@ def test_the_creator_is_called_again_only_if_episodes_would_differ(env):
 def test_evaluate_follows_the_evaluation_config(tmp_path):
     changes = {"explore": False, "env_config": {"scale": 10}}
     config = counter().evaluation(evaluation_interval=1, evaluation_config=changes)
-    with built(with_curriculum(config, levels("counter"), evaluation_levels=HELD_OUT)) as algorithm:
+    with_curriculum(config, levels("counter"), out=tmp_path / "run", evaluation_levels=HELD_OUT)
+    with (
+        built(config) as algorithm,
+        pytest.warns(seedsched.SeedschedWarning, match="changes scale"),
+    ):
         assert algorithm.train()["evaluation"]["env_runners"]["episode_return_mean"] == 25
-        algorithm.save_to_path(tmp_path)
-    result = seedsched.evaluate(tmp_path)
+        checkpoint = algorithm.save_to_path(tmp_path / "checkpoint")
+    result = seedsched.evaluate(checkpoint)
     assert (result.mean, result.options.greedy) == (25, True)
-    assert not seedsched.evaluate(tmp_path, greedy=False).options.greedy
+    assert not seedsched.evaluate(checkpoint, greedy=False).options.greedy
 
 
 def test_ids_that_differ_only_in_their_mission_train_together():

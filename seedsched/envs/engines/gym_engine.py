@@ -133,7 +133,7 @@ class SeededEngine(Engine):
             warnings.warn(
                 f"level {level} has started in two different ways, so the environment depends on "
                 "more than the seed of its reset. A level's statistics then mean little, and no "
-                "run or evaluation repeats. In make_env, seed all else with level.start_level",
+                "run or evaluation repeats. Seed all else with that seed, level.start_level",
                 SeedschedWarning,
                 stacklevel=2,
             )
