@@ -1,25 +1,30 @@
-"""Compare uniform, frontier and the paper's plr on one GPU, at the PLR paper's settings.
+"""Compare uniform, frontier and the paper's plr on bigfish, on one GPU, at the PLR paper's settings.
 
-  python benchmarks/gpu.py --out runs/gpu --minutes 30
+  python benchmarks/gpu.py --out runs/gpu      # for nine minutes; run it again to go on
 
-The suite's PPO trains the IMPALA network, with no Ray and no network access. All runs train side by
-side, and stop at one length when the minutes are up. `seedsched report` reads their folders.
+The suite's PPO trains the IMPALA network for 6M steps, with no Ray and no network access. The runs
+of two seeds train side by side, and then those of the next two. `seedsched report runs/gpu/finished`
+reads the seeds that are complete.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import io
+import itertools
+import shutil
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
 import torch
 
 import seedsched
-from seedsched.core.games import GAMES
 from seedsched.core.levels import Pool
 from seedsched.experiments.tables import markdown
+from seedsched.files import write_atomically
 from seedsched.processes import usable_cores
 from seedsched.suite.ppo import Settings
 from seedsched.suite.procgen import pixel_agent
@@ -27,7 +32,7 @@ from seedsched.suite.tasks import Task
 from seedsched.suite.training import Training
 
 PAPER = Settings(
-    iterations=1526,  # 25M steps
+    iterations=366,  # 6M steps
     rollout_steps=256,
     minibatch_size=2048,
     epochs=3,
@@ -37,6 +42,7 @@ PAPER = Settings(
     adam_eps=1e-5,
     normalize_returns=True,
 )
+POOL = Pool(env_name="bigfish", distribution_mode="easy", num_levels=200)
 TOY = dataclasses.replace(PAPER, iterations=2, lanes=4, rollout_steps=8, minibatch_size=16)
 STRATEGIES = {
     "uniform": {"name": "uniform"},
@@ -44,47 +50,82 @@ STRATEGIES = {
     "plr": {"name": "plr", "preset": "paper", "score_unfinished": True},
 }
 EVALUATE_EVERY = 61  # iterations: a million steps
-TO_FINISH = 0.08  # of the minutes, for the slower runs to catch up and for the last evaluation
+SECONDS_TO_STOP = 25  # for an iteration or an evaluation that has begun, and then to save
 
 # Uniform sampling's held-out return in the Procgen paper (Cobbe et al., 2020), by millions of
 # steps. Each is a mean over 0.5M steps of the three easy-200 runs in OpenAI's train-procgen.
-MILLIONS = (1, 2, 3, 4, 5, 6, 8, 10, 15, 20, 25)
-PUBLISHED = {
-    "bigfish": (1.57, 2.03, 2.31, 2.38, 2.71, 2.76, 2.96, 3.26, 3.80, 4.43, 4.66),
-    "leaper": (2.87, 2.73, 2.86, 2.98, 3.34, 3.55, 3.81, 4.37, 5.15, 5.26, 5.95),
-}
+PUBLISHED = {1: 1.57, 2: 2.03, 3: 2.31, 4: 2.38, 5: 2.71, 6: 2.76}
 
 
-def train_side_by_side(trainings: list[Training], deadline: float) -> None:
-    """Each has a thread and a CUDA stream. Processes would have to take turns on the GPU."""
-    begun = dict.fromkeys(trainings, 0)
+class Resumable(Training):
+    """A run that goes on from the state that it saved beside its folder."""
 
-    def train(training: Training) -> None:
-        stream = torch.cuda.Stream() if torch.cuda.is_available() else None
-        with torch.cuda.stream(stream):
-            while begun[training] < training.task.ppo.iterations:
-                if time.monotonic() > deadline and begun[training] == max(1, *begun.values()):
+    def __init__(self, task: Task, name: str, seed: int, folder: Path) -> None:
+        super().__init__(task, STRATEGIES[name], seed, folder / name)
+        self.file, network = folder / f"{name}.pt", self.agent.network
+        self.parts = [self.run, self.agent.envs, self.ppo, network.model, network.optimizer]
+        if self.file.exists():
+            states = torch.load(self.file, weights_only=False)
+            for part, state in zip(self.parts, states, strict=True):
+                part.load_state_dict(state)
+            self.agent.reset()
+
+    @property
+    def finished(self) -> bool:
+        return self.run.round == self.task.ppo.iterations
+
+    def train(self, deadline: float, stop: threading.Event) -> None:
+        """Train for at least one iteration, and save."""
+        with torch.cuda.stream(torch.cuda.Stream() if torch.cuda.is_available() else None):
+            while not (self.finished or stop.is_set()):
+                self.iterate()
+                if self.finished or self.run.round % EVALUATE_EVERY == 0:
+                    self.evaluate(final=self.finished)
+                if time.monotonic() > deadline:
                     break
-                done, begun[training] = begun[training], begun[training] + 1
-                if done and done % EVALUATE_EVERY == 0:
-                    training.evaluate(final=False)
-                training.iterate()
-            training.evaluate()
+            saved = io.BytesIO()
+            torch.save([part.state_dict() for part in self.parts], saved)
+        write_atomically(self.file, saved.getvalue())
 
-    with ThreadPoolExecutor(len(trainings)) as pool:
+
+def train_side_by_side(runs: list[Resumable], deadline: float) -> None:
+    """Each has a thread and a CUDA stream. Processes would have to take turns on the GPU."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()  # the threads' streams would not wait for the first weights
+    stop = threading.Event()
+    with ThreadPoolExecutor(len(runs)) as pool:
+        futures = [pool.submit(run.train, deadline, stop) for run in runs]
         try:
-            list(pool.map(train, trainings))
+            wait(futures, return_when=FIRST_EXCEPTION)
         finally:
-            deadline = 0  # after an error or Ctrl-C, the others stop too
+            stop.set()  # after an error or Ctrl-C, the others save and stop too
+    for future in futures:
+        future.result()
 
 
-def show_curves(study: seedsched.Study) -> None:
-    for game, rows in study.evaluations.groupby("game"):
-        rows = rows.assign(millions=(rows["env_steps"] / 1e6).round(1))
-        curves = rows.pivot_table("mean", "millions", "strategy")
-        published = dict(zip(MILLIONS, PUBLISHED.get(game, ()), strict=False))
-        curves["published"] = curves.index.map(published)
-        print(f"{game}, held-out return\n{curves.round(2).to_string(na_rep='')}\n")
+def train_seeds(task: Task, seeds: list[int], out: Path, deadline: float) -> None:
+    folders = {seed: out / "running" / f"seed_{seed}" for seed in seeds}
+    with contextlib.ExitStack() as stack:
+        runs = {
+            (seed, name): stack.enter_context(Resumable(task, name, seed, folder))
+            for seed, folder in folders.items()
+            for name in STRATEGIES
+        }
+        train_side_by_side(list(runs.values()), deadline)
+    for seed, folder in folders.items():
+        rounds = {name: runs[seed, name].run.round for name in STRATEGIES}
+        print(f"seed {seed}, iterations of {task.ppo.iterations}: {rounds}", flush=True)
+        if min(rounds.values()) == task.ppo.iterations:
+            (out / "finished").mkdir(exist_ok=True)
+            shutil.move(folder, out / "finished")
+
+
+def show(folder: Path) -> None:
+    study = seedsched.load_study(folder)
+    rows = study.evaluations.assign(millions=lambda rows: (rows["env_steps"] / 1e6).round(1))
+    curves = rows.pivot_table("mean", "millions", "strategy")
+    curves["published"] = curves.index.map(PUBLISHED)
+    print(f"\nHeld-out return\n{curves.round(2).to_string(na_rep='')}\n\n{markdown(study)}")
 
 
 def main() -> None:
@@ -92,31 +133,26 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, required=True, help="gets a folder for each run")
-    parser.add_argument("--minutes", type=float, default=30, help="in all (default: 30)")
-    parser.add_argument("--games", nargs="+", choices=GAMES, default=list(PUBLISHED))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--minutes", type=float, default=9, help="for this piece (default: 9)")
+    parser.add_argument("--seeds", type=int, default=10, help="the most in all (default: 10)")
+    parser.add_argument("--at-once", type=int, default=2, help="seeds side by side (default: 2)")
     parser.add_argument("--toy", action="store_true", help="a few steps, to try it with no GPU")
     args = parser.parse_args()
-    deadline = time.monotonic() + 60 * args.minutes * (1 - TO_FINISH)
+    deadline = time.monotonic() + 60 * args.minutes - SECONDS_TO_STOP
     if not (args.toy or torch.cuda.is_available()):
         parser.error("torch finds no GPU; --toy tries the command without one")
     torch.backends.cudnn.benchmark = True
-    runs = [(game, name, seed) for game in args.games for name in STRATEGIES for seed in args.seeds]
-    threads = min(3, max(0, usable_cores() // len(runs) - 1))
+    threads = min(3, max(0, usable_cores() // (args.at_once * len(STRATEGIES)) - 1))
     agent = partial(pixel_agent, "impala", {"num_threads": threads})
-    with contextlib.ExitStack() as stack:
-        trainings = []
-        for game, name, seed in runs:
-            pools = (Pool(env_name=game, distribution_mode="easy", num_levels=200),)
-            task = Task(pools, agent, TOY, 4) if args.toy else Task(pools, agent, PAPER, 1000)
-            folder = args.out / game / name / f"seed_{seed}"
-            trainings.append(stack.enter_context(Training(task, STRATEGIES[name], seed, folder)))
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()  # the threads' streams would not wait for the first weights
-        train_side_by_side(trainings, deadline)
-    study = seedsched.load_study(args.out)
-    show_curves(study)
-    print(markdown(study))
+    task = Task((POOL,), agent, TOY, 4) if args.toy else Task((POOL,), agent, PAPER, 1000)
+    finished = args.out / "finished"
+    left = (seed for seed in range(args.seeds) if not (finished / f"seed_{seed}").exists())
+    while seeds := list(itertools.islice(left, args.at_once)):
+        train_seeds(task, seeds, args.out, deadline)
+        if time.monotonic() > deadline:
+            break
+    if finished.exists():
+        show(finished)
 
 
 if __name__ == "__main__":

@@ -116,11 +116,11 @@ def test_a_spoiled_level_cannot_be_won_and_a_sound_one_can():
 def test_the_numpy_ppo_takes_the_steps_that_torch_takes():
     rng, ppo = np.random.default_rng(0), Settings(lr=0.01, grad_clip=0.05, entropy_coeff=0.1)
     seen = rng.normal(size=(64, 6)).astype(np.float32)
-    samples = Samples(rng.integers(3, size=64), *rng.normal([[-1], [0], [0]], 0.4, (3, 64)))
+    samples = Samples(rng.integers(3, size=64), *rng.normal([[-1], [0], [0], [0]], 0.4, (4, 64)))
     ours = MLP([6, 8, 4], ppo, seed=0)
     first, second = theirs = [torch.tensor(layer, requires_grad=True) for layer in ours.layers]
     optimizer = torch.optim.Adam(theirs, 0.01)
-    actions, old, advantages, targets = map(torch.tensor, samples)
+    actions, old, advantages, targets, _ = map(torch.tensor, samples)
     for _ in range(5):
         ours.descend(loss_gradient(ours(seen), samples, ppo))
 
@@ -134,6 +134,23 @@ def test_the_numpy_ppo_takes_the_steps_that_torch_takes():
         optimizer.step()
     for layer, expected in zip(ours.layers, theirs, strict=True):
         np.testing.assert_allclose(layer, expected.detach(), atol=1e-5)
+
+
+def test_the_papers_loss_differs_only_where_a_value_has_moved_too_far_towards_its_target():
+    rng, ppo = np.random.default_rng(0), Settings()
+    samples = Samples(rng.integers(3, size=64), *rng.normal([[-1], [0], [0], [0]], 0.4, (4, 64)))
+    output = torch.tensor(rng.normal(0, 0.4, (64, 4)), requires_grad=True)
+    pixel_networks.papers_loss(output, [*map(torch.tensor, samples)], ppo).backward()
+
+    expected, values = (
+        loss_gradient(output.detach().numpy(), samples, ppo),
+        output.detach()[:, -1].numpy(),
+    )
+    allowed = values.clip(samples.values - ppo.clip, samples.values + ppo.clip)
+    too_far = abs(values - samples.targets) < abs(allowed - samples.targets)
+    assert 0 < too_far.sum() < 64
+    expected[too_far, -1] = 0
+    np.testing.assert_allclose(output.grad, expected, atol=1e-7)
 
 
 def test_the_suites_tiny_network_is_the_one_that_a_config_names():
@@ -190,10 +207,17 @@ def benchmark(name, *arguments):
 
 
 @pytest.mark.training
-def test_the_gpu_comparison_at_toy_size(tmp_path):
-    shown = benchmark("gpu.py", "--games", "bigfish", "--minutes", "0", "--out", tmp_path)
-    assert "published" in shown
-    assert seedsched.load_study(tmp_path).runs["env_steps"].tolist() == [32] * 3
+def test_the_gpu_comparison_at_toy_size_gives_the_same_runs_in_pieces(tmp_path):
+    whole, pieces = tmp_path / "whole", tmp_path / "pieces"
+    assert "published" in benchmark("gpu.py", "--seeds", "1", "--out", whole)
+    for _ in range(2):
+        assert not (pieces / "finished").exists()
+        benchmark("gpu.py", "--seeds", "1", "--minutes", "0", "--out", pieces)
+    assert seedsched.load_study(pieces / "finished").runs["env_steps"].tolist() == [64] * 3
+    for name in ("uniform", "plr", "frontier"):
+        files = (out / f"finished/seed_0/{name}.pt" for out in (whole, pieces))
+        weights = {seedsched.fingerprint(torch.load(x, weights_only=False)[3]) for x in files}
+        assert len(weights) == 1
 
 
 @pytest.mark.slow

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from seedsched.suite.ppo import Settings
+from seedsched.suite.ppo import Network, Settings
 
 
-class MLP:
+class MLP(Network):
     """ReLU layers trained by Adam, with torch's first weights and defaults."""
 
     def __init__(self, sizes: list[int], ppo: Settings, seed: int) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from seedsched.envs.engines.libenv import ACTIONS, FRAME
 from seedsched.networks import PaperImpalaCNN, orthogonal
-from seedsched.suite.ppo import Settings
+from seedsched.suite.ppo import Network, Samples, Settings
 
 
 def _patches(images: torch.Tensor, side: int) -> torch.Tensor:
@@ -56,12 +56,12 @@ class Impala(nn.Module):
         return torch.cat([self.policy(features), self.value(features)], 1)
 
 
-class PixelNetwork:
+class PixelNetwork(Network):
     """A model with its optimiser, as the PPO takes it."""
 
     def __init__(self, model: nn.Module, ppo: Settings) -> None:
-        self.model, self._grad_clip = model, ppo.grad_clip
-        self._optimizer = torch.optim.Adam(model.parameters(), ppo.lr, eps=ppo.adam_eps, fused=True)
+        self.model, self.ppo = model, ppo
+        self.optimizer = torch.optim.Adam(model.parameters(), ppo.lr, eps=ppo.adam_eps, fused=True)
 
     def prepared(self, pixels: np.ndarray) -> np.ndarray:
         """Return what the PPO is to keep of these frames, and call the network with."""
@@ -76,10 +76,25 @@ class PixelNetwork:
         return self._output.detach().cpu().numpy()
 
     def descend(self, gradient: np.ndarray) -> None:
-        self._optimizer.zero_grad()
         self._output.backward(torch.from_numpy(gradient).to(self._output.device))
-        nn.utils.clip_grad_norm_(self.model.parameters(), self._grad_clip)
-        self._optimizer.step()
+        self._apply_gradients()
+
+    def _apply_gradients(self) -> None:
+        nn.utils.clip_grad_norm_(self.model.parameters(), self.ppo.grad_clip)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def papers_loss(output: torch.Tensor, samples: list[torch.Tensor], ppo: Settings) -> torch.Tensor:
+    """Return PPO's loss with the value clipped as the policy is, which the PLR paper does."""
+    actions, old_log_p, advantages, targets, old_values = samples
+    log_p, values = output[:, :-1].log_softmax(1), output[:, -1]
+    ratio = (log_p.gather(1, actions[:, None])[:, 0] - old_log_p).exp()
+    gain = torch.minimum(ratio * advantages, ratio.clamp(1 - ppo.clip, 1 + ppo.clip) * advantages)
+    clipped = old_values + (values - old_values).clamp(-ppo.clip, ppo.clip)
+    error = torch.maximum((values - targets) ** 2, (clipped - targets) ** 2)
+    entropy = -(log_p.exp() * log_p).sum(1)
+    return (ppo.value_coeff * error - gain - ppo.entropy_coeff * entropy).mean()
 
 
 class DeviceNetwork(PixelNetwork):
@@ -92,10 +107,14 @@ class DeviceNetwork(PixelNetwork):
         self._frames, self._step = torch.zeros(shape, dtype=torch.uint8, device=device), 0
         self._latest, self._graph = self._frames[0].clone(), None
         if self._latest.is_cuda:  # launching each kernel would take longer than running it
-            self._graph = torch.cuda.CUDAGraph()
+            # Graphs that are recorded on one stream share cuBLAS's scratch memory, and would
+            # overwrite each other's when they are replayed side by side.
+            self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            self._stream.wait_stream(torch.cuda.current_stream())
             with torch.no_grad():
-                model(self._latest)  # cuDNN chooses its algorithms, which a graph cannot record
-                with torch.cuda.graph(self._graph):
+                with torch.cuda.stream(self._stream):
+                    model(self._latest)  # cuDNN chooses its algorithms, which a graph cannot record
+                with torch.cuda.graph(self._graph, stream=self._stream):
                     self._latest_output = model(self._latest)
 
     def prepared(self, pixels: np.ndarray) -> np.ndarray:
@@ -112,6 +131,24 @@ class DeviceNetwork(PixelNetwork):
             return super().__call__(observations, learning)
         self._graph.replay()
         return self._latest_output.cpu().numpy()
+
+    def learn(self, seen: np.ndarray, samples: Samples, orders: list[np.ndarray]) -> None:
+        """Copy the samples to the device once, and then wait for none of its results."""
+
+        def on_device(array: np.ndarray) -> torch.Tensor:
+            kind = torch.float32 if array.dtype.kind == "f" else torch.int64
+            return torch.from_numpy(array).to(self._frames.device, kind)
+
+        frames, places, columns = (
+            self._frames.flatten(0, 1),
+            on_device(seen),
+            [*map(on_device, samples)],
+        )
+        for order in [*map(on_device, orders)]:
+            for chosen in order.split(self.ppo.minibatch_size) if len(order) else ():
+                output = self.model(frames[places[chosen]])
+                papers_loss(output, [column[chosen] for column in columns], self.ppo).backward()
+                self._apply_gradients()
 
 
 def build_network(model: str, ppo: Settings, seed: int) -> PixelNetwork:

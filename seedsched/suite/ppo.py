@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -34,12 +35,24 @@ class Settings:
     normalize_returns: bool = False
 
 
-class Network(Protocol):
+class Network(ABC):
+    ppo: Settings
+
+    @abstractmethod
     def __call__(self, observations: np.ndarray, learning: bool = False) -> np.ndarray:
         """Return, for each observation, the logits and then the value."""
 
+    @abstractmethod
     def descend(self, gradient: np.ndarray) -> None:
         """Take a step, given the loss's gradient for the outputs of the last `learning` call."""
+
+    def learn(self, seen: np.ndarray, samples: Samples, orders: list[np.ndarray]) -> None:
+        """Train for one epoch on each order of the samples."""
+        size = self.ppo.minibatch_size
+        for order in orders:
+            for chosen in (order[start : start + size] for start in range(0, len(order), size)):
+                output = self(seen[chosen], learning=True)
+                self.descend(loss_gradient(output, samples.at(chosen), self.ppo))
 
 
 class Step(NamedTuple):
@@ -100,6 +113,7 @@ class Samples(NamedTuple):
     log_p: np.ndarray  # of the action, when it was taken
     advantages: np.ndarray
     targets: np.ndarray
+    values: np.ndarray  # the critic's, when the action was taken
 
     def at(self, chosen: np.ndarray) -> Samples:
         return Samples(*(column[chosen] for column in self))
@@ -149,16 +163,19 @@ class PPO:
             log_probabilities(outputs)[actions, np.arange(len(actions))],
             (advantages - advantages.mean()) / max(1e-4, advantages.std()),
             advantages + values.ravel(),
+            values.ravel(),
         )
-        usable, size = (
-            np.flatnonzero(replays | (not self._needs.replays_only)),
-            self._ppo.minibatch_size,
-        )
-        for _ in range(self._ppo.epochs):
-            order = self._rng.permutation(usable)
-            for chosen in (order[start : start + size] for start in range(0, len(order), size)):
-                output = network(seen[chosen], learning=True)
-                network.descend(loss_gradient(output, samples.at(chosen), self._ppo))
+        usable = np.flatnonzero(replays | (not self._needs.replays_only))
+        orders = [self._rng.permutation(usable) for _ in range(self._ppo.epochs)]
+        network.learn(seen, samples, orders)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what is carried from one iteration to the next, apart from the agent."""
+        return {"rng": self._rng, "scale": self._scale, "scorer": self._scorer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rng, self._scale = state["rng"], state["scale"]
+        self._scorer.load_state_dict(state["scorer"])
 
     def _step(self) -> tuple[np.ndarray, ...]:
         agent = self._agent

@@ -31,9 +31,13 @@ class ProcgenAgent:
     ) -> None:
         self.network, self._prepared = network, prepared
         self._make_envs = partial(make_envs, **_AUTORESET)
-        self._envs = self._make_envs(worker=worker)
+        self.envs = self._make_envs(worker=worker)
+        self.reset()
+
+    def reset(self) -> None:
+        """Start the episodes; or, after the environments have loaded a state, go on with those."""
         self._seen: np.ndarray
-        self._seen, self._info = self._envs.reset()
+        self._seen, self._info = self.envs.reset()
 
     def observe(self) -> np.ndarray:
         return self._prepared(self._seen)
@@ -42,12 +46,12 @@ class ProcgenAgent:
         return np.column_stack([self._info[key] for key in ("ticket", "level_index", "replay")])
 
     def step(self, actions: np.ndarray) -> Step:
-        self._seen, rewards, dones, cut, self._info = self._envs.step(actions)
+        self._seen, rewards, dones, cut, self._info = self.envs.step(actions)
         return Step(rewards, dones, cut, None)
 
     def play(self, levels: list[Level], rng: np.random.Generator) -> list[Played]:
         """Lane i plays the levels i, i + lanes, and so on. What it plays after those is ignored."""
-        lanes = self._envs.num_envs
+        lanes = self.envs.num_envs
         played: list[Played] = []
         numbers, returns, lengths = np.arange(lanes), np.zeros(lanes), np.zeros(lanes, int)
         envs = self._make_envs(levels=levels, num_envs=lanes)
@@ -69,7 +73,7 @@ class ProcgenAgent:
         return sorted(played, key=lambda episode: episode.number)
 
     def close(self) -> None:
-        self._envs.close()
+        self.envs.close()
 
 
 def pixel_agent(

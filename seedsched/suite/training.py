@@ -49,18 +49,18 @@ class Training(contextlib.AbstractContextManager["Training"]):
         self.task, self._seed = task, seed
         self.run = Scheduler(Config(levels=task.pools, strategy=strategy, seed=seed))
         worker = self.run.worker(0, task.ppo.lanes)
-        self._agent = task.agent(worker, task.ppo, seed)
-        self._ppo = PPO(self.run, worker, self._agent, task.ppo)
+        self.agent = task.agent(worker, task.ppo, seed)
+        self.ppo = PPO(self.run, worker, self.agent, task.ppo)
         self._has_folder, self._logged = folder is not None, list[dict[str, float]]()
         settings, keep = _settings(task, self.run.config), self._logged.append
         self._log = RunLog(folder, self.run, settings=settings, on_scalars=keep, start_again=True)
 
     def __exit__(self, *exception: object) -> None:
-        self._agent.close()
+        self.agent.close()
         self._log.close()
 
     def iterate(self) -> None:
-        self._ppo.iterate()
+        self.ppo.iterate()
         self._log.advance(new_steps=self.task.ppo.lanes * self.task.ppo.rollout_steps)
 
     def curve(self, *names: str) -> Curve:
@@ -75,9 +75,9 @@ class Training(contextlib.AbstractContextManager["Training"]):
             self.task.episodes if final else min(_FEW_EPISODES, self.task.episodes)
         )
         shares = equal_shares(held_out)
-        result = Evaluation.of(self._agent.play(held_out, rng), levels, shares)
+        result = Evaluation.of(self.agent.play(held_out, rng), levels, shares)
         if self._has_folder and final:
-            played = self._agent.play(counterparts(held_out[:_FEW_EPISODES], levels), rng)
+            played = self.agent.play(counterparts(held_out[:_FEW_EPISODES], levels), rng)
             result = result.with_training(Evaluation.of(played, levels, shares))
         self._log.evaluation(result)
         return result
