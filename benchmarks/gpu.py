@@ -1,10 +1,10 @@
-"""Compare uniform, frontier and the paper's plr on bigfish, on one GPU, at the PLR paper's settings.
+"""Compare uniform, frontier and the paper's plr on bigfish, at the PLR paper's settings.
 
   python benchmarks/gpu.py --out runs/gpu      # for nine minutes; run it again to go on
 
-The suite's PPO trains the IMPALA network for 6M steps, with no Ray and no network access. The runs
-of two seeds train side by side, and then those of the next two. `seedsched report runs/gpu/finished`
-reads the seeds that are complete.
+The suite's PPO trains the IMPALA network for 6M steps on one GPU, with no Ray and no network
+access. The runs of two seeds train side by side, and then those of the next two.
+`seedsched report runs/gpu/finished` reads the seeds that are complete.
 """
 
 import argparse

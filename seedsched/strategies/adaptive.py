@@ -1,4 +1,4 @@
-"""What the strategies that learn from episodes share: unseen levels first, and a cap."""
+"""What the strategies that learn from episodes share: how they split the draws, and a cap."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from seedsched.core.levels import Pool
 from seedsched.core.limits import CAPPED_LEVELS, CAPPED_LEVELS_LIVE
 from seedsched.core.strategies import Batch, Past, StrategyOptions
 from seedsched.core.validation import Float
-from seedsched.strategies.base import FixedShape
+from seedsched.strategies.base import Strategy, carry_over
+
+SMALL_BUDGET = 1000  # levels, which are all played before any is favoured
+NEW_SHARE = 0.4  # of the draws go to new levels, in a larger budget
 
 
 class AdaptiveOptions(StrategyOptions):
@@ -40,13 +43,15 @@ class AdaptiveOptions(StrategyOptions):
         )
 
 
-class Adaptive(FixedShape):
-    """Draws the levels on which no episode has ended first, and leaves the rest to a subclass.
+class Adaptive(Strategy):
+    """Gives a share of the draws to new levels, and the rest to those that have been played.
 
-    A subclass defines `learn`, and `among_seen` for its distribution over the other levels.
+    A level is new until an episode on it has ended. A subclass defines `learn`, and `among_seen`
+    for its own priorities among the others.
     """
 
     derived: ClassVar[tuple[str, ...]] = ("unseen",)
+    keeps_shapes = True
 
     def setup(self) -> None:
         self.seen = np.zeros(self.context.size, bool)
@@ -55,7 +60,12 @@ class Adaptive(FixedShape):
         self.unseen = Unseen(self.seen, self.context.seed)
 
     def estimate(self, past: Past) -> dict[str, Any]:
+        """Return the parts of the state that follow from the run's statistics."""
         return {"seen": past.episodes > 0}
+
+    def inherit(self, past: Past) -> None:
+        state = self.state_dict() | self.estimate(past)
+        self.load_state_dict(carry_over(past.predecessor, state) if past.predecessor else state)
 
     def update(self, batch: Batch) -> None:
         first_time = batch.played[~self.seen[batch.played]]
@@ -79,12 +89,14 @@ class Adaptive(FixedShape):
         return self.cap(self.with_stuck(chosen))
 
     def unseen_share(self, draws: float) -> float:
-        """Return the share of `draws` that gives each unseen level two of them.
+        """Return the share of `draws` that goes to new levels.
 
-        Few are then missed, and the last of them do not take a whole round.
+        It is at most two draws for each. Few are then missed, and the last of them do not take a
+        whole round.
         """
         stuck_unseen = int(np.count_nonzero(~self.seen[self.context.stuck]))
-        return min(1.0, 2 * (len(self.unseen) - stuck_unseen) / max(1, draws))
+        twice_each = 2 * (len(self.unseen) - stuck_unseen) / max(1, draws)
+        return min(twice_each, 1.0 if self.context.size <= SMALL_BUDGET else NEW_SHARE)
 
     # A level that is always abandoned stays unseen, or keeps its last score and grows stale, so
     # it would come to take every draw. It gets the share that uniform sampling would give it.

@@ -1,8 +1,7 @@
-"""`Strategy`, the class that users subclass, and the defaults that it rests on."""
+"""`Strategy`, the class that users subclass."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -27,10 +26,42 @@ class _AllZero(Uniform):
     """What weights become when none is above 0."""
 
 
-class SamplerDefaults(Sampler):
-    """Implements `Sampler` from `setup`, `update` and `weights`. Any default may be overridden."""
+@pickled_as("seedsched")
+class Strategy(Sampler):
+    """Your own rule for choosing levels. Define `setup`, `update` and `weights`.
 
+    `setup` makes the starting state. The run then calls `update` with each round's episodes, of
+    which there may be none, and draws the next round's levels in proportion to `weights`.
+
+        @seedsched.register_strategy("least_played")
+        class LeastPlayed(seedsched.Strategy):
+            def setup(self):
+                self.plays = np.zeros(self.context.size)
+
+            def update(self, batch):
+                self.plays[batch.played] += batch.counts
+
+            def weights(self):
+                return 1 / (1 + self.plays)
+
+    For a resume to be exact, it must use no clock, random generator or file, and only `update`
+    may change its attributes. Those go into snapshots, so they must be numeric arrays, numbers,
+    text, lists, or dicts with text keys. If it raises, gives bad weights or cannot be saved, the
+    call fails and the run stays as it was.
+
+    Attributes:
+        Options: Set this to a subclass of `StrategyOptions` to take options from the config.
+        needs: Set this to "score" or "success", and the run warns when none arrives.
+        options: The config's options, as an instance of `Options`.
+        context: Facts about the run. `context.size` is its number of levels, `context.levels` has
+            them, and `context.columns` and `context.features` have what their pools say of them.
+    """
+
+    Options: ClassVar[type[StrategyOptions]] = StrategyOptions
+    needs: Literal["score", "success"] | None = None
     derived: ClassVar[tuple[str, ...]] = ()
+    # Whether its state keeps the shapes that `setup` gave it, so that a load can check them.
+    keeps_shapes: ClassVar[bool] = False
     stage = 0
 
     def __init__(self, options: Any, context: Context) -> None:
@@ -40,11 +71,15 @@ class SamplerDefaults(Sampler):
         self.setup()
         self.rebuild()
 
-    @abstractmethod
-    def setup(self) -> None: ...
+    def setup(self) -> None:
+        """Create the starting state, as attributes. A restore calls this, then overwrites them."""
 
-    @abstractmethod
-    def weights(self) -> np.ndarray: ...
+    def update(self, batch: Batch) -> None:
+        """Learn from finished episodes: once a round, or as they arrive in a live run."""
+
+    def weights(self) -> np.ndarray:
+        """Return a finite weight of 0 or more for each level, in the order of `run.levels()`."""
+        raise ConfigError(f"{type(self).__name__} must define weights() or distribution()")
 
     def rebuild(self) -> None:
         """Recompute the attributes that are named in `derived`, which snapshots leave out."""
@@ -106,6 +141,9 @@ class SamplerDefaults(Sampler):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.keeps_shapes:
+            fresh = self.state_dict()
+            state = {name: snapshot.like(state[name], fresh[name], name) for name in fresh}
         vars(self).update(state | _refilled_views(vars(self), state))
         self.invalidate()
         self.rebuild()
@@ -119,67 +157,6 @@ class SamplerDefaults(Sampler):
         """
         if past.predecessor is not None:
             self.load_state_dict(carry_over(past.predecessor, self.state_dict()))
-
-
-@pickled_as("seedsched")
-class Strategy(SamplerDefaults):
-    """Your own rule for choosing levels. Define `setup`, `update` and `weights`.
-
-    `setup` makes the starting state. The run then calls `update` with each round's episodes, of
-    which there may be none, and draws the next round's levels in proportion to `weights`.
-
-        @seedsched.register_strategy("least_played")
-        class LeastPlayed(seedsched.Strategy):
-            def setup(self):
-                self.plays = np.zeros(self.context.size)
-
-            def update(self, batch):
-                self.plays[batch.played] += batch.counts
-
-            def weights(self):
-                return 1 / (1 + self.plays)
-
-    For a resume to be exact, it must use no clock, random generator or file, and only `update`
-    may change its attributes. Those go into snapshots, so they must be numeric arrays, numbers,
-    text, lists, or dicts with text keys. If it raises, gives bad weights or cannot be saved, the
-    call fails and the run stays as it was.
-
-    Attributes:
-        Options: Set this to a subclass of `StrategyOptions` to take options from the config.
-        needs: Set this to "score" or "success", and the run warns when none arrives.
-        options: The config's options, as an instance of `Options`.
-        context: Facts about the run. `context.size` is its number of levels, `context.levels` has
-            them, and `context.columns` and `context.features` have what their pools say of them.
-    """
-
-    Options: ClassVar[type[StrategyOptions]] = StrategyOptions
-    needs: Literal["score", "success"] | None = None
-
-    def setup(self) -> None:
-        """Create the starting state, as attributes. A restore calls this, then overwrites them."""
-
-    def update(self, batch: Batch) -> None:
-        """Learn from finished episodes: once a round, or as they arrive in a live run."""
-
-    def weights(self) -> np.ndarray:
-        """Return a finite weight of 0 or more for each level, in the order of `run.levels()`."""
-        raise ConfigError(f"{type(self).__name__} must define weights() or distribution()")
-
-
-class FixedShape(Strategy):
-    """A strategy whose state keeps the shapes that `setup` gave it, so a load can check them."""
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        fresh = self.state_dict()
-        super().load_state_dict({k: snapshot.like(state[k], v, k) for k, v in fresh.items()})
-
-    def estimate(self, past: Past) -> dict[str, Any]:
-        """Return the parts of the state that can be guessed from the run's statistics."""
-        return {}
-
-    def inherit(self, past: Past) -> None:
-        state = self.state_dict() | self.estimate(past)
-        self.load_state_dict(carry_over(past.predecessor, state) if past.predecessor else state)
 
 
 def _refilled_views(fresh: dict[str, Any], saved: dict[str, Any]) -> dict[str, np.ndarray]:

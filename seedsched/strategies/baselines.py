@@ -14,21 +14,23 @@ from seedsched.core.registry import register_strategy
 from seedsched.core.strategies import Batch, Draws, Past, StrategyOptions
 from seedsched.core.validation import Float
 from seedsched.errors import ConfigError
-from seedsched.strategies.base import FixedShape
+from seedsched.strategies.base import Strategy
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples are evenly spaced, however many there are
 
 
 @register_strategy("uniform")
-class UniformStrategy(FixedShape):
+class UniformStrategy(Strategy):
     """Every level is equally likely. O(1) an episode."""
+
+    keeps_shapes = True
 
     def distribution(self) -> Distribution:
         return Uniform(self.context.size)
 
 
 @register_strategy("fixed_weights")
-class FixedWeights(FixedShape):
+class FixedWeights(Strategy):
     """Weights that the user sets. O(log levels) an episode."""
 
     class Options(StrategyOptions):
@@ -46,6 +48,8 @@ class FixedWeights(FixedShape):
             if not any(self.weights):
                 raise ConfigError("at least one weight must be above 0")
 
+    keeps_shapes = True
+
     def weights(self) -> np.ndarray:
         weights = np.array(self.options.weights)
         if len(weights) == self.context.size:
@@ -58,7 +62,7 @@ class FixedWeights(FixedShape):
 
 
 @register_strategy("round_robin")
-class RoundRobin(FixedShape):
+class RoundRobin(Strategy):
     """Deals a queue of the least-played levels out to the lanes, like cards.
 
     A slow lane leaves some of its share unplayed, and those levels head the next round's queue.
@@ -66,6 +70,7 @@ class RoundRobin(FixedShape):
     """
 
     derived = ("queue",)
+    keeps_shapes = True
 
     def setup(self) -> None:
         self.plays = np.zeros(self.context.size, np.int64)

@@ -19,7 +19,9 @@ class Learnability(Adaptive):
     """The top k levels by p(1 - p), for success rate p, mixed with uniform. O(log levels)."""
 
     class Options(AdaptiveOptions):
-        k: Int | None = pydantic.Field(None, ge=1, lt=2**31, description="Default: a tenth.")
+        k: Int | None = pydantic.Field(
+            None, ge=1, lt=2**31, description="Default: a tenth of the levels, up to 200."
+        )
         uniform_share: Probability = 0.5
         window: Int = pydantic.Field(20, ge=2, lt=2**31, description="Episodes that p recalls.")
 
@@ -33,7 +35,8 @@ class Learnability(Adaptive):
 
     def rebuild(self) -> None:
         super().rebuild()
-        k = self.options.k or max(1, self.context.size // 10)
+        # A tenth of a large budget would be more levels than have been played.
+        k = self.options.k or min(max(1, self.context.size // 10), 200)
         self.top = Ranked(self._priorities(slice(None)), self.seen, lambda rank: (rank <= k) * 1.0)
 
     def estimate(self, past: Past) -> dict[str, Any]:
@@ -53,7 +56,9 @@ class Learnability(Adaptive):
         self.top.set(levels, self._priorities(levels))
 
     def among_seen(self) -> Distribution:
-        share = self.options.uniform_share
+        # The draws for unseen levels are uniform too, so they count toward that share.
+        new = self.unseen_share(self.context.draws_per_round)
+        share = max(0.0, (self.options.uniform_share - new) / (1 - new))
         return Mixture([(1 - share, self.top), (share, Uniform(self.context.size))])
 
     def why_uniform(self) -> str | None:

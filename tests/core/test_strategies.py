@@ -146,6 +146,33 @@ def test_a_simulated_learner_gets_the_levels_it_should(case):
         assert shares[favoured] / len(played) > 1.4 * fair
 
 
+@pytest.mark.parametrize(
+    "case", ["plr", "plr_rank", "robust_plr", "learnability", "teacher_student"]
+)
+@pytest.mark.parametrize("size", [5_000, 1_000_000])
+def test_a_strategy_acts_long_before_it_has_played_every_level(case, size):
+    pools = [{"env_name": "Game-v0", "num_levels": size}]
+    run = seedsched.Scheduler({"levels": pools, "strategy": CASES[case][0]})
+    worker, rng, played = run.worker(0, 100), np.random.default_rng(0), []
+    for _ in range(50):
+        seeds = worker.next_levels().start_levels
+        chances = np.where(seeds % 10, seeds % 2, 0.5)  # a tenth are won half of the time
+        won = rng.random(100) < chances
+        worker.report_lanes(None, 1.0 * won, np.full(100, 9), won, scores=abs(won - chances) + 0.01)
+        run.advance()
+        played.append(seeds)
+    assert np.mean(np.array(played[25:]) % 10 == 0) > 0.17
+    assert len(np.unique(played)) > 0.35 * 5000, "it goes on to new levels too"
+
+
+@pytest.mark.parametrize("case", ["plr", "learning_progress"])
+@pytest.mark.parametrize(("size", "share"), [(500, 1.0), (1000, 1.0), (1001, 0.4), (100_000, 0.4)])
+def test_the_share_of_new_levels(case, size, share):
+    run = seedsched.Scheduler(config(size, case))
+    seen = [assignment.level_index for assignment in play(run, [run.worker(0, 10)])]
+    assert 1 - probabilities(run)[np.unique(seen)].sum() == pytest.approx(share)
+
+
 def test_round_robin_plays_in_order():
     run = seedsched.Scheduler(config(7, "round_robin"))
     played = play(run, [run.worker(0)], rounds=7, each=3)
