@@ -76,15 +76,6 @@ class Dawdle(RLlibCallback):
 
 
 @contextlib.contextmanager
-def built(config):
-    algorithm = config.build_algo()
-    try:
-        yield algorithm
-    finally:
-        algorithm.stop()
-
-
-@contextlib.contextmanager
 def busy_cores():
     burners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
     try:

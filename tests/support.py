@@ -174,6 +174,16 @@ class Served:
         self.kill()
 
 
+@contextlib.contextmanager
+def built(config):
+    """An RLlib algorithm, which is stopped afterwards."""
+    algorithm = config.build_algo()
+    try:
+        yield algorithm
+    finally:
+        algorithm.stop()
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():

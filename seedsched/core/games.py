@@ -55,6 +55,10 @@ def is_id(name: str) -> bool:
     return bool(base) and version.isdecimal()
 
 
+def _is_misspelt_game(name: str) -> bool:
+    return bool(difflib.get_close_matches(name.lower(), GAMES, cutoff=0.8))
+
+
 def resolve(env_name: str, mode: str | None) -> tuple[str, str | None]:
     """Return the canonical spelling of a game and mode, or another environment's name."""
     name = env_name.strip()
@@ -62,9 +66,8 @@ def resolve(env_name: str, mode: str | None) -> tuple[str, str | None]:
         return name.lower(), _resolve_mode(name.lower(), mode)
     if "procgen-" in name.lower():
         raise ConfigError(f"env_name {name!r}: name a Procgen game alone, such as 'coinrun'")
-    is_misspelt = difflib.get_close_matches(name.lower()[:100], GAMES, cutoff=0.8)
     is_name = 0 < len(name) <= 200 and name.isprintable()
-    if not is_name or (not is_id(name) and (is_misspelt or mode is not None)):
+    if not is_name or (not is_id(name) and (mode is not None or _is_misspelt_game(name))):
         raise ConfigError(
             f"unknown game {name[:100]!r}; {suggest(name, GAMES)} "
             "(If it is your own environment, give it a version, as in 'CartPole-v1', and no mode.)"

@@ -1,4 +1,4 @@
-"""A job's curriculum, in the algorithm's own process: its run, its rounds and its run folder.
+"""A job's curriculum, in the algorithm's own process: its run, rounds and evaluations.
 
 `curriculum_callback` and `with_curriculum` both build on this. It works on any Ray.
 """
@@ -6,13 +6,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyarrow.fs import LocalFileSystem
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -22,30 +20,17 @@ from ray.rllib.utils.typing import ResultDict
 from seedsched.core import snapshot
 from seedsched.core.config import origin_of
 from seedsched.core.hashing import derive_seed
-from seedsched.core.levels import LevelSet
 from seedsched.core.validation import differences
 from seedsched.daemon.encryption import KeyPair
 from seedsched.errors import (
-    InvalidArgumentError,
-    RunExistsError,
-    SeedschedWarning,
     SnapshotError,
-    StorageError,
-)
-from seedsched.evaluation.results import (
-    Evaluation,
-    PlayOptions,
-    equal_shares,
-    list_fingerprint,
-    shares_of,
 )
 from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.logs import checkpoints
-from seedsched.logs.run_folder import RunFolder
-from seedsched.logs.run_log import RunLog
 from seedsched.logs.sinks import round_metrics
 from seedsched.migrations.checkpoints import preset_changed_meaning
-from seedsched.rllib.job import Job
+from seedsched.rllib.job import Job, Trial
+from seedsched.rllib.job_log import JobLog
 from seedsched.rllib.plan import Plan
 from seedsched.rllib.runner_levels import RunnerLevels, on_runners
 from seedsched.run import restore
@@ -87,11 +72,6 @@ def learner_scalars(result: ResultDict) -> dict[str, float]:
     return {f"learner/{name}": float(x) for name, x in learner.items() if isinstance(x, Real)}
 
 
-class Trial(NamedTuple):
-    name: str
-    folder: Path | None  # None if Tune stores it in the cloud
-
-
 def tune_trial(algorithm: Algorithm) -> Trial | None:
     """Return the trial that this algorithm is; None outside Tune.
 
@@ -119,10 +99,7 @@ class Driver:
         self.chose_seed = chose_seed  # since the user gave none
         self.last_episodes: list[Episode] = []
         self.job = Job(plan.curriculum, plan.options, trial.name if trial else None)
-        self._log: RunLog | None = None
-        self._logs, self._warned_of_evaluation = True, False
-        self._evaluation: Evaluation | None = None  # that is still to be logged
-        self._evaluated_at = -1  # steps
+        self.log = JobLog(plan.options, trial)
         self.stepping = False
 
     @property
@@ -160,7 +137,7 @@ class Driver:
         """Run one of RLlib's iterations, end the round, and log it."""
         self.job.begin_training()
         self.find_restarted_runners()
-        self._open_log()
+        self.log.open(self.job.run)
         self.follow_run()
         self.stepping = True
         try:
@@ -171,10 +148,8 @@ class Driver:
         self.last_round = end_round(run, None, self.env_steps)
         self.last_episodes = episode_rows(self.last_round, run.view.catalog)
         status, hashes = run.status(top=0), self.round_ended()
-        if self._log is not None:
-            round, scalars = self.last_round.iteration - 1, learner_scalars(result)
-            self._log.advance(round=round, fingerprints=hashes, scalars=scalars)
-            self._log_evaluation()
+        self.log.write_round(self.last_round.iteration - 1, hashes, learner_scalars(result))
+        self.log.write_evaluation(self.env_steps)
         metrics = round_metrics(self.last_round.outcomes, status, status.normalized)
         result = result | {"curriculum": metrics | {"seed": self.plan.seed}}
         return result | {"fingerprints": hashes} if hashes else result
@@ -191,32 +166,6 @@ class Driver:
     def round_ended(self) -> Mapping[str, str]:
         """Return the iteration's fingerprints."""
         return {}
-
-    def _open_log(self) -> None:
-        """Open it only to train, so that loading a checkpoint to look at it writes nothing."""
-        options, trial = self.plan.options, self.trial
-        folder = Path(options.out) if options.out else None
-        if trial is not None:
-            folder = (
-                folder / trial.name
-                if folder
-                else trial.folder and trial.folder / checkpoints.TRIAL_LOG
-            )
-        if self._log is not None or folder is None or not self._logs:
-            return
-        if options.from_checkpoint and not _can_continue(RunFolder(folder)):
-            self._logs = False
-            message = f"the run folder {folder} is in use or gone, so this algorithm writes none"
-            warnings.warn(message, SeedschedWarning, stacklevel=2)
-            return
-        # Tune may start a trial again, or hand it another's checkpoint.
-        start_again = options.start_again or trial is not None
-        self._log = RunLog(folder, self.job.run, start_again=start_again)
-
-    def _close_log(self) -> None:
-        log, self._log, self._evaluated_at = self._log, None, -1
-        if log is not None:
-            log.close()
 
     def run_to_restore(self, blob: bytes, version: int) -> tuple[bytes, int]:
         """Return a saved run and its seed, or raise if it is of another curriculum.
@@ -253,7 +202,7 @@ class Driver:
 
     def restore_run(self, blob: bytes, seed: int) -> None:
         """Go on from what `run_to_restore` returned. The run folder follows at the next step."""
-        self._close_log()
+        self.log.close()
         self.job.restore(blob)
         if self.chose_seed:
             self.plan.use_seed(seed)
@@ -277,59 +226,17 @@ class Driver:
             yield
             by_runner = on_runners(group, lambda part: part.take_played(), indices)
         played = [episode for episodes in by_runner.values() for episode in episodes]
-        if not played or self._log is None:
-            return
-        config = algorithm.evaluation_config or algorithm.config
-        given = (algorithm.config.evaluation_config or {}).get("env_config") or {}
-        usual = algorithm.config.env_config
-        if changes := [key for key in given if repr(given[key]) != repr(usual.get(key))]:
-            if not self._warned_of_evaluation:
-                self._warned_of_evaluation = True
-                warnings.warn(
-                    f"evaluation_config changes {', '.join(changes)} in env_config, so its "
-                    "returns are only in RLlib's results. The run folder keeps held-out returns of "
-                    "the training environment",
-                    SeedschedWarning,
-                    stacklevel=1,
-                )
-            return
-        levels = [episode.level for episode in played]
-        shares = shares_of(levels) if setup.evaluation else equal_shares(levels)
-        self._evaluation = dataclasses.replace(
-            Evaluation.of(played, LevelSet(setup.pools), shares),
-            environment=setup.factory.spec(setup.training.pools[0].env_name).to_json(),
-            options=PlayOptions(greedy=not config.explore),
-            listed=list_fingerprint(setup.evaluation) if setup.evaluation else None,
-        )
+        self.log.keep_evaluation(played, setup, algorithm.config)
         if not self.stepping:
-            self._log_evaluation()
+            self.log.write_evaluation(self.env_steps)
 
     def before_evaluation(self) -> None:
         """Bring the evaluation runners up to date."""
 
-    def _log_evaluation(self) -> None:
-        evaluation, self._evaluation = self._evaluation, None
-        if self._log and evaluation and self._evaluated_at != self.env_steps:
-            self._evaluated_at = self.env_steps
-            try:
-                self._log.evaluation(evaluation)
-            except InvalidArgumentError as error:  # no reason to stop training
-                warnings.warn(f"not logged: {error}", SeedschedWarning, stacklevel=2)
-
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self.job.close)
-            self._close_log()
-
-
-def _can_continue(folder: RunFolder) -> bool:
-    if not folder.holds_run():
-        return False
-    try:
-        with folder.locked():
-            return True
-    except (RunExistsError, StorageError):
-        return False
+            self.log.close()
 
 
 class DrivenAlgorithm(Algorithm):

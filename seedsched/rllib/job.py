@@ -9,6 +9,8 @@ import tempfile
 import threading
 import time
 import warnings
+from pathlib import Path
+from typing import NamedTuple
 
 import ray
 
@@ -21,6 +23,11 @@ from seedsched.errors import SeedschedError, SeedschedWarning
 from seedsched.rllib.plan import CurriculumOptions
 
 _MOST_STARTS_A_MINUTE = 5
+
+
+class Trial(NamedTuple):
+    name: str
+    folder: Path | None  # None if Tune stores it in the cloud
 
 
 class Job:

@@ -16,7 +16,7 @@ from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from support import cli, wait_until
+from support import built, cli, wait_until
 
 import seedsched
 from seedsched.envs import ProcgenEnv
@@ -39,15 +39,6 @@ def ppo(*callbacks, env="counter", runners=0, creator=Counter):
         .rl_module(model_config={"fcnet_hiddens": [8]})
         .callbacks(list(callbacks))
     )
-
-
-@contextlib.contextmanager
-def built(config):
-    algorithm = config.build_algo()
-    try:
-        yield algorithm
-    finally:
-        algorithm.stop()
 
 
 def check_episodes(algorithm):

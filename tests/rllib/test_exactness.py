@@ -11,7 +11,6 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.rl_module import RLModule
 from rllib_support import (
     Dawdle,
-    built,
     busy_cores,
     everything,
     mean_std_filter,
@@ -20,7 +19,7 @@ from rllib_support import (
     resumed_elsewhere,
     trace,
 )
-from support import cartpole, cli, config
+from support import built, cartpole, cli, config
 
 import seedsched
 from seedsched.rllib import ObservationNormalizer, with_curriculum

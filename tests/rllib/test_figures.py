@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from ray.rllib.algorithms.ppo import PPOConfig
-from rllib_support import built, ppo
-from support import cartpole, config
+from rllib_support import ppo
+from support import built, cartpole, config
 
 import seedsched
 from seedsched.rllib import with_curriculum

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 from ray.rllib.algorithms.ppo import PPOConfig
-from rllib_support import built, ppo
-from support import cartpole, refused, write_yaml
+from rllib_support import ppo
+from support import built, cartpole, refused, write_yaml
 
 import seedsched
 from seedsched.rllib import ray_internals, with_curriculum

@@ -14,8 +14,8 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from rllib_support import built, ppo, trace
-from support import alive, cartpole, config, wait_until
+from rllib_support import ppo, trace
+from support import alive, built, cartpole, config, wait_until
 
 import seedsched
 from seedsched.envs import ProcgenEnv

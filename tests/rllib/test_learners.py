@@ -1,8 +1,8 @@
 """Several learners, as multi-GPU training has them."""
 
 import pytest
-from rllib_support import built, ppo, trace
-from support import cartpole
+from rllib_support import ppo, trace
+from support import built, cartpole
 
 import seedsched
 from seedsched.rllib import with_curriculum

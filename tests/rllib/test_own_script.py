@@ -3,8 +3,8 @@
 import pytest
 from counter import Counter, Remembering, true_return
 from ray import tune
-from rllib_support import built, ppo
-from support import cli, write_yaml
+from rllib_support import ppo
+from support import built, cli, write_yaml
 
 import seedsched
 from seedsched.rllib import curriculum_callback, with_curriculum

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
-from rllib_support import built, ppo, trace
-from support import ROOT, cartpole
+from rllib_support import ppo, trace
+from support import ROOT, built, cartpole
 
 from seedsched.config.config import ConfigFile
 from seedsched.rllib import PaperPPOLearner, with_curriculum

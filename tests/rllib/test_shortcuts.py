@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from ray.rllib.connectors.connector_v2 import ConnectorV2
-from rllib_support import built, ppo, trace
-from support import cartpole, config
+from rllib_support import ppo, trace
+from support import built, cartpole, config
 
 from seedsched.rllib import env_runner, learner_connectors, with_curriculum
 from seedsched.rllib.learner_connectors import SetFramesAside

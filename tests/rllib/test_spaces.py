@@ -4,8 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from rllib_support import built
-from support import wait_until
+from support import built, wait_until
 
 import seedsched
 from seedsched.config.config import ConfigFile

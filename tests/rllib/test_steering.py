@@ -5,8 +5,8 @@ import re
 import forked
 import pytest
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from rllib_support import built, ppo, trace
-from support import ROOT, cartpole
+from rllib_support import ppo, trace
+from support import ROOT, built, cartpole
 
 from seedsched.rllib import with_curriculum
 

@@ -3,8 +3,8 @@
 import pytest
 from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
-from rllib_support import built, ppo, trace
-from support import cartpole
+from rllib_support import ppo, trace
+from support import built, cartpole
 
 import seedsched
 from seedsched.rllib import with_curriculum

@@ -1,0 +1,117 @@
+"""The run folder of a user's own RLlib script, or of a Tune trial."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+from seedsched.core.levels import LevelSet
+from seedsched.errors import InvalidArgumentError, RunExistsError, SeedschedWarning, StorageError
+from seedsched.evaluation.results import (
+    Evaluation,
+    Played,
+    PlayOptions,
+    equal_shares,
+    list_fingerprint,
+    shares_of,
+)
+from seedsched.evaluation.setup import EvaluationSetup
+from seedsched.logs import checkpoints
+from seedsched.logs.run_folder import RunFolder
+from seedsched.logs.run_log import RunLog
+from seedsched.rllib.job import Trial
+from seedsched.rllib.plan import CurriculumOptions
+from seedsched.run.run import Run
+
+
+class JobLog:
+    """It is opened only to train, so that loading a checkpoint to look at it writes nothing."""
+
+    def __init__(self, options: CurriculumOptions, trial: Trial | None) -> None:
+        self._folder = _folder_for(options.out, trial)
+        self._is_inherited = options.from_checkpoint
+        # Tune may start a trial again, or hand it another's checkpoint.
+        self._start_again = options.start_again or trial is not None
+        self._log: RunLog | None = None
+        self._evaluation: Evaluation | None = None  # that is still to be written
+        self._evaluated_at = -1  # steps
+        self._has_warned = False
+
+    def open(self, run: Run) -> None:
+        if self._log is not None or self._folder is None:
+            return
+        if self._is_inherited and not _can_continue(RunFolder(self._folder)):
+            _warn(f"the run folder {self._folder} is in use or gone, so this algorithm writes none")
+            self._folder = None
+            return
+        self._log = RunLog(self._folder, run, start_again=self._start_again)
+
+    def write_round(
+        self, round: int, fingerprints: Mapping[str, str], scalars: Mapping[str, float]
+    ) -> None:
+        if self._log is not None:
+            self._log.advance(round=round, fingerprints=fingerprints, scalars=scalars)
+
+    def keep_evaluation(
+        self, played: list[Played], setup: EvaluationSetup, config: AlgorithmConfig
+    ) -> None:
+        """Keep what RLlib has just evaluated, since its round may not have ended yet."""
+        if not played or self._log is None:
+            return
+        own = config.evaluation_config or {}
+        given, usual = own.get("env_config") or {}, config.env_config
+        if changes := [key for key in given if repr(given[key]) != repr(usual.get(key))]:
+            if not self._has_warned:
+                _warn(
+                    f"evaluation_config changes {', '.join(changes)} in env_config, so its "
+                    "returns are only in RLlib's results. The run folder keeps held-out returns of "
+                    "the training environment"
+                )
+            self._has_warned = True
+            return
+        levels = [episode.level for episode in played]
+        shares = shares_of(levels) if setup.evaluation else equal_shares(levels)
+        self._evaluation = dataclasses.replace(
+            Evaluation.of(played, LevelSet(setup.pools), shares),
+            environment=setup.factory.spec(setup.training.pools[0].env_name).to_json(),
+            options=PlayOptions(greedy=not own.get("explore", config.explore)),
+            listed=list_fingerprint(setup.evaluation) if setup.evaluation else None,
+        )
+
+    def write_evaluation(self, env_steps: int) -> None:
+        evaluation, self._evaluation = self._evaluation, None
+        if self._log and evaluation and self._evaluated_at != env_steps:
+            self._evaluated_at = env_steps
+            try:
+                self._log.evaluation(evaluation)
+            except InvalidArgumentError as error:  # no reason to stop training
+                _warn(f"not logged: {error}")
+
+    def close(self) -> None:
+        log, self._log, self._evaluated_at = self._log, None, -1
+        if log is not None:
+            log.close()
+
+
+def _folder_for(out: str | None, trial: Trial | None) -> Path | None:
+    if out is not None:
+        return Path(out, trial.name) if trial else Path(out)
+    return trial.folder / checkpoints.TRIAL_LOG if trial and trial.folder else None
+
+
+def _can_continue(folder: RunFolder) -> bool:
+    if not folder.holds_run():
+        return False
+    try:
+        with folder.locked():
+            return True
+    except (RunExistsError, StorageError):
+        return False
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SeedschedWarning, stacklevel=2)
