@@ -46,7 +46,7 @@ demo: setup
 docs: setup
 	$(BIN)/mkdocs build --strict --site-dir build/docs
 
-HEAVY := (ray or browser or training or install)
+HEAVY := (ray or browser or training or install or stress)
 
 # Many of these tests wait for a daemon or a timeout, so more processes than cores pay.
 test: lint

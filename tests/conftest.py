@@ -40,6 +40,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+STRESS = ("test_durability", "test_hostile_input", "test_interruptions", "test_isolation")
+
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
@@ -48,6 +50,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("ray")
         if item.path.parent.name == "trainers":
             item.add_marker("training")
+        if item.path.stem in STRESS:
+            item.add_marker("stress")
         if "browser" in item.fixturenames:
             item.add_marker("browser")
 

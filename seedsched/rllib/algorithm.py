@@ -192,6 +192,11 @@ class DriverPart(Driver):
         super().__init__(algorithm, plan, chose_seed)
         self._followed = (self.job.run.view.epoch, 0)  # the catalog's generation, in that epoch
 
+    @property
+    def env_steps(self) -> int:
+        path = ("env_runners", "num_env_steps_sampled_lifetime")
+        return int(self.algorithm.metrics.peek(path, default=0))
+
     def follow_run(self) -> None:
         """Have the learners compute what the run's strategy now needs, after a `reconfigure`."""
         view, before = self.job.run.view, self._followed

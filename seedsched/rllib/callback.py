@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pkgutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -16,7 +16,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import force_list
-from ray.rllib.utils.typing import StateDict
+from ray.rllib.utils.typing import ResultDict, StateDict
 
 from seedsched.config.config import Config, ConfigLike
 from seedsched.core.registry import StrategyConfig
@@ -207,7 +207,23 @@ class CallbackDriver(Driver):
             )
         if config.evaluation_interval or plan.evaluation_levels:
             plan.evaluation_setup().held_out(1)
+        self.steps = 0  # counted here, since RLlib 2.49 loses count in a restore
         super().__init__(algorithm, plan, config.seed is None and "seed" not in curriculum)
+
+    @property
+    def env_steps(self) -> int:
+        return self.steps
+
+    def iterate(self, stock: Callable[[], ResultDict]) -> ResultDict:
+        result = stock()
+        self.steps += self.take_steps()
+        return result
+
+    def take_steps(self) -> int:
+        def take(runner: SingleAgentEnvRunner) -> int:
+            return runner.seedsched.take_steps() if hasattr(runner, "seedsched") else 0
+
+        return sum(for_each_runner(self.algorithm.env_runner_group, take).values())
 
     def start(self) -> None:
         given = self.plan.reuses_env
@@ -258,7 +274,7 @@ class CallbackAlgorithm(DrivenAlgorithm):
     def get_state(self, components: object = None, **kwargs: Any) -> StateDict:
         state = super().get_state(components, **kwargs)
         if components is None:
-            state[STATE_KEY] = self.curriculum.state_dict()
+            state[STATE_KEY] = self.curriculum.state_dict() | {"steps": self.seedsched.steps}
         return state
 
     def set_state(self, state: StateDict) -> None:
@@ -272,6 +288,8 @@ class CallbackAlgorithm(DrivenAlgorithm):
         snapshot, seed = driver.run_to_restore(state[STATE_KEY]["snapshot"], checkpoints.VERSION)
         super().set_state(state)
         driver.restore_run(snapshot, seed)
+        driver.take_steps()
+        driver.steps = state[STATE_KEY]["steps"]
         driver.bind_runners()
 
     def restore_from_path(self, *args: Any, **kwargs: Any) -> None:

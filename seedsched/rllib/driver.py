@@ -104,8 +104,8 @@ class Driver:
 
     @property
     def env_steps(self) -> int:
-        path = ("env_runners", "num_env_steps_sampled_lifetime")
-        return int(self.algorithm.metrics.peek(path, default=0))
+        """The training steps so far."""
+        raise NotImplementedError
 
     def inspect_environment(self) -> None:
         """Have one runner look at the user's own environment, and settle how all will use it."""

@@ -62,6 +62,7 @@ class RunnerEnv(VectorEnv[Any, Any, Any]):
         playlist = Playlist(samples, slots, listed=samples)
         self.lanes = Lanes(plan.factory(worker_index, made), playlist, slots, "next_step")
         describe_vector(self, self.lanes, AutoresetMode.NEXT_STEP)
+        self.steps = 0  # of all lanes, apart from those that only reset
 
     @property
     def engine(self) -> str:
@@ -90,6 +91,7 @@ class RunnerEnv(VectorEnv[Any, Any, Any]):
         return self._observe(), infos
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+        self.steps += int(np.count_nonzero(self.lanes.playing))
         rewards, terminated, truncated, own, _ = self.lanes.step(actions)
         return self._observe(), rewards, terminated, truncated, self.lanes.infos(own)
 
@@ -188,11 +190,13 @@ class CallbackRunner(RunnerLevels):
     def __init__(self, runner: SingleAgentEnvRunner, plan: Plan) -> None:
         super().__init__(runner, plan)
         self._remaking = self._was_remade = False
+        self._steps = 0  # of training environments that have been replaced
         if runner.env is not None:
             self._take_over()
 
     def _take_over(self) -> None:
         self._was_remade, holder = False, self._holder()
+        self._steps = self.take_steps()
         # This is the vector's own list, and is emptied. Or it would close them as it is dropped.
         made = self.runner.env.unwrapped.envs
         if self.evaluating:
@@ -210,6 +214,13 @@ class CallbackRunner(RunnerLevels):
         self.runner.num_envs = self._env.num_envs
         if self.evaluating and self.catalog is not None:
             self._list_held_out()
+
+    def take_steps(self) -> int:
+        """Return the training steps since the last call."""
+        steps, self._steps = self._steps, 0
+        if self._env is not None and not isinstance(self._env, HeldOutEnv):
+            steps, self._env.steps = steps + self._env.steps, 0
+        return steps
 
     def _holder(self) -> SingleAgentEnvRunner | VectorWrapper:
         """Return what holds RLlib's vector: the runner, or the user's innermost wrapper."""

@@ -359,12 +359,12 @@ def test_out_is_a_run_folder_that_a_resume_continues(tmp_path):
         algorithm.train()
     with built(config) as algorithm:
         algorithm.restore_from_path(str(tmp_path / "checkpoint"))
-        result = algorithm.train()
+        algorithm.train()
         episodes += algorithm.last_episodes
     logged = [int(row["start_level"]) for row in table(out / "episodes.csv")]
     assert logged == [episode.level.start_level for episode in episodes]
-    steps = int(table(out / "progress.csv")[-1]["env_steps"])
-    assert steps == result["num_env_steps_sampled_lifetime"]
+    first, second = (int(row["env_steps"]) for row in table(out / "progress.csv"))
+    assert 120 <= first < 123 and 120 <= second - first < 123  # three lanes step together
     assert [row["mean"] for row in table(out / "evaluations.csv")] == ["2.5", "2.5"]
     assert "counter" in cli("status", out).stdout
 
