@@ -18,10 +18,7 @@ from seedsched.config.config import Config, ConfigLike
 from seedsched.config.training import Training
 from seedsched.core import snapshot
 from seedsched.core.barrier import Arrival, Missing
-from seedsched.core.commands import (
-    Steer,
-    Steps,
-)
+from seedsched.core.commands import Steer, Steps
 from seedsched.core.config import Curriculum
 from seedsched.core.hashing import fingerprint
 from seedsched.core.level_ids import Catalog

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import io
 import json
 import logging
 import time
@@ -386,14 +387,14 @@ class Service(SchedulerServiceServicer):
     async def ImportRun(
         self, request_iterator: AsyncIterator[pb.ImportRunRequest], context: Context
     ) -> pb.ImportRunResponse:
-        head, blob = None, bytearray()
+        head, blob = None, io.BytesIO()  # whose getvalue() makes no copy
         async for piece in request_iterator:
             head = piece if head is None else head
-            if len(blob) + len(piece.data) > MAX_SNAPSHOT_BYTES:
+            if blob.tell() + len(piece.data) > MAX_SNAPSHOT_BYTES:
                 error = LimitError(f"a snapshot may have at most {MAX_SNAPSHOT_BYTES:,} bytes")
                 await context.abort(*codec.encode_error(error))
-            blob += piece.data
-        work = self._import(head or pb.ImportRunRequest(), bytes(blob))
+            blob.write(piece.data)
+        work = self._import(head or pb.ImportRunRequest(), blob.getvalue())
         return await self.answer("ImportRun", work, context)
 
     async def _import(self, head: pb.ImportRunRequest, blob: bytes) -> pb.ImportRunResponse:

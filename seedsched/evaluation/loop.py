@@ -28,10 +28,8 @@ from seedsched.evaluation.results import (
     Kind,
     Played,
     PlayOptions,
-    equal_shares,
     kind_of,
     list_fingerprint,
-    shares_of,
 )
 from seedsched.evaluation.setup import EvaluationSetup, Levels, spread
 from seedsched.repro import generators
@@ -98,7 +96,7 @@ def evaluate_player(
 ) -> Evaluation:
     """Evaluate a player. The arguments are those of `seedsched.evaluate`."""
     options = options or PlayOptions()
-    environment = setup.factory.spec(setup.training.pools[0].env_name).to_json()
+    environment = setup.environment
 
     def on(
         chosen: list[Level], pools: Sequence[Pool] = (), shares: Mapping[Kind, float] | None = None
@@ -116,7 +114,7 @@ def evaluate_player(
         return dataclasses.replace(result, listed=list_fingerprint(given))
 
     chosen = setup.held_out(episodes or len(setup.evaluation or ()) or _DEFAULT_EPISODES)
-    shares = equal_shares(chosen) if setup.evaluation is None else shares_of(chosen)
+    shares = setup.held_out_shares(chosen)
     result = on(chosen, shares=shares)
     if look_alikes:
         count = setup.factory.look_alikes(result.levels, setup.training)

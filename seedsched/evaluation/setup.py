@@ -14,6 +14,7 @@ from seedsched.core import games, held_out
 from seedsched.core.levels import Level, LevelSet, Pool, Task, game_label
 from seedsched.envs.factory import EnvFactory
 from seedsched.errors import InvalidArgumentError, suggest
+from seedsched.evaluation.results import Kind, equal_shares, shares_of
 from seedsched.run import arguments
 
 Levels = str | os.PathLike[str] | Iterable[int | str | Level | Pool | Mapping[str, Any]]
@@ -37,6 +38,15 @@ class EvaluationSetup:
     training: LevelSet
     ever: LevelSet  # with the levels that have left the pools
     evaluation: LevelSet | None = None  # if the user chose the held-out levels
+
+    @property
+    def environment(self) -> str:
+        """The description of the environment, as JSON."""
+        return self.factory.spec(self.training.pools[0].env_name).to_json()
+
+    def held_out_shares(self, played: list[Level]) -> dict[Kind, float]:
+        """Return how much each game and mode counts: alike, unless the user chose the levels."""
+        return equal_shares(played) if self.evaluation is None else shares_of(played)
 
     def held_out(self, count: int) -> list[Level]:
         if self.evaluation is None:

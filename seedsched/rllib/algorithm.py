@@ -64,7 +64,7 @@ def checked_plan(config: AlgorithmConfig) -> Plan:
         raise ConfigError("call with_curriculum() after setting env_runner_cls or learner_class")
     # The driver chooses for all runners, so that they agree and EnvPool is announced once.
     if engine.procgen:
-        plan.prefer_engine(engine.procgen)
+        plan.settle(engine=engine.procgen)
     return plan
 
 
@@ -177,7 +177,7 @@ class CurriculumAlgorithm(DrivenAlgorithm):
 
 class DriverPart(Driver):
     def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
-        chose_seed = is_unseeded(plan.config)
+        chose_seed = is_unseeded(plan.config, plan.written)
         if plan.config.seed is None:
             _seed_parts(algorithm, plan)
         self.generators = OwnGenerators(derive_seed(plan.seed, "driver"))

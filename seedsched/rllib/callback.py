@@ -24,7 +24,7 @@ from seedsched.errors import ConfigError, SeedschedError, SeedschedWarning
 from seedsched.logs import checkpoints
 from seedsched.pickling import pickled_as
 from seedsched.rllib.driver import DrivenAlgorithm, Driver, default_seed, extend
-from seedsched.rllib.plan import CallbackPlan, CurriculumOptions, new_options, written
+from seedsched.rllib.plan import CallbackPlan, CurriculumOptions, is_unseeded, new_options, written
 from seedsched.rllib.runner_levels import CallbackRunner, for_each_runner
 from seedsched.run import arguments
 
@@ -152,7 +152,7 @@ class CurriculumCallback(RLlibCallback):
 
 @pickled_as("seedsched.rllib")
 class LevelsCallback(CurriculumCallback):
-    """A callback with a curriculum of its own, which its subclass has."""
+    """What `curriculum_callback` subclasses, to give it a curriculum and options."""
 
     curriculum: ClassVar[dict[str, Any]]
     options: ClassVar[CurriculumOptions]
@@ -208,7 +208,7 @@ class CallbackDriver(Driver):
         if config.evaluation_interval or plan.evaluation_levels:
             plan.evaluation_setup().held_out(1)
         self.steps = 0  # counted here, since RLlib 2.49 loses count in a restore
-        super().__init__(algorithm, plan, config.seed is None and "seed" not in curriculum)
+        super().__init__(algorithm, plan, is_unseeded(config, curriculum))
 
     @property
     def env_steps(self) -> int:

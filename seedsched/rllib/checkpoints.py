@@ -132,7 +132,7 @@ def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
     driver.cut_short = True
     yield
     driver.restore_run(run_state, seed)
-    driver.plan.prefer_engine(engine)
+    driver.plan.settle(engine=engine)
     driver.follow_run()
     driver.bind_runners()
     _load(driver, state, keep_episodes=state["layout"] == layout, warned=not replays)

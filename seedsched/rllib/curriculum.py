@@ -32,7 +32,7 @@ from seedsched.envs.factory import Wrap
 from seedsched.errors import ConfigError
 from seedsched.rllib import obsolete_keys, ray_internals
 from seedsched.rllib.algorithm import CurriculumAlgorithm
-from seedsched.rllib.callback import CurriculumCallback, is_ours
+from seedsched.rllib.callback import CurriculumCallback, LevelsCallback, is_ours
 from seedsched.rllib.driver import extend
 from seedsched.rllib.env_runner import CurriculumRunner
 from seedsched.rllib.learner import CurriculumLearner
@@ -127,9 +127,8 @@ def with_curriculum(
         for variant in variants:
             held_out.check(variant.level_set(), variant.level_set(), evaluation.level_set())
     _refuse_obsolete_keys(config)
-    if any(
-        is_ours(each) and hasattr(each, "options") for each in force_list(config.callbacks_class)
-    ):
+    ours = filter(is_ours, force_list(config.callbacks_class))
+    if any(issubclass(each, LevelsCallback) for each in ours):
         raise ConfigError(
             "with_curriculum does all that curriculum_callback does, so leave that out"
         )

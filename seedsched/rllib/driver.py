@@ -22,9 +22,7 @@ from seedsched.core.config import origin_of
 from seedsched.core.hashing import derive_seed
 from seedsched.core.validation import differences
 from seedsched.daemon.encryption import KeyPair
-from seedsched.errors import (
-    SnapshotError,
-)
+from seedsched.errors import SnapshotError
 from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.logs import checkpoints
 from seedsched.logs.sinks import round_metrics
@@ -161,7 +159,8 @@ class Driver:
         """Catch up with a `reconfigure`, or raise if this job cannot."""
 
     def iterate(self, stock: Callable[[], ResultDict]) -> ResultDict:
-        return stock()
+        """Run RLlib's own iteration."""
+        raise NotImplementedError
 
     def round_ended(self) -> Mapping[str, str]:
         """Return the iteration's fingerprints."""

@@ -100,7 +100,7 @@ class RunnerPart(RunnerLevels):
         """Also change to the Procgen engine that the driver chose, or that a checkpoint has."""
         super().follow(options)
         engine, preferred = options.engine, self.plan.options.engine
-        self.plan.prefer_engine(engine)
+        self.plan.settle(engine=engine)
         if self._env is None:
             return
         if engine != (preferred or self._env.lanes.engine.spec.procgen):

@@ -15,9 +15,7 @@ from seedsched.evaluation.results import (
     Evaluation,
     Played,
     PlayOptions,
-    equal_shares,
     list_fingerprint,
-    shares_of,
 )
 from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.logs import checkpoints
@@ -73,11 +71,10 @@ class JobLog:
                 )
             self._has_warned = True
             return
-        levels = [episode.level for episode in played]
-        shares = shares_of(levels) if setup.evaluation else equal_shares(levels)
+        shares = setup.held_out_shares([episode.level for episode in played])
         self._evaluation = dataclasses.replace(
             Evaluation.of(played, LevelSet(setup.pools), shares),
-            environment=setup.factory.spec(setup.training.pools[0].env_name).to_json(),
+            environment=setup.environment,
             options=PlayOptions(greedy=not own.get("explore", config.explore)),
             listed=list_fingerprint(setup.evaluation) if setup.evaluation else None,
         )

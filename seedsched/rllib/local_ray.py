@@ -98,8 +98,10 @@ def _short_temporary_folder() -> Iterator[None]:
         try:
             yield
         finally:
-            del os.environ["RAY_TMPDIR"]
-            os.environ.update({} if before is None else {"RAY_TMPDIR": before})
+            if before is None:
+                del os.environ["RAY_TMPDIR"]
+            else:
+                os.environ["RAY_TMPDIR"] = before
 
 
 @contextlib.contextmanager

@@ -28,8 +28,8 @@ def inspect(engine: Engine, plan: Plan) -> bool:
         return True
     env = engine.env(0)
     assert env is not None
-    layers = layers_of(env)
-    if not plan.is_exact and any(isinstance(x, gym.wrappers.NormalizeReward) for x in layers):
+    scales_rewards = any(isinstance(x, gym.wrappers.NormalizeReward) for x in layers_of(env))
+    if scales_rewards and not plan.is_exact:
         raise ConfigError(
             "under NormalizeReward, returns have no fixed unit, so neither levels nor runs could "
             "be compared. Take it off; with_curriculum(normalize_returns=True) can replace it"
@@ -39,13 +39,7 @@ def inspect(engine: Engine, plan: Plan) -> bool:
     _check_name(env, plan)
     reuse = False if plan.levels.has_tasks else plan.reuses_env
     if reuse is None:
-        seeds = [level.start_level for level in spread(plan.levels, _LEVELS)]
-        own = [layer.lend() for layer in layers if isinstance(layer, RecreateOnReset)]
-        # Wrappers may keep statistics on purpose, and only an exact resume cannot bear that.
-        try:
-            reuse = all(_forgets_episodes(x if plan.is_exact else x.unwrapped, seeds) for x in own)
-        except Exception:  # an error that RLlib may be set to bear, or no fingerprint
-            reuse = not plan.is_exact
+        reuse = _passes_replay_test(env, plan)
     if not reuse and not plan.is_exact:
         refuse_running_statistics(engine)
     return reuse
@@ -74,6 +68,20 @@ def _may_be_called(env: Env, plan: Plan, name: str) -> bool:
     entry = spec.entry_point
     made = load_env_creator(entry) if isinstance(entry, str) else entry
     return not isinstance(made, type) or isinstance(env.unwrapped, made)
+
+
+def _passes_replay_test(env: Env, plan: Plan) -> bool:
+    """Return whether the environment that the creator made can play one level after another."""
+    seeds = [level.start_level for level in spread(plan.levels, _LEVELS)]
+    made = [layer.lend() for layer in layers_of(env) if isinstance(layer, RecreateOnReset)]
+    if not plan.is_exact:  # wrappers may keep statistics on purpose, so look beneath them
+        made = [each.unwrapped for each in made]
+    try:
+        return all(_forgets_episodes(each, seeds) for each in made)
+    except Exception:
+        # The environment failed, which RLlib may be set to survive, or an observation has no
+        # fingerprint. The callback then keeps it, as RLlib does. An exact resume cannot risk that.
+        return not plan.is_exact
 
 
 def _forgets_episodes(env: Env, seeds: list[int]) -> bool:

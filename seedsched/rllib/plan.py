@@ -181,9 +181,6 @@ class Plan:
         self.options = dataclasses.replace(self.options, **options)
         vars(self.config)["curriculum_options"] = self.options
 
-    def prefer_engine(self, engine: str | None) -> None:
-        self.settle(engine=engine)
-
     @property
     def reuses_env(self) -> bool | None:
         """Whether one of the config's environments plays many levels. None until that is known."""
@@ -359,8 +356,8 @@ def _without_seed_lists(value: object) -> object:
     return value
 
 
-def is_unseeded(config: AlgorithmConfig) -> bool:
-    return config.seed is None and "seed" not in config.curriculum
+def is_unseeded(config: AlgorithmConfig, curriculum: Mapping[str, object]) -> bool:
+    return config.seed is None and "seed" not in curriculum
 
 
 def record_seed(config: AlgorithmConfig, seed: int) -> None:

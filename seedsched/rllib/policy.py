@@ -129,7 +129,7 @@ class Policy:
                 "Install it, or put it on PYTHONPATH"
             ) from None
         config = saved["config"]["class"].from_state(saved["config"])
-        Plan(config).prefer_engine(engine)
+        Plan(config).settle(engine=engine)
         module = on_learners_device(module, config)
         policy = cls(config, module, saved["connectors"], greedy=greedy, seed=seed)
         policy.evaluation_setup = Plan(config).evaluation_setup(

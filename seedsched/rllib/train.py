@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import secrets
 import tempfile
@@ -146,7 +145,7 @@ class Training:
             message = f"the run goes on with {listed}, which train.config leaves out"
             warnings.warn(message, SeedschedWarning, stacklevel=2)
             train = train.model_copy(update={"config": kept | train.config})
-            self.file = dataclasses.replace(self.file, train=train)
+            self.file = replace(self.file, train=train)
 
     def _keep_start(self, record: dict[str, Any]) -> None:
         """Have a restarted job begin from the same checkpoint, even if that one's run went on."""
@@ -350,7 +349,7 @@ def build_config(
     except (ValueError, TypeError, AttributeError, AssertionError) as error:
         raise ConfigError(f"train.config: RLlib refuses it: {error}") from None
     plan = Plan(config)
-    plan.prefer_engine(engine)
+    plan.settle(engine=engine)
     check_plan(plan)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SeedschedWarning)  # `check_plan` has said them

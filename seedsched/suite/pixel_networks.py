@@ -139,13 +139,12 @@ class DeviceNetwork(PixelNetwork):
             kind = torch.float32 if array.dtype.kind == "f" else torch.int64
             return torch.from_numpy(array).to(self._frames.device, kind)
 
-        frames, places, columns = (
-            self._frames.flatten(0, 1),
-            on_device(seen),
-            [*map(on_device, samples)],
-        )
-        for order in [*map(on_device, orders)]:
-            for chosen in order.split(self.ppo.minibatch_size) if len(order) else ():
+        if not len(orders[0]):  # robust_plr's first rollout has no replay to train on
+            return
+        frames, places = self._frames.flatten(0, 1), on_device(seen)
+        columns = [on_device(column) for column in samples]
+        for order in on_device(np.stack(orders)):
+            for chosen in order.split(self.ppo.minibatch_size):
                 output = self.model(frames[places[chosen]])
                 papers_loss(output, [column[chosen] for column in columns], self.ppo).backward()
                 self._apply_gradients()
