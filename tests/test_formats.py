@@ -16,6 +16,7 @@ from support import FIXTURES, cartpole, cli, refused
 import seedsched
 from seedsched.core import snapshot, tickets
 from seedsched.daemon import database
+from seedsched.strategies import frontier
 
 
 @pytest.fixture(params=sorted(FIXTURES.glob("v*")), ids=lambda path: path.name)
@@ -268,9 +269,17 @@ def test_a_stable_baselines_checkpoint_of_single_environments(folder):
     assert vector.step([0, 1])[0].tolist() == expected
 
 
-def test_frontier_from_before_it_had_slots():
+def test_frontier_in_stages_keeps_what_it_knew():
+    """Level 3 and level 290,000 won in a third of twelve rounds, and sooner than they lost."""
     run = seedsched.Scheduler.restore((FIXTURES / "frontier_4ef8b64.snapshot").read_bytes())
-    assert run.probabilities()[3] == pytest.approx(0.765099, abs=1e-5)
+    assert run.probabilities().argmax() == 3
+    parts = snapshot.decode(run.snapshot())["strategy"]["parts"]
+    for row in (parts[0]["returns"][3], parts[1]["returns"][-1]):
+        known = frontier.Returns(*row)
+        assert (known.episodes, known.y, known.yy) == (12, 4, 4)
+        assert known.recent_variance == pytest.approx(known.recent_mean * (1 - known.recent_mean))
+        with_length = known.xy - known.x * known.y / 12
+        assert with_length**2 / (known.xx - known.x**2 / 12) == pytest.approx(4 - 4**2 / 12)
     worker = run.worker(0)
     for _ in range(8):
         run.advance()

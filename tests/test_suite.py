@@ -14,6 +14,7 @@ from support import ROOT, cli, refused
 import seedsched
 from seedsched.envs import ProcgenVectorEnv
 from seedsched.experiments.ranking import Ratio
+from seedsched.logs.run_folder import RunFolder
 from seedsched.networks import TinyCNN
 from seedsched.suite import grids, pixel_networks, tasks
 from seedsched.suite.mlp import MLP
@@ -111,6 +112,23 @@ def test_a_spoiled_level_cannot_be_won_and_a_sound_one_can():
     for action in (2, 2, 1, 2, 2):  # forward twice, right, forward twice
         rewards, _ = world.step(np.full(2, action), np.full(2, 5))
     assert rewards.tolist() == pytest.approx([0, 0.955])
+
+
+def test_a_step_costs_the_same_where_the_goal_pays_and_where_it_does_not():
+    world = grids.StepCostGrids(grids.CROSSINGS, 2, np.random.default_rng(0))
+    for seed in (0, 1):
+        world.begin(seed, seedsched.Level("MiniGrid-Empty-5x5-v0", None, seed))
+    rewards = [world.step(np.full(2, action), np.full(2, 5))[0] for action in (2, 2, 1, 2, 2)]
+    assert np.sum(rewards, axis=0) == pytest.approx([-0.025, 0.975])
+
+
+def test_a_trial_can_train_for_longer_at_another_rate(tmp_path):
+    arguments = ("trial", "uniform", "--tasks", "harvest", "--seeds", 1, "--out", tmp_path)
+    cli(*arguments, "--longer", 2, "--lr", 0.0002)
+    run = tmp_path / "harvest" / "uniform" / "seed_0"
+    settings = RunFolder(run).settings()
+    assert (settings["iterations"], settings["lr"]) == (24, 0.0002)
+    assert RunFolder(run).evaluations.last().iteration == 24
 
 
 def test_the_numpy_ppo_takes_the_steps_that_torch_takes():

@@ -39,13 +39,17 @@ def trial(
     tasks: Annotated[
         str | None,
         typer.Option(
-            help="Such as lava,rooms; or ninja_hard, which takes minutes a run. [default: the ten "
-            "quick ones]"
+            help="Such as lava,rooms; or ninja_hard, which takes minutes a run. [default: all "
+            "the quick ones]"
         ),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each strategy on each task.")] = 3,
     first_seed: Annotated[int, typer.Option(min=0)] = 0,
     levels: Annotated[int, typer.Option(min=1, help="The training levels of a task.")] = 200,
+    longer: Annotated[int, typer.Option(min=1, help="Train for so many times the steps.")] = 1,
+    lr: Annotated[
+        float | None, typer.Option(min=1e-9, max=1, help="PPO's learning rate. [default: 0.001]")
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -69,7 +73,7 @@ def trial(
     shipped = any(not config.strategy.custom_names() for config in configs)
     names = list(dict.fromkeys(["uniform", *names, *["frontier"] * (not shipped)]))
     trials = [
-        Trial(task, name, seed, levels, out)
+        Trial(task, name, seed, levels, out, longer, lr)
         for task in chosen
         for seed in range(first_seed, first_seed + seeds)
         for name in names

@@ -218,36 +218,6 @@ class Listed:
         return np.bincount(self.levels, minlength=self.size) / len(self.levels)
 
 
-class Renamed:
-    """Another distribution, whose entry i stands for `levels[i]`, out of `size`."""
-
-    def __init__(self, inner: Distribution, levels: np.ndarray, size: int) -> None:
-        self.inner, self.levels, self.size = inner, levels, size
-
-    def draw(self, u: np.ndarray) -> np.ndarray:
-        return self.levels[self.inner.draw(u)].astype(np.int64)
-
-    def probabilities(self) -> np.ndarray:
-        return np.bincount(self.levels, self.inner.probabilities(), self.size)
-
-
-class InPools:
-    """A pool by its weight, and then any of its levels. O(pools) a call."""
-
-    def __init__(self, weights: np.ndarray, sizes: np.ndarray) -> None:
-        self.weights, self.sizes = weights, sizes
-
-    def draw(self, u: np.ndarray) -> np.ndarray:
-        ends = self.weights.cumsum()
-        targets = np.minimum(u * ends[-1], np.nextafter(ends[-1], 0))
-        pools = ends.searchsorted(targets, side="right")
-        sizes, before_end = self.sizes[pools], (ends[pools] - targets) / self.weights[pools]
-        return self.sizes.cumsum()[pools] - np.ceil(before_end * sizes).clip(1, sizes).astype(int)
-
-    def probabilities(self) -> np.ndarray:
-        return np.repeat(self.weights / self.weights.sum() / self.sizes, self.sizes)
-
-
 class Excluding:
     """Another distribution, with some of its levels left out."""
 

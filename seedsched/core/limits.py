@@ -26,7 +26,6 @@ MAX_COLUMN_BYTES = 4 << 20
 MAX_ENVIRONMENTS, MAX_ENVIRONMENT_BYTES = 16, 1 << 14  # descriptions that a run keeps, and each
 MAX_PARAM_DEPTH = 4
 CAPPED_LEVELS, CAPPED_LEVELS_LIVE = 100_000, 10_000  # beyond these, `max_probability` is slow
-FRONTIER_SLOTS = 1 << 18  # levels that `frontier` remembers
 MAX_RUNS = 1024
 MAX_NAME_LENGTH = 128
 MAX_MESSAGE_BYTES = 128 << 20

@@ -340,7 +340,8 @@ class RunState:
         late = settled.late_levels, settled.late_scores
         batch = Batch.of(outcomes, *late, settled.abandoned, metrics)
         self.abandons.update(batch)
-        self.statistics.update(batch, self.episodes + len(outcomes))
+        now = self.episodes + len(outcomes)
+        self.statistics.update(batch, now, self._probabilities_of(batch.played))
         if len(probes):
             self.statistics.count_probes(probes["level"])
         if len(probes) or self.catalog.renumbered:
@@ -359,6 +360,12 @@ class RunState:
         self._changed()
         self.strategy.update(batch)
         return settled
+
+    def _probabilities_of(self, ids: np.ndarray) -> np.ndarray | None:
+        if self.steering:
+            return None
+        indices = self.catalog.indices(ids)  # -1 for a retired level, which no mean counts
+        return self.strategy.probabilities_of(indices.clip(0))
 
     def _next_round(self) -> list[str]:
         self.round += 1

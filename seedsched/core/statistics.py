@@ -32,7 +32,7 @@ LEVEL_ROW = np.dtype(
 # many episodes as there are levels. A shorter memory would flatter a strategy that replays a level
 # until it is won.
 _MEMORY, _LEAST_PASSES, _MOST_PASSES = 0.03, 0.5, 4
-_SAMPLE, _SAMPLE_EPISODES = 500, 1000  # the fewest levels in a sample, and the least time it spans
+_SAMPLE, _SAMPLE_EPISODES = 250, 1000  # the fewest levels in a sample, and the least time it spans
 
 STUCK_AFTER = 8  # abandoned episodes on a level, with no finished one between
 _COUNTED_PER_BATCH = 2  # one reset of a large vector abandons many episodes at once
@@ -77,8 +77,11 @@ class Statistics(Part):
             self.probes = np.zeros(len(self.episodes), np.int64)
         np.add.at(self.probes, levels, 1)
 
-    def update(self, batch: Batch, now: int) -> None:
-        """Add a batch. `now` counts the run's episodes, these included."""
+    def update(self, batch: Batch, now: int, probabilities: np.ndarray | None) -> None:
+        """Add a batch. `now` counts the run's episodes, these included.
+
+        `probabilities` are the played levels' chances in a draw, where those are known.
+        """
         levels = batch.played
         # A level forgets by time and not by visits, so a neglected one is current after one visit.
         waited = now - self.last_played[levels]
@@ -92,6 +95,11 @@ class Statistics(Part):
         # Otherwise a strategy that replays new winners at once would take them out of the mean.
         span = _SAMPLE_EPISODES + -_SAMPLE_EPISODES % max(1, len(batch.levels))  # whole batches
         unspent = self.waited[levels] * np.maximum(0, 1 - waited / span)
+        if probabilities is not None:
+            # A level that is seldom drawn would usually wait for longer than the run has lasted,
+            # so its wait makes it count too little. The wait that is to be expected does not.
+            seldom = (waited > span) & (probabilities > 0)
+            waited = np.where(seldom, span + 1 / np.where(seldom, probabilities, 1), waited)
         # A first visit is a fair sample, and also stands for the levels that are still unplayed.
         self.last_played[levels], self.waited[levels] = now, waited + unspent + size * new
 

@@ -306,6 +306,13 @@ class Sampler(ABC):
         """
 
     @abstractmethod
+    def probabilities_of(self, levels: np.ndarray) -> np.ndarray | None:
+        """Return these levels' chances in one draw, for `train_return`, at no cost of O(levels).
+
+        None, or NaN for one level, if it is not known, or changes while the level is not played.
+        """
+
+    @abstractmethod
     def level_scores(self) -> np.ndarray | None:
         """Return the score to show for each level.
 

@@ -134,6 +134,9 @@ class _RemoteSampler(Sampler):
     def draw_probabilities(self) -> np.ndarray | None:
         return self._ask("draw_probabilities")
 
+    def probabilities_of(self, levels: np.ndarray) -> np.ndarray | None:
+        return self._ask("probabilities_of", levels)
+
     def level_scores(self) -> np.ndarray | None:
         return self._ask("level_scores")
 

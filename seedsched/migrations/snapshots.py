@@ -6,7 +6,8 @@ Snapshot versions:
     6 has every key at the top, and spells out every option of the config. It adds each level's
       recent return, `environments`, `begun` and `logged`, and keeps `frontier`'s levels in slots.
     7 has one key for each part of the run. It has `steps` and `histories` in place of `logged`, and
-      lets each of `environments` say what training put around it.
+      lets each of `environments` say what training put around it. `frontier` has a row for each
+      level that it has seen.
 
 Daemon state has the same tables in every version. Its version rises with that of its contents.
 """
@@ -25,7 +26,7 @@ from seedsched.core.reports import OUTCOME, from_bytes, with_metrics
 from seedsched.migrations import refuse_unreleased
 
 Tree = dict[str, Any]
-_FRONTIER_SLOTS = 1 << 18  # in version 6
+_PRIORITY_OF_A_GRANT = 0.1  # about what version 7 gives a level that had a grant of 1
 
 
 def upgrade_strategy(strategy: Tree) -> Tree:
@@ -78,7 +79,7 @@ def upgrade_outline(tree: Tree, version: int) -> Tree:
 def upgrade_snapshot(tree: Tree, version: int) -> Tree:
     """Upgrade a whole snapshot: its JSON values, and then its arrays."""
     tree = upgrade_outline(tree, version)
-    statistics = tree["statistics"]
+    statistics, strategy = tree["statistics"], tree["config"]["strategy"]
     episodes = statistics["episodes"]
     if version < 6:
         # Each level starts from its mean over the whole run.
@@ -87,7 +88,7 @@ def upgrade_snapshot(tree: Tree, version: int) -> Tree:
         statistics["waited"] = np.zeros(len(episodes), np.float32)
         none = np.empty(0, np.int64)
         unsteered = {"pins": none.reshape(0, 3), "pinned": none, "weighted": none}
-        added = {
+        added: Tree = {
             "abandons": none,
             "begun": np.packbits(np.zeros(len(episodes), bool)),
             "probes": np.empty(0, np.uint8),
@@ -95,12 +96,12 @@ def upgrade_snapshot(tree: Tree, version: int) -> Tree:
             "steering": unsteered | {"weights": np.empty(0)},
         }
         tree = added | tree
-        _upgrade_frontiers(tree)
     if version < 7:
         _, steps, history = json.loads(str(tree.pop("logged") or '[0, 0, ""]'))
         tree["steps"] = steps if steps or history else _steps_of_ended_rounds(tree)
         tree["histories"] = [history] if history else []
         _group_by_part(tree)
+        _upgrade_frontiers(strategy, tree["strategy"])
     return tree
 
 
@@ -128,28 +129,49 @@ def _steps_in(outcomes: np.ndarray, metrics: int) -> int:
     return int(from_bytes(outcomes, with_metrics(OUTCOME, metrics))["length"].sum())
 
 
-def _upgrade_frontiers(tree: Tree) -> None:
-    state = tree["strategy"]
-    strategy, pools = tree["config"]["strategy"], tree["config"]["levels"]
+def _upgrade_frontiers(strategy: Tree, state: Tree) -> None:
     if strategy["name"] == "frontier":
-        _upgrade_frontier(state, len(pools))
+        _upgrade_frontier(state)
     elif strategy["name"] == "stages":
-        places = {pool.get("name"): place for place, pool in enumerate(pools)}
         for stage, part in zip(strategy["stages"], state["parts"], strict=True):
-            if stage["strategy"]["name"] == "frontier":
-                _upgrade_frontier(part, len({places.get(each, each) for each in stage["pools"]}))
+            _upgrade_frontiers(stage["strategy"], part)
 
 
-def _upgrade_frontier(state: Tree, pools: int) -> None:
-    episodes = state["history"][0]
-    owners = np.arange(min(len(episodes), _FRONTIER_SLOTS), dtype=np.int32)
-    played = np.argsort(episodes, kind="stable")[np.count_nonzero(episodes == 0) :]
-    owners[played % len(owners)] = played  # the most played comes last, and so keeps a slot
-    for name in ("recent", "history", "claims", "grants"):
-        state[name] = state[name].take(owners, -1)
-    state |= {"owners": owners, "now": 1.0, "recency": (episodes[owners] > 0).astype(float)}
-    state["first_visits"] = np.zeros((3, pools))
-    state |= {name: np.zeros(pools) for name in ("pool_claims", "sparseness")}
+def _upgrade_frontier(state: Tree) -> None:
+    """Keep each level's sums. Its grant stands for its priority until it is played again."""
+    kept = {name: state[name] for name in ("seen", "records", "holders")}
+    slots = np.flatnonzero(state["history"][0])
+    levels = state["owners"][slots] if "owners" in state else slots  # before 6, each had its own
+    seen = np.flatnonzero(state["seen"])
+    rows = seen.searchsorted(levels)
+    returns, priorities = np.zeros((len(seen), 11)), np.zeros(len(seen))
+    returns[rows] = _frontier_returns(state["recent"][:, slots], state["history"][:, slots])
+    priorities[rows] = _PRIORITY_OF_A_GRANT * state["grants"][slots] / state.get("now", 1.0)
+    state.clear()
+    has_rewards = np.zeros(len(kept["records"]), bool)
+    state.update(kept, returns=returns, priorities=priorities, has_rewards=has_rewards)
+
+
+def _frontier_returns(recent: np.ndarray, history: np.ndarray) -> np.ndarray:
+    """Return rows of `frontier.Returns`, with the same means, variances and correlations.
+
+    `recent` has a decayed count, Σy and Σy². `history` has the count, Σy and Σy², and then Σx, Σx²
+    and Σxy twice: for log(1 + length), and for log(1 + episodes before).
+    """
+    mean = recent[1] / recent[0]
+    variance = np.maximum(recent[2] / recent[0] - mean**2, 0)
+    count, y, yy = history[:3]
+    means = history[3::3] / count
+    length_scatter, time_scatter = np.maximum(history[4::3] - count * means**2, 0)
+    with_length, with_time = history[5::3] - means * y
+
+    length = np.expm1(means[0])
+    slope = 1 + length  # of the length against its logarithm
+    x, xx = count * length, count * length**2 + slope**2 * length_scatter
+    xy = length * y + slope * with_length
+    stretch = np.sqrt(count * (count**2 - 1) / 12 / np.maximum(time_scatter, 1e-6))
+    ty = y * (count - 1) / 2 + stretch * with_time
+    return np.transpose([mean, variance, length, length, count, y, yy, x, xx, xy, ty])
 
 
 def upgrade_handles(saved: Tree, steps: int, was_logged: bool) -> Tree:

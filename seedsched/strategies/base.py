@@ -119,6 +119,9 @@ class Strategy(Sampler):
             return None  # it overrides `draw` alone
         return self.current().probabilities()
 
+    def probabilities_of(self, levels: np.ndarray) -> np.ndarray | None:
+        return None
+
     def level_scores(self) -> np.ndarray | None:
         return None
 

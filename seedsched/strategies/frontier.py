@@ -1,259 +1,229 @@
-"""Frontier: favour the levels on which the agent does well some of the time, but not yet always."""
+"""Frontier: favour the levels on which the agent does well some of the time, but not yet always.
+
+With returns scaled to run from 0 to 1, a level has had N episodes, whose mean return is M. Its
+recent returns have the mean m and the standard deviation s. Then
+
+    p        = exp(-(N - 1) (r²_length + r²_time) / 2)
+    alpha    = 1 / (1 + 4 N M²)²
+    priority = s (1 - m)³ min(1, alpha / p)
+    share    = (1 - uniform_share) Σ priority / (Σ priority + 0.1)
+    P(level) = share priority / Σ priority + (1 - share) / levels
+
+p tests whether the returns are chance: r² is the part of their variance that goes with the
+episodes' lengths, or with their order. A level whose returns vary only by a cost for each step has
+no priority. P divides the draws that do not go to new levels.
+"""
 
 from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import pydantic
 
-from seedsched.core.distributions import (
-    Distribution,
-    InPools,
-    Mixture,
-    Proportional,
-    Renamed,
-    SumTree,
-    Uniform,
-)
-from seedsched.core.limits import FRONTIER_SLOTS
+from seedsched.core import snapshot
+from seedsched.core.distributions import Distribution, Mixture, Proportional, Uniform
 from seedsched.core.registry import register_strategy
-from seedsched.core.strategies import Batch, Past, Predecessor
+from seedsched.core.strategies import Batch, Past
 from seedsched.core.validation import Int, Probability
-from seedsched.strategies import skill
-from seedsched.strategies.adaptive import Adaptive, AdaptiveOptions
+from seedsched.strategies.adaptive import SMALL_BUDGET, Adaptive, AdaptiveOptions
 from seedsched.strategies.return_bounds import ReturnBounds
 
-_HALF_CLAIM = 0.15  # the share of the greatest variance that earns half of the full claim
-_LEAST_ROOM = 0.05  # left to a level whose mean is at the top of the range
-# Slow progress looks like chance, so while no level has shown more, those that vary get some draws.
-_LEAST_GRANTED = 0.45
-_MOST_FAVOUR = 100  # a level's extra draws, as a multiple of its uniform share
+_ROOM_POWER = 3
+_ALPHA_RATE, _ALPHA_POWER = 4, 2
+_HALF_SHARE_PRIORITY = 0.1  # of all levels together. With much less, the draws are uniform
+_ROUNDING = 1e-9  # of a sum of squares. Many environments add up their rewards in float32
 
-_FEW_UNSEEN = 256  # with more, it does not play them all before it favours any level
-_LEAST_FRESH = 0.4  # of the draws go to new levels, while nearly all are new
-_POOL_WINDOW = 50  # first visits that a pool's mean and variance recall
-_SURPRISE_EPISODES = 3  # of a level, for which it is also judged against its pool
-_LEAST_WIN = 0.1  # of the range of returns
-_HALF_LIFE = 1000  # in first visits, of a level's weight while it is not played
-_RESCALE_AT = 2.0**32
 
-_OF_SLOTS = ("recent", "history", "recency", "claims", "grants")
-_OF_POOLS = ("first_visits", "pool_claims", "sparseness")
+class Returns(NamedTuple):
+    """What is known of some levels' returns, with an entry for each level in each field."""
+
+    recent_mean: np.ndarray
+    recent_variance: np.ndarray
+    shortest: np.ndarray  # episode
+    longest: np.ndarray
+    # Sums over all episodes. y is the return, x the length, and t the number of episodes before.
+    episodes: np.ndarray
+    y: np.ndarray
+    yy: np.ndarray
+    x: np.ndarray
+    xx: np.ndarray
+    xy: np.ndarray
+    ty: np.ndarray
 
 
 @register_strategy("frontier")
 class Frontier(Adaptive):
-    """Needs only returns and lengths. O(log levels) an episode.
-
-    A level has a claim to draws if its recent returns vary and leave room to improve. It is
-    granted that claim as far as its returns are believed to depend on the agent. Levels that were
-    never played have the claim of their pool. What is not granted goes back to uniform sampling,
-    so in doubt the strategy is close to uniform.
-
-    What it knows of a level is in a slot, of which a very large run has fewer than levels.
-    """
+    """Needs only returns and lengths. O(log levels) an episode."""
 
     class Options(AdaptiveOptions):
         uniform_share: Probability = pydantic.Field(
-            0.15, description="The least that is drawn evenly."
+            0.15, description="The least that is drawn evenly, of what new levels do not take."
         )
         window: Int = pydantic.Field(
             10, ge=3, lt=2**31, description="Episodes that a level's mean and variance recall."
         )
 
-    derived = ("bounds", "pool_sizes", "recency_tree", "known_tree", "claim_tree", "by_grant")
-
     def setup(self) -> None:
         super().setup()
         self.bounds = ReturnBounds(self.context.levels)
-        self.records, self.holders = self.bounds.records, self.bounds.holders
-        self.pool_sizes = np.diff(self.context.levels.offsets)
-        slots, pools = min(self.context.size, FRONTIER_SLOTS), len(self.pool_sizes)
-
-        self.owners = np.arange(slots, dtype=np.int32)  # level i can have slot i % slots
-        self.recent = np.zeros((3, slots))  # decayed count, sum and sum of squares of the returns
-        self.history = np.zeros((skill.HISTORY_SUMS, slots))
-        # A level's recency is `now` when it is played, and its claim and grant are multiplied by
-        # that. `now` grows with each first visit, so what was learned long ago fades at no cost.
-        self.now, self.recency = 1.0, np.zeros(slots)
-        self.claims, self.grants = np.zeros(slots), np.zeros(slots)
-
-        self.first_visits = np.zeros((3, pools))  # as `recent`
-        self.pool_claims, self.sparseness = np.zeros(pools), np.zeros(pools)
-
-    def rebuild(self) -> None:
-        super().rebuild()
-        self.bounds.records, self.bounds.holders = self.records, self.holders
-        if (self.owners % len(self.owners) != np.arange(len(self.owners))).any() or not (
-            0 <= self.owners.min() <= self.owners.max() < self.context.size
-        ):
-            raise ValueError("a slot has a level that is not its own")
-        self._build_trees()
-
-    def _build_trees(self) -> None:
-        self.recency_tree, self.claim_tree = SumTree(self.recency), SumTree(self.claims)
-        self.by_grant = Proportional(self.grants)
-        self.known_tree = SumTree(self.recency * _known(self.recent[0]))
-        self.recency, self.claims = self.recency_tree.leaves, self.claim_tree.leaves  # shared
-        self.grants = self.by_grant.tree.leaves
-
-    def inherit(self, past: Past) -> None:
-        self.seen = self.estimate(past)["seen"]
-        if before := past.predecessor:
-            self._carry_over(before)
-        self.load_state_dict(self.state_dict())
-
-    def _carry_over(self, before: Predecessor) -> None:
-        old, kept = before.state, np.flatnonzero(before.places >= 0)
-        self.bounds.take_over(before, old["records"], old["holders"])
-        self.seen[kept], self.now = old["seen"][before.places[kept]], old["now"]
-
-        slots = before.places[kept] % len(old["owners"])
-        known = (old["owners"][slots] == before.places[kept]) & (old["history"][0, slots] > 0)
-        levels, slots = kept[known], slots[known]
-        self.owners[levels % len(self.owners)] = levels
-        for name in _OF_SLOTS:
-            getattr(self, name)[..., levels % len(self.owners)] = old[name][..., slots]
-
-        pools, firsts = np.unique(self.context.levels.pool_of(kept), return_index=True)
-        old_pools = before.levels.pool_of(before.places[kept[firsts]])
-        for name in _OF_POOLS:
-            getattr(self, name)[..., pools] = old[name][..., old_pools]
+        self.returns = np.zeros((self.context.size, len(Returns._fields)))
+        self.by_priority = Proportional(np.zeros(self.context.size))
+        # For each environment, whether it has shown any reward besides a fixed one for each step.
+        self.has_rewards = np.zeros(len(self.bounds.records), bool)
 
     def learn(self, batch: Batch, first_time: np.ndarray) -> None:
         low, high = self.bounds.observe(batch.levels, batch.returns)
-        span = high - low
-        returns = batch.returns.clip(low - span, high + span)  # so an outlier is soon forgotten
-        sums = np.array([batch.counts, batch.total(returns), batch.total(returns * returns)])
+        span = np.maximum(high - low, 1e-100)
+        clipped = batch.returns.clip(low - span, high + span)  # so an outlier is soon forgotten
+        before = Returns(*self.returns[batch.played].T)
+        after = _with_episodes(before, batch, clipped, self.options.window)
+        self.returns[batch.played] = np.transpose(after)
+
+        fit, environments = _fit(after), self.bounds.group_of(batch.played)
         low, span = batch.total(low) / batch.counts, batch.total(span) / batch.counts
-        span = np.maximum(span, 1e-100)
+        priorities = _priorities(after, fit.log_p, low, span, self.options.window)
+        # Where the length is all that counts, as in CartPole, it is the only measure of skill.
+        self.has_rewards[environments[fit.off_the_line]] = True
+        priorities[fit.on_a_line & self.has_rewards[environments]] = 0
+        self.by_priority.tree.set(batch.played, priorities)
 
-        slots = self._slots_for(batch.played)
-        history, pools = self.history.take(slots, 1), self.context.levels.pool_of(batch.played)
-        if (new := history[0] == 0).any():
-            self._count_first_visits(pools[new], sums[:, new], low[new], span[new])
-        self.history[:, slots] = history = skill.add_episodes(history, batch, returns, sums)
-        recent = _remembered(self.recent.take(slots, 1), sums, self.options.window)
-        self.recent[:, slots] = recent
-
-        claims = _claims(recent, low, span)
-        if (history[0] <= _SURPRISE_EPISODES).any():
-            claims += _surprise(history, self.first_visits.take(pools, 1), low, span)
-        self.recency_tree.set(slots[self.recency[slots] != self.now], self.now)
-        self.known_tree.set(slots, self.now * _known(recent[0]))
-        self.claim_tree.set(slots, self.now * claims)
-        self.by_grant.tree.set(
-            slots, self.now * claims * skill.trust(history, low, self._unplayed())
-        )
-
-    def _slots_for(self, levels: np.ndarray) -> np.ndarray:
-        """Give these levels their slots, and empty those that other levels had.
-
-        Where two of them share one, the last has it, since NumPy assigns in order.
-        """
-        if len(self.owners) == self.context.size:
-            return levels
-        slots = levels % len(self.owners)
-        taken = slots[self.owners[slots] != levels]
-        self.history[:, taken] = self.recent[:, taken] = 0
-        self.owners[slots] = levels
-        return slots
-
-    def _count_first_visits(
-        self, pools: np.ndarray, sums: np.ndarray, low: np.ndarray, span: np.ndarray
-    ) -> None:
-        """Learn what a pool's unplayed levels are like, from an entry for each new level."""
-        pools, firsts, groups = np.unique(pools, return_index=True, return_inverse=True)
-        sums = np.array([np.bincount(groups, row / sums[0]) for row in sums])
-        visits = _remembered(self.first_visits.take(pools, 1), sums, _POOL_WINDOW)
-        self.first_visits[:, pools] = visits
-        self.pool_claims[pools] = _claims(visits, low[firsts], span[firsts])
-        self.sparseness[pools] = 1 - skill.win_rate(visits, low[firsts]) ** 2
-
-        self.now *= 2 ** min(1, len(groups) / _HALF_LIFE)
-        if self.now > _RESCALE_AT:
-            self.now /= _RESCALE_AT
-            for weights in (self.recency, self.claims, self.grants):
-                weights /= _RESCALE_AT
-            self._build_trees()
-
-    def unseen_share(self, draws: float) -> float:
-        return super().unseen_share(draws) if len(self.unseen) <= _FEW_UNSEEN else 0.0
-
-    def _unplayed(self) -> float:
-        return len(self.unseen) / self.context.size
-
-    def _share_by_level(self) -> float:
-        """Return the share of the draws that goes by grant."""
-        claimed, played, unplayed = self.claim_tree.total, self.recency_tree.total, self._unplayed()
-        if not claimed:
-            return 0.0
-        granted = max(min(1, self.by_grant.tree.total / claimed), _LEAST_GRANTED * (1 - unplayed))
-        # While most levels are unplayed, one episode has to do to judge a level. With dense
-        # rewards that is mostly noise, and a new level teaches as much as a replay.
-        sparseness = float(self.pool_sizes @ self.sparseness) / self.context.size
-        known = (1 - unplayed) * self.known_tree.total / played + unplayed * sparseness**2
-        enough = min(1, _MOST_FAVOUR * claimed / played)
-        share = (1 - self.options.uniform_share) * granted * known * enough
-        return min(share, 1 - _LEAST_FRESH * unplayed)
+    def _share(self) -> float:
+        total = self.by_priority.tree.total
+        return (1 - self.options.uniform_share) * total / (total + _HALF_SHARE_PRIORITY)
 
     def among_seen(self) -> Distribution:
-        size, of_pools = self.context.size, self.pool_sizes * self.pool_claims
-        by_level = self._share_by_level()
-        left = max(0.0, 1 - self.options.uniform_share - by_level)
-        by_pool = self._unplayed() * min(left, _MOST_FAVOUR * float(of_pools.sum()) / size)
-        return Mixture(
-            [
-                (by_level, Renamed(self.by_grant, self.owners, size)),
-                (by_pool, InPools(of_pools, self.pool_sizes)),
-                (1 - by_level - by_pool, Uniform(size)),
-            ]
-        )
+        share = self._share()
+        return Mixture([(share, self.by_priority), (1 - share, Uniform(self.context.size))])
+
+    def probabilities_of(self, levels: np.ndarray) -> np.ndarray | None:
+        if self.options.max_probability is not None:
+            return None
+        share, tree = self._share(), self.by_priority.tree
+        among_seen = share * tree.leaves[levels] / (tree.total or 1) + (1 - share) / tree.size
+        left = 1 - self.unseen_share(self.context.draws_per_round)
+        return np.where(self.seen[levels], left * among_seen, np.nan)
 
     def why_uniform(self) -> str | None:
-        played = self.recency_tree.total
-        is_judged = (
-            self.known_tree.total >= played / 2 or len(self.seen) - len(self.unseen) > _FEW_UNSEEN
+        if self.by_priority.tree.total > _HALF_SHARE_PRIORITY / 1000:
+            return None
+        episodes = Returns(*self.returns[self.seen].T).episodes.sum()
+        if episodes < min(2 * self.context.size, SMALL_BUDGET):  # too few to show any variance
+            return None
+        return (
+            "no level's return varies much from episode to episode, other than by chance. If the "
+            "agent never wins, add easier levels, and if it always does, harder ones"
         )
-        if is_judged and self.claim_tree.total < 0.01 * played / _MOST_FAVOUR:
-            return (
-                "no level's return varies much from episode to episode. If the agent never wins, "
-                "add easier levels, and if it always does, harder ones"
-            )
-        return None
+
+    # Most of a large budget is never played, so the state has rows only for the seen levels.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "seen": self.seen,
+            "returns": self.returns[self.seen],
+            "priorities": self.by_priority.tree.leaves[self.seen],
+            "has_rewards": self.has_rewards,
+            "records": self.bounds.records,
+            "holders": self.bounds.holders,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seen = snapshot.like(state["seen"], self.seen, "seen")
+        for name, template in self.state_dict().items():
+            snapshot.like(state[name], template, name)
+        self.bounds.records, self.bounds.holders = state["records"], state["holders"]
+        self.has_rewards = state["has_rewards"]
+        self._start_from(np.flatnonzero(self.seen), state["returns"], state["priorities"])
+
+    def inherit(self, past: Past) -> None:
+        """After another strategy every level is new, since a mean return shows no variance."""
+        if (before := past.predecessor) is None:
+            return
+        old, kept = before.state, np.flatnonzero(before.places >= 0)
+        self.bounds.take_over(before, old["records"], old["holders"])
+        levels = kept[old["seen"][before.places[kept]]]
+        rows = np.flatnonzero(old["seen"]).searchsorted(before.places[levels])
+        self._start_from(levels, old["returns"][rows], old["priorities"][rows])
+
+    def _start_from(self, levels: np.ndarray, returns: np.ndarray, priorities: np.ndarray) -> None:
+        self.seen[levels] = True
+        self.returns[levels] = returns
+        self.by_priority.tree.set(levels, priorities)
+        self.invalidate()
+        self.rebuild()
 
 
-def _remembered(sums: np.ndarray, new: np.ndarray, window: int) -> np.ndarray:
-    """Add to a decayed count, sum and sum of squares. The new entries share their weight evenly."""
-    kept = (1 - 1 / window) ** new[0]
-    return kept * sums + (1 - kept) * window / new[0] * new
+def _with_episodes(old: Returns, batch: Batch, clipped: np.ndarray, window: int) -> Returns:
+    """Add a batch's episodes. Those of one level have no order, so they all weigh the same."""
+    counts, returns, lengths = batch.counts, batch.returns, batch.lengths.astype(float)
+    episodes, total = old.episodes + counts, batch.total(returns)
+
+    mean = batch.total(clipped) / counts
+    variance = batch.total((clipped - mean[batch.groups]) ** 2) / counts
+    decay = 1 - 1 / window
+    weight, change = (1 - decay**counts) / (1 - decay**episodes), mean - old.recent_mean
+    earlier_variance = old.recent_variance + weight * change**2  # about the new mean
+
+    shortest, longest = np.where(old.episodes > 0, old.shortest, np.inf), old.longest.copy()
+    np.minimum.at(shortest, batch.groups, lengths)
+    np.maximum.at(longest, batch.groups, lengths)
+    return Returns(
+        recent_mean=old.recent_mean + weight * change,
+        recent_variance=(1 - weight) * earlier_variance + weight * variance,
+        shortest=shortest,
+        longest=longest,
+        episodes=episodes,
+        y=old.y + total,
+        yy=old.yy + batch.total(returns * returns),
+        x=old.x + batch.total(lengths),
+        xx=old.xx + batch.total(lengths * lengths),
+        xy=old.xy + batch.total(lengths * returns),
+        ty=old.ty + (old.episodes + (counts - 1) / 2) * total,
+    )
 
 
-def _known(count: np.ndarray) -> np.ndarray:
-    """Return how far a variance over this many episodes is trusted: not at all for one."""
-    return np.where(count > 1.001, 1 - 1 / np.maximum(count, 1), 0.0)
-
-
-def _claims(recent: np.ndarray, low: np.ndarray, span: np.ndarray) -> np.ndarray:
-    count, total, squares = recent
-    variance = skill.squared_deviations(count, total, squares) / np.maximum(count - 1, 0.001)
-    # A claim levels off below the variance of even odds of the lowest and the highest return, so
-    # with dense rewards, where every level varies, none stands out by the luck of a few episodes.
-    even_odds = span * span / 4
-    room = _LEAST_ROOM + 1 - ((total / count - low) / span).clip(0, 1)
-    return _known(count) * variance / (variance + _HALF_CLAIM * even_odds) * room * room
-
-
-def _surprise(
-    history: np.ndarray, first_visits: np.ndarray, low: np.ndarray, span: np.ndarray
+def _priorities(
+    levels: Returns, log_p: np.ndarray, low: np.ndarray, span: np.ndarray, window: int
 ) -> np.ndarray:
-    """Return the claim of a level's first episodes, by how far their win rate is from its pool's.
+    """Return each level's priority. Returns are scaled so that `low` is 0, and `span` is 1."""
+    # A level starts with an imaginary episode at the lowest return, so its first win has a spread.
+    left = (1 - 1 / window) ** levels.episodes
+    imaginary = left / (left + window * (1 - left))
+    real_mean = ((levels.recent_mean - low) / span).clip(0, 1)
+    # No variance within the range is larger than this, so an early outlier cannot stand out.
+    real_variance = np.minimum(levels.recent_variance, real_mean * (1 - real_mean) * span**2)
+    mean = (1 - imaginary) * real_mean
+    deviation = np.sqrt((1 - imaginary) * (real_variance / span**2 + imaginary * real_mean**2))
 
-    A small win counts like a large one. By size, levels that pay by luck would hide real progress.
+    # Rare wins show little in hundreds of episodes, so alpha falls slowly where the mean is low.
+    overall_mean = ((levels.y / levels.episodes - low) / span).clip(0, 1)
+    log_alpha = -_ALPHA_POWER * np.log1p(_ALPHA_RATE * levels.episodes * overall_mean**2)
+    trust = np.exp(np.minimum(0, log_alpha - log_p))
+    return deviation * (1 - mean) ** _ROOM_POWER * trust
+
+
+class _Fit(NamedTuple):
+    log_p: np.ndarray  # of the returns under chance
+    on_a_line: np.ndarray  # the length alone gives every return
+    off_the_line: np.ndarray  # it does not. With fewer than three lengths, neither may be known
+
+
+def _fit(levels: Returns) -> _Fit:
+    """Regress each level's returns on its episodes' lengths, and on their order.
+
+    Under chance, N - 1 times the sum of the two r² is chi-squared, with two degrees of freedom.
     """
-    count, least = history[0], _LEAST_WIN * span
-    own = skill.win_rate(history, low, least)
-    usual = skill.win_rate(np.where(first_visits[0] > 0, first_visits, history[:3]), low, least)
-    room = _LEAST_ROOM + 1 - (count * own + usual) / (count + 1)
-    fading = np.maximum(0, 1 - (count - 1) / _SURPRISE_EPISODES)
-    # With a lower power, the many ordinary losses would outweigh the few wins.
-    return (own - usual) ** 4 * fading**2 * room
+    _, _, shortest, longest, count, y, yy, x, xx, xy, ty = levels
+    # Sums of squared deviations. Those of whole numbers are 0.5 or more, unless all are the same.
+    of_returns, rounding = np.maximum(yy - y * y / count, 0), _ROUNDING * yy + 1e-300
+    of_lengths = np.maximum(xx - x * x / count, 0.5)
+    of_times = np.maximum(count * (count * count - 1) / 12, 0.5)
+    by_length = np.minimum((xy - x * y / count) ** 2 / of_lengths, of_returns)
+    by_time = np.minimum((ty - y * (count - 1) / 2) ** 2 / of_times, of_returns)
+    log_p = -(count - 1) / 2 * (by_length + by_time) / (of_returns + rounding)
+
+    # Any two points lie on a line, such as a first win and losses at the time limit. This is
+    # Σ (longest - x) (x - shortest), to which only a third length adds.
+    has_third_length = (shortest + longest) * x - xx - count * shortest * longest > 0.5
+    off_the_line = of_returns - by_length > rounding
+    return _Fit(log_p, has_third_length & ~off_the_line, off_the_line)

@@ -37,9 +37,13 @@ class ReturnBounds:
             if (group := self._groups.get(key)) is not None:
                 self.records[group], self.holders[group] = records[old], holders[old]
 
+    def group_of(self, levels: np.ndarray) -> np.ndarray:
+        """Return a number for each level, which is shared by the levels that share a range."""
+        return self._group_of_pool[self._levels.pool_of(levels)]
+
     def observe(self, levels: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Take in these episodes, and return the lower and the upper bound for each."""
-        groups = self._group_of_pool[self._levels.pool_of(levels)]
+        groups = self.group_of(levels)
         low, high = np.empty((2, len(levels)))
         present = np.bincount(groups).nonzero()[0].tolist()
         for group in present:

@@ -203,6 +203,11 @@ class Stages(Sampler):
     def draw_probabilities(self) -> np.ndarray | None:
         return self._active.spread(self._active.strategy.draw_probabilities(), 0.0)
 
+    def probabilities_of(self, levels: np.ndarray) -> np.ndarray | None:
+        numbers = self._active.numbers[levels]
+        found = self._active.strategy.probabilities_of(numbers.clip(0))
+        return None if found is None else np.where(numbers >= 0, found, np.nan)
+
     def level_scores(self) -> np.ndarray | None:
         return self._active.spread(self._active.strategy.level_scores(), np.nan)
 

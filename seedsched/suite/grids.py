@@ -128,19 +128,35 @@ class UnwinnableGrids(Grids):
             self._cells[lane, self._cells[lane] == GOAL] = EMPTY
 
 
-class ChanceGrids(Grids):
-    """Every third training level ends at random, and a coin decides whether it pays."""
+class _InterruptedGrids(Grids):
+    """Every third training level ends at a random step, whatever the agent does."""
 
     def __init__(self, rules: Rules, lanes: int, rng: np.random.Generator) -> None:
         super().__init__(rules, lanes, rng)
-        self._tossing = np.zeros(lanes, bool)
+        self._spoiled = np.zeros(lanes, bool)
 
     def begin(self, lane: int, level: Level) -> None:
         super().begin(lane, level)
-        self._tossing[lane] = spoiled(level, 3)
+        self._spoiled[lane] = spoiled(level, 3)
 
     def step(self, actions: np.ndarray, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rewards, ended = super().step(actions, ages)
         over = (self._rng.random(len(ages)) < 1 / 30) | (ages == self.limit)
-        tosses = over * self._rng.integers(2, size=len(ages))
-        return np.where(self._tossing, tosses, rewards), np.where(self._tossing, over, ended)
+        return rewards * ~self._spoiled, np.where(self._spoiled, over, ended)
+
+
+class ChanceGrids(_InterruptedGrids):
+    """A coin decides whether a level that ends at random pays."""
+
+    def step(self, actions: np.ndarray, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rewards, ended = super().step(actions, ages)
+        tosses = ended * self._rng.integers(2, size=len(ages))
+        return np.where(self._spoiled, tosses, rewards), ended
+
+
+class StepCostGrids(_InterruptedGrids):
+    """A goal pays 1 and each step costs 0.005, so returns vary even where no goal counts."""
+
+    def step(self, actions: np.ndarray, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rewards, ended = super().step(actions, ages)
+        return (rewards > 0) - 0.005, ended

@@ -34,6 +34,11 @@ class Task:
         )
         return replace(self, pools=tuple(pools))
 
+    def with_training(self, longer: int, lr: float | None) -> Task:
+        """Return the task with `longer` times the steps, and perhaps another learning rate."""
+        ppo = replace(self.ppo, iterations=longer * self.ppo.iterations, lr=lr or self.ppo.lr)
+        return replace(self, ppo=ppo)
+
 
 def _on_grids(
     sizes: dict[str, int],
@@ -72,6 +77,9 @@ QUICK = {
         dict.fromkeys(_RIVERS[:2], 100), grids.CROSSINGS, grids.UnwinnableGrids
     ),
     "chance": _on_grids(dict.fromkeys(_DOORS[:3], 66), grids.KEYS, grids.ChanceGrids, _EXPLORING),
+    "step_cost": _on_grids(
+        dict.fromkeys(_DOORS[:3], 66), grids.KEYS, grids.StepCostGrids, _EXPLORING
+    ),
     "coins": _on_fields(coins.Coins, 20),
     "harvest": _on_fields(coins.Harvest, 12),
     "noise": _on_fields(coins.NoisyHarvest, 12),

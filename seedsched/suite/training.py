@@ -89,9 +89,14 @@ class Trial(NamedTuple):
     seed: int
     levels: int = tasks.LEVELS
     out: Path | None = None  # the study's folder
+    longer: int = 1  # times the task's steps
+    lr: float | None = None  # in place of the task's
+
+    def _task(self) -> tasks.Task:
+        return tasks.find(self.task).with_levels(self.levels).with_training(self.longer, self.lr)
 
     def config(self) -> Config:
-        pools = tasks.find(self.task).with_levels(self.levels).pools
+        pools = self._task().pools
         return Config(levels=pools, strategy=strategy_of(self.strategy), seed=self.seed)
 
     @property
@@ -100,7 +105,7 @@ class Trial(NamedTuple):
 
     def stored_result(self) -> Result | None:
         """Return the result in its folder, unless the strategy is a user's, which may change."""
-        config, task = self.config(), tasks.find(self.task)
+        config, task = self.config(), self._task()
         if not self.folder or config.strategy.custom_names():
             return None
         folder = RunFolder(self.folder)
@@ -125,7 +130,7 @@ class Trial(NamedTuple):
             ) from None
 
     def _train(self) -> Result:
-        task = tasks.find(self.task).with_levels(self.levels)
+        task = self._task()
         every = -(-task.ppo.iterations // _EVALUATIONS)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SeedschedWarning)  # the tasks are meant to be awkward

@@ -131,7 +131,7 @@ def test_a_simulated_learner_gets_the_levels_it_should(case):
         won = bool(rng.random() < chance)
         return {
             "episode_return": 10.0 * won,
-            "length": 9,
+            "length": 5 if won else 9,
             "score": abs(won - chance),
             "success": won,
         }

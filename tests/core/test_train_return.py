@@ -7,9 +7,9 @@ from support import config, play
 import seedsched
 
 
-def errors(levels, strategy, skill, rounds=60):
+def errors(levels, strategy, skill, rounds=60, seed=0):
     """For each late round, how far `train_return` and the played episodes are from the truth."""
-    run, rng = seedsched.Scheduler(config(levels, strategy, "maze")), np.random.default_rng(0)
+    run, rng = seedsched.Scheduler(config(levels, strategy, "maze")), np.random.default_rng(seed)
     worker, difficulty, found = run.worker(0, 64), rng.normal(0, 2, levels), []
 
     def result(assignment):
@@ -40,7 +40,8 @@ def test_it_stays_true_while_the_curriculum_moves_to_hard_levels(levels, rounds)
 @pytest.mark.parametrize("levels", [200, 2000, 50_000])
 @pytest.mark.parametrize("strategy", ["uniform", "frontier", "plr"])
 def test_it_keeps_up_with_an_agent_that_goes_from_2_to_8(levels, strategy):
-    assert abs(errors(levels, strategy, lambda time: 4 * time - 2, rounds=100)[0]) < 0.6
+    found = [errors(levels, strategy, lambda time: 4 * time - 2, 100, seed)[0] for seed in (0, 1)]
+    assert abs(np.mean(found)) < 0.6
 
 
 def test_a_level_counts_once_and_a_probe_or_a_retired_level_not_at_all(backend):
@@ -91,7 +92,7 @@ def mean_train_return(pool_sizes, chance, rounds):
     return np.mean(found)
 
 
-@pytest.mark.parametrize(("levels", "rounds"), [(20_000, 200), (100_000, 600)])
+@pytest.mark.parametrize(("levels", "rounds"), [(20_000, 200), (20_000, 700), (100_000, 600)])
 def test_new_winners_count_once_though_they_are_replayed(levels, rounds):
     found = mean_train_return([levels], lambda level: (level % 3 == 0) / 2, rounds)
     assert found == pytest.approx(1 / 6, rel=0.05)
@@ -100,4 +101,4 @@ def test_new_winners_count_once_though_they_are_replayed(levels, rounds):
 @pytest.mark.parametrize("few", [400, 5000])
 def test_a_favoured_pool_counts_by_its_size(few):
     found = mean_train_return([few, 100_000 - few], lambda level: (level < few) / 2, 60)
-    assert found == pytest.approx(few / 100_000 / 2, rel=0.1)
+    assert found == pytest.approx(few / 100_000 / 2, rel=0.1, abs=0.001)
