@@ -140,16 +140,16 @@ def _upgrade_frontiers(strategy: Tree, state: Tree) -> None:
 def _upgrade_frontier(state: Tree) -> None:
     """Keep each level's sums. Its grant stands for its priority until it is played again."""
     kept = {name: state[name] for name in ("seen", "records", "holders")}
+    kept["longest"] = np.zeros((len(state["records"]), 2))
     slots = np.flatnonzero(state["history"][0])
     levels = state["owners"][slots] if "owners" in state else slots  # before 6, each had its own
     seen = np.flatnonzero(state["seen"])
     rows = seen.searchsorted(levels)
-    returns, priorities = np.zeros((len(seen), 11)), np.zeros(len(seen))
+    returns, priorities = np.zeros((len(seen), 9)), np.zeros(len(seen))
     returns[rows] = _frontier_returns(state["recent"][:, slots], state["history"][:, slots])
     priorities[rows] = _PRIORITY_OF_A_GRANT * state["grants"][slots] / state.get("now", 1.0)
     state.clear()
-    has_rewards = np.zeros(len(kept["records"]), bool)
-    state.update(kept, returns=returns, priorities=priorities, has_rewards=has_rewards)
+    state.update(kept, returns=returns, priorities=priorities)
 
 
 def _frontier_returns(recent: np.ndarray, history: np.ndarray) -> np.ndarray:
@@ -171,7 +171,7 @@ def _frontier_returns(recent: np.ndarray, history: np.ndarray) -> np.ndarray:
     xy = length * y + slope * with_length
     stretch = np.sqrt(count * (count**2 - 1) / 12 / np.maximum(time_scatter, 1e-6))
     ty = y * (count - 1) / 2 + stretch * with_time
-    return np.transpose([mean, variance, length, length, count, y, yy, x, xx, xy, ty])
+    return np.transpose([mean, variance, count, y, yy, x, xx, xy, ty])
 
 
 def upgrade_handles(saved: Tree, steps: int, was_logged: bool) -> Tree:

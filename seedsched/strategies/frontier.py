@@ -10,8 +10,7 @@ recent returns have the mean m and the standard deviation s. Then
     P(level) = share priority / Σ priority + (1 - share) / levels
 
 p tests whether the returns are chance: r² is the part of their variance that goes with the
-episodes' lengths, or with their order. A level whose returns vary only by a cost for each step has
-no priority. P divides the draws that do not go to new levels.
+episodes' lengths, or with their order. P divides the draws that do not go to new levels.
 """
 
 from __future__ import annotations
@@ -32,7 +31,7 @@ from seedsched.strategies.return_bounds import ReturnBounds
 _ROOM_POWER = 3
 _ALPHA_RATE, _ALPHA_POWER = 4, 2
 _HALF_SHARE_PRIORITY = 0.1  # of all levels together. With much less, the draws are uniform
-_ROUNDING = 1e-9  # of a sum of squares. Many environments add up their rewards in float32
+_ROUNDING = 1e-12  # of a sum of squares
 
 
 class Returns(NamedTuple):
@@ -40,8 +39,6 @@ class Returns(NamedTuple):
 
     recent_mean: np.ndarray
     recent_variance: np.ndarray
-    shortest: np.ndarray  # episode
-    longest: np.ndarray
     # Sums over all episodes. y is the return, x the length, and t the number of episodes before.
     episodes: np.ndarray
     y: np.ndarray
@@ -69,24 +66,15 @@ class Frontier(Adaptive):
         self.bounds = ReturnBounds(self.context.levels)
         self.returns = np.zeros((self.context.size, len(Returns._fields)))
         self.by_priority = Proportional(np.zeros(self.context.size))
-        # For each environment, whether it has shown any reward besides a fixed one for each step.
-        self.has_rewards = np.zeros(len(self.bounds.records), bool)
 
     def learn(self, batch: Batch, first_time: np.ndarray) -> None:
-        low, high = self.bounds.observe(batch.levels, batch.returns)
-        span = np.maximum(high - low, 1e-100)
-        clipped = batch.returns.clip(low - span, high + span)  # so an outlier is soon forgotten
+        returns, low, span = self.bounds.observe(batch)
         before = Returns(*self.returns[batch.played].T)
-        after = _with_episodes(before, batch, clipped, self.options.window)
+        after = _with_episodes(before, batch, returns, self.options.window)
         self.returns[batch.played] = np.transpose(after)
 
-        fit, environments = _fit(after), self.bounds.group_of(batch.played)
         low, span = batch.total(low) / batch.counts, batch.total(span) / batch.counts
-        priorities = _priorities(after, fit.log_p, low, span, self.options.window)
-        # Where the length is all that counts, as in CartPole, it is the only measure of skill.
-        self.has_rewards[environments[fit.off_the_line]] = True
-        priorities[fit.on_a_line & self.has_rewards[environments]] = 0
-        self.by_priority.tree.set(batch.played, priorities)
+        self.by_priority.tree.set(batch.played, _priorities(after, low, span, self.options.window))
 
     def _share(self) -> float:
         total = self.by_priority.tree.total
@@ -122,9 +110,9 @@ class Frontier(Adaptive):
             "seen": self.seen,
             "returns": self.returns[self.seen],
             "priorities": self.by_priority.tree.leaves[self.seen],
-            "has_rewards": self.has_rewards,
             "records": self.bounds.records,
             "holders": self.bounds.holders,
+            "longest": self.bounds.longest,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -132,7 +120,7 @@ class Frontier(Adaptive):
         for name, template in self.state_dict().items():
             snapshot.like(state[name], template, name)
         self.bounds.records, self.bounds.holders = state["records"], state["holders"]
-        self.has_rewards = state["has_rewards"]
+        self.bounds.longest = state["longest"]
         self._start_from(np.flatnonzero(self.seen), state["returns"], state["priorities"])
 
     def inherit(self, past: Past) -> None:
@@ -140,7 +128,7 @@ class Frontier(Adaptive):
         if (before := past.predecessor) is None:
             return
         old, kept = before.state, np.flatnonzero(before.places >= 0)
-        self.bounds.take_over(before, old["records"], old["holders"])
+        self.bounds.take_over(before)
         levels = kept[old["seen"][before.places[kept]]]
         rows = np.flatnonzero(old["seen"]).searchsorted(before.places[levels])
         self._start_from(levels, old["returns"][rows], old["priorities"][rows])
@@ -153,25 +141,17 @@ class Frontier(Adaptive):
         self.rebuild()
 
 
-def _with_episodes(old: Returns, batch: Batch, clipped: np.ndarray, window: int) -> Returns:
+def _with_episodes(old: Returns, batch: Batch, returns: np.ndarray, window: int) -> Returns:
     """Add a batch's episodes. Those of one level have no order, so they all weigh the same."""
-    counts, returns, lengths = batch.counts, batch.returns, batch.lengths.astype(float)
-    episodes, total = old.episodes + counts, batch.total(returns)
-
-    mean = batch.total(clipped) / counts
-    variance = batch.total((clipped - mean[batch.groups]) ** 2) / counts
+    counts, lengths, total = batch.counts, batch.lengths.astype(float), batch.total(returns)
+    episodes, mean = old.episodes + counts, total / counts
+    variance = batch.total((returns - mean[batch.groups]) ** 2) / counts
     decay = 1 - 1 / window
     weight, change = (1 - decay**counts) / (1 - decay**episodes), mean - old.recent_mean
     earlier_variance = old.recent_variance + weight * change**2  # about the new mean
-
-    shortest, longest = np.where(old.episodes > 0, old.shortest, np.inf), old.longest.copy()
-    np.minimum.at(shortest, batch.groups, lengths)
-    np.maximum.at(longest, batch.groups, lengths)
     return Returns(
         recent_mean=old.recent_mean + weight * change,
         recent_variance=(1 - weight) * earlier_variance + weight * variance,
-        shortest=shortest,
-        longest=longest,
         episodes=episodes,
         y=old.y + total,
         yy=old.yy + batch.total(returns * returns),
@@ -182,48 +162,35 @@ def _with_episodes(old: Returns, batch: Batch, clipped: np.ndarray, window: int)
     )
 
 
-def _priorities(
-    levels: Returns, log_p: np.ndarray, low: np.ndarray, span: np.ndarray, window: int
-) -> np.ndarray:
+def _priorities(levels: Returns, low: np.ndarray, span: np.ndarray, window: int) -> np.ndarray:
     """Return each level's priority. Returns are scaled so that `low` is 0, and `span` is 1."""
+    mean = ((levels.recent_mean - low) / span).clip(0, 1)
+    # No returns within the range vary by more than this, so an early outlier cannot stand out.
+    variance = np.minimum(np.sqrt(levels.recent_variance) / span, np.sqrt(mean * (1 - mean))) ** 2
+
     # A level starts with an imaginary episode at the lowest return, so its first win has a spread.
     left = (1 - 1 / window) ** levels.episodes
-    imaginary = left / (left + window * (1 - left))
-    real_mean = ((levels.recent_mean - low) / span).clip(0, 1)
-    # No variance within the range is larger than this, so an early outlier cannot stand out.
-    real_variance = np.minimum(levels.recent_variance, real_mean * (1 - real_mean) * span**2)
-    mean = (1 - imaginary) * real_mean
-    deviation = np.sqrt((1 - imaginary) * (real_variance / span**2 + imaginary * real_mean**2))
+    imaginary = left / (left + window * (1 - left))  # its share of the weight
+    deviation = np.sqrt((1 - imaginary) * (variance + imaginary * mean**2))
+    room = 1 - (1 - imaginary) * mean
 
     # Rare wins show little in hundreds of episodes, so alpha falls slowly where the mean is low.
     overall_mean = ((levels.y / levels.episodes - low) / span).clip(0, 1)
     log_alpha = -_ALPHA_POWER * np.log1p(_ALPHA_RATE * levels.episodes * overall_mean**2)
-    trust = np.exp(np.minimum(0, log_alpha - log_p))
-    return deviation * (1 - mean) ** _ROOM_POWER * trust
+    trust = np.exp(np.minimum(0, log_alpha - _log_p_of_chance(levels)))
+    return deviation * room**_ROOM_POWER * trust
 
 
-class _Fit(NamedTuple):
-    log_p: np.ndarray  # of the returns under chance
-    on_a_line: np.ndarray  # the length alone gives every return
-    off_the_line: np.ndarray  # it does not. With fewer than three lengths, neither may be known
-
-
-def _fit(levels: Returns) -> _Fit:
+def _log_p_of_chance(levels: Returns) -> np.ndarray:
     """Regress each level's returns on its episodes' lengths, and on their order.
 
     Under chance, N - 1 times the sum of the two r² is chi-squared, with two degrees of freedom.
     """
-    _, _, shortest, longest, count, y, yy, x, xx, xy, ty = levels
+    _, _, count, y, yy, x, xx, xy, ty = levels
     # Sums of squared deviations. Those of whole numbers are 0.5 or more, unless all are the same.
-    of_returns, rounding = np.maximum(yy - y * y / count, 0), _ROUNDING * yy + 1e-300
+    of_returns = np.maximum(yy - y * y / count, _ROUNDING * yy + 1e-300)
     of_lengths = np.maximum(xx - x * x / count, 0.5)
     of_times = np.maximum(count * (count * count - 1) / 12, 0.5)
-    by_length = np.minimum((xy - x * y / count) ** 2 / of_lengths, of_returns)
-    by_time = np.minimum((ty - y * (count - 1) / 2) ** 2 / of_times, of_returns)
-    log_p = -(count - 1) / 2 * (by_length + by_time) / (of_returns + rounding)
-
-    # Any two points lie on a line, such as a first win and losses at the time limit. This is
-    # Σ (longest - x) (x - shortest), to which only a third length adds.
-    has_third_length = (shortest + longest) * x - xx - count * shortest * longest > 0.5
-    off_the_line = of_returns - by_length > rounding
-    return _Fit(log_p, has_third_length & ~off_the_line, off_the_line)
+    r2_length = np.minimum((xy - x * y / count) ** 2 / of_lengths / of_returns, 1)
+    r2_time = np.minimum((ty - y * (count - 1) / 2) ** 2 / of_times / of_returns, 1)
+    return -(count - 1) * (r2_length + r2_time) / 2

@@ -1,15 +1,25 @@
-"""The lowest and highest return of each environment, so that strategies can scale returns."""
+"""The range of each environment's returns, and the cost of its steps, to scale returns by."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
 from seedsched.core.levels import LevelSet
 from seedsched.core.limits import MAX_MAGNITUDE
-from seedsched.core.strategies import Predecessor
+from seedsched.core.strategies import Batch, Predecessor
 
 _HOLDERS = 3  # a bound counts once this many levels have reached it
 _NO_RECORD = -2 * MAX_MAGNITUDE
+
+
+class Bounded(NamedTuple):
+    """An entry for each episode."""
+
+    returns: np.ndarray  # without the cost of its steps, and at most `span` outside the range
+    low: np.ndarray
+    span: np.ndarray  # from the lowest return to the highest
 
 
 class ReturnBounds:
@@ -24,9 +34,12 @@ class ReturnBounds:
         # For each group, the best records of distinct levels, best first. The lows are negated.
         self.records = np.full((len(numbers), 2, _HOLDERS), _NO_RECORD)
         self.holders = np.full(self.records.shape, -1)
+        # For each group, its longest episode's length, and the best return at that length.
+        self.longest = np.zeros((len(numbers), 2))
 
-    def take_over(self, before: Predecessor, records: np.ndarray, holders: np.ndarray) -> None:
+    def take_over(self, before: Predecessor) -> None:
         """Keep the records of the environments that stay. Those of retired levels still hold."""
+        records, holders, longest = (before.state[x] for x in ("records", "holders", "longest"))
         kept = np.flatnonzero(before.places >= 0)
         places = -2 - np.arange(len(before.levels))  # distinct, and of no level
         places[before.places[kept]] = kept
@@ -36,22 +49,26 @@ class ReturnBounds:
         for key, old in ReturnBounds(before.levels)._groups.items():
             if (group := self._groups.get(key)) is not None:
                 self.records[group], self.holders[group] = records[old], holders[old]
+                self.longest[group] = longest[old]
 
-    def group_of(self, levels: np.ndarray) -> np.ndarray:
-        """Return a number for each level, which is shared by the levels that share a range."""
-        return self._group_of_pool[self._levels.pool_of(levels)]
-
-    def observe(self, levels: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Take in these episodes, and return the lower and the upper bound for each."""
-        groups = self.group_of(levels)
-        low, high = np.empty((2, len(levels)))
+    def observe(self, batch: Batch) -> Bounded:
+        """Take in these episodes, and then measure them against their environments."""
+        groups = self._group_of_pool[self._levels.pool_of(batch.levels)]
+        returns, low, span = np.empty((3, len(groups)))
         present = np.bincount(groups).nonzero()[0].tolist()
         for group in present:
             mine = groups == group if len(present) > 1 else slice(None)
-            self._record(group, 0, levels[mine], -returns[mine])
-            self._record(group, 1, levels[mine], returns[mine])
-            low[mine], high[mine] = self._declared[group] or self._learned(group)
-        return low, high
+            levels, raw, lengths = batch.levels[mine], batch.returns[mine], batch.lengths[mine]
+            self._record(group, 0, levels, -raw)
+            self._record(group, 1, levels, raw)
+            self._record_longest(group, lengths, raw)
+            lowest, highest = self._declared[group] or self._learned(group)
+            if lowest < 0 < highest:
+                raw, lowest = highest * self._share_of_a_win(group, lengths, raw, highest), 0
+            width = max(highest - lowest, 1e-100)
+            returns[mine] = raw.clip(lowest - width, highest + width)
+            low[mine], span[mine] = lowest, width
+        return Bounded(returns, low, span)
 
     def _record(self, group: int, side: int, levels: np.ndarray, values: np.ndarray) -> None:
         records, holders = self.records[group, side], self.holders[group, side]
@@ -63,10 +80,30 @@ class ReturnBounds:
         kept = order[firsts[:_HOLDERS]]
         records[: len(kept)], holders[: len(kept)] = values[kept], levels[kept]
 
-    def _learned(self, group: int) -> tuple[float, float]:
-        """Return the best attested range that is not empty.
+    def _record_longest(self, group: int, lengths: np.ndarray, returns: np.ndarray) -> None:
+        if (length := lengths.max()) >= self.longest[group, 0]:
+            new = [length, returns[lengths == length].max()]
+            self.longest[group] = max(self.longest[group].tolist(), new)
 
-        A first win has only one level behind it.
+    def _share_of_a_win(
+        self, group: int, lengths: np.ndarray, returns: np.ndarray, highest: float
+    ) -> np.ndarray:
+        """Scale returns so that `highest` is 1, and the cost of the steps alone, or less, is 0.
+
+        A short loss costs less than a long one, and would otherwise pass for a small win. The
+        longest episodes show the cost, since they ran out of time and were paid nothing else.
+        """
+        longest, its_return = self.longest[group]
+        losses = min(its_return, 0) * lengths / max(longest, 1)
+        return (returns - losses).clip(0, 2 * (highest - losses)) / (highest - losses)
+
+    def _learned(self, group: int) -> tuple[float, float]:
+        """Return the range that the most levels attest, and that has a win in it.
+
+        A first win has only one level behind it. It is the first return above the lowest or,
+        where steps have a cost, above 0.
         """
         ranges = [(-low, high) for low, high in self.records[group].T.tolist()]
-        return next(((low, high) for low, high in reversed(ranges) if low < high), ranges[0])
+        above = 0 if ranges[0][1] > 0 else -np.inf
+        with_wins = ((low, high) for low, high in reversed(ranges) if max(low, above) < high)
+        return next(with_wins, ranges[0])

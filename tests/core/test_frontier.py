@@ -49,7 +49,7 @@ def test_the_unit_and_origin_of_returns_do_not_matter(scale, offset):
 
     expected = probabilities(trained(three_kinds, rounds=10))
     assert expected.max() > 2 / 40, "even draws would not show it"
-    assert probabilities(trained(converted, rounds=10)) == pytest.approx(expected, rel=0.01)
+    assert probabilities(trained(converted, rounds=10)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("declared", [False, True])
@@ -85,6 +85,18 @@ def test_an_outlying_return_changes_little(outlier, times, after):
     assert shares[10] < 0.1
 
 
+@pytest.mark.parametrize("outlier", [20, 1e4, -1e4])
+def test_one_outlying_return_does_not_starve_its_level(outlier):
+    visits = Counter()
+
+    def result(level, rng):
+        visits[level] += 1
+        return outcome(outlier) if (level, visits[level]) == (0, 10) else three_kinds(level, rng)
+
+    trained(result)
+    assert visits[0] > 0.6 * visits[1]
+
+
 @pytest.mark.parametrize("lengths", [(50, 51), (5, 100)], ids=["fixed", "varied"])
 def test_levels_of_pure_chance_get_less_than_their_share(lengths):
     def result(level, rng):
@@ -95,22 +107,47 @@ def test_levels_of_pure_chance_get_less_than_their_share(lengths):
     assert shares[30:].sum() < 10 / 40 < shares[:4].sum()
 
 
-@pytest.mark.parametrize("cost", [0.0002, 0.001, 0.01, 0.05, -0.005])
-@pytest.mark.parametrize("loss", [0, -1])
-def test_unwinnable_levels_are_not_favoured_for_what_their_steps_cost(cost, loss):
+REWARDS = {  # of an episode that was won, ended in death, or ran out of time, besides its steps
+    "plain": lambda ending, rng: ending == "won",
+    "death costs": lambda ending, rng: {"won": 1, "died": -1, "out of time": 0}[ending],
+    "every loss costs": lambda ending, rng: 1 if ending == "won" else -1,
+    "noisy": lambda ending, rng: (ending == "won") - rng.uniform(0, 0.01),
+}
+
+
+@pytest.mark.parametrize("cost", [0, 0.0002, 0.002, 0.02])
+@pytest.mark.parametrize("rewards", REWARDS)
+@pytest.mark.parametrize("levels", [40, 20_000])
+def test_unwinnable_levels_are_not_favoured_for_what_their_steps_cost(cost, rewards, levels):
+    """A quarter of the levels is never won, a quarter half of the time, and the rest always."""
+    played = Counter()
+
     def result(level, rng):
-        won = rng.random() < (0 if level < 10 else 0.5 if level < 20 else 1)
-        length = int(rng.integers(20, 40) if won else rng.integers(5, 101))
-        return outcome(np.float32((1 if won else loss) - cost * length), length)
+        played[level % 4] += 1
+        won = rng.random() < [0, 0.5, 1, 1][level % 4]
+        ending = "won" if won else ("died", "out of time")[rng.integers(2)]
+        length = int(rng.integers(10, 40) if won else rng.integers(5, 100))
+        length = 100 if ending == "out of time" else length
+        return outcome(REWARDS[rewards](ending, rng) - cost * length, length)
 
-    shares = probabilities(trained(result))
-    assert shares[:10].sum() < 10 / 40 < shares[10:20].sum()
+    trained(result, cartpole(levels, "frontier"), rounds=25)
+    assert played[0] < played.total() / 4
+    assert played[1] > played[0]
 
 
-def test_it_acts_where_the_return_is_only_the_length():
+def test_the_first_level_to_be_won_is_favoured_though_steps_have_a_cost():
+    def result(level, rng):
+        won, length = level == 0 and rng.random() < 0.5, int(rng.integers(50, 101))
+        return outcome(1 - 0.02 if won else -0.001 * length, 20 if won else length)
+
+    assert probabilities(trained(result))[0] > 0.15
+
+
+@pytest.mark.parametrize(("each_step", "ending"), [(-1, 0), (1, 0), (1, -10)])
+def test_it_acts_where_the_return_is_only_the_length(each_step, ending):
     def result(level, rng):
         length = int(rng.integers(20, 100)) if level < 20 else 100 if level % 2 else 20
-        return outcome(-length, length)
+        return outcome(each_step * length + ending * (length < 100), length)
 
     assert probabilities(trained(result))[:20].sum() > 0.8
 

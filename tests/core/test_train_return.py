@@ -100,5 +100,5 @@ def test_new_winners_count_once_though_they_are_replayed(levels, rounds):
 
 @pytest.mark.parametrize("few", [400, 5000])
 def test_a_favoured_pool_counts_by_its_size(few):
-    found = mean_train_return([few, 100_000 - few], lambda level: (level < few) / 2, 60)
+    found = mean_train_return([few, 100_000 - few], lambda level: (level < few) / 2, 300)
     assert found == pytest.approx(few / 100_000 / 2, rel=0.1, abs=0.001)
