@@ -54,6 +54,7 @@ class Transactions:
     def __init__(self, host: RunHost) -> None:
         self._host: RunHost | None = host  # None while a change is under way, or after one failed
         self._savepoint: _Savepoint | None = None
+        self._snapshot: bytes | None = None
 
     @property
     def host(self) -> RunHost:
@@ -70,7 +71,7 @@ class Transactions:
         `journal` is called last, to store them. If anything raises, be it a check, a strategy,
         the journal or Ctrl-C, the run stays as it was before the call.
         """
-        host, ahead = self.host, 0
+        host, ahead, self._snapshot = self.host, 0, None
         for command in commands:
             command.check(host, ahead)
             ahead += command.size
@@ -96,6 +97,12 @@ class Transactions:
             self._savepoint = renewed
         self._host = host
         return results
+
+    def snapshot(self) -> bytes:
+        """Return the same bytes until the run changes: each of its environments may ask."""
+        if self._snapshot is None:
+            self._snapshot = self.host.snapshot()
+        return self._snapshot
 
     def drop_savepoint(self) -> None:
         """Free its memory until the next transaction."""

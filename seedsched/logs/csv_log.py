@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
+
 from seedsched import files
 from seedsched.errors import SnapshotError
 
@@ -36,6 +38,21 @@ def heading(name: str, kind: str, taken: Sequence[str]) -> str:
 
 def write_rows(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
     csv.writer(file, lineterminator="\n").writerows(map(escaped, row) for row in rows)
+
+
+def cell_text(value: str | None) -> str:
+    """Return a cell as it stands in the file."""
+    text = io.StringIO()
+    write_rows(text, [(value, None)])  # alone, an empty cell would be quoted
+    return text.getvalue().removesuffix(",\n")
+
+
+def number_cells(values: np.ndarray, blank: np.ndarray | None = None) -> list[str]:
+    """Return numbers as they stand in the file. NaN is blank, and so is what `blank` marks."""
+    distinct, places = np.unique(values, return_inverse=True)  # most columns have few
+    cells = np.array([*map(repr, distinct.tolist())], object)[places]
+    cells[np.isnan(values) if blank is None else blank] = ""
+    return cells.tolist()
 
 
 class CsvLog:
@@ -156,8 +173,14 @@ class CsvLog:
         return header if first < 0 else header + data[first + 1 : data.index(b"\n", last + 1) + 1]
 
     def append(self, rows: Iterable[Sequence[Any]]) -> None:
-        self.append_escaped(map(escaped, row) for row in rows)
-
-    def append_escaped(self, rows: Iterable[Iterable[object]]) -> None:
         with open(self.path, "a", encoding="utf-8", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(rows)
+            write_rows(file, rows)
+
+    def append_columns(self, columns: Sequence[Iterable[str]]) -> None:
+        """Add many rows, from columns that `cell_text` or `number_cells` made.
+
+        It is several times as fast as `append`. A column may be endless, to repeat one cell.
+        """
+        if lines := "\n".join(map(",".join, zip(*columns, strict=False))):
+            with open(self.path, "a", encoding="utf-8", newline="") as file:
+                file.write(lines + "\n")

@@ -9,7 +9,7 @@ import math
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from seedsched.errors import (
 )
 from seedsched.evaluation.results import Played
 from seedsched.logs import checkpoints
-from seedsched.logs.csv_log import CsvLog, escaped, heading, text_of
+from seedsched.logs.csv_log import CsvLog, cell_text, heading, number_cells, text_of
 from seedsched.logs.evaluation_log import EvaluationLog
 from seedsched.logs.settings import settings_history
 from seedsched.migrations.run_folders import keep_original_tables, upgrade_record
@@ -345,31 +345,37 @@ class RunFolder:
     def log_episodes(
         self, round: int, env_steps: int, outcomes: np.ndarray, catalog: Catalog
     ) -> None:
-        ids, of_episode = np.unique(outcomes["level"], return_inverse=True)
-        levels, drawn = [catalog.ever[number] for number in ids.tolist()], outcomes["ticket"]
-        cells = [(x.env_name, x.distribution_mode, x.start_level, x.name) for x in levels]
-        table = np.array([[*map(escaped, row)] for row in cells], object).reshape(-1, 4)
-        games, modes, seeds, tasks = table[of_episode].T.tolist()
-        own: dict[str, Sequence[object]] = {}
-        if any(tasks):  # each of a task's episodes has its own seed
-            played = zip(of_episode.tolist(), drawn.tolist(), strict=True)
-            seeds = [catalog.played(levels[place], ticket).start_level for place, ticket in played]
-            own["task"] = tasks
+        ids, drawn, levels = outcomes["level"], outcomes["ticket"], catalog.ever
+        own: dict[str, list[str]] = {}
+        if levels.has_tasks:
+            distinct, places = np.unique(ids, return_inverse=True)
+            names = [cell_text(levels[number].name) for number in distinct.tolist()]
+            if any(names):
+                own["task"] = [names[place] for place in places.tolist()]
         for place, name in enumerate(catalog.metrics if len(outcomes) else ()):
             known = place < metric_count(outcomes)
-            column = _blanked(outcomes["metrics"][:, place]) if known else [None] * len(outcomes)
+            column = number_cells(outcomes["metrics"][:, place]) if known else []
             own[heading(name, "metric", (*EPISODE_COLUMNS, "task"))] = column
         extra = self.episodes.widen([*own])[len(EPISODE_COLUMNS) :]
-        columns: list[Iterable[object]] = [
-            itertools.repeat(round),
-            *(tickets.worker(drawn).tolist(), tickets.lane(drawn).tolist(), games, modes, seeds),
-            *(outcomes["episode_return"].tolist(), outcomes["length"].tolist()),
-            [None if x < 0 else x for x in outcomes["success"].tolist()],
-            _blanked(outcomes["score"]),
-            itertools.repeat(env_steps),
-            *(own.get(name) or itertools.repeat(None) for name in extra),
-        ]
-        self.episodes.append_escaped(zip(*columns, strict=False))
+
+        pools, places = np.unique(levels.pool_of(ids), return_inverse=True)
+        firsts = [levels[levels.offsets[pool]] for pool in pools.tolist()]
+        games = [f"{cell_text(x.env_name)},{cell_text(x.distribution_mode)}" for x in firsts]
+        self.episodes.append_columns(
+            [
+                itertools.repeat(str(round)),
+                number_cells(tickets.worker(drawn)),
+                number_cells(tickets.lane(drawn)),
+                np.array(games, object)[places].tolist(),
+                number_cells(catalog.start_levels(ids, drawn)),
+                number_cells(outcomes["episode_return"]),
+                number_cells(outcomes["length"]),
+                number_cells(outcomes["success"], blank=outcomes["success"] < 0),
+                number_cells(outcomes["score"]),
+                itertools.repeat(str(env_steps)),
+                *(own.get(name) or itertools.repeat("") for name in extra),
+            ]
+        )
 
     def log_steering(self, iteration: int, env_steps: int, lines: Sequence[str]) -> None:
         if (text := "; ".join(lines)) != self._in_force:
@@ -422,10 +428,6 @@ def runs_in(folder: Path) -> list[Path]:
         return [folder]
     inside = (path for path in sorted(folder.glob("[!.]*")) if path.is_dir())
     return [run for path in inside for run in runs_in(path)]
-
-
-def _blanked(values: np.ndarray) -> list[float | None]:
-    return [None if math.isnan(x) else x for x in values.tolist()]
 
 
 def _event_files(run_folder: Path) -> list[Path]:

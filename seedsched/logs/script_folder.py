@@ -24,8 +24,8 @@ from seedsched.repro import fingerprints
 from seedsched.repro.determinism import describe_system
 from seedsched.run.run import Run, refuse_inherited_run
 
-_MANY_BYTES = 4 << 20  # a larger snapshot is too slow to write every round
-_SECONDS_BETWEEN_LARGE_SNAPSHOTS = 60
+_FEW_BYTES = 1 << 18  # a snapshot that is small enough to write in every round
+_SNAPSHOT_SHARE = 0.03  # of the script's time, at most, for larger ones
 _open: weakref.WeakValueDictionary[Path, ScriptFolder] = weakref.WeakValueDictionary()
 
 
@@ -49,7 +49,7 @@ class ScriptFolder(FolderSink):
         self._evaluated_until = 0  # in a live run, the last iteration whose evaluations stand
         self._described: tuple[object, ...] = ()  # what run.json last got of the run's training
         self._unsaved_in: str | None = None  # the run's epoch, if the snapshot is out of date
-        self._saved_at, self._saved_bytes = -math.inf, 0
+        self._snapshot_due = -math.inf  # by the monotonic clock
         if earlier := _open.get(path.resolve()):  # as when a notebook's cell is run again
             earlier._release()
         with contextlib.ExitStack() as stack:
@@ -192,17 +192,18 @@ class ScriptFolder(FolderSink):
         self._describe(start)
         super().rounds(start, rounds)
         self._end, self._unsaved_in = rounds[-1].end, self._run.view.epoch
-        waited = time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_LARGE_SNAPSHOTS
-        if rounds[-1].status and (self._saved_bytes <= _MANY_BYTES or waited):
+        if rounds[-1].status and time.monotonic() >= self._snapshot_due:
             self.catch_up()
 
     def catch_up(self) -> None:
         """Store the run's state too, for `seedsched levels` and the report."""
         super().catch_up()
         if self._unsaved_in == self._run.view.epoch:
-            blob = self._run.snapshot()
+            began, blob = time.monotonic(), self._run.snapshot()
             files.write_atomically(self.folder.path / checkpoints.LOOSE_SNAPSHOT, blob)
-            self._unsaved_in, self._saved_at, self._saved_bytes = None, time.monotonic(), len(blob)
+            self._unsaved_in = None
+            if len(blob) > _FEW_BYTES:
+                self._snapshot_due = began + (time.monotonic() - began) / _SNAPSHOT_SHARE
 
     def close(self) -> None:
         if self._release.alive:

@@ -273,7 +273,7 @@ class LocalLink:
     def snapshot(self) -> bytes:
         with self._held():
             self._count_begun()
-            return self._host.snapshot()
+            return self._transactions.snapshot()
 
     def restore(self, blob: bytes) -> None:
         state = restore.load(blob).state

@@ -97,6 +97,15 @@ def test_environments_that_share_a_run_resume_exactly():
     assert resumed[0].run.snapshot() == whole[0].run.snapshot()
 
 
+def test_environments_that_share_a_run_save_one_snapshot_until_it_changes():
+    envs = [made(strategy="frontier", steps_per_round=100) for _ in range(3)]
+    play(envs, 30)
+    first, *others = (env.state_dict()["run"]["snapshot"] for env in envs)
+    assert all(other is first for other in others), "so that a pickle holds it once"
+    play(envs, 100)
+    assert envs[0].state_dict()["run"]["snapshot"] != first
+
+
 class AsGymnasium(gymnasium.Env):
     def __init__(self, **options):
         env = make(ID, apply_api_compatibility=True, **options)

@@ -486,3 +486,32 @@ def test_an_evaluation_of_weights_that_were_lost_leaves_the_curve(tmp_path):
         script.log.evaluation(seedsched.evaluate(lean, episodes, config=script.run.config))
     assert seedsched.load_study(tmp_path).evaluations["episodes"].tolist() == [3]
     assert column(tmp_path / "evaluations.csv", "episodes") == ["2", "3"]
+
+
+def test_each_cell_of_an_episode_reads_back_as_it_was_reported(tmp_path):
+    names = ['=1+1, "or" so', "plain"]
+    pools = [
+        {"env_name": "Tasks-v0", "tasks": [{"name": name} for name in names]},
+        {"env_name": "maze", "distribution_mode": "easy", "start_level": 7, "num_levels": 1},
+    ]
+    run = seedsched.Scheduler({"levels": pools, "metrics": ["tilt"]})
+    worker, drawn = run.worker(3, 2), []
+    outcomes = [(0.1 + 0.2, 5, None, None), (-1e-30, 0, 2.5, False), (1e22, 2**31 - 1, None, True)]
+    for outcome, row in zip(outcomes, run.levels(), strict=True):
+        run.pin(3, row.level)
+        drawn.append(worker.next_level(1).level)
+        metrics = {"tilt": -0.5} if outcome[3] else None
+        worker.report(worker.running(1), *outcome, metrics=metrics)
+    with seedsched.RunLog(tmp_path, run) as log:
+        log.advance(env_steps=9)
+
+    def cells(name):
+        return column(tmp_path / "episodes.csv", name)
+
+    assert cells("episode_return") == ["0.30000000000000004", "-1e-30", "1e+22"]
+    assert cells("length") == ["5", "0", "2147483647"]
+    assert (cells("score"), cells("success")) == (["", "2.5", ""], ["", "0", "1"])
+    assert (cells("tilt"), cells("worker"), cells("lane")) == (["", "", "-0.5"], [*"333"], [*"111"])
+    assert cells("start_level") == [str(level.start_level) for level in drawn]
+    assert cells("distribution_mode") == [level.distribution_mode or "" for level in drawn]
+    assert cells("task") == ["'" + names[0], "plain", ""]
