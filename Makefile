@@ -129,9 +129,9 @@ test-install: setup
 # It has Python 3.10, because native Procgen is measured through its own Python wrapper.
 bench: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/bench
-	$(INSTALL) --python .tools/bench --group bench -e ".[all]"
+	$(INSTALL) --python .tools/bench --group bench -e ".[all,sb3]"
 	for name in startup.py "scheduling.py $(PLOT)" scaling.py arrays.py serving.py stepping.py memory.py \
-			training.py speedups.py training_memory.py study.py; do \
+			interfaces.py training.py speedups.py training_memory.py study.py; do \
 		.tools/bench/bin/python benchmarks/$$name || exit 1; \
 	done
 

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from seedsched.errors import missing_extra
 from seedsched.evaluation.results import Evaluation
 from seedsched.run.rows import RunStatus
 from seedsched.run.view import RunView
-
-if TYPE_CHECKING:
-    from tensorboardX.record_writer import RecordWriter
 
 OnScalars = Callable[[dict[str, float]], object]
 
@@ -95,6 +92,7 @@ class TensorBoardSink(Sink):
     """Writes in the caller's thread, so that a full disk raises there.
 
     tensorboardX's own writer has a thread, which prints a traceback and then blocks its caller.
+    Its `RecordWriter` waits for the disk at each flush, which costs more than the rest of a call.
     Its modules are imported late, because it imports torch if it can.
     """
 
@@ -102,7 +100,7 @@ class TensorBoardSink(Sink):
         if importlib.util.find_spec("tensorboardX") is None:
             raise missing_extra("tensorboardX, which logs need,", "logs")
         self._folder = folder
-        self._file: RecordWriter | None = None
+        self._file: BinaryIO | None = None
         self._end: Position | None = None  # of the last round in that file
 
     def find(self, position: Position, now: Progress) -> Position:
@@ -129,14 +127,16 @@ class TensorBoardSink(Sink):
 
     def _write(self, **fields: object) -> None:
         from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import RecordWriter
+        from tensorboardX.record_writer import masked_crc32c
 
         if self._file is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
-            self._file = RecordWriter(str(self._folder / name))
+            self._file = (self._folder / name).open("wb")
             self._write(file_version="brain.Event:2")
-        self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        for part in (len(event).to_bytes(8, "little"), event):  # a TFRecord
+            self._file.write(part + masked_crc32c(part).to_bytes(4, "little"))
 
     def close(self) -> None:
         if self._file is not None:

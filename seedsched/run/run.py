@@ -44,6 +44,7 @@ _ADVANCED_TWICE = (
     "another handle has advanced this run since this one last did, so a training iteration takes "
     "more than one round. With several ranks, call run.advance(round=iteration) on each"
 )
+_ROWS_AT_ONCE = 1024  # made into objects, of which a caller may want only the first
 
 LevelLike = Level | int | str  # a bare seed, or a task's name
 _IN_ROLLOUT = (
@@ -298,7 +299,8 @@ class Run:
     def iter_levels(self, *, retired: bool = False) -> Iterator[rows.LevelRow]:
         """Yield `levels()` a page at a time, for runs too large to hold as objects."""
         for page in self._link.level_rows(retired):
-            yield from rows.level_rows(page, self._link.catalog)
+            for start in range(0, len(page), _ROWS_AT_ONCE):
+                yield from rows.level_rows(page[start : start + _ROWS_AT_ONCE], self._link.catalog)
 
     def probabilities(self) -> np.ndarray:
         """Return each level's chance in one draw, in the order of `levels()`. Pins are left out."""
