@@ -1,4 +1,4 @@
-# MiniGrid's rooms, where the few levels that a beginner can win are 2% of all. See docs/evidence.md.
+# MiniGrid's rooms, where the few levels that a beginner can win are 2% of all.
 #   seedsched compare examples/compare.yaml --seeds 5 --out runs/compare
 curriculum:
   levels:

@@ -1,5 +1,5 @@
 # Procgen's ninja in hard mode. With plain shapes and colours, a tiny network learns it on a CPU.
-# docs/evidence.md has the results.
+# docs/evidence.md has results with these settings, from the suite's own PPO.
 #   seedsched compare examples/compare_ninja.yaml --strategies uniform,frontier --out runs/ninja
 curriculum:
   levels:
