@@ -71,7 +71,8 @@ class Transactions:
         `journal` is called last, to store them. If anything raises, be it a check, a strategy,
         the journal or Ctrl-C, the run stays as it was before the call.
         """
-        host, ahead, self._snapshot = self.host, 0, None
+        self._snapshot = None
+        host, ahead = self.host, 0
         for command in commands:
             command.check(host, ahead)
             ahead += command.size

@@ -21,9 +21,9 @@ _RULES = {
     "fixed_weights": ("draws levels with fixed chances", ""),
     "stages": ("widens or changes the levels in stages", ""),
     "frontier": (
-        "draws levels in proportion to the standard deviation of their recent returns, times the "
-        "cube of their distance from the best return, and discounts levels whose returns a "
-        "chi-squared test cannot tell from chance",
+        "gives extra draws to levels whose recent returns vary and are below the best so far, as "
+        "far as that variation seems to depend on the agent and not on chance, and draws the rest "
+        "uniformly",
         "seedsched's own rule",
     ),
     "plr": (_PLR, "Prioritized Level Replay; Jiang, Grefenstette and Rocktäschel, 2021"),

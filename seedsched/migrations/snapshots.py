@@ -101,7 +101,7 @@ def upgrade_snapshot(tree: Tree, version: int) -> Tree:
         tree["steps"] = steps if steps or history else _steps_of_ended_rounds(tree)
         tree["histories"] = [history] if history else []
         _group_by_part(tree)
-        _upgrade_frontiers(strategy, tree["strategy"])
+        _upgrade_frontiers(strategy, tree["strategy"], version)
     return tree
 
 
@@ -129,25 +129,27 @@ def _steps_in(outcomes: np.ndarray, metrics: int) -> int:
     return int(from_bytes(outcomes, with_metrics(OUTCOME, metrics))["length"].sum())
 
 
-def _upgrade_frontiers(strategy: Tree, state: Tree) -> None:
+def _upgrade_frontiers(strategy: Tree, state: Tree, version: int) -> None:
     if strategy["name"] == "frontier":
-        _upgrade_frontier(state)
+        _upgrade_frontier(state, version)
     elif strategy["name"] == "stages":
         for stage, part in zip(strategy["stages"], state["parts"], strict=True):
-            _upgrade_frontiers(stage["strategy"], part)
+            _upgrade_frontiers(stage["strategy"], part, version)
 
 
-def _upgrade_frontier(state: Tree) -> None:
+def _upgrade_frontier(state: Tree, version: int) -> None:
     """Keep each level's sums. Its grant stands for its priority until it is played again."""
     kept = {name: state[name] for name in ("seen", "records", "holders")}
     kept["longest"] = np.zeros((len(state["records"]), 2))
     slots = np.flatnonzero(state["history"][0])
-    levels = state["owners"][slots] if "owners" in state else slots  # before 6, each had its own
+    levels, grants = slots, state["grants"][slots]
+    if version == 6:  # levels shared slots, and grants were stored as multiples of `now`
+        levels, grants = state["owners"][slots], grants / state["now"]
     seen = np.flatnonzero(state["seen"])
     rows = seen.searchsorted(levels)
     returns, priorities = np.zeros((len(seen), 9)), np.zeros(len(seen))
     returns[rows] = _frontier_returns(state["recent"][:, slots], state["history"][:, slots])
-    priorities[rows] = _PRIORITY_OF_A_GRANT * state["grants"][slots] / state.get("now", 1.0)
+    priorities[rows] = _PRIORITY_OF_A_GRANT * grants
     state.clear()
     state.update(kept, returns=returns, priorities=priorities)
 

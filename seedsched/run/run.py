@@ -299,8 +299,9 @@ class Run:
     def iter_levels(self, *, retired: bool = False) -> Iterator[rows.LevelRow]:
         """Yield `levels()` a page at a time, for runs too large to hold as objects."""
         for page in self._link.level_rows(retired):
+            catalog = self._link.catalog  # the page's own, if the caller reconfigures meanwhile
             for start in range(0, len(page), _ROWS_AT_ONCE):
-                yield from rows.level_rows(page[start : start + _ROWS_AT_ONCE], self._link.catalog)
+                yield from rows.level_rows(page[start : start + _ROWS_AT_ONCE], catalog)
 
     def probabilities(self) -> np.ndarray:
         """Return each level's chance in one draw, in the order of `levels()`. Pins are left out."""
