@@ -6,12 +6,8 @@ of several sizes.
 
 import functools
 import itertools
-import multiprocessing
-import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from measure import config, in_turns, rate, ratios, report
@@ -21,7 +17,7 @@ import seedsched
 LANES, LEVELS = 4096, 10_000
 ROUND = int(sys.argv[1]) if sys.argv[1:] else 16_384
 SIZES = (4096, 1024, 256, 32)
-LAST_RELEASE = "4ef8b64"
+ENDING = 200
 rng = np.random.default_rng(0)
 WIN_RATES = rng.random(LEVELS)
 
@@ -39,10 +35,10 @@ def calls(size):
     return next(_rounds(size))
 
 
-def warmed(round, rounds):
+def warmed(round, rounds, episodes=ROUND):
     for _ in range(4):  # until every level is known
         round()
-    return lambda: len([round() for _ in range(rounds)]) * ROUND
+    return lambda: len([round() for _ in range(rounds)]) * episodes
 
 
 def by_arrays(run, size):
@@ -57,6 +53,24 @@ def by_arrays(run, size):
         run.advance()
 
     return warmed(round, 10)
+
+
+def by_masks(run):
+    """A vectorised loop: every lane takes each step, and about a twentieth of the episodes end."""
+    worker = run.worker(0, LANES)
+    levels = worker.next_levels().level_indices
+    ends = rng.random((ROUND // ENDING, LANES)) < ENDING / LANES
+    luck, lengths = rng.random(LANES), rng.integers(1, 500, LANES)
+    returns = (luck < WIN_RATES[levels]).astype(float)  # the environment's work, so not timed
+
+    def round():
+        with worker.rollout():
+            for done in ends:
+                worker.report_lanes(done, returns, lengths)
+                levels[done] = worker.next_levels(done).level_indices
+        run.advance()
+
+    return warmed(round, 10, ends.sum())
 
 
 def singly(run):
@@ -95,49 +109,17 @@ def frontier():
     return config(LEVELS, "frontier")
 
 
-@functools.cache
-def _released(folder, durable):
-    assert seedsched.__file__.startswith(folder)
-    if not durable:
-        return singly(seedsched.Scheduler(frontier())), None
-    daemon = seedsched.serve(state_dir=Path(folder, "state"))
-    return singly(seedsched.Client(daemon.address).open_run("single", frontier())), daemon
-
-
-def released_episodes(folder, durable):
-    return _released(folder, durable)[0]()
-
-
-def stop_released(folder):
-    _released(folder, True)[1].stop()
-
-
-def release_in(folder):
-    """A process that imports the last release."""
-    root = Path(__file__).parent.parent
-    archive = subprocess.check_output(["git", "archive", LAST_RELEASE, "seedsched"], cwd=root)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    sys.path.insert(0, folder)  # which a spawned process inherits
-    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    process.submit(released_episodes, folder, False).result()
-    sys.path.remove(folder)
-    return process
-
-
-def measure(place, open_run, released, others):
+def measure(place, open_run):
     ours = {f"arrays of {size}": by_arrays(open_run(f"by {size}"), size) for size in SIZES}
+    ours[f"masks, with about {ENDING} ending"] = by_masks(open_run("masks"))
     ours["single calls"] = singly(open_run("single"))
-    released()
-    rates = in_turns(ours | others | {LAST_RELEASE: released}, 7)
+    rates = in_turns(ours | {"plain NumPy": plain_numpy()}, 7)
     for name, values in rates.items():
         report(f"{place}, {name}: one episode", [1e6 / value for value in values], "µs")
     for name in ours:
-        report(
-            f"{place}, {name}: speed against {LAST_RELEASE}",
-            ratios(rates[name], rates[LAST_RELEASE]),
-        )
-        for other in others:
-            report(f"{place}, {name}: cost against {other}", ratios(rates[other], rates[name]))
+        costs = ratios(rates["plain NumPy"], rates[name])
+        report(f"{place}, {name}: cost against plain NumPy", costs)
+    report(f"{place}: probabilities()", probabilities_after_advance(open_run("read")), "ms")
 
 
 def probabilities_after_advance(run):
@@ -150,22 +132,7 @@ def probabilities_after_advance(run):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, release_in(folder) as old:
-
-        def released(durable):
-            return lambda: old.submit(released_episodes, folder, durable).result()
-
-        def local(name):
-            return seedsched.Scheduler(frontier())
-
-        measure("in process", local, released(False), {"plain NumPy": plain_numpy()})
-        report("in process: probabilities()", probabilities_after_advance(local("")), "ms")
-        with seedsched.serve(state_dir=Path(folder, "ours")) as daemon:
-            durable = functools.partial(
-                seedsched.Client(daemon.address).open_run, config=frontier()
-            )
-            measure("durable daemon", durable, released(True), {})
-            report(
-                "durable daemon: probabilities()", probabilities_after_advance(durable("p")), "ms"
-            )
-        old.submit(stop_released, folder).result()
+    measure("in process", lambda name: seedsched.Scheduler(frontier()))
+    with tempfile.TemporaryDirectory() as folder, seedsched.serve(state_dir=folder) as daemon:
+        client = seedsched.Client(daemon.address)
+        measure("durable daemon", lambda name: client.open_run(name, frontier()))

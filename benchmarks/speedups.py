@@ -18,7 +18,8 @@ PAIRS, STEPS = 150, 512
 
 
 def ways_to_turn_off():
-    from seedsched.rllib import env_runner, learner_connectors
+    from seedsched import networks
+    from seedsched.rllib import learner_connectors, sampling_shortcuts
 
     def all_values(module, columns, features, rows):
         return learner_connectors._values_in_slices(module, columns, rows)
@@ -29,7 +30,9 @@ def ways_to_turn_off():
         "frames": patch(
             learner_connectors.SetFramesAside, "__call__", lambda _, batch, **__: batch
         ),
-        "fewer connectors after the module": patch(env_runner, "_STOCK_OUTBOUND", []),
+        "fewer connectors after the module": patch(sampling_shortcuts, "_DEFAULT_OUTBOUND", []),
+        "fewer connectors before it": patch(sampling_shortcuts, "_DEFAULT_INBOUND", []),
+        "pixels to floats in slices": patch(networks, "_SLICE_BYTES", 1 << 40),
         "values from the runners' features": patch(
             learner_connectors, "_values_from_features", all_values
         ),
@@ -47,11 +50,9 @@ def seconds(work):
 
 def main():
     from seedsched.config.config import ConfigFile
-    from seedsched.processes import keep_freed_memory
     from seedsched.repro.determinism import make_deterministic
     from seedsched.rllib.train import build_config
 
-    keep_freed_memory()
     make_deterministic()
     config = build_config(ConfigFile.load(Path(__file__).with_name("training.yaml")))
     algorithm = config.build_algo()

@@ -1,31 +1,33 @@
-"""RLlib PPO with plr, against the first release, and against stock RLlib on native Procgen.
+"""RLlib PPO in a user's own script, with a curriculum and without.
 
-Each contender is a process of its own. The stock one has the first release's network.
+Each contender is a process of its own. Add words, such as `procgen`, to run only some layouts.
 """
 
 import contextlib
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from measure import in_turns, ratios, report
 
-ROOT, RELEASE, ITERATIONS = Path(__file__).parents[1], "20a4c54", 12
-LAYOUTS = {
-    "one core": [],
-    "two runners": ["train.config.num_env_runners=2", "train.config.num_envs_per_env_runner=16"],
-}
+ITERATIONS = 12
+# The environment, the remote runners, each runner's environments, and the ways in.
+LAYOUTS = [
+    ("procgen", 0, 32, ["with_curriculum"]),
+    ("procgen", 2, 16, ["with_curriculum"]),
+    ("cartpole", 0, 1, ["callback", "with_curriculum"]),
+    ("cartpole", 0, 32, ["callback", "with_curriculum"]),
+    ("cartpole", 2, 16, ["callback"]),
+]
 
 
 @contextlib.contextmanager
-def trainer(source, *arguments):
-    """Yields a function that trains one iteration on the seedsched in `source`."""
+def trainer(*arguments):
+    """Yields a function that trains one iteration, and returns its steps."""
     with subprocess.Popen(
-        [sys.executable, Path(__file__).with_name("trainer.py"), *arguments],
-        env=os.environ | {"PYTHONPATH": str(source), "PYTHONWARNINGS": "ignore"},
-        cwd=source,
+        [sys.executable, Path(__file__).with_name("trainer.py"), *map(str, arguments)],
+        env=os.environ | {"PYTHONWARNINGS": "ignore"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -39,16 +41,16 @@ def trainer(source, *arguments):
         yield iteration
 
 
-with tempfile.TemporaryDirectory() as released:
-    archive = subprocess.check_output(["git", "archive", RELEASE, "seedsched"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
-    for layout in sys.argv[1:] or LAYOUTS:
-        with (
-            trainer(ROOT, "curriculum", *LAYOUTS[layout]) as ours,
-            trainer(released, "curriculum", *LAYOUTS[layout]) as first,
-            trainer(released, "stock", *LAYOUTS[layout]) as stock,
-        ):
-            rates = in_turns({"ours": ours, RELEASE: first, "stock RLlib": stock}, ITERATIONS)
-        report(f"{layout}: PPO with plr", rates["ours"], "steps a second")
-        for name in (RELEASE, "stock RLlib"):
-            report(f"{layout}: speed against {name}", ratios(rates["ours"], rates[name]))
+for environment, runners, each, ways in LAYOUTS:
+    layout = f"{environment}, runners={runners}, envs={each}"
+    if not all(word in layout for word in sys.argv[1:]):
+        continue
+    with contextlib.ExitStack() as stack:
+        contenders = {
+            way: stack.enter_context(trainer(f"{environment}, {way}", runners, each))
+            for way in ["stock", *ways]
+        }
+        rates = in_turns(contenders, ITERATIONS)
+    report(f"{layout}: stock RLlib", rates["stock"], "steps a second")
+    for way in ways:
+        report(f"{layout}: {way}, against stock", ratios(rates[way], rates["stock"]))

@@ -1,4 +1,4 @@
-# The job that training.py times. The first release must be able to read it too.
+# The Procgen job that training.py times.
 curriculum:
   levels:
     - {env_name: starpilot, distribution_mode: easy, start_level: 0, num_levels: 200}

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
 from seedsched.errors import ConfigError
 from seedsched.pickling import pickled_as
+
+# On a CPU, this many bytes of pixels are turned into floats at a time. A whole minibatch of floats
+# would not fit the cache, and the system would clear new memory for it at every step.
+_SLICE_BYTES = 3 << 18
 
 
 def scaled(pixels: torch.Tensor) -> torch.Tensor:
@@ -52,9 +57,44 @@ class PixelNetwork(nn.Module):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         if pixels.ndim == 5:
             pixels = pixels.permute(0, 2, 3, 1, 4).flatten(3)
-        if not isinstance(self.convolutions[0], _EverySecondPixel):  # that scales fewer pixels
-            pixels = scaled(pixels)
-        return self.dense(self.convolutions(pixels.permute(0, 3, 1, 2)).flatten(1))
+        return self.dense(self._convolved(pixels))
+
+    def _convolved(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.convolutions(scaled(pixels).permute(0, 3, 1, 2)).flatten(1)
+
+
+class _ConvolvePixels(torch.autograd.Function):
+    """A convolution of uint8 pixels that keeps them, and not their floats, for the gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        pixels: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
+        stride: tuple[int, int],
+    ) -> torch.Tensor:
+        ctx.save_for_backward(pixels, weight)
+        ctx.stride = stride
+        return torch.conv2d(pixels.float().permute(0, 3, 1, 2), weight, bias, stride)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        pixels, weight = ctx.saved_tensors
+        gradients = torch.ops.aten.convolution_backward(
+            gradient,
+            pixels.float().permute(0, 3, 1, 2),
+            weight,
+            bias_sizes=[len(weight)],
+            stride=ctx.stride,
+            padding=[0, 0],
+            dilation=[1, 1],
+            transposed=False,
+            output_padding=[0, 0],
+            groups=1,
+            output_mask=[False, True, True],  # of the pixels, the weight and the bias
+        )
+        return (*gradients, None)
 
 
 @pickled_as("seedsched.rllib")
@@ -70,6 +110,17 @@ class SmallCNN(PixelNetwork):
             _relu(),
             nn.Conv2d(32, 32, 3, 2, 1),
         ]
+
+    def _convolved(self, pixels: torch.Tensor) -> torch.Tensor:
+        is_large = pixels.dtype == torch.uint8 and pixels.nbytes > _SLICE_BYTES
+        # Mixed precision would give `_ConvolvePixels` a gradient of another type than its weight.
+        if not is_large or not pixels.is_cpu or torch.is_autocast_enabled("cpu"):
+            return super()._convolved(pixels)
+        first, others = self.convolutions[0], self.convolutions[1:]
+        weight = first.weight / 255  # in place of dividing every pixel
+        slices = pixels.chunk(math.ceil(pixels.nbytes / _SLICE_BYTES))
+        outputs = (_ConvolvePixels.apply(part, weight, first.bias, first.stride) for part in slices)
+        return torch.cat([others(output).flatten(1) for output in outputs])
 
 
 class TinyCNN(PixelNetwork):
@@ -92,6 +143,10 @@ class TinyCNN(PixelNetwork):
             _relu(),
             nn.Conv2d(24, 48, 2, 2),
         ]
+
+    def _convolved(self, pixels: torch.Tensor) -> torch.Tensor:
+        # The first layer scales the pixels that it keeps.
+        return self.convolutions(pixels.permute(0, 3, 1, 2)).flatten(1)
 
 
 class _Residual(nn.Sequential):

@@ -72,17 +72,21 @@ class Stepped(NamedTuple):
     ended: dict[int, Ended]
 
 
-def _facts(assignment: Assignment) -> tuple[object, ...]:
-    level, ticket, _, replay, index, level_id = assignment
-    return (
-        level.env_name,
-        level.distribution_mode,
-        level.start_level,
-        ticket,
-        index,
-        replay,
-        level_id,
-    )
+def _facts(assignment: Assignment) -> Info:
+    """Return the keys of an info that say what is played."""
+    level = assignment.level
+    facts: Info = {
+        "env_name": level.env_name,
+        "distribution_mode": level.distribution_mode,
+        "start_level": level.start_level,
+        "ticket": assignment.ticket,
+        "level_index": assignment.level_index,
+        "replay": assignment.replay,
+        "level_id": assignment.level_id,
+    }
+    if level.name is not None:
+        facts["task"] = level.name
+    return facts
 
 
 def declared_metrics(info: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -169,6 +173,7 @@ class Lanes:
 
     def _forget_episodes(self) -> None:
         self._assignments: list[Assignment | None] = [None] * len(self.numbers)
+        self._facts_of: list[Info] = [{} for _ in self.numbers]  # kept, since each step copies them
         self.playing[:] = False
         self.started = self.just_loaded = False
 
@@ -313,14 +318,16 @@ class Lanes:
             old.close()
 
     def _seat(self, slot: int, assignment: Assignment) -> None:
-        self._assignments[slot], facts = assignment, self.facts
-        self.playing[slot], self._rewards[slot], self.lengths[slot] = True, 0.0, 0
-        for column, value in zip(facts.values(), _facts(assignment), strict=False):
-            column[slot] = value
-        if assignment.level.name is not None and "task" not in facts:
-            facts["task"] = np.full(len(self.numbers), None, object)
-        if "task" in facts:
-            facts["task"][slot] = assignment.level.name
+        facts = _facts(assignment)
+        self._assignments[slot] = assignment
+        self._facts_of[slot] = facts
+        self.playing[slot] = True
+        self._rewards[slot] = 0.0
+        self.lengths[slot] = 0
+        if "task" in facts and "task" not in self.facts:
+            self.facts["task"] = np.full(len(self.numbers), None, object)
+        for key, column in self.facts.items():
+            column[slot] = facts.get(key)
 
     def _running(self, slot: int) -> Assignment:
         assignment = self._assignments[slot]
@@ -333,15 +340,11 @@ class Lanes:
 
     def info(self, slot: int) -> Info:
         """Return the keys of an info that say what the slot plays."""
-        assignment = self._running(slot)
-        info: Info = dict(zip(_FACTS, _facts(assignment), strict=True))
-        if assignment.level.name is not None:
-            info["task"] = assignment.level.name
-        return info
+        return dict(self._facts_of[slot])
 
     def infos(self, own: Mapping[int, Info]) -> list[Info]:
         """Return a whole info for each slot, given the environments' own."""
-        return [own.get(slot, {}) | self.info(slot) for slot in range(len(self.numbers))]
+        return [own.get(slot, {}) | facts for slot, facts in enumerate(self._facts_of)]
 
     def step(self, actions: Any, then: Callable[[Stepped], None] | None = None) -> Stepped:
         """Take a step, and report the episodes that it ends. Ctrl-C waits until it is whole.

@@ -191,6 +191,9 @@ class LevelsCallback(CurriculumCallback):
             )
         env_runner.seedsched.before_episode()
 
+    def on_sample_end(self, *, env_runner: SingleAgentEnvRunner, **kwargs: Any) -> None:
+        env_runner.seedsched.end_rollout()
+
 
 class CallbackDriver(Driver):
     def __init__(
@@ -215,7 +218,12 @@ class CallbackDriver(Driver):
         return self.steps
 
     def iterate(self, stock: Callable[[], ResultDict]) -> ResultDict:
-        result = stock()
+        try:
+            result = stock()
+        finally:
+            # After Ctrl-C in the middle of a sample, a checkpoint still gets all the reports.
+            if self.algorithm.env_runner is not None:
+                self.algorithm.env_runner.seedsched.end_rollout()
         self.steps += self.take_steps()
         return result
 

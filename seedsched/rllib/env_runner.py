@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import cloudpickle
-import torch
-from gymnasium import spaces
 from gymnasium.vector import VectorWrapper
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.algorithms.ppo import PPOConfig
-from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.callbacks.utils import make_callback
-from ray.rllib.connectors import module_to_env
-from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
-from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
@@ -31,7 +23,6 @@ from seedsched.errors import ConfigError, InexactError, MissingDependencyError, 
 from seedsched.evaluation.loop import play
 from seedsched.evaluation.results import Played
 from seedsched.logs import checkpoints
-from seedsched.networks import PixelNetwork
 from seedsched.pickling import pickled_as
 from seedsched.repro.determinism import deterministic, make_deterministic
 from seedsched.repro.generators import OwnGenerators
@@ -40,19 +31,10 @@ from seedsched.rllib.gpus import on_learners_device
 from seedsched.rllib.plan import CurriculumOptions, Plan
 from seedsched.rllib.policy import ConnectorStates, Policy
 from seedsched.rllib.runner_levels import RunnerEnv, RunnerLevels
+from seedsched.rllib.sampling_shortcuts import shortcuts
 from seedsched.run.run import Run
 
 T = TypeVar("T")
-
-# RLlib's default pipeline. Only this one is shortened: a user's connector may rely on any part.
-_STOCK_OUTBOUND = [
-    module_to_env.GetActions,
-    module_to_env.TensorToNumpy,
-    module_to_env.UnBatchToIndividualItems,
-    module_to_env.RemoveSingleTsTimeRankFromBatch,
-    module_to_env.NormalizeAndClipActions,
-    module_to_env.ListifyDataForVectorEnv,
-]
 
 
 class NotBoundError(ConfigError):
@@ -263,53 +245,6 @@ class RunnerPart(RunnerLevels):
         self._generators = OwnGenerators(
             derive_seed(self.plan.seed, "runner", self.index, iteration)
         )
-
-
-class _AddFeatures(ConnectorV2):
-    """Sends the CNN's output along with each step, so that the learner need not repeat it."""
-
-    def keep(self, network: PixelNetwork, inputs: object, features: torch.Tensor) -> None:
-        self._features = features
-
-    def __call__(
-        self, *, batch: dict[str, torch.Tensor], **kwargs: object
-    ) -> dict[str, torch.Tensor]:
-        return batch | {ray_internals.FEATURES: self._features}
-
-
-@contextlib.contextmanager
-def shortcuts(runner: SingleAgentEnvRunner) -> Iterator[None]:
-    """Make sampling cheaper within the block. Checkpoints still hold RLlib's usual pipelines."""
-    module, (_, outbound) = runner.module, ray_internals.pipelines(runner)
-    with contextlib.ExitStack() as stack:
-        if module is not None and not module.is_stateful():
-            is_stock = [*map(type, outbound.connectors)] == _STOCK_OUTBOUND
-            if is_stock and isinstance(runner.env.single_action_space, spaces.Discrete):
-                # The others split the batch, rescale continuous actions, and join it again.
-                stack.enter_context(_using(outbound, *outbound.connectors[:2]))
-            if cnn := _shared_cnn(runner):
-                adding = _AddFeatures()
-                stack.enter_context(cnn.register_forward_hook(adding.keep))
-                stack.enter_context(_using(outbound, adding, *outbound.connectors))
-        yield
-
-
-def _shared_cnn(runner: SingleAgentEnvRunner) -> PixelNetwork | None:
-    """Return our CNN if PPO's critic shares it. Only PPO learns from the weights it sampled by."""
-    if isinstance(runner.config, PPOConfig) and type(runner.module) is DefaultPPOTorchRLModule:
-        shared = getattr(runner.module.encoder, "encoder", None)
-        if isinstance(network := getattr(shared, "net", None), PixelNetwork):
-            return network
-    return None
-
-
-@contextlib.contextmanager
-def _using(pipeline: ConnectorPipelineV2, *connectors: ConnectorV2) -> Iterator[None]:
-    before, pipeline.connectors = pipeline.connectors, list(connectors)
-    try:
-        yield
-    finally:
-        pipeline.connectors = before
 
 
 @pickled_as("seedsched.rllib")

@@ -160,6 +160,10 @@ def pipelines(runner: SingleAgentEnvRunner) -> tuple[ConnectorPipelineV2, Connec
     return runner._env_to_module, runner._module_to_env
 
 
+def device(runner: SingleAgentEnvRunner) -> torch.device:
+    return runner._device
+
+
 def callbacks(runner: SingleAgentEnvRunner) -> list[RLlibCallback]:
     return runner._callbacks
 

@@ -103,6 +103,27 @@ class RunnerEnv(VectorEnv[Any, Any, Any]):
             self.lanes.close()
 
 
+class CallbackEnv(RunnerEnv):
+    """Makes one rollout of each sample, so that its steps need no calls to the daemon.
+
+    RLlib has no callback for the start of a sample, so the first step opens the rollout.
+    """
+
+    _rollout: contextlib.ExitStack | None = None
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+        worker = self.lanes.worker
+        if self._rollout is None and worker is not None and not worker.view.live:
+            self._rollout = contextlib.ExitStack()
+            self._rollout.enter_context(worker.rollout())
+        return super().step(actions)
+
+    def end_rollout(self) -> None:
+        rollout, self._rollout = self._rollout, None
+        if rollout is not None:
+            rollout.close()
+
+
 class HeldOutEnv(RunnerEnv):
     """Plays `levels` in order, on one lane.
 
@@ -195,14 +216,16 @@ class CallbackRunner(RunnerLevels):
             self._take_over()
 
     def _take_over(self) -> None:
-        self._was_remade, holder = False, self._holder()
+        self.end_rollout()
+        self._was_remade = False
+        holder = self._holder()
         self._steps = self.take_steps()
         # This is the vector's own list, and is emptied. Or it would close them as it is dropped.
         made = self.runner.env.unwrapped.envs
         if self.evaluating:
             self._env = HeldOutEnv(self.plan, self.index, made)
         else:
-            self._env = RunnerEnv(self.plan, len(made), self.index, made)
+            self._env = CallbackEnv(self.plan, len(made), self.index, made)
             if self._worker is not None:
                 self._env.lanes.bind(self._worker, range(self._worker.lanes))
         for slot in range(self._env.num_envs):
@@ -215,10 +238,15 @@ class CallbackRunner(RunnerLevels):
         if self.evaluating and self.catalog is not None:
             self._list_held_out()
 
+    def end_rollout(self) -> None:
+        """Send the reports of the sample that has ended, or that an error has cut short."""
+        if isinstance(self._env, CallbackEnv):
+            self._env.end_rollout()
+
     def take_steps(self) -> int:
         """Return the training steps since the last call."""
         steps, self._steps = self._steps, 0
-        if self._env is not None and not isinstance(self._env, HeldOutEnv):
+        if isinstance(self._env, CallbackEnv):
             steps, self._env.steps = steps + self._env.steps, 0
         return steps
 

@@ -19,6 +19,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from support import built, cli, wait_until
 
 import seedsched
+from seedsched.daemon.connection import Connection
 from seedsched.envs import ProcgenEnv
 from seedsched.rllib import curriculum_callback
 
@@ -70,6 +71,35 @@ def test_the_users_environment_plays_the_levels(env, name, runners):
             assert figures["round"] == algorithm.curriculum.round == round
             check_episodes(algorithm)
         assert {e.worker for e in algorithm.last_episodes} == ({1, 2} if runners else {0})
+
+
+def test_a_sample_calls_the_daemon_far_less_often_than_it_ends_an_episode(monkeypatch):
+    def counted(connection, *arguments, **options):
+        calls.append(arguments)
+        return call(connection, *arguments, **options)
+
+    calls, call = [], Connection.call
+    with built(ppo(curriculum_callback(levels()))) as algorithm:
+        algorithm.train()
+        monkeypatch.setattr(Connection, "call", counted)
+        algorithm.train()
+        assert len(algorithm.last_episodes) > 30
+        assert 0 < len(calls) < 10
+
+
+def test_episodes_before_an_interrupted_sample_still_count():
+    class Interrupt(RLlibCallback):
+        ended = 0
+
+        def on_episode_end(self, **_):
+            self.ended += 1
+            if self.ended == 10:
+                raise KeyboardInterrupt
+
+    with built(ppo(curriculum_callback(levels()), Interrupt)) as algorithm:
+        with pytest.raises(KeyboardInterrupt):
+            algorithm.train()
+        assert algorithm.curriculum.status().pending >= 10
 
 
 def test_procgen_plays_the_levels():

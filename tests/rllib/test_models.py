@@ -6,10 +6,11 @@ from seedsched.rllib import models
 
 @pytest.mark.parametrize("shape", [(64, 64, 3), (35, 42, 1), (7, 7, 3), (2, 64, 64, 3)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
-def test_the_small_model_computes_the_convolutions_that_its_stored_weights_are_of(shape, dtype):
+@pytest.mark.parametrize("frames", [3, 131], ids=["whole", "in slices"])
+def test_the_small_model_computes_plain_convolutions(shape, dtype, frames):
     torch.manual_seed(0)
     network = models.SmallCNN(shape)
-    pixels = torch.randint(256, (3, *shape), generator=torch.Generator().manual_seed(0)).to(dtype)
+    pixels = torch.randint(256, (frames, *shape)).to(dtype)
     images = pixels.permute(0, 2, 3, 1, 4).flatten(3) if len(shape) == 4 else pixels
     images = (images / 255 if dtype == torch.uint8 else images).permute(0, 3, 1, 2)
     for layer in network.convolutions[::2]:
@@ -24,10 +25,11 @@ def test_the_small_model_computes_the_convolutions_that_its_stored_weights_are_o
         torch.testing.assert_close(found, wanted, atol=1e-4 * wanted.abs().max().item(), rtol=0)
 
 
-def test_the_small_model_learns_in_mixed_precision_too():
+@pytest.mark.parametrize("frames", [2, 131], ids=["whole", "in slices"])
+def test_the_small_model_learns_in_mixed_precision_too(frames):
     network = models.SmallCNN()
     with torch.autocast("cpu", torch.bfloat16):
-        output = network(torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8))
+        output = network(torch.randint(256, (frames, 64, 64, 3), dtype=torch.uint8))
     output.sum().backward()
     assert all(p.grad.any() for p in network.parameters())
 

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
@@ -15,7 +16,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from seedsched.core.games import GAMES
 from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import Level
-from seedsched.envs.engines.base import Engine, EngineSpec, Env, Info, Outcome, Step
+from seedsched.envs.engines.base import Engine, EngineSpec, Env, Info, Outcome, Step, lanes_where
 from seedsched.errors import ConfigError, InexactError, InvalidArgumentError, SeedschedWarning
 
 MakeEnv = Callable[[Level], Env]
@@ -27,6 +28,7 @@ NUMERIC_SPACES = (
     gym.spaces.MultiBinary,
 )
 NO_TICKET = -1  # in the infos of an environment that has no worker
+_IMMUTABLE_ACTIONS = (int, np.generic)
 _STARTS_KEPT = 1000  # levels whose first observation is compared with that of later visits
 
 
@@ -45,6 +47,39 @@ class PlaysLevels(Env):
 
     def pin(self, level: Level) -> None:
         raise NotImplementedError
+
+
+@dataclass(slots=True)
+class _Episode:
+    """A lane's episode so far."""
+
+    env: Env
+    game: PlaysLevels | None  # Procgen, if it is beneath the user's wrappers
+    observation: Any
+    info: Info  # of the last step, or of the reset
+    has_succeeded: bool | None
+    episode_return: float = 0.0
+    actions: list[object] = field(default_factory=list)
+
+    def act(self, action: object) -> tuple[float, bool, bool]:
+        """Take a step. Return its reward, and whether it terminated and truncated the episode."""
+        taken = action if isinstance(action, _IMMUTABLE_ACTIONS) else copy.deepcopy(action)
+        self.observation, reward, terminated, truncated, self.info = self.env.step(action)
+        self.actions.append(taken)
+        self.episode_return += float(reward)
+        if self.info.get("success") is not None:
+            self.has_succeeded = bool(self.has_succeeded or self.info["success"])
+        return float(reward), terminated, truncated
+
+    def success(self) -> bool | None:
+        """`success` counts on any step, as in Meta-World. `is_success` is of the last step."""
+        if not self.actions:
+            return None
+        at_end = self.info.get("is_success")
+        return self.has_succeeded if at_end is None else bool(at_end)
+
+    def checksum(self) -> str:
+        return fingerprint(self.observation, np.float64(self.episode_return))
 
 
 class SeededEngine(Engine):
@@ -72,11 +107,7 @@ class SeededEngine(Engine):
                     "have different observation or action spaces, so one run cannot mix them"
                 )
         self._batch_actions = batch_space(self.action_space, lanes)
-        self._actions: list[list[Any]] = [[] for _ in range(lanes)]
-        self._observations: list[Any] = [None] * lanes
-        self._outcomes = [Outcome(0.0, None, {})] * lanes
-        self._has_succeeded: list[bool | None] = [None] * lanes
-        self._games: dict[int, PlaysLevels | None] = {}  # by lane, Procgen beneath the wrappers
+        self._episodes: dict[int, _Episode] = {}  # by lane
         # None once it has warned, or if a wrapper's statistics change every observation.
         self._starts: dict[tuple[Level, int], str] | None = None if _normalizers(first) else {}
 
@@ -101,7 +132,7 @@ class SeededEngine(Engine):
     def start(self, lane: int, level: Level) -> Info:
         info = self._reset(lane, level)
         with contextlib.suppress(InvalidArgumentError):  # an observation that has no fingerprint
-            self._compare_start(level, self._observations[lane])
+            self._compare_start(level, self._episodes[lane].observation)
         return info
 
     def _reset(self, lane: int, level: Level) -> Info:
@@ -109,17 +140,17 @@ class SeededEngine(Engine):
         ours = env.unwrapped if isinstance(env.unwrapped, PlaysLevels) else None
         if ours is not None:
             ours.pin(level)
-        self._observations[lane], info = env.reset(seed=level.start_level)
+        observation, info = env.reset(seed=level.start_level)
         if info.get("ticket") == NO_TICKET and info.get("start_level") != level.start_level:
             raise ConfigError(
                 f"the environment was to play {level}, but it holds one of seedsched's that was "
                 'not told so. Reset that one with options={"start_level": seed}, or make yours a '
                 "gymnasium.Wrapper"
             )
-        self._games[lane] = ours if level.env_name in GAMES else None
+        game = ours if level.env_name in GAMES else None
         # Procgen tells of success only at its own end, and an episode may be cut before that.
-        self._actions[lane], self._has_succeeded[lane] = [], False if self.spec.procgen else None
-        self._outcomes[lane] = Outcome(0.0, None, info)
+        has_succeeded = False if self.spec.procgen else None
+        self._episodes[lane] = _Episode(env, game, observation, info, has_succeeded)
         return info
 
     def _compare_start(self, level: Level, observation: object) -> None:
@@ -147,52 +178,43 @@ class SeededEngine(Engine):
     def step(
         self, actions: Any, playing: np.ndarray, starts: dict[int, Level], final: bool = True
     ) -> Step:
-        flags = np.zeros((2, self._lanes), bool)
-        step = Step(np.zeros(self._lanes), flags[0], flags[1], {})
-        for lane, action in enumerate(actions):
-            if playing[lane]:
-                step.rewards[lane], flags[0, lane], flags[1, lane], info = self._act(lane, action)
-                if info:
-                    step.infos[lane] = info
-        step.infos.update({lane: self.start(lane, level) for lane, level in starts.items()})
-        return step
-
-    def _act(self, lane: int, action: Any) -> tuple[float, bool, bool, Info]:
-        taken = action if isinstance(action, int | np.generic) else copy.deepcopy(action)
-        env, before = self._envs[lane], self._outcomes[lane]
-        self._observations[lane], reward, terminated, truncated, info = env.step(action)
-        self._actions[lane].append(taken)
-        # `success` counts on any step, as in Meta-World. `is_success` is of the last step.
-        if info.get("success") is not None:
-            self._has_succeeded[lane] = bool(self._has_succeeded[lane] or info["success"])
-        at_end = info.get("is_success")
-        success = self._has_succeeded[lane] if at_end is None else bool(at_end)
-        self._outcomes[lane] = Outcome(before.episode_return + float(reward), success, info)
-        return float(reward), terminated, truncated, info
+        rewards = np.zeros(self._lanes)
+        terminated = np.zeros(self._lanes, bool)
+        truncated = np.zeros(self._lanes, bool)
+        infos = {}
+        for lane in lanes_where(playing):
+            episode = self._episodes[lane]
+            rewards[lane], terminated[lane], truncated[lane] = episode.act(actions[lane])
+            if episode.info:
+                infos[lane] = episode.info
+        for lane, level in starts.items():
+            infos[lane] = self.start(lane, level)
+        return Step(rewards, terminated, truncated, infos)
 
     def outcome(self, lane: int, rewards: float) -> Outcome:
+        episode = self._episodes[lane]
         # Procgen's scores are compared with published ones, so clipping must not change them.
-        game = self._games[lane]
-        return self._outcomes[lane]._replace(
-            episode_return=game.episode_return if game else rewards
-        )
+        total = episode.game.episode_return if episode.game else rewards
+        return Outcome(total, episode.success(), episode.info)
 
     def observe(self) -> Any:
-        batch = create_empty_array(self.observation_space, self._lanes)
-        return concatenate(self.observation_space, self._observations, batch)
+        space = self.observation_space
+        observations = [self._episodes[lane].observation for lane in range(self._lanes)]
+        if isinstance(space, gym.spaces.Box):  # most are, and NumPy stacks them faster
+            batch = np.array(observations)
+            if batch.dtype == space.dtype and batch.shape[1:] == space.shape:
+                return batch
+        return concatenate(space, observations, create_empty_array(space, self._lanes))
 
     def observe_lane(self, lane: int) -> Any:
-        return copy.deepcopy(self._observations[lane])
+        return copy.deepcopy(self._episodes[lane].observation)
 
     def render(self, lane: int) -> Any:
         return self._envs[lane].render()
 
-    def _checksum(self, lane: int) -> str:
-        total = np.float64(self._outcomes[lane].episode_return)
-        return fingerprint(self._observations[lane], total)
-
     def save(self, lane: int) -> dict[str, Any]:
-        return {"actions": self._actions[lane][:], "outcome": self._checksum(lane)}
+        episode = self._episodes[lane]
+        return {"actions": list(episode.actions), "outcome": episode.checksum()}
 
     def check(self, level: Level, state: dict[str, Any]) -> None:
         if not isinstance(state["actions"], list) or not isinstance(state["outcome"], str):
@@ -200,9 +222,10 @@ class SeededEngine(Engine):
 
     def load(self, lane: int, level: Level, state: dict[str, Any]) -> None:
         self._reset(lane, level)
+        episode = self._episodes[lane]
         for action in state["actions"]:
-            self._act(lane, copy.deepcopy(action))
-        if self._checksum(lane) != state["outcome"]:
+            episode.act(copy.deepcopy(action))
+        if episode.checksum() != state["outcome"]:
             raise InexactError(
                 f"repeating {len(state['actions'])} actions on {level} led elsewhere: the "
                 "environment depends on more than its seed and actions, or its code, options or "
