@@ -59,18 +59,19 @@ def by_masks(run):
     """A vectorised loop: every lane takes each step, and about a twentieth of the episodes end."""
     worker = run.worker(0, LANES)
     levels = worker.next_levels().level_indices
-    ends = rng.random((ROUND // ENDING, LANES)) < ENDING / LANES
+    ends = rng.random((10, ROUND // ENDING, LANES)) < ENDING / LANES
+    rounds = itertools.cycle(ends)
     luck, lengths = rng.random(LANES), rng.integers(1, 500, LANES)
     returns = (luck < WIN_RATES[levels]).astype(float)  # the environment's work, so not timed
 
     def round():
         with worker.rollout():
-            for done in ends:
+            for done in next(rounds):
                 worker.report_lanes(done, returns, lengths)
                 levels[done] = worker.next_levels(done).level_indices
         run.advance()
 
-    return warmed(round, 10, ends.sum())
+    return warmed(round, len(ends), ends.sum() / len(ends))
 
 
 def singly(run):

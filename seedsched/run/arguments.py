@@ -85,7 +85,9 @@ def checked_metrics(given: Mapping[str, float], declared: Sequence[str]) -> list
 def _check_declared(given: Mapping[str, object], declared: Sequence[str]) -> None:
     if not isinstance(given, Mapping):
         raise InvalidArgumentError(f"metrics should be a dict of numbers, got {given!r:.60}")
-    for name in given.keys() - set(declared):
+    undeclared = [name for name in given if name not in declared]
+    if undeclared:
+        name = undeclared[0]
         hint = suggest(name, declared) if declared else "it has none"
         raise InvalidArgumentError(
             f"the metric {name!r:.60} is not declared under `metrics` in the config; {hint}"
@@ -104,6 +106,8 @@ def as_array(
     """
     if value is None:
         raise InvalidArgumentError(f"`{name}` is needed, but was left out")
+    if type(value) is np.ndarray and dtype is None and shape in (None, value.shape):
+        return value
     if hasattr(value, "detach"):
         tensor = value.detach().cpu()
         value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
@@ -158,7 +162,7 @@ class LaneChoice:
         try:
             values = as_array(name, given, None)
             if self._mask is not None and values.shape[:1] == self._mask.shape:
-                values = values[self._mask]
+                values = values[self.lanes]  # several times as fast as by the mask
             if values.dtype.kind in "USc":
                 raise TypeError
             values = as_array(name, values, float, self.lanes.shape)
