@@ -51,7 +51,7 @@ HEAVY := (ray or browser or training or install or stress)
 # Many of these tests wait for a daemon or a timeout, so more processes than cores pay.
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist worksteal \
-		--ignore tests/rllib --ignore tests/trainers -m "not slow and not $(HEAVY)" $(PYTEST_ARGS)
+		--ignore tests/rllib --ignore tests/sb3 --ignore tests/recipes -m "not slow and not $(HEAVY)" $(PYTEST_ARGS)
 
 test-all: test test-heavy test-3.10 test-pythons test-old-gymnasium test-old-ray test-envpool
 
@@ -84,12 +84,12 @@ test-pythons: setup
 		if [ $$version = 3.12 ]; then \
 			packages="grpcio==1.66.2" tests="tests/daemon/test_access.py tests/daemon/test_owner.py"; \
 		else \
-			packages=jax tests="tests/core tests/runs tests/config tests/test_jax.py"; \
+			packages=jax tests="tests/core tests/strategies tests/run tests/config"; \
 		fi; \
 		$(UV) venv --quiet --allow-existing --python $$version .tools/$$version && \
 		$(UV) pip install --quiet --python .tools/$$version --group test $$packages -e . && \
 		.tools/$$version/bin/pytest --quiet $(PARALLEL) $$tests \
-			tests/daemon/test_handles.py tests/test_formats.py || exit 1; \
+			tests/daemon/test_handles.py tests/migrations/test_formats.py || exit 1; \
 	done
 
 # Python 3.10 alone has Procgen's own Python wrapper to test against, and it stops at Ray 2.60.
@@ -97,7 +97,7 @@ test-3.10: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/3.10
 	$(INSTALL) --python .tools/3.10 --group test -e ".[all]"
 	.tools/3.10/bin/pytest --quiet $(PARALLEL) tests/envs/test_procgen_wrapper.py \
-		tests/compat/test_against_procgen.py tests/test_formats.py tests/storage tests/rllib/test_settings.py tests/rllib/test_exactness.py \
+		tests/compat/test_against_procgen.py tests/migrations/test_formats.py tests/test_files.py tests/rllib/test_settings.py tests/rllib/test_exactness.py \
 		-k "not (reward_survives or evaluat)"
 
 # The drop-in beside the Gymnasium that many scripts pin.
@@ -115,7 +115,7 @@ test-old-ray: setup
 	.tools/old-ray/bin/seedsched install-procgen --in-env .tools/wheels/procgen-*.whl
 	.tools/old-ray/bin/pytest --quiet $(PARALLEL) tests/rllib/test_callback.py
 
-# EnvPool beside the makers' library. It needs the system's Qt 5.
+# EnvPool beside the official library. It needs the system's Qt 5.
 test-envpool: setup
 	$(UV) venv --quiet --allow-existing --python 3.11 .tools/envpool
 	$(INSTALL) --python .tools/envpool --group test -e ".[all,envpool]"

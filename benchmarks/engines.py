@@ -1,4 +1,4 @@
-"""ProcgenVectorEnv on the makers' library, against the same on EnvPool. It needs both."""
+"""ProcgenVectorEnv on the official library, against the same on EnvPool. It needs both."""
 
 import statistics
 
@@ -31,7 +31,7 @@ def playing(game, engine):
 for game in GAMES:
     rates = in_slices({engine: playing(game, engine) for engine in ("procgen", "envpool")}, REPEATS)
     report(
-        f"{game}: the makers' library against EnvPool's "
+        f"{game}: the official library against EnvPool's "
         f"{statistics.median(rates['envpool']):,.0f} steps/s",
         ratios(rates["procgen"], rates["envpool"]),
     )

@@ -26,12 +26,12 @@ from seedsched.core.levels import Pool
 from seedsched.experiments.tables import markdown
 from seedsched.files import write_atomically
 from seedsched.processes import usable_cores
-from seedsched.suite.ppo import Settings
+from seedsched.suite.ppo import PPOSettings
 from seedsched.suite.procgen import pixel_agent
-from seedsched.suite.tasks import Task
-from seedsched.suite.training import Training
+from seedsched.suite.tasks import SuiteTask
+from seedsched.suite.training import TaskTraining
 
-PAPER = Settings(
+PAPER = PPOSettings(
     iterations=366,  # 6M steps
     rollout_steps=256,
     minibatch_size=2048,
@@ -57,10 +57,10 @@ SECONDS_TO_STOP = 25  # for an iteration or an evaluation that has begun, and th
 PUBLISHED = {1: 1.57, 2: 2.03, 3: 2.31, 4: 2.38, 5: 2.71, 6: 2.76}
 
 
-class Resumable(Training):
+class Resumable(TaskTraining):
     """A run that goes on from the state that it saved beside its folder."""
 
-    def __init__(self, task: Task, name: str, seed: int, folder: Path) -> None:
+    def __init__(self, task: SuiteTask, name: str, seed: int, folder: Path) -> None:
         super().__init__(task, STRATEGIES[name], seed, folder / name)
         self.file, network = folder / f"{name}.pt", self.agent.network
         self.parts = [self.run, self.agent.envs, self.ppo, network.model, network.optimizer]
@@ -103,7 +103,7 @@ def train_side_by_side(runs: list[Resumable], deadline: float) -> None:
         future.result()
 
 
-def train_seeds(task: Task, seeds: list[int], out: Path, deadline: float) -> None:
+def train_seeds(task: SuiteTask, seeds: list[int], out: Path, deadline: float) -> None:
     folders = {seed: out / "running" / f"seed_{seed}" for seed in seeds}
     with contextlib.ExitStack() as stack:
         runs = {
@@ -144,7 +144,7 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     threads = min(3, max(0, usable_cores() // (args.at_once * len(STRATEGIES)) - 1))
     agent = partial(pixel_agent, "impala", {"num_threads": threads})
-    task = Task((POOL,), agent, TOY, 4) if args.toy else Task((POOL,), agent, PAPER, 1000)
+    task = SuiteTask((POOL,), agent, TOY, 4) if args.toy else SuiteTask((POOL,), agent, PAPER, 1000)
     finished = args.out / "finished"
     left = (seed for seed in range(args.seeds) if not (finished / f"seed_{seed}").exists())
     while seeds := list(itertools.islice(left, args.at_once)):

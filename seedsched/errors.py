@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class SeedschedError(Exception):
-    """Base of all errors. The message names the cause and, where one exists, the cure."""
+    """Base of all errors. The message names the cause and, where one exists, the fix."""
 
 
 class ConfigError(SeedschedError):
@@ -73,8 +73,8 @@ class WorkersMissingError(SeedschedError, TimeoutError):
 class InexactError(SeedschedError):
     """Carrying on would not equal the unbroken run."""
 
-    def __init__(self, reason: str, cure: str = "") -> None:
-        super().__init__(f"{reason}. {cure}" if cure else reason)
+    def __init__(self, reason: str, fix: str = "") -> None:
+        super().__init__(f"{reason}. {fix}" if fix else reason)
         self.reason = reason
 
 

@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "rllib":
             item.add_marker("ray")
-        if item.path.parent.name == "trainers":
+        if item.path.parent.name in ("sb3", "recipes"):
             item.add_marker("training")
         if item.path.stem in STRESS:
             item.add_marker("stress")

@@ -19,7 +19,7 @@ import seedsched
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
-# `make setup` keeps the makers' wheel here, on the machines that they have one for.
+# `make setup` keeps the official wheel here, on the machines that they have one for.
 PROCGEN_WHEEL = next(ROOT.glob(".tools/wheels/procgen-*.whl"), None)
 SEEDSCHED = [sys.executable, "-m", "seedsched"]
 NO_WAY_OUT = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]

@@ -74,7 +74,7 @@ def serve(
     from seedsched.daemon import monitoring
     from seedsched.daemon.access import find_token
     from seedsched.daemon.server import run_daemon
-    from seedsched.daemon.settings import Settings
+    from seedsched.daemon.settings import DaemonSettings
 
     if in_memory and state_dir:
         raise ConfigError("--in-memory keeps nothing in --state-dir; leave one out")
@@ -90,7 +90,7 @@ def serve(
         raise ConfigError(
             f"--max-memory should be a size such as 8GiB, got {max_memory!r}"
         ) from None
-    settings = Settings(
+    settings = DaemonSettings(
         listen=listen,
         state_dir=state_dir,
         default_state_dir=not (state_dir or in_memory),

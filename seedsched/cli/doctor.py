@@ -29,7 +29,7 @@ _EXTRAS = {
 
 
 def doctor(json: common.Json = False) -> None:
-    """Print what a bug report needs, and the cure for anything missing. It fetches nothing."""
+    """Print what a bug report needs, and the fix for anything missing. It fetches nothing."""
 
     found = diagnose()
     if json:
@@ -45,7 +45,7 @@ def doctor(json: common.Json = False) -> None:
 @dataclass
 class Diagnosis:
     facts: dict[str, str | int | None] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)  # each with its cure
+    problems: list[str] = field(default_factory=list)  # each with its fix
 
 
 def diagnose() -> Diagnosis:
@@ -120,7 +120,7 @@ def _add_engine(found: Diagnosis) -> None:
     try:
         from seedsched.envs.engines import libenv, procgen_files, selection
     except MissingDependencyError:
-        return  # the cure comes with the extra's
+        return  # the fix comes with the extra's
     try:
         try:
             if files := procgen_files.find():
@@ -148,7 +148,7 @@ def install_procgen(
     wheel: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[WHEEL]", help="The makers' wheel file. [default: from your package index]"
+            metavar="[WHEEL]", help="The official wheel file. [default: from your package index]"
         ),
     ] = None,
     in_env: Annotated[
@@ -167,7 +167,7 @@ def install_procgen(
 
     if wheel is not None and not wheel.is_file():
         raise seedsched.InvalidArgumentError(
-            f"{wheel} is not a file; give the makers' wheel, or nothing to fetch it"
+            f"{wheel} is not a file; give the official wheel, or nothing to fetch it"
         )
     named = procgen_files.named_store()
     if in_env and named:

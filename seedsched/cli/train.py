@@ -22,7 +22,7 @@ from seedsched.errors import ConfigError, suggest
 if TYPE_CHECKING:
     from seedsched.evaluation.results import Evaluation
     from seedsched.experiments.summary import Comparison
-    from seedsched.rllib.train import Training
+    from seedsched.rllib.train import TrainingJob
 
 _SAME_SIGNAL_SECONDS = 1  # Slurm and a job's own script may each pass on one SIGTERM
 
@@ -78,10 +78,10 @@ def train(
         loaded = ConfigFile.load(file, [*changes, f"train.config.seed={seed}"])
     local_ray.prepare(ray_address)
     common.allow_local_imports()
-    from seedsched.rllib.train import Training
+    from seedsched.rllib.train import TrainingJob
 
     local_ray.quiet_rllib()
-    training = Training(loaded, out, resume=resume, address=address, start_from=start_from)
+    training = TrainingJob(loaded, out, resume=resume, address=address, start_from=start_from)
     if resume:
         start = (
             f"from {training.checkpoint}"
@@ -107,7 +107,7 @@ def train(
     raise typer.Exit(128 + stop.signal)
 
 
-def _iterate(training: Training, stop: StopRequest) -> None:
+def _iterate(training: TrainingJob, stop: StopRequest) -> None:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -140,7 +140,7 @@ def _iterate(training: Training, stop: StopRequest) -> None:
                 console.print(line)
 
 
-def _summarise(training: Training) -> None:
+def _summarise(training: TrainingJob) -> None:
     run = training.algorithm.curriculum
     status = run.status(top=8)
     swept = training.folder.sweep_steps()

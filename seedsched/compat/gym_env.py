@@ -43,7 +43,7 @@ class ToGymEnv(Adapter):
         return self.env.observe()[1]["rgb"][0]
 
     def reset(self, *, seed: int | None = None, options: None = None) -> np.ndarray:
-        """Return the current observation. As in Procgen, the next episode has already begun."""
+        """Return the current observation. As in Procgen, the next episode has already started."""
         self.seed(seed)
         self.env.reset()
         return self._frame()

@@ -110,7 +110,7 @@ class Curriculum(Model):
         self.strategy.parsed().check_playable()
 
     def why_slow(self) -> str | None:
-        """Return the cause and the cure, if the strategy's options are slow on so many levels."""
+        """Return the cause and the fix, if the strategy's options are slow on so many levels."""
         return self.strategy.parsed().why_slow(self.levels, self.updates == "live")
 
     def level_set(self) -> LevelSet:

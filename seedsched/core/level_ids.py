@@ -175,10 +175,10 @@ def _append(pools: list[Pool], new: Pool) -> None:
 
 
 def _check_size(pools: list[Pool]) -> None:
-    cure = "A run remembers its retired levels too, so start a new one"
+    fix = "A run remembers its retired levels too, so start a new one"
     if sum(pool.size for pool in pools) > limits.MAX_LEVELS or len(pools) > 16 * limits.MAX_POOLS:
-        raise LimitError(f"the run would be past the limit of levels or pools. {cure}")
+        raise LimitError(f"the run would be past the limit of levels or pools. {fix}")
     try:
         check_tasks([task for pool in pools for task in pool.tasks or ()])
     except ValueError as error:
-        raise LimitError(f"{error}. {cure}") from None
+        raise LimitError(f"{error}. {fix}") from None

@@ -14,7 +14,7 @@ from seedsched.core.budget import Budget
 from seedsched.core.config import Curriculum, origin_of
 from seedsched.core.levels import LevelSet
 from seedsched.core.run_state import RunState
-from seedsched.core.strategies import Past, Predecessor
+from seedsched.core.strategies import LevelHistory, PreviousStrategy
 from seedsched.errors import ConfigError
 
 _FIXED = ("seed", "updates", "ticket_rounds")
@@ -113,14 +113,14 @@ def _larger(old: RunState) -> dict[str, Any] | None:
     return None
 
 
-def _past(old: RunState, config: Curriculum, ids: np.ndarray) -> Past:
+def _past(old: RunState, config: Curriculum, ids: np.ndarray) -> LevelHistory:
     """Return what `old` knows of the levels of `config`. `ids` has their ids in `old`, or -1."""
     known = ids >= 0
     rows = old.level_rows(ids * known, with_probabilities=False)
-    predecessor = None
+    previous = None
     if config.strategy.name == old.config.strategy.name and not old.stands_in:
         learned = copy.deepcopy(old.strategy.state_dict())
-        predecessor = Predecessor(
+        previous = PreviousStrategy(
             old.config.strategy.model_dump(mode="json"),
             old.levels,
             learned,
@@ -128,12 +128,12 @@ def _past(old: RunState, config: Curriculum, ids: np.ndarray) -> Past:
             np.where(known, old.catalog.indices(ids * known), -1),
             _larger(old) if len(ids) == len(old.levels) else None,
         )
-    return Past(
+    return LevelHistory(
         rows["episodes"] * known,
         np.where(known, rows["mean_return"], np.nan),
         np.where(known, rows["success_rate"], np.nan),
         np.where(known, rows["score"], np.nan),
         old.round,
         int(old.statistics.steps.sum()),
-        predecessor,
+        previous,
     )

@@ -124,7 +124,9 @@ class RunHost:
             fenced = self._fenced.setdefault(session.worker, [])
             fenced[:] = [*fenced, old.session_id][-_FENCED_KEPT:]
         if old != session:
-            self._take_as_begun(session.worker)  # the old handle can no longer say which it played
+            self._take_as_started(
+                session.worker
+            )  # the old handle can no longer say which it played
             self._opened[session.worker] = self.state.round
         self.sessions[session.worker] = session
         self.state.open_lanes += session.lanes - (old.lanes if old else 0)
@@ -160,9 +162,9 @@ class RunHost:
             rows = [self.reserved.get(worker, _NO_DRAWS), np.column_stack([lanes, ids])]
             self.reserved[worker] = np.concatenate(rows)
             if len(self.reserved[worker]) > _MOST_RESERVED:  # it never says which it began
-                self._take_as_begun(worker)
+                self._take_as_started(worker)
 
-    def _take_as_begun(self, worker: int) -> None:
+    def _take_as_started(self, worker: int) -> None:
         self.begin(self.reserved.pop(worker, _NO_DRAWS)[:, 1])
 
     def release(self, worker: int, lanes: np.ndarray) -> None:

@@ -31,7 +31,7 @@ from seedsched.core.strategies import (
     Conditions,
     Context,
     Draws,
-    Past,
+    LevelHistory,
     Sampler,
     checked_draws,
     no_levels,
@@ -157,13 +157,13 @@ class RunState:
             self.strategy.set_conditions(self._conditions())
             self.strategy.load_state_dict(saved)
 
-    def take_over(self, past: Past) -> None:
+    def take_over(self, past: LevelHistory) -> None:
         """Start the config's strategy anew, in a run that has a past."""
         self.strategy, self.custom_bytes = self.new_strategy(), 0
         self._changed()
         self.strategy.inherit(past)
         self._changed()
-        if past.predecessor is None:
+        if past.previous is None:
             counts = self.diagnostics.counts
             counts.rounds_without_score = counts.rounds_without_success = 0
             if self.round:

@@ -256,7 +256,7 @@ class StrategyOptions(Model):
         """Raise `ConfigError` if a new run should not start so. A stored run is not asked."""
 
     def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
-        """Return the cause and the cure, if these options are slow on so many levels."""
+        """Return the cause and the fix, if these options are slow on so many levels."""
         return None
 
     def inner_strategies(self) -> list[str]:
@@ -325,7 +325,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def why_uniform(self) -> str | None:
-        """Return the cause and the cure, if the reports give no reason to favour any level.
+        """Return the cause and the fix, if the reports give no reason to favour any level.
 
         This is asked after `draw_probabilities`.
         """
@@ -343,8 +343,8 @@ class Sampler(ABC):
         """Continue from a `state_dict()`. It is called once, on a new instance."""
 
     @abstractmethod
-    def inherit(self, past: Past) -> None:
-        """Take over a run that has already begun. It is called in place of `load_state_dict`."""
+    def inherit(self, past: LevelHistory) -> None:
+        """Take over a run that has already started. It is called in place of `load_state_dict`."""
 
 
 def checked_draws(drawn: np.ndarray, draws: Draws, size: int, name: str) -> np.ndarray:
@@ -356,7 +356,7 @@ def checked_draws(drawn: np.ndarray, draws: Draws, size: int, name: str) -> np.n
     return levels
 
 
-class Predecessor(NamedTuple):
+class PreviousStrategy(NamedTuple):
     """The same strategy as it was before, perhaps with other options and levels."""
 
     options: dict[str, Any]
@@ -369,13 +369,13 @@ class Predecessor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Past:
+class LevelHistory:
     """What is known of the levels when a strategy takes over. NaN stands for unknown.
 
     Attributes:
         episodes, mean_returns, success_rates, scores: One entry for each level.
         round, steps: How far the run has come.
-        predecessor: None, unless the strategy before had the same name. Its `state` has that one's
+        previous: None, unless the strategy before had the same name. Its `state` has that one's
             attributes, and `places` gives each level its index there, or -1 if the level is new.
     """
 
@@ -385,12 +385,12 @@ class Past:
     scores: np.ndarray
     round: int
     steps: int
-    predecessor: Predecessor | None
+    previous: PreviousStrategy | None
 
-    def among(self, levels: np.ndarray, predecessor: Predecessor | None) -> Past:
+    def among(self, levels: np.ndarray, previous: PreviousStrategy | None) -> LevelHistory:
         """Return the past of a subset of the levels."""
         arrays = {name: x[levels] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return dataclasses.replace(self, predecessor=predecessor, **arrays)
+        return dataclasses.replace(self, previous=previous, **arrays)
 
-    def alone(self) -> Past:
-        return dataclasses.replace(self, predecessor=None)
+    def alone(self) -> LevelHistory:
+        return dataclasses.replace(self, previous=None)

@@ -338,7 +338,7 @@ class RemoteLink:
         epoch: str,
         session: Session | None,
         reports: Reports,
-        begun: Collection[int] = (),
+        started: Collection[int] = (),
         idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
         outcomes, fragments, metrics = reports.outcomes, reports.fragments, self.catalog.metrics
@@ -349,7 +349,7 @@ class RemoteLink:
             session=session.session_id if session else "",
             outcomes=codec.encode_outcomes(outcomes, metrics) if len(outcomes) else None,
             fragments=codec.encode_fragments(fragments) if len(fragments) else None,
-            begun_levels=begun,
+            begun_levels=started,
             idle_lanes=idle_lanes,
         )
         response = self._connection.call(lambda stub: stub.ReportResults, request)

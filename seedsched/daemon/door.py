@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from seedsched.daemon import access, codec, encryption, monitoring, owner
-from seedsched.daemon.settings import Settings
+from seedsched.daemon.settings import DaemonSettings
 from seedsched.errors import AuthenticationError, ConfigError, StorageError
 from seedsched.v1 import scheduler_pb2 as pb
 
@@ -21,7 +21,7 @@ _OPEN = ("/grpc.health.", "/grpc.reflection.", f"/{SERVICE}/Identify")  # these 
 
 
 class Door(grpc.aio.ServerInterceptor):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DaemonSettings) -> None:
         self._has_token = bool(settings.token)
         self._accepted = [token for token in (settings.token, settings.job_token) if token]
         self._secret = _owners_secret(settings)
@@ -71,7 +71,7 @@ async def _refuse(requests: Any, context: grpc.aio.ServicerContext) -> None:
     await context.abort(*codec.encode_error(error))
 
 
-def _owners_secret(settings: Settings) -> str | None:
+def _owners_secret(settings: DaemonSettings) -> str | None:
     if settings.lets_anyone_in or access.socket_path(settings.listen):
         return None
     try:

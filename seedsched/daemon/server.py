@@ -32,7 +32,7 @@ from seedsched.daemon.monitoring import Metrics
 from seedsched.daemon.runs import RunRegistry
 from seedsched.daemon.served_run import SharedResources
 from seedsched.daemon.service import Service
-from seedsched.daemon.settings import Settings
+from seedsched.daemon.settings import DaemonSettings
 from seedsched.daemon.state_folders import StateFolder
 from seedsched.errors import (
     ConfigError,
@@ -53,7 +53,7 @@ _OPTIONS = [
 ]
 
 
-def run_daemon(settings: Settings, ready: Callable[[str], None]) -> None:
+def run_daemon(settings: DaemonSettings, ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `ready` gets the address once calls are answered."""
     if settings.makes_certificate and settings.lets_anyone_in:
         raise ConfigError(
@@ -73,7 +73,7 @@ def run_daemon(settings: Settings, ready: Callable[[str], None]) -> None:
 
 
 async def _serve(
-    settings: Settings, ready: Callable[[str], None], stack: contextlib.ExitStack
+    settings: DaemonSettings, ready: Callable[[str], None], stack: contextlib.ExitStack
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     # Threads start on demand. A run holds one at a time, so none has to wait for another's.
@@ -103,7 +103,7 @@ async def _serve(
         run_registry.stop_strategies()
 
 
-def _state_folder(settings: Settings) -> StateFolder | None:
+def _state_folder(settings: DaemonSettings) -> StateFolder | None:
     if settings.default_state_dir:
         return state_folders.default_folder(settings.listen)
     if settings.state_dir is not None:
@@ -124,7 +124,7 @@ async def _create(
 
 
 async def _answer_calls(
-    settings: Settings,
+    settings: DaemonSettings,
     run_registry: RunRegistry,
     door: Door,
     folder: StateFolder | None,
@@ -251,7 +251,7 @@ def child_main() -> None:
     try:
         for name, cls in strategies.items():
             registry.add(name, cls)
-        run_daemon(Settings(**settings, parent=parent), lambda at: _tell_parent(address=at))
+        run_daemon(DaemonSettings(**settings, parent=parent), lambda at: _tell_parent(address=at))
     except SeedschedError as error:
         _tell_parent(error=str(error), kind=codec.wire_class(error).__name__)
         sys.exit(2)

@@ -10,7 +10,7 @@ from seedsched.daemon import access
 
 
 @dataclass(frozen=True)
-class Settings:
+class DaemonSettings:
     listen: str = access.DEFAULT_ADDRESS
     state_dir: access.PathLike | None = None
     default_state_dir: bool = False  # in place of `state_dir`

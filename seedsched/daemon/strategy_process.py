@@ -19,7 +19,7 @@ import numpy as np
 
 from seedsched.core import registry, snapshot
 from seedsched.core.registry import StrategyConfig
-from seedsched.core.strategies import Batch, Conditions, Context, Draws, Past, Sampler
+from seedsched.core.strategies import Batch, Conditions, Context, Draws, LevelHistory, Sampler
 from seedsched.daemon import codec
 from seedsched.errors import DaemonError, SeedschedError, StorageError
 from seedsched.processes import python_command
@@ -158,7 +158,7 @@ class _RemoteSampler(Sampler):
         self._state = state
         self._waiting.append(("load_state_dict", (state,)))
 
-    def inherit(self, past: Past) -> None:
+    def inherit(self, past: LevelHistory) -> None:
         self._state = None
         self._ask("inherit", past)
 

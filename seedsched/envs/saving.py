@@ -27,7 +27,7 @@ from seedsched.run.worker import Assignment, Worker
 
 State = dict[str, Any]
 KIND, VERSION = "environment", 4
-_CURE = 'To carry on all the same, load with inexact="allow"'
+_FIX = 'To carry on all the same, load with inexact="allow"'
 
 
 class SavedEpisode(NamedTuple):
@@ -55,7 +55,7 @@ def check_settings(changes: Sequence[str], inexact: Inexact | None) -> None:
     if changes:
         problem = f"the state was saved with other settings (saved -> now): {'; '.join(changes)}"
         if inexact != "allow":
-            raise OtherSettingsError(problem, f"Restore them. {_CURE}")
+            raise OtherSettingsError(problem, f"Restore them. {_FIX}")
         warnings.warn(f"{problem}. Carrying on", SeedschedWarning, stacklevel=2)
 
 
@@ -105,8 +105,8 @@ def engine_for(state: State, factory: EnvFactory, samples: Sequence[Level]) -> E
     engine = factory.engine(samples, len(state["slots"]))
     if engine.spec.label != saved.label:
         engine.close()
-        cure = selection.cure_for(saved.procgen)
-        raise ValueError(f"its engine is '{saved.label}', not '{engine.spec.label}'{cure}")
+        fix = selection.fix_for(saved.procgen)
+        raise ValueError(f"its engine is '{saved.label}', not '{engine.spec.label}'{fix}")
     return engine
 
 
@@ -117,7 +117,7 @@ def replay(engine: Engine, episodes: Mapping[int, SavedEpisode], inexact: Inexac
             engine.load(slot, episode.assignment.level, episode.engine_state)
     except InexactError as error:
         if inexact != "allow":
-            raise InexactError(error.reason, _CURE) from None
+            raise InexactError(error.reason, _FIX) from None
         warnings.warn(f"{error}, so running episodes start anew", SeedschedWarning, 2)
         return False
     return True

@@ -55,7 +55,7 @@ class Experiment:
 
     @functools.cached_property
     def collision(self) -> str | None:
-        """The cause and the cure, if two different runs claim to be the same one."""
+        """The cause and the fix, if two different runs claim to be the same one."""
         for strategy, runs in () if self.same_seeds else self.arms.items():
             seen: dict[str, LoggedRun] = {}
             for run in runs:

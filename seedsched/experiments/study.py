@@ -326,14 +326,14 @@ def _finished(game: str, found: dict[str, Experiment]) -> Experiment:
     longest = max(found.values(), key=reach)
     if len(rivals := as_long_as(longest)) > 1:
         differing = differing_settings([each.runs[0] for each in rivals.values()])
-        cure = (
+        fix = (
             f", or if that changes no result, pass --ignore {shlex.quote(','.join(differing))}, "
             f"or ignore={differing}"
         )
         raise InvalidArgumentError(
             f"the runs of {game} differ in more than their strategy and seed, so they make no one "
             f"table: {first_few(rivals, len(rivals), _NAMED, '; ')}. Name only the folders of "
-            f"one setting{cure if differing else ''}"
+            f"one setting{fix if differing else ''}"
         )
     longest.check()
     return longest

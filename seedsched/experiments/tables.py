@@ -40,7 +40,7 @@ _LATEX = str.maketrans(
 )
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     """Cells of plain text."""
 
     header: list[str]
@@ -50,7 +50,7 @@ class Table(NamedTuple):
     notes: list[str]
 
     @classmethod
-    def of(cls, study: Study) -> Table:
+    def of(cls, study: Study) -> TextTable:
         games, names = study.games(), study.strategies
         rows = []
         for game, arms in games.dropna(subset="mean").groupby("game"):
@@ -112,7 +112,7 @@ def _for_markdown(text: str) -> str:
 
 
 def markdown(study: Study) -> str:
-    table = Table.of(study)
+    table = TextTable.of(study)
     texts = map(_for_markdown, (table.caption, *table.notes))
     return (
         "\n\n".join([_markdown_rows([table.header, *table.games, *table.aggregates]), *texts])
@@ -121,7 +121,7 @@ def markdown(study: Study) -> str:
 
 
 def latex(study: Study) -> str:
-    table = Table.of(study)
+    table = TextTable.of(study)
 
     def lines(rows: list[list[str]]) -> list[str]:
         return [" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in rows]

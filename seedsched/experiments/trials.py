@@ -25,7 +25,7 @@ _OF_ONE_GAME = ("return_range", "success_return", "columns", "features")  # keys
 
 
 @dataclass(frozen=True)
-class Trial:
+class ComparedRun:
     strategy: str
     seed: int
     file: ConfigFile
@@ -119,7 +119,7 @@ def list_trials(
     out: Path,
     overrides: Sequence[str],
     games: Sequence[str] = (),
-) -> list[Trial]:
+) -> list[ComparedRun]:
     """Return the trials by seed, so that a comparison that is cut short is still balanced."""
     folders = [folder_name(strategy) for strategy in strategies]
     if not strategies or len(set(folders)) < len(folders):
@@ -129,7 +129,9 @@ def list_trials(
         file = load_arm(path, strategy, seed, overrides)
         for game in games or [""]:
             place = out.absolute() / game / folder / f"seed_{seed}"
-            trials.append(Trial(strategy, seed, on_game(file, game) if game else file, place, game))
+            trials.append(
+                ComparedRun(strategy, seed, on_game(file, game) if game else file, place, game)
+            )
     for trial in trials:
         trial.check_length()
     _check_same_defaults(trials)
@@ -153,7 +155,7 @@ def _check_own_summary(path: Path) -> None:
         raise RunExistsError(f"compare would overwrite your own {path}; choose another --out")
 
 
-def _check_same_defaults(trials: Sequence[Trial]) -> None:
+def _check_same_defaults(trials: Sequence[ComparedRun]) -> None:
     """Refuse to mix new runs with resumed ones, which keep settings that the file leaves out."""
     folders = [RunFolder(trial.folder) for trial in trials]
     records = [folder.record() for folder in folders if folder.holds_run()]
@@ -168,7 +170,7 @@ def _check_same_defaults(trials: Sequence[Trial]) -> None:
                 )
 
 
-def write_summary(trials: Sequence[Trial], out: Path) -> dict[str, Comparison]:
+def write_summary(trials: Sequence[ComparedRun], out: Path) -> dict[str, Comparison]:
     """Write `summary.json`, once every trial has its result."""
     runs: dict[str, list[Result]] = {}
     for trial in trials:

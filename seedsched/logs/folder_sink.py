@@ -14,7 +14,7 @@ from seedsched.run.run import Run
 
 
 class FolderSink(Sink):
-    """Appends to a folder that its owner has locked and begun. Rows are on disk on return."""
+    """Appends to a folder that its owner has locked and started. Rows are on disk on return."""
 
     def __init__(self, folder: RunFolder, run: Run, *, draws_make_env: bool) -> None:
         self.folder, self._run = folder, run

@@ -222,8 +222,8 @@ class RunLog(LogWriter):
             return None
         steps = arguments.whole("env_steps", env_steps, 0, MAX_RUN_STEPS)
         if steps <= self._position.env_steps > 0:
-            if inheritance := self._view.inheritance():
-                raise RunExistsError(f"env_steps fell, and {inheritance}")
+            if already_trained_message := self._view.already_trained_message():
+                raise RunExistsError(f"env_steps fell, and {already_trained_message}")
             raise InvalidArgumentError(
                 f"env_steps was {self._position.env_steps}, and is now {steps}. It counts all "
                 "steps so far, so it must rise; for the steps of one round, pass new_steps"
@@ -256,17 +256,17 @@ class RunLog(LogWriter):
 def check_held_out(result: Evaluation, run: Run) -> None:
     run.view.refresh()
     training = run.view.training
-    cure = "the report would take it for held-out return. Log it with log.scalars({...})"
+    fix = "the report would take it for held-out return. Log it with log.scalars({...})"
     if shared := held_out.trained_on(result.levels, training.ever):
         raise InvalidArgumentError(
             f"this evaluation played {len(shared):,} training levels, such as {shared[0]}, "
-            f"and {cure}"
+            f"and {fix}"
         )
     others = {(x.env_name, x.distribution_mode) for x in result.levels} - {*training.ever.games}
     if others and not result.listed:
         raise InvalidArgumentError(
             f"this evaluation played {game_label(*others.pop())}, which the run does not train "
-            f"on, and {cure}"
+            f"on, and {fix}"
         )
     if training.specs and result.environment:
         played, longest = EnvironmentSpec.from_json(result.environment), max(result.lengths)
@@ -276,7 +276,7 @@ def check_held_out(result: Evaluation, run: Run) -> None:
             limit = f" and cuts episodes at {longest} steps" if is_cut else ""
             raise InvalidArgumentError(
                 f"this evaluation's environment has {played}{limit}, but the run's has "
-                f"{training.specs[0]}, and {cure}, or build it as the run's is"
+                f"{training.specs[0]}, and {fix}, or build it as the run's is"
             )
 
 

@@ -27,7 +27,7 @@ def upgrade_manifest(saved: State) -> State:
         engine = (saved["layout"]["engine"] or "").partition(",")[0]
         if engine not in ("procgen", "envpool"):
             # The layout does not show what a user's own environment was built around, but `auto`
-            # takes EnvPool only where the makers' library is missing.
+            # takes EnvPool only where the official library is missing.
             only_envpool = "envpool" in saved["system"] and "procgen" not in saved["system"]
             engine = "envpool" if only_envpool else ""
         saved = saved | {"procgen_engine": engine or None}

@@ -131,7 +131,7 @@ class FingerprintLog:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     compared: int  # iterations that were equal
     iteration: int | None  # the first that is not
     components: list[str]  # those that differ there, causes first; empty if one run lacks it
@@ -140,7 +140,7 @@ class Comparison:
     system: list[str]
 
 
-def compare(first: Path, second: Path) -> Comparison:
+def compare(first: Path, second: Path) -> RunComparison:
     logs = [_read(folder if folder.is_file() else folder / FILE_NAME) for folder in (first, second)]
     a, b = ({e["iteration"]: e["fingerprints"] for e in log[1:]} for log in logs)
     one, other = (log[0] for log in logs)
@@ -151,7 +151,7 @@ def compare(first: Path, second: Path) -> Comparison:
     for count, iteration in enumerate(shared):
         x, y = a[iteration], b[iteration]
         if names := [n for n in dict.fromkeys([*COMPONENTS, *x, *y]) if x.get(n) != y.get(n)]:
-            return Comparison(count, iteration, names, None, config, system)
+            return RunComparison(count, iteration, names, None, config, system)
     extra = min(a.keys() ^ b.keys(), default=None)
     only_in = None if extra is None else str(first if extra in a else second)
-    return Comparison(len(shared), extra, [], only_in, config, system)
+    return RunComparison(len(shared), extra, [], only_in, config, system)

@@ -163,9 +163,9 @@ def _engine_for(driver: DriverPart, state: JobState) -> tuple[str | None, Layout
 def _check(driver: DriverPart, state: JobState, engine: str | None, layout: Layout) -> None:
     """Refuse, or warn of, whatever would make the resumed run differ from the unbroken one."""
     plan = driver.plan
-    cure = selection.cure_for(state["procgen_engine"])
+    fix = selection.fix_for(state["procgen_engine"])
     changes = [
-        f"{change}{cure if key == 'engine' else ''}, so running episodes start anew"
+        f"{change}{fix if key == 'engine' else ''}, so running episodes start anew"
         for key, now in layout.items()
         for change in differences(state["layout"].get(key), now, key)
     ]

@@ -182,7 +182,7 @@ def _refuse_obsolete_keys(config: AlgorithmConfig) -> None:
     defaults = stock()
     own = {key: value for key, value in vars(config).items() if key in vars(defaults)}
     if ignored := obsolete_keys.ignored_in(own, defaults):
-        listed = "; ".join(f"{key} ({cure})" for key, cure in ignored.items())
+        listed = "; ".join(f"{key} ({fix})" for key, fix in ignored.items())
         raise ConfigError(
             f"RLlib has retired these settings, so they would have no effect: {listed}"
         )

@@ -27,7 +27,7 @@ from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.logs import checkpoints
 from seedsched.logs.sinks import round_metrics
 from seedsched.migrations.checkpoints import preset_changed_meaning
-from seedsched.rllib.job import Job, Trial
+from seedsched.rllib.job import Job, TuneTrial
 from seedsched.rllib.job_log import JobLog
 from seedsched.rllib.plan import Plan
 from seedsched.rllib.runner_levels import RunnerLevels, on_runners
@@ -70,7 +70,7 @@ def learner_scalars(result: ResultDict) -> dict[str, float]:
     return {f"learner/{name}": float(x) for name, x in learner.items() if isinstance(x, Real)}
 
 
-def tune_trial(algorithm: Algorithm) -> Trial | None:
+def tune_trial(algorithm: Algorithm) -> TuneTrial | None:
     """Return the trial that this algorithm is; None outside Tune.
 
     No public name tells: `trial_id` is "default", and `logdir` is only a scratch folder.
@@ -79,7 +79,7 @@ def tune_trial(algorithm: Algorithm) -> Trial | None:
     if storage is None:
         return None
     is_local = isinstance(storage.storage_filesystem, LocalFileSystem)
-    return Trial(storage.trial_dir_name, Path(storage.trial_fs_path) if is_local else None)
+    return TuneTrial(storage.trial_dir_name, Path(storage.trial_fs_path) if is_local else None)
 
 
 def default_seed(algorithm: Algorithm) -> int:

@@ -25,7 +25,7 @@ from seedsched.rllib.plan import CurriculumOptions
 _MOST_STARTS_A_MINUTE = 5
 
 
-class Trial(NamedTuple):
+class TuneTrial(NamedTuple):
     name: str
     folder: Path | None  # None if Tune stores it in the cloud
 

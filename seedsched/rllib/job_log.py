@@ -21,7 +21,7 @@ from seedsched.evaluation.setup import EvaluationSetup
 from seedsched.logs import checkpoints
 from seedsched.logs.run_folder import RunFolder
 from seedsched.logs.run_log import RunLog
-from seedsched.rllib.job import Trial
+from seedsched.rllib.job import TuneTrial
 from seedsched.rllib.plan import CurriculumOptions
 from seedsched.run.run import Run
 
@@ -29,7 +29,7 @@ from seedsched.run.run import Run
 class JobLog:
     """It is opened only to train, so that loading a checkpoint to look at it writes nothing."""
 
-    def __init__(self, options: CurriculumOptions, trial: Trial | None) -> None:
+    def __init__(self, options: CurriculumOptions, trial: TuneTrial | None) -> None:
         self._folder = _folder_for(options.out, trial)
         self._is_inherited = options.from_checkpoint
         # Tune may start a trial again, or hand it another's checkpoint.
@@ -94,7 +94,7 @@ class JobLog:
             log.close()
 
 
-def _folder_for(out: str | None, trial: Trial | None) -> Path | None:
+def _folder_for(out: str | None, trial: TuneTrial | None) -> Path | None:
     if out is not None:
         return Path(out, trial.name) if trial else Path(out)
     return trial.folder / checkpoints.TRIAL_LOG if trial and trial.folder else None

@@ -108,10 +108,10 @@ def ignored_in(values: dict[str, Any], defaults: AlgorithmConfig) -> dict[str, s
     """Return each of these settings that RLlib takes and does not apply, with its replacement."""
     applied_by_rllib = ("num_workers", "num_cpus_for_driver", "create_env_on_driver")
     return {
-        key: cure
+        key: fix
         for key, value in values.items()
         if key not in applied_by_rllib
-        and (cure := advice(key, defaults))
+        and (fix := advice(key, defaults))
         and value != vars(defaults).get(key)
         and not _is_harmless(key, value, defaults)
     }

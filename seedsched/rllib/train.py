@@ -18,7 +18,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.utils.typing import ResultDict
 from ray.tune import PlacementGroupFactory
-from ray.tune.experiment import Trial as TuneTrial
+from ray.tune.experiment import Trial as RayTrial
 
 from seedsched import tokens
 from seedsched.config.config import BOOKKEEPING, ConfigFile, SweepConfig
@@ -34,7 +34,7 @@ from seedsched.envs.lanes import declared_metrics
 from seedsched.errors import ConfigError, RunExistsError, SeedschedError, SeedschedWarning, suggest
 from seedsched.evaluation.loop import Player, evaluate_player, play
 from seedsched.evaluation.results import Evaluation, Played, PlayOptions
-from seedsched.experiments.trials import Trial
+from seedsched.experiments.trials import ComparedRun
 from seedsched.logs import checkpoints
 from seedsched.logs.folder_sink import FolderSink
 from seedsched.logs.log_writer import LogWriter
@@ -60,14 +60,14 @@ _ALGORITHMS = {name.lower(): name for name in ("PPO", "PaperPPO", "APPO", "IMPAL
 
 
 @dataclass(frozen=True)
-class Progress:
+class IterationResult:
     iteration: int
     env_steps: int
     metrics: dict[str, float]
     evaluation: Evaluation | None
 
 
-class Training:
+class TrainingJob:
     """Checks everything that can be checked on creation; `running()` then starts the processes."""
 
     def __init__(
@@ -264,7 +264,7 @@ class Training:
         self._log.write_evaluation(self._position, found)
         return found
 
-    def iterate(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Progress]:
+    def iterate(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[IterationResult]:
         """Train to the end, or until `stopping()`, and checkpoint the last iteration."""
         train, stop, saved_at = self.file.train, stopping(), time.monotonic()
         while not (self.finished or stop):
@@ -284,7 +284,7 @@ class Training:
                 saved_at = time.monotonic()
             # After the save, so that an evaluation that fails or is killed costs no training.
             evaluation = self.evaluate_if_due()
-            yield Progress(self.iteration, self.env_steps, result["curriculum"], evaluation)
+            yield IterationResult(self.iteration, self.env_steps, result["curriculum"], evaluation)
 
     def _sweep(self, wanted: SweepConfig) -> None:
         number, policy = self.iteration // wanted.every - 1, self.algorithm.policy()
@@ -385,8 +385,8 @@ def sweep(
     return played
 
 
-def _train(trial: Trial) -> None:
-    training = Training(trial.file, trial.folder, resume=True)
+def _train(trial: ComparedRun) -> None:
+    training = TrainingJob(trial.file, trial.folder, resume=True)
     with training.running():
         training.evaluate_if_due()
         last = [step.evaluation for step in training.iterate()][-1:]
@@ -394,11 +394,11 @@ def _train(trial: Trial) -> None:
     trial.finish(found, training.env_steps)
 
 
-def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None) -> None:
+def train_all(trials: Sequence[ComparedRun], out: Path, ray_address: str | None = None) -> None:
     """Train the trials that have no result yet. Each resumes from its own run folder."""
     # Building each job here finds every mistake before any of them starts.
     waiting = {str(trial): trial for trial in trials if not trial.is_finished()}
-    jobs = [Training(trial.file, trial.folder, resume=True) for trial in waiting.values()]
+    jobs = [TrainingJob(trial.file, trial.folder, resume=True) for trial in waiting.values()]
     if not jobs:
         return
 
@@ -433,7 +433,7 @@ def train_all(trials: Sequence[Trial], out: Path, ray_address: str | None = None
 
 class _Announce(tune.Callback):
     def on_trial_complete(
-        self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: object
+        self, iteration: int, trials: list[RayTrial], trial: RayTrial, **info: object
     ) -> None:
         done = sum(each is trial or each.is_finished() for each in trials)
         print(f"finished {trial.config['trial']} ({done} so far)", flush=True)

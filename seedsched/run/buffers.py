@@ -75,7 +75,7 @@ class Shown(NamedTuple):
                 return
         elif count and (turns >= count).any() and self._is_of_round(draws):
             raise InvalidArgumentError(
-                f"lane {lanes[turns >= count][0]} has begun more episodes than the {count} that "
+                f"lane {lanes[turns >= count][0]} has started more episodes than the {count} that "
                 "upcoming() showed, so it cannot have played this level. Ask for as many as a lane "
                 "can finish in a rollout"
             )
@@ -211,7 +211,7 @@ class Outbox:
     """What a worker has yet to tell its run."""
 
     def __init__(self) -> None:
-        self.begun: set[int] = set()  # levels that were started, of which the run may not know
+        self.started: set[int] = set()  # levels that were started, of which the run may not know
         self.reserving: set[int] = set()  # lanes for which the run holds levels in reserve
         self._unsent = RecordBuffer(OUTCOME)
         self._rows: list[tuple[object, ...]] = []  # later ones; converted together

@@ -180,7 +180,7 @@ class Link(Protocol):
         epoch: str,
         session: Session | None,
         reports: Reports,
-        begun: Collection[int] = (),
+        started: Collection[int] = (),
         idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
         """Send reports, and return their round and any warnings. The rest is as in `Begin`."""

@@ -130,7 +130,7 @@ class Run:
             The new `round`, the `episodes`, and the `warnings` that were also issued.
 
         Raises:
-            InvalidArgumentError: `round` has not begun yet.
+            InvalidArgumentError: `round` has not started yet.
             RunExistsError: `open_run` was given a config, but found the run of an earlier job.
         """
         ended = end_round(self, round, episodes=episodes)
@@ -395,7 +395,7 @@ def end_round(
 
 def refuse_inherited_run(run: Run) -> None:
     """Raise unless this is the run's own job, or a late rank with worker numbers of its own."""
-    earlier, problem = run._link.earlier_job, run.view.inheritance()
+    earlier, problem = run._link.earlier_job, run.view.already_trained_message()
     if earlier and problem and (not run._own_workers or run._own_workers & earlier.workers):
         raise RunExistsError(problem)
 

@@ -136,7 +136,7 @@ class LocalLink:
 
     def _adopt(self, state: RunState) -> None:
         self.epoch = secrets.token_hex(16)
-        self._begun: set[int] = set()
+        self._started: set[int] = set()
         self._barrier = Barrier()
         self._transactions = Transactions(RunHost(self.name, state, self.epoch))
         self.steps.start_from(self._host.progress())
@@ -200,20 +200,20 @@ class LocalLink:
     def begin(self, epoch: str, levels: Iterable[int], unsent: set[int]) -> None:
         with self._held():
             if epoch == self.epoch:
-                self._begun.update(levels)
+                self._started.update(levels)
 
-    def _count_begun(self) -> None:
-        """Count the begun levels in one command, before the budget is read or saved."""
-        if self._begun:
-            self._transactions.transact([Begin(0, np.array(list(self._begun)))])
-            self._begun.clear()
+    def _count_started(self) -> None:
+        """Count the started levels in one command, before the budget is read or saved."""
+        if self._started:
+            self._transactions.transact([Begin(0, np.array(list(self._started)))])
+            self._started.clear()
 
     def report(
         self,
         epoch: str,
         session: Session | None,
         reports: Reports,
-        begun: Collection[int] = (),
+        started: Collection[int] = (),
         idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
         worker, session_id = (session.worker, session.session_id) if session else (0, "")
@@ -222,14 +222,14 @@ class LocalLink:
 
     def steer(self, command: Steer) -> list[str]:
         with self._held():
-            self._count_begun()
+            self._count_started()
             [warnings] = self._transactions.transact([command])
             self._follow(self._host.state)
             return warnings
 
     def advance(self, episodes: bool, round: int | None, steps: Steps) -> Advanced:
         with self._held():
-            self._count_begun()
+            self._count_started()
             if command := command_to_end(self._host, round, steps):
                 return self._transactions.transact([command])[0]
             return self._host.ended(round or 0)
@@ -245,7 +245,7 @@ class LocalLink:
         self._host.check_epoch(epoch)
         answer = self._barrier.arrive(self._host, arrival)
         if isinstance(answer, Advance):
-            self._count_begun()
+            self._count_started()
             [answer] = self._transactions.transact([answer])
             self._round_ended.notify_all()
         return answer
@@ -272,7 +272,7 @@ class LocalLink:
 
     def snapshot(self) -> bytes:
         with self._held():
-            self._count_begun()
+            self._count_started()
             return self._transactions.snapshot()
 
     def restore(self, blob: bytes) -> None:

@@ -121,8 +121,8 @@ class RunView:
         self._link.advance(False, iteration - 1, Steps(env_steps))
         self._link.steps.recount(iteration, env_steps)
 
-    def inheritance(self) -> str | None:
-        """Return the cause and the cure, if this may be a new job that found an old one's run.
+    def already_trained_message(self) -> str | None:
+        """Return the cause and the fix, if this may be a new job that found an old one's run.
 
         Loading a state settles that it is not.
         """

@@ -173,7 +173,7 @@ class Worker:
 
     def _start_session(self) -> None:
         self._outbox = Outbox()
-        self._begun = np.zeros(0, bool)  # by id, the levels that `next_levels` has announced
+        self._started = np.zeros(0, bool)  # by id, the levels that `next_levels` has announced
         self._known: dict[int, tuple[Level, int]] = {}  # by id, each level and its index
         self._known_from: Catalog | None = None
         self._drop_prefetched()
@@ -329,15 +329,15 @@ class Worker:
 
     def _begin(self, ids: np.ndarray) -> None:
         """Tell the run of those of these levels that this handle has not started before."""
-        if len(self._begun) < (size := len(self._link.catalog.ever)):
-            self._begun = np.zeros(size, bool)
-        if len(new := ids[~self._begun[ids]]):
-            self._link.begin(self._epoch, new.tolist(), self._outbox.begun)
-            self._begun[new] = True
+        if len(self._started) < (size := len(self._link.catalog.ever)):
+            self._started = np.zeros(size, bool)
+        if len(new := ids[~self._started[ids]]):
+            self._link.begin(self._epoch, new.tolist(), self._outbox.started)
+            self._started[new] = True
 
     def _level(self, number: int) -> tuple[Level, int]:
         """Look up a level that this handle has not started lately, and note that it starts."""
-        self._link.begin(self._epoch, [number], self._outbox.begun)
+        self._link.begin(self._epoch, [number], self._outbox.started)
         if len(self._known) >= _LEVELS_KEPT:
             self._known.clear()
         catalog = self._known_from or self._link.catalog
@@ -363,7 +363,7 @@ class Worker:
         ticket, lane = assignment.ticket, assignment.lane
         with self._lock:
             level_id = self.checked_id(assignment)
-            self._link.begin(self._epoch, [level_id], self._outbox.begun)
+            self._link.begin(self._epoch, [level_id], self._outbox.started)
             self._running.resume(lane, (ticket, level_id, assignment.replay))
             self._skip_past(ticket, lane)
 
@@ -558,7 +558,7 @@ class Worker:
             try:
                 if self._outbox.size:
                     self._outbox.deliver(functools.partial(self._report, last=True))
-                self._announce_begun()
+                self._announce_started()
             finally:
                 self._confirmed = False
 
@@ -612,7 +612,8 @@ class Worker:
             round,
             workers,
             link.steps.of_worker(self.number, self.lanes, round),
-            found_trained=self._loaded_round is None and self.view.inheritance() is not None,
+            found_trained=self._loaded_round is None
+            and self.view.already_trained_message() is not None,
         )
         ended = wait_for_round(link, self._epoch, arrival, episodes, seconds)
         with self._lock:
@@ -625,22 +626,22 @@ class Worker:
         played = episode_rows(ended, link.catalog) if episodes else []
         return RoundSummary(ended.round, played, ended.warnings)
 
-    def _announce_begun(self) -> None:
+    def _announce_started(self) -> None:
         outbox = self._outbox
-        if outbox.begun or outbox.reserving:
+        if outbox.started or outbox.reserving:
             with contextlib.suppress(FencedError):  # no report is lost by that
                 self._link.report(
-                    self._epoch, self._session, Reports(), outbox.begun, outbox.reserving
+                    self._epoch, self._session, Reports(), outbox.started, outbox.reserving
                 )
-            outbox.begun, outbox.reserving = set(), set()
+            outbox.started, outbox.reserving = set(), set()
 
     def _report(self, reports: Reports, last: bool = False) -> None:
         """Send reports. After a rollout's `last`, no level that was fetched ahead is played."""
         outbox = self._outbox
         round, warnings = self._link.report(
-            self._epoch, self._session, reports, outbox.begun, outbox.reserving if last else ()
+            self._epoch, self._session, reports, outbox.started, outbox.reserving if last else ()
         )
-        outbox.begun.clear()
+        outbox.started.clear()
         if last:
             outbox.reserving.clear()
         if self._confirmed and round != self._round and not self._link.live:

@@ -20,7 +20,7 @@ from seedsched.run import arguments
 from seedsched.run.run import Run
 from seedsched.sb3.checkpoints import save, settings_of
 from seedsched.sb3.player import surroundings
-from seedsched.sb3.progress import Progress, isolate_evaluations
+from seedsched.sb3.progress import ModelProgress, isolate_evaluations
 from seedsched.sb3.resuming import ModelEnvs
 from seedsched.scoring.rollouts import RolloutScorer
 
@@ -71,7 +71,7 @@ class CurriculumCallback(BaseCallback):
         if needs.score in POLICY_SCORES and not discrete:
             raise ConfigError(f"the {needs.score} score needs a Discrete action space")
         if hasattr(self.model, "rollout_buffer"):
-            self._scorer = Progress.of(self.model).new_scorer(self.model, self._run)
+            self._scorer = ModelProgress.of(self.model).new_scorer(self.model, self._run)
         elif needs.score:
             raise ConfigError(
                 f"{self._run.status(top=0).strategy} needs scores, which only an on-policy model "
@@ -95,10 +95,10 @@ class CurriculumCallback(BaseCallback):
         }
         self._root = self.locals["callback"]  # all the callbacks of this `learn()`
         isolate_evaluations(self._root)
-        Progress.of(self.model).resume_callbacks(self._root)
+        ModelProgress.of(self.model).resume_callbacks(self._root)
 
-    def _note_whole_update(self) -> Progress:
-        progress = Progress.of(self.model)
+    def _note_whole_update(self) -> ModelProgress:
+        progress = ModelProgress.of(self.model)
         progress.between_rollouts = True
         progress.note_callbacks(self._root)
         return progress

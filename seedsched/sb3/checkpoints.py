@@ -31,7 +31,7 @@ from seedsched.repro.determinism import describe_system
 from seedsched.repro.generators import generator_state, set_generator_state
 from seedsched.run import arguments
 from seedsched.run.run import Run
-from seedsched.sb3.progress import Progress
+from seedsched.sb3.progress import ModelProgress
 from seedsched.sb3.resuming import ModelEnvs, wrappers_of
 
 _MEMBER = "seedsched.pkl"  # beside Stable-Baselines3's own files in the archive
@@ -84,7 +84,7 @@ def save(model: OnPolicyAlgorithm, path: str | os.PathLike[str]) -> None:
             "the model is in the middle of a rollout, which a checkpoint cannot hold. Save after "
             "learn(), or use CurriculumCallback(run, checkpoint=path)"
         )
-    progress = Progress.of(model)
+    progress = ModelProgress.of(model)
     if not progress.between_rollouts:
         raise InexactError(
             "learn() has not ended, so the model may be half way through an update, which a "
@@ -170,7 +170,7 @@ def load(
             run.load_state_dict(state["run"])
             undo.pop_all()
         episodes_go_on = commit()
-        progress = Progress.of(model)
+        progress = ModelProgress.of(model)
         progress.new_scorer(model, run).load_state_dict(state["scorer"])
         progress.callbacks = state["callbacks"]
         progress.between_rollouts = progress.just_loaded = True

@@ -32,7 +32,7 @@ _COUNTERS = (
 
 
 @dataclass
-class Progress:
+class ModelProgress:
     """`CurriculumCallback` keeps this up to date, and `save` and `load` find it by the model."""
 
     scorer: RolloutScorer | None = None
@@ -41,7 +41,7 @@ class Progress:
     just_loaded: bool = False
 
     @classmethod
-    def of(cls, model: BaseAlgorithm) -> Progress:
+    def of(cls, model: BaseAlgorithm) -> ModelProgress:
         # On the model or a wrapper, their own `save` would pickle it.
         return vars(model.env.unwrapped).setdefault("seedsched_progress", cls())
 

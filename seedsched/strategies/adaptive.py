@@ -19,7 +19,7 @@ from seedsched.core.distributions import (
 )
 from seedsched.core.levels import Pool
 from seedsched.core.limits import CAPPED_LEVELS, CAPPED_LEVELS_LIVE
-from seedsched.core.strategies import Batch, Past, StrategyOptions
+from seedsched.core.strategies import Batch, LevelHistory, StrategyOptions
 from seedsched.core.validation import Float
 from seedsched.strategies.base import Strategy, carry_over
 
@@ -59,13 +59,13 @@ class Adaptive(Strategy):
     def rebuild(self) -> None:
         self.unseen = Unseen(self.seen, self.context.seed)
 
-    def estimate(self, past: Past) -> dict[str, Any]:
+    def estimate(self, past: LevelHistory) -> dict[str, Any]:
         """Return the parts of the state that follow from the run's statistics."""
         return {"seen": past.episodes > 0}
 
-    def inherit(self, past: Past) -> None:
+    def inherit(self, past: LevelHistory) -> None:
         state = self.state_dict() | self.estimate(past)
-        self.load_state_dict(carry_over(past.predecessor, state) if past.predecessor else state)
+        self.load_state_dict(carry_over(past.previous, state) if past.previous else state)
 
     def update(self, batch: Batch) -> None:
         first_time = batch.played[~self.seen[batch.played]]

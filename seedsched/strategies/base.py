@@ -13,8 +13,8 @@ from seedsched.core.strategies import (
     Conditions,
     Context,
     Draws,
-    Past,
-    Predecessor,
+    LevelHistory,
+    PreviousStrategy,
     Sampler,
     StrategyOptions,
 )
@@ -151,15 +151,15 @@ class Strategy(Sampler):
         self.invalidate()
         self.rebuild()
 
-    def inherit(self, past: Past) -> None:
+    def inherit(self, past: LevelHistory) -> None:
         """Take over after `reconfigure` or `train --from`. It is called after `setup`.
 
         By default, what the same strategy had learned is kept, and arrays and lists with an entry
         for each level follow their levels. Override this if you keep level indices, or to start
         from the run's statistics.
         """
-        if past.predecessor is not None:
-            self.load_state_dict(carry_over(past.predecessor, self.state_dict()))
+        if past.previous is not None:
+            self.load_state_dict(carry_over(past.previous, self.state_dict()))
 
 
 def _refilled_views(fresh: dict[str, Any], saved: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -200,8 +200,8 @@ def _check_plain(value: Any, path: str) -> None:
             _check_plain(item, path)
 
 
-def carry_over(before: Predecessor, fresh: dict[str, Any]) -> dict[str, Any]:
-    """Return `fresh` with all that the predecessor had learned, each level's at its index.
+def carry_over(before: PreviousStrategy, fresh: dict[str, Any]) -> dict[str, Any]:
+    """Return `fresh` with all that the previous strategy had learned, each level's at its index.
 
     An array or list is by level if `setup` sizes it by the levels, or if it was made later and has
     an entry for each.

@@ -11,7 +11,7 @@ import pydantic
 from seedsched.core.distributions import Distribution, Ranked, Uniform
 from seedsched.core.levels import Pool
 from seedsched.core.registry import register_strategy
-from seedsched.core.strategies import Batch, Draws, Past, StrategyOptions
+from seedsched.core.strategies import Batch, Draws, LevelHistory, StrategyOptions
 from seedsched.core.validation import Float
 from seedsched.errors import ConfigError
 from seedsched.strategies.base import Strategy
@@ -78,10 +78,10 @@ class RoundRobin(Strategy):
     def rebuild(self) -> None:
         self.queue = Ranked(-1.0 * self.plays, np.ones(len(self.plays), bool), np.ones_like)
 
-    def inherit(self, past: Past) -> None:
+    def inherit(self, past: LevelHistory) -> None:
         """Put a new level among the least played, or it would take every turn to catch up."""
         super().inherit(past)
-        if past.predecessor and (kept := past.predecessor.places >= 0).any():
+        if past.previous and (kept := past.previous.places >= 0).any():
             self.plays[~kept] = self.plays[kept].min()
             self.rebuild()
 

@@ -23,7 +23,7 @@ import pydantic
 from seedsched.core import snapshot
 from seedsched.core.distributions import Distribution, Mixture, Proportional, Uniform
 from seedsched.core.registry import register_strategy
-from seedsched.core.strategies import Batch, Past
+from seedsched.core.strategies import Batch, LevelHistory
 from seedsched.core.validation import Int, Probability
 from seedsched.strategies.adaptive import SMALL_BUDGET, Adaptive, AdaptiveOptions
 from seedsched.strategies.return_bounds import ReturnBounds
@@ -123,9 +123,9 @@ class Frontier(Adaptive):
         self.bounds.longest = state["longest"]
         self._start_from(np.flatnonzero(self.seen), state["returns"], state["priorities"])
 
-    def inherit(self, past: Past) -> None:
+    def inherit(self, past: LevelHistory) -> None:
         """After another strategy every level is new, since a mean return shows no variance."""
-        if (before := past.predecessor) is None:
+        if (before := past.previous) is None:
             return
         old, kept = before.state, np.flatnonzero(before.places >= 0)
         self.bounds.take_over(before)

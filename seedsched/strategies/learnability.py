@@ -9,7 +9,7 @@ import pydantic
 
 from seedsched.core.distributions import Distribution, Mixture, Ranked, Uniform
 from seedsched.core.registry import register_strategy
-from seedsched.core.strategies import Batch, Past
+from seedsched.core.strategies import Batch, LevelHistory
 from seedsched.core.validation import Int, Probability
 from seedsched.strategies.adaptive import Adaptive, AdaptiveOptions, why_successes_are_no_guide
 
@@ -39,7 +39,7 @@ class Learnability(Adaptive):
         k = self.options.k or min(max(1, self.context.size // 10), 200)
         self.top = Ranked(self._priorities(slice(None)), self.seen, lambda rank: (rank <= k) * 1.0)
 
-    def estimate(self, past: Past) -> dict[str, Any]:
+    def estimate(self, past: LevelHistory) -> dict[str, Any]:
         tries = np.minimum(past.episodes, self.options.window) * np.isfinite(past.success_rates)
         known = {"tries": tries * 1.0, "wins": tries * np.nan_to_num(past.success_rates)}
         return super().estimate(past) | known

@@ -9,7 +9,7 @@ import pydantic
 
 from seedsched.core.distributions import Distribution, Proportional, SumTree, Thinned, Weighted
 from seedsched.core.registry import register_strategy
-from seedsched.core.strategies import Batch, Past
+from seedsched.core.strategies import Batch, LevelHistory
 from seedsched.core.validation import Float
 from seedsched.strategies.adaptive import Adaptive, AdaptiveOptions, why_successes_are_no_guide
 
@@ -43,7 +43,7 @@ class LearningProgress(Adaptive):
         self.evenly = Proportional(self.seen.astype(np.int32))
         self.progress, self.squares = SumTree(progress), SumTree(progress**2)
 
-    def estimate(self, past: Past) -> dict[str, Any]:
+    def estimate(self, past: LevelHistory) -> dict[str, Any]:
         rates, judged = np.nan_to_num(past.success_rates), np.isfinite(past.success_rates)
         return super().estimate(past) | {"fast": rates, "slow": rates.copy(), "judged": judged}
 

@@ -16,7 +16,7 @@ from seedsched.core.distributions import (
     Uniform,
 )
 from seedsched.core.registry import register_strategy
-from seedsched.core.strategies import POLICY_SCORES, Batch, Draws, Past, ScoreName
+from seedsched.core.strategies import POLICY_SCORES, Batch, Draws, LevelHistory, ScoreName
 from seedsched.core.validation import Float, Int, Probability
 from seedsched.strategies.adaptive import Adaptive, AdaptiveOptions
 
@@ -104,7 +104,7 @@ class PLR(Adaptive):
         else:
             self.by_score = Ranked(priorities, self.seen, self._rank_weights)
 
-    def estimate(self, past: Past) -> dict[str, Any]:
+    def estimate(self, past: LevelHistory) -> dict[str, Any]:
         equally_stale = (past.episodes > 0).astype(np.int64)
         known = {"scores": np.nan_to_num(past.scores), "last_played": equally_stale}
         return super().estimate(past) | known

@@ -8,7 +8,7 @@ import numpy as np
 
 from seedsched.core.levels import LevelSet
 from seedsched.core.limits import MAX_MAGNITUDE
-from seedsched.core.strategies import Batch, Predecessor
+from seedsched.core.strategies import Batch, PreviousStrategy
 
 _HOLDERS = 3  # a bound counts once this many levels have reached it
 _NO_RECORD = -2 * MAX_MAGNITUDE
@@ -37,7 +37,7 @@ class ReturnBounds:
         # For each group, its longest episode's length, and the best return at that length.
         self.longest = np.zeros((len(numbers), 2))
 
-    def take_over(self, before: Predecessor) -> None:
+    def take_over(self, before: PreviousStrategy) -> None:
         """Keep the records of the environments that stay. Those of retired levels still hold."""
         records, holders, longest = (before.state[x] for x in ("records", "holders", "longest"))
         kept = np.flatnonzero(before.places >= 0)

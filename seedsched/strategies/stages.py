@@ -17,8 +17,8 @@ from seedsched.core.strategies import (
     Conditions,
     Context,
     Draws,
-    Past,
-    Predecessor,
+    LevelHistory,
+    PreviousStrategy,
     Sampler,
     StrategyOptions,
     checked_draws,
@@ -233,18 +233,18 @@ class Stages(Sampler):
         for part, saved in zip(self.parts, state["parts"], strict=True):
             part.strategy.load_state_dict(saved)
 
-    def inherit(self, past: Past) -> None:
+    def inherit(self, past: LevelHistory) -> None:
         self.round, self.steps = past.round, past.steps
         for number, part in enumerate(self.parts):
-            part.strategy.inherit(past.among(part.levels, self._predecessor(past, number)))
-        if before := past.predecessor:
+            part.strategy.inherit(past.among(part.levels, self._previous(past, number)))
+        if before := past.previous:
             self.stage = min(before.state["stage"], len(self.parts) - 1)
             self.successes = before.state["successes"]
         self._unlock()
 
-    def _predecessor(self, past: Past, number: int) -> Predecessor | None:
-        """Return a stage's predecessor: the stage of its number before, if of the same strategy."""
-        before = past.predecessor
+    def _previous(self, past: LevelHistory, number: int) -> PreviousStrategy | None:
+        """Return a stage's previous: the stage of its number before, if of the same strategy."""
+        before = past.previous
         if before is None or number >= len(before.options["stages"]):
             return None
         saved = before.options["stages"][number]
@@ -255,4 +255,4 @@ class Stages(Sampler):
         inside[indices] = np.arange(len(indices))
         state, blank = before.state["parts"][number], before.blank["parts"][number]
         places = inside[before.places[self.parts[number].levels]]
-        return Predecessor(saved["strategy"], pools, state, blank, places)
+        return PreviousStrategy(saved["strategy"], pools, state, blank, places)

@@ -9,7 +9,7 @@ import pydantic
 
 from seedsched.core.distributions import Distribution, Mixture, Ranked, Uniform
 from seedsched.core.registry import register_strategy
-from seedsched.core.strategies import Batch, Past
+from seedsched.core.strategies import Batch, LevelHistory
 from seedsched.core.validation import Int, Probability
 from seedsched.strategies.adaptive import Adaptive, AdaptiveOptions
 
@@ -35,13 +35,13 @@ class TeacherStudent(Adaptive):
         slopes[self.seen] = self._slopes(np.flatnonzero(self.seen))
         self.steepest = Ranked(slopes, self.seen, lambda rank: (rank == 1) * 1.0)
 
-    def estimate(self, past: Past) -> dict[str, Any]:
+    def estimate(self, past: LevelHistory) -> dict[str, Any]:
         recent = np.zeros_like(self.recent)
         recent[:, 0] = np.nan_to_num(past.mean_returns)
         return super().estimate(past) | {"recent": recent, "count": past.episodes.clip(max=1)}
 
-    def inherit(self, past: Past) -> None:
-        fits = past.predecessor and past.predecessor.options["window"] == self.options.window
+    def inherit(self, past: LevelHistory) -> None:
+        fits = past.previous and past.previous.options["window"] == self.options.window
         super().inherit(past if fits else past.alone())
 
     def _slopes(self, levels: np.ndarray) -> np.ndarray:

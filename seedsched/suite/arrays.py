@@ -11,7 +11,7 @@ from seedsched.core.levels import HELD_OUT_START, Level
 from seedsched.evaluation.results import Played
 from seedsched.run.worker import Worker
 from seedsched.suite.mlp import MLP
-from seedsched.suite.ppo import Settings, Step, sample
+from seedsched.suite.ppo import AgentStep, PPOSettings, sample
 
 
 class World(Protocol):
@@ -36,7 +36,7 @@ def spoiled(level: Level, every: int) -> bool:
 
 
 class ArrayAgent:
-    def __init__(self, make_world: MakeWorld, worker: Worker, ppo: Settings, seed: int) -> None:
+    def __init__(self, make_world: MakeWorld, worker: Worker, ppo: PPOSettings, seed: int) -> None:
         self._make_world, self._worker = make_world, worker
         self._world = world = make_world(worker.lanes, np.random.default_rng([seed, 1]))
         self.network = MLP([world.features, 128, 128, world.actions + 1], ppo, seed)
@@ -57,7 +57,7 @@ class ArrayAgent:
     def drawn(self) -> np.ndarray:
         return self._draws.copy()
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray) -> AgentStep:
         self._ages += 1
         rewards, ended = self._world.step(actions, self._ages)
         self._returns += rewards
@@ -67,7 +67,7 @@ class ArrayAgent:
             outcome = self._returns.item(lane), self._ages.item(lane)
             self._worker.report(self._worker.running(lane), *outcome)
             self._begin(lane)
-        return Step(rewards, dones, cut, finals)
+        return AgentStep(rewards, dones, cut, finals)
 
     def play(self, levels: list[Level], rng: np.random.Generator) -> list[Played]:
         world, playing = self._make_world(len(levels), rng), np.ones(len(levels), bool)

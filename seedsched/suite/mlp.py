@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from seedsched.suite.ppo import Network, Settings
+from seedsched.suite.ppo import Network, PPOSettings
 
 
 class MLP(Network):
     """ReLU layers trained by Adam, with torch's first weights and defaults."""
 
-    def __init__(self, sizes: list[int], ppo: Settings, seed: int) -> None:
+    def __init__(self, sizes: list[int], ppo: PPOSettings, seed: int) -> None:
         self.ppo, self.steps = ppo, 0
         shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise(sizes)]  # biases go last
         ends = np.cumsum([rows * columns for rows, columns in shapes])

@@ -8,7 +8,7 @@ from torch import nn
 
 from seedsched.envs.engines.libenv import ACTIONS, FRAME
 from seedsched.networks import PaperImpalaCNN, orthogonal
-from seedsched.suite.ppo import Network, Samples, Settings
+from seedsched.suite.ppo import Network, PPOSettings, Samples
 
 
 def _patches(images: torch.Tensor, side: int) -> torch.Tensor:
@@ -56,10 +56,10 @@ class Impala(nn.Module):
         return torch.cat([self.policy(features), self.value(features)], 1)
 
 
-class PixelNetwork(Network):
+class TorchNetwork(Network):
     """A model with its optimiser, as the PPO takes it."""
 
-    def __init__(self, model: nn.Module, ppo: Settings) -> None:
+    def __init__(self, model: nn.Module, ppo: PPOSettings) -> None:
         self.model, self.ppo = model, ppo
         self.optimizer = torch.optim.Adam(model.parameters(), ppo.lr, eps=ppo.adam_eps, fused=True)
 
@@ -85,7 +85,9 @@ class PixelNetwork(Network):
         self.optimizer.zero_grad()
 
 
-def papers_loss(output: torch.Tensor, samples: list[torch.Tensor], ppo: Settings) -> torch.Tensor:
+def papers_loss(
+    output: torch.Tensor, samples: list[torch.Tensor], ppo: PPOSettings
+) -> torch.Tensor:
     """Return PPO's loss with the value clipped as the policy is, which the PLR paper does."""
     actions, old_log_p, advantages, targets, old_values = samples
     log_p, values = output[:, :-1].log_softmax(1), output[:, -1]
@@ -97,10 +99,10 @@ def papers_loss(output: torch.Tensor, samples: list[torch.Tensor], ppo: Settings
     return (ppo.value_coeff * error - gain - ppo.entropy_coeff * entropy).mean()
 
 
-class DeviceNetwork(PixelNetwork):
+class DeviceNetwork(TorchNetwork):
     """Keeps a rollout's frames on the model's device. The PPO gets only their places there."""
 
-    def __init__(self, model: nn.Module, ppo: Settings) -> None:
+    def __init__(self, model: nn.Module, ppo: PPOSettings) -> None:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         super().__init__(model.to(device, memory_format=torch.channels_last), ppo)
         shape = (ppo.rollout_steps + 1, ppo.lanes, *FRAME)
@@ -150,7 +152,7 @@ class DeviceNetwork(PixelNetwork):
                 self._apply_gradients()
 
 
-def build_network(model: str, ppo: Settings, seed: int) -> PixelNetwork:
+def build_network(model: str, ppo: PPOSettings, seed: int) -> TorchNetwork:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    return PixelNetwork(Tiny(), ppo) if model == "tiny" else DeviceNetwork(Impala(), ppo)
+    return TorchNetwork(Tiny(), ppo) if model == "tiny" else DeviceNetwork(Impala(), ppo)

@@ -18,7 +18,7 @@ _RETURN_DISCOUNT = 0.99  # of the reward scale, whatever PPO's is, as in the Pro
 
 
 @dataclass(frozen=True)
-class Settings:
+class PPOSettings:
     iterations: int = 80
     lanes: int = 64
     rollout_steps: int = 64  # of each lane
@@ -36,7 +36,7 @@ class Settings:
 
 
 class Network(ABC):
-    ppo: Settings
+    ppo: PPOSettings
 
     @abstractmethod
     def __call__(self, observations: np.ndarray, learning: bool = False) -> np.ndarray:
@@ -55,7 +55,7 @@ class Network(ABC):
                 self.descend(loss_gradient(output, samples.at(chosen), self.ppo))
 
 
-class Step(NamedTuple):
+class AgentStep(NamedTuple):
     rewards: np.ndarray
     dones: np.ndarray
     cut: np.ndarray  # where a time limit ended the episode
@@ -73,7 +73,7 @@ class Agent(Protocol):
     def drawn(self) -> np.ndarray:
         """Return a row for each lane: its ticket, its level's index, and whether it is a replay."""
 
-    def step(self, actions: np.ndarray) -> Step: ...
+    def step(self, actions: np.ndarray) -> AgentStep: ...
 
     def play(self, levels: list[Level], rng: np.random.Generator) -> list[Played]:
         """Play one episode on each level, apart from training."""
@@ -119,7 +119,7 @@ class Samples(NamedTuple):
         return Samples(*(column[chosen] for column in self))
 
 
-def loss_gradient(output: np.ndarray, samples: Samples, ppo: Settings) -> np.ndarray:
+def loss_gradient(output: np.ndarray, samples: Samples, ppo: PPOSettings) -> np.ndarray:
     """Return the gradient of PPO's loss (clipped gain, entropy, squared error) for the outputs."""
     log_p = log_probabilities(output)
     p, taken = np.exp(log_p), (samples.actions, np.arange(len(output)))
@@ -133,7 +133,7 @@ def loss_gradient(output: np.ndarray, samples: Samples, ppo: Settings) -> np.nda
 
 
 class PPO:
-    def __init__(self, run: Run, worker: Worker, agent: Agent, ppo: Settings) -> None:
+    def __init__(self, run: Run, worker: Worker, agent: Agent, ppo: PPOSettings) -> None:
         self._worker, self._agent, self._ppo = worker, agent, ppo
         self._needs, self._rng = run.view.learner_needs(), np.random.default_rng(run.config.seed)
         self._scale = RewardScale(ppo.lanes) if ppo.normalize_returns else None

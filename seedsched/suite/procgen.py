@@ -16,7 +16,7 @@ from seedsched.evaluation.results import Played
 from seedsched.run.worker import Worker
 from seedsched.suite.centred import Centred, Sight
 from seedsched.suite.mlp import MLP
-from seedsched.suite.ppo import Network, Settings, Step, sample
+from seedsched.suite.ppo import AgentStep, Network, PPOSettings, sample
 
 _AUTORESET: dict[str, Any] = {"autoreset_mode": "same_step", "terminate_on_time_limit": True}
 
@@ -45,9 +45,9 @@ class ProcgenAgent:
     def drawn(self) -> np.ndarray:
         return np.column_stack([self._info[key] for key in ("ticket", "level_index", "replay")])
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray) -> AgentStep:
         self._seen, rewards, dones, cut, self._info = self.envs.step(actions)
-        return Step(rewards, dones, cut, None)
+        return AgentStep(rewards, dones, cut, None)
 
     def play(self, levels: list[Level], rng: np.random.Generator) -> list[Played]:
         """Lane i plays the levels i, i + lanes, and so on. What it plays after those is ignored."""
@@ -77,7 +77,7 @@ class ProcgenAgent:
 
 
 def pixel_agent(
-    model: str, options: Mapping[str, Any], worker: Worker, ppo: Settings, seed: int
+    model: str, options: Mapping[str, Any], worker: Worker, ppo: PPOSettings, seed: int
 ) -> ProcgenAgent:
     try:  # the other tasks need no torch
         from seedsched.suite.pixel_networks import build_network
@@ -88,7 +88,7 @@ def pixel_agent(
 
 
 def centred_agent(
-    sight: Sight, options: Mapping[str, Any], worker: Worker, ppo: Settings, seed: int
+    sight: Sight, options: Mapping[str, Any], worker: Worker, ppo: PPOSettings, seed: int
 ) -> ProcgenAgent:
     def make_envs(**arguments: Any) -> Centred:
         return Centred(ProcgenVectorEnv(**arguments, **options), sight)

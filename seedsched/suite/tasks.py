@@ -13,20 +13,20 @@ from seedsched.run.worker import Worker
 from seedsched.suite import coins, grids
 from seedsched.suite.arrays import ArrayAgent
 from seedsched.suite.centred import SIGHTS
-from seedsched.suite.ppo import Agent, Settings
+from seedsched.suite.ppo import Agent, PPOSettings
 from seedsched.suite.procgen import centred_agent, pixel_agent
 
 LEVELS = 200  # of a task, unless the user chooses
 
 
 @dataclass(frozen=True)
-class Task:
+class SuiteTask:
     pools: tuple[Pool, ...]
-    agent: Callable[[Worker, Settings, int], Agent]  # the last is a seed
-    ppo: Settings
+    agent: Callable[[Worker, PPOSettings, int], Agent]  # the last is a seed
+    ppo: PPOSettings
     episodes: int = 400  # of the last evaluation
 
-    def with_levels(self, count: int) -> Task:
+    def with_levels(self, count: int) -> SuiteTask:
         """Return the task with about so many levels, split among its pools as before."""
         sizes = (max(1, round(pool.size * count / LEVELS)) for pool in self.pools)
         pools = (
@@ -34,7 +34,7 @@ class Task:
         )
         return replace(self, pools=tuple(pools))
 
-    def with_training(self, longer: int, lr: float | None) -> Task:
+    def with_training(self, longer: int, lr: float | None) -> SuiteTask:
         """Return the task with `longer` times the steps, and perhaps another learning rate."""
         ppo = replace(self.ppo, iterations=longer * self.ppo.iterations, lr=lr or self.ppo.lr)
         return replace(self, ppo=ppo)
@@ -45,18 +45,20 @@ def _on_grids(
     rules: grids.Rules,
     world: type[grids.Grids] = grids.Grids,
     entropy: float = 0.01,
-) -> Task:
+) -> SuiteTask:
     pools = (
         Pool(env_name=f"MiniGrid-{x}", num_levels=n, success_return=0.01) for x, n in sizes.items()
     )
     agent = partial(ArrayAgent, partial(world, rules))
-    return Task(tuple(pools), agent, Settings(entropy_coeff=entropy))
+    return SuiteTask(tuple(pools), agent, PPOSettings(entropy_coeff=entropy))
 
 
-def _on_fields(world: type[coins.Coins], iterations: int) -> Task:
+def _on_fields(world: type[coins.Coins], iterations: int) -> SuiteTask:
     names = (f"{world.__name__}{percent}-v0" for percent in (5, 15, 25, 35))
     pools = tuple(Pool(env_name=name, num_levels=50, success_return=5) for name in names)
-    return Task(pools, partial(ArrayAgent, world), Settings(iterations, normalize_returns=True))
+    return SuiteTask(
+        pools, partial(ArrayAgent, world), PPOSettings(iterations, normalize_returns=True)
+    )
 
 
 _RIVERS = [f"LavaCrossing{kind}-v0" for kind in ("S9N1", "S9N2", "S9N3", "S11N5")]
@@ -91,21 +93,21 @@ _PLAIN_SHAPES = {
     "restrict_themes": True,
     "num_threads": 0,  # the other cores have other runs
 }
-_TINY = Settings(160, rollout_steps=128, epochs=2, value_coeff=0.25, normalize_returns=True)
+_TINY = PPOSettings(160, rollout_steps=128, epochs=2, value_coeff=0.25, normalize_returns=True)
 _CENTRED = replace(_TINY, iterations=500, rollout_steps=64)
 _MODES = {"easy": {"easy": 200}, "hard": {"hard": 200}, "mixed": {"easy": 10, "hard": 190}}
 
 
-def _on_procgen(game: str, sizes: dict[str, int]) -> Task:
+def _on_procgen(game: str, sizes: dict[str, int]) -> SuiteTask:
     pools = (Pool(env_name=game, distribution_mode=x, num_levels=n) for x, n in sizes.items())
     if game in SIGHTS:
         agent = partial(centred_agent, SIGHTS[game], _PLAIN_SHAPES)
-        return Task(tuple(pools), agent, _CENTRED, episodes=1000)
+        return SuiteTask(tuple(pools), agent, _CENTRED, episodes=1000)
     agent = partial(pixel_agent, "tiny", _PLAIN_SHAPES | {"paint_vel_info": True})
-    return Task(tuple(pools), agent, _TINY, episodes=2000)
+    return SuiteTask(tuple(pools), agent, _TINY, episodes=2000)
 
 
-def find(name: str) -> Task:
+def find(name: str) -> SuiteTask:
     """Return a quick task, or one of Procgen in plain shapes, such as ninja_hard."""
     game, _, mode = name.rpartition("_")
     if game in GAMES and mode in _MODES:

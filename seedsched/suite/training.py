@@ -36,15 +36,15 @@ def _own_files(config: Config) -> list[str]:
     return [inspect.getfile(registry.find(name)) for name in config.strategy.custom_names()]
 
 
-def _settings(task: tasks.Task, config: Config) -> dict[str, object]:
+def _settings(task: tasks.SuiteTask, config: Config) -> dict[str, object]:
     """Return a run's settings. `strategy` tells one edit of a user's class from another."""
     code = fingerprint([Path(file).read_bytes() for file in _own_files(config)])
     return dataclasses.asdict(task.ppo) | {"strategy": code}
 
 
-class Training(contextlib.AbstractContextManager["Training"]):
+class TaskTraining(contextlib.AbstractContextManager["TaskTraining"]):
     def __init__(
-        self, task: tasks.Task, strategy: Mapping[str, object], seed: int, folder: Path | None
+        self, task: tasks.SuiteTask, strategy: Mapping[str, object], seed: int, folder: Path | None
     ) -> None:
         self.task, self._seed = task, seed
         self.run = Scheduler(Config(levels=task.pools, strategy=strategy, seed=seed))
@@ -92,7 +92,7 @@ class Trial(NamedTuple):
     longer: int = 1  # times the task's steps
     lr: float | None = None  # in place of the task's
 
-    def _task(self) -> tasks.Task:
+    def _task(self) -> tasks.SuiteTask:
         return tasks.find(self.task).with_levels(self.levels).with_training(self.longer, self.lr)
 
     def config(self) -> Config:
@@ -134,7 +134,7 @@ class Trial(NamedTuple):
         every = -(-task.ppo.iterations // _EVALUATIONS)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SeedschedWarning)  # the tasks are meant to be awkward
-            with Training(task, strategy_of(self.strategy), self.seed, self.folder) as training:
+            with TaskTraining(task, strategy_of(self.strategy), self.seed, self.folder) as training:
                 for iteration in range(task.ppo.iterations):
                     if iteration % every == 0:
                         training.evaluate(final=False)

@@ -1,4 +1,4 @@
-"""Runs under `make test-envpool`, where EnvPool is installed and the makers' library is not."""
+"""Runs under `make test-envpool`, where EnvPool is installed and the official library is not."""
 
 import json
 import re
@@ -18,9 +18,9 @@ STORED = FIXTURES / "envpool_v1"  # trained by the first release, on Python 3.11
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    """The setting under which a machine has the makers' library."""
+    """The setting under which a machine has the official library."""
     if not PROCGEN_WHEEL:
-        pytest.skip("the makers have no wheel for this CPU")
+        pytest.skip("Procgen has no wheel for this CPU")
     setting = {"SEEDSCHED_PROCGEN_DIR": str(tmp_path_factory.mktemp("library"))}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(*next(iter(setting.items())))
@@ -53,7 +53,7 @@ def test_an_engine_that_was_asked_for_refuses_a_state_of_the_other():
         env.load_state_dict(env.state_dict() | {"engine": "procgen"})
 
 
-def test_it_stands_in_only_where_the_makers_library_cannot_be_had(machine, library):
+def test_it_stands_in_only_where_the_official_library_cannot_be_had(machine, library):
     with_library, without = machine.play(**library), machine.play()
     assert (with_library.stdout, with_library.stderr) == ("procgen\n", "")
     assert (without.stdout, without.stderr.count(SLOWER)) == ("envpool\n", 1)
@@ -99,7 +99,7 @@ def test_a_job_on_arm_is_told_once_and_resumes_exactly_beside_the_library(tmp_pa
     train = ("train", STORED / "run.yaml", "--iterations=4", "--set=train.config.num_env_runners=2")
     first = arm.cli(*train, "--out", whole)
     assert (first.stdout + first.stderr).count(SLOWER) == 1
-    assert "no wheel for linux-aarch64" in first.stderr
+    assert "no official wheel for linux-aarch64" in first.stderr
 
     shutil.copytree(whole, resumed)
     shutil.rmtree(resumed / "checkpoints/checkpoint_000004")

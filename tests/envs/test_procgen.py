@@ -1,4 +1,4 @@
-"""Our Procgen environments, on every Python. test_procgen_wrapper.py adds the makers' own."""
+"""Our Procgen environments, on every Python. test_procgen_wrapper.py adds the official one."""
 
 import json
 import pickle
@@ -14,7 +14,7 @@ from seedsched.envs.factory import EnvFactory
 
 
 @pytest.mark.parametrize("game", GAMES)
-def test_every_game_plays_as_it_was_recorded_through_the_makers_wrapper(game):
+def test_every_game_plays_as_it_was_recorded_through_the_official_wrapper(game):
     env = ProcgenEnv(env_name=game, distribution_mode="hard")
     seen = [env.reset(options={"start_level": 912})[0]]
     for action in np.random.RandomState(0).randint(15, size=300):

@@ -1,4 +1,4 @@
-"""Getting the makers' library: with real pip and uv, from a package index on loopback."""
+"""Getting the official library: with real pip and uv, from a package index on loopback."""
 
 import io
 import json
@@ -14,7 +14,7 @@ from support import PROCGEN_WHEEL, ROOT, wait_until
 
 pytestmark = [
     pytest.mark.install,
-    pytest.mark.skipif(not PROCGEN_WHEEL, reason="the makers have no wheel for this CPU"),
+    pytest.mark.skipif(not PROCGEN_WHEEL, reason="Procgen has no wheel for this CPU"),
 ]
 FETCHING = "Fetching Procgen 0.10.7"
 
@@ -44,7 +44,7 @@ def online(request, tmp_path, index):
 
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):
-    """The makers' Python package, unpacked."""
+    """The official Python package, unpacked."""
     folder = tmp_path_factory.mktemp("wheel")
     with zipfile.ZipFile(PROCGEN_WHEEL) as archive:
         archive.extractall(folder)

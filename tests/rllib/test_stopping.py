@@ -6,7 +6,7 @@ from support import cartpole
 
 import seedsched
 from seedsched.config.config import ConfigFile
-from seedsched.rllib.train import Training
+from seedsched.rllib.train import TrainingJob
 
 
 @pytest.mark.slow
@@ -14,7 +14,7 @@ def test_an_iteration_that_the_signal_spoiled_is_not_saved(tmp_path):
     config = {"num_env_runners": 1, "train_batch_size_per_learner": 128, "num_epochs": 1}
     train = {"iterations": 2, "checkpoint_every": 1, "config": config}
     file = ConfigFile.from_dict({"curriculum": cartpole().to_dict(), "train": train})
-    training, signals = Training(file, tmp_path / "run"), []
+    training, signals = TrainingJob(file, tmp_path / "run"), []
     with training.running():
         iterations = training.iterate(lambda: bool(signals))
         next(iterations)

@@ -126,20 +126,20 @@ def open_library(path: Path) -> ctypes.CDLL:
         return _declared(ctypes.CDLL(str(path), getattr(os, "RTLD_DEEPBIND", 0)))
     except (OSError, AttributeError) as error:
         if re.search("libglib|libgthread", str(error)):
-            cure = (
+            fix = (
                 "It needs the system's glib 2: run `apt-get install libglib2.0-0` on Debian or "
                 "Ubuntu, or `dnf install glib2` on Red Hat's systems. Without root, install "
                 "conda-forge's `libglib`, and add its lib folder to LD_LIBRARY_PATH"
             )
         else:
-            cure = (
+            fix = (
                 f"It should be Procgen {procgen_files.VERSION}, built for "
                 f"{procgen_files.machine()}, on a file system that lets programs run; "
                 "SEEDSCHED_PROCGEN_DIR chooses another folder. If the file is damaged, run "
                 "`seedsched install-procgen`"
             )
         raise MissingDependencyError(
-            f"Procgen's library {path} cannot be loaded: {error}. {cure}"
+            f"Procgen's library {path} cannot be loaded: {error}. {fix}"
         ) from None
 
 

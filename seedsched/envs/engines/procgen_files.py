@@ -1,4 +1,4 @@
-"""Finds, fetches and stores the library that Procgen's makers built, and its pictures.
+"""Finds, fetches and stores the official Procgen library and its image assets.
 
 Their wheels are tagged for Python 3.10 at most, but the library inside is tied to no Python.
 """
@@ -90,25 +90,25 @@ def machine() -> str:
 
 
 def has_wheel() -> bool:
-    """Return whether the makers have a wheel for this machine."""
+    """Return whether Procgen has an official wheel for this machine."""
     return machine() in _WHEELS
 
 
 def wheel_for_this_machine() -> Wheel:
     if not has_wheel():
         raise MissingDependencyError(
-            f"Procgen's makers have no wheel for {machine()}. Use EnvPool's port, which needs "
+            f"Procgen has no official wheel for {machine()}. Use EnvPool's port, which needs "
             'Python 3.11 or later: run `pip install ".[procgen]"` there, in a clone of seedsched. '
             "Or build Procgen from source, and set SEEDSCHED_PROCGEN_DIR to its folder"
         )
     return _WHEELS[machine()]
 
 
-def wrong_checksum(source: str, cure: str) -> MissingDependencyError:
+def wrong_checksum(source: str, fix: str) -> MissingDependencyError:
     wheel = wheel_for_this_machine()
     return MissingDependencyError(
         f"{source} has the wrong checksum, so nothing was installed: it is damaged, incomplete, or "
-        f"not Procgen {VERSION} for {machine()}, whose SHA-256 is {wheel.sha256}. {cure}"
+        f"not Procgen {VERSION} for {machine()}, whose SHA-256 is {wheel.sha256}. {fix}"
     )
 
 
@@ -173,7 +173,7 @@ def checksum(files: Files) -> str:
 
 
 def verified_copy(store: Path) -> Files | None:
-    """Return our copy in `store`, if every byte is the makers'."""
+    """Return our copy in `store`, if every byte equals the official wheel's."""
     found = whole_copy(store)
     return found if found and checksum(found) == wheel_for_this_machine().contents else None
 
@@ -199,7 +199,7 @@ def _has_hash(path: Path, recorded: str) -> bool:
 
 
 def _in_package(package: Path) -> Files | None:
-    """Return the files of the makers' Python package, out of a wheel or built from source."""
+    """Return the files of the official Python package, out of a wheel or built from source."""
     assets = package / "data" / "assets"
     for folder in ("data/prebuilt", ".build/relwithdebinfo", ".build/debug"):
         if os.path.isfile(package / folder / LIBRARY) and os.path.isdir(assets):
@@ -216,7 +216,7 @@ def _in_library_folder(folder: Path) -> Files | None:
 
 
 def in_named_store(folder: Path) -> Files | None:
-    """Search a folder that may be our store, the makers' checkout or package, or the library's."""
+    """Search a folder that may be our store, the official checkout or package, or the library's."""
     if ours := whole_copy(folder):
         return ours
     found = _in_library_folder(folder) or _in_package(folder) or _in_package(folder / "procgen")
@@ -254,7 +254,7 @@ def fetching_allowed() -> bool:
 
 
 def check_fetchable() -> None:
-    """Raise, with the cure, if a first use would not try to fetch the library."""
+    """Raise, with the fix, if a first use would not try to fetch the library."""
     wheel_for_this_machine()
     if not fetching_allowed():
         raise MissingDependencyError(
@@ -337,7 +337,7 @@ def _add_copy(store: Path, wheel: Path | None) -> None:
 
 
 def unpack(wheel: Path, target: Path) -> bool:
-    """Unpack a wheel file. False, with nothing unpacked, if it is not the makers'."""
+    """Unpack a wheel file. False, with nothing unpacked, if it is not the official one."""
     if hashlib.sha256(wheel.read_bytes()).hexdigest() != wheel_for_this_machine().sha256:
         return False
     with zipfile.ZipFile(wheel) as archive:

@@ -52,7 +52,7 @@ def envpool_runs() -> bool:
     return True
 
 
-def cure_for(saved_on: str | None) -> str:
+def fix_for(saved_on: str | None) -> str:
     """Return the end of a message about a state that was saved on an engine that is not in use."""
     if saved_on != "envpool" or envpool_runs():
         return ""
@@ -81,7 +81,7 @@ def _fastest() -> str:
         libenv.load()
     except MissingDependencyError as error:
         warnings.warn(
-            "playing Procgen on EnvPool, which is several times slower than the makers' library: "
+            "playing Procgen on EnvPool, which is several times slower than the official library: "
             + fallback_reason(error),
             SeedschedWarning,
             stacklevel=2,
@@ -99,4 +99,4 @@ def fallback_reason(error: MissingDependencyError) -> str:
         raise (envpool_error if lacks_only_qt else error) from None
     if procgen_files.has_wheel():
         return str(error)
-    return f"Procgen's makers have no wheel for {procgen_files.machine()}"
+    return f"Procgen has no official wheel for {procgen_files.machine()}"

@@ -83,7 +83,7 @@ class _Helpers:
         for _ in range(len(self._threads) - self._calls.qsize()):
             self._calls.put(True)
         _drain(self._left.popleft)
-        for busy in self._busy:  # a thread that has not begun is not waited for
+        for busy in self._busy:  # a thread that has not started is not waited for
             with busy:
                 pass
         if self._errors:

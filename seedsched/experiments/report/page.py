@@ -29,7 +29,7 @@ from seedsched.experiments.report.hard_levels import hard_levels
 from seedsched.experiments.report.pictures import Pictures
 from seedsched.experiments.study import Study, load_study
 from seedsched.experiments.summary import interval_text
-from seedsched.experiments.tables import Table
+from seedsched.experiments.tables import TextTable
 
 _EXAMPLES = 4  # levels of each group
 _DETAILED = 12  # runs whose episodes are read
@@ -104,7 +104,7 @@ def _across_runs(
         ]
     svg = aggregate_svg(study)
     picture = svg and f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-    table, methods = Table.of(study), study.methods()
+    table, methods = TextTable.of(study), study.methods()
     return {"table": table, "aggregate_picture": picture, "hard": hard, "methods": methods}
 
 

@@ -18,7 +18,7 @@ from seedsched.logs.run_folder import RunFolder
 from seedsched.networks import TinyCNN
 from seedsched.suite import grids, pixel_networks, tasks
 from seedsched.suite.mlp import MLP
-from seedsched.suite.ppo import Samples, Settings, loss_gradient
+from seedsched.suite.ppo import PPOSettings, Samples, loss_gradient
 
 IDEA = """
 import sys, numpy as np, seedsched
@@ -132,7 +132,7 @@ def test_a_trial_can_train_for_longer_at_another_rate(tmp_path):
 
 
 def test_the_numpy_ppo_takes_the_steps_that_torch_takes():
-    rng, ppo = np.random.default_rng(0), Settings(lr=0.01, grad_clip=0.05, entropy_coeff=0.1)
+    rng, ppo = np.random.default_rng(0), PPOSettings(lr=0.01, grad_clip=0.05, entropy_coeff=0.1)
     seen = rng.normal(size=(64, 6)).astype(np.float32)
     samples = Samples(rng.integers(3, size=64), *rng.normal([[-1], [0], [0], [0]], 0.4, (4, 64)))
     ours = MLP([6, 8, 4], ppo, seed=0)
@@ -155,7 +155,7 @@ def test_the_numpy_ppo_takes_the_steps_that_torch_takes():
 
 
 def test_the_papers_loss_differs_only_where_a_value_has_moved_too_far_towards_its_target():
-    rng, ppo = np.random.default_rng(0), Settings()
+    rng, ppo = np.random.default_rng(0), PPOSettings()
     samples = Samples(rng.integers(3, size=64), *rng.normal([[-1], [0], [0], [0]], 0.4, (4, 64)))
     output = torch.tensor(rng.normal(0, 0.4, (64, 4)), requires_grad=True)
     pixel_networks.papers_loss(output, [*map(torch.tensor, samples)], ppo).backward()
@@ -172,7 +172,7 @@ def test_the_papers_loss_differs_only_where_a_value_has_moved_too_far_towards_it
 
 
 def test_the_suites_tiny_network_is_the_one_that_a_config_names():
-    network, theirs = pixel_networks.build_network("tiny", Settings(), 0), TinyCNN()
+    network, theirs = pixel_networks.build_network("tiny", PPOSettings(), 0), TinyCNN()
     ours = network.model
     first, second, third = (weight for weight in theirs.parameters() if weight.ndim > 1)
     weights = {ours.first: first, ours.second: second, ours.third: third.view(128, 48, 4, 4)}
@@ -185,7 +185,7 @@ def test_the_suites_tiny_network_is_the_one_that_a_config_names():
 
 
 def test_a_rollouts_frames_are_still_on_the_device_when_it_is_learned():
-    network = pixel_networks.build_network("impala", Settings(lanes=2, rollout_steps=3), 0)
+    network = pixel_networks.build_network("impala", PPOSettings(lanes=2, rollout_steps=3), 0)
     frames = np.random.default_rng(0).integers(256, size=(6, 2, 64, 64, 3), dtype=np.uint8)
     steps = [(places := network.prepared(pixels), network(places)) for pixels in frames]
     places, outputs = map(np.concatenate, zip(*steps[2:], strict=True))

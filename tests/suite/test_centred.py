@@ -9,7 +9,7 @@ import pytest
 
 from seedsched.envs import ProcgenVectorEnv
 from seedsched.suite import centred, tasks
-from seedsched.suite.training import Training
+from seedsched.suite.training import TaskTraining
 
 PLAYER, FISH = (127, 255, 127), (127, 127, 255)
 
@@ -55,7 +55,7 @@ def test_it_gives_the_players_speed_and_keeps_its_place_while_it_is_covered():
 @pytest.mark.parametrize(("game", "mode"), [*itertools.product(centred.SIGHTS, ("easy", "hard"))])
 def test_in_the_real_games_it_finds_the_player_and_tells_things_apart(game, mode):
     task, sight = tasks.find(f"{game}_{mode}"), centred.SIGHTS[game]
-    with Training(task, {"name": "uniform"}, 0, None) as training:
+    with TaskTraining(task, {"name": "uniform"}, 0, None) as training:
         levels = training.run.config.held_out(16)
     plain = ProcgenVectorEnv(levels=levels, num_envs=16, **tasks._PLAIN_SHAPES)
     with contextlib.closing(centred.Centred(plain, sight)) as envs:
@@ -73,7 +73,7 @@ def test_in_the_real_games_it_finds_the_player_and_tells_things_apart(game, mode
 
 @pytest.mark.training
 def test_dodgeball_is_learned_in_half_a_million_steps():
-    with Training(tasks.find("dodgeball_easy"), {"name": "uniform"}, 0, None) as training:
+    with TaskTraining(tasks.find("dodgeball_easy"), {"name": "uniform"}, 0, None) as training:
         before = training.evaluate(final=False).mean
         for _ in range(120):
             training.iterate()
