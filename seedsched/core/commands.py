@@ -81,7 +81,7 @@ class Begin:
     """Counts levels toward the budget before any report of them has come."""
 
     worker: int
-    started: np.ndarray = field(default_factory=no_levels)
+    begun: np.ndarray = field(default_factory=no_levels)  # started; journals store this name
     reserved: np.ndarray = field(default_factory=no_levels)  # fetched ahead,
     reserved_lanes: np.ndarray = field(default_factory=no_levels)  # each for this lane
     idle_lanes: np.ndarray = field(default_factory=no_levels)  # which give up what they reserved
@@ -105,7 +105,7 @@ class Begin:
         """Accept it: a level that was played counts, whoever says so."""
 
     def apply(self, host: RunHost) -> None:
-        host.begin(self.started)
+        host.begin(self.begun)
         host.release(self.worker, self.idle_lanes)
         host.reserve(self.worker, self.reserved_lanes, self.reserved)
 
