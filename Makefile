@@ -24,7 +24,7 @@ setup: .venv/.ready
 	$(UV) venv --quiet --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
 
 .venv/.ready: pyproject.toml constraints.txt | .tools/uv/bin/uv .venv/pyvenv.cfg
-	$(INSTALL) --python .venv --compile-bytecode --group dev -e ".[all,sb3]"
+	$(INSTALL) --python .venv --compile-bytecode --group dev -e ".[all]"
 ifeq ($(shell uname -m),x86_64)
 	@# The tests of fetching serve this wheel from a package index of their own.
 	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps \
@@ -129,7 +129,7 @@ test-install: setup
 # It has Python 3.10, because native Procgen is measured through its own Python wrapper.
 bench: setup
 	$(UV) venv --quiet --allow-existing --python 3.10 .tools/bench
-	$(INSTALL) --python .tools/bench --group bench -e ".[all,sb3]"
+	$(INSTALL) --python .tools/bench --group bench -e ".[all]"
 	for name in startup.py "scheduling.py $(PLOT)" scaling.py arrays.py serving.py stepping.py memory.py \
 			interfaces.py training.py speedups.py training_memory.py study.py; do \
 		.tools/bench/bin/python benchmarks/$$name || exit 1; \

@@ -79,7 +79,7 @@ def imports_of(path):
         ("gymnasium envpool", "envs scoring evaluation compat"),
         ("rllib", "rllib"),
         ("sb3", "sb3"),
-        ("all sb3 envpool", "**"),
+        ("all envpool", "**"),
     ],
 )
 def test_all_that_is_imported_is_declared(extras, packages):
@@ -96,6 +96,11 @@ def test_all_that_is_imported_is_declared(extras, packages):
     ]
     assert imported
     assert undeclared == []
+
+
+def test_all_includes_every_extra_but_the_second_engine():
+    for extra in set(metadata.metadata("seedsched").get_all("Provides-Extra")) - {"envpool"}:
+        assert requirements_of(extra) <= requirements_of("all"), extra
 
 
 def test_a_bare_install_has_nothing_for_environments_or_logs():

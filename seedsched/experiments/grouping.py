@@ -11,7 +11,7 @@ from pathlib import Path
 from seedsched.errors import InvalidArgumentError, suggest
 from seedsched.evaluation.statistics import BASELINE
 from seedsched.experiments import summary
-from seedsched.experiments.labels import levels_label, short_labels
+from seedsched.experiments.labels import levels_label, short_labels, split_by_release
 from seedsched.experiments.logged_run import IGNORED, LoggedRun
 from seedsched.experiments.ranking import rank
 from seedsched.experiments.summary import Comparison, Verdict
@@ -147,6 +147,9 @@ def _label(runs: Sequence[LoggedRun]) -> None:
     for run in runs:
         if run.sweeps and run.strategy in without_sweeps:
             run.strategy += ", with sweeps"
+    split = split_by_release([(run.strategy, run.record) for run in runs])
+    for run, label in zip(runs, split, strict=True):
+        run.strategy = label
 
 
 def _names(found: Sequence[Experiment]) -> list[str]:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from seedsched.core.levels import LevelSet, game_label
 from seedsched.core.registry import shortest_form
 from seedsched.evaluation.statistics import BASELINE
+from seedsched.logs.run_folder import releases_of
 
+NOT_ADAPTIVE = ("uniform", "fixed_weights", "round_robin")
 _LONGEST = 40  # characters
 # Grey is uniform's. Okabe and Ito's colours follow, and then three of Tol's.
 _COLOURS = (
@@ -44,6 +47,23 @@ def short_labels(strategies: Iterable[Mapping[str, object]]) -> dict[str, str]:
         is_alone = is_plain and [*names.values()].count(name) == 1
         labels |= {full: name if is_alone else f"{name} #{n}" for n, full in enumerate(long, 1)}
     return labels
+
+
+def split_by_release(runs: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
+    """Return each run's label, with its release if that label has runs of several releases.
+
+    `runs` has each run's label and its run.json. A release may change an adaptive strategy's rule,
+    so such runs are never pooled.
+    """
+    releases = [" then ".join(releases_of(record)) for _, record in runs]
+    by_label = defaultdict(set)
+    for (label, record), release in zip(runs, releases, strict=True):
+        if record["config"]["curriculum"]["strategy"]["name"] not in NOT_ADAPTIVE:
+            by_label[label].add(release)
+    return [
+        f"{label} in {release}" if len(by_label[label]) > 1 else label
+        for (label, _), release in zip(runs, releases, strict=True)
+    ]
 
 
 def places(labels: Iterable[str]) -> dict[str, int]:

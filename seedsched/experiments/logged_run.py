@@ -12,14 +12,13 @@ import numpy as np
 from seedsched.core.environment import EnvironmentSpec
 from seedsched.core.hashing import fingerprint
 from seedsched.core.levels import LevelSet
-from seedsched.experiments.labels import spelled_out
+from seedsched.experiments.labels import NOT_ADAPTIVE, spelled_out
 from seedsched.experiments.ranking import UNEVALUATED, Result
 from seedsched.experiments.summary import possible_returns
 from seedsched.logs.evaluation_log import LastEvaluation
 from seedsched.logs.run_folder import RunFolder
 from seedsched.logs.settings import levels_fingerprint, settings_history
 
-NOT_ADAPTIVE = ("uniform", "fixed_weights", "round_robin")
 SEEDS = ("seed", "rand_seed")
 # The settings that may differ between any runs. A study knows the strategy from the run itself.
 IGNORED = (*SEEDS, "strategy", "run_name", "exp_name", "out", "log_dir", "resume")

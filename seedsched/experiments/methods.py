@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from seedsched.core.levels import Pool, game_label
-from seedsched.experiments.logged_run import NOT_ADAPTIVE, LoggedRun
+from seedsched.experiments.labels import NOT_ADAPTIVE
+from seedsched.experiments.logged_run import LoggedRun
 from seedsched.experiments.speedup import NEARLY
+from seedsched.logs.run_folder import releases_of
 
 _PLR = (
     "favours levels with a high score, which is {score} over an episode's steps, and mixes in "
@@ -67,9 +69,7 @@ def paragraph(games: Mapping[str, Mapping[str, Sequence[LoggedRun]]], has_speedu
     """Describe the runs, which are by game and strategy."""
     arms = [(label, runs) for each in games.values() for label, runs in each.items()]
     runs = [run for _, each in arms for run in each]
-    versions = {
-        str(run.record["system"].get("seedsched", "(version not recorded)")) for run in runs
-    }
+    versions = {version for run in runs for version in releases_of(run.record)}
     count = _span(len(each) for _, each in arms)
     sentences = [
         _training([next(iter(each.values()))[0] for each in games.values()], runs),

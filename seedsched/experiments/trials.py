@@ -16,6 +16,7 @@ from seedsched.config.yaml_file import Document
 from seedsched.core.games import GAMES
 from seedsched.errors import ConfigError, RunExistsError
 from seedsched.evaluation.results import Evaluation
+from seedsched.experiments.labels import split_by_release
 from seedsched.experiments.ranking import Result
 from seedsched.experiments.summary import Comparison, compare, possible_returns
 from seedsched.logs.run_folder import RunFolder
@@ -173,11 +174,12 @@ def _check_same_defaults(trials: Sequence[ComparedRun]) -> None:
 def write_summary(trials: Sequence[ComparedRun], out: Path) -> dict[str, Comparison]:
     """Write `summary.json`, once every trial has its result."""
     runs: dict[str, list[Result]] = {}
-    for trial in trials:
+    labels = split_by_release([(x.strategy, RunFolder(x.folder).record()) for x in trials])
+    for trial, label in zip(trials, labels, strict=True):
         folder = RunFolder(trial.folder)
         last = folder.evaluations.last()
         assert last is not None
-        runs.setdefault(trial.strategy, []).append(Result.read(folder, trial.seed, last.figures))
+        runs.setdefault(label, []).append(Result.read(folder, trial.seed, last.figures))
     summary = compare(runs, possible_returns(trials[0].file.to_dict()))
     files.write_atomically(out / _SUMMARY, json.dumps(summary, indent=1).encode())
     return summary

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+import seedsched
 from seedsched import files
 from seedsched.config.training import Training
 from seedsched.core import tickets
@@ -83,6 +84,11 @@ STEERING_COLUMNS = ("iteration", "env_steps", "in_force")  # a row for each chan
 SWEEP_COLUMNS = ("iteration", "episodes", "steps", "mean_return")
 
 TENSORBOARD = "tensorboard"
+
+
+def releases_of(record: Mapping[str, Any]) -> list[str]:
+    """Return the versions of seedsched that trained a run, in order. `record` is its run.json."""
+    return record.get("releases", ["0.1.0"])  # which was the last that did not record them
 
 
 class RunFolder:
@@ -269,6 +275,8 @@ class RunFolder:
         before = self.record() if self._record.exists() else {"id": secrets.token_hex(8)}
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
         record |= {key: before[key] for key in _LASTING if key in before}
+        earlier_releases = releases_of(before) if iteration and "system" in before else []
+        record["releases"] = list(dict.fromkeys([*earlier_releases, seedsched.__version__]))
         self._write_record(record | {"place": self.place(), **facts})
         if iteration:
             resumes = sorted({*self.resumes(), iteration})

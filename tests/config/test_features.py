@@ -81,6 +81,7 @@ def test_every_pool_has_them_or_none():
         seedsched.Config(levels=[POOL | {"features": ROWS}, POOL | {"seeds": [1]}])
 
 
+@pytest.mark.stress
 def test_100_000_tasks_are_served_saved_and_imported(tmp_path):
     tasks = [{"name": f"task {n}", "g": n / 8, "size": [n, 2]} for n in range(100_000)]
     pool = {"env_name": "Pendulum-v1", "tasks": tasks, "features": np.ones((100_000, 8))}

@@ -1,6 +1,7 @@
 """A verdict compares runs that differ only in their strategy and seed."""
 
 import dataclasses
+import json
 import shutil
 
 import pytest
@@ -207,3 +208,23 @@ def test_runs_are_found_beneath_another_tools_folders(tmp_path):
     write_run(tmp_path / "1/curriculum", "uniform", 0)
     (tmp_path / "1/run.json").write_text('{"status": "COMPLETED"}')
     assert seedsched.load_study(tmp_path).runs["run"].tolist() == ["curriculum"]
+
+
+def test_runs_of_an_adaptive_strategy_from_two_releases_are_not_pooled(tmp_path, monkeypatch):
+    today, folders = seedsched.__version__, []
+    for seed, release in enumerate(["0.1.0", today, today]):
+        monkeypatch.setattr(seedsched, "__version__", release)
+        for name in ("uniform", "frontier"):
+            folders.append(write_run(tmp_path / f"{name}_{seed}", name, seed))
+    (experiment,) = experiments(folders).values()
+    counts = {label: len(runs) for label, runs in experiment.arms.items()}
+    assert counts == {"uniform": 3, "frontier in 0.1.0": 1, f"frontier in {today}": 2}
+
+
+def test_a_folder_records_each_release_that_trained_it(tmp_path, monkeypatch):
+    run = seedsched.Scheduler({"levels": [POOL]})
+    for release in ("0.2.0", "0.2.0", "0.3.0"):
+        monkeypatch.setattr(seedsched, "__version__", release)
+        with seedsched.RunLog(tmp_path, run) as log:
+            log.advance(new_steps=1)
+    assert json.loads((tmp_path / "run.json").read_text())["releases"] == ["0.2.0", "0.3.0"]

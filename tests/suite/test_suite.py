@@ -122,6 +122,7 @@ def test_a_step_costs_the_same_where_the_goal_pays_and_where_it_does_not():
     assert np.sum(rewards, axis=0) == pytest.approx([-0.025, 0.975])
 
 
+@pytest.mark.training
 def test_a_trial_can_train_for_longer_at_another_rate(tmp_path):
     arguments = ("trial", "uniform", "--tasks", "harvest", "--seeds", 1, "--out", tmp_path)
     cli(*arguments, "--longer", 2, "--lr", 0.0002)

@@ -20,8 +20,7 @@ from seedsched.core.phrases import format_number, percent
 from seedsched.errors import InvalidArgumentError
 from seedsched.evaluation.statistics import BASELINE
 from seedsched.experiments.grouping import Experiment
-from seedsched.experiments.labels import colour
-from seedsched.experiments.logged_run import NOT_ADAPTIVE
+from seedsched.experiments.labels import NOT_ADAPTIVE, colour
 from seedsched.experiments.plots import aggregate_svg
 from seedsched.experiments.report import data, figures
 from seedsched.experiments.report.data import GROUPS, MASTERED, NEVER_SOLVED, RunCurves, RunData

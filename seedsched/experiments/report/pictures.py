@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from seedsched.core.environment import REUSE_OPTION
 from seedsched.core.games import GAMES
 from seedsched.core.levels import Level, one_of_each_game
 from seedsched.errors import SeedschedWarning
@@ -79,6 +80,8 @@ def _drawn(levels: list[Level], options: dict[str, Any]) -> Iterator[tuple[Level
     # Generated backgrounds use the level's random numbers, so turning them on changes the level.
     if procgen and not options.get("use_generated_assets"):
         options = options | _CLEAREST
+    if not procgen:
+        options = options | {REUSE_OPTION: True}  # closing a pygame renderer takes 30 ms
     factory = EnvFactory(options, render_mode="rgb_array")
     with contextlib.closing(factory.engine(one_of_each_game(levels), 1)) as engine:
         for level in levels:
