@@ -14,37 +14,47 @@ from types import FrameType
 
 _Handler = Callable[[int, FrameType | None], object]
 
-# Slurm's comes last, since one of its tasks may start several ranks.
+# Slurm's variable comes last, since one Slurm task may start several ranks.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_KEPT, _LARGEST_BLOCK = 256 << 20, 32 << 20  # bytes; glibc allows no larger block
+# The parameters of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_FREED_BYTES_KEPT = 256 << 20
+_LARGEST_BLOCK_BYTES = 32 << 20  # glibc allows no larger block
 
 
 def usable_cores() -> int:
+    """Return the number of cores that this process may use."""
     import loky
 
     cores = loky.cpu_count()  # within the affinity mask and a container's quota
-    # Slurm enforces its grant only where the cluster is set up to.
-    granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
-    return max(1, min(cores, int(granted))) if granted.isdecimal() else cores
+    # Not every Slurm cluster enforces a job's allocation, so the mask may show more cores.
+    allocated = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
+    if allocated.isdecimal():
+        return max(1, min(cores, int(allocated)))
+    return cores
 
 
 def rank() -> int:
     """Return this process's rank, as torchrun, MPI or srun gave it; 0 if none did."""
-    given = (os.environ.get(name, "") for name in _RANK_VARIABLES)
-    return next((int(value) for value in given if value.isdecimal()), 0)
+    for variable in _RANK_VARIABLES:
+        value = os.environ.get(variable, "")
+        if value.isdecimal():
+            return int(value)
+    return 0
 
 
 def keep_freed_memory() -> None:
-    """Have glibc keep a minibatch's memory for the next one, which then need not be zeroed anew.
+    """Have glibc reuse a minibatch's memory for the next minibatch, to save zeroing new pages.
 
     This changes the whole process for good, so only seedsched's own commands call it.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, _KEPT)
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK)
+        mallopt(_M_TRIM_THRESHOLD, _FREED_BYTES_KEPT)
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK_BYTES)
 
 
 def python_command(function: str) -> list[str]:
@@ -58,9 +68,10 @@ def python_command(function: str) -> list[str]:
 
 
 class defer_interrupts:
-    """In this `with` block, the first Ctrl-C waits for the end. A second one does not wait.
+    """In this `with` block, the first Ctrl-C is held until the block ends. A second acts at once.
 
-    Each step of an environment is such a block, and `signal`'s wrappers would add 30 µs to it.
+    Each step of an environment is such a block, and the wrappers in `signal` would add 30 µs to a
+    step. So this class calls `_signal` directly.
     """
 
     _handler: _Handler | None = None
@@ -73,12 +84,15 @@ class defer_interrupts:
                 self._handler = handler
                 _signal.signal(signal.SIGINT, self)
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
+    def __call__(self, signal_number: int, frame: FrameType | None) -> None:
+        """Handle SIGINT while the block runs."""
         assert self._handler is not None
-        self._pressed = not self._pressed
         if not self._pressed:
-            _signal.signal(signal.SIGINT, self._handler)
-            self._handler(number, frame)
+            self._pressed = True
+            return
+        self._pressed = False  # or `__exit__` would deliver the interrupt again
+        _signal.signal(signal.SIGINT, self._handler)
+        self._handler(signal_number, frame)
 
     def __exit__(self, *exception: object) -> None:
         if self._handler is not None:
