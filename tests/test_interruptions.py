@@ -19,23 +19,29 @@ import seedsched
 from seedsched.envs import LevelVectorEnv
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*starts from round 0")
-LANES, ROLLOUT, STEPS = 3, 25, 200
+LANES = 3
+ROLLOUT = 25  # steps in a round
+STEPS = 200
+# Ctrl-C comes after a random number of seedsched's lines, up to these.
+LINES_IN_A_STEP = 400
+LINES_IN_AN_ADVANCE = 3000
 CONFIGS = {"gymnasium": cartpole(6, "plr"), "procgen": config(6, "plr", "starpilot")}
 
 
 class Script:
-    """What a step does depends only on its number."""
+    """A user's training loop, whose actions and values depend only on the count of steps."""
 
     def __init__(self, run, folder):
-        self.run, self.log = run, seedsched.RunLog(folder, run)
+        self.run = run
+        self.log = seedsched.RunLog(folder, run)
         self.envs = LevelVectorEnv(run.worker(0, LANES))
-        self.seen, self.steps = self.envs.reset()[0], 0
+        self.observations, _ = self.envs.reset()
+        self.steps = 0
 
     def act(self):
-        choices = self.envs.single_action_space.n
-        self.seen = self.envs.step(np.random.default_rng(self.steps).integers(choices, size=LANES))[
-            0
-        ]
+        rng = np.random.default_rng(self.steps)
+        actions = rng.integers(self.envs.single_action_space.n, size=LANES)
+        self.observations, *_ = self.envs.step(actions)
 
     def end_step(self, guard=contextlib.nullcontext):
         self.steps += 1
@@ -45,16 +51,16 @@ class Script:
         self.envs.report_values(values, gamma=0.9, gae_lambda=0.9, rewards="raw")
         with guard():
             self.log.advance(self.steps * LANES)
-        if self.run.round < self.steps // ROLLOUT:  # Ctrl-C came before it began
+        if self.run.round < self.steps // ROLLOUT:  # Ctrl-C came before the advance began
             self.log.advance(self.steps * LANES)
 
     def save(self):
         return pickle.dumps((self.envs.state_dict(), self.run.state_dict(), self.steps))
 
     def load(self, saved):
-        envs, run, self.steps = pickle.loads(saved)
-        self.run.load_state_dict(run)
-        self.seen = self.envs.load_state_dict(envs)
+        envs_state, run_state, self.steps = pickle.loads(saved)
+        self.run.load_state_dict(run_state)
+        self.observations = self.envs.load_state_dict(envs_state)
 
     def ending(self, folder):
         self.log.close()
@@ -64,24 +70,25 @@ class Script:
 
 @functools.cache
 def unbroken(kind):
-    """What it sees at each step, and how it ends."""
+    """Return the fingerprints and the ending of a script that is never interrupted."""
     with tempfile.TemporaryDirectory() as folder:
         script = Script(seedsched.Scheduler(CONFIGS[kind]), folder)
-        seen = [seedsched.fingerprint(script.seen)]
+        fingerprints = [seedsched.fingerprint(script.observations)]
         while script.steps < STEPS:
             script.act()
             script.end_step()
-            seen.append(seedsched.fingerprint(script.seen))
+            fingerprints.append(seedsched.fingerprint(script.observations))
         assert script.run.status().episodes > LANES
-        return seen, script.ending(Path(folder))
+        return fingerprints, script.ending(Path(folder))
 
 
 class Interrupted(RuleBasedStateMachine):
-    def __init__(self, kind, daemon, top):
+    def __init__(self, kind, daemon, parent_folder):
         super().__init__()
-        self.config, self.daemon = CONFIGS[kind], daemon
-        self.seen, self.ending = unbroken(kind)
-        self.folder = Path(tempfile.mkdtemp(dir=top))
+        self.config = CONFIGS[kind]
+        self.daemon = daemon
+        self.fingerprints, self.ending = unbroken(kind)
+        self.folder = Path(tempfile.mkdtemp(dir=parent_folder))
         self.script = self.start()
         self.saves = [self.script.save()]
 
@@ -91,14 +98,18 @@ class Interrupted(RuleBasedStateMachine):
         client = seedsched.Client(self.daemon.address)
         return Script(client.open_run(self.folder.name, self.config), self.folder)
 
+    def check_observations(self):
+        fingerprint = seedsched.fingerprint(self.script.observations)
+        assert fingerprint == self.fingerprints[self.script.steps]
+
     @rule(steps=st.integers(1, 40))
     def train(self, steps):
         for _ in range(min(steps, STEPS - self.script.steps)):
             self.script.act()
             self.script.end_step()
-            assert seedsched.fingerprint(self.script.seen) == self.seen[self.script.steps]
+            self.check_observations()
 
-    @rule(line=st.integers(0, 400))
+    @rule(line=st.integers(0, LINES_IN_A_STEP))
     def interrupt_a_step_and_save(self, line):
         script = self.script
         if script.steps == STEPS:
@@ -106,12 +117,13 @@ class Interrupted(RuleBasedStateMachine):
         with interrupted_at(line):
             script.act()
         script.load(script.save())
-        if (seen := seedsched.fingerprint(script.seen)) != self.seen[script.steps]:
-            assert seen == self.seen[script.steps + 1]
+        fingerprint = seedsched.fingerprint(script.observations)
+        if fingerprint != self.fingerprints[script.steps]:  # the step finished before Ctrl-C acted
+            assert fingerprint == self.fingerprints[script.steps + 1]
             script.end_step()
         self.save()
 
-    @rule(line=st.integers(0, 3000))
+    @rule(line=st.integers(0, LINES_IN_AN_ADVANCE))
     def interrupt_the_end_of_a_round(self, line):
         self.train(ROLLOUT - 1 - self.script.steps % ROLLOUT)
         if self.script.steps < STEPS:
@@ -126,8 +138,9 @@ class Interrupted(RuleBasedStateMachine):
     def load(self, data, new_process):
         if new_process:
             self.script = self.start()
-        self.script.load(self.saves[data.draw(st.integers(0, len(self.saves) - 1))])
-        assert seedsched.fingerprint(self.script.seen) == self.seen[self.script.steps]
+        index = data.draw(st.integers(0, len(self.saves) - 1))
+        self.script.load(self.saves[index])
+        self.check_observations()
 
     @rule(stop=st.sampled_from([signal.SIGTERM, signal.SIGKILL]))
     def restart_the_daemon(self, stop):
@@ -151,8 +164,8 @@ def test_in_process(kind, tmp_path):
 def test_through_a_durable_daemon(tmp_path):
     with Served("--state-dir", tmp_path / "state") as daemon:
         machine = functools.partial(Interrupted, "gymnasium", daemon, tmp_path)
-        few = settings(max_examples=5, stateful_step_count=14)
-        run_state_machine_as_test(machine, settings=few)
+        few_examples = settings(max_examples=5, stateful_step_count=14)
+        run_state_machine_as_test(machine, settings=few_examples)
 
 
 @pytest.mark.parametrize("presses", [1, 2])

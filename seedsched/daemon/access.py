@@ -20,14 +20,16 @@ TOKEN_VARIABLE = "SEEDSCHED_TOKEN"
 TOKEN_FILE_VARIABLE = "SEEDSCHED_TOKEN_FILE"
 TLS_CA_VARIABLE = "SEEDSCHED_TLS_CA"
 UNENCRYPTED_VARIABLE = "SEEDSCHED_ALLOW_UNENCRYPTED"
-# In the certificates that daemons make from a token and from their owner's secret.
-TLS_NAME, OWNERS_TLS_NAME = "seedsched", "seedsched-owner"
+# The names in the certificates that a daemon makes for itself.
+TLS_NAME = "seedsched"  # in the certificate made from a token
+OWNERS_TLS_NAME = "seedsched-owner"  # in the certificate made from the owner's secret
 
 PathLike = str | os.PathLike[str]
-_piped: dict[tuple[int, int], bytes] = {}  # by device and inode
+_pipe_contents: dict[tuple[int, int], bytes] = {}  # by device and inode
 
 
 def socket_path(address: str) -> Path | None:
+    """Return the path of a `unix:PATH` address; None for any other address."""
     if not address.startswith("unix:"):
         return None
     return Path(address.removeprefix("unix:").removeprefix("//"))
@@ -35,7 +37,8 @@ def socket_path(address: str) -> Path | None:
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not (host and port.isascii() and port.isdecimal() and int(port) < 65536) or "/" in host:
+    is_port = port.isascii() and port.isdecimal() and int(port) < 65536
+    if not host or "/" in host or not is_port:
         raise ConfigError(f"the address {address!r} should be HOST:PORT or unix:PATH")
     return host.strip("[]"), int(port)
 
@@ -49,10 +52,10 @@ def resolve(host: str) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
     with contextlib.suppress(ValueError):
         return [ipaddress.ip_address(host)]
     try:
-        found = [ipaddress.ip_address(entry[4][0]) for entry in socket.getaddrinfo(host, None)]
+        ips = [ipaddress.ip_address(sockaddr[0]) for *_, sockaddr in socket.getaddrinfo(host, None)]
     except (OSError, UnicodeError):
         return []
-    return sorted(dict.fromkeys(found), key=lambda ip: ip.version)
+    return sorted(dict.fromkeys(ips), key=lambda ip: ip.version)
 
 
 def reachable_target(address: str, timeout: float) -> str:
@@ -65,43 +68,48 @@ def reachable_target(address: str, timeout: float) -> str:
                 return join_address(connection.getpeername()[0], port)
         except OSError as error:
             problems.append(error)
-    raise problems[0] if problems else OSError(f"the host {host!r} is not known")
+    if problems:
+        raise problems[0]
+    raise OSError(f"the host {host!r} is not known")
 
 
 def is_local(address: str) -> bool:
     """Return whether only this machine can reach a daemon that listens on the address."""
     if socket_path(address):
         return True
-    if not (found := resolve(split_address(address)[0])):
+    host, _ = split_address(address)
+    ips = resolve(host)
+    if not ips:
         raise ConfigError(f"cannot resolve the host of {address!r}")
-    return all(each.is_loopback for each in found)
+    return all(ip.is_loopback for ip in ips)
 
 
 def is_this_machine(address: str) -> bool:
     """Return whether a call to the address stays on this machine."""
     if socket_path(address):
         return True
-    found = resolve(split_address(address)[0])
-    return bool(found) and all(each.is_loopback or each.is_unspecified for each in found)
+    host, _ = split_address(address)
+    ips = resolve(host)
+    return bool(ips) and all(ip.is_loopback or ip.is_unspecified for ip in ips)
 
 
-def read_file(path: PathLike, what: str) -> bytes:
-    """Return a file's bytes. A pipe gives its own only once, so those are remembered."""
+def read_file(path: PathLike, description: str) -> bytes:
+    """Return a file's bytes. A pipe can be read only once, so its bytes are remembered."""
     try:
         file = Path(os.path.expanduser(path))
         if not file.is_fifo():
             return file.read_bytes()
-        found = file.stat()
-        pipe = found.st_dev, found.st_ino
-        if pipe not in _piped:
-            _piped[pipe] = file.read_bytes()
-        return _piped[pipe]
+        stat = file.stat()
+        pipe = (stat.st_dev, stat.st_ino)
+        if pipe not in _pipe_contents:
+            _pipe_contents[pipe] = file.read_bytes()
+        return _pipe_contents[pipe]
     except OSError as error:
-        raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
+        raise ConfigError(f"cannot read the {description} {path}: {error.strerror}") from None
 
 
 def find_token(token: str | None = None, token_file: PathLike | None = None) -> str | None:
-    """Return the token given, or the one in the file, or the one that the environment names."""
+    """Return `token`, or else read `token_file`. With neither, use the environment's variables."""
     if token is None and token_file is None:
         token = os.environ.get(TOKEN_VARIABLE) or None
         token_file = os.environ.get(TOKEN_FILE_VARIABLE) or None
@@ -117,9 +125,9 @@ def find_token(token: str | None = None, token_file: PathLike | None = None) -> 
 
 
 def redacted(data: object) -> JsonValue:
-    """Do as `tokens.redacted`, and hide the token that the environment names too."""
+    """Return `tokens.redacted(data)`, with the token of the environment's variables hidden too."""
     with contextlib.suppress(ConfigError):
-        find_token()
+        find_token()  # has `tokens` remember it
     return tokens.redacted(data)
 
 

@@ -10,7 +10,6 @@ import secrets
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -38,6 +37,8 @@ from seedsched.run.rows import RunStatus
 from seedsched.run.run import Run
 from seedsched.v1 import scheduler_pb2 as pb
 
+_LEVELS_PER_PAGE = 1 << 15
+
 
 @dataclass(frozen=True)
 class RunInfo:
@@ -50,7 +51,7 @@ class RunInfo:
     strategy: str
     updates: str
     fault: str | None = None  # what is wrong with the run, if anything
-    set_aside: bool = False  # it is not served, but can be exported, replaced or deleted
+    set_aside: bool = False  # the run is not served, but can be exported, replaced or deleted
 
 
 class Client:
@@ -64,7 +65,7 @@ class Client:
 
     Args:
         address: HOST:PORT or unix:PATH. By default SEEDSCHED_ADDRESS, or 127.0.0.1:7333.
-        timeout: The seconds for which a call retries during an outage. It then raises
+        timeout: The seconds for which a call retries during an outage, before it raises
             `DaemonUnavailableError`.
         token: The token that the daemon was given, if any. By default SEEDSCHED_TOKEN.
         token_file: A file that holds the token. By default SEEDSCHED_TOKEN_FILE.
@@ -123,8 +124,9 @@ class Client:
                 to attach to a run that must already exist.
 
         Raises:
-            RunExistsError: The run exists with another config. If it was reconfigured, the config
-                that it began with still fits. `advance()` raises it if an earlier job trained it.
+            RunExistsError: The run exists with another config. A run that was reconfigured also
+                accepts its first config. If an earlier job trained the run, `advance()` raises
+                this error later.
             RunNotFoundError: There is no such run, and no config was given.
             LimitError: The daemon has no room for the run.
         """
@@ -137,7 +139,7 @@ class Client:
         link = RemoteLink(self._connection, name)
         if config is not None and link.epoch not in self._own_epochs:
             if link.progress().round:
-                workers = frozenset(each.worker for each in link.status(0).workers)
+                workers = frozenset(row.worker for row in link.status(top=0).workers)
                 link.earlier_job = EarlierJob(link.epoch, workers)
             else:
                 self._own_epochs.add(link.epoch)
@@ -146,8 +148,8 @@ class Client:
     def restore_run(self, name: str, blob: bytes, *, replace: bool = False) -> Run:
         """Create the run `name` from `blob`, the bytes that `Run.snapshot()` returned.
 
-        If it exists, this raises `RunExistsError`. With `replace=True` it is replaced, and its
-        older handles raise `FencedError` from then on.
+        If the run exists, this raises `RunExistsError`. With `replace=True` the run is replaced,
+        and its older handles raise `FencedError` from then on.
         """
         run = import_run(self._connection, check_run_name(name), blob, replace)
         link = RemoteLink(self._connection, name, run.epoch)
@@ -155,20 +157,20 @@ class Client:
         return Run(link)
 
     def list_runs(self) -> list[RunInfo]:
-        """List the daemon's runs by name, those that it has set aside included."""
+        """List the daemon's runs by name, including the runs that it has set aside."""
         runs = self._connection.call(lambda stub: stub.ListRuns, pb.ListRunsRequest()).runs
         return [
             RunInfo(
-                r.name,
-                r.round,
-                r.levels,
-                r.episodes,
-                r.strategy,
-                r.updates,
-                r.fault or None,
-                r.set_aside,
+                name=run.name,
+                round=run.round,
+                levels=run.levels,
+                episodes=run.episodes,
+                strategy=run.strategy,
+                updates=run.updates,
+                fault=run.fault or None,
+                set_aside=run.set_aside,
             )
-            for r in runs
+            for run in runs
         ]
 
     def status(self, name: str, top: int = 10, *, wait: bool = True) -> RunStatus:
@@ -177,14 +179,16 @@ class Client:
         With `wait=False`, raise `StorageError` rather than wait for a strategy that may be hung.
         """
         top = arguments.whole("top", top, 0, 10_000)
-        if check_run_name(name) in self._watched:
+        check_run_name(name)
+        if name in self._watched:
             with contextlib.suppress(FencedError):  # the run was replaced since
                 return self._watched[name].status(top, wait)
-        link = self._watched[name] = RemoteLink(self._connection, name)
+        link = RemoteLink(self._connection, name)
+        self._watched[name] = link
         return link.status(top, wait)
 
     def delete_run(self, name: str) -> None:
-        """Delete a run with all its state. Raises `RunNotFoundError` if there is none."""
+        """Delete a run with all its state. Raises `RunNotFoundError` if there is no such run."""
         request = pb.DeleteRunRequest(run=check_run_name(name))
         with contextlib.suppress(StorageError):  # a run that cannot be served can still be deleted
             request.epoch = self._connection.call(
@@ -197,8 +201,9 @@ class Client:
 def import_run(
     connection: Connection, name: str, blob: bytes, replace: bool, old_epoch: str = ""
 ) -> pb.Run:
+    """Send a snapshot to the daemon. `old_epoch` is the epoch of the handle that loads it."""
     if not isinstance(blob, bytes | bytearray | memoryview):
-        raise SnapshotError(f"a snapshot is bytes, got {type(blob).__name__}")
+        raise SnapshotError(f"a snapshot is bytes, response {type(blob).__name__}")
     epoch = _epoch_after(old_epoch, bytes(blob)) if old_epoch else secrets.token_hex(16)
 
     def pieces() -> Iterator[pb.ImportRunRequest]:
@@ -210,16 +215,19 @@ def import_run(
 
 
 def _epoch_after(old_epoch: str, blob: bytes) -> str:
-    """Return the same epoch to all ranks that load one state, so that none fences off another.
+    """Return the epoch that a run gets when a handle of `old_epoch` loads this snapshot.
 
-    The daemon takes all but the first for retries.
+    All ranks that load one state get the same epoch, so no rank fences off another. The daemon
+    treats every load after the first as a retry.
     """
     tree = restore.read(blob)
-    del tree["steps"]  # a rank may have saved before the one with the log gave them
+    del tree["steps"]  # a rank may have saved before the logging rank sent the count of steps
     return fingerprint(old_epoch, tree)
 
 
 class RemoteLink:
+    """The `Link` to a run in a daemon. Pickles store its attributes by name."""
+
     in_process = False
     loaded = False
     finishes_rounds = False
@@ -227,7 +235,8 @@ class RemoteLink:
     def __init__(self, connection: Connection, name: str, epoch: str = "") -> None:
         """Fetch the run's config."""
         self._connection = connection
-        self.name, self.epoch = name, epoch
+        self.name = name
+        self.epoch = epoch
         self.training = Training(LevelSet([]), link=weakref.ref(self))
         self.reported_lengths = ReportedLengths()
         self.earlier_job: EarlierJob | None = None
@@ -235,23 +244,25 @@ class RemoteLink:
         self.steps.start_from(self._fetch_config())
 
     def __setstate__(self, state: dict[str, object]) -> None:
+        # Older pickles have no `steps`.
         vars(self).update({"steps": StepCount()} | state)
 
     def _fetch_config(self) -> Progress:
         request = pb.GetRunRequest(run=self.name, epoch=self.epoch, include_config=True)
-        found = self._connection.call(lambda stub: stub.GetRun, request)
-        self.epoch, self.live = found.run.epoch, found.run.updates == "live"
+        response = self._connection.call(lambda stub: stub.GetRun, request)
+        self.epoch = response.run.epoch
+        self.live = response.run.updates == "live"
         # Only the pools are parsed: a worker need not have the run's strategy installed.
-        settings = json.loads(found.config_json)
+        settings = json.loads(response.config_json)
         levels = LevelSet([Pool(**pool) for pool in settings.pop("levels")])
-        self.catalog = Catalog.of(settings, levels, json.loads(found.catalog_json))
+        self.catalog = Catalog.of(settings, levels, json.loads(response.catalog_json))
         self._settings = settings | {"levels": levels.pools}
         self._config: Curriculum | None = None
         self._needs: LearnerNeeds | None = None
-        self._note(found)
-        return _progress_in(found)
+        self._update_from(response)
+        return _progress_in(response)
 
-    def _follow(self, generation: int) -> None:
+    def _refetch_if_reconfigured(self, generation: int) -> None:
         if generation > self.catalog.generation:
             self._fetch_config()
 
@@ -259,22 +270,33 @@ class RemoteLink:
         return self._connection.answers()
 
     def synced(self) -> Catalog:
-        self._get()
+        self._get_run()
         return self.catalog
 
-    def _get(self, **parts: Any) -> pb.GetRunResponse:
-        request = pb.GetRunRequest(run=self.name, epoch=self.epoch, **parts)
-        found = self._connection.call(lambda stub: stub.GetRun, request)
-        self._follow(found.run.generation)
-        self._note(found)
-        return found
+    def _get_run(
+        self, *, include_status: bool = False, top_levels: int = 0, no_wait: bool = False
+    ) -> pb.GetRunResponse:
+        request = pb.GetRunRequest(
+            run=self.name,
+            epoch=self.epoch,
+            include_status=include_status,
+            top_levels=top_levels,
+            no_wait=no_wait,
+        )
+        response = self._connection.call(lambda stub: stub.GetRun, request)
+        self._refetch_if_reconfigured(response.run.generation)
+        self._update_from(response)
+        return response
 
-    def _note(self, found: pb.GetRunResponse) -> None:
-        """Keep what every answer of GetRun tells."""
+    def _update_from(self, response: pb.GetRunResponse) -> None:
+        """Keep the environments and the learner's needs, which come with every GetRun response."""
         self.training.ever = self.catalog.ever
-        self.training.environments = tuple(found.environments_json)
-        if found.HasField("learner_needs") and found.run.generation == self.catalog.generation:
-            needs = found.learner_needs
+        self.training.environments = tuple(response.environments_json)
+        if (
+            response.HasField("learner_needs")
+            and response.run.generation == self.catalog.generation
+        ):
+            needs = response.learner_needs
             self._needs = LearnerNeeds(
                 needs.score or None, needs.replays_only, needs.scores_unfinished
             )
@@ -286,7 +308,7 @@ class RemoteLink:
 
     def learner_needs(self) -> LearnerNeeds:
         while self._needs is None:  # the run was still loading, and this call waits for it
-            self._get()
+            self._get_run()
         return self._needs
 
     def revision(self, epoch: str, session: Session) -> None:
@@ -325,10 +347,12 @@ class RemoteLink:
             ahead=ahead,
             omit_names=True,
         )
-        got = self._connection.call(lambda stub: stub.AssignLevels, request)
-        self._follow(got.generation)
-        tickets, levels = codec.array(got.tickets), codec.array(got.levels)
-        return Assigned(got.round, tickets, levels, codec.array(got.replays, bool), got.reserved)
+        response = self._connection.call(lambda stub: stub.AssignLevels, request)
+        self._refetch_if_reconfigured(response.generation)
+        tickets = codec.array(response.tickets)
+        level_ids = codec.array(response.levels)
+        replays = codec.array(response.replays, bool)
+        return Assigned(response.round, tickets, level_ids, replays, response.reserved)
 
     def begin(self, epoch: str, levels: Iterable[int], unsent: set[int]) -> None:
         unsent.update(levels)
@@ -341,7 +365,9 @@ class RemoteLink:
         started: Collection[int] = (),
         idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
-        outcomes, fragments, metrics = reports.outcomes, reports.fragments, self.catalog.metrics
+        outcomes = reports.outcomes
+        fragments = reports.fragments
+        metrics = self.catalog.metrics
         request = pb.ReportResultsRequest(
             run=self.name,
             epoch=epoch,
@@ -365,9 +391,9 @@ class RemoteLink:
             env_steps=steps.total,
             counted_lanes=steps.lanes,
         )
-        got = self._connection.call(lambda stub: stub.AdvanceRound, request)
-        self._follow(got.generation)
-        return codec.decode_round(got, self.catalog.metrics)
+        response = self._connection.call(lambda stub: stub.AdvanceRound, request)
+        self._refetch_if_reconfigured(response.generation)
+        return codec.decode_round(response, self.catalog.metrics)
 
     def finish_round(self, epoch: str, arrival: Arrival, episodes: bool) -> Advanced | Missing:
         request = pb.FinishRoundRequest(
@@ -382,43 +408,45 @@ class RemoteLink:
             new_steps=arrival.new_steps,
             found_trained=arrival.found_trained,
         )
-        got = self._connection.call(lambda stub: stub.FinishRound, request)
-        if not got.HasField("ended"):
-            return Missing(list(got.missing_workers), got.unopened_workers)
-        self._follow(got.ended.generation)
-        return codec.decode_round(got.ended, self.catalog.metrics)
+        response = self._connection.call(lambda stub: stub.FinishRound, request)
+        if not response.HasField("ended"):
+            return Missing(list(response.missing_workers), response.unopened_workers)
+        self._refetch_if_reconfigured(response.ended.generation)
+        return codec.decode_round(response.ended, self.catalog.metrics)
 
     def steer(self, command: Steer) -> list[str]:
         call = steering_calls.BY_COMMAND[type(command)]
         request = call.encode(command, self.catalog.metrics)
-        request.run, request.epoch = self.name, self.epoch
+        request.run = self.name
+        request.epoch = self.epoch
         request.request_id = secrets.token_hex(16)
         return list(self._connection.call(call.method, request).warnings)
 
     def progress(self) -> Progress:
-        return _progress_in(self._get())
+        return _progress_in(self._get_run())
 
     def status(self, top: int, wait: bool = True) -> RunStatus:
-        found = self._get(include_status=True, top_levels=top, no_wait=not wait)
-        return codec.decode_status(found.status, self.catalog)
+        response = self._get_run(include_status=True, top_levels=top, no_wait=not wait)
+        return codec.decode_status(response.status, self.catalog)
 
     def level_rows(self, retired: bool) -> Iterator[np.ndarray]:
         request = pb.ListLevelsRequest(
-            run=self.name, epoch=self.epoch, page_size=1 << 15, include_retired=retired
+            run=self.name, epoch=self.epoch, page_size=_LEVELS_PER_PAGE, include_retired=retired
         )
         while True:
             page = self._connection.call(lambda stub: stub.ListLevels, request)
-            self._follow(page.generation)
+            self._refetch_if_reconfigured(page.generation)
             yield codec.decode_rows(page.rows)
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
 
     def probabilities(self) -> np.ndarray:
-        request, pages = pb.ListProbabilitiesRequest(run=self.name, epoch=self.epoch), []
+        request = pb.ListProbabilitiesRequest(run=self.name, epoch=self.epoch)
+        pages = []
         while True:
             page = self._connection.call(lambda stub: stub.ListProbabilities, request)
-            self._follow(page.generation)
+            self._refetch_if_reconfigured(page.generation)
             pages.append(np.frombuffer(page.probabilities, "<f8"))
             if not page.more:
                 return np.concatenate(pages)
@@ -427,16 +455,26 @@ class RemoteLink:
     def snapshot(self) -> bytes:
         request = pb.ExportRunRequest(run=self.name, epoch=self.epoch)
         return self._connection.retry(
-            lambda stub, *options: b"".join(p.data for p in stub.ExportRun(request, *options))
+            lambda stub, *options: b"".join(
+                piece.data for piece in stub.ExportRun(request, *options)
+            )
         )
 
     def restore(self, blob: bytes) -> None:
-        run = import_run(self._connection, self.name, blob, True, self.epoch)
-        if run.round != snapshot.outline(blob)["round"]:  # another handle loaded it, and went on
+        run = import_run(self._connection, self.name, blob, replace=True, old_epoch=self.epoch)
+        if run.round != snapshot.outline(blob)["round"]:
+            # Another handle has already loaded this snapshot, and has trained on from there.
             check_epoch(self.name, run.epoch, self.epoch)
-        self.epoch, self.loaded = run.epoch, True
+        self.epoch = run.epoch
+        self.loaded = True
         self.steps.start_from(self._fetch_config())
 
 
-def _progress_in(got: pb.GetRunResponse) -> Progress:
-    return Progress(got.run.round, got.env_steps, tuple(got.histories), got.workers, got.lanes)
+def _progress_in(response: pb.GetRunResponse) -> Progress:
+    return Progress(
+        response.run.round,
+        response.env_steps,
+        tuple(response.histories),
+        response.workers,
+        response.lanes,
+    )

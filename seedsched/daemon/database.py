@@ -1,4 +1,4 @@
-"""The SQLite database of a state folder: for each run, a snapshot and the journal since."""
+"""The SQLite database of a state folder: for each run, a snapshot and the journal after it."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ from seedsched.errors import StorageError
 
 VERSION = 6
 FILE_NAME = "seedsched.db"
-_APPLICATION_ID = 0x53454544
-_PIECE = 16 << 20  # SQLite caps one value at 1 GB
+_APPLICATION_ID = 0x53454544  # "SEED"
+_HEADER_BYTES = 100
+_WAL_BYTES_KEPT = 8 << 20
+_PIECE_BYTES = 16 << 20  # SQLite caps one value at 1 GB
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 PRAGMA application_id = {_APPLICATION_ID};
@@ -35,27 +37,29 @@ CREATE TABLE journal (
     checksum INTEGER NOT NULL, PRIMARY KEY (run, number));
 """
 
-Statement = tuple[str, Sequence[Any]]
+Statement = tuple[str, Sequence[object]]  # SQL, and its parameters
 
-_Write = tuple[Sequence[Statement], "Future[None]"]
+_Write = tuple[Sequence[Statement], "Future[None]"]  # the future is done once they are on disk
 
 
-class Stored(NamedTuple):
+class StoredRun(NamedTuple):
     snapshot: bytes
     handles: bytes  # `RunHost.state_dict()`, in a snapshot's container
     journal: list[Entry]
 
 
-def _checksum(name: str, number: int, entry: Entry) -> int:
-    return zlib.crc32(entry.payload, zlib.crc32(f"{name}/{number}/{entry.kind}".encode()))
+def _checksum(name: str, position: int, entry: Entry) -> int:
+    return zlib.crc32(entry.payload, zlib.crc32(f"{name}/{position}/{entry.kind}".encode()))
 
 
-def append(name: str, number: int, entry: Entry) -> Statement:
-    row = (name, number, *entry, _checksum(name, number, entry))
+def append(name: str, position: int, entry: Entry) -> Statement:
+    """Return the statement that puts an entry at this position in a run's journal."""
+    row = (name, position, entry.kind, entry.payload, _checksum(name, position, entry))
     return "INSERT OR REPLACE INTO journal VALUES (?, ?, ?, ?, ?)", row
 
 
 def delete(name: str) -> list[Statement]:
+    """Return the statements that delete all that is stored of a run."""
     return [
         ("DELETE FROM journal WHERE run = ?", (name,)),
         ("DELETE FROM snapshots WHERE run = ?", (name,)),
@@ -66,21 +70,21 @@ def delete(name: str) -> list[Statement]:
 def save(host: RunHost) -> tuple[list[Statement], int]:
     """Return statements that replace all that is stored of a run, and the size of its snapshot."""
     blob = memoryview(host.state.snapshot())
-    pieces = [
-        ("INSERT INTO snapshots VALUES (?, ?, ?)", (host.name, start, blob[start : start + _PIECE]))
-        for start in range(0, len(blob), _PIECE)
-    ]
+    pieces = []
+    for start in range(0, len(blob), _PIECE_BYTES):
+        data = blob[start : start + _PIECE_BYTES]
+        pieces.append(("INSERT INTO snapshots VALUES (?, ?, ?)", (host.name, start, data)))
     handles = snapshot.encode({"name": host.name, **host.state_dict()})
     row = ("INSERT INTO runs VALUES (?, ?)", (host.name, handles))
     return [*delete(host.name), row, *pieces], len(blob)
 
 
 class Database:
-    """A state folder's database. Hold the folder first, and use this from one thread at a time."""
+    """A state folder's database. Lock the folder first. Only one thread may use it at a time."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
-        with self._explained("open"):
+        with self._as_storage_error("open"):
             if not self.path.exists():
                 self._create()
             self._check_header()
@@ -90,7 +94,7 @@ class Database:
             self._check_contents()
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
-            self._db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
+            self._db.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES_KEPT}")
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version < VERSION:  # each run is upgraded as it is loaded
                 self._keep_original(version)
@@ -106,7 +110,7 @@ class Database:
         files.publish(draft, self.path)
 
     def _keep_original(self, version: int) -> None:
-        """Copy the database as its own release left it, since that cannot read it afterwards."""
+        """Copy the database before an upgrade, since the older release cannot read the result."""
         original = self.path.with_name(f"{FILE_NAME}.v{version}")
         draft = self._new_draft()
         with contextlib.closing(sqlite3.connect(draft)) as copy:
@@ -122,8 +126,8 @@ class Database:
     def _check_header(self) -> None:
         # SQLite would take an empty file for a new database, and discard the log beside it.
         with open(self.path, "rb") as file:
-            header = file.read(100)
-        if not header.startswith(b"SQLite format 3\0") or len(header) < 100:
+            header = file.read(_HEADER_BYTES)
+        if not header.startswith(b"SQLite format 3\0") or len(header) < _HEADER_BYTES:
             raise self._damaged("it is not an SQLite database")
 
     def _check_contents(self) -> None:
@@ -132,8 +136,8 @@ class Database:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
             raise StorageError(
-                f"{self.path} has format version {version}, from a newer seedsched; this one reads "
-                f"up to {VERSION}. Upgrade seedsched. The file was left as it is"
+                f"{self.path} has format version {version}, from a newer seedsched; this release "
+                f"reads up to version {VERSION}. Upgrade seedsched. The file was left as it is"
             )
         (verdict,) = self._db.execute("PRAGMA integrity_check(1)").fetchone()
         if verdict != "ok":
@@ -146,7 +150,7 @@ class Database:
         )
 
     @contextlib.contextmanager
-    def _explained(self, verb: str) -> Iterator[None]:
+    def _as_storage_error(self, verb: str) -> Iterator[None]:
         try:
             yield
         except (sqlite3.OperationalError, OSError) as error:
@@ -158,7 +162,7 @@ class Database:
             raise self._damaged(error) from None
 
     def commit(self, statements: Sequence[Statement]) -> None:
-        with self._explained("write to"):
+        with self._as_storage_error("write to"):
             try:
                 self._db.execute("BEGIN IMMEDIATE")
                 for sql, parameters in statements:
@@ -169,29 +173,32 @@ class Database:
                 raise
 
     def names(self) -> list[str]:
-        with self._explained("read"):
+        with self._as_storage_error("read"):
             return [name for (name,) in self._db.execute("SELECT name FROM runs ORDER BY name")]
 
-    def read(self, name: str) -> Stored:
+    def read(self, name: str) -> StoredRun:
         def rows(sql: str) -> list[Any]:
-            with self._explained("read"):
+            with self._as_storage_error("read"):
                 return self._db.execute(sql, (name,)).fetchall()
 
         pieces = rows("SELECT CAST(data AS BLOB) FROM snapshots WHERE run = ? ORDER BY piece")
         [(handles,)] = rows("SELECT handles FROM runs WHERE name = ?")
         journal = rows("SELECT kind, payload, checksum FROM journal WHERE run = ? ORDER BY number")
         entries = []
-        for number, (kind, payload, checksum) in enumerate(journal):
-            entries.append(Entry(kind, payload))
-            if not isinstance(payload, bytes) or _checksum(name, number, entries[-1]) != checksum:
-                raise self._damaged(f"entry {number} in the journal of run {name!r} is wrong")
-        return Stored(b"".join(data for (data,) in pieces), handles, entries)
+        for position, (kind, payload, checksum) in enumerate(journal):
+            entry = Entry(kind, payload)
+            if not isinstance(payload, bytes) or _checksum(name, position, entry) != checksum:
+                raise self._damaged(f"entry {position} in the journal of run {name!r} is wrong")
+            entries.append(entry)
+        return StoredRun(b"".join(data for (data,) in pieces), handles, entries)
 
     def close(self) -> None:
         self._db.close()
 
 
 class Writer:
+    """Lets many threads use the database. Writes that wait together share one transaction."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
         self._lock = threading.Lock()
@@ -202,24 +209,26 @@ class Writer:
         done: Future[None] = Future()
         self._waiting.append((statements, done))
         with self._lock:
-            if not done.done():
-                self._commit_group([self._waiting.popleft() for _ in range(len(self._waiting))])
+            if not done.done():  # or else the last holder of the lock has committed this write too
+                group = [self._waiting.popleft() for _ in range(len(self._waiting))]
+                self._commit_group(group)
         done.result()
 
     def _commit_group(self, group: list[_Write]) -> None:
         try:
-            self.database.commit([statement for part, _ in group for statement in part])
+            self.database.commit([statement for statements, _ in group for statement in statements])
         except Exception as error:
             if len(group) == 1:
-                group[0][1].set_exception(error)
+                [(_, done)] = group
+                done.set_exception(error)
                 return
-            for member in group:  # one run's large write must not fail the others
-                self._commit_group([member])
+            for write in group:  # one run's large write must not fail the other runs' writes
+                self._commit_group([write])
         else:
             for _, done in group:
                 done.set_result(None)
 
-    def read(self, name: str) -> Stored:
+    def read(self, name: str) -> StoredRun:
         with self._lock:
             return self.database.read(name)
 

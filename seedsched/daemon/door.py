@@ -1,4 +1,4 @@
-"""Who gets into a daemon: those with its token, and its owner. It also holds the daemon's TLS."""
+"""The daemon's side of authentication and TLS. It admits callers with its token, and its owner."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import logging
 import os
 import ssl
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TypeVar
 
 import grpc
 
@@ -17,74 +17,107 @@ from seedsched.errors import AuthenticationError, ConfigError, StorageError
 from seedsched.v1 import scheduler_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["SchedulerService"].full_name
-_OPEN = ("/grpc.health.", "/grpc.reflection.", f"/{SERVICE}/Identify")  # these tell of no run
+# Anyone may call these methods, since they reveal nothing about a run.
+_PUBLIC_METHODS = ("/grpc.health.", "/grpc.reflection.", f"/{SERVICE}/Identify")
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
 
 
-class Door(grpc.aio.ServerInterceptor):
+class Authenticator(grpc.aio.ServerInterceptor):
+    """Refuses every call that presents neither a token of the daemon nor the owner's pass.
+
+    Attributes:
+        tls: The daemon's certificates and keys; None if it does not use TLS.
+    """
+
     def __init__(self, settings: DaemonSettings) -> None:
         self._has_token = bool(settings.token)
         self._accepted = [token for token in (settings.token, settings.job_token) if token]
         self._secret = _owners_secret(settings)
         self._identity = ""
-        self._refused, self._next_logged = 0, 1
+        self._refusals = 0
+        self._next_refusal_to_log = 1
         self.tls = _tls_credentials(settings.tls_cert, settings.tls_key)
         if settings.makes_certificate:
-            token = settings.token or settings.job_token
-            keys = {access.TLS_NAME: token, access.OWNERS_TLS_NAME: self._secret}
-            pairs = [encryption.server_identity(key, name) for name, key in keys.items() if key]
-            self.tls = grpc.ssl_server_credentials(pairs)
+            self.tls = _derived_tls_credentials(settings.token or settings.job_token, self._secret)
 
-    def open_at(self, address: str) -> None:
-        """Let the owner in, now that the port is known."""
+    def admit_owner(self, address: str) -> None:
+        """Start to accept the owner's pass, which depends on the address that was bound."""
         if self._secret:
             self._identity = owner.new_identity(address)
             self._accepted.append(owner.owners_pass(self._secret, self._identity))
 
     def identify(self, challenge: str) -> pb.IdentifyResponse:
+        """Prove to a client that this daemon has the owner's secret, if it has."""
         if not self._secret:
             return pb.IdentifyResponse()
         proof = owner.proof(self._secret, self._identity, challenge)
         return pb.IdentifyResponse(identity=self._identity, proof=proof, has_token=self._has_token)
 
     async def intercept_service(
-        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
-    ) -> Any:
-        given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
-        if handler_call_details.method.startswith(_OPEN) or any(
-            hmac.compare_digest(given.encode(errors="replace"), f"Bearer {each}".encode())
-            for each in self._accepted
-        ):
+        self,
+        continuation: Callable[
+            [grpc.HandlerCallDetails], Awaitable[grpc.RpcMethodHandler[Request, Response] | None]
+        ],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> grpc.RpcMethodHandler[Request, Response] | None:
+        if self._admits(handler_call_details):
             return await continuation(handler_call_details)
-        self._refused += 1
-        if self._refused == self._next_logged:  # a stranger must not be able to fill the disk
-            self._next_logged *= 2
-            monitoring.event("token_refused", logging.WARNING, so_far=self._refused)
+        self._refusals += 1
+        # Only refusals 1, 2, 4, 8 and so on are logged, so that a stranger cannot fill the disk.
+        if self._refusals == self._next_refusal_to_log:
+            self._next_refusal_to_log *= 2
+            monitoring.event("token_refused", logging.WARNING, so_far=self._refusals)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 
+    def _admits(self, call: grpc.HandlerCallDetails) -> bool:
+        if call.method.startswith(_PUBLIC_METHODS):
+            return True
+        header = dict(call.invocation_metadata or ()).get("authorization", "")
+        assert isinstance(header, str)  # gRPC gives bytes only for keys that end in "-bin"
+        presented = header.encode(errors="replace")
+        return any(
+            hmac.compare_digest(presented, f"Bearer {token}".encode()) for token in self._accepted
+        )
 
-async def _refuse(requests: Any, context: grpc.aio.ServicerContext) -> None:
+
+async def _refuse(requests: object, context: grpc.aio.ServicerContext) -> None:
     error = AuthenticationError(
-        "the daemon needs a token, and this one is missing or wrong. If it was given one, set "
-        f"{access.TOKEN_FILE_VARIABLE} or {access.TOKEN_VARIABLE} to that. If not, it lets in only "
-        "the user who started it, with the same home folder and neither variable set"
+        "the daemon needs a token, and this client's token is missing or wrong. If the daemon was "
+        f"given a token, set {access.TOKEN_FILE_VARIABLE} or {access.TOKEN_VARIABLE} to that "
+        "token. Otherwise the daemon lets in only the user who started it, with the same home "
+        "folder and neither variable set"
     )
     await context.abort(*codec.encode_error(error))
 
 
 def _owners_secret(settings: DaemonSettings) -> str | None:
+    """Return the secret by which the daemon knows its owner; None if it can do without."""
     if settings.lets_anyone_in or access.socket_path(settings.listen):
         return None
     try:
         return owner.own_secret()
     except StorageError:
-        if settings.token or settings.job_token:  # then a daemon needs no folder of its own
+        if settings.token or settings.job_token:  # clients can still get in with the token
             return None
         raise
+
+
+def _derived_tls_credentials(token: str | None, secret: str | None) -> grpc.ServerCredentials:
+    """Make one certificate from the token, and one from the owner's secret."""
+    pairs = []
+    if token:
+        pairs.append(encryption.server_identity(token, access.TLS_NAME))
+    if secret:
+        pairs.append(encryption.server_identity(secret, access.OWNERS_TLS_NAME))
+    return grpc.ssl_server_credentials(pairs)
 
 
 def _tls_credentials(
     cert: access.PathLike | None, key: access.PathLike | None
 ) -> grpc.ServerCredentials | None:
+    """Load the certificate and key that the user gave, if any."""
     if cert is None and key is None:
         return None
     if cert is None or key is None:

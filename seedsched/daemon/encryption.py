@@ -1,8 +1,9 @@
 """Encryption that needs no set-up: TLS keyed by a token, and a way to hand a token over.
 
-Both ends derive one certificate authority from the token. So a client knows that the daemon has the
-token before it sends its own, and no certificate has to be copied or renewed. The owner's
-secret keys a second certificate in the same way, which a client asks for by its name.
+The daemon and its clients derive the same certificate authority from the token. So a client knows
+that the daemon has the token before sending it, and no certificate has to be copied or renewed. A
+second certificate is derived from the owner's secret in the same way. A client chooses between the
+two certificates by the TLS server name.
 """
 
 from __future__ import annotations
@@ -20,31 +21,40 @@ from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 _AUTHORITY = "seedsched token authority"
 _PEM = serialization.Encoding.PEM
-_VALID = datetime.datetime(2020, 1, 1), datetime.datetime(2200, 1, 1)
-_NONCE = bytes(12)  # each key seals one message
+_VALID_FROM = datetime.datetime(2020, 1, 1)
+_VALID_UNTIL = datetime.datetime(2200, 1, 1)
+_NONCE = bytes(12)  # a fixed nonce is safe, because each key seals only one message
 
 
 @functools.lru_cache(maxsize=16)
 def _authority_key(token: str) -> ec.EllipticCurvePrivateKey:
     # Anyone can test guesses against the certificate, so each guess is made costly.
-    secret = Scrypt(_AUTHORITY.encode(), 31, n=1 << 14, r=8, p=1).derive(token.encode())
+    scrypt = Scrypt(salt=_AUTHORITY.encode(), length=31, n=1 << 14, r=8, p=1)
+    secret = scrypt.derive(token.encode())
+    # With 31 bytes and the 1 added, the key is above 0 and below the order of the curve.
     return ec.derive_private_key(int.from_bytes(secret, "big") + 1, ec.SECP256R1())
 
 
 def _certificate(
     token: str, subject: str, key: ec.EllipticCurvePublicKey, extension: x509.ExtensionType
 ) -> bytes:
-    issuer, name = (x509.Name.from_rfc4514_string(f"CN={each}") for each in (_AUTHORITY, subject))
-    draft = x509.CertificateBuilder(issuer, name, key, x509.random_serial_number(), *_VALID)
-    signed = draft.add_extension(extension, True).sign(_authority_key(token), hashes.SHA256())
-    return signed.public_bytes(_PEM)
+    """Return a PEM certificate for `key`, signed by the token's authority."""
+    builder = x509.CertificateBuilder(
+        issuer_name=x509.Name.from_rfc4514_string(f"CN={_AUTHORITY}"),
+        subject_name=x509.Name.from_rfc4514_string(f"CN={subject}"),
+        public_key=key,
+        serial_number=x509.random_serial_number(),
+        not_valid_before=_VALID_FROM,
+        not_valid_after=_VALID_UNTIL,
+    ).add_extension(extension, critical=True)
+    return builder.sign(_authority_key(token), hashes.SHA256()).public_bytes(_PEM)
 
 
 @functools.lru_cache(maxsize=16)
 def authority(token: str) -> bytes:
     """Return the certificate that a client with this token trusts."""
     key = _authority_key(token).public_key()
-    return _certificate(token, _AUTHORITY, key, x509.BasicConstraints(True, 0))
+    return _certificate(token, _AUTHORITY, key, x509.BasicConstraints(ca=True, path_length=0))
 
 
 def server_identity(token: str, name: str) -> tuple[bytes, bytes]:
@@ -56,19 +66,22 @@ def server_identity(token: str, name: str) -> tuple[bytes, bytes]:
 
 
 class KeyPair:
-    """Passes one token over a channel that others can read, as Ray's can be."""
+    """Receives a token over a channel that others may be able to read, such as Ray's."""
 
     def __init__(self) -> None:
         self._key = X25519PrivateKey.generate()
         self.public = self._key.public_key().public_bytes_raw()
 
-    def _cipher(self, other: bytes) -> ChaCha20Poly1305:
-        shared = self._key.exchange(X25519PublicKey.from_public_bytes(other))
-        return ChaCha20Poly1305(HKDF(hashes.SHA256(), 32, None, b"seedsched token").derive(shared))
+    def _cipher(self, peer_public: bytes) -> ChaCha20Poly1305:
+        shared = self._key.exchange(X25519PublicKey.from_public_bytes(peer_public))
+        hkdf = HKDF(hashes.SHA256(), length=32, salt=None, info=b"seedsched token")
+        return ChaCha20Poly1305(hkdf.derive(shared))
 
     def unseal(self, sealed: bytes) -> str:
-        sender, text = sealed[: len(self.public)], sealed[len(self.public) :]
-        return self._cipher(sender).decrypt(_NONCE, text, None).decode()
+        """Decrypt a token that was sealed with this pair's `public` key."""
+        sender_public = sealed[: len(self.public)]
+        ciphertext = sealed[len(self.public) :]
+        return self._cipher(sender_public).decrypt(_NONCE, ciphertext, None).decode()
 
     @classmethod
     def seal(cls, token: str, public: bytes) -> bytes:

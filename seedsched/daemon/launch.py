@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import subprocess
-from typing import Any
+from collections.abc import Mapping
 
 import cloudpickle
 
@@ -16,6 +16,8 @@ from seedsched.daemon import access, codec
 from seedsched.errors import DaemonError
 from seedsched.processes import python_command
 
+_STOP_SECONDS = 30  # a daemon that takes longer to stop is killed
+
 
 class Daemon:
     """A daemon that `seedsched.serve()` started. Give its `address` to a `Client`.
@@ -23,9 +25,9 @@ class Daemon:
     It stops on `stop()`, on leaving a `with` block, and when the process that started it dies.
     """
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, object]) -> None:
         self._parent = os.getpid()
-        # In a session of its own, Ctrl-C does not reach it while the trainer saves a checkpoint.
+        # A new session keeps Ctrl-C from the daemon, so the trainer can still save a checkpoint.
         self.process = subprocess.Popen(
             python_command("seedsched.daemon.server:child_main"),
             stdin=subprocess.PIPE,
@@ -39,13 +41,16 @@ class Daemon:
             self.stop()
             raise
 
-    def _handshake(self, settings: dict[str, Any]) -> str:
+    def _handshake(self, settings: Mapping[str, object]) -> str:
+        """Send the fields of `DaemonSettings` to the child, and return the address it bound."""
         assert self.process.stdin and self.process.stdout
         # Standard input keeps the token out of the process list.
         with contextlib.suppress(BrokenPipeError), self.process.stdin:
             cloudpickle.dump((self._parent, settings, custom_strategies()), self.process.stdin)
         with self.process.stdout:
-            line = next((ln for ln in self.process.stdout if ln.startswith(b'{"seedsched"')), None)
+            # A user's strategy may print as it is imported, so other lines may come first.
+            answers = (line for line in self.process.stdout if line.startswith(b'{"seedsched"'))
+            line = next(answers, None)
         if line is None:
             raise DaemonError(f"the daemon exited with status {self.process.wait()} as it started")
         answer = json.loads(line)["seedsched"]
@@ -68,13 +73,13 @@ class Daemon:
         self.stop()
 
     def stop(self) -> None:
-        """Let the daemon finish the calls in hand, and wait until it has exited."""
+        """Let the daemon finish the calls in progress, and wait until it has exited."""
         if os.getpid() != self._parent:
             return
         atexit.unregister(self.stop)
         self.process.terminate()
         try:
-            self.process.wait(30)
+            self.process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
@@ -101,14 +106,14 @@ def serve(
     The daemon knows the strategies that were registered in this process before the call.
 
     Args:
-        listen: HOST:PORT or unix:PATH. Port 0 picks a free one, which `daemon.address` gives.
+        listen: HOST:PORT or unix:PATH. Port 0 picks a free port, which `daemon.address` gives.
         state_dir: A folder in which runs outlive the daemon. Without it they are in memory only.
         token: What clients must present. By default SEEDSCHED_TOKEN. Without one, only your own
             processes get in.
         token_file: A file that holds the token. By default SEEDSCHED_TOKEN_FILE.
         allow_anonymous: With no token, let anyone in.
         allow_unencrypted: Listen beyond loopback without TLS.
-        tls_cert: A PEM certificate, in place of the one that the daemon makes beyond loopback.
+        tls_cert: A PEM certificate, in place of the daemon's self-made certificate beyond loopback.
         tls_key: That certificate's PEM key.
         max_memory: The bytes that all runs must fit in. By default, what the machine or the
             container allows.

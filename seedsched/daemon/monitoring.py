@@ -18,17 +18,20 @@ if TYPE_CHECKING:
     from seedsched.daemon.runs import RunRegistry
     from seedsched.daemon.served_run import ServedRun
 
-_standard = logging.getLogger("seedsched.daemon")  # its handler survives a full disk
+# Events go through the standard library's logger, because its handler survives a full disk.
+_logger = logging.getLogger("seedsched.daemon")
 
 
 def event(name: str, level: int = logging.INFO, **fields: object) -> None:
-    if _standard.isEnabledFor(level):
-        structlog.wrap_logger(_standard).log(level, name, **fields)
+    """Write one event to the daemon's log."""
+    if _logger.isEnabledFor(level):
+        structlog.wrap_logger(_logger).log(level, name, **fields)
 
 
 def configure_logs(as_json: bool, level: int) -> None:
-    _standard.handlers, _standard.propagate = [logging.StreamHandler()], False
-    _standard.setLevel(level)
+    _logger.handlers = [logging.StreamHandler()]
+    _logger.propagate = False
+    _logger.setLevel(level)
     as_text = processors.KeyValueRenderer(key_order=["time", "level", "event"])
     structlog.configure(
         [
@@ -55,15 +58,17 @@ def _per_run_metrics() -> dict[str, tuple[str, Callable[[ServedRun], float]]]:
             "Journal written since the last snapshot.",
             lambda run: run.journal_bytes,
         ),
-        "episodes_total": ("Episodes folded in.", lambda run: run.summary.episodes),
+        "episodes_total": ("Episodes given to the strategy.", lambda run: run.summary.episodes),
         "reports_total": (
             "Outcomes received since the daemon started.",
-            lambda r: r.activity.reported,
+            lambda run: run.activity.episodes_reported,
         ),
     }
 
 
 class Metrics:
+    """The Prometheus metrics of the daemon's process, its calls and its runs."""
+
     def __init__(self, run_registry: RunRegistry) -> None:
         self._run_registry = run_registry
         self._registry = prometheus.CollectorRegistry()
@@ -81,6 +86,7 @@ class Metrics:
         self._calls.labels(method, result).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the runs' metrics. Prometheus calls this from its own thread."""
         runs = dict(self._run_registry.served)
         yield GaugeMetricFamily("seedsched_runs", "Runs in the daemon.", value=len(runs))
         for name, (description, read) in _per_run_metrics().items():
@@ -91,11 +97,12 @@ class Metrics:
             yield family
 
     def listen(self, address: str) -> str:
+        """Serve the metrics over HTTP, and return the address with the port that was bound."""
         host, port = access.split_address(address)
+        ips = access.resolve(host)
+        bind_to = str(ips[0]) if ips else host
         try:
-            server, _ = prometheus.start_http_server(
-                port, str(next(iter(access.resolve(host)), host)), self._registry
-            )
+            server, _ = prometheus.start_http_server(port, bind_to, self._registry)
         except OSError as error:
             raise DaemonError(f"cannot serve metrics on {address}: {error.strerror}") from None
         return access.join_address(host, server.server_port)

@@ -12,6 +12,7 @@ import hmac
 import os
 import secrets
 import socket
+import stat
 import tempfile
 from pathlib import Path
 
@@ -25,17 +26,18 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def _paths() -> list[Path]:
-    """Return where the secret may be. The last is for a user with no home, or a read-only one."""
+    """Return the secret's possible paths. The last is for a user with no writable home folder."""
     paths = [Path(tempfile.gettempdir(), f"seedsched-secret-{os.getuid()}")]
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError):  # there is no home folder
         paths.insert(0, platformdirs.user_state_path("seedsched") / "secret")
     return paths
 
 
 def _read(path: Path) -> str:
     with open(path, encoding="ascii", errors="replace") as file:
-        found = os.fstat(file.fileno())
-        if found.st_uid != os.getuid() or found.st_mode & 0o077:
+        status = os.fstat(file.fileno())
+        is_open_to_others = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        if status.st_uid != os.getuid() or is_open_to_others:
             raise PermissionError(
                 0, "it is open to other users, so delete it, and restart your daemons"
             )
@@ -48,19 +50,20 @@ def _read(path: Path) -> str:
 
 def stored_secrets() -> list[str]:
     """Return this user's secrets: one, unless a daemon once could not use the home folder."""
-    found, problems = [], []
+    usable = []
+    problems = []
     for path in filter(os.path.exists, _paths()):
         try:
-            found.append(_read(path))
+            usable.append(_read(path))
         except OSError as error:
             problems.append(f"{path} ({error.strerror})")
-    if problems and not found:
+    if problems and not usable:
         raise AuthenticationError(f"cannot use your secret in {problems[0]}")
-    return found
+    return usable
 
 
 def own_secret() -> str:
-    """Return this user's secret, which the first daemon makes."""
+    """Return this user's secret. Create it if this is the user's first daemon."""
     problems = []
     for path in _paths():
         try:
@@ -91,6 +94,7 @@ def _machine() -> str:
 
 
 def new_identity(address: str) -> str:
+    """Return a name for this start of a daemon: a random part, the machine and the address."""
     return f"{secrets.token_hex(16)} {_machine()} {address}"
 
 
@@ -102,16 +106,20 @@ def is_at(identity: str, target: str) -> bool:
     _, machine, address = identity.split(" ", 2)
     host, port = access.split_address(address)
     target_host, target_port = access.split_address(target)
-    if port != target_port or (access.is_this_machine(target) and machine != _machine()):
+    if port != target_port:
+        return False
+    if access.is_this_machine(target) and machine != _machine():  # as through an SSH tunnel
         return False
     return any(ip.is_unspecified or str(ip) == target_host for ip in access.resolve(host))
 
 
 def proof(secret: str, identity: str, challenge: str) -> str:
+    """Return the daemon's answer to a client's challenge."""
     return _signed(secret, f"proof\n{identity}\n{challenge}")
 
 
 def owners_pass(secret: str, identity: str) -> str:
+    """Return what the owner's clients present to this start of a daemon, in place of a token."""
     return _signed(secret, f"pass\n{identity}")
 
 

@@ -26,7 +26,7 @@ from seedsched.core.config import Curriculum
 from seedsched.core.limits import MAX_MESSAGE_BYTES, MAX_RUNS
 from seedsched.daemon import access, codec, monitoring, state_folders
 from seedsched.daemon.database import Database, Writer
-from seedsched.daemon.door import SERVICE, Door
+from seedsched.daemon.door import SERVICE, Authenticator
 from seedsched.daemon.memory import Memory
 from seedsched.daemon.monitoring import Metrics
 from seedsched.daemon.runs import RunRegistry
@@ -45,6 +45,9 @@ from seedsched.v1 import scheduler_pb2_grpc
 
 _GRACE_SECONDS = 10
 _STRATEGY_GRACE_SECONDS = 2
+_PARENT_POLL_SECONDS = 0.25
+_MAX_STRATEGY_TIMEOUT = 1e6
+_SPARE_THREADS = 32  # beyond one thread for each run
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second daemon would share the port in silence
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -61,27 +64,30 @@ def run_daemon(settings: DaemonSettings, ready: Callable[[str], None]) -> None:
             "there is no token to encrypt its traffic by. Pass --tls-cert and --tls-key, or else "
             "--allow-unencrypted"
         )
-    if not 0 < settings.strategy_timeout <= 1e6:
+    if not 0 < settings.strategy_timeout <= _MAX_STRATEGY_TIMEOUT:
         raise ConfigError(
-            f"the strategy timeout is in seconds above 0, got {settings.strategy_timeout}"
+            f"the strategy timeout must be above 0 and at most {_MAX_STRATEGY_TIMEOUT:,.0f} "
+            f"seconds, got {settings.strategy_timeout}"
         )
-    os.umask(0o077)
+    os.umask(0o077)  # the daemon's files and sockets are for its owner alone
     with contextlib.ExitStack() as stack:
         asyncio.run(_serve(settings, ready, stack))
-    if settings.scratch and settings.state_dir and settings.parent != os.getppid():
+    parent_has_died = settings.parent != os.getppid()
+    if settings.scratch and settings.state_dir and parent_has_died:
         shutil.rmtree(settings.state_dir, ignore_errors=True)
 
 
 async def _serve(
     settings: DaemonSettings, ready: Callable[[str], None], stack: contextlib.ExitStack
 ) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    # Threads start on demand. A run holds one at a time, so none has to wait for another's.
-    loop.set_default_executor(ThreadPoolExecutor(MAX_RUNS + 32, "seedsched-run"))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop.set)
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
+    # Threads start on demand. A run uses one thread at a time, so no run has to wait for a thread.
+    loop.set_default_executor(ThreadPoolExecutor(MAX_RUNS + _SPARE_THREADS, "seedsched-run"))
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(signal_number, stop.set)
 
-    door = Door(settings)
+    authenticator = Authenticator(settings)
     _claim_address(settings.listen, stack)
     folder = _state_folder(settings)
     writer = None
@@ -97,8 +103,10 @@ async def _serve(
         for name, config in settings.runs.items():
             stored = run_registry.served.get(name)
             if stored is None or stored.loaded:
-                await _create(run_registry, name, config, folder.path if folder else None)
-        await _answer_calls(settings, run_registry, door, folder, ready, stop)
+                await _create_configured_run(
+                    run_registry, name, config, folder.path if folder else None
+                )
+        await _answer_calls(settings, run_registry, authenticator, folder, ready, stop)
     finally:
         run_registry.stop_strategies()
 
@@ -111,40 +119,43 @@ def _state_folder(settings: DaemonSettings) -> StateFolder | None:
     return None
 
 
-async def _create(
+async def _create_configured_run(
     run_registry: RunRegistry, name: str, config: Curriculum, folder: Path | None
 ) -> None:
     try:
         await run_registry.create(name, config)
     except RunExistsError as error:
         raise RunExistsError(
-            f"{error}. The daemon keeps that run in {folder}. --run gives the new one another "
-            "name. Or start with no --config, and remove the old one with `seedsched runs delete`"
+            f"{error}. The daemon keeps that run in {folder}. Give the new run another name with "
+            "--run. Or start with no --config, and remove the old run with `seedsched runs delete`"
         ) from None
 
 
 async def _answer_calls(
     settings: DaemonSettings,
     run_registry: RunRegistry,
-    door: Door,
+    authenticator: Authenticator,
     folder: StateFolder | None,
     ready: Callable[[str], None],
     stop: asyncio.Event,
 ) -> None:
+    """Listen until the daemon is told to stop, and then drain."""
     metrics = Metrics(run_registry)
     if settings.metrics_listen:
-        monitoring.event("metrics_listening", address=metrics.listen(settings.metrics_listen))
-    checks = [] if settings.lets_anyone_in else [door]
-    server = grpc.aio.server(interceptors=checks, options=_OPTIONS)
-    service, probes = Service(run_registry, metrics, door.identify), health.aio.HealthServicer()
+        metrics_address = metrics.listen(settings.metrics_listen)
+        monitoring.event("metrics_listening", address=metrics_address)
+    interceptors = [] if settings.lets_anyone_in else [authenticator]
+    server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS)
+    service = Service(run_registry, metrics, authenticator.identify)
+    health_service = health.aio.HealthServicer()
     scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(service, server)
-    health_pb2_grpc.add_HealthServicer_to_server(probes, server)
-    await probes.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection(
         [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
-    address = _bind(server, settings.listen, door.tls)
-    door.open_at(address)
+    address = _bind(server, settings.listen, authenticator.tls)
+    authenticator.admit_owner(address)
     if folder and settings.default_state_dir:
         state_folders.note_address(folder.path, address)
     await server.start()
@@ -152,19 +163,32 @@ async def _answer_calls(
         "listening",
         address=address,
         durable=bool(folder),
-        state_dir=folder and str(folder.path),
-        tls=bool(door.tls),
-        auth=bool(checks),
+        state_dir=str(folder.path) if folder else None,
+        tls=bool(authenticator.tls),
+        auth=bool(interceptors),
     )
     ready(address)
 
-    while not stop.is_set() and settings.parent in (None, os.getppid()):
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(stop.wait(), 0.25 if settings.parent else None)
+    await _wait_for_stop(stop, settings.parent)
     if folder:
         folder.stop_serving()
     monitoring.event("draining")
-    await probes.enter_graceful_shutdown()
+    await health_service.enter_graceful_shutdown()
+    await _drain(server, service, run_registry)
+
+
+async def _wait_for_stop(stop: asyncio.Event, parent: int | None) -> None:
+    """Return once `stop` is set, or the process `parent` has died."""
+    if parent is None:
+        await stop.wait()
+        return
+    while not stop.is_set() and os.getppid() == parent:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(stop.wait(), _PARENT_POLL_SECONDS)
+
+
+async def _drain(server: grpc.aio.Server, service: Service, run_registry: RunRegistry) -> None:
+    """Give the calls in progress time to finish, and compact the runs' journals."""
     # Clients retry the calls that are cut off, so a strategy that may be hung gets little time.
     await server.stop(_STRATEGY_GRACE_SECONDS if run_registry.any_in_strategy() else _GRACE_SECONDS)
     run_registry.stop_strategies()
@@ -183,8 +207,8 @@ def _claim_address(address: str, stack: contextlib.ExitStack) -> None:
     try:
         if path is not None:
             _claim_socket(path, stack)
-            return
-        _try_port(*access.split_address(address))
+        else:
+            _check_port(*access.split_address(address))
     except NoLocksError as error:
         raise DaemonError(
             f"cannot listen on {address}: {error}. Put the socket on a local disk"
@@ -192,12 +216,12 @@ def _claim_address(address: str, stack: contextlib.ExitStack) -> None:
     except OSError as error:
         raise DaemonError(
             f"cannot listen on {address}: {error.strerror or error}. "
-            "Stop what holds it, or choose another with --listen"
+            "Stop the program that uses this address, or choose another with --listen"
         ) from None
 
 
-def _try_port(host: str, port: int) -> None:
-    """Raise if the port is taken at any of the host's addresses, or this machine has none."""
+def _check_port(host: str, port: int) -> None:
+    """Raise if the port is taken at any of the host's addresses, or the host is another machine."""
     usable = False
     for ip in access.resolve(host):
         try:
@@ -210,8 +234,8 @@ def _try_port(host: str, port: int) -> None:
                 raise
     if not usable:
         raise DaemonError(
-            f"cannot listen on {host}: it is no address of this machine, or IPv6 is turned off. "
-            "Choose another with --listen"
+            f"cannot listen on {host}: it is not an address of this machine, or "
+            "IPv6 is turned off. Choose another address with --listen"
         )
 
 
@@ -236,22 +260,28 @@ def _bind(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | N
         raise DaemonError(f"cannot listen on {address}; is it already in use?") from None
     if access.socket_path(address):
         return address
-    return access.join_address(access.split_address(address)[0], port)
+    host, _ = access.split_address(address)
+    return access.join_address(host, port)
 
 
 def _tell_parent(**fields: str) -> None:
+    """Send the one answer that `launch.Daemon` waits for: an address, or an error."""
     print("\n" + json.dumps({"seedsched": fields}), flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the parent reads no further
 
 
 def child_main() -> None:
-    # The pipe comes from the parent process, never from a client.
+    """Run the daemon that `seedsched.serve()` starts."""
+    # The pickle comes from the parent process, never from a client.
     parent, settings, strategies = pickle.load(sys.stdin.buffer)
     monitoring.configure_logs(as_json=False, level=logging.ERROR)
     try:
         for name, cls in strategies.items():
             registry.add(name, cls)
-        run_daemon(DaemonSettings(**settings, parent=parent), lambda at: _tell_parent(address=at))
+        run_daemon(
+            DaemonSettings(**settings, parent=parent),
+            ready=lambda address: _tell_parent(address=address),
+        )
     except SeedschedError as error:
         _tell_parent(error=str(error), kind=codec.wire_class(error).__name__)
         sys.exit(2)

@@ -45,19 +45,33 @@ from seedsched.errors import (
 from seedsched.v1 import scheduler_pb2 as pb
 from seedsched.v1.scheduler_pb2_grpc import SchedulerServiceServicer
 
-_MAX_PAGE = 1 << 16
-_MAX_PROBABILITIES = 1 << 23
-_MAX_TOP = 10_000
-_MAX_WAIT = 10  # seconds in one call, for the other workers
+_DEFAULT_LEVELS_PER_PAGE = 1000
+_MAX_LEVELS_PER_PAGE = 1 << 16
+_MAX_PROBABILITIES_PER_PAGE = 1 << 23
+_MAX_TOP_LEVELS = 10_000
+_MAX_WAIT_SECONDS = 10  # how long one FinishRound call waits for the other workers
+_MAX_FAULT_LENGTH = 2000
+_MAX_LOGGED_ERROR_LENGTH = 500
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
+def _fault(run: ServedRun) -> str:
+    """Return the most serious thing that is wrong with the run; an empty string if nothing is."""
+    if run.set_aside:
+        return run.set_aside
+    busy = run.busy  # read once, since it changes with time
+    if busy:
+        return busy
+    if not run.loaded:
+        return "its strategy is still loading"
+    return run.strategy_failure or ""
+
+
 def _encode_summary(run: ServedRun) -> pb.Run:
     summary = run.summary
-    loading = None if run.loaded else "its strategy is still loading"
     return pb.Run(
         name=run.name,
         epoch=summary.epoch,
@@ -66,13 +80,13 @@ def _encode_summary(run: ServedRun) -> pb.Run:
         episodes=summary.episodes,
         strategy=summary.strategy,
         updates=summary.updates,
-        fault=(run.set_aside or run.busy or loading or run.strategy_failure or "")[:2000],
+        fault=_fault(run)[:_MAX_FAULT_LENGTH],
         set_aside=bool(run.set_aside),
         generation=summary.generation,
     )
 
 
-def _short(value: str, name: str) -> str:
+def _check_short(value: str, name: str) -> str:
     if len(value) > limits.MAX_NAME_LENGTH:
         raise InvalidArgumentError(f"{name} is longer than {limits.MAX_NAME_LENGTH} characters")
     return value
@@ -81,7 +95,7 @@ def _short(value: str, name: str) -> str:
 def _unary(
     handler: Callable[[Service, Request], Awaitable[Response]],
 ) -> Callable[[Service, Request, Context], Awaitable[Response]]:
-    """Make a gRPC method of a function from a request to a response."""
+    """Turn a function from a request to a response into a gRPC method."""
 
     async def method(service: Service, request: Request, context: Context) -> Response:
         return await service.answer(handler.__name__, handler(service, request), context)
@@ -90,7 +104,16 @@ def _unary(
 
 
 class Service(SchedulerServiceServicer):
-    """`identify` answers a challenge. `running` has the calls that are not yet answered."""
+    """The methods of `SchedulerService`, which scheduler.proto documents.
+
+    Args:
+        run_registry: The daemon's runs.
+        metrics: Records the time and the result of each call.
+        identify: Answers a client's challenge (see `owner`).
+
+    Attributes:
+        running: The calls that are not yet answered.
+    """
 
     def __init__(
         self,
@@ -99,13 +122,15 @@ class Service(SchedulerServiceServicer):
         identify: Callable[[str], pb.IdentifyResponse],
     ) -> None:
         self._run_registry = run_registry
-        self._monitor = metrics
+        self._prometheus = metrics
         self._identify = identify
         self.running: set[asyncio.Task[object]] = set()
 
     async def answer(self, method: str, work: Awaitable[Response], context: Context) -> Response:
-        # gRPC cancels a handler when its caller dies, which must not split a commit from its apply.
-        task = asyncio.create_task(self._observed(method, work))
+        """Return the result of `work`, or abort the call with its error."""
+        # gRPC cancels a handler when its caller dies. The work is shielded from that, or a change
+        # could be on disk but not in memory, or the reverse.
+        task = asyncio.create_task(self._run_and_record(method, work))
         self.running.add(task)
         task.add_done_callback(self.running.discard)
         answer = await asyncio.shield(task)
@@ -113,14 +138,19 @@ class Service(SchedulerServiceServicer):
             await context.abort(*codec.encode_error(answer))
         return answer
 
-    async def _observed(self, method: str, work: Awaitable[Response]) -> Response | SeedschedError:
+    async def _run_and_record(
+        self, method: str, work: Awaitable[Response]
+    ) -> Response | SeedschedError:
+        """Return the response or the error of `work`. Log an error, and time the call."""
         started = time.perf_counter()
         answer: Response | SeedschedError
         try:
             answer = await work
         except SeedschedError as error:
             level = logging.ERROR if isinstance(error, StorageError) else logging.INFO
-            monitoring.event("call_refused", level, method=method, error=str(error)[:500])
+            monitoring.event(
+                "call_refused", level, method=method, error=str(error)[:_MAX_LOGGED_ERROR_LENGTH]
+            )
             answer = error.with_traceback(None)
         except MemoryError:
             monitoring.event("out_of_memory", logging.ERROR, method=method)
@@ -131,36 +161,37 @@ class Service(SchedulerServiceServicer):
             )
             answer = DaemonError(f"{method} failed in the daemon: {type(error).__name__}: {error}")
         result = type(answer).__name__ if isinstance(answer, SeedschedError) else "ok"
-        self._monitor.observe(method, result, time.perf_counter() - started)
+        self._prometheus.observe(method, result, time.perf_counter() - started)
         return answer
 
     @_unary
     async def Identify(self, request: pb.IdentifyRequest) -> pb.IdentifyResponse:
-        return self._identify(_short(request.challenge, "challenge"))
+        return self._identify(_check_short(request.challenge, "challenge"))
 
     @_unary
     async def CreateRun(self, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
         config = await asyncio.to_thread(
             lambda: Curriculum(**codec.decode_config(request.config_json))
         )
-        return pb.CreateRunResponse(
-            run=_encode_summary(await self._run_registry.create(request.run, config))
-        )
+        run = await self._run_registry.create(request.run, config)
+        return pb.CreateRunResponse(run=_encode_summary(run))
 
     @_unary
     async def GetRun(self, request: pb.GetRunRequest) -> pb.GetRunResponse:
         run = self._run_registry.find(request.run, request.epoch)
         # A run that is set aside gives its config too: a client needs that to open and export it.
-        known = run.described if request.include_config else None
-        if not request.include_status and (known or run.loaded):
+        can_give_config = request.include_config and run.config_and_history is not None
+        needs_lock = request.include_status or not (run.loaded or can_give_config)
+        if not needs_lock:
             return await self._describe(run, request)
         async with self._run_registry.hold(
             request.run, request.epoch, wait=not request.no_wait
         ) as run:
             response = await self._describe(run, request)
             if request.include_status:
-                top = min(request.top_levels, _MAX_TOP)
-                response.status.CopyFrom(await run.read(lambda host: run.status(host, top), top))
+                top = min(request.top_levels, _MAX_TOP_LEVELS)
+                status = await run.read(lambda host: run.status(host, top), size=top)
+                response.status.CopyFrom(status)
             return response
 
     async def _describe(self, run: ServedRun, request: pb.GetRunRequest) -> pb.GetRunResponse:
@@ -175,15 +206,15 @@ class Service(SchedulerServiceServicer):
         if run.summary.learner_needs is not None:
             response.learner_needs.CopyFrom(pb.LearnerNeeds(**run.summary.learner_needs._asdict()))
         if request.include_config:
-            described = run.described
-            assert described is not None
+            config_and_history = run.config_and_history
+            assert config_and_history is not None
 
-            def spell_out() -> None:
-                config, history = described()
+            def add_config() -> None:
+                config, history = config_and_history()
                 response.config_json = json.dumps(config)
                 response.catalog_json = json.dumps(history)
 
-            await asyncio.to_thread(spell_out)
+            await asyncio.to_thread(add_config)
         return response
 
     @_unary
@@ -201,7 +232,7 @@ class Service(SchedulerServiceServicer):
     async def OpenWorker(self, request: pb.OpenWorkerRequest) -> pb.OpenWorkerResponse:
         if not request.session:
             raise InvalidArgumentError("session is empty; pass a random string")
-        session = Session(request.worker, request.lanes, _short(request.session, "session"))
+        session = Session(request.worker, request.lanes, _check_short(request.session, "session"))
         async with self._run_registry.hold(request.run, request.epoch) as run:
             [(round, ordinals)] = await run.change([OpenWorker(session)])
             run.activity.heard(session.worker)
@@ -212,54 +243,57 @@ class Service(SchedulerServiceServicer):
 
     @_unary
     async def AssignLevels(self, request: pb.AssignLevelsRequest) -> pb.AssignLevelsResponse:
-        asked = (request.lanes, request.first_ordinals, request.counts)
-        if max(map(len, asked)) > limits.MAX_DRAWS_PER_CALL:
+        longest = max(len(request.lanes), len(request.first_ordinals), len(request.counts))
+        if longest > limits.MAX_DRAWS_PER_CALL:
             raise LimitError(f"one call may ask for at most {limits.MAX_DRAWS_PER_CALL:,} levels")
-        lanes, firsts, counts = map(codec.array, asked)
+        lanes = codec.array(request.lanes)
+        first_ordinals = codec.array(request.first_ordinals)
+        counts = codec.array(request.counts)
 
         def assign(host: RunHost) -> tuple[Assigned, Begin | None]:
             session = host.check_session(request.worker, request.session)
-            got = host.assign(session, request.round, lanes, firsts, counts)
-            return got, Begin.of_draws(host, session.worker, got, request.ahead)
+            assigned = host.assign(session, request.round, lanes, first_ordinals, counts)
+            return assigned, Begin.of_draws(host, session.worker, assigned, request.ahead)
 
         async with self._run_registry.hold(request.run, request.epoch) as run:
-            got, begin = await run.read(assign, int(counts.sum()))
+            assigned, begin = await run.read(assign, size=int(counts.sum()))
             if begin is not None:
                 await run.change([begin])
             run.activity.heard(request.worker)
         return pb.AssignLevelsResponse(
-            round=got.round,
-            tickets=got.tickets.tolist(),
-            levels=got.levels.tolist(),
-            replays=got.replays.tolist(),
-            names=None if request.omit_names else run.namer(got.levels, got.tickets),
+            round=assigned.round,
+            tickets=assigned.tickets.tolist(),
+            levels=assigned.levels.tolist(),
+            replays=assigned.replays.tolist(),
+            names=None if request.omit_names else run.namer(assigned.levels, assigned.tickets),
             generation=run.summary.generation,
             reserved=begin is not None and len(begin.reserved) > 0,
         )
 
     @_unary
     async def ReportResults(self, request: pb.ReportResultsRequest) -> pb.ReportResultsResponse:
-        metrics = self._metrics(request.run) if request.outcomes.metrics else ()
+        metrics = self._metric_names(request.run) if request.outcomes.metrics else ()
         reports = Reports(
             codec.decode_outcomes(request.outcomes, metrics),
             codec.decode_fragments(request.fragments),
         )
-        report, begin = Report(reports, request.epoch, request.worker, request.session), None
+        report = Report(reports, request.epoch, request.worker, request.session)
+        begin = None
         if request.begun_levels or request.idle_lanes:
             idle = codec.array(request.idle_lanes if request.session else ())
             begin = Begin(request.worker, codec.array(request.begun_levels), idle_lanes=idle)
         round, warnings = await self._run_registry.report(request.run, report, begin)
         return pb.ReportResultsResponse(round=round, warnings=warnings)
 
-    def _metrics(self, name: str) -> Sequence[str]:
+    def _metric_names(self, name: str) -> Sequence[str]:
         return self._run_registry.find(name).summary.metrics
 
     @_unary
     async def AdvanceRound(self, request: pb.AdvanceRoundRequest) -> pb.AdvanceRoundResponse:
-        request_id = _short(request.request_id, "request_id")
+        request_id = _check_short(request.request_id, "request_id")
         round = request.round if request.HasField("round") else None
         total = request.env_steps if request.HasField("env_steps") else None
-        if (total or 0) > limits.MAX_RUN_STEPS:
+        if total is not None and total > limits.MAX_RUN_STEPS:
             raise LimitError(f"env_steps may be at most {limits.MAX_RUN_STEPS:,}")
         steps = Steps(total, request.counted_lanes)
         async with self._run_registry.hold(request.run, request.epoch) as run:
@@ -272,12 +306,15 @@ class Service(SchedulerServiceServicer):
 
     @_unary
     async def FinishRound(self, request: pb.FinishRoundRequest) -> pb.FinishRoundResponse:
-        if request.new_steps > limits.MAX_RUN_STEPS // limits.MAX_WORKERS:
-            raise LimitError("new_steps is past the limit")
+        max_new_steps = limits.MAX_RUN_STEPS // limits.MAX_WORKERS
+        if request.new_steps > max_new_steps:
+            raise LimitError(f"new_steps is past the limit of {max_new_steps:,}")
         answer, run, round_ended = await self._arrive(request)
         if isinstance(answer, Missing) and request.wait_seconds > 0:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(round_ended.wait(), min(request.wait_seconds, _MAX_WAIT))
+                await asyncio.wait_for(
+                    round_ended.wait(), min(request.wait_seconds, _MAX_WAIT_SECONDS)
+                )
             answer, run, _ = await self._arrive(request)
         if isinstance(answer, Missing):
             return pb.FinishRoundResponse(
@@ -288,7 +325,7 @@ class Service(SchedulerServiceServicer):
     async def _arrive(
         self, request: pb.FinishRoundRequest
     ) -> tuple[Advanced | Missing, ServedRun, asyncio.Event]:
-        """Return the barrier's answer, the run, and the event that the end of its round sets."""
+        """Return the barrier's answer, the run, and the event that is set when the round ends."""
         arrival = Arrival(
             request.worker,
             request.session,
@@ -298,7 +335,8 @@ class Service(SchedulerServiceServicer):
             request.found_trained,
         )
         async with self._run_registry.hold(request.run, request.epoch) as run:
-            return await run.arrive(arrival), run, run.round_ended
+            answer = await run.arrive(arrival)
+            return answer, run, run.round_ended
 
     @_unary
     async def PinLevels(self, request: pb.PinLevelsRequest) -> pb.PinLevelsResponse:
@@ -328,12 +366,14 @@ class Service(SchedulerServiceServicer):
         call: calls.SteeringCall[calls.Command, calls.Request, calls.Response],
         request: calls.Request,
     ) -> list[str]:
-        metrics = self._metrics(request.run)
+        metrics = self._metric_names(request.run)
         if call.command is Reconfigure:  # a config may take seconds to parse
             command = await asyncio.to_thread(call.decode, request, metrics)
         else:
             command = call.decode(request, metrics)
-        command = dataclasses.replace(command, request_id=_short(request.request_id, "request_id"))
+        command = dataclasses.replace(
+            command, request_id=_check_short(request.request_id, "request_id")
+        )
         async with self._run_registry.hold(request.run, request.epoch) as run:
             if isinstance(command, Reconfigure):
                 warnings = await run.reconfigure(command)
@@ -345,10 +385,11 @@ class Service(SchedulerServiceServicer):
 
     @_unary
     async def ListLevels(self, request: pb.ListLevelsRequest) -> pb.ListLevelsResponse:
-        token = request.page_token or "0"
-        if not (token.isascii() and token.isdecimal() and len(token) < 10):
-            raise InvalidArgumentError("page_token is not one that ListLevels returned")
-        start, size = int(token), min(request.page_size or 1000, _MAX_PAGE)
+        page_token = request.page_token or "0"  # the position of the page's first row
+        if not (page_token.isascii() and page_token.isdecimal() and len(page_token) < 10):
+            raise InvalidArgumentError("page_token must be empty, or the last next_page_token")
+        start = int(page_token)
+        size = min(request.page_size or _DEFAULT_LEVELS_PER_PAGE, _MAX_LEVELS_PER_PAGE)
 
         def page(host: RunHost) -> pb.ListLevelsResponse:
             rows, total = host.state.listing(start, size, request.include_retired)
@@ -368,8 +409,8 @@ class Service(SchedulerServiceServicer):
         def page(host: RunHost) -> pb.ListProbabilitiesResponse:
             rest = host.state.probabilities()[request.start :]
             return pb.ListProbabilitiesResponse(
-                probabilities=rest[:_MAX_PROBABILITIES].astype("<f8").tobytes(),
-                more=len(rest) > _MAX_PROBABILITIES,
+                probabilities=rest[:_MAX_PROBABILITIES_PER_PAGE].astype("<f8").tobytes(),
+                more=len(rest) > _MAX_PROBABILITIES_PER_PAGE,
                 generation=host.state.catalog.generation,
             )
 
@@ -387,18 +428,24 @@ class Service(SchedulerServiceServicer):
     async def ImportRun(
         self, request_iterator: AsyncIterator[pb.ImportRunRequest], context: Context
     ) -> pb.ImportRunResponse:
-        head, blob = None, io.BytesIO()  # whose getvalue() makes no copy
+        first_piece = None  # the only piece that names the run
+        blob = io.BytesIO()  # its getvalue() makes no copy
         async for piece in request_iterator:
-            head = piece if head is None else head
+            if first_piece is None:
+                first_piece = piece
             if blob.tell() + len(piece.data) > MAX_SNAPSHOT_BYTES:
                 error = LimitError(f"a snapshot may have at most {MAX_SNAPSHOT_BYTES:,} bytes")
                 await context.abort(*codec.encode_error(error))
             blob.write(piece.data)
-        work = self._import(head or pb.ImportRunRequest(), blob.getvalue())
+        work = self._import(first_piece or pb.ImportRunRequest(), blob.getvalue())
         return await self.answer("ImportRun", work, context)
 
-    async def _import(self, head: pb.ImportRunRequest, blob: bytes) -> pb.ImportRunResponse:
+    async def _import(self, first_piece: pb.ImportRunRequest, blob: bytes) -> pb.ImportRunResponse:
         run = await self._run_registry.restore(
-            head.run, blob, _short(head.new_epoch, "new_epoch"), head.replace, head.epoch
+            first_piece.run,
+            blob,
+            epoch=_check_short(first_piece.new_epoch, "new_epoch"),
+            replace=first_piece.replace,
+            old_epoch=first_piece.epoch,
         )
         return pb.ImportRunResponse(run=_encode_summary(run))

@@ -1,9 +1,7 @@
-"""Which folder a daemon keeps its runs in, and the locks that make it the only one there."""
+"""Which folder a daemon keeps its runs in, and the locks that keep other daemons out of it."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import socket
 from pathlib import Path
 
@@ -13,8 +11,10 @@ from seedsched import files
 from seedsched.daemon import access, monitoring
 from seedsched.errors import StorageError
 
-_PORTS = "ports"  # a file with the port that was first asked for, and the one that was last bound
-_STOPPING_SECONDS = 120  # for which a daemon waits for the one before it
+_PORTS_FILE = (
+    "ports"  # two lines: the port that was first asked for, and the port that was last bound
+)
+_STOPPING_SECONDS = 120  # how long a daemon waits for the folder's previous daemon to stop
 
 
 class InUseError(StorageError):
@@ -24,8 +24,8 @@ class InUseError(StorageError):
 class StateFolder:
     """A folder that this daemon holds until `close`.
 
-    A daemon gives up one of two locks as it begins to stop. So the next daemon can tell whether to
-    wait for the folder.
+    There are two locks. The daemon releases the serving lock as it begins to stop, and the writing
+    lock once it has stopped. So the next daemon can tell whether to wait for the folder.
     """
 
     def __init__(self, path: Path) -> None:
@@ -65,12 +65,16 @@ class StateFolder:
 
 
 def _port_of(address: str) -> str:
+    """Return the address's port, or the absolute path of its Unix socket."""
     path = access.socket_path(address)
-    return str(path.absolute() if path else access.split_address(address)[1])
+    if path:
+        return str(path.absolute())
+    _, port = access.split_address(address)
+    return str(port)
 
 
 def default_folder(listen: str) -> StateFolder:
-    """Take the folder of this user's daemon that last listened there, or else a new one.
+    """Lock the folder of this user's daemon that last listened on the port, or else a new folder.
 
     Machines that share a home never share a folder, since locks cannot be trusted between them.
     """
@@ -79,29 +83,39 @@ def default_folder(listen: str) -> StateFolder:
         return _folder_for(root, _port_of(listen))
     except (OSError, RuntimeError, StorageError) as error:  # RuntimeError: there is no home
         raise StorageError(
-            f"{error}. To keep the runs elsewhere, pass --state-dir; or not at all, --in-memory"
+            f"{error}. To keep the runs elsewhere, pass --state-dir. To store nothing, pass "
+            "--in-memory"
         ) from None
 
 
 def _folder_for(root: Path, port: str) -> StateFolder:
-    for ports in sorted(root.glob(f"*/{_PORTS}"), key=lambda path: -path.stat().st_mtime):
-        if port in ports.read_text().splitlines():
+    newest_first = sorted(root.glob(f"*/{_PORTS_FILE}"), key=lambda path: -path.stat().st_mtime)
+    for ports_file in newest_first:
+        if port in ports_file.read_text().splitlines():
             try:
-                return StateFolder(ports.parent)
+                return StateFolder(ports_file.parent)
             except InUseError:
-                if port != "0":  # which several daemons may ask for
+                if port != "0":  # several daemons may ask for port 0
                     raise
-    root.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        with contextlib.suppress(FileExistsError):
-            (root / str(number)).mkdir(0o700)
-            break
-    folder = StateFolder(root / str(number))
-    (folder.path / _PORTS).write_text(port)
+    folder = StateFolder(_make_numbered_folder(root))
+    (folder.path / _PORTS_FILE).write_text(port)
     return folder
 
 
+def _make_numbered_folder(root: Path) -> Path:
+    """Create the first of the folders 1, 2, 3 and so on that does not exist yet."""
+    root.mkdir(parents=True, exist_ok=True)
+    number = 1
+    while True:
+        path = root / str(number)
+        try:
+            path.mkdir(mode=0o700)
+            return path
+        except FileExistsError:
+            number += 1
+
+
 def note_address(folder: Path, address: str) -> None:
-    """Record the port, so that a daemon that asked for 0 is found by 0, or by the one it got."""
-    asked = (folder / _PORTS).read_text().splitlines()[0]
-    files.write_atomically(folder / _PORTS, f"{asked}\n{_port_of(address)}".encode())
+    """Record the bound port. If a daemon asked for port 0, either port then finds its folder."""
+    asked = (folder / _PORTS_FILE).read_text().splitlines()[0]
+    files.write_atomically(folder / _PORTS_FILE, f"{asked}\n{_port_of(address)}".encode())

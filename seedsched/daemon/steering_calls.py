@@ -1,4 +1,4 @@
-"""Each steering command as it travels: its gRPC method, and its request in both directions."""
+"""For each steering command, its gRPC method and its conversions to and from a request."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ Response = TypeVar("Response", bound=SteeringResponse)
 
 @dataclass(frozen=True)
 class SteeringCall(Generic[Command, Request, Response]):
-    """Both conversions also get the names of the run's metrics."""
+    """How one kind of command is sent. `encode` and `decode` also get the run's metric names."""
 
     command: type[Command]
     method: Callable[[SchedulerServiceStub], grpc.UnaryUnaryMultiCallable[Request, Response]]
@@ -43,51 +43,54 @@ class SteeringCall(Generic[Command, Request, Response]):
 
 
 def _decode_probes(request: pb.ReportProbesRequest, metrics: Sequence[str]) -> Probe:
+    # A probe has no ticket, but the columns of outcomes must all have the same length.
     request.outcomes.tickets[:] = [0] * len(request.outcomes.levels)
     return Probe(codec.decode_outcomes(request.outcomes, metrics))
 
 
 PIN = SteeringCall(
-    Pin,
-    lambda stub: stub.PinLevels,
-    lambda pin, _: pb.PinLevelsRequest(
+    command=Pin,
+    method=lambda stub: stub.PinLevels,
+    encode=lambda pin, _: pb.PinLevelsRequest(
         worker=pin.worker,
         lane=None if pin.lane == ALL_LANES else pin.lane,
         levels=pin.levels.tolist(),
     ),
-    lambda request, _: Pin(
+    decode=lambda request, _: Pin(
         request.worker,
         request.lane if request.HasField("lane") else ALL_LANES,
         codec.array(request.levels),
     ),
 )
 SET_WEIGHTS = SteeringCall(
-    SetWeights,
-    lambda stub: stub.SetWeights,
-    lambda command, _: pb.SetWeightsRequest(
+    command=SetWeights,
+    method=lambda stub: stub.SetWeights,
+    encode=lambda command, _: pb.SetWeightsRequest(
         levels=command.levels.tolist(), weights=command.weights.tolist()
     ),
-    lambda request, _: SetWeights(codec.array(request.levels), codec.array(request.weights, float)),
+    decode=lambda request, _: SetWeights(
+        codec.array(request.levels), codec.array(request.weights, float)
+    ),
 )
 PROBE = SteeringCall(
-    Probe,
-    lambda stub: stub.ReportProbes,
-    lambda probe, metrics: pb.ReportProbesRequest(
+    command=Probe,
+    method=lambda stub: stub.ReportProbes,
+    encode=lambda probe, metrics: pb.ReportProbesRequest(
         outcomes=codec.encode_outcomes(probe.outcomes, metrics)
     ),
-    _decode_probes,
+    decode=_decode_probes,
 )
 DESCRIBE_ENVIRONMENT = SteeringCall(
-    DescribeEnvironment,
-    lambda stub: stub.DescribeEnvironment,
-    lambda command, _: pb.DescribeEnvironmentRequest(environment_json=command.description),
-    lambda request, _: DescribeEnvironment(request.environment_json),
+    command=DescribeEnvironment,
+    method=lambda stub: stub.DescribeEnvironment,
+    encode=lambda command, _: pb.DescribeEnvironmentRequest(environment_json=command.description),
+    decode=lambda request, _: DescribeEnvironment(request.environment_json),
 )
 RECONFIGURE = SteeringCall(
-    Reconfigure,
-    lambda stub: stub.ReconfigureRun,
-    lambda command, _: pb.ReconfigureRunRequest(config_json=json.dumps(command.changes)),
-    lambda request, _: Reconfigure(codec.decode_config(request.config_json)),
+    command=Reconfigure,
+    method=lambda stub: stub.ReconfigureRun,
+    encode=lambda command, _: pb.ReconfigureRunRequest(config_json=json.dumps(command.changes)),
+    decode=lambda request, _: Reconfigure(codec.decode_config(request.config_json)),
 )
 
 _CALLS: list[SteeringCall[Any, Any, Any]] = [

@@ -26,20 +26,22 @@ from seedsched.processes import python_command
 
 Call = tuple[str, tuple[object, ...]]  # a method's name, and its arguments
 
+_ALARM_MARGIN_SECONDS = 5  # so that a live daemon times a call out before the child's alarm does
+
 
 class StrategyProcess:
-    """The process of one run. It starts at the first call; once stopped, it stays so."""
+    """The process of one run's strategy. It starts at the first call, and is never restarted."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.stopped: str | None = None  # the reason
+        self.stopped: str | None = None  # why the process was stopped, if it was
         self._called_at: float | None = None
         self._child: subprocess.Popen[bytes] | None = None
 
     @property
     def busy_seconds(self) -> float:
-        """How long the call in hand has taken so far."""
-        called_at = self._called_at
+        """How long the call in progress has taken so far; 0 if there is no call."""
+        called_at = self._called_at  # read once, since another thread clears it
         return 0.0 if called_at is None else time.monotonic() - called_at
 
     def build(self, config: StrategyConfig, context: Context) -> Sampler:
@@ -48,11 +50,11 @@ class StrategyProcess:
         return _RemoteSampler(self, config, context)
 
     def _start(self) -> subprocess.Popen[bytes]:
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs:
+        self._pipe, child_end = multiprocessing.Pipe()
+        with child_end:
             self._child = subprocess.Popen(
                 python_command(f"{__name__}:child_main"),
-                stdin=theirs.fileno(),
+                stdin=child_end.fileno(),
                 stdout=sys.stderr,
                 env={"OPENBLAS_NUM_THREADS": "1"} | os.environ,
                 close_fds=False,  # or an open gRPC channel can abort the child (grpc/grpc#43055)
@@ -62,7 +64,7 @@ class StrategyProcess:
         return self._child
 
     def call(self, calls: list[Call]) -> Any:
-        """Make the calls on the strategy, in order, and return the last one's result."""
+        """Make the calls on the strategy, in order, and return the last call's result."""
         self._called_at = time.monotonic()
         try:
             answer = None if self.stopped else self._exchange(calls)
@@ -76,8 +78,9 @@ class StrategyProcess:
         return result
 
     def _exchange(self, calls: list[Call]) -> tuple[str | None, Any] | None:
-        """Return the child's answer. If there is none, the process is stopped."""
-        child, name = self._child or self._start(), self._config.name
+        """Return the child's answer. If the child hangs or dies, stop it and return None."""
+        child = self._child or self._start()
+        name = self._config.name
         try:
             self._pipe.send(calls)
             if self._pipe.poll(self.timeout):
@@ -92,30 +95,34 @@ class StrategyProcess:
         return None
 
     def stop(self, reason: str) -> None:
-        """End the process, from any thread. A call in hand then fails with `reason`."""
-        self.stopped = self.stopped or reason
+        """End the process, from any thread. A call in progress then fails with `reason`."""
+        if not self.stopped:
+            self.stopped = reason
         if self._child is not None:
             self._child.kill()
             self._child.wait()
 
 
 class _RemoteSampler(Sampler):
-    """Stands in for the strategy. It keeps the last state, so a dead one can still be exported."""
+    """Forwards calls to the strategy's process.
+
+    The last state is kept here, so that the run can still be exported after that process has died.
+    """
 
     def __init__(self, process: StrategyProcess, config: StrategyConfig, context: Context) -> None:
         self._process = process
         self._state: dict[str, Any] | None = None
-        # Calls with no result wait for the next one that has, so a rollback needs no process.
         classes = {name: cloudpickle.dumps(registry.find(name)) for name in config.custom_names()}
-        self._waiting: list[Call] = [("build", (classes, config.model_dump(mode="json"), context))]
+        # A call with no result is sent with the next `_ask`, so a rollback needs no live process.
+        self._unsent: list[Call] = [("build", (classes, config.model_dump(mode="json"), context))]
 
     def _ask(self, method: str, *arguments: object) -> Any:
-        result = self._process.call([*self._waiting, (method, arguments)])
-        self._waiting = []
+        result = self._process.call([*self._unsent, (method, arguments)])
+        self._unsent = []
         return result
 
     def set_conditions(self, conditions: Conditions) -> None:
-        self._waiting.append(("set_conditions", (conditions,)))
+        self._unsent.append(("set_conditions", (conditions,)))
 
     def update(self, batch: Batch) -> None:
         self._state = None
@@ -156,7 +163,7 @@ class _RemoteSampler(Sampler):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = state
-        self._waiting.append(("load_state_dict", (state,)))
+        self._unsent.append(("load_state_dict", (state,)))
 
     def inherit(self, past: LevelHistory) -> None:
         self._state = None
@@ -164,18 +171,20 @@ class _RemoteSampler(Sampler):
 
 
 class _HostedStrategy:
+    """The strategy as its own process holds it."""
+
     _name = ""
 
     def _build(self, classes: dict[str, bytes], config: dict[str, Any], context: Context) -> None:
         self._name = config["name"]
-        # They come from the daemon's own registry, never from a client.
+        # The pickled classes come from the daemon's own registry, never from a client.
         for name in classes.keys() - registry.strategies().keys():
             registry.add(name, pickle.loads(classes[name]))
         self._sampler = StrategyConfig(**config).build(context)
 
     def _state_dict(self) -> dict[str, Any]:
         state = self._sampler.state_dict()
-        snapshot.measure(state)  # raises here for what the daemon could not even unpickle
+        snapshot.measure(state)  # refuse a bad state here, since the daemon may not unpickle it
         return state
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> object:
@@ -195,7 +204,8 @@ class _HostedStrategy:
             return pickle.dumps((type(error).__name__, str(error)))
         except BaseException as error:  # even sys.exit() in a strategy only fails its call
             frames = traceback.extract_tb(error.__traceback__)
-            place = ([f for f in frames if "/numpy/" not in f.filename] or frames)[-1]
+            outside_numpy = [frame for frame in frames if "/numpy/" not in frame.filename]
+            place = outside_numpy[-1] if outside_numpy else frames[-1]
             message = (
                 f"strategy {self._name!r} raised {type(error).__name__}: {error} "
                 f"(in {place.name}, {place.filename}, line {place.lineno})"
@@ -204,16 +214,19 @@ class _HostedStrategy:
 
 
 def child_main() -> None:
+    """Answer the daemon's calls, which arrive on standard input, until the daemon is gone."""
+    # Move the pipe off standard input, so that the strategy cannot read from it by accident.
     pipe = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    # A service manager signals every process at once, and the daemon needs this one to drain.
+    # A service manager signals every process at once, and the daemon needs the strategy to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with contextlib.suppress(EOFError, OSError):  # the daemon is gone
-        timeout, strategy = pipe.recv(), _HostedStrategy()
+        timeout = pipe.recv()
+        strategy = _HostedStrategy()
         while True:
             calls = pipe.recv()
-            # If the daemon is killed while this hangs, the kernel ends this process too.
-            signal.alarm(int(timeout) + 5)
+            # If the daemon is killed while a call hangs, the kernel ends this process too.
+            signal.alarm(int(timeout) + _ALARM_MARGIN_SECONDS)
             answer = strategy.answer(calls)
             signal.alarm(0)
             pipe.send_bytes(answer)

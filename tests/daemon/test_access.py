@@ -27,13 +27,25 @@ TOKEN = "correct-horse-battery"
 SERVICE = "seedsched.v1.SchedulerService"
 
 
-def test_health_and_reflection_are_standard(daemon):
+@pytest.fixture(scope="module")
+def token_daemon():
+    with seedsched.serve(token=TOKEN) as daemon:
+        yield daemon
+
+
+def test_a_daemon_listens_on_loopback_by_default(daemon):
     assert daemon.address.startswith("127.0.0.1:")
+
+
+def test_the_standard_health_check_is_answered(daemon):
     with grpc.insecure_channel(daemon.address) as channel:
-        answer = health_pb2_grpc.HealthStub(channel).Check(
-            health_pb2.HealthCheckRequest(service=SERVICE)
-        )
-        assert answer.status == answer.SERVING
+        request = health_pb2.HealthCheckRequest(service=SERVICE)
+        answer = health_pb2_grpc.HealthStub(channel).Check(request)
+    assert answer.status == answer.SERVING
+
+
+def test_the_standard_reflection_lists_the_service(daemon):
+    with grpc.insecure_channel(daemon.address) as channel:
         assert SERVICE in ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
@@ -41,7 +53,9 @@ OTHER_USER = """
 import os, sys, seedsched
 client = seedsched.Client(sys.argv[1], timeout=3)
 print(len(client.list_runs()))  # as the owner, which also loads the code
-os.setgid(65534), os.setuid(65534)
+NOBODY = 65534
+os.setgid(NOBODY)
+os.setuid(NOBODY)
 seedsched.Client(sys.argv[1], timeout=3).delete_run("mine")
 """
 
@@ -57,18 +71,23 @@ def test_only_its_owner_gets_in():
         assert "mine" in cli("status", "--address", daemon.address).stdout
 
 
-def test_a_stranger_is_let_in_only_on_request(daemon, tmp_path, monkeypatch):
+def test_a_stranger_is_refused(daemon, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(seedsched.AuthenticationError, match="user who started it"):
+        seedsched.Client(daemon.address).list_runs()
+
+
+def test_a_stranger_is_let_in_on_request(tmp_path, monkeypatch):
     with seedsched.serve(allow_anonymous=True) as anonymous:
         monkeypatch.setenv("HOME", str(tmp_path))
         assert seedsched.Client(anonymous.address).list_runs() == []
-        with pytest.raises(seedsched.AuthenticationError, match="user who started it"):
-            seedsched.Client(daemon.address).list_runs()
 
 
-# It listens on every address, so it runs where there is only loopback.
+# This daemon listens on every address, so the program runs where there is only loopback.
 OVERHEARD = """
 import contextlib, json, socket, sys, threading, seedsched
-daemon, heard = seedsched.serve("0.0.0.0:0", **json.loads(sys.argv[1])), bytearray()
+daemon = seedsched.serve("0.0.0.0:0", **json.loads(sys.argv[1]))
+heard = bytearray()
 relay = socket.create_server(("127.0.0.1", 0))
 
 def copy(source, target):
@@ -102,35 +121,48 @@ def in_isolation(program, *arguments):
 
 
 @isolated
-@pytest.mark.parametrize("clear", [False, True])
-def test_traffic_beyond_loopback_is_encrypted_unless_that_is_turned_off(clear):
-    options = json.dumps({"token": TOKEN, "allow_unencrypted": clear})
-    assert in_isolation(OVERHEARD, options, TOKEN) == [str(clear)] * 2
+@pytest.mark.parametrize("unencrypted", [False, True])
+def test_traffic_beyond_loopback_is_encrypted_unless_that_is_turned_off(unencrypted):
+    options = json.dumps({"token": TOKEN, "allow_unencrypted": unencrypted})
+    token_overheard, name_overheard = in_isolation(OVERHEARD, options, TOKEN)
+    assert token_overheard == name_overheard == str(unencrypted)
 
 
 ANOTHER_ADDRESS = """
 import os, subprocess, sys, seedsched
 subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
 
-def tried(daemon, **options):
+def attempt(case, daemon, **options):
     try:
-        return len(seedsched.Client(daemon.address, timeout=3, **options).list_runs())
+        result = len(seedsched.Client(daemon.address, timeout=3, **options).list_runs())
     except seedsched.SeedschedError as error:
-        return type(error).__name__
+        result = type(error).__name__
+    print(f"{case}={result}")
 
-own, shared = seedsched.serve("192.0.2.1:0"), seedsched.serve("192.0.2.1:0", token=sys.argv[1])
-clear = seedsched.serve("192.0.2.1:0", token=sys.argv[1], allow_unencrypted=True)
-print(tried(own))
-os.environ["HOME"] = sys.argv[2]
-print(tried(own), tried(shared, token=sys.argv[1]), tried(shared, token="wrong"))
-print(tried(clear, token=sys.argv[1]), tried(clear, token=sys.argv[1], allow_unencrypted=True))
+token, other_home = sys.argv[1:]
+no_token = seedsched.serve("192.0.2.1:0")
+with_token = seedsched.serve("192.0.2.1:0", token=token)
+no_tls = seedsched.serve("192.0.2.1:0", token=token, allow_unencrypted=True)
+attempt("same_home", no_token)
+os.environ["HOME"] = other_home
+attempt("other_home", no_token)
+attempt("right_token", with_token, token=token)
+attempt("wrong_token", with_token, token="wrong")
+attempt("no_tls", no_tls, token=token)
+attempt("no_tls_allowed", no_tls, token=token, allow_unencrypted=True)
 """
 
 
 @isolated
-def test_another_machine_needs_the_home_folder_or_the_token_and_nothing_else(tmp_path):
-    no = "AuthenticationError"
-    assert in_isolation(ANOTHER_ADDRESS, TOKEN, tmp_path) == ["0", no, "0", no, no, "0"]
+def test_another_machine_needs_only_the_home_folder_or_the_token(tmp_path):
+    assert in_isolation(ANOTHER_ADDRESS, TOKEN, tmp_path) == [
+        "same_home=0",
+        "other_home=AuthenticationError",
+        "right_token=0",
+        "wrong_token=AuthenticationError",
+        "no_tls=AuthenticationError",
+        "no_tls_allowed=0",
+    ]
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0"])
@@ -142,73 +174,74 @@ def round_of(run):
     return run.round
 
 
-def test_no_pickle_or_run_folder_holds_a_token(tmp_path):
+def test_no_pickle_holds_a_token(token_daemon):
+    client = seedsched.Client(token_daemon.address, token=TOKEN)
+    run = client.open_run("pickled", config(strategy="uniform"))
+    for handle in (client, run, run.worker(0)):
+        assert TOKEN.encode() not in pickle.dumps(handle)
+
+
+def test_a_pickled_run_still_gets_in(token_daemon):
+    run = seedsched.Client(token_daemon.address, token=TOKEN).open_run("copied", config())
+    run.advance()
+    assert pickle.loads(pickle.dumps(run)).round == 1
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(round_of, [run]) == 1
+
+
+def test_no_run_folder_holds_a_token(token_daemon, tmp_path):
     pytest.importorskip("tensorboardX")
-    with seedsched.serve(token=TOKEN) as daemon:
-        client = seedsched.Client(daemon.address, token=TOKEN)
-        run = client.open_run("job", config(strategy="uniform"))
-        settings = {"lr": 0.1, "auth": TOKEN, "argv": [f"--key={TOKEN}"], "hf_token": "unknown"}
-        with seedsched.RunLog(tmp_path, run, settings=settings) as log:
-            log.advance()
-        saved = [pickle.dumps(each) for each in (client, run, run.worker(0))]
-        assert pickle.loads(saved[1]).round == 1
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            assert pool.apply(round_of, [run]) == 1
-    saved += [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    client = seedsched.Client(token_daemon.address, token=TOKEN)
+    run = client.open_run("logged", config(strategy="uniform"))
+    settings = {"lr": 0.1, "auth": TOKEN, "argv": [f"--key={TOKEN}"], "hf_token": "unknown"}
+    with seedsched.RunLog(tmp_path, run, settings=settings) as log:
+        log.advance()
+    saved = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    saved.append(pickle.dumps(run))  # the log may have left its settings on the run
     assert not any(secret in blob for blob in saved for secret in (TOKEN.encode(), b'"unknown"'))
     assert b'"lr"' in (tmp_path / "fingerprints.jsonl").read_bytes()
 
 
-def test_a_token_is_required_and_never_shown(tmp_path, monkeypatch):
-    (tmp_path / "token").write_text(TOKEN + "\r\n")
-    with (
-        open(tmp_path / "log", "w") as log,
-        Served(
-            "--token-file",
-            tmp_path / "token",
-            "--state-dir",
-            tmp_path / "state",
-            "--verbose",
-            stderr=log,
-        ) as daemon,
-    ):
+def test_the_token_is_not_in_the_daemons_command_line(token_daemon):
+    assert TOKEN not in " ".join(psutil.Process(token_daemon.pid).cmdline())
+
+
+def test_a_token_is_required_and_never_shown(tmp_path):
+    """One test, since the log must also be clean of the tokens of the calls that were refused."""
+    token_file = tmp_path / "token"
+    token_file.write_text(TOKEN + "\r\n")
+    state_dir = tmp_path / "state"
+    flags = ["--token-file", token_file, "--state-dir", state_dir, "--verbose"]
+    with open(tmp_path / "log", "w") as log, Served(*flags, stderr=log) as daemon:
         for token in (None, TOKEN + "x"):
             stranger = seedsched.Client(daemon.address, token=token)
-            for call in (stranger.list_runs, lambda c=stranger: c.restore_run("job", b"x")):
-                with pytest.raises(seedsched.AuthenticationError, match="SEEDSCHED_TOKEN"):
-                    call()
-        client = seedsched.Client(daemon.address, token_file=tmp_path / "token")
+            with pytest.raises(seedsched.AuthenticationError, match="SEEDSCHED_TOKEN"):
+                stranger.list_runs()
+            with pytest.raises(seedsched.AuthenticationError, match="SEEDSCHED_TOKEN"):
+                stranger.restore_run("job", b"x")  # a streaming call
+        client = seedsched.Client(daemon.address, token_file=token_file)
         run = client.open_run("job", config())
         worker = run.worker(0)
         play(run, [worker])
-        assert (
-            "job"
-            in cli(
-                "runs",
-                "list",
-                "--address",
-                daemon.address,
-                env=os.environ | {"SEEDSCHED_TOKEN": TOKEN},
-            ).stdout
-        )
+        env = os.environ | {"SEEDSCHED_TOKEN": TOKEN}
+        assert "job" in cli("runs", "list", "--address", daemon.address, env=env).stdout
         shown = [pickle.dumps(worker), repr(client).encode(), run.snapshot()]
-    shown += [path.read_bytes() for path in [tmp_path / "log", *(tmp_path / "state").iterdir()]]
-    with seedsched.serve(token=TOKEN) as child:
-        shown.append(" ".join(psutil.Process(child.pid).cmdline()).encode())
-        assert seedsched.Client(child.address, token=TOKEN).list_runs() == []
+    shown += [path.read_bytes() for path in [tmp_path / "log", *state_dir.iterdir()]]
     assert not any(TOKEN.encode() in text for text in shown)
 
 
 def certificate(folder):
+    """Write a self-signed certificate for 127.0.0.1 and its key, and return their paths."""
     folder.mkdir()
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.datetime.now(datetime.timezone.utc)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, folder.name)])
     loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
     day = datetime.timedelta(1)
-    signed = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
     pem = serialization.Encoding.PEM
     (folder / "cert").write_bytes(
-        signed.add_extension(loopback, False).sign(key, hashes.SHA256()).public_bytes(pem)
+        builder.add_extension(loopback, False).sign(key, hashes.SHA256()).public_bytes(pem)
     )
     (folder / "key").write_bytes(
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
@@ -216,41 +249,69 @@ def certificate(folder):
     return folder / "cert", folder / "key"
 
 
-def test_tls(tmp_path):
-    (cert, key), (other, _) = certificate(tmp_path / "ours"), certificate(tmp_path / "other")
+@pytest.fixture(scope="module")
+def tls_daemon(tmp_path_factory):
+    """A daemon that was given a certificate, and the path of that certificate."""
+    cert, key = certificate(tmp_path_factory.mktemp("tls") / "ours")
     with Served("--in-memory", "--tls-cert", cert, "--tls-key", key) as daemon:
-        assert seedsched.Client(daemon.address, tls_ca=cert).open_run("job", config()).round == 0
-        with pytest.raises(seedsched.AuthenticationError, match="certificate"):
-            seedsched.Client(daemon.address, tls_ca=other).list_runs()
-        with pytest.raises(seedsched.AuthenticationError, match="tls_ca"):
-            seedsched.Client(daemon.address, timeout=0.5).list_runs()
-    assert "PEM" in refused("serve", "--tls-cert", other, "--tls-key", key)
+        yield daemon, cert
 
 
-def test_logs_are_json_and_metrics_are_served(tmp_path):
+def test_a_client_with_the_daemons_certificate_gets_in(tls_daemon):
+    daemon, cert = tls_daemon
+    assert seedsched.Client(daemon.address, tls_ca=cert).open_run("job", config()).round == 0
+
+
+def test_a_client_with_another_certificate_does_not_trust_the_daemon(tls_daemon, tmp_path):
+    daemon, _ = tls_daemon
+    other_cert, _ = certificate(tmp_path / "other")
+    with pytest.raises(seedsched.AuthenticationError, match="certificate"):
+        seedsched.Client(daemon.address, tls_ca=other_cert).list_runs()
+
+
+def test_a_client_with_no_certificate_is_told_to_pass_one(tls_daemon):
+    daemon, _ = tls_daemon
+    with pytest.raises(seedsched.AuthenticationError, match="tls_ca"):
+        seedsched.Client(daemon.address, timeout=0.5).list_runs()
+
+
+def test_a_certificate_with_the_wrong_key_is_refused(tmp_path):
+    cert, _ = certificate(tmp_path / "ours")
+    _, other_key = certificate(tmp_path / "other")
+    assert "PEM" in refused("serve", "--tls-cert", cert, "--tls-key", other_key)
+
+
+@pytest.fixture(scope="module")
+def monitored(tmp_path_factory):
+    """A daemon's logged events by name, and its page of metrics, after 3 rounds of 2 episodes."""
+    log_path = tmp_path_factory.mktemp("monitored") / "log"
     with (
-        open(tmp_path / "log", "w") as log,
+        open(log_path, "w") as log,
         Served("--in-memory", "--metrics-listen", "127.0.0.1:0", stderr=log) as daemon,
     ):
         run = seedsched.Client(daemon.address).open_run('a "b"', config())
-        play(run, [run.worker(0)], rounds=3)
-        events = {
-            e["event"]: e for e in map(json.loads, (tmp_path / "log").read_text().splitlines())
-        }
+        play(run, [run.worker(0)], rounds=3, each=2)
+        entries = [json.loads(line) for line in log_path.read_text().splitlines()]
+        events = {entry["event"]: entry for entry in entries}
+        url = f"http://{events['metrics_listening']['address']}/metrics"
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        page = (
-            opener.open(f"http://{events['metrics_listening']['address']}/metrics").read().decode()
-        )
+        return events, opener.open(url).read().decode()
+
+
+def test_logs_are_json(monitored):
+    events, _ = monitored
     assert events["run_created"]["run"] == 'a "b"'
+
+
+def test_metrics_are_served(monitored):
+    _, page = monitored
     assert 'seedsched_episodes_total{run="a \\"b\\""} 6.0' in page
     assert 'seedsched_call_seconds_count{method="AdvanceRound",result="ok"} 3.0' in page
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
-def test_grpcurl_plays_a_round_through_reflection_alone(request, monkeypatch):
+def test_grpcurl_plays_a_round_through_reflection_alone(token_daemon, monkeypatch):
     monkeypatch.setenv("SEEDSCHED_TOKEN", TOKEN)
-    daemon = seedsched.serve()
-    request.addfinalizer(daemon.stop)
 
     def call(method, **request):
         command = [
@@ -264,7 +325,7 @@ def test_grpcurl_plays_a_round_through_reflection_alone(request, monkeypatch):
             json.dumps({"run": "curl", **request}),
         ]
         return json.loads(
-            subprocess.check_output([*command, daemon.address, f"{SERVICE}/{method}"])
+            subprocess.check_output([*command, token_daemon.address, f"{SERVICE}/{method}"])
         )
 
     call("CreateRun", config_json='{"levels": [{"env_name": "maze", "seeds": [17]}]}')

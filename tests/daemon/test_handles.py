@@ -9,6 +9,7 @@ import pytest
 from support import alive, config, play, result_of, wait_until
 
 import seedsched
+from seedsched.daemon.codec import CHUNK_BYTES
 
 # Each child plays its own lane through a copy of the parent's worker.
 CHILDREN = """
@@ -53,9 +54,12 @@ def test_clients_and_runs_can_be_pickled(client):
 def test_copies_of_a_worker_on_one_lane_are_noticed(client):
     run = client.open_run("copies", config())
     worker = run.worker(0)
-    copies = [pickle.loads(pickle.dumps(worker)) for _ in range(2)]
-    for length, assignment in enumerate([copy.next_level() for copy in copies]):
-        copies[length].report(assignment, 1.0, length, 0.5)
+    first = pickle.loads(pickle.dumps(worker))
+    second = pickle.loads(pickle.dumps(worker))
+    assignments = first.next_level(), second.next_level()
+    # The lengths differ, so the second report cannot be a retry of the first.
+    first.report(assignments[0], 1.0, length=0, score=0.5)
+    second.report(assignments[1], 1.0, length=1, score=0.5)
     with pytest.warns(seedsched.SeedschedWarning, match="own lanes"):
         run.advance()
 
@@ -77,7 +81,8 @@ def test_an_in_process_worker_cannot_leave_its_process():
 
 def test_a_restore_fences_off_older_handles(client):
     run = client.open_run("restored", config())
-    worker, blob = run.worker(0), run.snapshot()
+    worker = run.worker(0)
+    blob = run.snapshot()
     assignment = worker.next_level()
     run.advance()
 
@@ -105,11 +110,19 @@ def test_a_failed_restore_changes_nothing(client):
     assert run.advance().round == 1
 
 
-def test_opening_with_another_config_shows_the_difference(client):
+def test_a_run_can_be_opened_again_with_its_config_or_with_none(client):
     client.open_run("named", config())
     assert client.open_run("named").config == client.open_run("named", config()).config
+
+
+def test_opening_with_another_config_shows_the_difference(client):
+    client.open_run("named", config())
     with pytest.raises(seedsched.RunExistsError, match=r"strategy.temperature: 0.5 -> 0.3"):
         client.open_run("named", config(strategy={"name": "plr", "temperature": 0.3}))
+
+
+def test_a_misspelt_name_gets_a_suggestion(client):
+    client.open_run("named", config())
     with pytest.raises(seedsched.RunNotFoundError, match="did you mean 'named'"):
         client.open_run("namd")
 
@@ -124,13 +137,16 @@ def test_a_stalled_worker_blocks_nobody(client):
 
 def test_a_large_run_travels_in_pieces(client):
     run = client.open_run(
-        "large", {"levels": [{"env_name": "maze", "seeds": range(0, 3_000_000, 3)}]}
+        "large", {"levels": [{"env_name": "maze", "seeds": range(0, 1_500_000, 3)}]}
     )
     play(run, [run.worker(0, 64)])
     blob = run.snapshot()
-    assert len(blob) > 1 << 20
+    assert len(blob) > CHUNK_BYTES
     assert client.restore_run("large", blob, replace=True).snapshot() == blob
     client.delete_run("large")
+
+
+def test_a_long_list_of_levels_travels_in_pages(client):
     assert len(client.open_run("paged", config(40_000)).levels()) == 40_000
 
 

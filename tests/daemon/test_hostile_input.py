@@ -25,7 +25,9 @@ from seedsched.v1 import scheduler_pb2 as pb
 
 TOKEN = "correct-horse-battery"
 SERVICE = pb.DESCRIPTOR.services_by_name["SchedulerService"]
-UNARY = [m for m in SERVICE.methods if m.name not in ("ExportRun", "ImportRun", "DeleteRun")]
+NOT_FUZZED = ("ExportRun", "ImportRun", "DeleteRun")  # two stream, and one would remove the run
+FUZZED_METHODS = [method for method in SERVICE.methods if method.name not in NOT_FUZZED]
+SNAPSHOT_HEADER = b"seedsched\n" + struct.pack("<I", 1)  # the magic bytes, and a format version
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (
@@ -49,9 +51,11 @@ def guarded(tmp_path_factory):
 
 
 def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
+    """One daemon reaches every limit, so that the cap covers all of them together."""
     with Served("--in-memory") as daemon:
         client = seedsched.Client(daemon.address)
-        run, call = client.open_run("job", config()), client._connection.call
+        run = client.open_run("job", config())
+        call = client._connection.call
         worker = run.worker(0)
         cap = psutil.Process(daemon.process.pid).memory_info().data + (600 << 20)
         resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (cap, cap))
@@ -66,7 +70,7 @@ def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
                 "limit",
             ),
             ("CreateRun", pb.CreateRunRequest(run="big", config_json="[" * 100_000), "JSON"),
-            ("GetRun", pb.GetRunRequest(run="n" * 129), "128"),
+            ("GetRun", pb.GetRunRequest(run="n" * (limits.MAX_NAME_LENGTH + 1)), "128"),
             (
                 "OpenWorker",
                 pb.OpenWorkerRequest(run="job", lanes=2**31, session="s"),
@@ -85,7 +89,7 @@ def test_past_a_limit_the_daemon_refuses_and_lives_under_a_memory_cap():
 
         outcomes = np.zeros(250_000, OUTCOME)
         with pytest.raises(seedsched.LimitError, match=r"advance\(\)"):
-            for batch in range(17):
+            for batch in range(limits.MAX_PENDING // len(outcomes) + 1):
                 outcomes["ticket"] = np.arange(len(outcomes)) + batch * len(outcomes)
                 run._link.report(run._link.epoch, worker._session, Reports(outcomes))
         assert run.status().pending == limits.MAX_PENDING
@@ -114,7 +118,7 @@ def test_the_daemon_reads_no_file_and_imports_no_code_that_a_client_names(client
 def messages(descriptor, size):
     """Requests that mostly pass the first checks, so that the deeper ones are reached."""
     edges = st.sampled_from([0, 0, 0, 1, 1, 2, 19, 20, 2**22, 2**31 - 1])
-    scalars = {
+    by_name = {
         "run": st.sampled_from(["fuzzed"] * 8 + ["", "\0"]),
         "epoch": st.just(""),
         "session": st.sampled_from(["s"] * 8 + [""]),
@@ -131,22 +135,24 @@ def messages(descriptor, size):
             field.TYPE_DOUBLE: st.floats(0, 9) | st.floats(),
             field.TYPE_SINT32: edges | st.integers(-3, 1),
         }
-        value = scalars.get(field.name, by_type.get(field.type, edges | st.just(2**32 - 1)))
+        value = by_name.get(field.name, by_type.get(field.type, edges | st.just(2**32 - 1)))
         if field.message_type:
             value = messages(field.message_type, size)
-            value = value if field.is_repeated else st.none() | value
+            if not field.is_repeated:
+                value = st.none() | value
         if field.is_repeated:
-            value = st.lists(value, min_size=size, max_size=size) | st.lists(
-                value, min_size=size, max_size=size + 1
-            )
+            same_size = st.lists(value, min_size=size, max_size=size)
+            maybe_longer = st.lists(value, min_size=size, max_size=size + 1)
+            value = same_size | maybe_longer
         fields[field.name] = value
     return st.fixed_dictionaries(fields)
 
 
 @settings(max_examples=600)
-@given(method=st.sampled_from(UNARY), size=st.integers(0, 2), data=st.data())
+@given(method=st.sampled_from(FUZZED_METHODS), size=st.integers(0, 2), data=st.data())
 def test_no_request_breaks_a_handler(client, method, size, data):
-    run, call = client.open_run("fuzzed", config()), client._connection.call
+    run = client.open_run("fuzzed", config())
+    call = client._connection.call
     call(lambda stub: stub.OpenWorker, pb.OpenWorkerRequest(run="fuzzed", lanes=2, session="s"))
     request = getattr(pb, method.input_type.name)(**data.draw(messages(method.input_type, size)))
     try:
@@ -159,7 +165,8 @@ def test_no_request_breaks_a_handler(client, method, size, data):
 @pytest.mark.parametrize("method", SERVICE.methods, ids=lambda method: method.name)
 def test_bytes_that_are_no_request_are_refused_and_change_no_run(guarded, method):
     channel, run, log = guarded
-    before, rng = run.snapshot(), np.random.default_rng(0)
+    before = run.snapshot()
+    rng = np.random.default_rng(0)
     call = channel.unary_stream(f"/{SERVICE.full_name}/{method.name}")
     codes = set()
     for body in (b"\xff", b"\x0a\x02\xff\xfe", *(rng.bytes(size) for size in range(30))):
@@ -202,9 +209,11 @@ def is_accepted(blob):
 @settings(max_examples=200)
 @given(SNAPSHOTS, st.data())
 def test_any_changed_byte_of_a_snapshot_is_noticed(blob, data):
-    place, flip = data.draw(st.integers(0, len(blob) - 1)), data.draw(st.integers(1, 255))
+    position = data.draw(st.integers(0, len(blob) - 1))
+    changed = bytearray(blob)
+    changed[position] ^= data.draw(st.integers(1, 255))
     with pytest.raises(seedsched.SnapshotError):
-        seedsched.Scheduler.restore(blob[:place] + bytes([blob[place] ^ flip]) + blob[place + 1 :])
+        seedsched.Scheduler.restore(bytes(changed))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -214,10 +223,15 @@ def test_a_forged_snapshot_with_a_true_checksum_is_refused_or_usable():
     @settings(max_examples=400)
     @given(SNAPSHOTS, st.data())
     def forge(blob, data):
-        tree = node = snapshot.decode(blob)
-        while isinstance(node[key := data.draw(st.sampled_from(sorted(node)))], dict) and node[key]:
+        tree = snapshot.decode(blob)
+        node = tree
+        while True:  # walk down to a random leaf
+            key = data.draw(st.sampled_from(sorted(node)))
+            if not (isinstance(node[key], dict) and node[key]):
+                break
             node = node[key]
-        old, options = node[key], [JSON]
+        old = node[key]
+        options = [JSON]
         if isinstance(old, np.ndarray):
             wrong = [old[1:], old.astype(np.float32), old[None], np.full_like(old, 255)]
             options += [st.sampled_from(wrong)] * 3
@@ -232,4 +246,4 @@ def test_a_forged_snapshot_with_a_true_checksum_is_refused_or_usable():
 def test_a_forged_payload_is_refused(payload, size):
     body = struct.pack("<Q", size) + zlib.compress(payload)
     with pytest.raises(seedsched.SnapshotError):
-        seedsched.Scheduler.restore(b"seedsched\n\1\0\0\0" + hashlib.sha256(body).digest() + body)
+        seedsched.Scheduler.restore(SNAPSHOT_HEADER + hashlib.sha256(body).digest() + body)

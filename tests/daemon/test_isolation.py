@@ -14,6 +14,7 @@ from support import alive, cli, config, play, wait_until
 import seedsched
 
 MOST_LEVELS = 1 << 24
+MIB = 1 << 20
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def switch(tmp_path):
     return Switch(tmp_path)
 
 
-def fill(client, switch):
+def open_good_and_bad(client, switch):
     """Two runs, each with one round played and two reports waiting."""
     runs = client.open_run("good", config()), client.open_run("bad", switch.config())
     for run in runs:
@@ -34,22 +35,25 @@ def fill(client, switch):
 
 def check_set_aside(daemon, switch, expected, reason, tmp_path):
     """The bad run is listed with its reason, exported and deleted, while the good one works."""
-    client, address = seedsched.Client(daemon.address), ("--address", daemon.address)
+    client = seedsched.Client(daemon.address)
+    address = ("--address", daemon.address)
     good = client.open_run("good")
     assert len(good.advance(episodes=True).episodes) == 2
     bad, listed_good = client.list_runs()
-    assert bad.set_aside and reason in bad.fault and listed_good.fault is None
+    assert bad.set_aside
+    assert reason in bad.fault
+    assert listed_good.fault is None
     with pytest.raises(seedsched.StorageError, match="set aside"):
         client.open_run("bad").worker(1)
     shown = cli("status", *address).stdout
-    assert "good: round 2" in shown and reason in " ".join(shown.split())
+    assert "good: round 2" in shown
+    assert reason in " ".join(shown.split())
     assert reason in cli("runs", "list", *address).stdout
 
     cli("runs", "export", "bad", tmp_path / "bad.snapshot", *address)
     switch.set("")
-    assert (
-        seedsched.Scheduler.restore((tmp_path / "bad.snapshot").read_bytes()).snapshot() == expected
-    )
+    exported = (tmp_path / "bad.snapshot").read_bytes()
+    assert seedsched.Scheduler.restore(exported).snapshot() == expected
     cli("runs", "delete", "bad", *address)
     assert [run.name for run in client.list_runs()] == ["good"]
 
@@ -57,7 +61,7 @@ def check_set_aside(daemon, switch, expected, reason, tmp_path):
 @pytest.mark.parametrize(("fault", "reason"), [("hang", "hung"), ("crash", "status 7")])
 def test_a_strategy_that_hangs_or_crashes_is_set_aside(switch, tmp_path, fault, reason):
     with seedsched.serve(strategy_timeout=8) as daemon, ThreadPoolExecutor(1) as pool:
-        good, bad = fill(seedsched.Client(daemon.address), switch)
+        good, bad = open_good_and_bad(seedsched.Client(daemon.address), switch)
         expected = bad.snapshot()
         switch.set(fault)
         advancing = pool.submit(bad.advance)
@@ -77,7 +81,8 @@ def test_a_strategy_that_hangs_or_crashes_is_set_aside(switch, tmp_path, fault, 
 )
 def test_a_run_that_cannot_be_loaded_does_not_stop_a_start(switch, tmp_path, fault, reason, killed):
     with seedsched.serve(state_dir=tmp_path / "state") as daemon:
-        expected = fill(seedsched.Client(daemon.address), switch)[1].snapshot()
+        _, bad = open_good_and_bad(seedsched.Client(daemon.address), switch)
+        expected = bad.snapshot()
         if killed:
             daemon.process.kill()
     switch.set(fault)
@@ -90,8 +95,9 @@ def test_during_a_hang_others_are_served_and_sigterm_is_obeyed(switch, tmp_path)
     settings = {"state_dir": tmp_path / "state", "strategy_timeout": 500}
     with seedsched.serve(**settings) as daemon, ThreadPoolExecutor(1) as pool:
         client = seedsched.Client(daemon.address, timeout=10)
-        good, bad = fill(client, switch)
-        expected, children = bad.snapshot(), psutil.Process(daemon.pid).children()
+        good, bad = open_good_and_bad(client, switch)
+        expected = bad.snapshot()
+        children = psutil.Process(daemon.pid).children()
         switch.set("hang")
         pool.submit(bad.advance)
         wait_until(lambda: client.list_runs()[0].fault)
@@ -110,7 +116,7 @@ def test_during_a_hang_others_are_served_and_sigterm_is_obeyed(switch, tmp_path)
 def test_a_run_can_be_deleted_while_it_hangs(switch):
     with seedsched.serve(strategy_timeout=500) as daemon, ThreadPoolExecutor(1) as pool:
         client = seedsched.Client(daemon.address)
-        bad = fill(client, switch)[1]
+        _, bad = open_good_and_bad(client, switch)
         switch.set("hang")
         advancing = pool.submit(bad.advance)
         wait_until(lambda: client.list_runs()[0].fault)
@@ -122,9 +128,10 @@ def test_a_run_can_be_deleted_while_it_hangs(switch):
 def test_the_run_that_keeps_growing_is_the_one_that_stops(switch, tmp_path):
     (tmp_path / "other").mkdir()
     healthy = Switch(tmp_path / "other").config()
-    with seedsched.serve(max_memory=768 << 20) as daemon:
+    with seedsched.serve(max_memory=768 * MIB) as daemon:
         client = seedsched.Client(daemon.address)
-        good, bad = client.open_run("healthy", healthy), fill(client, switch)[1]
+        good = client.open_run("healthy", healthy)
+        _, bad = open_good_and_bad(client, switch)
         switch.set("leak")
         with pytest.raises(seedsched.LimitError, match="'bad' was set aside"):
             for _ in range(100):
@@ -137,12 +144,12 @@ def test_the_run_that_keeps_growing_is_the_one_that_stops(switch, tmp_path):
 
 
 def test_only_runs_that_fit_are_accepted_and_they_all_load_again(tmp_path):
-    settings = {"state_dir": tmp_path, "max_memory": 700 << 20}
+    settings = {"state_dir": tmp_path, "max_memory": 700 * MIB}
     with seedsched.serve(**settings) as daemon:
         client = seedsched.Client(daemon.address)
         with pytest.raises(seedsched.LimitError, match="too little memory"):
             client.open_run("huge", config(MOST_LEVELS))
-        assert psutil.Process(daemon.pid).memory_info().rss < 200 << 20
+        assert psutil.Process(daemon.pid).memory_info().rss < 200 * MIB
         with pytest.raises(seedsched.LimitError, match="too little memory"):
             for number in range(20):
                 client.open_run(f"{number}", config(600_000))
@@ -160,7 +167,7 @@ def test_a_run_that_could_not_be_saved_is_refused_before_it_starts():
 
 @pytest.mark.parametrize("unit", [b"{},", b"[],", b"0,", b" "])
 def test_a_small_snapshot_that_expands_to_huge_json_is_refused_unparsed(unit):
-    text = b'{"config":[' + unit * ((100 << 20) // len(unit)) + b"0]}"
+    text = b'{"config":[' + unit * (100 * MIB // len(unit)) + b"0]}"
     payload = struct.pack("<Q", len(text)) + text
     body = struct.pack("<Q", len(payload)) + zlib.compress(payload)
     blob = b"seedsched\n" + struct.pack("<I", 1) + hashlib.sha256(body).digest() + body
@@ -171,4 +178,4 @@ def test_a_small_snapshot_that_expands_to_huge_json_is_refused_unparsed(unit):
             seedsched.Client(daemon.address).restore_run("bomb", blob)
         with open(f"/proc/{daemon.pid}/status") as status:
             [peak_kib] = (int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-        assert peak_kib < 250 << 10
+        assert peak_kib * 1024 < 250 * MIB

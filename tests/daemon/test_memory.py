@@ -1,4 +1,4 @@
-"""The memory that a daemon sets aside for a run, against what the run takes."""
+"""The memory that a daemon reserves for a run, against what the run takes."""
 
 import tracemalloc
 
@@ -10,7 +10,9 @@ import seedsched
 from seedsched.core import snapshot
 from seedsched.daemon import memory
 
-LEVELS, LANES = 33_000, 11_000  # just past a power of two, where sum trees waste most
+LEVELS = 33_000  # just past a power of two, where sum trees waste most
+PARTS = 3  # strategy round plays one part of the levels
+LANES = LEVELS // PARTS
 STAGES = [{"pools": [0], "strategy": "plr", "until": {"round": n}} for n in (1, 2)]
 STRATEGIES = [
     "uniform",
@@ -27,10 +29,12 @@ STRATEGIES = [
 
 
 def play_every_level(curriculum):
-    run, rng = seedsched.Scheduler(curriculum), np.random.default_rng(0)
+    run = seedsched.Scheduler(curriculum)
+    rng = np.random.default_rng(0)
     worker = run.worker(0, LANES)
-    for turn in range(2 * LEVELS // LANES):
-        run.set_weights(np.arange(LEVELS) // LANES == turn % 3)
+    part_of_level = np.arange(LEVELS) // LANES
+    for part in [*range(PARTS), *range(PARTS)]:
+        run.set_weights(part_of_level == part)
         worker.next_levels()
         outcomes = rng.random(LANES)
         worker.report_lanes(None, outcomes, np.full(LANES, 9), outcomes > 0.5, outcomes)
@@ -40,9 +44,9 @@ def play_every_level(curriculum):
     return run
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES, ids=lambda each: str(each)[:30])
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=lambda strategy: str(strategy)[:30])
 def test_the_estimate_covers_the_run_and_is_not_far_above_it(strategy):
-    seedsched.Scheduler(config(2, "frontier"))  # the imports are not the run's
+    seedsched.Scheduler(config(2, "frontier"))  # so that the imports are not counted
     curriculum = config(LEVELS, strategy)
     played = play_every_level(curriculum).snapshot()
     tracemalloc.start()

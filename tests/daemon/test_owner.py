@@ -17,6 +17,7 @@ from seedsched.daemon.state_folders import StateFolder
 from seedsched.v1 import scheduler_pb2 as pb
 from seedsched.v1 import scheduler_pb2_grpc as stubs
 
+TOKEN = "correct-horse-battery"
 isolated = pytest.mark.skipif(not can_isolate(), reason="needs namespaces")
 SERVE_AND_LIST = """
 import sys, seedsched
@@ -27,6 +28,7 @@ with seedsched.serve(*sys.argv[1:]) as daemon:
 
 @pytest.fixture
 def state(tmp_path, monkeypatch):
+    """A new folder in which daemons keep the owner's secret and their runs."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     return tmp_path / "seedsched"
 
@@ -51,9 +53,9 @@ def test_daemons_that_start_together_share_one_private_secret_that_lasts(state):
     for daemon in daemons:
         with daemon:
             assert seedsched.Client(daemon.address).list_runs() == []
-    assert [(path.read_bytes(), path.stat().st_mode & 0o777) for path in state.iterdir()] == [
-        (secret, 0o600)
-    ]
+    [path] = state.iterdir()
+    assert path.read_bytes() == secret
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_secret_that_others_could_read_is_not_used(state, monkeypatch):
@@ -83,10 +85,11 @@ def test_a_daemon_in_a_container_leaves_the_others_reachable(state):
 
 
 class Impostor(stubs.SchedulerServiceServicer):
-    """Keeps what it is sent. It may pass a challenge on to a real daemon."""
+    """Records the tokens that it is sent. Its `identify` may ask a real daemon."""
 
     def __init__(self, identify):
-        self.identify, self.heard = identify, []
+        self.identify = identify
+        self.heard = []
 
     def Identify(self, request, context):
         self.heard += [value for key, value in context.invocation_metadata() if "auth" in key]
@@ -99,7 +102,8 @@ class Impostor(stubs.SchedulerServiceServicer):
 
 @contextlib.contextmanager
 def impostor_at(address, identify):
-    impostor, server = Impostor(identify), grpc.server(ThreadPoolExecutor(1))
+    impostor = Impostor(identify)
+    server = grpc.server(ThreadPoolExecutor(1))
     stubs.add_SchedulerServiceServicer_to_server(impostor, server)
     port = server.add_insecure_port(address)
     server.start()
@@ -133,12 +137,15 @@ def test_the_pass_to_one_start_of_a_daemon_is_no_use_at_the_next():
     with Served("--in-memory") as daemon:
         client = seedsched.Client(daemon.address)
         client.list_runs()
-        old = client._connection._line.metadata
+        old = client._connection._opened.metadata
         daemon.kill()
         daemon.start()
-        with grpc.insecure_channel(daemon.address) as channel, pytest.raises(grpc.RpcError) as no:
+        with (
+            grpc.insecure_channel(daemon.address) as channel,
+            pytest.raises(grpc.RpcError) as refusal,
+        ):
             stubs.SchedulerServiceStub(channel).ListRuns(pb.ListRunsRequest(), metadata=old)
-        assert no.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
         assert client.list_runs() == []
 
 
@@ -152,7 +159,8 @@ def test_a_daemon_waits_for_the_folder_of_one_that_is_stopping(state, same_port)
         stopping = StateFolder(path)
         stopping.stop_serving()
         threading.Timer(2, stopping.close).start()
-        daemon.address = daemon.address if same_port else "127.0.0.1:0"
+        if not same_port:
+            daemon.address = "127.0.0.1:0"
         daemon.start()
         assert seedsched.Client(daemon.address).open_run("job").round == 1
 
@@ -163,11 +171,20 @@ def test_a_daemon_never_takes_an_empty_folder_in_place_of_its_ports(state):
         assert "already using" in refused("serve", "--listen", elsewhere)
 
 
-def test_with_no_home_it_works_or_says_what_to_pass(tmp_path):
+@pytest.fixture
+def no_home(tmp_path):
+    """Variables with which a Python process can find no home folder."""
     env = with_startup_code(tmp_path, "import pwd\npwd.getpwuid = {}.__getitem__\n")
     del env["HOME"]
-    assert python(SERVE_AND_LIST, env=env).stdout == "[]\n"
-    assert "--state-dir" in refused("serve", "--listen", "127.0.0.1:0", env=env)
+    return env
+
+
+def test_with_no_home_a_daemon_in_memory_works(no_home):
+    assert python(SERVE_AND_LIST, env=no_home).stdout == "[]\n"
+
+
+def test_with_no_home_the_serve_command_asks_for_a_state_folder(no_home):
+    assert "--state-dir" in refused("serve", "--listen", "127.0.0.1:0", env=no_home)
 
 
 NO_LOCKS = """
@@ -194,19 +211,27 @@ def test_localhost_works_where_ipv6_is_off(tmp_path):
     assert "IPv6 is turned off" in python(SERVE_AND_LIST, "[::1]:7333", prefix=machine).stderr
 
 
+@pytest.fixture(scope="module")
+def token_daemon():
+    with seedsched.serve(token=TOKEN) as daemon:
+        yield daemon
+
+
 @pytest.mark.parametrize("by_variable", [False, True])
-def test_a_token_may_come_from_a_pipe(by_variable, monkeypatch):
-    read, write = os.pipe()
-    os.write(write, b"correct-horse-battery\n")
-    os.close(write)
-    options = {} if by_variable else {"token_file": f"/dev/fd/{read}"}
+def test_a_token_may_come_from_a_pipe(token_daemon, by_variable, monkeypatch):
+    read_end, write_end = os.pipe()
+    os.write(write_end, f"{TOKEN}\n".encode())
+    os.close(write_end)
+    token_file = f"/dev/fd/{read_end}"
     if by_variable:
-        monkeypatch.setenv("SEEDSCHED_TOKEN_FILE", f"/dev/fd/{read}")
-    with seedsched.serve(token="correct-horse-battery") as daemon:
-        with seedsched.Client(daemon.address, **options) as client:
-            assert client.list_runs() == []
-        assert client.list_runs() == []  # on a new connection
-    os.close(read)
+        monkeypatch.setenv("SEEDSCHED_TOKEN_FILE", token_file)
+        client = seedsched.Client(token_daemon.address)
+    else:
+        client = seedsched.Client(token_daemon.address, token_file=token_file)
+    with client:
+        assert client.list_runs() == []
+    assert client.list_runs() == []  # on a new connection
+    os.close(read_end)
 
 
 def test_a_port_that_never_answers_is_given_up_on():
