@@ -1,6 +1,6 @@
 """RLlib with a curriculum: `curriculum_callback(curriculum)`, or `with_curriculum` for more.
 
-Checkpoints pickle their classes under this package's name, so __init__.pyi must keep each of them.
+Checkpoints pickle their classes under this package's name, so __init__.pyi must keep every name.
 """
 
 import importlib.util
@@ -31,5 +31,5 @@ def __getattr__(name: str) -> object:
     try:
         return _load(name)
     except ImportError:
-        check_version()  # a Ray that is not tested may lack a private name
+        check_version()  # an untested Ray release may lack a private name that we import
         raise

@@ -1,7 +1,8 @@
 """What `with_curriculum` adds to a `Driver`: scores, fingerprints and exact checkpoints.
 
 RLlib has no callback for saving, restoring or making an environment, so seedsched subclasses the
-algorithm, env runner and learner. Each hands the work to a plain object, its `seedsched` attribute.
+algorithm, env runner and learner. Each subclass hands the work to a plain object in its `seedsched`
+attribute, called its "part": a `DriverPart`, a `RunnerPart` or a `LearnerPart`.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from pyarrow.fs import FileSystem
@@ -45,10 +46,8 @@ from seedsched.rllib.gpus import check_gpus
 from seedsched.rllib.learner import CurriculumLearner, on_learners
 from seedsched.rllib.plan import Plan, is_unseeded
 from seedsched.rllib.policy import ConnectorStates, Policy
-from seedsched.rllib.runner_levels import on_runners
+from seedsched.rllib.runner_levels import on_runners, runner_groups
 from seedsched.rllib.validation import check_plan
-
-T = TypeVar("T")
 
 _LIVE_SCORE_SECONDS = 0.2  # between two collections of a live learner's scores
 
@@ -57,14 +56,12 @@ def checked_plan(config: AlgorithmConfig) -> Plan:
     """Return the config's plan, or raise `ConfigError` if it cannot train with its curriculum."""
     plan = Plan(config)
     engine = check_plan(plan)
-    runner = config.env_runner_cls or object
-    if not (
-        issubclass(runner, CurriculumRunner) and issubclass(config.learner_class, CurriculumLearner)
-    ):
+    has_our_runner = issubclass(config.env_runner_cls or object, CurriculumRunner)
+    if not (has_our_runner and issubclass(config.learner_class, CurriculumLearner)):
         raise ConfigError("call with_curriculum() after setting env_runner_cls or learner_class")
     # The driver chooses for all runners, so that they agree and EnvPool is announced once.
     if engine.procgen:
-        plan.settle(engine=engine.procgen)
+        plan.set_options(engine=engine.procgen)
     return plan
 
 
@@ -76,7 +73,7 @@ class CurriculumAlgorithm(DrivenAlgorithm):
 
     @classmethod
     def from_checkpoint(
-        cls, path: str | os.PathLike[str], filesystem: FileSystem | None = None, **kwargs: Any
+        cls, path: str | os.PathLike[str], filesystem: FileSystem | None = None, **kwargs: object
     ) -> Algorithm:
         """Build an algorithm from a checkpoint. Unlike RLlib's own, this takes a relative path."""
         if filesystem is None and isinstance(path, str | os.PathLike) and os.path.exists(path):
@@ -117,12 +114,13 @@ class CurriculumAlgorithm(DrivenAlgorithm):
         if env_runner_group is not self.env_runner_group:
             return super().restore_env_runners(env_runner_group)
         self.seedsched.check_runners()
-        if restored := super().restore_env_runners(env_runner_group):
-            self.seedsched.welcome_back(restored)
+        restored = super().restore_env_runners(env_runner_group)
+        if restored:
+            self.seedsched.resume_runners(restored)
         return restored
 
     def get_state(
-        self, components: object = None, *, not_components: object = None, **kwargs: Any
+        self, components: object = None, *, not_components: object = None, **kwargs: object
     ) -> StateDict:
         state = super().get_state(components, not_components=not_components, **kwargs)
         if components is None and not_components is None:
@@ -138,7 +136,8 @@ class CurriculumAlgorithm(DrivenAlgorithm):
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[StateDict], dict[str, Any]]:
         """Leave the daemon out, so that `from_checkpoint` cannot disturb a live job."""
         (config,), kwargs = super().get_ctor_args_and_kwargs()
-        return (config | {"curriculum_options": self.seedsched.plan.options.portable()},), kwargs
+        config = config | {"curriculum_options": self.seedsched.plan.options.portable()}
+        return (config,), kwargs
 
     def save_to_path(
         self,
@@ -146,15 +145,19 @@ class CurriculumAlgorithm(DrivenAlgorithm):
         *,
         state: StateDict | None = None,
         filesystem: FileSystem | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> str:
         path = path or os.path.join(tempfile.gettempdir(), f"checkpoint-{secrets.token_hex(8)}")
-        ours = (state or {}).get(STATE_KEY) or job_state(self.seedsched)
-        stock = None if state is None else {key: state[key] for key in state if key != STATE_KEY}
+        our_state = (state or {}).get(STATE_KEY) or job_state(self.seedsched)
+        rllib_state = None
+        if state is not None:
+            rllib_state = {key: value for key, value in state.items() if key != STATE_KEY}
         (config,), _ = self.get_ctor_args_and_kwargs()
         with draft_folder(path, filesystem) as (draft, target):
-            super().save_to_path(str(draft), state=stock, **kwargs)
-            write_checkpoint(draft, ours, config | {"env": ray_internals.env_creator(self.config)})
+            super().save_to_path(str(draft), state=rllib_state, **kwargs)
+            # A name from `register_env` means nothing in the process that loads the policy.
+            policy_config = config | {"env": ray_internals.env_creator(self.config)}
+            write_checkpoint(draft, our_state, policy_config)
         return target
 
     def restore_from_path(
@@ -163,7 +166,7 @@ class CurriculumAlgorithm(DrivenAlgorithm):
         *,
         component: str | None = None,
         filesystem: FileSystem | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if component is not None:
             super().restore_from_path(path, component=component, filesystem=filesystem, **kwargs)
@@ -176,21 +179,24 @@ class CurriculumAlgorithm(DrivenAlgorithm):
 
 
 class DriverPart(Driver):
+    """The `seedsched` attribute of a `CurriculumAlgorithm`."""
+
     def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
-        chose_seed = is_unseeded(plan.config, plan.written)
+        seed_is_default = is_unseeded(plan.config, plan.written)
         if plan.config.seed is None:
             _seed_parts(algorithm, plan)
         self.generators = OwnGenerators(derive_seed(plan.seed, "driver"))
         self.cut_short = False  # whether the last iteration raised
-        self._scores_due = 0.0
-        self._down: set[int] = set()  # the runners that are known to have failed
+        self._scores_due = 0.0  # on the monotonic clock
+        self._failed_runners: set[int] = set()
         self.runners_lost = 0
         if hasattr(algorithm.local_replay_buffer, "rng"):  # RLlib leaves it unseeded
             algorithm.local_replay_buffer.rng = np.random.default_rng(
                 derive_seed(plan.seed, "replay")
             )
-        super().__init__(algorithm, plan, chose_seed)
-        self._followed = (self.job.run.view.epoch, 0)  # the catalog's generation, in that epoch
+        super().__init__(algorithm, plan, seed_is_default)
+        # The epoch and the catalog's generation that the learners were last set up for.
+        self._followed = (self.job.run.view.epoch, 0)
 
     @property
     def env_steps(self) -> int:
@@ -199,18 +205,22 @@ class DriverPart(Driver):
 
     def follow_run(self) -> None:
         """Have the learners compute what the run's strategy now needs, after a `reconfigure`."""
-        view, before = self.job.run.view, self._followed
-        now = (view.epoch, view.refresh().generation)
-        if now != before and (now[1] or before[1]):
-            check_plan(self.plan.following(self.job.run.config))
+        view = self.job.run.view
+        epoch = view.epoch
+        generation = view.refresh().generation
+        _, last_generation = self._followed
+        # Generation 0 is the config's own curriculum, for which the learners were built.
+        is_or_was_reconfigured = generation > 0 or last_generation > 0
+        if (epoch, generation) != self._followed and is_or_was_reconfigured:
+            check_plan(self.plan.reconfigured(self.job.run.config))
             needs = view.learner_needs()
             on_learners(self.algorithm.learner_group, lambda part: part.follow(needs))
-        self._followed = now
+        self._followed = (epoch, generation)
 
-    def iterate(self, stock: Callable[[], ResultDict]) -> ResultDict:
+    def iterate(self, rllib_step: Callable[[], ResultDict]) -> ResultDict:
         self.cut_short = True
         with self.generators, deterministic(self.plan.options.threads):
-            result = stock()
+            result = rllib_step()
         self._forward_scores()
         return result
 
@@ -231,24 +241,25 @@ class DriverPart(Driver):
                 self.job.run.view.report_scores(scores)
 
     def check_runners(self) -> None:
-        """Warn of a runner that failed, or raise what stopped it. RLlib would go on without it."""
+        """Warn of a failed runner, or raise the error that stopped it. RLlib would just go on."""
         group = self.algorithm.env_runner_group
-        down = set(range(1, group.num_remote_workers() + 1)) - set(group.healthy_worker_ids())
-        for index in sorted(down - self._down):
+        remote_runners = set(range(1, group.num_remote_workers() + 1))
+        failed_runners = remote_runners - set(group.healthy_worker_ids())
+        for index in sorted(failed_runners - self._failed_runners):
             for failure in on_runners(group, lambda part: part.failure, [index]).values():
                 if failure is not None:
                     raise failure
             self.runners_lost += 1
             reason = f"env runner {index} failed, and its running episodes are lost"
             checkpoints.refuse_or_warn([reason], self.plan.options.inexact, refuse_by_default=False)
-        self._down = down
+        self._failed_runners = failed_runners
 
-    def welcome_back(self, restored: list[int]) -> None:
+    def resume_runners(self, restored: list[int]) -> None:
         """Let the env runners that RLlib restarted play again."""
         iteration = self.algorithm.iteration
         self.bind_runners(restored)
         on_runners(self.algorithm.env_runner_group, lambda part: part.reseed(iteration), restored)
-        self._down -= set(restored)
+        self._failed_runners -= set(restored)
 
     def pipelines(self) -> tuple[ConnectorPipelineV2, ConnectorPipelineV2]:
         """Return the driver's env-to-module and module-to-env connectors."""
@@ -263,18 +274,21 @@ class DriverPart(Driver):
         return inbound.get_state(), outbound.get_state()
 
     def _fingerprints(self) -> dict[str, str]:
-        runners, learners = self.algorithm.env_runner_group, self.algorithm.learner_group
-        parts = [
-            {
-                "levels": fingerprint(sorted((e.ticket, str(e.level)) for e in self.last_episodes)),
-                "normalizer": fingerprint(_hashable(self.connector_states())),
-                "generators": fingerprint(self.generators.state),
-            },
-            *on_runners(runners, lambda part: part.take_fingerprints()).values(),
-            *on_learners(learners, lambda part: part.fingerprints()),
-        ]
-        names = dict.fromkeys(name for part in parts for name in part)
-        return {name: fingerprint([part[name] for part in parts if name in part]) for name in names}
+        """Return a fingerprint for each kind of state, over the driver, runners and learners."""
+        algorithm = self.algorithm
+        played = sorted((episode.ticket, str(episode.level)) for episode in self.last_episodes)
+        of_driver = {
+            "levels": fingerprint(played),
+            "normalizer": fingerprint(_hashable(self.connector_states())),
+            "generators": fingerprint(self.generators.state),
+        }
+        of_runners = on_runners(algorithm.env_runner_group, lambda part: part.take_fingerprints())
+        of_learners = on_learners(algorithm.learner_group, lambda part: part.fingerprints())
+        by_kind: dict[str, list[str]] = {}
+        for fingerprints in (of_driver, *of_runners.values(), *of_learners):
+            for kind, digest in fingerprints.items():
+                by_kind.setdefault(kind, []).append(digest)
+        return {kind: fingerprint(digests) for kind, digests in by_kind.items()}
 
     def system(self, engine: str | None) -> dict[str, Any]:
         """Return the learner's versions, hardware and numerical settings, for a job on `engine`."""
@@ -286,7 +300,7 @@ class DriverPart(Driver):
     def policy(self, greedy: bool) -> Policy:
         algorithm = self.algorithm
         if algorithm.env_runner is None:
-            raise InvalidArgumentError("this needs create_local_env_runner=True")
+            raise InvalidArgumentError("algorithm.policy() needs create_local_env_runner=True")
         if self.plan.live:  # asynchronous algorithms update remote runners alone
             algorithm.env_runner_group.sync_weights(
                 from_worker_or_learner_group=algorithm.learner_group, inference_only=True
@@ -297,7 +311,7 @@ class DriverPart(Driver):
 
     def before_evaluation(self) -> None:
         algorithm = self.algorithm
-        # RLlib leaves a local evaluation runner's filters empty, and others out of date.
+        # RLlib leaves the filters empty on a local evaluation runner, and stale on a remote runner.
         if not self.plan.live and not algorithm.config.evaluation_parallel_to_training:
             algorithm.env_runner_group.sync_env_runner_states(
                 config=algorithm.config,
@@ -309,11 +323,11 @@ class DriverPart(Driver):
 
 
 def _seed_parts(algorithm: Algorithm, plan: Plan) -> None:
-    """Start again from a seed. Under Tune, RLlib builds everything before seedsched runs."""
+    """Seed the learners and runners after the fact: under Tune, RLlib builds them first."""
     seed = plan.config.curriculum.get("seed", default_seed(algorithm))
     plan.use_seed(seed)
     on_learners(algorithm.learner_group, lambda part: part.start_from(seed))
-    for group in filter(None, (algorithm.env_runner_group, algorithm.eval_env_runner_group)):
+    for group in runner_groups(algorithm):
         on_runners(group, lambda part: part.start_from(seed))
         group.sync_weights(
             from_worker_or_learner_group=algorithm.learner_group, inference_only=True
@@ -321,7 +335,7 @@ def _seed_parts(algorithm: Algorithm, plan: Plan) -> None:
 
 
 def _hashable(state: object) -> object:
-    """Return a connector's state, less the user's own objects that have no fingerprint."""
+    """Return a connector's state, with None for the user's objects that have no fingerprint."""
     if isinstance(state, dict):
         return {key: _hashable(value) for key, value in state.items()}
     if isinstance(state, list | tuple):

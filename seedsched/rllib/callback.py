@@ -1,4 +1,4 @@
-"""`curriculum_callback`: a curriculum as one more of an RLlib config's callbacks, on any Ray."""
+"""`curriculum_callback`: a curriculum as an ordinary RLlib callback, for any release of Ray."""
 
 from __future__ import annotations
 
@@ -24,11 +24,17 @@ from seedsched.errors import ConfigError, SeedschedError, SeedschedWarning
 from seedsched.logs import checkpoints
 from seedsched.pickling import pickled_as
 from seedsched.rllib.driver import DrivenAlgorithm, Driver, default_seed, extend
-from seedsched.rllib.plan import CallbackPlan, CurriculumOptions, is_unseeded, new_options, written
+from seedsched.rllib.plan import (
+    CallbackPlan,
+    CurriculumOptions,
+    is_unseeded,
+    new_options,
+    written_form,
+)
 from seedsched.rllib.runner_levels import CallbackRunner, for_each_runner
 from seedsched.run import arguments
 
-STATE_KEY = "curriculum"  # ours in `get_state()`
+STATE_KEY = "curriculum"  # our entry in an algorithm's `get_state()`
 
 
 def curriculum_callback(
@@ -55,13 +61,13 @@ def curriculum_callback(
     play held-out levels. No model, loss or default of yours changes.
 
     Args:
-        curriculum: A `Config`, its dict, or the path of a config file. With no seed, it takes the
-            RLlib config's; or else 0, or under Tune a new one for each trial.
+        curriculum: A `Config`, its dict, or the path of a config file. Its seed defaults to the
+            RLlib config's. If neither has a seed, the seed is 0, or under Tune differs by trial.
         address: "host:port" of a shared daemon. Without it, the algorithm starts its own.
         out: A run folder, for `seedsched report` and `status`. Under Tune, each trial gets a folder
-            inside it; by default, one inside the trial's own.
-        start_again: Start in a used `out`. What it holds is set aside, and not deleted.
-        run_name: The run's name on the daemon. Under Tune, each trial adds to it.
+            inside `out`, or by default inside the trial's own folder.
+        start_again: Start in a used `out`. The earlier run is set aside, and not deleted.
+        run_name: The run's name on the daemon. Under Tune, each trial adds a suffix.
         evaluation_levels: Pools to evaluate on, which may share no level with the training pools.
             The default is the held-out seeds.
         reuse_env: Whether one environment can play one level after another. By default a few
@@ -72,7 +78,7 @@ def curriculum_callback(
 
     Raises:
         ConfigError: The curriculum is not valid, or its strategy needs the learner's scores.
-            `build_algo()` raises it for RLlib settings that cannot work with the curriculum.
+            `build_algo()` raises this error for RLlib settings that do not fit the curriculum.
     """
     config = Config.of(curriculum)
     _refuse_scores(config.strategy)
@@ -87,13 +93,13 @@ def curriculum_callback(
         start_again=start_again,
         reuse_env=reuse_env,
     )
-    return _callback_class(written(config), options)
+    return _callback_class(written_form(config), options)
 
 
 def _callback_class(curriculum: dict[str, Any], options: CurriculumOptions) -> type[LevelsCallback]:
     # RLlib takes classes, and builds them with no arguments.
-    settings = {"curriculum": curriculum, "options": options, "__module__": __package__}
-    return type("curriculum_callback", (LevelsCallback,), settings)
+    attributes = {"curriculum": curriculum, "options": options, "__module__": __package__}
+    return type("curriculum_callback", (LevelsCallback,), attributes)
 
 
 def _refuse_scores(strategy: StrategyConfig) -> None:
@@ -121,8 +127,16 @@ def check_algorithm(config: AlgorithmConfig, live: bool) -> None:
         )
 
 
-def is_ours(callback: object) -> bool:
+def _is_curriculum_callback(callback: object) -> bool:
     return isinstance(callback, type) and issubclass(callback, CurriculumCallback)
+
+
+def curriculum_callbacks_in(config: AlgorithmConfig) -> list[type]:
+    return [
+        callback
+        for callback in force_list(config.callbacks_class)
+        if _is_curriculum_callback(callback)
+    ]
 
 
 @pickled_as("seedsched.rllib")
@@ -130,11 +144,11 @@ class CurriculumCallback(RLlibCallback):
     """The base of the callbacks that `curriculum_callback` returns and `with_curriculum` installs.
 
     `Tuner("PPO", ...)` builds RLlib's stock class, and RLlib has no callback for saving. So this
-    changes the algorithm's class to a subclass whose checkpoints hold the curriculum.
+    callback changes the algorithm's class to a subclass whose checkpoints hold the curriculum.
     """
 
-    def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
-        if sum(map(is_ours, force_list(algorithm.config.callbacks_class))) > 1:
+    def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: object) -> None:
+        if len(curriculum_callbacks_in(algorithm.config)) > 1:
             raise ConfigError("give the config one curriculum_callback, or else with_curriculum")
         self._attach(algorithm)
 
@@ -144,7 +158,7 @@ class CurriculumCallback(RLlibCallback):
                 "CurriculumCallback has no curriculum. Pass curriculum_callback(curriculum) to "
                 "config.callbacks() in its place"
             )
-        # By name, because that class builds on this file, and needs a Ray that is tested.
+        # Looked up by name, because algorithm.py imports this file and needs a tested Ray release.
         mixin = pkgutil.resolve_name("seedsched.rllib:CurriculumAlgorithm")
         algorithm.__class__ = extend(algorithm.__class__, mixin)
         algorithm.attach_curriculum()
@@ -152,7 +166,7 @@ class CurriculumCallback(RLlibCallback):
 
 @pickled_as("seedsched.rllib")
 class LevelsCallback(CurriculumCallback):
-    """What `curriculum_callback` subclasses, to give it a curriculum and options."""
+    """`curriculum_callback` returns a subclass of this, with `curriculum` and `options` set."""
 
     curriculum: ClassVar[dict[str, Any]]
     options: ClassVar[CurriculumOptions]
@@ -173,29 +187,31 @@ class LevelsCallback(CurriculumCallback):
         env_runner_group: EnvRunnerGroup,
         env_runner_indices: list[int],
         is_evaluation: bool,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        algorithm.seedsched.reach(env_runner_group, env_runner_indices)
+        algorithm.seedsched.attach_to_runners(env_runner_group, env_runner_indices)
         if not is_evaluation:
             algorithm.seedsched.bind_runners(env_runner_indices)
 
-    def on_environment_created(self, *, env_runner: SingleAgentEnvRunner, **kwargs: Any) -> None:
+    def on_environment_created(self, *, env_runner: SingleAgentEnvRunner, **kwargs: object) -> None:
         if hasattr(env_runner, "seedsched"):
             env_runner.seedsched.environment_was_made()
 
-    def on_episode_created(self, *, env_runner: SingleAgentEnvRunner, **kwargs: Any) -> None:
+    def on_episode_created(self, *, env_runner: SingleAgentEnvRunner, **kwargs: object) -> None:
         if not (hasattr(env_runner, "seedsched") and env_runner.seedsched.has_levels):
             raise ConfigError(
-                "this env runner has no levels yet, so it would play others than the curriculum's. "
+                "this env runner has no levels yet, so it would play outside the curriculum. "
                 "Sample only after the algorithm is built, and evaluate with algorithm.evaluate()"
             )
         env_runner.seedsched.before_episode()
 
-    def on_sample_end(self, *, env_runner: SingleAgentEnvRunner, **kwargs: Any) -> None:
+    def on_sample_end(self, *, env_runner: SingleAgentEnvRunner, **kwargs: object) -> None:
         env_runner.seedsched.end_rollout()
 
 
 class CallbackDriver(Driver):
+    """The `seedsched` attribute of a `CallbackAlgorithm`."""
+
     def __init__(
         self, algorithm: Algorithm, curriculum: dict[str, Any], options: CurriculumOptions
     ) -> None:
@@ -209,7 +225,7 @@ class CallbackDriver(Driver):
                 "gym_env_vectorize_mode at SYNC. For more processes, raise num_env_runners"
             )
         if config.evaluation_interval or plan.evaluation_levels:
-            plan.evaluation_setup().held_out(1)
+            plan.evaluation_setup().held_out(1)  # raises now if no level is held out
         self.steps = 0  # counted here, since RLlib 2.49 loses count in a restore
         super().__init__(algorithm, plan, is_unseeded(config, curriculum))
 
@@ -217,9 +233,9 @@ class CallbackDriver(Driver):
     def env_steps(self) -> int:
         return self.steps
 
-    def iterate(self, stock: Callable[[], ResultDict]) -> ResultDict:
+    def iterate(self, rllib_step: Callable[[], ResultDict]) -> ResultDict:
         try:
-            result = stock()
+            result = rllib_step()
         finally:
             # After Ctrl-C in the middle of a sample, a checkpoint still gets all the reports.
             if self.algorithm.env_runner is not None:
@@ -228,48 +244,59 @@ class CallbackDriver(Driver):
         return result
 
     def take_steps(self) -> int:
+        """Return the training steps of all runners since the last call."""
+
         def take(runner: SingleAgentEnvRunner) -> int:
             return runner.seedsched.take_steps() if hasattr(runner, "seedsched") else 0
 
         return sum(for_each_runner(self.algorithm.env_runner_group, take).values())
 
     def start(self) -> None:
-        given = self.plan.reuses_env
-        self.reach(self.algorithm.env_runner_group)
-        self.reach(self.algorithm.eval_env_runner_group)
+        user_chose_reuse = self.plan.reuses_env is not None
+        self.attach_to_runners(self.algorithm.env_runner_group)
+        self.attach_to_runners(self.algorithm.eval_env_runner_group)
         self.inspect_environment()
-        if given is None and not self.plan.reuses_env and not self.plan.levels.has_tasks:
+        if not user_chose_reuse and not self.plan.reuses_env and not self.plan.levels.has_tasks:
             warnings.warn(
                 "your environment plays a seed differently after other episodes, so each episode "
-                "gets a new one from your creator, and on_environment_created does not see those. "
-                "To keep one environment, pass reuse_env=True; to accept this, reuse_env=False",
+                "gets a new one from your creator. on_environment_created does not see the new "
+                "environments. To keep one environment, pass reuse_env=True; to accept this, "
+                "reuse_env=False",
                 SeedschedWarning,
                 stacklevel=2,
             )
         self.bind_runners()
 
-    def reach(self, group: EnvRunnerGroup | None, indices: list[int] | None = None) -> list[int]:
-        """Give these runners their `seedsched` attribute, and return those that had none."""
-        facts = self.plan.written, self.plan.options, self.algorithm.env_creator
+    def attach_to_runners(
+        self, group: EnvRunnerGroup | None, indices: list[int] | None = None
+    ) -> list[int]:
+        """Give these runners a `seedsched` attribute. Return the indices that lacked one."""
+        # Locals, because `attach` is pickled for remote runners, and must not take `self` along.
+        curriculum = self.plan.written
+        options = self.plan.options
+        creator = self.algorithm.env_creator
 
         def attach(runner: SingleAgentEnvRunner) -> None:
-            runner.seedsched = CallbackRunner(runner, CallbackPlan(runner.config, *facts))
+            plan = CallbackPlan(runner.config, curriculum, options, creator)
+            runner.seedsched = CallbackRunner(runner, plan)
 
-        has_one = for_each_runner(group, lambda runner: hasattr(runner, "seedsched"), indices)
-        if new := [index for index, has in has_one.items() if not has]:
-            for_each_runner(group, attach, new)
-        return new
+        attached = for_each_runner(group, lambda runner: hasattr(runner, "seedsched"), indices)
+        new_runners = [index for index, is_attached in attached.items() if not is_attached]
+        if new_runners:
+            for_each_runner(group, attach, new_runners)
+        return new_runners
 
     def find_restarted_runners(self) -> None:
-        if restarted := self.reach(self.algorithm.env_runner_group):
+        restarted = self.attach_to_runners(self.algorithm.env_runner_group)
+        if restarted:
             self.bind_runners(restarted)
 
     def before_evaluation(self) -> None:
-        self.reach(self.algorithm.eval_env_runner_group)
+        self.attach_to_runners(self.algorithm.eval_env_runner_group)
 
     def follow_run(self) -> None:
         run = self.job.run
-        if run.view.refresh().generation:
+        if run.view.refresh().generation > 0:  # the run was reconfigured
             _refuse_scores(run.config.strategy)
 
 
@@ -279,7 +306,7 @@ class CallbackAlgorithm(DrivenAlgorithm):
 
     seedsched: CallbackDriver
 
-    def get_state(self, components: object = None, **kwargs: Any) -> StateDict:
+    def get_state(self, components: object = None, **kwargs: object) -> StateDict:
         state = super().get_state(components, **kwargs)
         if components is None:
             state[STATE_KEY] = self.curriculum.state_dict() | {"steps": self.seedsched.steps}
@@ -288,7 +315,7 @@ class CallbackAlgorithm(DrivenAlgorithm):
     def set_state(self, state: StateDict) -> None:
         driver = self.seedsched
         if STATE_KEY not in state:
-            if "training_iteration" in state:  # it is a whole checkpoint, and not one part
+            if "training_iteration" in state:  # a whole checkpoint, and not one component
                 message = "this checkpoint holds no curriculum, so the curriculum stays as it is"
                 warnings.warn(message, SeedschedWarning, stacklevel=2)
             return super().set_state(state)
@@ -296,11 +323,11 @@ class CallbackAlgorithm(DrivenAlgorithm):
         snapshot, seed = driver.run_to_restore(state[STATE_KEY]["snapshot"], checkpoints.VERSION)
         super().set_state(state)
         driver.restore_run(snapshot, seed)
-        driver.take_steps()
+        driver.take_steps()  # discards the steps from before the restore
         driver.steps = state[STATE_KEY]["steps"]
         driver.bind_runners()
 
-    def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
+    def restore_from_path(self, *args: object, **kwargs: object) -> None:
         # RLlib loads the weights before `set_state` can refuse the checkpoint.
         before = super().get_state()
         try:
@@ -313,8 +340,9 @@ class CallbackAlgorithm(DrivenAlgorithm):
         """Leave the daemon out, so that `from_checkpoint` cannot disturb a live job."""
         (config,), kwargs = super().get_ctor_args_and_kwargs()
         plan = self.seedsched.plan
-        own = _callback_class(plan.written, plan.options.portable())
+        portable = _callback_class(plan.written, plan.options.portable())
         callbacks = [
-            own if is_ours(each) else each for each in force_list(config["callbacks_class"])
+            portable if _is_curriculum_callback(callback) else callback
+            for callback in force_list(config["callbacks_class"])
         ]
         return (config | {"callbacks_class": callbacks},), kwargs

@@ -33,7 +33,7 @@ from seedsched.rllib.driver import SCHEDULED, fixed_settings
 from seedsched.rllib.env_runner import RunnerPart
 from seedsched.rllib.learner import LearnerPart, on_learners
 from seedsched.rllib.policy import MODULE_FOLDER, ConnectorStates
-from seedsched.rllib.runner_levels import on_runners
+from seedsched.rllib.runner_levels import on_runners, runner_groups
 from seedsched.run import restore
 
 if TYPE_CHECKING:
@@ -46,13 +46,12 @@ _ONLY_FOR_TRAINING = (
     "custom_evaluation_function",
     "evaluation_config",
 )
-
-
-_EVALUATED_BY = ("env_config", "explore")  # the keys of `evaluation_config` that `evaluate` follows
+# The keys of `evaluation_config` that `seedsched.evaluate` follows.
+_EVALUATION_KEYS = ("env_config", "explore")
 
 
 class Layout(TypedDict):
-    """What must be as before for the saved episodes to go on."""
+    """The settings that must be unchanged for a checkpoint's running episodes to continue."""
 
     num_env_runners: int
     num_envs_per_env_runner: int
@@ -61,6 +60,8 @@ class Layout(TypedDict):
 
 
 class JobState(TypedDict):
+    """All that seedsched adds to RLlib's own state. Checkpoints store these keys."""
+
     version: int
     layout: Layout
     system: dict[str, Any]
@@ -77,12 +78,13 @@ class JobState(TypedDict):
 
 
 def hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that a restore would overwrite with the values that they had reached."""
+    """Return the `SCHEDULED` settings, which a restore would overwrite with their saved values."""
     return {name: settings.get(name) for name in SCHEDULED}
 
 
 def job_state(driver: DriverPart) -> JobState:
-    algorithm, options = driver.algorithm, driver.plan.options
+    algorithm = driver.algorithm
+    options = driver.plan.options
     if driver.stepping:
         reason = "this checkpoint is taken within an iteration; save in on_train_result instead"
         checkpoints.refuse_or_warn([reason], options.inexact, refuse_by_default=False)
@@ -109,7 +111,7 @@ def job_state(driver: DriverPart) -> JobState:
 
 
 def _upgraded(state: Any, config: Mapping[str, Any]) -> JobState:
-    """Return the state in today's format. `config` stands in for what it does not hold."""
+    """Return the state in the current format. Missing hyperparameters come from `config`."""
     if state["version"] > checkpoints.VERSION:
         raise SnapshotError("this state is from a newer seedsched; upgrade seedsched")
     return cast(JobState, upgrade_job_state(state, hyperparameters(config)))
@@ -117,25 +119,26 @@ def _upgraded(state: Any, config: Mapping[str, Any]) -> JobState:
 
 @contextlib.contextmanager
 def restoring(driver: DriverPart, state: JobState) -> Iterator[None]:
-    """Wrap RLlib's own restore: refuse before it, and load after its syncs."""
+    """Wrap RLlib's own restore: run the checks first, and load our state after RLlib's syncs."""
     state = _upgraded(state, vars(driver.algorithm.config))
     engine, layout = _engine_for(driver, state)
     run_state, seed = driver.run_to_restore(state["snapshot"], state["version"])
     _check(driver, state, engine, layout)
-    replays = state["layout"] == layout and _episodes_replay(driver, state)
+    same_layout = state["layout"] == layout
+    episodes_continue = same_layout and _check_running_episodes(driver, state)
     algorithm = driver.algorithm
     on_learners(
         algorithm.learner_group, lambda part: ray_internals.accept_any_weights(part.learner)
     )
-    for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group):
+    for group in runner_groups(algorithm):
         on_runners(group, lambda part: ray_internals.accept_any_weights(part.runner))
-    driver.cut_short = True
+    driver.cut_short = True  # so that a restore that fails half way cannot be saved
     yield
     driver.restore_run(run_state, seed)
-    driver.plan.settle(engine=engine)
+    driver.plan.set_options(engine=engine)
     driver.follow_run()
     driver.bind_runners()
-    _load(driver, state, keep_episodes=state["layout"] == layout, warned=not replays)
+    _load(driver, state, keep_episodes=same_layout, already_warned=not episodes_continue)
     driver.cut_short = False
 
 
@@ -152,51 +155,55 @@ def _layout(driver: DriverPart) -> Layout:
 
 def _engine_for(driver: DriverPart, state: JobState) -> tuple[str | None, Layout]:
     """Return the Procgen engine to resume on, and the layout that this job then has."""
-    plan, saved, layout = driver.plan, state["procgen_engine"], _layout(driver)
-    if saved == plan.options.engine or not plan.plays_procgen:
+    plan = driver.plan
+    saved_engine = state["procgen_engine"]
+    layout = _layout(driver)
+    if saved_engine == plan.options.engine or not plan.plays_procgen:
         return plan.options.engine, layout
-    engine = plan.engine_spec(saved)
+    engine = plan.engine_spec(saved_engine)
     layout["engine"] = engine.label
-    return engine.procgen or saved, layout
+    return engine.procgen or saved_engine, layout
 
 
 def _check(driver: DriverPart, state: JobState, engine: str | None, layout: Layout) -> None:
-    """Refuse, or warn of, whatever would make the resumed run differ from the unbroken one."""
+    """Refuse, or warn of, whatever would make the resumed run differ from an unbroken run."""
     plan = driver.plan
-    fix = selection.fix_for(state["procgen_engine"])
-    changes = [
-        f"{change}{fix if key == 'engine' else ''}, so running episodes start anew"
-        for key, now in layout.items()
-        for change in differences(state["layout"].get(key), now, key)
-    ]
+    engine_fix = selection.fix_for(state["procgen_engine"])
+    changes = []
+    for key, current in layout.items():
+        fix = engine_fix if key == "engine" else ""
+        for change in differences(state["layout"].get(key), current, key):
+            changes.append(f"{change}{fix}, so running episodes start anew")
     checkpoints.refuse_or_warn(changes, plan.options.inexact, refuse_by_default=not plan.live)
 
-    if driver.trial is None:  # population-based training changes them on purpose
-        now = fixed_settings(driver.algorithm.config)
-        changes = differences(state["settings"] or now, now)
+    if driver.trial is None:  # population-based training changes these settings on purpose
+        settings = fixed_settings(driver.algorithm.config)
+        changes = differences(state["settings"] or settings, settings)
         checkpoints.refuse_or_warn(changes, plan.options.inexact, refuse_by_default=True)
 
     reasons = []
     if plan.live:
-        reasons += [
+        reasons.append(
             "with `updates: live`, results depend on timing, and running episodes start anew"
-        ]
+        )
     if driver.algorithm.local_replay_buffer is not None and not state["replay_buffer"]:
-        reasons += ["the checkpoint is from a release that did not save the replay buffer"]
-    if set(range(1, state["layout"]["num_env_runners"] + 1)) - set(state["runners"]):
-        reasons += ["an env runner was down when the checkpoint was taken"]
+        reasons.append("the checkpoint is from a release that did not save the replay buffer")
+    remote_runners = range(1, state["layout"]["num_env_runners"] + 1)
+    if any(index not in state["runners"] for index in remote_runners):
+        reasons.append("an env runner was down when the checkpoint was taken")
     checkpoints.refuse_or_warn(reasons, plan.options.inexact, refuse_by_default=False)
     checkpoints.warn_of_system(state["system"], driver.system(engine))
 
 
-def _episodes_replay(driver: DriverPart, state: JobState) -> bool:
-    """Refuse, or warn, before anything is loaded, if the running episodes cannot go on."""
+def _check_running_episodes(driver: DriverPart, state: JobState) -> bool:
+    """Return whether the running episodes can continue. If not, refuse or warn before loading."""
     saved = {index: ray.put(blob) for index, blob in state["runners"].items()}
 
     def check(part: RunnerPart) -> str | None:
         return part.check(ray.get(saved[part.index])) if part.index in saved else None
 
-    problems = [*filter(None, on_runners(driver.algorithm.env_runner_group, check).values())]
+    answers = on_runners(driver.algorithm.env_runner_group, check)
+    problems = [problem for problem in answers.values() if problem]
     _refuse_lost_episodes(driver, problems)
     return not problems
 
@@ -205,14 +212,18 @@ def _refuse_lost_episodes(driver: DriverPart, problems: list[str]) -> None:
     checkpoints.refuse_or_warn(problems[:1], driver.plan.options.inexact, refuse_by_default=True)
 
 
-def _load(driver: DriverPart, state: JobState, keep_episodes: bool, warned: bool) -> None:
+def _load(driver: DriverPart, state: JobState, keep_episodes: bool, already_warned: bool) -> None:
     algorithm = driver.algorithm
-    if buffer := state["replay_buffer"]:
-        algorithm.local_replay_buffer = cloudpickle.loads(zlib.decompress(buffer))
+    if state["replay_buffer"]:
+        algorithm.local_replay_buffer = cloudpickle.loads(zlib.decompress(state["replay_buffer"]))
     driver.generators.state = state["generators"]
-    connectors, iteration, learners = state["connectors"], state["iteration"], state["learners"]
-    # Each runner fetches only its own state from Ray's object store.
-    saved = {i: ray.put(blob) for i, blob in state["runners"].items()} if keep_episodes else {}
+    # Locals, so that the functions that go to other processes do not take all of `state` along.
+    connectors = state["connectors"]
+    iteration = state["iteration"]
+    learners = state["learners"]
+    saved = {}
+    if keep_episodes:  # each runner fetches only its own state from Ray's object store
+        saved = {index: ray.put(blob) for index, blob in state["runners"].items()}
 
     def load_runner(part: RunnerPart) -> str | None:
         if part.index in saved:
@@ -221,31 +232,27 @@ def _load(driver: DriverPart, state: JobState, keep_episodes: bool, warned: bool
         part.reseed(iteration)
         return None
 
-    problems = list(filter(None, on_runners(algorithm.env_runner_group, load_runner).values()))
+    answers = on_runners(algorithm.env_runner_group, load_runner)
+    problems = [problem for problem in answers.values() if problem]
     for pipeline, pipeline_state in zip(driver.pipelines(), connectors, strict=True):
         pipeline.set_state(pipeline_state)
-    now, steps = hyperparameters(vars(algorithm.config)), driver.env_steps
-    changed = {name for name, old in state["hyperparameters"].items() if old != now[name]}
-    on_learners(
-        algorithm.learner_group,
-        lambda part: part.load_state_dict(learners[part.rank % len(learners)], changed, steps),
-    )
-    if not warned:
+    current = hyperparameters(vars(algorithm.config))
+    changed = {name for name, old in state["hyperparameters"].items() if old != current[name]}
+    steps = driver.env_steps
+
+    def load_learner(part: LearnerPart) -> None:
+        # The job may now have more learners than the checkpoint.
+        part.load_state_dict(learners[part.rank % len(learners)], changed, steps)
+
+    on_learners(algorithm.learner_group, load_learner)
+    if not already_warned:
         _refuse_lost_episodes(driver, problems)
 
 
 def write_checkpoint(checkpoint: Path, state: JobState, config: dict[str, Any]) -> None:
     """Add our files to a checkpoint that RLlib has written. `config` is for `load_policy`."""
-    trainer = {key: x for key, x in _upgraded(state, config).items() if key != "snapshot"}
-    overrides = config.get("evaluation_config") or {}
-    overrides = overrides if isinstance(overrides, Mapping) else overrides.to_dict()
-    config = {
-        key: value
-        for key, value in config.items()
-        if key not in _ONLY_FOR_TRAINING and not key.startswith("callbacks_")
-    }
-    config["evaluation_config"] = {key: overrides[key] for key in _EVALUATED_BY if key in overrides}
-    policy = {"config": config, "connectors": state["connectors"]}
+    trainer = {key: value for key, value in _upgraded(state, config).items() if key != "snapshot"}
+    policy = {"config": _policy_config(config), "connectors": state["connectors"]}
     (checkpoint / checkpoints.FOLDER).mkdir()
     (checkpoint / checkpoints.SNAPSHOT).write_bytes(state["snapshot"])
     (checkpoint / checkpoints.TRAINER).write_bytes(cloudpickle.dumps(trainer))
@@ -256,40 +263,58 @@ def write_checkpoint(checkpoint: Path, state: JobState, config: dict[str, Any]) 
     )
 
 
+def _policy_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that `load_policy` and `evaluate` need."""
+    overrides = config.get("evaluation_config") or {}
+    if not isinstance(overrides, Mapping):
+        overrides = overrides.to_dict()
+    kept = {
+        key: value
+        for key, value in config.items()
+        if key not in _ONLY_FOR_TRAINING and not key.startswith("callbacks_")
+    }
+    kept["evaluation_config"] = {
+        key: overrides[key] for key in _EVALUATION_KEYS if key in overrides
+    }
+    return kept
+
+
 def read_checkpoint(checkpoint: Path) -> JobState:
     checkpoints.read_manifest(checkpoint)
     state = cloudpickle.loads((checkpoint / checkpoints.TRAINER).read_bytes())
     state["snapshot"] = (checkpoint / checkpoints.SNAPSHOT).read_bytes()
     if "hyperparameters" in state:
         return _upgraded(state, {})
-    return _upgraded(
-        state, cloudpickle.loads((checkpoint / checkpoints.POLICY).read_bytes())["config"]
-    )
+    policy = cloudpickle.loads((checkpoint / checkpoints.POLICY).read_bytes())
+    return _upgraded(state, policy["config"])
 
 
 def start_from(driver: DriverPart, checkpoint: Path) -> None:
     """Take another job's weights, optimiser, normalisers and level statistics, and no more."""
-    algorithm, saved = driver.algorithm, read_checkpoint(checkpoint)
+    algorithm = driver.algorithm
+    saved = read_checkpoint(checkpoint)
     _check_fit(driver, checkpoint, saved["connectors"])
-    old = restore.load_to_read(saved["snapshot"])
-    state = warm_started_run(old, driver.plan.curriculum)
-    learners, groups = algorithm.learner_group, algorithm.env_runner_group
-    own = on_learners(learners, lambda part: part.state_dict())
+    saved_run = restore.load_to_read(saved["snapshot"])
+    run_state = warm_started_run(saved_run, driver.plan.curriculum)
+    learners = algorithm.learner_group
+    # RLlib's restore brings the other job's learning rate too, so these are loaded again after it.
+    learner_states = on_learners(learners, lambda part: part.state_dict())
     normalizer = saved["learners"][0].get("normalizer")
-    scale = {"normalizer": normalizer | {"running": {}}} if normalizer else {}
-    every_setting = set(hyperparameters({}))
+    if normalizer:  # take its statistics, without the returns of the other job's running episodes
+        inherited = {"normalizer": normalizer | {"running": {}}}
+        learner_states = [state | inherited for state in learner_states]
 
-    def keep_own(part: LearnerPart) -> None:
-        part.load_state_dict(own[part.rank] | scale, every_setting, 0)
+    def keep_own_settings(part: LearnerPart) -> None:
+        part.load_state_dict(learner_states[part.rank], changed=set(SCHEDULED), steps=0)
 
     on_learners(learners, lambda part: ray_internals.accept_any_weights(part.learner))
     learners.restore_from_path(str(checkpoint / "learner_group"))
-    on_learners(learners, keep_own)
-    driver.job.restore(state.snapshot())
+    on_learners(learners, keep_own_settings)
+    driver.job.restore(run_state.snapshot())
     driver.bind_runners()
     for pipeline, connectors in zip(driver.pipelines(), saved["connectors"], strict=True):
         pipeline.set_state(connectors)
-    for group in filter(None, (groups, algorithm.eval_env_runner_group)):
+    for group in runner_groups(algorithm):
         on_runners(group, lambda part: ray_internals.accept_any_weights(part.runner))
         on_runners(group, lambda part: part.load_connector_states(saved["connectors"]))
         group.sync_weights(from_worker_or_learner_group=learners, inference_only=True)
@@ -300,7 +325,9 @@ def _check_fit(driver: DriverPart, checkpoint: Path, connectors: ConnectorStates
 
     def described(weights: StateDict, states: ConnectorStates) -> dict[str, object]:
         shapes = {name: np.shape(value) for name, value in weights.items()}
-        return shapes | {"preprocessing": sorted(name for name, own in states[0].items() if own)}
+        env_to_module, _ = states
+        stateful_connectors = sorted(name for name, state in env_to_module.items() if state)
+        return shapes | {"preprocessing": stateful_connectors}
 
     with generators.preserved():
         old = RLModule.from_checkpoint(str(checkpoint / MODULE_FOLDER)).get_state()
@@ -333,6 +360,7 @@ def _resolve(
 def local_copy(
     path: str | os.PathLike[str], filesystem: pyarrow.fs.FileSystem | None
 ) -> Iterator[Path]:
+    """Yield a local folder with the checkpoint: `path` itself, or a temporary download."""
     filesystem, text = _resolve(path, filesystem)
     if filesystem is None:
         yield Path(text)
@@ -349,7 +377,7 @@ def local_copy(
 def draft_folder(
     path: str | os.PathLike[str], filesystem: pyarrow.fs.FileSystem | None
 ) -> Iterator[tuple[Path, str]]:
-    """Return a draft folder to fill, and the path that it gets once it is whole."""
+    """Yield a draft folder to fill, and the path to which the draft moves when the block ends."""
     filesystem, text = _resolve(path, filesystem)
     if filesystem is not None:
         with tempfile.TemporaryDirectory() as folder:
@@ -357,13 +385,16 @@ def draft_folder(
             pyarrow.fs.copy_files(folder, text, destination_filesystem=filesystem)
         return
     target = Path(text).resolve()
-    # A folder that holds other things, or that a process may stand in, must stay the same folder.
-    fill = target.exists() and (any(target.iterdir()) or target.is_mount() or target == Path.cwd())
-    draft = (target if fill else target.parent) / f".{target.name}.{secrets.token_hex(4)}"
+    # A folder that holds other files, or is a mount or the working directory, cannot be replaced.
+    in_place = target.exists() and (
+        any(target.iterdir()) or target.is_mount() or target == Path.cwd()
+    )
+    parent = target if in_place else target.parent
+    draft = parent / f".{target.name}.{secrets.token_hex(4)}"
     draft.mkdir(parents=True)
     try:
         yield draft, text
-        if fill:
+        if in_place:
             _replace_entries(draft, target)
         else:
             files.publish(draft, target)
@@ -372,7 +403,10 @@ def draft_folder(
 
 
 def _replace_entries(draft: Path, target: Path) -> None:
-    """Move the draft in. The manifest goes last, so a crash leaves checksums that fail."""
+    """Move the draft's entries into `target`.
+
+    Our folder, with the manifest, goes last. After a crash, the old manifest's checksums then fail.
+    """
     for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == checkpoints.FOLDER):
         if (target / entry.name).is_dir():
             shutil.rmtree(target / entry.name)

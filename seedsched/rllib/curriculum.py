@@ -32,16 +32,14 @@ from seedsched.envs.factory import Wrap
 from seedsched.errors import ConfigError
 from seedsched.rllib import obsolete_keys, ray_internals
 from seedsched.rllib.algorithm import CurriculumAlgorithm
-from seedsched.rllib.callback import CurriculumCallback, LevelsCallback, is_ours
+from seedsched.rllib.callback import CurriculumCallback, LevelsCallback, curriculum_callbacks_in
 from seedsched.rllib.driver import extend
 from seedsched.rllib.env_runner import CurriculumRunner
 from seedsched.rllib.learner import CurriculumLearner
 from seedsched.rllib.models import CATALOGS
-from seedsched.rllib.plan import new_options, stored_form
-from seedsched.rllib.preprocessing import (
-    preprocessing_connectors,
-)
-from seedsched.rllib.validation import PATIENCE
+from seedsched.rllib.plan import SEED_LIMIT, new_options, stored_form
+from seedsched.rllib.preprocessing import is_our_preprocessing, preprocessing_connectors
+from seedsched.rllib.validation import WAIT_FOR_RUNNERS
 from seedsched.rllib.versions import check_version
 
 _STOCK_CATALOGS = (
@@ -78,8 +76,8 @@ def with_curriculum(
         algorithm = with_curriculum(PPOConfig(), curriculum).build_algo()
         print(algorithm.train()["curriculum"])
 
-    It does what `curriculum_callback` does, and adds scores, exact resume and speed. For that it
-    needs Ray 2.60 or 2.61.
+    This does what `curriculum_callback` does, and adds scores, exact resume and speed. The
+    additions need Ray 2.60 or 2.61.
 
     Call it after your other settings. The curriculum chooses the environment, so the config needs
     none. Each iteration is one round, `algorithm.curriculum` is the `Run`, and checkpoints hold
@@ -89,16 +87,16 @@ def with_curriculum(
         config: For RLlib's new API stack, with torch and one agent. It is changed in place,
             unless it is frozen.
         curriculum: A `Config`, its dict, or the path of a config file. A dict may hold Tune's
-            `grid_search` and distributions. If neither it nor `config` has a seed, the seed is 0,
-            or under Tune a new one for each trial.
+            `grid_search` and distributions. If neither `curriculum` nor `config` has a seed, the
+            seed is 0, or under Tune differs by trial.
         address: "host:port" of a shared daemon. Without it, the algorithm starts its own.
         out: A run folder, as for `curriculum_callback`.
-        start_again: Start in a used `out`. What it holds is set aside, and not deleted.
-        run_name: The run's name on the daemon. Under Tune, each trial adds to it.
+        start_again: Start in a used `out`. The earlier run is set aside, and not deleted.
+        run_name: The run's name on the daemon. Under Tune, each trial adds a suffix.
         model: The CNN for pixels: "small" for CPUs, "impala" as in the Procgen papers,
-            "impala_paper" for that with the PLR paper's first weights, "impoola" for it with global
-            average pooling, or "tiny" for monochrome Procgen on a CPU. Your own module or
-            `conv_filters` take precedence.
+            "impala_paper" for "impala" with the PLR paper's initial weights, "impoola" for "impala"
+            with global average pooling, or "tiny" for monochrome Procgen on a CPU. Your own module
+            or `conv_filters` take precedence.
         normalize_observations: Standardise observations by running statistics.
         normalize_returns: Divide rewards by the deviation of the discounted return, in the
             learner. Reported returns stay in the game's own units.
@@ -106,16 +104,16 @@ def with_curriculum(
         wrap: A function that puts your wrappers around each environment.
         evaluation_levels: Pools to evaluate on, which may share no level with the training pools.
             The default is the held-out seeds.
-        threads: The learner's torch threads. More are faster, and give other bits.
-        inexact: What to do where a run cannot equal the unbroken one: "refuse", or "allow" with
+        threads: The learner's torch threads. More threads are faster, but round differently.
+        inexact: What to do where a run cannot equal an unbroken run: "refuse", or "allow" with
             a warning. By default, a changed layout is refused and the rest is allowed.
         timeout: Seconds to wait for a daemon that does not answer.
         token_file: A file with the shared daemon's token.
         tls_ca: The certificate by which to trust the shared daemon.
 
     Raises:
-        ConfigError: The curriculum or an option is not valid. `build_algo()` raises it for RLlib
-            settings that cannot work with the curriculum.
+        ConfigError: The curriculum or an option is not valid. `build_algo()` raises this error for
+            RLlib settings that cannot work with the curriculum.
     """
     if not isinstance(config, AlgorithmConfig):
         raise ConfigError(f"expected an RLlib config such as PPOConfig(), got {config!r:.60}")
@@ -127,8 +125,7 @@ def with_curriculum(
         for variant in variants:
             held_out.check(variant.level_set(), variant.level_set(), evaluation.level_set())
     _refuse_obsolete_keys(config)
-    ours = filter(is_ours, force_list(config.callbacks_class))
-    if any(issubclass(each, LevelsCallback) for each in ours):
+    if any(issubclass(callback, LevelsCallback) for callback in curriculum_callbacks_in(config)):
         raise ConfigError(
             "with_curriculum does all that curriculum_callback does, so leave that out"
         )
@@ -137,10 +134,7 @@ def with_curriculum(
 
     _unclip_values(config)
     _evaluate_each_level_alike(config, evaluation)
-    previous = getattr(config, "curriculum", {}).get("seed")
-    if config.seed is None or (isinstance(previous, int) and config.seed == previous % 2**31):
-        # Without one, the seed is settled as the algorithm starts.
-        config.seed = stored["seed"] % 2**31 if isinstance(stored.get("seed"), int) else None
+    _use_curriculums_seed(config, stored.get("seed"))
     config.curriculum = stored
     config.curriculum_options = new_options(
         address,
@@ -158,30 +152,44 @@ def with_curriculum(
         inexact=checked.inexact,
     )
     if any(variant.updates == "rounds" for variant in variants):
-        vars(config).update(PATIENCE)
+        vars(config).update(WAIT_FOR_RUNNERS)
 
-    algorithm = config.algo_class
-    algorithm = get_trainable_cls(algorithm) if isinstance(algorithm, str) else algorithm
-    config.algo_class = algorithm and extend(algorithm, CurriculumAlgorithm)
-    config.env_runners(
-        env_runner_cls=extend(config.env_runner_cls or SingleAgentEnvRunner, CurriculumRunner)
-    )
-    config.learners(learner_class=extend(config.learner_class, CurriculumLearner))
-    callbacks = force_list(config.callbacks_class)
-    if not any(map(is_ours, callbacks)):
-        config.callbacks([CurriculumCallback, *callbacks])
-    _use_pixel_model(
-        config, checked.model, any(pool.env_name in GAMES for pool in variants[0].levels)
-    )
+    _extend_classes(config)
+    plays_procgen = any(pool.env_name in GAMES for pool in variants[0].levels)
+    _use_pixel_model(config, checked.model, plays_procgen)
     _add_preprocessing(config, normalize_observations)
     return config
 
 
+def _use_curriculums_seed(config: AlgorithmConfig, seed: object) -> None:
+    """Give the config the curriculum's seed, unless the user gave the config a seed of its own."""
+    earlier_seed = getattr(config, "curriculum", {}).get("seed")
+    set_by_earlier_call = isinstance(earlier_seed, int) and config.seed == earlier_seed % SEED_LIMIT
+    if config.seed is None or set_by_earlier_call:
+        # With None, the seed is chosen as the algorithm starts.
+        config.seed = seed % SEED_LIMIT if isinstance(seed, int) else None
+
+
+def _extend_classes(config: AlgorithmConfig) -> None:
+    """Mix our classes into the config's algorithm, env runner and learner, and add our callback."""
+    algorithm = config.algo_class
+    if isinstance(algorithm, str):
+        algorithm = get_trainable_cls(algorithm)
+    if algorithm is not None:
+        config.algo_class = extend(algorithm, CurriculumAlgorithm)
+    runner = config.env_runner_cls or SingleAgentEnvRunner
+    config.env_runners(env_runner_cls=extend(runner, CurriculumRunner))
+    config.learners(learner_class=extend(config.learner_class, CurriculumLearner))
+    if not curriculum_callbacks_in(config):
+        config.callbacks([CurriculumCallback, *force_list(config.callbacks_class)])
+
+
 def _refuse_obsolete_keys(config: AlgorithmConfig) -> None:
-    stock = next(cls for cls in type(config).__mro__ if cls.__module__.startswith("ray."))
-    defaults = stock()
-    own = {key: value for key, value in vars(config).items() if key in vars(defaults)}
-    if ignored := obsolete_keys.ignored_in(own, defaults):
+    rllib_class = next(cls for cls in type(config).__mro__ if cls.__module__.startswith("ray."))
+    defaults = rllib_class()
+    settings = {key: value for key, value in vars(config).items() if key in vars(defaults)}
+    ignored = obsolete_keys.ignored_in(settings, defaults)
+    if ignored:
         listed = "; ".join(f"{key} ({fix})" for key, fix in ignored.items())
         raise ConfigError(
             f"RLlib has retired these settings, so they would have no effect: {listed}"
@@ -189,52 +197,60 @@ def _refuse_obsolete_keys(config: AlgorithmConfig) -> None:
 
 
 def _unclip_values(config: AlgorithmConfig) -> None:
-    """Turn value clipping off.
-
-    RLlib's default leaves the critic no gradient past an error of 3.2.
-    """
+    """Turn value clipping off: RLlib's default gives the critic no gradient for errors over 3.2."""
     # The default is one object, so `is` tells it from a 10.0 that the user wrote.
     if isinstance(config, PPOConfig) and config.vf_clip_param is PPOConfig().vf_clip_param:
         config.vf_clip_param = math.inf
 
 
 def _evaluate_each_level_alike(config: AlgorithmConfig, evaluation: EvaluationConfig) -> None:
-    """Give each listed level as many episodes, since RLlib averages over episodes."""
+    """Give every listed level the same number of episodes, since RLlib averages over episodes."""
     if not evaluation.levels or config.evaluation_duration_unit != "episodes":
         return
-    listed, episodes = evaluation.episodes, config.evaluation_duration
+    listed = evaluation.episodes
+    episodes = config.evaluation_duration
     if episodes == AlgorithmConfig().evaluation_duration:
         config.evaluation_duration = listed
-    elif isinstance(episodes, int) and episodes > listed and episodes % listed:
+    elif isinstance(episodes, int) and episodes > listed and episodes % listed != 0:
         raise ConfigError(
             f"evaluation_duration={episodes} would count some of the {listed} evaluation levels "
             f"more than others; use a multiple of {listed}"
         )
 
 
-def _use_pixel_model(config: AlgorithmConfig, model: str, procgen: bool) -> None:
+def _use_pixel_model(config: AlgorithmConfig, model: str, plays_procgen: bool) -> None:
     """Give RLlib's default module our CNN for pixels. A module of the user's own is left alone."""
     spec, model_config, _ = ray_internals.user_choices(config)
     spec = spec or RLModuleSpec()
-    base = next((stock for kind, stock in _STOCK_CATALOGS if isinstance(config, kind)), None)
+    base = _stock_catalog(config)
     if base is None or not isinstance(spec, RLModuleSpec):
         return
-    catalogs = [extend(base, mixin) for mixin in CATALOGS.values()]
-    if spec.module_class is not None or spec.catalog_class not in (None, *catalogs):
+    our_catalogs = [extend(base, mixin) for mixin in CATALOGS.values()]
+    if spec.module_class is not None or spec.catalog_class not in (None, *our_catalogs):
         return
     spec = dataclasses.replace(spec, catalog_class=extend(base, CATALOGS[model]))
     # As in the Procgen papers, the policy and the value function share one CNN.
-    if procgen and isinstance(model_config, Mapping) and "vf_share_layers" not in model_config:
+    if (
+        plays_procgen
+        and isinstance(model_config, Mapping)
+        and "vf_share_layers" not in model_config
+    ):
         config.rl_module(model_config={**model_config, "vf_share_layers": True})
     config.rl_module(rl_module_spec=spec)
 
 
+def _stock_catalog(config: AlgorithmConfig) -> type | None:
+    for config_class, catalog in _STOCK_CATALOGS:
+        if isinstance(config, config_class):
+            return catalog
+    return None
+
+
 def _add_preprocessing(config: AlgorithmConfig, normalize: bool) -> None:
     """Add our connectors. They flatten, unless the user has a connector or module of their own."""
-    spec, _, own = ray_internals.user_choices(config)
-    if getattr(own, "func", None) is preprocessing_connectors:
-        own = own.args[0]
-    flatten = own is None and getattr(spec, "module_class", None) is None
-    config.env_runners(
-        env_to_module_connector=functools.partial(preprocessing_connectors, own, flatten, normalize)
-    )
+    spec, _, user_connector = ray_internals.user_choices(config)
+    if is_our_preprocessing(user_connector):  # from an earlier call of `with_curriculum`
+        user_connector = user_connector.args[0]
+    flatten = user_connector is None and getattr(spec, "module_class", None) is None
+    connectors = functools.partial(preprocessing_connectors, user_connector, flatten, normalize)
+    config.env_runners(env_to_module_connector=connectors)

@@ -1,6 +1,6 @@
 """A job's curriculum, in the algorithm's own process: its run, rounds and evaluations.
 
-`curriculum_callback` and `with_curriculum` both build on this. It works on any Ray.
+`curriculum_callback` and `with_curriculum` both build on this module, which works on any Ray.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any
 
 from pyarrow.fs import LocalFileSystem
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -29,13 +28,13 @@ from seedsched.logs.sinks import round_metrics
 from seedsched.migrations.checkpoints import preset_changed_meaning
 from seedsched.rllib.job import Job, TuneTrial
 from seedsched.rllib.job_log import JobLog
-from seedsched.rllib.plan import Plan
+from seedsched.rllib.plan import SEED_LIMIT, Plan
 from seedsched.rllib.runner_levels import RunnerLevels, on_runners
 from seedsched.run import restore
 from seedsched.run.rows import Episode, episode_rows
 from seedsched.run.run import Run, end_round
 
-# The settings that a restore would overwrite with the values that they had reached.
+# The settings whose values may change in training, so a restore would overwrite them.
 SCHEDULED = ("lr", "actor_lr", "critic_lr", "alpha_lr", "kl_coeff", "entropy_coeff")
 _OTHER_SETTINGS = (
     *("gamma", "lambda_", "n_step", "tau", "target_network_update_freq", "training_intensity"),
@@ -44,8 +43,8 @@ _OTHER_SETTINGS = (
 )
 
 
-def fixed_settings(config: AlgorithmConfig) -> dict[str, Any]:
-    """Return the settings that decide what is learned, apart from the `SCHEDULED` ones."""
+def fixed_settings(config: AlgorithmConfig) -> dict[str, object]:
+    """Return the settings that decide what is learned, apart from those in `SCHEDULED`."""
     return {name: getattr(config, name) for name in _OTHER_SETTINGS if hasattr(config, name)}
 
 
@@ -56,7 +55,8 @@ def _trainer_settings(plan: Plan) -> dict[str, object]:
     settings = {name: vars(config).get(name) for name in names} | fixed_settings(config)
     if plan.creator():  # the run's description of its environment has only the creator's name
         settings["env_config"] = dict(config.env_config)
-    return {name: value for name, value in settings.items() if value is not None} | {
+    given = {name: value for name, value in settings.items() if value is not None}
+    return given | {
         "algorithm": config.algo_class.__name__,
         "seed": config.seed,
         "model_config": dict(config.model_config),
@@ -66,14 +66,19 @@ def _trainer_settings(plan: Plan) -> dict[str, object]:
 
 
 def learner_scalars(result: ResultDict) -> dict[str, float]:
-    learner = result.get("learners", {}).get("default_policy", {})
-    return {f"learner/{name}": float(x) for name, x in learner.items() if isinstance(x, Real)}
+    """Return the learner's losses and other numbers from an iteration's result."""
+    metrics = result.get("learners", {}).get("default_policy", {})
+    return {
+        f"learner/{name}": float(value)
+        for name, value in metrics.items()
+        if isinstance(value, Real)
+    }
 
 
 def tune_trial(algorithm: Algorithm) -> TuneTrial | None:
-    """Return the trial that this algorithm is; None outside Tune.
+    """Return the Tune trial that this algorithm runs as, or None outside Tune.
 
-    No public name tells: `trial_id` is "default", and `logdir` is only a scratch folder.
+    No public attribute helps: `trial_id` is "default", and `logdir` is only a scratch folder.
     """
     storage = getattr(algorithm, "_storage", None)
     if storage is None:
@@ -83,22 +88,25 @@ def tune_trial(algorithm: Algorithm) -> TuneTrial | None:
 
 
 def default_seed(algorithm: Algorithm) -> int:
-    """Return the seed of a job that was given none: 0, or under Tune one for each trial."""
+    """Return the seed of an unseeded job: 0, or under Tune a different seed for each trial."""
     trial = tune_trial(algorithm)
-    return 0 if trial is None else derive_seed("trial", trial.name) % 2**31
+    return 0 if trial is None else derive_seed("trial", trial.name) % SEED_LIMIT
 
 
 class Driver:
     """The `seedsched` attribute of an algorithm. It is made once the runners exist."""
 
-    def __init__(self, algorithm: Algorithm, plan: Plan, chose_seed: bool) -> None:
-        self.algorithm, self.plan = algorithm, plan
+    def __init__(self, algorithm: Algorithm, plan: Plan, seed_is_default: bool) -> None:
+        self.algorithm = algorithm
+        self.plan = plan
         self.trial = trial = tune_trial(algorithm)
-        self.chose_seed = chose_seed  # since the user gave none
+        self.seed_is_default = (
+            seed_is_default  # the user gave no seed, so a checkpoint's seed is taken over
+        )
         self.last_episodes: list[Episode] = []
         self.job = Job(plan.curriculum, plan.options, trial.name if trial else None)
         self.log = JobLog(plan.options, trial)
-        self.stepping = False
+        self.stepping = False  # whether an iteration is under way
 
     @property
     def env_steps(self) -> int:
@@ -106,32 +114,39 @@ class Driver:
         raise NotImplementedError
 
     def inspect_environment(self) -> None:
-        """Have one runner look at the user's own environment, and settle how all will use it."""
+        """Have one runner check the user's environment, and decide whether all runners reuse it."""
         if not self.plan.options.inspected:
             group = self.algorithm.env_runner_group
-            first = group.healthy_worker_ids()[:1] or [0]
-            [reuse] = on_runners(group, RunnerLevels.inspect_environment, first).values()
-            self.plan.settle(inspected=True, reuse_env=reuse)
+            remote_runners = group.healthy_worker_ids()
+            inspector = remote_runners[0] if remote_runners else 0
+            [reuse] = on_runners(group, RunnerLevels.inspect_environment, [inspector]).values()
+            self.plan.set_options(inspected=True, reuse_env=reuse)
 
     def bind_runners(self, indices: Iterable[int] | None = None) -> None:
         """Give each env runner its worker of the run."""
-        run, options = self.job.run, self.plan.options
+        run = self.job.run
+        options = self.plan.options
         self.plan.factory().describe_to(run.view)
         run.view.training.trainer = _trainer_settings(self.plan)
-        group, indices = self.algorithm.env_runner_group, None if indices is None else [*indices]
-        credentials, sealed = self.job.client.credentials, {}
-        if token := credentials.token:  # Ray's own traffic is not encrypted
+        group = self.algorithm.env_runner_group
+        if indices is not None:
+            indices = list(indices)
+        credentials = self.job.client.credentials
+        token = credentials.token
+        sealed = {}
+        if token:  # Ray's own traffic is not encrypted, so seal the token for each runner
             keys = on_runners(group, lambda part: part.keys.public, indices)
             sealed = {index: KeyPair.seal(token, key) for index, key in keys.items()}
 
         def bind(part: RunnerLevels) -> None:
-            if part.index in sealed:  # these credentials are those inside `run`, also once copied
+            if part.index in sealed:
+                # `run` holds this very object, also in a remote runner: both are in one pickle.
                 credentials.token = part.keys.unseal(sealed[part.index])
             part.bind(run, options)
 
         on_runners(group, bind, indices)
 
-    def step(self, stock: Callable[[], ResultDict]) -> ResultDict:
+    def step(self, rllib_step: Callable[[], ResultDict]) -> ResultDict:
         """Run one of RLlib's iterations, end the round, and log it."""
         self.job.begin_training()
         self.find_restarted_runners()
@@ -139,26 +154,29 @@ class Driver:
         self.follow_run()
         self.stepping = True
         try:
-            result = self.iterate(stock)
+            result = self.iterate(rllib_step)
         finally:
             self.stepping = False
         run = self.job.run
         self.last_round = end_round(run, None, self.env_steps)
         self.last_episodes = episode_rows(self.last_round, run.view.catalog)
-        status, hashes = run.status(top=0), self.round_ended()
-        self.log.write_round(self.last_round.iteration - 1, hashes, learner_scalars(result))
+        status = run.status(top=0)
+        fingerprints = self.round_ended()
+        self.log.write_round(self.last_round.iteration - 1, fingerprints, learner_scalars(result))
         self.log.write_evaluation(self.env_steps)
         metrics = round_metrics(self.last_round.outcomes, status, status.normalized)
         result = result | {"curriculum": metrics | {"seed": self.plan.seed}}
-        return result | {"fingerprints": hashes} if hashes else result
+        if fingerprints:
+            result["fingerprints"] = fingerprints
+        return result
 
     def find_restarted_runners(self) -> None:
-        """Look after the runners that Ray restarted while RLlib was not calling them."""
+        """Set up the runners that Ray restarted while RLlib was not calling them."""
 
     def follow_run(self) -> None:
         """Catch up with a `reconfigure`, or raise if this job cannot."""
 
-    def iterate(self, stock: Callable[[], ResultDict]) -> ResultDict:
+    def iterate(self, rllib_step: Callable[[], ResultDict]) -> ResultDict:
         """Run RLlib's own iteration."""
         raise NotImplementedError
 
@@ -167,24 +185,26 @@ class Driver:
         return {}
 
     def run_to_restore(self, blob: bytes, version: int) -> tuple[bytes, int]:
-        """Return a saved run and its seed, or raise if it is of another curriculum.
+        """Return a saved run's snapshot and seed, or raise if the run is of another curriculum.
 
-        The run gets any options of its strategy that the user or PBT changed.
+        The snapshot gets any strategy options that the user or population-based training changed.
         """
-        tree, now = restore.read(blob), self.plan.curriculum.to_dict()
+        tree = restore.read(blob)
         saved = tree["config"]
-        if self.chose_seed or self.trial:  # PBT hands one trial another's checkpoint
-            now["seed"] = saved["seed"]
-        origin = tree["catalog"]["origin"]
-        if tree["catalog"]["generation"]:  # it was reconfigured, and stays so
-            checkpoints.check_curriculum(saved, now, origin)
+        current = self.plan.curriculum.to_dict()
+        if self.seed_is_default or self.trial:  # a trial may be given another trial's checkpoint
+            current["seed"] = saved["seed"]
+        catalog = tree["catalog"]
+        if catalog["generation"] > 0:  # the run was reconfigured, and keeps its new config
+            checkpoints.check_curriculum(saved, current, catalog["origin"])
             return blob, saved["seed"]
-        changes = differences(saved["strategy"], now["strategy"], "strategy")
-        other_preset = preset_changed_meaning(saved["strategy"], now["strategy"], version)
-        if saved["strategy"]["name"] == now["strategy"]["name"] and not other_preset:
-            saved["strategy"] = now["strategy"]
-            origin = tree["catalog"]["origin"] = origin and origin_of(saved)
-        checkpoints.check_curriculum(saved, now, origin)
+        changes = differences(saved["strategy"], current["strategy"], "strategy")
+        other_preset = preset_changed_meaning(saved["strategy"], current["strategy"], version)
+        if saved["strategy"]["name"] == current["strategy"]["name"] and not other_preset:
+            saved["strategy"] = current["strategy"]
+            if catalog["origin"]:
+                catalog["origin"] = origin_of(saved)
+        checkpoints.check_curriculum(saved, current, catalog["origin"])
         if not changes:
             return blob, saved["seed"]
         blob = snapshot.encode(tree)
@@ -203,7 +223,7 @@ class Driver:
         """Go on from what `run_to_restore` returned. The run folder follows at the next step."""
         self.log.close()
         self.job.restore(blob)
-        if self.chose_seed:
+        if self.seed_is_default:
             self.plan.use_seed(seed)
 
     def evaluation_setup(self) -> EvaluationSetup:
@@ -212,15 +232,20 @@ class Driver:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Give held-out levels to the runners that RLlib is about to evaluate on."""
-        algorithm, catalog, options = self.algorithm, self.job.run.view.refresh(), self.plan.options
+        algorithm = self.algorithm
+        catalog = self.job.run.view.refresh()
+        options = self.plan.options
         setup = self.plan.evaluation_setup(catalog)
-        setup.held_out(1)  # refused here, and not in a runner's log
+        setup.held_out(1)  # if no level is held out, raise here, and not in a runner's log
         self.before_evaluation()
-        group, indices, local = algorithm.eval_env_runner_group, None, algorithm.env_runner
+        group = algorithm.eval_env_runner_group
+        indices = None
         with contextlib.ExitStack() as stack:
-            if group is None and local is not None:  # RLlib then evaluates on this one
-                group, indices = algorithm.env_runner_group, [0]
-                stack.enter_context(local.seedsched.lent_for_evaluation())
+            if group is None and algorithm.env_runner is not None:
+                # With no evaluation runners, RLlib evaluates on the local training runner.
+                group = algorithm.env_runner_group
+                indices = [0]
+                stack.enter_context(algorithm.env_runner.seedsched.lent_for_evaluation())
             on_runners(group, lambda part: part.begin_evaluation(catalog, options), indices)
             yield
             by_runner = on_runners(group, lambda part: part.take_played(), indices)
@@ -257,7 +282,7 @@ class DrivenAlgorithm(Algorithm):
         # So that every callback's `on_train_result` finds the round ended, whatever their order.
         return self.seedsched.step(super().step)
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> ResultDict:
+    def evaluate(self, *args: object, **kwargs: object) -> ResultDict:
         with self.seedsched.evaluating():
             return super().evaluate(*args, **kwargs)
 
@@ -271,7 +296,7 @@ class DrivenAlgorithm(Algorithm):
 
 @functools.cache
 def extend(base: type, mixin: type) -> type:
-    """Return a subclass of both. It has no code of its own, so its pickle names just those two."""
+    """Return a subclass of both. It has no code, so its pickle names only the two bases."""
     if issubclass(base, mixin):
         return base
     metaclass: type = type(base)

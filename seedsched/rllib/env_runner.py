@@ -42,13 +42,17 @@ class NotBoundError(ConfigError):
 
 
 class RunnerPart(RunnerLevels):
-    """Adds its own environment and evaluation, and all that an exact resume needs."""
+    """The `seedsched` attribute of a `CurriculumRunner`.
+
+    It makes the runner's environment, evaluates, and saves all that an exact resume needs.
+    """
 
     def __init__(self, runner: SingleAgentEnvRunner) -> None:
         super().__init__(runner, Plan(runner.config))
         self.failure: SeedschedError | None = None  # what stopped the last sample, for the driver
         self._played: list[Played] = []
-        self._threads = 1 if self.index else self.plan.options.threads
+        is_remote = self.index > 0
+        self._threads = 1 if is_remote else self.plan.options.threads
         # RLlib's seed + index would give runs of neighbouring seeds the same streams.
         self._generators = OwnGenerators(derive_seed(self.plan.seed, "runner", self.index))
         self._digests = {"observations": hashlib.sha256(), "actions": hashlib.sha256()}
@@ -81,11 +85,12 @@ class RunnerPart(RunnerLevels):
     def follow(self, options: CurriculumOptions) -> None:
         """Also change to the Procgen engine that the driver chose, or that a checkpoint has."""
         super().follow(options)
-        engine, preferred = options.engine, self.plan.options.engine
-        self.plan.settle(engine=engine)
+        engine = options.engine
+        previous_engine = self.plan.options.engine
+        self.plan.set_options(engine=engine)
         if self._env is None:
             return
-        if engine != (preferred or self._env.lanes.engine.spec.procgen):
+        if engine != (previous_engine or self._env.lanes.engine.spec.procgen):
             self._worker = None
             self.runner.make_env()
         if engine and self._env.lanes.engine.spec.procgen not in (None, engine):
@@ -106,10 +111,12 @@ class RunnerPart(RunnerLevels):
         self._env.lanes.bind(self._worker, range(self._worker.lanes))
         ray_internals.restart_episodes(self.runner)
 
-    def sample(self, stock: Callable[[], list[SingleAgentEpisode]]) -> list[SingleAgentEpisode]:
+    def sample(
+        self, rllib_sample: Callable[[], list[SingleAgentEpisode]]
+    ) -> list[SingleAgentEpisode]:
         """Run RLlib's own sampling as one rollout of the worker."""
         if self._env is None:
-            return stock()
+            return rllib_sample()
         if self._worker is None:
             raise NotBoundError(
                 f"env runner {self.index} has no curriculum yet. If it was not just "
@@ -117,7 +124,7 @@ class RunnerPart(RunnerLevels):
             )
         try:
             with self._generators, self._worker.rollout(), shortcuts(self.runner):
-                episodes = stock()
+                episodes = rllib_sample()
         except Exception as error:
             # RLlib wraps whatever an environment's step raises.
             cause = error if isinstance(error, SeedschedError) else error.__cause__
@@ -132,8 +139,9 @@ class RunnerPart(RunnerLevels):
         return episodes
 
     def policy(self, greedy: bool) -> Policy:
-        config, module = self.plan.config, self.runner.module
-        if not self.index:  # a remote runner keeps to the device that Ray gave it
+        config = self.plan.config
+        module = self.runner.module
+        if self.index == 0:  # a remote runner keeps to the device that Ray gave it
             module = on_learners_device(module, config)
         return Policy(config, module, self.connector_states(), greedy=greedy)
 
@@ -141,26 +149,31 @@ class RunnerPart(RunnerLevels):
         self, episodes: int | None, steps: int | None, explore: bool | None
     ) -> list[SingleAgentEpisode]:
         """Play this runner's share of the held-out levels. Steps round up to whole episodes."""
-        runner, config = self.runner, self.runner.config
-        policy = self.policy(greedy=not (config.explore if explore is None else explore))
-        player, setup = (
-            policy.player(self._episode_callback),
-            self.plan.evaluation_setup(self.catalog),
-        )
+        runner = self.runner
+        config = runner.config
+        if explore is None:
+            explore = config.explore
+        player = self.policy(greedy=not explore).player(self._episode_callback)
+        setup = self.plan.evaluation_setup(self.catalog)
         first, stride = self.evaluation_share()
         samples: list[SingleAgentEpisode] = []
 
         def play_more(count: int) -> None:
-            numbers = [first + (len(samples) + i) * stride for i in range(count)]
+            # Positions in the list of held-out levels, which all runners share.
+            positions = [first + (len(samples) + i) * stride for i in range(count)]
+            needed = max(positions, default=-1) + 1
             planned = config.evaluation_duration if episodes else 0
-            levels = setup.held_out(max([planned, *(n + 1 for n in numbers)]))
-            self._played += play(player, setup.factory, {n: levels[n] for n in numbers})
-            samples.extend(player.finished[n] for n in numbers)
+            levels = setup.held_out(max(planned, needed))
+            chosen = {position: levels[position] for position in positions}
+            self._played += play(player, setup.factory, chosen)
+            samples.extend(player.finished[position] for position in positions)
 
+        lanes = max(1, runner.num_envs)
         if steps is None:
-            play_more(max(1, runner.num_envs) if episodes is None else episodes)
-        while sum(map(len, samples)) < (steps or 0):
-            play_more(max(1, runner.num_envs))
+            play_more(lanes if episodes is None else episodes)
+        else:
+            while sum(map(len, samples)) < steps:
+                play_more(lanes)
         ray_internals.log_episodes(runner, samples)
         self._call_back("on_sample_end", samples=samples)
         return samples
@@ -183,9 +196,9 @@ class RunnerPart(RunnerLevels):
 
     def take_fingerprints(self) -> dict[str, str]:
         """Return the fingerprints of what was sampled since the last call."""
-        digests, self._digests = self._digests, {key: hashlib.sha256() for key in self._digests}
-        found = {key: digest.hexdigest() for key, digest in digests.items()}
-        return found | {"generators": fingerprint(self._generators.state)}
+        fingerprints = {key: digest.hexdigest() for key, digest in self._digests.items()}
+        self._digests = {key: hashlib.sha256() for key in self._digests}
+        return fingerprints | {"generators": fingerprint(self._generators.state)}
 
     def save(self) -> bytes:
         """Return all that this runner needs to go on exactly, pickled before it samples again."""
@@ -219,7 +232,7 @@ class RunnerPart(RunnerLevels):
         self._generators.state = state["generators"]
         self.runner.metrics.set_state(state["metrics"])
         self.runner.num_env_steps_sampled_lifetime = state["steps"]
-        self.take_fingerprints()
+        self.take_fingerprints()  # discards the samples from before the restore
         if "env" in state and self._env is not None:
             try:
                 self._env.lanes.load_state_dict(state["env"], None)
@@ -230,9 +243,9 @@ class RunnerPart(RunnerLevels):
         return None
 
     def start_from(self, seed: int) -> None:
-        """Be as a runner that was built with this seed."""
+        """Reset the module and the generators, as if the runner had been built with this seed."""
         self.plan.use_seed(seed)
-        # A recurrent critic keeps its first weights here: RLlib never sends it the learner's.
+        # A recurrent critic keeps its initial weights in a runner, since RLlib never syncs them.
         with (
             OwnGenerators(ray_internals.runner_seed(self.runner, self.plan.config.seed)),
             deterministic(self._threads),
@@ -251,19 +264,16 @@ class RunnerPart(RunnerLevels):
 class CurriculumRunner(SingleAgentEnvRunner):
     """What `with_curriculum` adds to an env runner."""
 
-    def __init__(self, *, config: AlgorithmConfig, **kwargs: Any) -> None:
-        if kwargs.get("worker_index"):
+    def __init__(self, *, config: AlgorithmConfig, **kwargs: object) -> None:
+        if kwargs.get("worker_index"):  # a remote runner has its process to itself
             make_deterministic(1)
-        # RLlib itself uses this deprecated class, and every runner would print the notice.
+        # Mark this notice as shown. RLlib itself causes it, and every runner would print it.
         log_once("RLModule(config=[RLModuleConfig object])")
         super().__init__(config=config, **kwargs)
 
     @functools.cached_property
     def seedsched(self) -> RunnerPart:
-        """The runner's part.
-
-        It is made on first use: RLlib's constructor already calls `make_env`.
-        """
+        """Made on first use, because RLlib's constructor already calls `make_env`."""
         return RunnerPart(self)
 
     def make_env(self) -> None:
@@ -276,10 +286,10 @@ class CurriculumRunner(SingleAgentEnvRunner):
             )
         return self.seedsched.sample(functools.partial(super().sample, **kwargs))
 
-    def apply(self, func: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    def apply(self, func: Callable[..., T], *args: object, **kwargs: object) -> T:
         """Raise our errors at once. RLlib would log them, wait a minute and restart the runner."""
 
-        def guarded(*args: Any, **kwargs: Any) -> tuple[T | None, SeedschedError | None]:
+        def guarded(*args: object, **kwargs: object) -> tuple[T | None, SeedschedError | None]:
             try:
                 return func(*args, **kwargs), None
             except SeedschedError as error:

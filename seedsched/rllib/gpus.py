@@ -1,4 +1,4 @@
-"""Refuses GPUs that Ray would wait for without end, and chooses where to evaluate."""
+"""Refuses GPU requests that Ray would wait for forever, and chooses the device to evaluate on."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ _NO_GPU = "`seedsched doctor` shows what torch sees; under Slurm, ask for a GPU 
 
 
 def check_gpus(config: AlgorithmConfig, *, as_trial: bool = False) -> None:
-    """Raise unless Ray's cluster, or before there is one this machine, has the config's GPUs.
+    """Raise unless Ray's cluster has the config's GPUs. Before Ray starts, check this machine.
 
-    A learner in the driver's own process needs one here, unless Tune is to place that as a trial.
+    With `num_learners=0` the learner runs in the driver's process, and so needs a GPU on this
+    machine. With `as_trial`, Tune will place the driver itself, on any node.
     """
     in_driver = config.num_learners == 0 and not as_trial
     if in_driver and config.num_gpus_per_learner and not torch.cuda.device_count():
@@ -38,50 +39,59 @@ def check_gpus(config: AlgorithmConfig, *, as_trial: bool = False) -> None:
     if config.num_learners > 1 and 0 < config.num_gpus_per_learner <= 0.5:
         raise ConfigError(
             f"with num_gpus_per_learner={config.num_gpus_per_learner:g}, Ray would put two "
-            "learners on one GPU, which NCCL does not allow. Give each a whole GPU, or use one"
+            "learners on one GPU, which NCCL does not allow. Give each learner a whole GPU, or use "
+            "one learner"
         )
-    shares = {
-        "num_gpus_per_learner": [config.num_gpus_per_learner] * max(config.num_learners, as_trial),
-        "num_gpus_per_env_runner": [config.num_gpus_per_env_runner] * config.num_env_runners
-        + [evaluation.num_gpus_per_env_runner] * config.evaluation_num_env_runners,
+    learners = max(config.num_learners, 1) if as_trial else config.num_learners
+    training_runners = [config.num_gpus_per_env_runner] * config.num_env_runners
+    evaluation_runners = [evaluation.num_gpus_per_env_runner] * config.evaluation_num_env_runners
+    # The GPUs that each process asks for, by the setting behind the request.
+    requests = {
+        "num_gpus_per_learner": [config.num_gpus_per_learner] * learners,
+        "num_gpus_per_env_runner": training_runners + evaluation_runners,
     }
-    needed = _gpus_for([share for each in shares.values() for share in each if share])
+    needed = _gpus_for([share for shares in requests.values() for share in shares if share])
     if not needed:
         return
     if ray.is_initialized():
-        count, place = ray_internals.most_gpus(), "Ray has"
+        available = ray_internals.most_gpus()
+        availability = f"Ray has {available:g}"
     else:
-        count, place = torch.cuda.device_count(), "torch finds"
-    if needed > count:
-        names = " and ".join(name for name, each in shares.items() if any(each))
+        available = torch.cuda.device_count()
+        availability = f"torch finds {available:g}"
+    if needed > available:
+        settings = " and ".join(setting for setting, shares in requests.items() if any(shares))
         raise ConfigError(
-            f"this job needs {needed} GPU(s) in all, but {place} {count:g}. Lower {names}; "
+            f"this job needs {needed} GPU(s) in all, but {availability}. Lower {settings}; "
             f"fractions share a GPU, but none is split over two. {_NO_GPU}"
         )
 
 
 def _gpus_for(shares: list[float]) -> int:
-    """Return how many GPUs these processes take, if each goes to the first that has room."""
-    free: list[float] = []
+    """Return how many GPUs the processes take, if each goes to the first GPU that has room."""
+    free: list[float] = []  # the unused fraction of each GPU
     for share in sorted(shares, reverse=True):
-        place = next((n for n, room in enumerate(free) if share <= room + 1e-6), None)
-        if place is None:
-            free += [0.0] * (math.ceil(share) - 1) + [math.ceil(share) - share]
+        with_room = [gpu for gpu, room in enumerate(free) if share <= room + 1e-6]
+        if with_room:
+            free[with_room[0]] -= share
         else:
-            free[place] -= share
+            new_gpus = math.ceil(share)
+            free += [0.0] * (new_gpus - 1)
+            free.append(new_gpus - share)
     return len(free)
 
 
 def on_learners_device(module: RLModule, config: AlgorithmConfig) -> RLModule:
-    """Return the module, or a copy on the GPU if the learner uses one and this process has one."""
+    """Return the module, or a copy on a GPU if the learner uses a GPU and this process has any."""
     if not (config.num_gpus_per_learner and torch.cuda.is_available()):
         return module
     index = config.local_gpu_idx if config.local_gpu_idx < torch.cuda.device_count() else 0
     if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
-        # A trial may see GPUs that Ray has given to others.
-        given = [str(each) for each in ray.get_gpu_ids()]
-        if not given:
+        # A trial may see GPUs that Ray has given to other trials.
+        gpu_ids = ray.get_gpu_ids()
+        if not gpu_ids:
             return module
+        gpu_id = str(gpu_ids[0])
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        index = visible.split(",").index(given[0]) if visible else int(given[0])
+        index = visible.split(",").index(gpu_id) if visible else int(gpu_id)
     return copy.deepcopy(module).to(torch.device("cuda", index))

@@ -1,4 +1,4 @@
-"""A training job's run, and the daemon that it starts if it was given none."""
+"""A training job's run, and the daemon that a job starts if it was given no address."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from seedsched.daemon.launch import Daemon
 from seedsched.errors import SeedschedError, SeedschedWarning
 from seedsched.rllib.plan import CurriculumOptions
 
-_MOST_STARTS_A_MINUTE = 5
+_MAX_RESTARTS_PER_MINUTE = 5
 
 
 class TuneTrial(NamedTuple):
@@ -31,10 +31,11 @@ class TuneTrial(NamedTuple):
 
 
 class Job:
-    """A job trains a run of its own, even if the name that it was given is taken.
+    """A job's client and run. If the requested name is taken, the job opens a run of another name.
 
     Attributes:
-        taken_name: That name, until a checkpoint is restored: then its run is the job's after all.
+        taken_name: The requested name, if another job's run has it. Restoring a checkpoint takes
+            that run over. Training without a restore gives the name up.
     """
 
     def __init__(
@@ -51,35 +52,40 @@ class Job:
                 tls_ca=options.tls_ca,
             )
         else:
-            alone = sum(node["Alive"] for node in ray.nodes()) <= 1
-            host = "127.0.0.1" if alone else ray.util.get_node_ip_address()
+            live_nodes = [node for node in ray.nodes() if node["Alive"]]
+            host = "127.0.0.1" if len(live_nodes) <= 1 else ray.util.get_node_ip_address()
             self.daemon = OwnDaemon(access.join_address(host, 0))
             self.client = self.daemon.client(options.timeout)
         try:
-            name = options.run_name
-            if name is None or trial_id is not None:
-                name = _unique("-".join(filter(None, [name or "rllib", trial_id])))
+            if trial_id:
+                name = _unique(f"{options.run_name or 'rllib'}-{trial_id}")
+            elif options.run_name is None:
+                name = _unique("rllib")
+            else:
+                name = options.run_name
             self.run = self.client.open_run(name, curriculum)
             status = self.run.status(top=0)
             if status.round or status.episodes or status.pending or status.workers:
-                self.taken_name, self.run = name, self.client.open_run(_unique(name), curriculum)
+                self.taken_name = name
+                self.run = self.client.open_run(_unique(name), curriculum)
         except BaseException:
             self.close()
             raise
 
     def restore(self, snapshot: bytes) -> None:
-        before = self.run.name
-        self.run = self.client.restore_run(self.taken_name or before, snapshot, replace=True)
+        current_name = self.run.name
+        self.run = self.client.restore_run(self.taken_name or current_name, snapshot, replace=True)
         if self.taken_name is not None:
-            self.client.delete_run(before)
+            self.client.delete_run(current_name)
             self.taken_name = None
 
     def begin_training(self) -> None:
         if self.taken_name is not None:
-            taken, self.taken_name = self.taken_name, None
+            taken = self.taken_name
+            self.taken_name = None
             warnings.warn(
-                f"the daemon's run {taken!r} is another job's, so this one trains the new run "
-                f"{self.run.name!r}. To continue that one, restore its checkpoint first",
+                f"the daemon's run {taken!r} is another job's, so this job trains the new run "
+                f"{self.run.name!r}. To continue {taken!r}, restore its checkpoint first",
                 SeedschedWarning,
                 stacklevel=2,
             )
@@ -91,16 +97,18 @@ class Job:
 
 
 def _unique(name: str) -> str:
-    return f"{name[: MAX_NAME_LENGTH - 9]}-{secrets.token_hex(4)}"
+    suffix = f"-{secrets.token_hex(4)}"
+    return name[: MAX_NAME_LENGTH - len(suffix)] + suffix
 
 
 class OwnDaemon:
-    """The daemon that a job starts. If it dies, it starts again with its state and its port."""
+    """The daemon that a job starts. After a crash it restarts, with the same state and port."""
 
     def __init__(self, listen: str) -> None:
         self._folder = tempfile.mkdtemp(prefix="seedsched-job-")
-        self._stopping, self._lock = False, threading.Lock()
-        # Its runners may not share this home folder, so they get a token that outlasts a restart.
+        self._stopping = False
+        self._lock = threading.Lock()
+        # The runners may not share this home folder, so they get a token that outlasts a restart.
         self._tokens = {"token": access.find_token(), "job_token": secrets.token_urlsafe()}
         try:
             self.current = self._start(listen)
@@ -119,24 +127,28 @@ class OwnDaemon:
 
     def _start(self, listen: str) -> Daemon:
         settings = {"listen": listen, "state_dir": self._folder, **self._tokens}
-        # A slow strategy holds up no other job here.
+        # No other job uses this daemon, so a slow strategy needs no time limit.
         daemon = Daemon(settings | {"scratch": True, "strategy_timeout": 1e6})
-        atexit.unregister(daemon.stop)  # or the watch would start it again as Python exits
+        atexit.unregister(daemon.stop)  # or `_watch` would restart the daemon as Python exits
         return daemon
 
     def _watch(self) -> None:
-        starts: list[float] = []
-        while len(starts) < _MOST_STARTS_A_MINUTE:
+        """Restart the daemon whenever it ends, until `stop()` or too many restarts."""
+        restart_times: list[float] = []  # within the last minute
+        while len(restart_times) < _MAX_RESTARTS_PER_MINUTE:
             status = self.current.process.wait()
-            starts = [*(at for at in starts if at > time.monotonic() - 60), time.monotonic()]
+            now = time.monotonic()
+            restart_times = [moment for moment in restart_times if moment > now - 60]
+            restart_times.append(now)
             with self._lock:
                 if self._stopping:
                     return
                 try:
-                    self.current, outcome = self._start(self.address), "it was started again"
+                    self.current = self._start(self.address)
+                    outcome = "it was started again"
                 except SeedschedError as error:
                     outcome = f"it could not start again: {error}"
-            if status:  # 0 follows a SIGTERM to the whole job, which is no news
+            if status != 0:  # 0 follows a SIGTERM to the whole job, which needs no warning
                 message = f"the job's daemon ended with status {status}, and {outcome}"
                 warnings.warn(message, SeedschedWarning, stacklevel=1)
 

@@ -27,22 +27,22 @@ from seedsched.run.run import Run
 
 
 class JobLog:
-    """It is opened only to train, so that loading a checkpoint to look at it writes nothing."""
+    """A job's `RunLog`. It opens at the first iteration, so loading a checkpoint writes nothing."""
 
     def __init__(self, options: CurriculumOptions, trial: TuneTrial | None) -> None:
         self._folder = _folder_for(options.out, trial)
-        self._is_inherited = options.from_checkpoint
-        # Tune may start a trial again, or hand it another's checkpoint.
+        self._from_checkpoint = options.from_checkpoint
+        # Tune may restart a trial, or give it another trial's checkpoint.
         self._start_again = options.start_again or trial is not None
         self._log: RunLog | None = None
-        self._evaluation: Evaluation | None = None  # that is still to be written
-        self._evaluated_at = -1  # steps
+        self._evaluation: Evaluation | None = None  # waiting to be written
+        self._evaluated_at = -1  # the environment steps at the last written evaluation
         self._has_warned = False
 
     def open(self, run: Run) -> None:
         if self._log is not None or self._folder is None:
             return
-        if self._is_inherited and not _can_continue(RunFolder(self._folder)):
+        if self._from_checkpoint and not _can_continue(RunFolder(self._folder)):
             _warn(f"the run folder {self._folder} is in use or gone, so this algorithm writes none")
             self._folder = None
             return
@@ -60,9 +60,13 @@ class JobLog:
         """Keep what RLlib has just evaluated, since its round may not have ended yet."""
         if not played or self._log is None:
             return
-        own = config.evaluation_config or {}
-        given, usual = own.get("env_config") or {}, config.env_config
-        if changes := [key for key in given if repr(given[key]) != repr(usual.get(key))]:
+        overrides = config.evaluation_config or {}
+        changes = [
+            key
+            for key, value in (overrides.get("env_config") or {}).items()
+            if repr(value) != repr(config.env_config.get(key))
+        ]
+        if changes:
             if not self._has_warned:
                 _warn(
                     f"evaluation_config changes {', '.join(changes)} in env_config, so its "
@@ -75,7 +79,7 @@ class JobLog:
         self._evaluation = dataclasses.replace(
             Evaluation.of(played, LevelSet(setup.pools), shares),
             environment=setup.environment,
-            options=PlayOptions(greedy=not own.get("explore", config.explore)),
+            options=PlayOptions(greedy=not overrides.get("explore", config.explore)),
             listed=list_fingerprint(setup.evaluation) if setup.evaluation else None,
         )
 
@@ -89,7 +93,8 @@ class JobLog:
                 _warn(f"not logged: {error}")
 
     def close(self) -> None:
-        log, self._log, self._evaluated_at = self._log, None, -1
+        log, self._log = self._log, None
+        self._evaluated_at = -1
         if log is not None:
             log.close()
 
@@ -97,10 +102,13 @@ class JobLog:
 def _folder_for(out: str | None, trial: TuneTrial | None) -> Path | None:
     if out is not None:
         return Path(out, trial.name) if trial else Path(out)
-    return trial.folder / checkpoints.TRIAL_LOG if trial and trial.folder else None
+    if trial is not None and trial.folder is not None:
+        return trial.folder / checkpoints.TRIAL_LOG
+    return None
 
 
 def _can_continue(folder: RunFolder) -> bool:
+    """Return whether the folder holds a run that no other process is writing."""
     if not folder.holds_run():
         return False
     try:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.learner import AddOneTsToEpisodesAndTruncate, GeneralAdvantageEstimation
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner import Learner, LearnerGroup
@@ -30,7 +31,7 @@ from seedsched.rllib.learner_connectors import (
     NothingToTrainOn,
     ScoreEpisodes,
     SetFramesAside,
-    sees_what_runners_saw,
+    keeps_observations,
 )
 from seedsched.rllib.plan import Plan
 from seedsched.rllib.preprocessing import ReturnNormalizer
@@ -40,7 +41,7 @@ _NEEDS_A_CRITIC = (
     "needs a learner that builds its own batches from fresh episodes and has a value function, "
     "such as PPO, APPO or IMPALA with no aggregator actors. frontier works with any algorithm"
 )
-
+_DEFAULT_LAMBDA = 0.95  # for the scores of an algorithm that has no `lambda_`
 
 T = TypeVar("T")
 
@@ -49,21 +50,21 @@ class LearnerPart:
     """The `seedsched` attribute of a learner. It is made once RLlib has built the learner."""
 
     def __init__(self, learner: Learner, plan: Plan) -> None:
-
-        self.learner, self._plan = learner, plan
-        grouped = distributed.is_available() and distributed.is_initialized()
-        self.rank: int = distributed.get_rank() if grouped else 0
+        self.learner = learner
+        self._plan = plan
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        self.rank: int = distributed.get_rank() if is_distributed else 0
         self._generators = OwnGenerators(derive_seed(plan.seed, "learner", self.rank))
         self._scoring, self._can_score = _add_scoring(learner, plan)
-        self._aside = SetFramesAside()
+        self._frames_aside = SetFramesAside()
         pipeline = ray_internals.learner_pipeline(learner)
         if pipeline and self._scoring.gae and isinstance(learner, PPOLearner):
-            pipeline.connectors.append(self._aside)
-            ray_internals.before_each_minibatch(learner, self._aside.put_back)
+            pipeline.connectors.append(self._frames_aside)
+            ray_internals.before_each_minibatch(learner, self._frames_aside.put_back)
         average_in_rank_order(learner)
 
     def start_from(self, seed: int) -> None:
-        """Be as a learner that was built with this seed, first weights included."""
+        """Reset the weights and the generators, as if the learner had been built with this seed."""
         self._plan.use_seed(seed)
         self._generators = OwnGenerators(derive_seed(self._plan.seed, "learner", self.rank))
         with OwnGenerators(self._plan.seed), deterministic(self._plan.options.threads):
@@ -73,25 +74,26 @@ class LearnerPart:
                 module.make_target_networks()
             self.learner.module[name].unwrapped().load_state_dict(module.state_dict())
 
-    def update(self, stock: Callable[[], ResultDict]) -> ResultDict:
+    def update(self, rllib_update: Callable[[], ResultDict]) -> ResultDict:
         """Run RLlib's own update, on this learner's generators."""
         try:
             with self._generators, deterministic(self._plan.options.threads):
-                return stock()
+                return rllib_update()
         except NothingToTrainOn:
             return self.learner.metrics.reduce()
         finally:
-            self._aside.frames = None
+            self._frames_aside.frames = None
 
     def follow(self, needs: LearnerNeeds) -> None:
         """Follow a strategy that the run was reconfigured to."""
-        scoring, old = self._scoring, self._scoring.scorer
-        score = needs.score or (DEFAULT_SCORE if scoring.gae else None)
+        scoring = self._scoring
+        old_scorer = scoring.scorer
+        score = _score_to_compute(needs.score, scoring.gae)
         if score and not self._can_score:
             raise ConfigError(f"the new strategy {_NEEDS_A_CRITIC}")
         scoring.scorer = _scorer(self.learner, score)
-        if scoring.scorer and old:
-            scoring.scorer.load_state_dict(old.state_dict())
+        if scoring.scorer and old_scorer:
+            scoring.scorer.load_state_dict(old_scorer.state_dict())
         scoring.needs = needs
 
     def take_scores(self) -> list[Reports]:
@@ -100,7 +102,7 @@ class LearnerPart:
         return waiting
 
     def system(self) -> dict[str, Any]:
-        """Describe the versions, hardware and numerical settings with which it learns."""
+        """Describe the versions, hardware and numerical settings that the learner trains with."""
         with deterministic(self._plan.options.threads):
             return describe_system()
 
@@ -115,48 +117,60 @@ class LearnerPart:
 
     def _stateful(self) -> dict[str, PartScorer | ReturnNormalizer]:
         scoring = self._scoring
-        parts = (("scorer", scoring.scorer), ("normalizer", scoring.normalizer))
-        return {name: part for name, part in parts if part is not None}
+        components = (("scorer", scoring.scorer), ("normalizer", scoring.normalizer))
+        return {name: component for name, component in components if component is not None}
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            **{name: part.state_dict() for name, part in self._stateful().items()},
+            **{name: component.state_dict() for name, component in self._stateful().items()},
             "generators": self._generators.state,
             "schedules": ray_internals.schedule_state(self.learner),
-            "scores": [(each.outcomes, each.fragments) for each in self._scoring.waiting],
+            "scores": [(scores.outcomes, scores.fragments) for scores in self._scoring.waiting],
         }
 
     def load_state_dict(self, state: dict[str, Any], changed: set[str], steps: int) -> None:
         """Load a state. The `changed` settings keep this config's values, as of `steps`."""
-        for name, part in self._stateful().items():
+        for name, component in self._stateful().items():
             if name in state:
-                part.load_state_dict(state[name])
+                component.load_state_dict(state[name])
         self._generators.state = state["generators"]
         ray_internals.load_schedule_state(self.learner, state["schedules"], changed, steps)
         self._scoring.waiting = [Reports(*arrays) for arrays in state["scores"]]
 
 
+def _score_to_compute(strategys_score: str | None, gae: ConnectorV2 | None) -> str | None:
+    if strategys_score:
+        return strategys_score
+    # PPO's GAE needs the values anyway, so scores cost nothing, whatever the strategy.
+    return DEFAULT_SCORE if gae else None
+
+
 def _scorer(learner: Learner, score: str | None) -> PartScorer | None:
+    if not score:
+        return None
     config = learner.config
-    return PartScorer(score, config.gamma, getattr(config, "lambda_", 0.95)) if score else None
+    return PartScorer(score, config.gamma, getattr(config, "lambda_", _DEFAULT_LAMBDA))
 
 
 def _add_scoring(learner: Learner, plan: Plan) -> tuple[ScoreEpisodes, bool]:
-    """Put our connectors in the learner's pipeline, if it trains on fresh episodes.
+    """Put our connectors in the learner's pipeline, if the learner trains on fresh episodes.
 
-    Also returns whether the learner can compute scores.
+    Returns the scoring connector, and whether the learner can compute scores.
     """
-    pipeline, strategy = ray_internals.learner_pipeline(learner), plan.curriculum.strategy
+    pipeline = ray_internals.learner_pipeline(learner)
+    strategy = plan.curriculum.strategy
     connectors = pipeline.connectors if pipeline else []
     gae = next((c for c in connectors if isinstance(c, GeneralAdvantageEstimation)), None)
     on_policy = any(isinstance(c, AddOneTsToEpisodesAndTruncate) for c in connectors)
-    critic = isinstance(learner.module[DEFAULT_MODULE_ID].unwrapped(), ValueFunctionAPI)
-    # With PPO the values are needed anyway, so scores come free, whatever the strategy.
-    score = strategy.learner_score() or (DEFAULT_SCORE if gae else None)
+    has_critic = isinstance(learner.module[DEFAULT_MODULE_ID].unwrapped(), ValueFunctionAPI)
+    can_score = on_policy and has_critic
+    score = _score_to_compute(strategy.learner_score(), gae)
     normalize = plan.options.normalize_returns
-    if (score and not (on_policy and critic)) or (normalize and not on_policy):
-        raise ConfigError(f"{strategy.name if score else 'normalize_returns'} {_NEEDS_A_CRITIC}")
-    place = connectors.index(gae) if gae else len(connectors)
+    if score and not can_score:
+        raise ConfigError(f"{strategy.name} {_NEEDS_A_CRITIC}")
+    if normalize and not on_policy:
+        raise ConfigError(f"normalize_returns {_NEEDS_A_CRITIC}")
+    position = connectors.index(gae) if gae else len(connectors)
     scoring = ScoreEpisodes(
         gae,
         _scorer(learner, score),
@@ -165,19 +179,22 @@ def _add_scoring(learner: Learner, plan: Plan) -> tuple[ScoreEpisodes, bool]:
         # Asynchronous learners do not update in step, so they cannot wait for each other.
         in_step=isinstance(learner, PPOLearner) and learner.config.num_learners > 1,
         minibatch=learner.config.minibatch_size,
-        trust_features=sees_what_runners_saw(connectors[:place]),
+        trust_features=keeps_observations(connectors[:position]),
     )
     if on_policy:
-        connectors[place : place + 1] = [scoring]
+        if gae:
+            connectors[position] = scoring
+        else:
+            connectors.append(scoring)
         connectors.insert(0, NoteEpisodes())
-    return scoring, on_policy and critic
+    return scoring, can_score
 
 
 def average_in_rank_order(learner: Learner) -> None:
-    """Make each sum independent of where DDP has put the gradient.
+    """Make the average of the learners' gradients independent of how DDP groups them.
 
-    DDP regroups the gradients after its first step, and the order in which three or more learners'
-    numbers are added depends on the grouping. The first step after a resume would round otherwise.
+    DDP regroups the gradients after its first step. With three or more learners, the order of the
+    additions depends on the grouping, so the first step after a resume would round differently.
     """
     if learner.config.num_learners > 2:
         for module in learner.module.values():
@@ -186,13 +203,13 @@ def average_in_rank_order(learner: Learner) -> None:
 
 
 def _average(_: None, bucket: distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    mine = bucket.buffer()
-    everyones = [torch.empty_like(mine) for _ in range(distributed.get_world_size())]
-    gathered = distributed.all_gather(everyones, mine, async_op=True).get_future()
-    return gathered.then(lambda _: sum(everyones[1:], everyones[0]) / len(everyones))
+    local = bucket.buffer()
+    by_rank = [torch.empty_like(local) for _ in range(distributed.get_world_size())]
+    gathered = distributed.all_gather(by_rank, local, async_op=True).get_future()
+    return gathered.then(lambda _: sum(by_rank[1:], by_rank[0]) / len(by_rank))
 
 
-# DDP compares these annotations with the classes themselves, so they must not stay text.
+# DDP compares these annotations with the classes themselves, so they must not stay strings.
 _average.__annotations__ = typing.get_type_hints(_average)
 
 
@@ -205,17 +222,18 @@ class CurriculumLearner(Learner):
     def build(self) -> None:
         if not hasattr(self, "seedsched"):
             plan = Plan(self.config)
-            if self.config.num_learners:  # the process is then the learner's own
+            if self.config.num_learners:  # a remote learner has its process to itself
                 make_deterministic(plan.options.threads)
             with deterministic(plan.options.threads):
                 super().build()
             self.seedsched = LearnerPart(self, plan)
 
-    def update(self, *args: Any, **kwargs: Any) -> ResultDict:
+    def update(self, *args: object, **kwargs: object) -> ResultDict:
         return self.seedsched.update(functools.partial(super().update, *args, **kwargs))
 
 
 def on_learners(group: LearnerGroup, call: Callable[[LearnerPart], T]) -> list[T]:
+    """Call the `seedsched` attribute of every learner, and raise the first error."""
     results = []
     for answer in group.foreach_learner(lambda learner: call(learner.seedsched)):
         if not answer.ok:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,10 +28,9 @@ from seedsched.rllib.ray_internals import FEATURES
 from seedsched.scoring.scores import EpisodePart, PartScorer, Signals, check_finite
 
 Batch = dict[str, dict[str, torch.Tensor]]  # by module, then by column
-_KEY = "seedsched_parts"
-_SLICE = 512  # steps, where the learner has no minibatches
-
-_LARGE_BATCH = 1 << 22  # numbers in all its observations
+_PARTS_KEY = "seedsched_parts"  # in `shared_data`, from `NoteEpisodes` to `ScoreEpisodes`
+_DEFAULT_SLICE_STEPS = 512  # for a learner that has no minibatch size
+_LARGE_BATCH = 2**22  # array elements, over all of a batch's observations
 _STOCK_CONNECTORS = {
     learner.AddOneTsToEpisodesAndTruncate,
     learner.AddObservationsFromEpisodesToBatch,
@@ -47,7 +47,10 @@ class NothingToTrainOn(Exception):
 
 
 class NoteEpisodes(ConnectorV2):
-    """Runs first: later connectors add a step to every episode, and mark it as truncated."""
+    """Records each episode's ticket, level and end, for `ScoreEpisodes`.
+
+    It runs first, because later connectors add a step to every episode and mark it as truncated.
+    """
 
     def __call__(
         self,
@@ -55,7 +58,7 @@ class NoteEpisodes(ConnectorV2):
         batch: Batch,
         episodes: list[SingleAgentEpisode],
         shared_data: dict[str, Any],
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Batch:
         infos = [episode.get_infos(-1) for episode in episodes]
         parts = [
@@ -70,15 +73,20 @@ class NoteEpisodes(ConnectorV2):
             )
             for episode, info in zip(episodes, infos, strict=True)
         ]
-        shared_data[_KEY] = parts, [bool(info["replay"]) for info in infos]
+        replays = [bool(info["replay"]) for info in infos]
+        shared_data[_PARTS_KEY] = parts, replays
         return batch
 
 
 class ScoreEpisodes(ConnectorV2):
-    """Runs last, in place of PPO's GAE connector, which it then calls.
+    """Normalises rewards and scores episodes. It replaces PPO's GAE connector, and calls it last.
 
-    RLlib keeps only standardised advantages, so the raw ones are computed here, from the same
+    RLlib keeps only standardised advantages, so the raw advantages are computed here, from the same
     rewards and values.
+
+    Attributes:
+        in_step: Whether other learners get the rest of each batch, and update at the same time.
+        trust_features: Whether the CNN features that the runners sent still fit the observations.
     """
 
     def __init__(
@@ -91,11 +99,14 @@ class ScoreEpisodes(ConnectorV2):
         minibatch: int | None = None,
         trust_features: bool = False,
     ) -> None:
-        """Keep the settings. `in_step` says that other learners get the rest of each batch."""
         super().__init__()
-        self.gae, self.scorer, self.normalizer = gae, scorer, normalizer
-        self.needs, self.in_step = needs, in_step
-        self.minibatch, self.trust_features = minibatch, trust_features
+        self.gae = gae
+        self.scorer = scorer
+        self.normalizer = normalizer
+        self.needs = needs
+        self.in_step = in_step
+        self.minibatch = minibatch
+        self.trust_features = trust_features
         self.waiting: list[Reports] = []  # scores that the driver has yet to collect
 
     def __call__(
@@ -105,36 +116,40 @@ class ScoreEpisodes(ConnectorV2):
         batch: Batch,
         episodes: list[SingleAgentEpisode],
         shared_data: dict[str, Any],
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Batch:
-        parts, replays = shared_data[_KEY]
-        columns, module = batch[DEFAULT_MODULE_ID], rl_module[DEFAULT_MODULE_ID].unwrapped()
+        parts, replays = shared_data[_PARTS_KEY]
+        columns = batch[DEFAULT_MODULE_ID]
+        module = rl_module[DEFAULT_MODULE_ID].unwrapped()
         # A recurrent batch is (sequences, time), and each part starts a new sequence.
-        width = columns[Columns.REWARDS].shape[1] if columns[Columns.REWARDS].ndim == 2 else 1
-        rows = np.array([-(-len(episode) // width) for episode in episodes])
-        starts = ((np.cumsum(rows) - rows) * width).tolist()
+        is_recurrent = columns[Columns.REWARDS].ndim == 2
+        steps_per_row = columns[Columns.REWARDS].shape[1] if is_recurrent else 1
+        rows_per_part = np.array([math.ceil(len(episode) / steps_per_row) for episode in episodes])
+        first_rows = np.cumsum(rows_per_part) - rows_per_part
+        starts = (first_rows * steps_per_row).tolist()
         parts = [part._replace(start=start) for part, start in zip(parts, starts, strict=True)]
 
-        raw, features = None, columns.pop(FEATURES, None)
+        features = columns.pop(FEATURES, None)
+        raw_rewards = None
         if self.normalizer is not None:
-            raw = _flat(columns[Columns.REWARDS])
-            factor = self.normalizer.update(self._rewards_in_order(raw, parts))
+            raw_rewards = _flat(columns[Columns.REWARDS])
+            factor = self.normalizer.update(self._rewards_in_order(raw_rewards, parts))
             columns[Columns.REWARDS] = (columns[Columns.REWARDS] * factor).clamp(-CLIP, CLIP)
         if self.scorer is None and self.gae is None:
             return batch
         with torch.no_grad():
-            at_once = max(1, (self.minibatch or _SLICE) // width)
+            slice_rows = max(1, (self.minibatch or _DEFAULT_SLICE_STEPS) // steps_per_row)
             if features is not None and self.trust_features:
-                values = _values_from_features(module, columns, features, at_once)
+                values = _values_from_features(module, columns, features, slice_rows)
             else:
-                values = _values_in_slices(module, columns, at_once)
+                values = _values_in_slices(module, columns, slice_rows)
         if self.scorer is not None:
-            self._score(self.scorer, parts, columns, values, raw)
+            self._score(self.scorer, parts, columns, values, raw_rewards)
         if self.needs.replays_only:
             episodes = list(itertools.compress(episodes, replays))
             if not episodes:
                 raise NothingToTrainOn
-            kept = np.flatnonzero(np.repeat(replays, rows))
+            kept = np.flatnonzero(np.repeat(replays, rows_per_part))
             batch[DEFAULT_MODULE_ID] = tree.map_structure(lambda column: column[kept], columns)
             values = values[kept]
         if self.gae is None:
@@ -153,13 +168,14 @@ class ScoreEpisodes(ConnectorV2):
         self, rewards: np.ndarray, parts: list[EpisodePart]
     ) -> list[tuple[int, np.ndarray]]:
         """Return the whole batch's tickets and rewards, so that learners share a normaliser."""
-        found = [(part.ticket, part.first_step, rewards[part.rows]) for part in parts]
+        chunks = [(part.ticket, part.first_step, rewards[part.rows]) for part in parts]
         if self.in_step:
-            shares = [found] * distributed.get_world_size()
-            distributed.all_gather_object(shares, found)
-            # RLlib deals the episodes out by length, and cuts some in two.
-            found = sorted(itertools.chain(*shares), key=lambda entry: entry[:2])
-        return [(ticket, own) for ticket, _, own in found]
+            by_rank = [chunks] * distributed.get_world_size()  # the gather overwrites each entry
+            distributed.all_gather_object(by_rank, chunks)
+            # RLlib deals the episodes out by length, and cuts some in two. So sort the chunks by
+            # ticket and first step.
+            chunks = sorted(itertools.chain(*by_rank), key=lambda chunk: chunk[:2])
+        return [(ticket, chunk_rewards) for ticket, _, chunk_rewards in chunks]
 
     def _score(
         self,
@@ -169,7 +185,8 @@ class ScoreEpisodes(ConnectorV2):
         values: torch.Tensor,
         raw_rewards: np.ndarray | None,
     ) -> None:
-        rewards, logits = _flat(columns[Columns.REWARDS]), None
+        rewards = _flat(columns[Columns.REWARDS])
+        logits = None
         if scorer.score in POLICY_SCORES:
             logits = _flat(columns[Columns.ACTION_DIST_INPUTS]).reshape(len(rewards), -1)
         # The row that RLlib added after each part holds the next observation's value.
@@ -184,8 +201,8 @@ def _flat(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().double().numpy().reshape(-1)
 
 
-def sees_what_runners_saw(connectors: list[ConnectorV2]) -> bool:
-    """Return whether the runners' features hold. Any other connector may change observations."""
+def keeps_observations(connectors: list[ConnectorV2]) -> bool:
+    """Return whether these are all RLlib's default connectors, which change no observation."""
     return set(map(type, connectors)) <= _STOCK_CONNECTORS
 
 
@@ -194,30 +211,35 @@ def _values_from_features(
 ) -> torch.Tensor:
     """Return the values. Only the row that RLlib adds after each part goes through the CNN."""
     values = module.compute_values(columns, embeddings=features)
-    for added in (~columns[Columns.LOSS_MASK]).nonzero().flatten().split(rows):
+    added_rows = (~columns[Columns.LOSS_MASK]).nonzero().flatten()
+    for added in added_rows.split(rows):
         values[added] = module.compute_values({Columns.OBS: columns[Columns.OBS][added]})
     return values
 
 
 def _values_in_slices(module: RLModule, columns: dict[str, Any], rows: int) -> torch.Tensor:
     """Return the values. Pictures go in slices, so that this needs no more memory than training."""
-    if sum(part.numel() for part in tree.flatten(columns[Columns.OBS])) < _LARGE_BATCH:
+    if sum(array.numel() for array in tree.flatten(columns[Columns.OBS])) < _LARGE_BATCH:
         return module.compute_values(columns)
     total = len(columns[Columns.REWARDS])
 
-    def cut(start: int, column: Any) -> Any:
+    def cut(start: int, column: object) -> object:
         if isinstance(column, dict | tuple):
             return tree.map_structure(functools.partial(cut, start), column)
-        by_row = isinstance(column, torch.Tensor | np.ndarray | list) and len(column) == total
-        return column[start : start + rows] if by_row else column
+        if isinstance(column, torch.Tensor | np.ndarray | list) and len(column) == total:
+            return column[start : start + rows]
+        return column
 
-    slices = ({k: cut(start, x) for k, x in columns.items()} for start in range(0, total, rows))
-    return torch.cat([module.compute_values(part) for part in slices])
+    values = []
+    for start in range(0, total, rows):
+        batch_slice = {name: cut(start, column) for name, column in columns.items()}
+        values.append(module.compute_values(batch_slice))
+    return torch.cat(values)
 
 
 @contextlib.contextmanager
 def _with_known_values(module: RLModule, values: torch.Tensor) -> Iterator[None]:
-    """Spare RLlib's GAE its own pass over the batch."""
+    """Have the module return `values`, so that RLlib's GAE does not compute them again."""
     module.compute_values = lambda batch, **kwargs: values
     try:
         yield
@@ -226,20 +248,23 @@ def _with_known_values(module: RLModule, values: torch.Tensor) -> Iterator[None]
 
 
 class SetFramesAside(ConnectorV2):
-    """Runs last, and puts row numbers in the pictures' place. RLlib would copy them each epoch."""
+    """Runs last, and replaces the frames with row indices. RLlib would copy frames each epoch."""
 
     def __init__(self) -> None:
         super().__init__()
         self.frames: torch.Tensor | None = None
 
-    def __call__(self, *, batch: Batch, **kwargs: Any) -> Batch:
+    def __call__(self, *, batch: Batch, **kwargs: object) -> Batch:
         columns = batch[DEFAULT_MODULE_ID]
-        seen = columns[Columns.OBS]
-        if torch.is_tensor(seen) and seen.ndim >= 4 and Columns.SEQ_LENS not in columns:
-            self.frames, columns[Columns.OBS] = seen, torch.arange(len(seen), device=seen.device)
+        observations = columns[Columns.OBS]
+        are_frames = torch.is_tensor(observations) and observations.ndim >= 4
+        if are_frames and Columns.SEQ_LENS not in columns:
+            self.frames = observations
+            columns[Columns.OBS] = torch.arange(len(observations), device=observations.device)
         return batch
 
     def put_back(self, minibatch: Batch) -> None:
+        """Replace the minibatch's row indices with their frames."""
         if self.frames is not None:
             columns = minibatch[DEFAULT_MODULE_ID]
             columns[Columns.OBS] = self.frames.index_select(0, columns[Columns.OBS])

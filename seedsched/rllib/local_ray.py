@@ -18,7 +18,7 @@ from typing import Any
 from seedsched.errors import ConfigError
 
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
-_ANSWER_SECONDS = 10
+_ANSWER_SECONDS = 10  # after this long without an answer, the cluster counts as lost
 _LONGEST_FOLDER = 30  # bytes; Ray adds up to 75 for a socket
 # Ray stores larger arguments apart, and warns that an env runner could then not be restarted. A
 # runner's arguments hold its spaces, whose bounds are as large as a batch of frames.
@@ -26,14 +26,14 @@ _INLINE_BYTES = 8 << 20
 
 
 def cluster_address(address: str | None) -> str | None:
-    """Return the cluster to join. None stands for a private one on this machine."""
+    """Return the cluster to join. None stands for a private cluster on this machine."""
     return address or os.environ.get("RAY_ADDRESS") or None
 
 
 def prepare(address: str | None = None) -> None:
     """Turn off Ray's usage statistics, and keep a local Ray on loopback.
 
-    Ray reads these settings as it is imported, so call this before that.
+    Ray reads these settings as it is imported, so call this before you import Ray.
     """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if not cluster_address(address):
@@ -48,12 +48,26 @@ def quiet_rllib() -> None:
 
 
 @contextlib.contextmanager
-def _home_without_probe() -> Iterator[None]:
-    """Keep Ray from asking cloud metadata addresses, which it does unless one file is in HOME.
+def _environment_variable(name: str, value: str) -> Iterator[None]:
+    """Set a variable within the block."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
-    The user's home is not ours to write to, so Ray gets a stand-in that links to all of it.
+
+@contextlib.contextmanager
+def _home_without_probe() -> Iterator[None]:
+    """Keep Ray from asking cloud metadata addresses, as it does unless HOME has a bootstrap file.
+
+    The user's home is not ours to write to, so Ray gets a stand-in with links to all its entries.
     """
-    home, before = Path.home(), os.environ.get("HOME")
+    home = Path.home()
     if (home / _BOOTSTRAP).exists():
         yield
         return
@@ -62,46 +76,32 @@ def _home_without_probe() -> Iterator[None]:
             for entry in home.iterdir():
                 Path(stand_in, entry.name).symlink_to(entry)
         Path(stand_in, _BOOTSTRAP).write_text("{}\n")
-        os.environ["HOME"] = stand_in
-        try:
+        with _environment_variable("HOME", stand_in):
             yield
-        finally:
-            del os.environ["HOME"]
-            os.environ.update({} if before is None else {"HOME": before})
 
 
 @contextlib.contextmanager
 def _own_token() -> Iterator[None]:
-    """Give Ray a token. It would write one to the home folder, with an alarming log line."""
-    given = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
+    """Give Ray a token. Ray would otherwise write a token to HOME, and log an alarming line."""
+    given = "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ
     if given or (Path.home() / ".ray/auth_token").exists():
         yield
         return
-    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-    try:
+    with _environment_variable("RAY_AUTH_TOKEN", secrets.token_hex(32)):
         yield
-    finally:
-        del os.environ["RAY_AUTH_TOKEN"]
 
 
 @contextlib.contextmanager
 def _short_temporary_folder() -> Iterator[None]:
-    """Give Ray a short link to a long TMPDIR. Its sockets' paths may have only 107 bytes."""
-    before = os.environ.get("RAY_TMPDIR")
-    folder = before or tempfile.gettempdir()
+    """Give Ray a short link to a long TMPDIR. A socket's path may have only 107 bytes."""
+    folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(folder)) <= _LONGEST_FOLDER:
         yield
         return
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as short:
         Path(short, "t").symlink_to(os.path.abspath(folder))
-        os.environ["RAY_TMPDIR"] = f"{short}/t"
-        try:
+        with _environment_variable("RAY_TMPDIR", f"{short}/t"):
             yield
-        finally:
-            if before is None:
-                del os.environ["RAY_TMPDIR"]
-            else:
-                os.environ["RAY_TMPDIR"] = before
 
 
 @contextlib.contextmanager
@@ -129,8 +129,8 @@ def wait_for_loss() -> None:
 
     threading.Thread(target=count_nodes, daemon=True).start()
     with contextlib.suppress(queue.Empty):
-        most = counts.get(timeout=_ANSWER_SECONDS)
-        while counts.get(timeout=_ANSWER_SECONDS) >= most:
+        nodes_at_start = counts.get(timeout=_ANSWER_SECONDS)
+        while counts.get(timeout=_ANSWER_SECONDS) >= nodes_at_start:
             pass
 
 
@@ -138,7 +138,7 @@ def wait_for_loss() -> None:
 def ray_session(
     address: str | None = None, *, shielded: bool = False, **local_options: Any
 ) -> Iterator[None]:
-    """Join the cluster at `address` or RAY_ADDRESS, or else start a private local one.
+    """Join the cluster at `address` or RAY_ADDRESS, or else start a private local cluster.
 
     A `shielded` local Ray outlives a SIGTERM to the whole job, so that you can still save.
     """
@@ -155,7 +155,7 @@ def ray_session(
         if address:
             options: dict[str, Any] = {"address": address}
         else:
-            stack.callback(ray_internals.forget_token)  # it is good for this cluster alone
+            stack.callback(ray_internals.forget_token)  # the token is for this cluster alone
             stack.enter_context(_home_without_probe())
             stack.enter_context(ray_internals.launches_that_survive_grpc())
             stack.enter_context(_own_token())
@@ -163,8 +163,9 @@ def ray_session(
             options = {"address": "local", "include_dashboard": False, **local_options}
             options.setdefault("_system_config", {"max_direct_call_object_size": _INLINE_BYTES})
         stack.callback(ray.shutdown)
+        shield = shielded and not address
         try:
-            with _sigterm_blocked() if shielded and not address else contextlib.nullcontext():
+            with _sigterm_blocked() if shield else contextlib.nullcontext():
                 ray.init(logging_level=logging.ERROR, **options)
         except (ConnectionError, ValueError) as error:
             raise ConfigError(

@@ -33,7 +33,10 @@ from seedsched.rllib import ray_internals
 class _PixelEncoder(ray_internals.TorchEncoder):
     def __init__(self, config: _PixelEncoderConfig) -> None:
         super().__init__(config)
-        self.net = config.own.build("torch") if config.own else config.network(config.input_dims)
+        if config.own:
+            self.net = config.own.build("torch")
+        else:
+            self.net = config.network(config.input_dims)
 
     def encode(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if self.config.own:
@@ -69,12 +72,14 @@ class SmallCatalog(ray_internals.EncoderChoice):
         action_space: gym.Space[Any] | None,
     ) -> ModelConfig:
         shape = observation_space.shape or ()
-        # SAC's stored runs on pictures of floats hold RLlib's own CNN.
+        # Existing SAC checkpoints for float pictures hold RLlib's own CNN, and must still load.
         sac_on_floats = issubclass(cls, SACCatalog) and observation_space.dtype != np.uint8
-        if len(shape) not in (3, 4) or model_config_dict["use_lstm"] or sac_on_floats:
+        is_picture = len(shape) in (3, 4)  # one frame, or a stack of frames
+        if not is_picture or model_config_dict["use_lstm"] or sac_on_floats:
             return stock(observation_space, model_config_dict, action_space)
-        own = model_config_dict.get("conv_filters") and stock(observation_space, model_config_dict)
-        config = _PixelEncoderConfig(network=cls.network, own=own)
+        config = _PixelEncoderConfig(network=cls.network)
+        if model_config_dict.get("conv_filters"):
+            config.own = stock(observation_space, model_config_dict)
         config.input_dims = shape
         return config
 
@@ -85,7 +90,7 @@ class ImpalaCatalog(SmallCatalog):
 
 
 class _OrthogonalHeads(SmallCatalog, Catalog):
-    """The first policy is then close to a random one."""
+    """Initialises the heads orthogonally, so that the initial policy is close to uniform."""
 
     def build_pi_head(self, framework: str) -> nn.Module:
         return orthogonal(super().build_pi_head(framework), 0.01)

@@ -1,8 +1,8 @@
-"""RLlib's obsolete settings. It still accepts most of them, and then does nothing with them."""
+"""RLlib's obsolete settings. RLlib still accepts most of these, and then ignores them."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
@@ -79,6 +79,9 @@ ADVICE = {
 _OFFLINE_PREFIXES = ("input", "output", "prelearner_", "materialize_", "off_policy_", "ope_")
 _OFFLINE_KEYS = ("postprocess_inputs", "shuffle_buffer_size", "actions_in_input_normalized")
 
+# Old names that RLlib still applies in a Python config.
+_STILL_APPLIED = ("num_workers", "num_cpus_for_driver", "create_env_on_driver")
+
 # Values in a Python config that ask for what happens anyway, beyond None and the key's default.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("eager_tracing", "clip_rewards", "simple_optimizer"), (False,)),
@@ -89,7 +92,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 
 
 def advice(key: str, defaults: AlgorithmConfig) -> str | None:
-    """Return what to use in place of `key`; None if RLlib applies it."""
+    """Return what to use in place of `key`, or None if `key` is not obsolete."""
     if key in SUCCESSORS:
         return f"use {SUCCESSORS[key]}"
     if key.startswith(_OFFLINE_PREFIXES) or key in _OFFLINE_KEYS or "offline" in key:
@@ -100,18 +103,17 @@ def advice(key: str, defaults: AlgorithmConfig) -> str | None:
 
 
 def _is_harmless(key: str, value: object, defaults: AlgorithmConfig) -> bool:
-    same = [None, *_HARMLESS.get(key, ())]
-    return value in (same if key in SUCCESSORS else [*same, vars(defaults).get(key)])
+    """Return whether the value asks for what happens anyway."""
+    return value in (None, vars(defaults).get(key), *_HARMLESS.get(key, ()))
 
 
-def ignored_in(values: dict[str, Any], defaults: AlgorithmConfig) -> dict[str, str]:
-    """Return each of these settings that RLlib takes and does not apply, with its replacement."""
-    applied_by_rllib = ("num_workers", "num_cpus_for_driver", "create_env_on_driver")
-    return {
-        key: fix
-        for key, value in values.items()
-        if key not in applied_by_rllib
-        and (fix := advice(key, defaults))
-        and value != vars(defaults).get(key)
-        and not _is_harmless(key, value, defaults)
-    }
+def ignored_in(settings: Mapping[str, object], defaults: AlgorithmConfig) -> dict[str, str]:
+    """Return the settings that RLlib accepts and does not apply, each with its replacement."""
+    ignored = {}
+    for key, value in settings.items():
+        if key in _STILL_APPLIED:
+            continue
+        fix = advice(key, defaults)
+        if fix and not _is_harmless(key, value, defaults):
+            ignored[key] = fix
+    return ignored

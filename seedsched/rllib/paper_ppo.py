@@ -22,17 +22,18 @@ _ADAM_EPSILON = 1e-5
 
 @pickled_as("seedsched.rllib")
 class PaperPPOLearner(PPOTorchLearner):
-    """RLlib's PPO learner, changed to that of the PLR paper. It needs `with_curriculum`.
+    """RLlib's PPO learner, changed to match the PLR paper. It needs `with_curriculum`.
 
         config.learners(learner_class=PaperPPOLearner)
 
-    Values are clipped to within `clip_param` of the old ones, and `vf_clip_param` is not used.
+    Values are clipped to within `clip_param` of the old values, and `vf_clip_param` is not used.
     Adam's epsilon is 1e-5. Every epoch is shuffled, and has exactly the batch's number of steps.
     """
 
     def build(self) -> None:
         super().build()
-        if pipeline := ray_internals.learner_pipeline(self):
+        pipeline = ray_internals.learner_pipeline(self)
+        if pipeline:
             pipeline.append(_ShuffledSteps(self.config.train_batch_size_per_learner))
 
     def configure_optimizers_for_module(self, module_id: str, config: PPOConfig) -> None:
@@ -52,16 +53,22 @@ class PaperPPOLearner(PPOTorchLearner):
         )
         module = self.module[module_id].unwrapped()
         values = module.compute_values(batch, embeddings=fwd_out.get(Columns.EMBEDDINGS))
-        old, targets = batch[Columns.VF_PREDS], batch[Columns.VALUE_TARGETS]
-        clipped = old + (values - old).clamp(-config.clip_param, config.clip_param)
+        old_values = batch[Columns.VF_PREDS]
+        targets = batch[Columns.VALUE_TARGETS]
+        clipped = old_values + (values - old_values).clamp(-config.clip_param, config.clip_param)
         errors = (values - targets) ** 2
-        ours = torch.max(errors, (clipped - targets) ** 2)
-        rllibs = errors.clamp(0, config.vf_clip_param)
-        return loss + config.vf_loss_coeff * (ours - rllibs)[batch[Columns.LOSS_MASK]].mean()
+        paper_value_loss = torch.max(errors, (clipped - targets) ** 2)
+        rllib_value_loss = errors.clamp(0, config.vf_clip_param)
+        # `loss` already holds RLlib's value loss, so add the difference.
+        correction = (paper_value_loss - rllib_value_loss)[batch[Columns.LOSS_MASK]]
+        return loss + config.vf_loss_coeff * correction.mean()
 
 
 class _ShuffledSteps(ConnectorV2):
-    """Shuffles the played steps. RLlib takes its first epoch in order, with added rows."""
+    """Shuffles the played steps, and drops the row that RLlib adds after each episode's chunk.
+
+    RLlib would take its first epoch in order.
+    """
 
     def __init__(self, steps: int) -> None:
         super().__init__()

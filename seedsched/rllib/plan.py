@@ -38,7 +38,8 @@ from seedsched.migrations.checkpoints import upgrade_rllib_options, upgrade_writ
 from seedsched.pickling import pickled_as
 from seedsched.repro import generators
 
-_VARIANTS_CHECKED = 32
+SEED_LIMIT = 2**31  # an RLlib config gets a curriculum's seed modulo this
+_VARIANTS_CHECKED = 32  # of a Tune search space
 
 Creator = Callable[[EnvContext], Env]
 
@@ -65,10 +66,10 @@ class CurriculumOptions:
     allows_running_statistics: bool = False  # a normalising wrapper inside `make_env`
     out: str | None = None
     start_again: bool = False
-    from_checkpoint: bool = False  # so `out` was not chosen for this algorithm
+    from_checkpoint: bool = False  # if so, `out` is the folder of the job that saved it
     reuse_env: bool | None = None  # whether the config's own environment plays many levels
-    inspected: bool = True  # whether a runner has looked at that environment
-    version: int = field(kw_only=True)  # of checkpoints, when this was made
+    inspected: bool = True  # whether a runner has checked the config's own environment
+    version: int = field(kw_only=True)  # the checkpoint format at the time these options were made
 
     def __repr__(self) -> str:
         return "<seedsched options>"
@@ -104,11 +105,11 @@ def new_options(
     return CurriculumOptions(
         address=address,
         out=os.path.abspath(out) if out else None,
-        run_name=run_name and check_run_name(run_name),
+        run_name=check_run_name(run_name) if run_name else run_name,
         timeout=timeout,
         token_file=os.path.abspath(token_file) if token_file else None,
         tls_ca=os.path.abspath(tls_ca) if tls_ca else None,
-        evaluation_levels=tuple(pool.to_dict() for pool in pools or ()) or None,
+        evaluation_levels=tuple(pool.to_dict() for pool in pools) if pools else None,
         strategies={name: cls for name, cls in custom_strategies().items() if ":" not in name},
         classes=tuple(map(tuple, packed_classes())),
         inspected=False,
@@ -118,7 +119,7 @@ def new_options(
 
 
 class Plan:
-    """A config's curriculum and options. The driver, runners and learners each parse it once.
+    """A config's curriculum and options. The driver, runners and learners each make their own.
 
     The config itself holds the curriculum as plain data, which Tune can log and vary.
     """
@@ -134,26 +135,32 @@ class Plan:
 
     @property
     def written(self) -> dict[str, Any]:
-        """The curriculum as plain data."""
+        """The curriculum as it is written on the config: plain data, not yet parsed."""
         return self.config.curriculum
 
     def _read(self, config: AlgorithmConfig, options: CurriculumOptions) -> None:
-        self.config, self.options = config, options
+        self.config = config
+        self.options = options
         self.live: bool = self.written.get("updates") == "live"
         pools = expand_pools(self.written["levels"], Path())  # Tune may have chosen them
         self.levels = LevelSet([Pool(**pool) for pool in pools])
         self.plays_procgen = any(pool.env_name in GAMES for pool in self.levels.pools)
-        chosen = self.options.evaluation_levels
-        self.evaluation_levels = LevelSet([Pool(**pool) for pool in chosen]) if chosen else None
+        self.evaluation_levels: LevelSet | None = None
+        if options.evaluation_levels:
+            self.evaluation_levels = LevelSet([Pool(**pool) for pool in options.evaluation_levels])
 
     @property
     def seed(self) -> int:
-        given = self.config.seed
-        return self.config.curriculum.get("seed", 0) if given is None else given
+        if self.config.seed is not None:
+            return self.config.seed
+        return self.config.curriculum.get("seed", 0)
 
     def use_seed(self, seed: int) -> None:
         record_seed(self.config, seed)
-        vars(self).pop("curriculum", None)
+        self._forget_parsed_curriculum()
+
+    def _forget_parsed_curriculum(self) -> None:
+        vars(self).pop("curriculum", None)  # the cache of the property below
 
     @functools.cached_property
     def curriculum(self) -> Config:
@@ -164,47 +171,49 @@ class Plan:
             PackedStrategy(*packed).register()
         return Config.of(upgrade_written_curriculum(self.written, self.options.version))
 
-    def following(self, curriculum: Config) -> Plan:
+    def reconfigured(self, curriculum: Config) -> Plan:
         """Return this plan as it would be with the config that the run was reconfigured to."""
-        twin = copy.copy(self)
-        twin.curriculum, twin.levels = curriculum, curriculum.level_set()
-        return twin
+        plan = copy.copy(self)
+        plan.curriculum = curriculum
+        plan.levels = curriculum.level_set()
+        return plan
 
     def for_evaluation(self) -> Plan:
         """Return this plan with the environment's options of RLlib's `evaluation_config`."""
-        twin = copy.copy(self)
-        twin.config = self.config.get_evaluation_config_object() or self.config
-        return twin
+        plan = copy.copy(self)
+        plan.config = self.config.get_evaluation_config_object() or self.config
+        return plan
 
-    def settle(self, **options: Any) -> None:
+    def set_options(self, **options: Any) -> None:
         """Change options, even on a frozen config, from which checkpoints then take them."""
         self.options = dataclasses.replace(self.options, **options)
         vars(self.config)["curriculum_options"] = self.options
 
     @property
     def reuses_env(self) -> bool | None:
-        """Whether one of the config's environments plays many levels. None until that is known."""
-        settled = self.options.reuse_env
-        return self.config.env_config.get(REUSE_OPTION) if settled is None else settled
+        """Whether the config's own environment is reused across levels. None until inspected."""
+        if self.options.reuse_env is not None:
+            return self.options.reuse_env
+        return self.config.env_config.get(REUSE_OPTION)
 
     @property
     def env_name(self) -> str:
         """The name of the RLlib config's own environment."""
-        given = self.config.env
-        return given if isinstance(given, str) else getattr(given, "__name__", "my_env")
+        env = self.config.env
+        return env if isinstance(env, str) else getattr(env, "__name__", "my_env")
 
     @property
     def env_names(self) -> list[str]:
         """The environments that the pools name, those for evaluation included."""
-        pools = (
-            *self.levels.pools,
-            *(self.evaluation_levels.pools if self.evaluation_levels else ()),
-        )
+        pools = list(self.levels.pools)
+        if self.evaluation_levels:
+            pools += self.evaluation_levels.pools
         return sorted({pool.env_name for pool in pools})
 
     def creator(self) -> Creator | None:
-        """Return what builds the config's own environment. None if the pools' names do."""
-        from seedsched.rllib import ray_internals  # which a callback's plan must do without
+        """Return what builds the config's own environment, or None if the pools name theirs."""
+        # Imported here, because a `CallbackPlan` must work on a Ray that lacks the private names.
+        from seedsched.rllib import ray_internals
 
         creator = ray_internals.env_creator(self.config)
         if creator is None or (isinstance(creator, str) and _names_a_pool(creator, self.levels)):
@@ -219,11 +228,13 @@ class Plan:
         return creator
 
     def factory(self, worker_index: int = 0, made: list[Env] | None = None) -> EnvFactory:
-        """Return how the env runner of this number makes its environments.
+        """Return how the env runner with this index makes its environments.
 
-        The config's own environments are taken from `made`, while that has any.
+        `made` has environments that RLlib has already built. They are used, and leave the list,
+        before the config's creator is called.
         """
-        config, options = self.config, self.options
+        config = self.config
+        options = self.options
         creator = self.creator()
         if creator is None:
             # A remote runner keeps to its share of the cores: the other runners sample meanwhile.
@@ -237,29 +248,30 @@ class Plan:
             )
         if options.make_env is not None:
             raise ConfigError("give either make_env or config.environment(...), not both")
-        env_config = self.creators_config()
+        env_config = self.creator_env_config()
 
         def make_env(level: Level) -> Env:
-            own = {**env_config, **level.params}
-            context = EnvContext(own, worker_index, num_workers=config.num_env_runners)
+            level_config = {**env_config, **level.params}
+            context = EnvContext(level_config, worker_index, num_workers=config.num_env_runners)
             env = made.pop(0) if made and not level.params else creator(context)
-            ours = isinstance(getattr(env, "unwrapped", None), PlaysLevels)
-            if level.env_name in GAMES and not ours:
+            takes_levels = isinstance(getattr(env, "unwrapped", None), PlaysLevels)
+            if level.env_name in GAMES and not takes_levels:
                 raise ConfigError(
                     f"the environment {config.env!r} cannot be told its level. Build it around "
                     "seedsched.envs.ProcgenEnv(). If it is no Procgen game, name the pools "
                     f"'{level.env_name}-v0'"
                 )
-            if ours or not isinstance(env, gym.Env):
+            if takes_levels or not isinstance(env, gym.Env):
                 return env
             return RecreateOnReset(env, lambda: creator(context), lambda: bool(self.reuses_env))
 
-        if not self.is_exact:  # checkpoints of with_curriculum have recorded the other name
+        if not self.is_exact:  # with_curriculum's checkpoints have recorded the name "make_env"
             make_env.__name__ = self.env_name
         return EnvFactory({REUSE_OPTION: True}, make_env, options.wrap, preferred=options.engine)
 
-    def creators_config(self) -> dict[str, Any]:
-        return {key: x for key, x in self.config.env_config.items() if key != REUSE_OPTION}
+    def creator_env_config(self) -> dict[str, Any]:
+        """Return the `env_config` for the user's creator, without seedsched's own option."""
+        return {key: value for key, value in self.config.env_config.items() if key != REUSE_OPTION}
 
     def engine_spec(self, preferred: str | None) -> EngineSpec:
         """Return the engine that the environments would get in this process."""
@@ -285,7 +297,8 @@ class CallbackPlan(Plan):
         options: CurriculumOptions,
         creator: Creator,
     ) -> None:
-        self._written, self._creator = curriculum, creator
+        self._written = curriculum
+        self._creator = creator
         self._read(config, options)
 
     @property
@@ -298,27 +311,31 @@ class CallbackPlan(Plan):
 
     def use_seed(self, seed: int) -> None:
         self._written = self._written | {"seed": seed}
-        vars(self).pop("curriculum", None)
+        self._forget_parsed_curriculum()
 
-    def settle(self, **options: Any) -> None:
+    def set_options(self, **options: Any) -> None:
         self.options = dataclasses.replace(self.options, **options)
 
     def creator(self) -> Creator | None:
         """Return None only where the pools have several Gymnasium ids, the config's among them."""
-        given, names = self.config.env, self.env_names
-        # RLlib's creator for an id is a partial of this keyword. Any other is the user's.
-        is_plain_id = getattr(self._creator, "keywords", {}).get("env_descriptor") == given
-        return None if is_plain_id and given in names and len(names) > 1 else self._creator
+        env = self.config.env
+        pool_names = self.env_names
+        # For a Gymnasium id, RLlib's creator is a partial with this keyword. Other creators are
+        # the user's.
+        is_plain_id = getattr(self._creator, "keywords", {}).get("env_descriptor") == env
+        if is_plain_id and env in pool_names and len(pool_names) > 1:
+            return None
+        return self._creator
 
     @property
     def reuses_env(self) -> bool | None:
         return self.options.reuse_env
 
-    def creators_config(self) -> dict[str, Any]:
+    def creator_env_config(self) -> dict[str, Any]:
         return dict(self.config.env_config)
 
 
-def written(config: Config) -> dict[str, Any]:
+def written_form(config: Config) -> dict[str, Any]:
     """Return a curriculum as plain data, with a `seed` only if the user gave one."""
     stored = config.to_dict()
     if "seed" not in config.model_fields_set:
@@ -327,18 +344,19 @@ def written(config: Config) -> dict[str, Any]:
 
 
 def _is_searched(value: object) -> bool:
+    """Return whether the value holds a Tune distribution or `grid_search`."""
     _, sampled, grids = parse_spec_vars({"value": value})
     return bool(sampled or grids)
 
 
 def stored_form(curriculum: ConfigLike) -> tuple[dict[str, Any], list[Config]]:
-    """Return the curriculum as an RLlib config keeps it, and the curricula that it can turn into.
+    """Return the curriculum as an RLlib config keeps it, and the variants that Tune can draw.
 
-    It has a `seed` only if the user gave one.
+    The stored curriculum has a `seed` only if the user gave one.
     """
     if not isinstance(curriculum, Mapping) or not _is_searched(_without_seed_lists(curriculum)):
         config = Config.of(curriculum)
-        return written(config), [config]
+        return written_form(config), [config]
     stored = dict(curriculum)
     if not _is_searched(stored.get("levels")):  # trials run in other folders
         stored["levels"] = expand_pools(stored.get("levels"), Path())
@@ -362,7 +380,7 @@ def is_unseeded(config: AlgorithmConfig, curriculum: Mapping[str, object]) -> bo
 
 def record_seed(config: AlgorithmConfig, seed: int) -> None:
     """Set the seed, even on a frozen config, from which results and checkpoints then take it."""
-    vars(config).update(seed=seed % 2**31, curriculum=config.curriculum | {"seed": seed})
+    vars(config).update(seed=seed % SEED_LIMIT, curriculum=config.curriculum | {"seed": seed})
 
 
 def _names_a_pool(env_id: str, levels: LevelSet) -> bool:

@@ -37,11 +37,11 @@ from seedsched.rllib.runner_levels import RunnerEnv
 from seedsched.run import restore
 
 ConnectorStates = tuple[StateDict, StateDict]  # of the env-to-module and module-to-env pipelines
-EpisodeCallback = Callable[[str, int, SingleAgentEpisode], None]  # RLlib's name, the lane, episode
+EpisodeCallback = Callable[[str, int, SingleAgentEpisode], None]  # callback name, lane, episode
 
 MODULE_FOLDER = f"learner_group/learner/rl_module/{DEFAULT_MODULE_ID}"  # in a checkpoint
-_CUT_AT = 512  # steps of an episode kept in memory
-_LOOKBACK = 64
+_CUT_AT = 512  # steps after which an episode is cut, to bound its memory
+_LOOKBACK = 64  # steps that are kept from before a cut
 
 
 def _warn_of_other_engine(trained_on: str | None, plays_on: str | None) -> None:
@@ -55,10 +55,14 @@ def _warn_of_other_engine(trained_on: str | None, plays_on: str | None) -> None:
 
 
 class Playthrough:
-    """One episode as the policy sees it, with a generator of its own."""
+    """One episode as the policy sees it, with a generator of its own.
+
+    `number` is the episode's position in an evaluation. With `keep`, the episode is never cut.
+    """
 
     def __init__(self, policy: Policy, seed: int, number: int, keep: bool = False) -> None:
-        self.number, self._keep = number, keep
+        self.number = number
+        self._keep = keep
         self.generator = np.random.Generator(np.random.PCG64(derive_seed(seed, "episode", number)))
         self.episode = SingleAgentEpisode(
             observation_space=policy.observation_space, action_space=policy.action_space
@@ -100,7 +104,10 @@ class Policy:
         greedy: bool = False,
         seed: int = 0,
     ) -> None:
-        self.config, self.module, self.greedy, self.seed = config, module, greedy, seed
+        self.config = config
+        self.module = module
+        self.greedy = greedy
+        self.seed = seed
         self._torch_device = next(module.parameters()).device
         plan = Plan(config)
         self.evaluation_setup = plan.evaluation_setup()
@@ -121,7 +128,7 @@ class Policy:
         engine = checkpoints.read_manifest(checkpoint)["procgen_engine"]
         try:
             saved = cloudpickle.loads((checkpoint / checkpoints.POLICY).read_bytes())
-            with generators.preserved():  # building a module draws its first weights
+            with generators.preserved():  # building a module draws its initial weights
                 module = RLModule.from_checkpoint(str(checkpoint / MODULE_FOLDER))
         except (ImportError, AttributeError) as error:
             raise SnapshotError(
@@ -129,7 +136,7 @@ class Policy:
                 "Install it, or put it on PYTHONPATH"
             ) from None
         config = saved["config"]["class"].from_state(saved["config"])
-        Plan(config).settle(engine=engine)
+        Plan(config).set_options(engine=engine)
         module = on_learners_device(module, config)
         policy = cls(config, module, saved["connectors"], greedy=greedy, seed=seed)
         policy.evaluation_setup = Plan(config).evaluation_setup(
@@ -138,7 +145,7 @@ class Policy:
         return policy
 
     def follow_evaluation_config(self, greedy: bool | None) -> None:
-        """Play as RLlib's `evaluation_config` says. A `greedy` that is given wins over it."""
+        """Play as RLlib's `evaluation_config` says. An explicit `greedy` takes precedence."""
         factory = Plan(self.config).for_evaluation().factory()
         self.evaluation_setup = dataclasses.replace(self.evaluation_setup, factory=factory)
         if greedy is None:
@@ -154,7 +161,7 @@ class Policy:
             self._current = Playthrough(self, self.seed, self._current.number + 1)
 
     def __call__(self, observation: Any, reward: float = 0.0) -> Any:
-        """Return the next action. Only a model that reads the last action's `reward` needs it."""
+        """Return the next action. Pass the last action's `reward` only if the model reads it."""
         shape = self.observation_space.shape
         if isinstance(self.observation_space, gym.spaces.Box):
             observation = np.array(observation, self.observation_space.dtype)
@@ -168,22 +175,23 @@ class Policy:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        training = self.module.training
+        was_training = self.module.training
         self.module.eval()
         try:
             with torch.no_grad(), deterministic(threads=1):  # other counts round sums differently
                 yield
         finally:
-            self.module.train(training)
+            self.module.train(was_training)
 
     def act(self, playing: Mapping[int, Playthrough], rows: int) -> list[Any]:
-        """Return an action for each episode.
+        """Return an action for each episode. `playing` has the episodes by their row in the batch.
 
-        The module always sees `rows` rows, each in its own place.
+        The batch is padded to `rows` rows, so an action does not depend on the other episodes.
         """
-        episodes, places = [p.episode for p in playing.values()], list(playing)
-        shared: dict[str, Any] = {}
-        call = {
+        episodes = [playthrough.episode for playthrough in playing.values()]
+        used_rows = list(playing)
+        shared: dict[str, object] = {}
+        connector_arguments = {
             "rl_module": self.module,
             "episodes": episodes,
             "explore": not self.greedy,
@@ -192,31 +200,34 @@ class Policy:
 
         def padded(column: torch.Tensor) -> torch.Tensor:
             full = column.new_zeros((rows, *column.shape[1:]))
-            full[places] = column
+            full[used_rows] = column
             return full
 
-        batch = tree.map_structure(padded, self._inbound(batch={}, **call))
+        batch = tree.map_structure(padded, self._inbound(batch={}, **connector_arguments))
         output = tree.map_structure(
-            lambda column: column[places], self.module.forward_inference(batch)
+            lambda column: column[used_rows], self.module.forward_inference(batch)
         )
         if not self.greedy and Columns.ACTIONS not in output:
             output[Columns.ACTIONS] = self._draw_actions(
                 output[Columns.ACTION_DIST_INPUTS], list(playing.values())
             )
-        output = self._outbound(batch=output, **call)
+        output = self._outbound(batch=output, **connector_arguments)
         # Actions alone come as one batch, nested as their space is.
         actions = unbatch(output.pop(Columns.ACTIONS_FOR_ENV, output[Columns.ACTIONS]))
         output[Columns.ACTIONS] = unbatch(output[Columns.ACTIONS])
-        for row, playthrough in enumerate(playing.values()):
-            playthrough.decision = {key: column[row] for key, column in output.items()}
+        for position, playthrough in enumerate(playing.values()):
+            playthrough.decision = {key: column[position] for key, column in output.items()}
         return actions
 
     def _draw_actions(self, inputs: torch.Tensor, playing: list[Playthrough]) -> Any:
+        """Sample each episode's action from that episode's own generator."""
         space = self.action_space
         if isinstance(space, gym.spaces.Discrete) and inputs.shape[-1] == space.n:
+            # The argmax of the logits plus Gumbel noise is a sample from their softmax.
             noise = np.array([p.generator.gumbel(size=inputs.shape[1:]) for p in playing])
             return (inputs.cpu().double() + torch.from_numpy(noise)).argmax(-1).to(inputs.device)
-        distribution, samples = self.module.get_exploration_action_dist_cls(), []
+        distribution = self.module.get_exploration_action_dist_cls()
+        samples = []
         with torch.random.fork_rng(devices=[]):
             for row, playthrough in enumerate(playing):
                 torch.default_generator.manual_seed(int(playthrough.generator.integers(2**63)))
@@ -228,16 +239,17 @@ class PolicyPlayer:
     """A `Player`. With a callback, it also keeps each whole episode in `finished`."""
 
     def __init__(self, policy: Policy, callback: EpisodeCallback | None) -> None:
-        self._policy, self._callback = policy, callback
+        self._policy = policy
+        self._callback = callback
         self._running: dict[EpisodeSlot, Playthrough] = {}
-        self.finished: dict[int, SingleAgentEpisode] = {}  # by number
+        self.finished: dict[int, SingleAgentEpisode] = {}  # by position in the evaluation
 
     def playing(self) -> contextlib.AbstractContextManager[None]:
         return self._policy.evaluating()
 
     def begin(self, slot: EpisodeSlot, timestep: Timestep) -> None:
-        policy, keep = self._policy, self._callback is not None
-        self._running[slot] = Playthrough(policy, policy.seed, slot.number, keep)
+        keep = self._callback is not None
+        self._running[slot] = Playthrough(self._policy, self._policy.seed, slot.number, keep)
         self._call_back("on_episode_created", slot)
         self._running[slot].observe(timestep)
         self._call_back("on_episode_start", slot)

@@ -1,10 +1,11 @@
-"""Brings observations into a form that RLlib's modules take, and normalises them and returns."""
+"""Converts observations for RLlib's modules, and normalises observations and returns."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypedDict, TypeGuard
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +20,7 @@ from ray.rllib.connectors.env_to_module.observation_preprocessor import (
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
+from ray.rllib.utils.typing import StateDict
 
 from seedsched.core import tickets
 from seedsched.envs.engines.gym_engine import NUMERIC_SPACES
@@ -26,14 +28,20 @@ from seedsched.errors import ConfigError
 from seedsched.pickling import pickled_as
 from seedsched.rllib import ray_internals
 
-CLIP = 10.0
+CLIP = 10.0  # the bound on normalised observations and rewards
 _EPSILON = 1e-8
-
-Place = tuple[str | int, ...]  # the keys that lead to one part of a nested observation
 _SMALLEST_PICTURE = 32  # pixels a side
 
+KeyPath = tuple[str | int, ...]  # the keys that lead to one part of a nested observation
 
-def _saved(statistics: RunningMeanStd) -> dict[str, Any]:
+
+class _Moments(TypedDict):
+    mean: np.ndarray
+    var: np.ndarray
+    count: float
+
+
+def _saved(statistics: RunningMeanStd) -> _Moments:
     return {
         "mean": np.array(statistics.mean),
         "var": np.array(statistics.var),
@@ -41,9 +49,11 @@ def _saved(statistics: RunningMeanStd) -> dict[str, Any]:
     }
 
 
-def _loaded(saved: dict[str, Any]) -> RunningMeanStd:
+def _loaded(saved: _Moments) -> RunningMeanStd:
     statistics = RunningMeanStd()
-    vars(statistics).update(saved)
+    statistics.mean = saved["mean"]
+    statistics.var = saved["var"]
+    statistics.count = saved["count"]
     return statistics
 
 
@@ -59,11 +69,12 @@ class ObservationNormalizer(ConnectorV2):
         self,
         input_observation_space: gym.Space[Any] | None = None,
         input_action_space: gym.Space[Any] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(input_observation_space, input_action_space, **kwargs)
         self.frozen = False
-        self._all, self._new = RunningMeanStd(), RunningMeanStd(epsilon=0)
+        self._all = RunningMeanStd()
+        self._new = RunningMeanStd(epsilon=0)  # of the observations since the last merge
 
     def recompute_output_observation_space(
         self, input_observation_space: gym.Space[Any], input_action_space: gym.Space[Any]
@@ -73,7 +84,7 @@ class ObservationNormalizer(ConnectorV2):
         return gym.spaces.Box(-CLIP, CLIP, input_observation_space.shape, np.float32)
 
     def __call__(
-        self, *, batch: dict[str, Any], episodes: list[SingleAgentEpisode], **kwargs: Any
+        self, *, batch: dict[str, Any], episodes: list[SingleAgentEpisode], **kwargs: object
     ) -> dict[str, Any]:
         observations = np.array([episode.get_observations(-1) for episode in episodes], np.float64)
         if not self.frozen:
@@ -86,14 +97,16 @@ class ObservationNormalizer(ConnectorV2):
             episode.observation_space = self.observation_space
         return batch
 
-    def get_state(self, components: Any = None, **kwargs: Any) -> dict[str, Any]:
+    def get_state(self, components: object = None, **kwargs: object) -> StateDict:
         return {"all": _saved(self._all), "new": _saved(self._new)}
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._all, self._new = _loaded(state["all"]), _loaded(state["new"])
+    def set_state(self, state: StateDict) -> None:
+        self._all = _loaded(state["all"])
+        self._new = _loaded(state["new"])
 
-    def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        for new in (state["new"] for state in states):
+    def merge_states(self, states: list[StateDict]) -> StateDict:
+        for state in states:
+            new = state["new"]
             if new["count"]:
                 self._all.update_from_moments(new["mean"], new["var"], new["count"])
         self._new = RunningMeanStd(epsilon=0)
@@ -112,7 +125,7 @@ def freeze(connector: ConnectorV2) -> None:
 class ReturnNormalizer:
     """Divides rewards by the deviation of the discounted return so far, and clips them to ±10.
 
-    That is what the Procgen papers call normalised returns. It works on the learner's batch, so
+    That is what the Procgen papers call normalised returns. Only the learner's batch changes, so
     every reported return stays in the game's own units.
     """
 
@@ -125,12 +138,14 @@ class ReturnNormalizer:
         """Take (ticket, rewards) in the order played, and return the factor for the rewards."""
         returns = []
         for ticket, rewards in parts:
-            last, value = self._running.get(tickets.lane_id(ticket), (-1, 0.0))
-            value = value if last == ticket else 0.0
+            lane_id = tickets.lane_id(ticket)
+            last_ticket, discounted = self._running.get(lane_id, (-1, 0.0))
+            if last_ticket != ticket:  # the lane has started a new episode
+                discounted = 0.0
             for reward in rewards.tolist():
-                value = value * self._gamma + reward
-                returns.append(value)
-            self._running[tickets.lane_id(ticket)] = (ticket, value)
+                discounted = discounted * self._gamma + reward
+                returns.append(discounted)
+            self._running[lane_id] = (ticket, discounted)
         self._statistics.update(np.array(returns))
         return float(1 / np.sqrt(self._statistics.var + _EPSILON))
 
@@ -138,23 +153,25 @@ class ReturnNormalizer:
         return {"statistics": _saved(self._statistics), "running": dict(self._running)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._statistics, self._running = _loaded(state["statistics"]), dict(state["running"])
+        self._statistics = _loaded(state["statistics"])
+        self._running = dict(state["running"])
 
 
-def _leaves(space: Space[Any], place: Place = ()) -> Iterator[tuple[Place, Space[Any]]]:
+def _leaves(space: Space[Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space[Any]]]:
+    """Yield each space that is not a Dict or a Tuple, with the keys that lead to it."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         for key, part in parts:
-            yield from _leaves(part, (*place, key))
+            yield from _leaves(part, (*path, key))
     else:
-        yield place, space
+        yield path, space
 
 
-def left_out(space: Space[Any]) -> list[str]:
-    """Return the parts that are no fixed array of numbers, such as text, which no network gets."""
+def non_numeric_parts(space: Space[Any]) -> list[str]:
+    """Return the names of the parts, such as text, that are no fixed array of numbers."""
     return [
-        ".".join(map(str, place))
-        for place, leaf in _leaves(space)
+        ".".join(map(str, path))
+        for path, leaf in _leaves(space)
         if not isinstance(leaf, NUMERIC_SPACES)
     ]
 
@@ -166,11 +183,13 @@ def _rllib_can_flatten(leaf: Space[Any]) -> bool:
 
 
 def connectors_for(space: Space[Any], normalized: bool) -> list[ConnectorV2]:
-    """Return the connectors that a space needs. If `normalized`, a later one makes floats."""
+    """Return the connectors that a space needs. With `normalized`, a normaliser follows them."""
     if isinstance(space, spaces.Box):
-        floats = normalized or space.dtype in (np.float32, np.float64)
-        usable = len(space.shape) in (3, 4) or (len(space.shape) == 1 and floats)
-        return [] if usable else [NumericObservations()]
+        # A normaliser turns integers into floats.
+        is_float = normalized or space.dtype in (np.float32, np.float64)
+        is_picture = len(space.shape) in (3, 4)
+        is_float_vector = len(space.shape) == 1 and is_float
+        return [] if is_picture or is_float_vector else [NumericObservations()]
     if all(_rllib_can_flatten(leaf) for _, leaf in _leaves(space)):
         return [FlattenObservations()]
     return [NumericObservations()]
@@ -178,7 +197,7 @@ def connectors_for(space: Space[Any], normalized: bool) -> list[ConnectorV2]:
 
 @pickled_as("seedsched.rllib")
 class NumericObservations(SingleAgentObservationPreprocessor):
-    """Gives a grey picture a channel. Anything else becomes one vector of floats, less its text."""
+    """Gives a grey picture a channel. Anything else becomes one float vector, without its text."""
 
     def recompute_output_observation_space(
         self, input_observation_space: Space[Any], input_action_space: Space[Any]
@@ -190,11 +209,13 @@ class NumericObservations(SingleAgentObservationPreprocessor):
             return spaces.Box(
                 space.low[..., None], space.high[..., None], dtype=space.low.dtype.type
             )
-        self._parts = [part for part in _leaves(space) if isinstance(part[1], NUMERIC_SPACES)]
+        self._parts = [
+            (path, leaf) for path, leaf in _leaves(space) if isinstance(leaf, NUMERIC_SPACES)
+        ]
         if not self._parts:
             raise ConfigError(
                 f"the observations ({space!s:.200}) hold no array of numbers that a network could "
-                "take; turn them into one with a wrapper, in make_env"
+                "take; convert them to an array with a wrapper, in make_env"
             )
         size = sum(spaces.flatdim(leaf) for _, leaf in self._parts)
         return spaces.Box(-np.inf, np.inf, (size,), np.float32)
@@ -203,9 +224,9 @@ class NumericObservations(SingleAgentObservationPreprocessor):
         if self._picture:
             return np.asarray(observation)[..., None]
         pieces = []
-        for place, leaf in self._parts:
+        for path, leaf in self._parts:
             part = observation
-            for key in place:
+            for key in path:
                 part = part[key]
             pieces.append(np.asarray(spaces.flatten(leaf, part), np.float32))
         return np.concatenate(pieces)
@@ -220,13 +241,22 @@ def preprocessing_connectors(
     spaces: Any = None,
     device: torch.device | None = None,
 ) -> list[ConnectorV2]:
-    """Return our connectors, then the user's."""
+    """Return our connectors, followed by those from `own`, the user's connector function.
+
+    `with_curriculum` binds the first three arguments, and RLlib passes the rest.
+    """
     space = env.single_observation_space if env else spaces[INPUT_ENV_SINGLE_SPACES][0]
-    ours = connectors_for(space, normalize) if flatten else []
-    ours += [ObservationNormalizer()] if normalize else []
+    connectors = connectors_for(space, normalize) if flatten else []
+    if normalize:
+        connectors.append(ObservationNormalizer())
     if own is None:
-        return ours
-    older_form = len(inspect.signature(own).parameters) == 1 and "*" not in str(
-        inspect.signature(own)
-    )
-    return ours + force_list(own(env) if older_form else own(env, spaces, device))
+        return connectors
+    signature = inspect.signature(own)
+    takes_only_env = len(signature.parameters) == 1 and "*" not in str(signature)  # the older form
+    user_connectors = own(env) if takes_only_env else own(env, spaces, device)
+    return connectors + force_list(user_connectors)
+
+
+def is_our_preprocessing(function: object) -> TypeGuard[functools.partial[list[ConnectorV2]]]:
+    """Return whether a config's connector function is the one that `with_curriculum` sets."""
+    return isinstance(function, functools.partial) and function.func is preprocessing_connectors

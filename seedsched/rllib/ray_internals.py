@@ -1,6 +1,6 @@
 """The private names of Ray that `with_curriculum` uses, most of them for exact resume.
 
-When a new Ray is to be allowed, check this module against its source.
+Before allowing a new Ray release, check this module against that release's source.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import functools
 import subprocess
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
@@ -27,7 +27,8 @@ from ray.rllib.core.learner import Learner
 from ray.rllib.core.models.base import Encoder
 from ray.rllib.core.models.configs import ModelConfig
 from ray.rllib.core.models.torch.base import TorchModel
-from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule, MultiRLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
@@ -37,16 +38,17 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 LEARNER_CLASS_KEY = "_learner_class"  # in a config's `get_state()`
 FEATURES = "seedsched_features"  # a column: what the CNN made of each step, in the env runner
 _LARGE_OBSERVATION = 1024  # bytes
+_EVALUATION_SEED_OFFSET = 10**6  # RLlib adds this to an evaluation runner's seed
 
 
 def most_gpus() -> float:
-    """Return the GPUs that the cluster has, or that its autoscaler may bring it to."""
+    """Return the GPUs that the cluster has, or the most that its autoscaler may provide."""
     limits = cluster_state.get_max_resources_from_cluster_config() or {}
     return max(ray.cluster_resources().get("GPU", 0), limits.get("GPU", 0))
 
 
 def forget_token() -> None:
-    """Have Ray's next start write a new token, and not use the one that it cached."""
+    """Have Ray's next start write a new token, and not use the cached token."""
     with contextlib.suppress(ImportError):  # an older Ray has no tokens
         from ray._raylet import AuthenticationTokenLoader
 
@@ -72,7 +74,7 @@ def launches_that_survive_grpc() -> Iterator[None]:
 def runners_given_their_config_by_value() -> Iterator[None]:
     """Pass runners their config by value.
 
-    With RLlib's reference, Ray logs that a restart may fail.
+    RLlib passes an object reference, and Ray then logs that a restart may fail.
     """
     stock = EnvRunnerGroup._make_worker
 
@@ -107,7 +109,7 @@ class TorchEncoder(TorchModel, Encoder):
 
 
 class EncoderChoice:
-    """A mixin for catalogs. Subclasses define `encoder_config`, which gets RLlib's own first."""
+    """A mixin for catalogs. Subclasses define `encoder_config(rllibs_method, *its_arguments)`."""
 
     encoder_config: Callable[..., ModelConfig]
 
@@ -123,9 +125,18 @@ def is_frozen(config: AlgorithmConfig) -> bool:
     return config._is_frozen
 
 
-def user_choices(config: AlgorithmConfig) -> tuple[Any, Any, Any]:
-    """Return the module spec, model config and env-to-module connector that the user set."""
-    return config._rl_module_spec, config._model_config, config._env_to_module_connector
+class UserChoices(NamedTuple):
+    """What is set on a config, before RLlib fills in its defaults."""
+
+    module_spec: RLModuleSpec | MultiRLModuleSpec | None
+    model_config: object  # a dict or a `DefaultModelConfig`
+    env_to_module_connector: Callable[..., ConnectorV2 | list[ConnectorV2]] | None
+
+
+def user_choices(config: AlgorithmConfig) -> UserChoices:
+    return UserChoices(
+        config._rl_module_spec, config._model_config, config._env_to_module_connector
+    )
 
 
 def learner_pipeline(learner: Learner) -> ConnectorPipelineV2 | None:
@@ -133,9 +144,10 @@ def learner_pipeline(learner: Learner) -> ConnectorPipelineV2 | None:
 
 
 def before_each_minibatch(learner: Learner, change: Callable[[dict[str, Any]], None]) -> None:
+    """Have `change` edit each minibatch in place, before the learner trains on it."""
     stock = learner._update
 
-    def update(minibatch: dict[str, Any]) -> tuple[Any, ...]:
+    def update(minibatch: dict[str, Any]) -> tuple[object, ...]:
         change(minibatch)
         return stock(minibatch)
 
@@ -149,7 +161,8 @@ def new_module(learner: Learner) -> MultiRLModule:
 
 def runner_seed(runner: SingleAgentEnvRunner, seed: int) -> int:
     """Return the `_seed` that a runner gets from a config with this seed."""
-    return seed + (runner.worker_index or 0) + 10**6 * runner.config.in_evaluation
+    offset = _EVALUATION_SEED_OFFSET if runner.config.in_evaluation else 0
+    return seed + (runner.worker_index or 0) + offset
 
 
 def optimizer_states(learner: Learner) -> dict[str, Any]:
@@ -172,22 +185,26 @@ def restart_episodes(runner: SingleAgentEnvRunner) -> None:
     runner._needs_initial_reset = True
 
 
-def accept_any_weights(part: SingleAgentEnvRunner | Learner) -> None:
-    """Have it take older weights than its own, which it would ignore even on a rollback."""
-    part._weights_seq_no = 0
+def accept_any_weights(receiver: SingleAgentEnvRunner | Learner) -> None:
+    """Have a runner or learner accept older weights, which RLlib ignores even on a rollback."""
+    receiver._weights_seq_no = 0
 
 
 def episode_callback(
-    runner: SingleAgentEnvRunner, name: str, slot: int, episode: SingleAgentEpisode
+    runner: SingleAgentEnvRunner, name: str, lane: int, episode: SingleAgentEpisode
 ) -> None:
-    runner._make_on_episode_callback(name, slot, {slot: episode})
+    """Call the user's episode callbacks of this name, for an episode that RLlib did not sample."""
+    runner._make_on_episode_callback(name, lane, {lane: episode})
     runner._ongoing_episodes_for_metrics.pop(episode.id_, None)
 
 
 def log_episodes(runner: SingleAgentEnvRunner, episodes: list[SingleAgentEpisode]) -> None:
+    """Add evaluation episodes to the runner's metrics, as if RLlib had sampled them."""
     runner._increase_sampled_metrics(sum(map(len, episodes)), len(episodes))
     # RLlib's window would drop episodes past 100, or else keep some of the evaluation before.
-    config, smoothing = runner.config, runner.config.metrics_num_episodes_for_smoothing
+    # The config is frozen, so the window is set through `vars`.
+    config = runner.config
+    smoothing = config.metrics_num_episodes_for_smoothing
     if config.evaluation_duration_unit == "episodes":
         vars(config)["metrics_num_episodes_for_smoothing"] = config.evaluation_duration
     for episode in episodes:
@@ -207,12 +224,13 @@ class _Blank:
     def __init__(self, like: np.ndarray) -> None:
         self._arguments = (np.zeros((), like.dtype), like.shape)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[..., np.ndarray], tuple[object, ...]]:
         return np.broadcast_to, self._arguments
 
 
-def _blanked(column: InfiniteLookbackBuffer, from_bytes: int = 0) -> InfiniteLookbackBuffer:
-    if not isinstance(column.data, np.ndarray) or column.data[:1].nbytes < from_bytes:
+def _blanked(column: InfiniteLookbackBuffer, min_bytes: int = 0) -> InfiniteLookbackBuffer:
+    """Return the column without its data, if each step takes at least `min_bytes`."""
+    if not isinstance(column.data, np.ndarray) or column.data[:1].nbytes < min_bytes:
         return column
     slim = copy.copy(column)
     slim.data = _Blank(column.data)
@@ -220,7 +238,7 @@ def _blanked(column: InfiniteLookbackBuffer, from_bytes: int = 0) -> InfiniteLoo
 
 
 def _without_pixels(chunk: SingleAgentEpisode) -> SingleAgentEpisode:
-    """Return a past chunk for its length and return alone. Its frames would be gigabytes."""
+    """Return a past chunk without its gigabytes of frames. RLlib needs its length and return."""
     slim = copy.copy(chunk)
     slim.observations = _blanked(chunk.observations, _LARGE_OBSERVATION)
     slim.extra_model_outputs = {
@@ -232,16 +250,21 @@ def _without_pixels(chunk: SingleAgentEpisode) -> SingleAgentEpisode:
 
 def forget_past_frames(runner: SingleAgentEnvRunner) -> None:
     """Drop the frames of running episodes, unless an `on_episode_end` could look at them."""
-    hooks = {type(callback).on_episode_end for callback in runner._callbacks}
-    if hooks <= {RLlibCallback.on_episode_end} and not runner.config.callbacks_on_episode_end:
-        for chunks in runner._ongoing_episodes_for_metrics.values():
-            chunks[-1:] = map(_without_pixels, chunks[-1:])
+    overrides_hook = any(
+        type(callback).on_episode_end is not RLlibCallback.on_episode_end
+        for callback in runner._callbacks
+    )
+    if overrides_hook or runner.config.callbacks_on_episode_end:
+        return
+    for chunks in runner._ongoing_episodes_for_metrics.values():
+        if chunks:  # earlier calls have dealt with all but the last chunk
+            chunks[-1] = _without_pixels(chunks[-1])
 
 
 def rollout_state(runner: SingleAgentEnvRunner) -> dict[str, Any]:
     """Return the episodes that a runner is in the middle of.
 
-    Pickle it before the runner goes on.
+    The result shares objects with the runner, so pickle it before the runner samples again.
     """
     past = runner._ongoing_episodes_for_metrics
     return {
@@ -262,33 +285,34 @@ def load_rollout_state(runner: SingleAgentEnvRunner, state: dict[str, Any]) -> N
     runner._needs_initial_reset = state["needs_reset"]
 
 
-def _on_device(batch: Any, device: torch.device | str) -> Any:
-    return tree.map_structure(lambda x: x.to(device) if torch.is_tensor(x) else x, batch)
+def _on_device(batch: object, device: torch.device | str) -> object:
+    return tree.map_structure(
+        lambda leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf, batch
+    )
 
 
-def _schedules(learner: Learner) -> dict[tuple[Any, ...], Any]:
-    by_module = learner._lr_schedulers.items()
-    found = {
-        ("lr", m, o, i): s
-        for m, by in by_module
-        for o, all_ in by.items()
-        for i, s in enumerate(all_)
-    }
-    return found | {
-        ("scaler", module): scaler for module, scaler in (learner._grad_scalers or {}).items()
-    }
+def _schedules(learner: Learner) -> dict[tuple[str | int, ...], Any]:
+    """Return torch's learning rate schedulers and gradient scalers. Checkpoints store the keys."""
+    schedules: dict[tuple[str | int, ...], Any] = {}
+    for module_id, by_optimizer in learner._lr_schedulers.items():
+        for optimizer_name, schedulers in by_optimizer.items():
+            for position, scheduler in enumerate(schedulers):
+                schedules["lr", module_id, optimizer_name, position] = scheduler
+    for module_id, scaler in (learner._grad_scalers or {}).items():
+        schedules["scaler", module_id] = scaler
+    return schedules
 
 
 def _coefficients(learner: Learner) -> dict[tuple[str, str], torch.Tensor]:
-    found = {}
-    for module in learner.module.keys():  # noqa: SIM118 - a MultiRLModule cannot be iterated
+    """Return the KL and entropy coefficients that change in training, by kind and module id."""
+    coefficients = {}
+    for module_id in learner.module.keys():  # noqa: SIM118 - a MultiRLModule cannot be iterated
         if hasattr(learner, "curr_kl_coeffs_per_module"):
-            found["kl", module] = learner.curr_kl_coeffs_per_module[module]
+            coefficients["kl", module_id] = learner.curr_kl_coeffs_per_module[module_id]
         if hasattr(learner, "entropy_coeff_schedulers_per_module"):
-            found["entropy", module] = learner.entropy_coeff_schedulers_per_module[
-                module
-            ].get_current_value()
-    return {key: value for key, value in found.items() if torch.is_tensor(value)}
+            scheduler = learner.entropy_coeff_schedulers_per_module[module_id]
+            coefficients["entropy", module_id] = scheduler.get_current_value()
+    return {key: value for key, value in coefficients.items() if torch.is_tensor(value)}
 
 
 def schedule_state(learner: Learner) -> dict[str, Any]:
@@ -300,7 +324,7 @@ def schedule_state(learner: Learner) -> dict[str, Any]:
         # A scheduled learning rate starts as a tensor, and RLlib's restore makes it an array.
         "optimizers": {
             name: [
-                {k: copy.deepcopy(v) for k, v in group.items() if k != "params"}
+                {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
                 for group in optimizer.param_groups
             ]
             for name, optimizer in learner._named_optimizers.items()
@@ -327,15 +351,16 @@ def load_schedule_state(
         else:
             learner.entropy_coeff_schedulers_per_module[module].update(timestep=steps)
     for name, optimizer in learner._named_optimizers.items():
-        for group, saved in zip(
-            optimizer.param_groups, state["optimizers"].get(name, ()), strict=False
-        ):
+        saved_groups = state["optimizers"].get(name, ())
+        for group, saved in zip(optimizer.param_groups, saved_groups, strict=False):
             group.update(copy.deepcopy(saved))
-    new_rate = any(name == "lr" or name.endswith("_lr") for name in changed)
-    for optimizer, schedule in learner._optimizer_lr_schedules.items() if new_rate else ():
-        learner._set_optimizer_lr(optimizer, lr=schedule.update(timestep=steps))
+    lr_changed = any(name == "lr" or name.endswith("_lr") for name in changed)
+    if lr_changed:
+        for optimizer, schedule in learner._optimizer_lr_schedules.items():
+            learner._set_optimizer_lr(optimizer, lr=schedule.update(timestep=steps))
     for key, schedule in _schedules(learner).items():
-        if key in state["schedules"] and not (new_rate and key[0] == "lr"):
+        is_outdated = lr_changed and key[0] == "lr"
+        if key in state["schedules"] and not is_outdated:
             schedule.load_state_dict(state["schedules"][key])
     if hasattr(learner, "last_update_ts_by_mid"):
         learner.last_update_ts_by_mid = defaultdict(int, state["target_updates"])

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
@@ -30,7 +31,7 @@ from seedsched.run.run import Run
 from seedsched.run.worker import Worker
 
 T = TypeVar("T")
-_HELD_OUT_LEVELS = 1000  # that a runner goes through, if an evaluation counts steps
+_HELD_OUT_LEVELS = 1000  # the levels to cycle through, if an evaluation's length is not in episodes
 
 
 def splittable(space: spaces.Space[Any], batch: Any) -> Any:
@@ -51,18 +52,19 @@ def splittable(space: spaces.Space[Any], batch: Any) -> Any:
 class RunnerEnv(VectorEnv[Any, Any, Any]):
     """An env runner's environment. RLlib needs its spaces before there is a worker to bind.
 
-    It gives a list of infos, which RLlib would otherwise have a wrapper make.
+    It returns infos as a list, so RLlib's `DictInfoToList` wrapper is not needed.
     """
 
     def __init__(
         self, plan: Plan, lanes: int, worker_index: int = 0, made: list[Env] | None = None
     ) -> None:
-        """`made` has environments that RLlib has built. Those that are played leave the list."""
-        samples, slots = plan.levels.samples(), range(lanes)
-        playlist = Playlist(samples, slots, listed=samples)
-        self.lanes = Lanes(plan.factory(worker_index, made), playlist, slots, "next_step")
+        """`made` has environments that RLlib has built. The lanes take theirs out of the list."""
+        samples = plan.levels.samples()
+        all_lanes = range(lanes)
+        playlist = Playlist(samples, all_lanes, listed=samples)
+        self.lanes = Lanes(plan.factory(worker_index, made), playlist, all_lanes, "next_step")
         describe_vector(self, self.lanes, AutoresetMode.NEXT_STEP)
-        self.steps = 0  # of all lanes, apart from those that only reset
+        self.steps = 0  # summed over the lanes; a step that only resets a lane does not count
 
     @property
     def engine(self) -> str:
@@ -74,15 +76,18 @@ class RunnerEnv(VectorEnv[Any, Any, Any]):
 
     def call(self, name: str, *args: object, **kwargs: object) -> tuple[object, ...]:
         """Call a method of each environment, or read an attribute, as `SyncVectorEnv` does."""
-        found = (env.get_wrapper_attr(name) for env in self.envs)
-        return tuple(each(*args, **kwargs) if callable(each) else each for each in found)
+        results = []
+        for env in self.envs:
+            attribute = env.get_wrapper_attr(name)
+            results.append(attribute(*args, **kwargs) if callable(attribute) else attribute)
+        return tuple(results)
 
     def get_attr(self, name: str) -> tuple[object, ...]:
         return self.call(name)
 
     def set_attr(self, name: str, values: object) -> None:
-        each = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        for env, value in zip(self.envs, each, strict=True):
+        by_lane = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        for env, value in zip(self.envs, by_lane, strict=True):
             env.set_wrapper_attr(name, value)
 
     def reset(self, *, seed: object = None, options: object = None) -> tuple[Any, Any]:
@@ -92,14 +97,14 @@ class RunnerEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
         self.steps += int(np.count_nonzero(self.lanes.playing))
-        rewards, terminated, truncated, own, _ = self.lanes.step(actions)
-        return self._observe(), rewards, terminated, truncated, self.lanes.infos(own)
+        rewards, terminated, truncated, engine_infos, _ = self.lanes.step(actions)
+        return self._observe(), rewards, terminated, truncated, self.lanes.infos(engine_infos)
 
     def _observe(self) -> Any:
         return splittable(self.single_observation_space, self.lanes.engine.observe())
 
     def close_extras(self, **kwargs: object) -> None:
-        if hasattr(self, "lanes"):  # Gymnasium closes one whose constructor raised
+        if hasattr(self, "lanes"):  # Gymnasium calls this even if the constructor raised
             self.lanes.close()
 
 
@@ -127,7 +132,7 @@ class CallbackEnv(RunnerEnv):
 class HeldOutEnv(RunnerEnv):
     """Plays `levels` in order, on one lane.
 
-    RLlib stops when enough episodes have ended, so on several lanes it would count the short ones.
+    RLlib stops when enough episodes have ended, so several lanes would favour short episodes.
     """
 
     def __init__(self, plan: Plan, worker_index: int, made: list[Env]) -> None:
@@ -146,31 +151,33 @@ class HeldOutEnv(RunnerEnv):
             return observations, np.zeros(1), np.zeros(1, bool), np.zeros(1, bool), infos
         result = super().step(actions)
         if not self.lanes.playing[0]:
-            total, success, _ = self.lanes.outcome(0)
-            self.played.append(Played(0, self._level, total, self.lanes.lengths.item(0), success))
+            episode_return, success, _ = self.lanes.outcome(0)
+            length = self.lanes.lengths.item(0)
+            self.played.append(Played(0, self._level, episode_return, length, success))
         return result
 
 
 class RunnerLevels:
-    """The `seedsched` attribute of an env runner: what its driver asks of every kind."""
+    """The `seedsched` attribute of an env runner: the base of `CallbackRunner` and `RunnerPart`."""
 
     def __init__(self, runner: SingleAgentEnvRunner, plan: Plan) -> None:
-        self.runner, self.plan = runner, plan
-        self.index: int = runner.worker_index or 0
+        self.runner = runner
+        self.plan = plan
+        self.index: int = runner.worker_index or 0  # 0 for the local runner
         self.evaluating = bool(runner.config.in_evaluation)
         self.catalog: Catalog | None = None  # the run's, which tells an evaluation what is held out
-        self.keys = KeyPair()  # through which the driver hands it the daemon's token
+        self.keys = KeyPair()  # for receiving the daemon's token from the driver
         self._env: RunnerEnv | None = None  # RLlib's local runner often has none
         self._worker: Worker | None = None
 
     def inspect_environment(self) -> bool:
-        """Raise unless the environment is the pools'. Return whether one can play many levels."""
+        """Raise unless the pools name this environment. Return whether it can be reused."""
         assert self._env is not None
         return own_environment.inspect(self._env.lanes.engine, self.plan)
 
     def follow(self, options: CurriculumOptions) -> None:
-        """Take over what the driver has settled about the environments."""
-        self.plan.settle(reuse_env=options.reuse_env)
+        """Take over what the driver has decided about the environments."""
+        self.plan.set_options(reuse_env=options.reuse_env)
 
     def bind(self, run: Run, options: CurriculumOptions) -> None:
         """Take this runner's worker number in `run`, and start new episodes."""
@@ -178,10 +185,11 @@ class RunnerLevels:
 
     @contextlib.contextmanager
     def lent_for_evaluation(self) -> Iterator[None]:
-        """Lend a training runner to `Algorithm.evaluate()`, which then averages only its own."""
-        runner, training_metrics = self.runner, self.runner.metrics
-        kinds = getattr(runner.config, "stats_cls_lookup", None)  # an older RLlib has none
-        runner.metrics = MetricsLogger(stats_cls_lookup=kinds) if kinds else MetricsLogger()
+        """Lend a training runner to `Algorithm.evaluate()`, with metrics apart from training's."""
+        runner = self.runner
+        training_metrics = runner.metrics
+        lookup = getattr(runner.config, "stats_cls_lookup", None)  # an older RLlib has none
+        runner.metrics = MetricsLogger(stats_cls_lookup=lookup) if lookup else MetricsLogger()
         try:
             self._switch(evaluating=True)
             yield
@@ -201,8 +209,10 @@ class RunnerLevels:
         raise NotImplementedError
 
     def evaluation_share(self) -> tuple[int, int]:
-        """Return the first of the held-out levels that are this runner's, and its stride."""
-        return (self.index - 1, self.runner.num_workers) if self.index else (0, 1)
+        """Return `first` and `stride`: this runner plays `held_out_levels[first::stride]`."""
+        if self.index == 0:
+            return 0, 1
+        return self.index - 1, self.runner.num_workers
 
 
 class CallbackRunner(RunnerLevels):
@@ -210,7 +220,8 @@ class CallbackRunner(RunnerLevels):
 
     def __init__(self, runner: SingleAgentEnvRunner, plan: Plan) -> None:
         super().__init__(runner, plan)
-        self._remaking = self._was_remade = False
+        self._remaking = False  # whether we, and not RLlib, are calling `make_env`
+        self._was_remade = False  # whether RLlib has new environments for us to take over
         self._steps = 0  # of training environments that have been replaced
         if runner.env is not None:
             self._take_over()
@@ -220,7 +231,8 @@ class CallbackRunner(RunnerLevels):
         self._was_remade = False
         holder = self._holder()
         self._steps = self.take_steps()
-        # This is the vector's own list, and is emptied. Or it would close them as it is dropped.
+        # The old vector's own list. It must end up empty, or the vector would close these
+        # environments when it is garbage collected.
         made = self.runner.env.unwrapped.envs
         if self.evaluating:
             self._env = HeldOutEnv(self.plan, self.index, made)
@@ -228,8 +240,8 @@ class CallbackRunner(RunnerLevels):
             self._env = CallbackEnv(self.plan, len(made), self.index, made)
             if self._worker is not None:
                 self._env.lanes.bind(self._worker, range(self._worker.lanes))
-        for slot in range(self._env.num_envs):
-            self._env.lanes.engine.env(slot)  # so that each lane has the one that was made for it
+        for lane in range(self._env.num_envs):
+            self._env.lanes.engine.env(lane)  # takes this lane's environment out of `made` now
         for unused in made:
             unused.close()
         made.clear()
@@ -245,9 +257,11 @@ class CallbackRunner(RunnerLevels):
 
     def take_steps(self) -> int:
         """Return the training steps since the last call."""
-        steps, self._steps = self._steps, 0
+        steps = self._steps
+        self._steps = 0
         if isinstance(self._env, CallbackEnv):
-            steps, self._env.steps = steps + self._env.steps, 0
+            steps += self._env.steps
+            self._env.steps = 0
         return steps
 
     def _holder(self) -> SingleAgentEnvRunner | VectorWrapper:
@@ -266,11 +280,11 @@ class CallbackRunner(RunnerLevels):
             self._take_over()
 
     def before_episode(self) -> None:
-        if self._was_remade:  # only now have the user's callbacks all seen it
+        if self._was_remade:  # only now have all the user's callbacks seen the new environment
             self._take_over()
 
     def _start_anew(self) -> None:
-        """Have RLlib drop its running episodes. Its only public way makes new environments."""
+        """Have RLlib drop its running episodes. The only public way is to remake the envs."""
         self._remaking = True
         try:
             self.runner.make_env()
@@ -280,7 +294,9 @@ class CallbackRunner(RunnerLevels):
 
     @property
     def has_levels(self) -> bool:
-        return (self.catalog if self.evaluating else self._worker) is not None
+        if self.evaluating:
+            return self.catalog is not None
+        return self._worker is not None
 
     def bind(self, run: Run, options: CurriculumOptions) -> None:
         self.follow(options)
@@ -301,20 +317,25 @@ class CallbackRunner(RunnerLevels):
         self._list_held_out()
 
     def _list_held_out(self) -> None:
-        if isinstance(self._env, HeldOutEnv):
-            config, (first, stride) = self.runner.config, self.evaluation_share()
+        if not isinstance(self._env, HeldOutEnv):
+            return
+        config = self.runner.config
+        count = config.evaluation_duration
+        if config.evaluation_duration_unit != "episodes" or count == "auto":
             count = _HELD_OUT_LEVELS
-            if (
-                config.evaluation_duration_unit == "episodes"
-                and config.evaluation_duration != "auto"
-            ):
-                count = config.evaluation_duration
-            levels = self.plan.evaluation_setup(self.catalog).held_out(max(count, stride))
-            self._env.levels = itertools.cycle(levels[first::stride])
-            self._env.played = []
+        first, stride = self.evaluation_share()
+        levels = self.plan.evaluation_setup(self.catalog).held_out(max(count, stride))
+        self._env.levels = itertools.cycle(levels[first::stride])
+        self._env.played = []
 
     def take_played(self) -> list[Played]:
         return self._env.played if isinstance(self._env, HeldOutEnv) else []
+
+
+def runner_groups(algorithm: Algorithm) -> list[EnvRunnerGroup]:
+    """Return the training runners' group, and the evaluation runners' group if there is one."""
+    groups = (algorithm.env_runner_group, algorithm.eval_env_runner_group)
+    return [group for group in groups if group is not None]
 
 
 def on_runners(
@@ -341,13 +362,16 @@ def for_each_runner(
 
     if group is None:
         return {}
-    chosen = None if indices is None else list(indices)
-    answers = group.foreach_env_runner(
-        guarded,
-        local_env_runner=chosen is None or 0 in chosen,
-        remote_worker_ids=None if chosen is None else [index for index in chosen if index],
-        healthy_only=chosen is None,
-    )
+    if indices is None:
+        answers = group.foreach_env_runner(guarded, local_env_runner=True, healthy_only=True)
+    else:
+        chosen = list(indices)
+        answers = group.foreach_env_runner(
+            guarded,
+            local_env_runner=0 in chosen,
+            remote_worker_ids=[index for index in chosen if index != 0],
+            healthy_only=False,
+        )
     for _, answer in answers:
         if isinstance(answer, SeedschedError):
             raise answer

@@ -53,9 +53,10 @@ class _StackObservations(ConnectorV2):
 
 
 class _AddFeatures(ConnectorV2):
-    """Sends the CNN's output along with each step, so that the learner need not repeat it."""
+    """Sends the CNN's output along with each step, so the learner need not compute it again."""
 
     def keep(self, network: PixelNetwork, inputs: object, features: torch.Tensor) -> None:
+        """A forward hook for the CNN."""
         self._features = features
 
     def __call__(
@@ -76,12 +77,14 @@ def shortcuts(runner: SingleAgentEnvRunner) -> Iterator[None]:
                 stacking = _StackObservations(ray_internals.device(runner))
                 stack.enter_context(_using(inbound, stacking))
             if acts_discretely and _kinds(outbound) == _DEFAULT_OUTBOUND:
-                # The others split the batch, rescale continuous actions, and join it again.
-                stack.enter_context(_using(outbound, *outbound.connectors[:2]))
-            if cnn := _shared_cnn(runner):
-                adding = _AddFeatures()
-                stack.enter_context(cnn.register_forward_hook(adding.keep))
-                stack.enter_context(_using(outbound, adding, *outbound.connectors))
+                # The other connectors split the batch, rescale continuous actions, and rejoin it.
+                get_actions, to_numpy = outbound.connectors[:2]
+                stack.enter_context(_using(outbound, get_actions, to_numpy))
+            cnn = _shared_cnn(runner)
+            if cnn:
+                add_features = _AddFeatures()
+                stack.enter_context(cnn.register_forward_hook(add_features.keep))
+                stack.enter_context(_using(outbound, add_features, *outbound.connectors))
         yield
 
 
@@ -93,14 +96,17 @@ def _shared_cnn(runner: SingleAgentEnvRunner) -> PixelNetwork | None:
     """Return our CNN if PPO's critic shares it. Only PPO learns from the weights it sampled by."""
     if isinstance(runner.config, PPOConfig) and type(runner.module) is DefaultPPOTorchRLModule:
         shared = getattr(runner.module.encoder, "encoder", None)
-        if isinstance(network := getattr(shared, "net", None), PixelNetwork):
+        network = getattr(shared, "net", None)
+        if isinstance(network, PixelNetwork):
             return network
     return None
 
 
 @contextlib.contextmanager
 def _using(pipeline: ConnectorPipelineV2, *connectors: ConnectorV2) -> Iterator[None]:
-    before, pipeline.connectors = pipeline.connectors, list(connectors)
+    """Give the pipeline these connectors within the block."""
+    before = pipeline.connectors
+    pipeline.connectors = list(connectors)
     try:
         yield
     finally:

@@ -52,10 +52,10 @@ from seedsched.rllib.learner import on_learners
 from seedsched.rllib.local_ray import cluster_address, quiet_rllib, ray_session
 from seedsched.rllib.paper_ppo import PaperPPOLearner
 from seedsched.rllib.plan import Plan
-from seedsched.rllib.validation import check_plan, check_settings, rehearse
+from seedsched.rllib.validation import check_network, check_plan, check_settings
 from seedsched.run.run import Run
 
-# RLlib's others learn from stored data, or have an env runner of their own.
+# RLlib's other algorithms learn from stored data, or have an env runner of their own.
 _ALGORITHMS = {name.lower(): name for name in ("PPO", "PaperPPO", "APPO", "IMPALA", "DQN", "SAC")}
 
 
@@ -81,24 +81,32 @@ class TrainingJob:
     ) -> None:
         if file.train.iterations is None and file.train.total_steps is None:
             raise ConfigError("say how long to train: set train.iterations, or pass --iterations")
-        self.file, self.folder, self._address, self._resume = file, RunFolder(out), address, resume
-        label = "".join(filter(str.isprintable, out.resolve().name))[: MAX_NAME_LENGTH - 7]
-        self.run_name = f"{label}-{secrets.token_hex(3)}"
+        self.file = file
+        self.folder = RunFolder(out)
+        self._address = address
+        self._resume = resume
+        label = "".join(filter(str.isprintable, out.resolve().name))
+        suffix = f"-{secrets.token_hex(3)}"
+        self.run_name = label[: MAX_NAME_LENGTH - len(suffix)] + suffix
         self.checkpoint: Path | None = None
         self._engine: str | None = None
         self._evaluation_changed = False
-        self._look_alikes: dict[int, int | None] = {}  # by the generation of the run's levels
+        # `Evaluation.look_alikes`, by the catalog's generation. To count them builds every level.
+        self._look_alikes: dict[int, int | None] = {}
         self.start_from = start_from
-        self._inspect()
+        self._read_folder()
         if self.start_from is not None and self.checkpoint is None:
             self.start_from = checkpoints.locate(self.start_from).absolute()
             checkpoints.read_manifest(self.start_from)
         self.config = build_config(self.file, self._engine, address, self.run_name)
 
-    def _inspect(self) -> None:
+    def _read_folder(self) -> None:
+        """Raise unless this job may use the folder. Take over what a run in the folder recorded."""
         if not self.folder.holds_run():
             if self._resume and self.start_from is None:
-                with contextlib.suppress(SeedschedError):  # it may have failed in its first round
+                with contextlib.suppress(
+                    SeedschedError
+                ):  # a job may have failed in its first round
                     self._keep_start(self.folder.record())
             return
         if not self._resume:
@@ -117,22 +125,23 @@ class TrainingJob:
             before["curriculum"], now["curriculum"], record.get("origin", "")
         )
         self._evaluation_changed = before["train"]["evaluation"] != now["train"]["evaluation"]
-        old, new = (
-            {k: v for k, v in c["train"].items() if k not in BOOKKEEPING} for c in (before, now)
-        )
+        old = {key: value for key, value in before["train"].items() if key not in BOOKKEEPING}
+        new = {key: value for key, value in now["train"].items() if key not in BOOKKEEPING}
         changes = [f"the config changed ({change})" for change in differences(old, new, "train")]
         checkpoints.refuse_or_warn(changes, self.file.train.inexact, refuse_by_default=True)
         self._keep_start(record)
         # A copy takes another name: on a shared daemon, the original may still be training.
         if record["place"] == self.folder.place():
             self.run_name = record["run_name"]
-        if found := checkpoints.in_folder(self.folder.path):
-            self.checkpoint = found[max(found)]
+        by_iteration = checkpoints.in_folder(self.folder.path)
+        if by_iteration:
+            self.checkpoint = by_iteration[max(by_iteration)]
             self._engine = checkpoints.read_manifest(self.checkpoint)["procgen_engine"]
 
     def _keep_settings(self, stored: dict[str, Any]) -> None:
-        """Go on with the run's RLlib settings that the file leaves out, unless it may change."""
-        train, defaults = self.file.train, _defaults(self.file.train.algorithm)
+        """Keep the run's RLlib settings that the file leaves out, unless `inexact` is "allow"."""
+        train = self.file.train
+        defaults = _defaults(train.algorithm)
         kept = {
             key: value
             for key, value in stored.items()
@@ -148,7 +157,7 @@ class TrainingJob:
             self.file = replace(self.file, train=train)
 
     def _keep_start(self, record: dict[str, Any]) -> None:
-        """Have a restarted job begin from the same checkpoint, even if that one's run went on."""
+        """Have a restarted job begin --from the same checkpoint, even if newer ones now exist."""
         if "started_from" in record:
             self.start_from = Path(record["started_from"])
         elif self.start_from is not None:
@@ -195,8 +204,10 @@ class TrainingJob:
             yield
 
     def _open_log(self) -> LogWriter:
-        folder, run, start = self.folder, self.algorithm.curriculum, self._position
-        if not self.iteration:
+        folder = self.folder
+        run = self.algorithm.curriculum
+        start = self._position
+        if self.iteration == 0:
             folder.clear()
         facts = {"started_from": str(self.start_from)} if self.start_from else {}
         folder.begin(
@@ -232,45 +243,52 @@ class TrainingJob:
         return self.iteration in checkpoints.in_folder(self.folder.path)
 
     def evaluate_if_due(self) -> Evaluation | None:
-        """Evaluate the present weights, if the config asks for that and the log lacks it."""
-        wanted = self.file.train.evaluation
-        if wanted is None:
+        """Evaluate the present weights, if the config asks for that and the log has no result."""
+        settings = self.file.train.evaluation
+        if settings is None:
             return None
-        on_schedule = self.iteration % wanted.every == 0 if self.iteration else wanted.before
+        if self.iteration == 0:
+            on_schedule = settings.before
+        else:
+            on_schedule = self.iteration % settings.every == 0
         logged = {int(row["iteration"]) for row in self.folder.evaluations.rows()}
+        if not on_schedule and not self.finished:
+            return None
         outdated = self.finished and self._evaluation_changed
-        if not (on_schedule or self.finished) or (self.iteration in logged and not outdated):
+        if self.iteration in logged and not outdated:
             return None
         return self.evaluate()
 
     def evaluate(self) -> Evaluation:
         """Evaluate the present weights, and log the result."""
-        wanted = self.file.train.evaluation
-        assert wanted is not None
-        policy = self.algorithm.policy(greedy=wanted.greedy)
+        settings = self.file.train.evaluation
+        assert settings is not None
+        policy = self.algorithm.policy(greedy=settings.greedy)
         generation = self.algorithm.curriculum.view.refresh().generation
-        found = evaluate_player(
+        evaluation = evaluate_player(
             policy.player(),
             policy.evaluation_setup,
-            wanted.episodes,
-            options=PlayOptions(policy.seed, wanted.greedy),
-            gap=wanted.gap,
-            look_alikes=generation not in self._look_alikes,  # that builds every training level
+            settings.episodes,
+            options=PlayOptions(policy.seed, settings.greedy),
+            gap=settings.gap,
+            look_alikes=generation not in self._look_alikes,
         )
-        look_alikes = self._look_alikes.setdefault(generation, found.look_alikes)
-        found = replace(found, look_alikes=look_alikes)
-        if not wanted.levels:  # those were checked as they were chosen, and may be of any game
-            check_held_out(found, self.algorithm.curriculum)
-        self._log.write_evaluation(self._position, found)
-        return found
+        look_alikes = self._look_alikes.setdefault(generation, evaluation.look_alikes)
+        evaluation = replace(evaluation, look_alikes=look_alikes)
+        if not settings.levels:  # listed levels were checked at the start, and may be of any game
+            check_held_out(evaluation, self.algorithm.curriculum)
+        self._log.write_evaluation(self._position, evaluation)
+        return evaluation
 
     def iterate(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[IterationResult]:
         """Train to the end, or until `stopping()`, and checkpoint the last iteration."""
-        train, stop, saved_at = self.file.train, stopping(), time.monotonic()
+        train = self.file.train
+        stop = stopping()
+        saved_at = time.monotonic()
         while not (self.finished or stop):
-            lost = self.algorithm.seedsched.runners_lost
+            lost_before = self.algorithm.seedsched.runners_lost
             result = self.algorithm.train()
-            if stopping() and self.algorithm.seedsched.runners_lost > lost:
+            if stopping() and self.algorithm.seedsched.runners_lost > lost_before:
                 return  # the signal reached the runners too; the last checkpoint is still exact
             self._write(result)
             if train.sweep and self.iteration % train.sweep.every == 0:
@@ -286,15 +304,16 @@ class TrainingJob:
             evaluation = self.evaluate_if_due()
             yield IterationResult(self.iteration, self.env_steps, result["curriculum"], evaluation)
 
-    def _sweep(self, wanted: SweepConfig) -> None:
-        number, policy = self.iteration // wanted.every - 1, self.algorithm.policy()
-        policy.seed = derive_seed(self.file.curriculum.seed, "sweep", number)
+    def _sweep(self, settings: SweepConfig) -> None:
+        sweep_index = self.iteration // settings.every - 1
+        policy = self.algorithm.policy()
+        policy.seed = derive_seed(self.file.curriculum.seed, "sweep", sweep_index)
         played = sweep(
             policy.player(),
             policy.evaluation_setup.factory,
             self.algorithm.curriculum,
-            wanted,
-            number,
+            settings,
+            sweep_index,
         )
         steps = self.folder.log_sweep(self.iteration, played)
         self._log.write_scalars(self.env_steps, {"sweep/steps": steps})
@@ -313,12 +332,15 @@ def _defaults(algorithm: str) -> AlgorithmConfig:
     if algorithm.lower() == "paperppo":
         return _defaults("PPO").learners(learner_class=PaperPPOLearner)
     # Tune's registry would import every algorithm that RLlib has.
-    return ALGORITHMS[_ALGORITHMS[algorithm.lower()]]()[0].get_default_config()
+    import_algorithm = ALGORITHMS[_ALGORITHMS[algorithm.lower()]]
+    algorithm_class, _ = import_algorithm()
+    return algorithm_class.get_default_config()
 
 
 def _updated(config: AlgorithmConfig, values: dict[str, Any]) -> AlgorithmConfig:
     values = dict(values)
-    return config.rl_module(model_config=values.pop("model_config", {})).update_from_dict(values)
+    model_config = values.pop("model_config", {})
+    return config.rl_module(model_config=model_config).update_from_dict(values)
 
 
 def build_config(
@@ -328,7 +350,8 @@ def build_config(
     run_name: str | None = None,
 ) -> AlgorithmConfig:
     """Return a checked config, which prefers the Procgen engine `engine`. This starts nothing."""
-    train, defaults = file.train, _defaults(file.train.algorithm)
+    train = file.train
+    defaults = _defaults(train.algorithm)
     check_settings(file, defaults)
     make_env = NamedFunction.checked(train.make_env, file.folder) if train.make_env else None
     try:
@@ -349,38 +372,42 @@ def build_config(
     except (ValueError, TypeError, AttributeError, AssertionError) as error:
         raise ConfigError(f"train.config: RLlib refuses it: {error}") from None
     plan = Plan(config)
-    plan.settle(engine=engine)
+    plan.set_options(engine=engine)
     check_plan(plan)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SeedschedWarning)  # `check_plan` has said them
-        rehearse(plan)
+        warnings.simplefilter("ignore", SeedschedWarning)  # `check_plan` has given these warnings
+        check_network(plan)
     return config
 
 
 def sweep(
-    player: Player, factory: EnvFactory, run: Run, wanted: SweepConfig, number: int
+    player: Player, factory: EnvFactory, run: Run, settings: SweepConfig, sweep_index: int
 ) -> list[Played]:
-    """Play the sweep of this `number`, counted from 0. Each goes on where the one before ended."""
+    """Play and report one sweep. Sweeps count from 0, and each starts where the last one ended."""
     catalog = run.view.refresh()
-    count = min(wanted.levels, len(catalog.current))
-    chosen = [catalog.current[(number * count + i) % len(catalog.current)] for i in range(count)]
+    num_levels = len(catalog.current)
+    count = min(settings.levels, num_levels)
+    first = sweep_index * count
+    chosen = [catalog.current[(first + offset) % num_levels] for offset in range(count)]
 
     def seeded(level: Level, episode: int) -> Level:
-        seed = derive_seed(catalog.seed, "sweep", number, episode) % HELD_OUT_START
+        seed = derive_seed(catalog.seed, "sweep", sweep_index, episode) % HELD_OUT_START
         return level.seeded(seed) if isinstance(level, Task) else level
 
-    levels = {n: seeded(level, n) for n, level in enumerate(chosen * wanted.episodes)}
+    levels = {
+        episode: seeded(level, episode) for episode, level in enumerate(chosen * settings.episodes)
+    }
     played = play(player, factory, levels)
     run.report_probes(
         (
-            p.level,
-            p.episode_return,
-            p.length,
-            None,
-            p.success,
-            declared_metrics(p.last_info or {}, catalog.metrics),
+            episode.level,
+            episode.episode_return,
+            episode.length,
+            None,  # no score
+            episode.success,
+            declared_metrics(episode.last_info or {}, catalog.metrics),
         )
-        for p in played
+        for episode in played
     )
     return played
 
@@ -389,14 +416,17 @@ def _train(trial: ComparedRun) -> None:
     training = TrainingJob(trial.file, trial.folder, resume=True)
     with training.running():
         training.evaluate_if_due()
-        last = [step.evaluation for step in training.iterate()][-1:]
-        found = (last and last[0]) or training.evaluate()
-    trial.finish(found, training.env_steps)
+        evaluation = None
+        for result in training.iterate():
+            evaluation = result.evaluation
+        if evaluation is None:
+            evaluation = training.evaluate()
+    trial.finish(evaluation, training.env_steps)
 
 
 def train_all(trials: Sequence[ComparedRun], out: Path, ray_address: str | None = None) -> None:
     """Train the trials that have no result yet. Each resumes from its own run folder."""
-    # Building each job here finds every mistake before any of them starts.
+    # Building each job here finds every mistake before any job starts.
     waiting = {str(trial): trial for trial in trials if not trial.is_finished()}
     jobs = [TrainingJob(trial.file, trial.folder, resume=True) for trial in waiting.values()]
     if not jobs:
@@ -435,5 +465,5 @@ class _Announce(tune.Callback):
     def on_trial_complete(
         self, iteration: int, trials: list[RayTrial], trial: RayTrial, **info: object
     ) -> None:
-        done = sum(each is trial or each.is_finished() for each in trials)
+        done = len([other for other in trials if other is trial or other.is_finished()])
         print(f"finished {trial.config['trial']} ({done} so far)", flush=True)

@@ -30,19 +30,20 @@ from seedsched.rllib import obsolete_keys, ray_internals
 from seedsched.rllib.callback import check_algorithm
 from seedsched.rllib.plan import Plan
 from seedsched.rllib.policy import Policy
-from seedsched.rllib.preprocessing import left_out
+from seedsched.rllib.preprocessing import is_our_preprocessing, non_numeric_parts
 from seedsched.rllib.runner_levels import RunnerEnv
 
-FOREVER = 30 * 24 * 3600.0
-# In `rounds`, nothing may be dropped for being late. With one request in flight, RLlib skips the
-# sync of weights or filters to a runner that has not yet answered the one before.
-PATIENCE = {
+FOREVER = 30 * 24 * 3600.0  # seconds
+# With `updates: rounds`, nothing may be dropped for being late. If only one request may be in
+# flight, RLlib skips the sync of weights or filters to a runner that is still busy with a request.
+WAIT_FOR_RUNNERS = {
     "sample_timeout_s": None,
     "evaluation_sample_timeout_s": FOREVER,
     "sync_filters_on_rollout_workers_timeout_s": FOREVER,
     "max_requests_in_flight_per_env_runner": 1000,
 }
 
+# Keys that RLlib accepts, though a config has no plain attribute of that name.
 _ALIASES = {"lambda", "framework", "callbacks", "model_config", "train_batch_size_per_learner"}
 _COUNTS = (
     "num_envs_per_env_runner",
@@ -51,24 +52,30 @@ _COUNTS = (
     "minibatch_size",
     "num_epochs",
 )
-_SCHEDULED = ("lr", "entropy_coeff", "epsilon", "n_step")
+# Settings that default to a number, and also take a schedule (a list) or a word such as "auto".
+_ALSO_SCHEDULES = ("lr", "entropy_coeff", "epsilon", "n_step")
 _ALSO_TEXT = ("rollout_fragment_length", "evaluation_duration", "num_cpus_per_learner")
 _MODEL_FIELDS = vars(DefaultModelConfig())
 _NOT_FED_TO_THE_LSTM = ("lstm_use_prev_action", "lstm_use_prev_reward")
 
 
 def _check_spaces(plan: Plan, observations: gym.Space[Any], actions: gym.Space[Any]) -> None:
-    """Raise for spaces that RLlib's default modules cannot take. A user's own may take any."""
+    """Raise for spaces that RLlib's default modules cannot take. A user's module may take any."""
     spec, _, connector = ray_internals.user_choices(plan.config)
     if getattr(spec, "module_class", None) is not None:
         return
-    if problem := _problem_with(actions, plan.config):
+    problem = _problem_with(actions, plan.config)
+    if problem:
         raise ConfigError(
             f"the actions are {actions!s:.200}, but {problem}. Choose another algorithm, or change "
             "them with a wrapper in make_env, such as gymnasium.wrappers.TransformAction"
         )
-    flattened = getattr(connector, "args", (None, False))[1]
-    if flattened and (parts := list(filter(None, left_out(observations)))):
+    if not is_our_preprocessing(connector):
+        return
+    flatten = connector.args[1]
+    # An empty name is the whole observation, which `NumericObservations` refuses.
+    parts = [name for name in non_numeric_parts(observations) if name]
+    if flatten and parts:
         warnings.warn(
             f"the network does not see the observation's {', '.join(parts)}, which is no array of "
             "numbers. To use it, encode it with a wrapper in make_env",
@@ -79,7 +86,7 @@ def _check_spaces(plan: Plan, observations: gym.Space[Any], actions: gym.Space[A
 
 def _problem_with(actions: gym.Space[Any], config: AlgorithmConfig) -> str | None:
     if isinstance(config, DQNConfig) and not isinstance(actions, gym.spaces.Discrete):
-        return "DQN needs Discrete ones"
+        return "DQN needs Discrete actions"
     if isinstance(config, SACConfig) and not isinstance(
         actions, gym.spaces.Box | gym.spaces.Discrete
     ):
@@ -100,7 +107,7 @@ def check_plan(plan: Plan) -> EngineSpec:
     """Raise `ConfigError`, or return the engine that plays the levels."""
     config = plan.config
     evaluated = plan.evaluation_levels.trial_levels() if plan.evaluation_levels else []
-    # One engine over both finds evaluation levels that the policy could not play.
+    # One engine for both kinds of level finds evaluation levels that the policy could not play.
     engine = plan.factory().engine([*plan.levels.trial_levels(), *evaluated], 1)
     with contextlib.closing(engine):
         if not plan.options.allows_running_statistics:
@@ -121,10 +128,11 @@ def check_plan(plan: Plan) -> EngineSpec:
 
 def _check_rounds(config: AlgorithmConfig) -> None:
     """Raise for settings by which a round would depend on timing."""
-    if late := [key for key, value in PATIENCE.items() if getattr(config, key) != value]:
+    changed = [key for key, value in WAIT_FOR_RUNNERS.items() if getattr(config, key) != value]
+    if changed:
         raise ConfigError(
-            f"{', '.join(late)} would let RLlib drop a slow runner's data; with `updates: rounds`, "
-            "leave that as with_curriculum() sets it"
+            f"{', '.join(changed)} would let RLlib drop a slow runner's data; with "
+            "`updates: rounds`, keep what with_curriculum() sets"
         )
     if config.min_time_s_per_iteration:
         raise ConfigError(
@@ -134,7 +142,8 @@ def _check_rounds(config: AlgorithmConfig) -> None:
 
 
 def _check_scores(plan: Plan, actions: gym.Space[Any]) -> None:
-    config, strategy = plan.config, plan.curriculum.strategy
+    config = plan.config
+    strategy = plan.curriculum.strategy
     score = strategy.learner_score()
     if score and isinstance(config, DQNConfig | SACConfig):
         raise ConfigError(
@@ -150,19 +159,20 @@ def _check_scores(plan: Plan, actions: gym.Space[Any]) -> None:
         raise ConfigError(f"the {score} score needs a Discrete action space")
 
 
-def rehearse(plan: Plan) -> None:
-    """Raise `ConfigError` for what would otherwise end in a traceback from a runner."""
+def check_network(plan: Plan) -> None:
+    """Build the network and act twice, to raise `ConfigError` in place of a runner's traceback."""
     config = plan.config.copy(copy_frozen=False)
     with generators.preserved(), contextlib.closing(RunnerEnv(plan, 1)) as env:
-        spaces = env.single_observation_space, env.single_action_space
+        observations, actions = env.single_observation_space, env.single_action_space
         env.reset()
         try:
             inbound = config.build_env_to_module_connector(env=env)
             outbound = config.build_module_to_env_connector(env=env)
-            seen = (inbound.observation_space, spaces[1])
-            spec = config.get_multi_rl_module_spec(
-                spaces={INPUT_ENV_SINGLE_SPACES: spaces, DEFAULT_MODULE_ID: seen}
-            )
+            spaces = {
+                INPUT_ENV_SINGLE_SPACES: (observations, actions),
+                DEFAULT_MODULE_ID: (inbound.observation_space, actions),
+            }
+            spec = config.get_multi_rl_module_spec(spaces=spaces)
             module = spec.build()[DEFAULT_MODULE_ID]
             policy = Policy(config, module, (inbound.get_state(), outbound.get_state()))
             for _ in range(2):
@@ -172,7 +182,7 @@ def rehearse(plan: Plan) -> None:
         except Exception as error:
             raise ConfigError(
                 f"{type(config).__name__.removesuffix('Config')}'s network does not work with the "
-                f"observations {spaces[0]!s:.200} and the actions {spaces[1]!s:.200} "
+                f"observations {observations!s:.200} and the actions {actions!s:.200} "
                 f"({type(error).__name__}: {error!s:.300}). Check train.config.model_config, or "
                 "change the spaces with wrappers in train.make_env"
             ) from None
@@ -192,11 +202,15 @@ def _problems_in(file: ConfigFile, defaults: AlgorithmConfig) -> Iterator[tuple[
     """Yield each key that is at fault, and what to do about it."""
     values = file.train.config
     for key, value in values.items():
-        if problem := _problem(key, value, file, defaults):
+        problem = _problem(key, value, file, defaults)
+        if problem:
             yield key, problem
-    total, each = values.get("train_batch_size"), values.get("train_batch_size_per_learner")
-    if total and each and total != each * max(1, values.get("num_learners", 0)):
-        yield "train_batch_size", "train_batch_size_per_learner overrides it; keep one"
+    batch_size = values.get("train_batch_size")
+    per_learner = values.get("train_batch_size_per_learner")
+    if batch_size and per_learner:
+        learners = max(1, values.get("num_learners", 0))
+        if batch_size != per_learner * learners:
+            yield "train_batch_size", "train_batch_size_per_learner overrides it; keep one"
     if isinstance(values.get("model_config"), dict):
         for name, value in values["model_config"].items():
             key = f"model_config.{name}"
@@ -216,37 +230,52 @@ def _problems_in(file: ConfigFile, defaults: AlgorithmConfig) -> Iterator[tuple[
 
 
 def _problem(key: str, value: object, file: ConfigFile, defaults: AlgorithmConfig) -> str | None:
-    if replacement := obsolete_keys.advice(key, defaults):
+    replacement = obsolete_keys.advice(key, defaults)
+    if replacement:
         return replacement
     known = {name for name in vars(defaults) if not name.startswith("_")} | _ALIASES
     if key not in known:
         if callable(getattr(defaults, key, None)):
             return "put its keys directly under train.config"
         if not hasattr(defaults, key):
-            live = [name for name in known if obsolete_keys.advice(name, defaults) is None]
-            return f"unknown key {key!r} for {file.train.algorithm}; {suggest(key, live)}"
-    if key in PATIENCE and file.curriculum.updates == "rounds" and value != PATIENCE[key]:
+            current = [name for name in known if obsolete_keys.advice(name, defaults) is None]
+            return f"unknown key {key!r} for {file.train.algorithm}; {suggest(key, current)}"
+    if (
+        key in WAIT_FOR_RUNNERS
+        and file.curriculum.updates == "rounds"
+        and value != WAIT_FOR_RUNNERS[key]
+    ):
         return "with `updates: rounds`, no runner may time out; remove it"
-    expected = _expected(key, value, getattr(defaults, key.replace("lambda", "lambda_"), None))
-    return expected and f"should be {expected}, got {value!r:.60}"
+    default = getattr(defaults, key.replace("lambda", "lambda_"), None)
+    expected = _expected(key, value, default)
+    if expected:
+        return f"should be {expected}, got {value!r:.60}"
+    return None
 
 
 def _expected(key: str, value: object, default: object) -> str | None:
-    """Return what `value` should be, if it is not.
+    """Return what kind of value the key takes, or None if `value` is of that kind.
 
-    RLlib would fail on it later, in another process.
+    RLlib would fail on a wrong value only later, in another process.
     """
-    number = isinstance(value, int | float) and not isinstance(value, bool)
-    whole = value if number and isinstance(value, int) else -1
-    if (key, value) in (("minibatch_size", None), ("seed", None)):
+    if value is None and key in ("minibatch_size", "seed"):
         return None
-    if key in _COUNTS and whole < 1:
+    if key in _COUNTS and not _is_whole_number(value, at_least=1):
         return "a whole number above 0"
-    if key in ("num_env_runners", "num_learners", "seed") and whole < 0:
+    if key in ("num_env_runners", "num_learners", "seed") and not _is_whole_number(
+        value, at_least=0
+    ):
         return "a whole number from 0"
     if isinstance(default, bool):
         return None if isinstance(value, bool) else "true or false"
-    if isinstance(default, int | float) and not number and value is not None:
-        fine = isinstance(value, list) if key in _SCHEDULED else key in _ALSO_TEXT
-        return None if fine else "a number"
-    return "a mapping" if isinstance(default, dict) and not isinstance(value, dict) else None
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if isinstance(default, int | float) and not is_number and value is not None:
+        is_schedule = key in _ALSO_SCHEDULES and isinstance(value, list)
+        return None if is_schedule or key in _ALSO_TEXT else "a number"
+    if isinstance(default, dict) and not isinstance(value, dict):
+        return "a mapping"
+    return None
+
+
+def _is_whole_number(value: object, at_least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= at_least

@@ -1,14 +1,18 @@
 """Each setting in `train.config` is applied or refused."""
 
+import functools
+
 import pytest
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from support import cartpole
 
 import seedsched
 from seedsched.config.config import ConfigFile
 from seedsched.rllib import obsolete_keys, with_curriculum
+from seedsched.rllib.algorithm import checked_plan
 from seedsched.rllib.train import build_config
 
 
@@ -49,15 +53,28 @@ def test_current_keys_are_applied():
     assert (config.minibatch_size, config.model_config["fcnet_hiddens"]) == (16, [24])
 
 
-def test_every_successor_exists_and_every_key_that_rllib_marks_as_retired_is_known():
+def test_every_successor_exists():
     configs = [PPOConfig(), APPOConfig(), DQNConfig()]
     for successor in obsolete_keys.SUCCESSORS.values():
         assert any(hasattr(config, successor.partition(".")[0]) for config in configs), successor
-    marked = {(key, config) for config in configs for key, v in vars(config).items() if v == -1}
-    unknown = {
-        key for key, config in marked if key[0] != "_" and not obsolete_keys.advice(key, config)
-    }
-    assert unknown == set()
+
+
+@pytest.mark.parametrize("config_class", [PPOConfig, APPOConfig, DQNConfig])
+def test_every_key_that_rllib_marks_as_retired_has_advice(config_class):
+    config = config_class()
+    rllibs_mark = -1
+    retired = [key for key, value in vars(config).items() if value == rllibs_mark]
+    public = [key for key in retired if not key.startswith("_")]
+    assert [key for key in public if not obsolete_keys.advice(key, config)] == []
+
+
+def test_a_partial_as_the_connector_function_is_accepted_after_with_curriculum():
+    def connector(env, spaces, device, clip):
+        return MeanStdFilter(clip_by_value=clip)
+
+    config = with_curriculum(PPOConfig(), cartpole())
+    config.env_runners(env_to_module_connector=functools.partial(connector, clip=5.0))
+    assert checked_plan(config).config is config
 
 
 def test_a_config_in_python_is_refused_for_what_has_no_effect():
