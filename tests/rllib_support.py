@@ -42,7 +42,7 @@ def stack_frames(env):
 def off_centre(env):
     """Observations that mean little to a network unless they are normalised."""
     space = gym.spaces.Box(-np.inf, np.inf, (4,), np.float32)
-    return gym.wrappers.TransformObservation(env, lambda o: o + np.float32(3), space)
+    return gym.wrappers.TransformObservation(env, lambda values: values + np.float32(3), space)
 
 
 def everything(runners=0):
@@ -87,12 +87,13 @@ def busy_cores():
 
 
 def trace(algorithm, iterations):
-    """All that an iteration shows of itself, apart from its timings."""
+    """Train, and return all that each iteration reveals, apart from its timings."""
     rows = []
     for _ in range(iterations):
         result = algorithm.train()
         evaluation = result.get("evaluation", {}).get("env_runners", {})
-        evaluated = algorithm.iteration % (algorithm.config.evaluation_interval or 999) == 0
+        interval = algorithm.config.evaluation_interval
+        evaluated = bool(interval) and algorithm.iteration % interval == 0
         weights = algorithm.learner_group.get_weights()
         rows.append(
             {
@@ -127,11 +128,12 @@ if __name__ == "__main__":
 
     from seedsched.rllib.local_ray import ray_session
 
+    total, *paths = sys.argv[1:]
     traces = []
     with ray_session():
-        for path in sys.argv[2:]:
+        for path in paths:
             restored = Algorithm.from_checkpoint(path)
             np.random.seed(None)  # the user's own use of the generators must not matter
-            traces.append(trace(restored, int(sys.argv[1]) - restored.iteration))
+            traces.append(trace(restored, int(total) - restored.iteration))
             restored.stop()
     print(json.dumps(traces))

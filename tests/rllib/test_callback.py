@@ -24,10 +24,13 @@ from seedsched.envs import ProcgenEnv
 from seedsched.rllib import curriculum_callback
 
 SEEDS = range(100, 120)
+LANES = 3
+BATCH_STEPS = 120
 
 
 def levels(name="counter", **settings):
-    return {"levels": [{"env_name": name, "start_level": 100, "num_levels": 20}], **settings}
+    pool = {"env_name": name, "start_level": SEEDS.start, "num_levels": len(SEEDS)}
+    return {"levels": [pool], **settings}
 
 
 def ppo(*callbacks, env="counter", runners=0, creator=Counter):
@@ -35,8 +38,10 @@ def ppo(*callbacks, env="counter", runners=0, creator=Counter):
     return (
         PPOConfig()
         .environment(env)
-        .env_runners(num_env_runners=runners, num_envs_per_env_runner=3, num_cpus_per_env_runner=0)
-        .training(train_batch_size_per_learner=120, minibatch_size=60, num_epochs=1)
+        .env_runners(
+            num_env_runners=runners, num_envs_per_env_runner=LANES, num_cpus_per_env_runner=0
+        )
+        .training(train_batch_size_per_learner=BATCH_STEPS, minibatch_size=60, num_epochs=1)
         .rl_module(model_config={"fcnet_hiddens": [8]})
         .callbacks(list(callbacks))
     )
@@ -55,6 +60,14 @@ def table(path):
         return list(csv.DictReader(file))
 
 
+def workers_that_played(algorithm):
+    return {episode.worker for episode in algorithm.last_episodes}
+
+
+def weights_of(algorithm):
+    return seedsched.fingerprint(algorithm.learner_group.get_weights())
+
+
 def evaluated(result):
     return result["env_runners"]["episode_return_mean"]
 
@@ -70,15 +83,17 @@ def test_the_users_environment_plays_the_levels(env, name, runners):
             figures = algorithm.train()["curriculum"]
             assert figures["round"] == algorithm.curriculum.round == round
             check_episodes(algorithm)
-        assert {e.worker for e in algorithm.last_episodes} == ({1, 2} if runners else {0})
+        assert workers_that_played(algorithm) == ({1, 2} if runners else {0})
 
 
 def test_a_sample_calls_the_daemon_far_less_often_than_it_ends_an_episode(monkeypatch):
+    calls = []
+    real_call = Connection.call
+
     def counted(connection, *arguments, **options):
         calls.append(arguments)
-        return call(connection, *arguments, **options)
+        return real_call(connection, *arguments, **options)
 
-    calls, call = [], Connection.call
     with built(ppo(curriculum_callback(levels()))) as algorithm:
         algorithm.train()
         monkeypatch.setattr(Connection, "call", counted)
@@ -129,15 +144,15 @@ def test_other_algorithms_train(kind):
             assert not row.episodes or row.mean_return == true_return(row.level.start_level)
 
 
-def test_it_changes_no_setting_and_no_weight():
+def test_the_callback_changes_nothing_else_about_the_algorithm():
     with built(ppo().debugging(seed=3)) as stock:
-        settings, weights = stock.config.to_dict(), stock.learner_group.get_weights()
-    with built(ppo(curriculum_callback(levels())).debugging(seed=3)) as ours:
-        now = ours.config.to_dict()
-        assert {key for key in now if repr(now[key]) != repr(settings.get(key))} == {"callbacks"}
-        assert seedsched.fingerprint(ours.learner_group.get_weights()) == seedsched.fingerprint(
-            weights
-        )
+        stock_settings = stock.config.to_dict()
+        stock_weights = weights_of(stock)
+    with built(ppo(curriculum_callback(levels())).debugging(seed=3)) as algorithm:
+        settings = algorithm.config.to_dict()
+        changed = {key for key in settings if repr(settings[key]) != repr(stock_settings.get(key))}
+        assert changed == {"callbacks"}
+        assert weights_of(algorithm) == stock_weights
 
 
 @pytest.mark.parametrize("first", [True, False])
@@ -145,12 +160,14 @@ def test_the_users_callback_sees_the_round_and_can_steer(first):
     class Steer(RLlibCallback):
         def on_train_result(self, *, algorithm, result, **kwargs):
             result["seen"] = result["curriculum"]["round"]
-            algorithm.curriculum.set_weights([1] + [0] * 19)
+            algorithm.curriculum.set_weights([1] + [0] * (len(SEEDS) - 1))
 
     callbacks = [Steer, curriculum_callback(levels(strategy="uniform"))]
-    with built(ppo(*(callbacks if first else callbacks[::-1]))) as algorithm:
+    if not first:
+        callbacks.reverse()
+    with built(ppo(*callbacks)) as algorithm:
         assert [algorithm.train()["seen"] for _ in range(3)] == [1, 2, 3]
-        assert {episode.level.start_level for episode in algorithm.last_episodes} == {100}
+        assert {episode.level.start_level for episode in algorithm.last_episodes} == {SEEDS[0]}
 
 
 def test_episodes_that_rllib_drops_do_not_count():
@@ -165,7 +182,7 @@ def test_the_users_vector_wrappers_and_calls_still_work():
     class Wrap(RLlibCallback):
         def on_environment_created(self, *, env_runner, **kwargs):
             env_runner.env = gym.wrappers.vector.TransformReward(
-                env_runner.env, lambda r: 0 * r - 1
+                env_runner.env, lambda rewards: np.full_like(rewards, -1)
             )
 
     with built(ppo(curriculum_callback(levels()), Wrap)) as algorithm:
@@ -173,8 +190,8 @@ def test_the_users_vector_wrappers_and_calls_still_work():
         assert figures["episode_return_mean"] == pytest.approx(-figures["episode_len_mean"])
         vector = algorithm.env_runner.env.unwrapped
         vector.set_attr("scale", 0)
-        assert vector.get_attr("scale") == (0, 0, 0)
-        assert len(vector.call("observe")) == 3
+        assert vector.get_attr("scale") == (0,) * LANES
+        assert len(vector.call("observe")) == LANES
         algorithm.train()
         assert not any(episode.episode_return for episode in algorithm.last_episodes)
 
@@ -196,7 +213,7 @@ def test_an_environment_that_fails_is_replaced_if_rllib_is_set_to():
             check_episodes(algorithm)
 
 
-def test_it_joins_a_daemon(daemon, client):
+def test_the_callback_joins_a_daemon(daemon, client):
     callback = curriculum_callback(levels(), daemon.address, run_name="joined")
     with built(ppo(callback)) as algorithm:
         algorithm.train()
@@ -212,15 +229,21 @@ def test_each_way_of_restoring_brings_back_the_scheduler(tmp_path, way):
         algorithm = stack.enter_context(built(config))
         for _ in range(2):
             algorithm.train()
-        saved, state = repr(algorithm.curriculum.levels()), algorithm.get_state()
-        algorithm.save(str(tmp_path)) if way == "restore" else algorithm.save_to_path(tmp_path)
+        saved = repr(algorithm.curriculum.levels())
+        state = algorithm.get_state()
+        if way == "restore":
+            algorithm.save(str(tmp_path))
+        else:
+            algorithm.save_to_path(tmp_path)
         algorithm.train()
         assert repr(algorithm.curriculum.levels()) != saved
         if way == "from_checkpoint":
             algorithm = Algorithm.from_checkpoint(str(tmp_path))
             stack.callback(algorithm.stop)
+        elif way == "set_state":
+            algorithm.set_state(state)
         else:
-            getattr(algorithm, way)(state if way == "set_state" else str(tmp_path))
+            getattr(algorithm, way)(str(tmp_path))
         assert repr(algorithm.curriculum.levels()) == saved
         assert algorithm.train()["curriculum"]["round"] == 3
         check_episodes(algorithm)
@@ -232,16 +255,17 @@ def test_a_checkpoint_of_other_levels_is_refused(tmp_path):
         algorithm.save_to_path(tmp_path)
     other = {"levels": [{"env_name": "counter", "num_levels": 5}]}
     with built(ppo(curriculum_callback(other))) as algorithm:
-        weights = seedsched.fingerprint(algorithm.learner_group.get_weights())
+        weights = weights_of(algorithm)
         with pytest.raises(seedsched.SeedschedError, match="levels"):
             algorithm.restore_from_path(str(tmp_path))
-        assert seedsched.fingerprint(algorithm.learner_group.get_weights()) == weights
+        assert weights_of(algorithm) == weights
         assert len(algorithm.curriculum.levels()) == 5
 
 
 @pytest.mark.parametrize("runners", [0, 2, None], ids=["local", "remote", "training_runner"])
 def test_evaluation_plays_held_out_levels_and_leaves_the_run_alone(tmp_path, runners):
-    held_out = [{"env_name": "counter", "seeds": [1, 8, 2, 9, 3, 10, 4, 11]}]  # four are played
+    # Four of these are played, with the returns 1, 2, 3 and 4.
+    held_out = [{"env_name": "counter", "seeds": [1, 8, 2, 9, 3, 10, 4, 11]}]
     config = ppo(curriculum_callback(levels(), out=tmp_path, evaluation_levels=held_out))
     config.evaluation(evaluation_duration=4)
     if runners is not None:
@@ -253,13 +277,15 @@ def test_evaluation_plays_held_out_levels_and_leaves_the_run_alone(tmp_path, run
             check_episodes(algorithm)
             episodes += len(algorithm.last_episodes)
             mean = evaluated(algorithm.evaluate())
-            # RLlib asks a fast remote runner for more episodes than its share.
-            assert 1 <= mean <= 4 if runners else mean == 2.5
+            if runners:  # RLlib asks a fast remote runner for more episodes than its share
+                assert 1 <= mean <= 4
+            else:
+                assert mean == 2.5
         assert algorithm.curriculum.status().episodes == episodes
     assert [row["mean"] for row in table(tmp_path / "evaluations.csv")] == ["2.5", "2.5"]
 
 
-def test_it_evaluates_on_another_id(tmp_path):
+def test_the_callback_evaluates_on_another_id(tmp_path):
     held_out = [{"env_name": "TenTimes-v0", "start_level": 1, "num_levels": 4}]
     callback = curriculum_callback(levels("Counter-v0"), out=tmp_path, evaluation_levels=held_out)
     config = ppo(callback, env="Counter-v0").evaluation(
@@ -289,21 +315,24 @@ def test_a_runner_that_died_plays_again(when):
             wait_until(is_back)
         algorithm.train()
         if when == "while_idle":
-            assert {episode.worker for episode in algorithm.last_episodes} == {1, 2}
+            assert workers_that_played(algorithm) == {1, 2}
 
         def both_play():
             algorithm.train()
-            return {episode.worker for episode in algorithm.last_episodes} == {1, 2}
+            return workers_that_played(algorithm) == {1, 2}
 
         wait_until(both_play)
         check_episodes(algorithm)
 
 
-def test_the_creator_is_called_again_only_if_episodes_would_differ():
+def test_an_environment_that_forgets_its_episodes_is_reused():
     with built(ppo(curriculum_callback(levels("Counter")), env=Counter)) as algorithm:
         before = Counter.made
         algorithm.train()
         assert Counter.made == before
+
+
+def test_an_environment_that_remembers_is_made_anew_for_each_episode():
     with (
         pytest.warns(seedsched.SeedschedWarning, match="each episode gets a new one"),
         built(ppo(curriculum_callback(levels("Remembering")), env=Remembering)) as algorithm,
@@ -380,7 +409,8 @@ def test_with_curriculum_names_the_callback_on_another_ray():
 
 
 def test_out_is_a_run_folder_that_a_resume_continues(tmp_path):
-    out, held_out = tmp_path / "run", [{"env_name": "counter", "start_level": 1, "num_levels": 4}]
+    out = tmp_path / "run"
+    held_out = [{"env_name": "counter", "start_level": 1, "num_levels": 4}]
     config = ppo(curriculum_callback(levels(), out=out, evaluation_levels=held_out))
     config.evaluation(evaluation_interval=1, evaluation_duration=4)
     episodes = []
@@ -398,7 +428,8 @@ def test_out_is_a_run_folder_that_a_resume_continues(tmp_path):
     logged = [int(row["start_level"]) for row in table(out / "episodes.csv")]
     assert logged == [episode.level.start_level for episode in episodes]
     first, second = (int(row["env_steps"]) for row in table(out / "progress.csv"))
-    assert 120 <= first < 123 and 120 <= second - first < 123  # three lanes step together
+    for steps in (first, second - first):
+        assert BATCH_STEPS <= steps < BATCH_STEPS + LANES  # the lanes step together
     assert [row["mean"] for row in table(out / "evaluations.csv")] == ["2.5", "2.5"]
     assert "counter" in cli("status", out).stdout
 
@@ -453,11 +484,13 @@ def test_tune_gives_each_trial_a_seed_a_run_folder_and_its_state_back(tmp_path):
     space = ppo(curriculum_callback(levels()), FailOnce)
     search = tune.TuneConfig(num_samples=2)
     results = tune.Tuner("PPO", param_space=space, run_config=settings, tune_config=search).fit()
-    assert results.errors == [] and (tmp_path / "failed").exists()
+    assert results.errors == []
+    assert (tmp_path / "failed").exists()
     assert len({result.metrics["curriculum"]["seed"] for result in results}) == 2
     for result in results:
         assert result.metrics["curriculum"]["round"] == 3
         rows = table(Path(result.path, "seedsched", "episodes.csv"))
         rounds = [int(row["round"]) for row in rows]
-        assert rounds == sorted(rounds) and set(rounds) == {0, 1, 2}
+        assert rounds == sorted(rounds)
+        assert set(rounds) == {0, 1, 2}
         assert "counter" in cli("status", result.path).stdout

@@ -1,14 +1,17 @@
 import copy
 import json
+import shutil
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from rllib_support import (
     Dawdle,
     busy_cores,
@@ -24,10 +27,14 @@ from support import built, cartpole, cli, config
 import seedsched
 from seedsched.rllib import ObservationNormalizer, with_curriculum
 
+LEARNED_RETURN = 100  # on CartPole, where a random policy gets about 22
+STARPILOT_MIN, STARPILOT_MAX = 2.5, 64  # the Procgen paper's bounds for normalising, on easy
+
 
 def saved_at_every_iteration(job, folder, total):
     with built(job) as algorithm:
-        rows, paths = [], []
+        rows = []
+        paths = []
         for iteration in range(total):
             paths.append(algorithm.save_to_path(folder / str(iteration)))
             rows += trace(algorithm, 1)
@@ -134,51 +141,70 @@ def test_state_in_memory_rolls_back_too():
         assert trace(algorithm, 2) == expected
 
 
-def test_what_cannot_be_exact_is_refused_or_announced(tmp_path):
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A checkpoint of the default job, after one iteration."""
     with built(with_curriculum(ppo(), cartpole())) as algorithm:
         algorithm.train()
-        saved = algorithm.save_to_path(tmp_path / "saved")
-    for job, error, message in [
+        return algorithm.save_to_path(tmp_path_factory.mktemp("saved"))
+
+
+@pytest.mark.parametrize(
+    ("job", "error", "message"),
+    [
         (
-            with_curriculum(ppo(lanes=2), cartpole()),
+            lambda: with_curriculum(ppo(lanes=2), cartpole()),
             seedsched.InexactError,
             "num_envs_per_env_runner: 3 -> 2",
         ),
-        (with_curriculum(ppo(gamma=0.5), cartpole()), seedsched.InexactError, "gamma: 0.99 -> 0.5"),
         (
-            with_curriculum(ppo(), cartpole(21), inexact="allow"),
+            lambda: with_curriculum(ppo(gamma=0.5), cartpole()),
+            seedsched.InexactError,
+            "gamma: 0.99 -> 0.5",
+        ),
+        (
+            lambda: with_curriculum(ppo(), cartpole(21), inexact="allow"),
             seedsched.SnapshotError,
             "level set changed",
         ),
-    ]:
-        with built(job) as algorithm:
-            with pytest.raises(error, match=message):
-                algorithm.restore_from_path(saved)
-            assert (algorithm.iteration, algorithm.curriculum.round) == (0, 0)
+    ],
+    ids=["lanes", "gamma", "levels"],
+)
+def test_a_restore_into_a_changed_job_is_refused(saved, job, error, message):
+    with built(job()) as algorithm:
+        with pytest.raises(error, match=message):
+            algorithm.restore_from_path(saved)
+        assert (algorithm.iteration, algorithm.curriculum.round) == (0, 0)
+
+
+def test_an_inexact_restore_that_is_allowed_warns_of_each_change(saved):
     with built(with_curriculum(ppo(lanes=2), cartpole(), inexact="allow", threads=2)) as algorithm:
         with pytest.warns(seedsched.SeedschedWarning) as caught:
             algorithm.restore_from_path(saved)
-        assert [
-            "start anew" in str(w.message)
-            for w in caught
-            if "threads: 1 -> 2" not in str(w.message) and w.category is seedsched.SeedschedWarning
-        ] == [True]
-        assert any("threads: 1 -> 2" in str(w.message) for w in caught)
+        messages = [str(w.message) for w in caught if w.category is seedsched.SeedschedWarning]
+        assert any("threads: 1 -> 2" in message for message in messages)
+        [about_lanes] = [message for message in messages if "threads: 1 -> 2" not in message]
+        assert "start anew" in about_lanes
         assert algorithm.train()["curriculum"]["round"] == 2
 
-        snapshot = tmp_path / "saved/curriculum/scheduler.snapshot"
-        snapshot.write_bytes(snapshot.read_bytes()[:-1])
+
+def test_a_damaged_checkpoint_leaves_the_run_as_it_was(saved, tmp_path):
+    damaged = shutil.copytree(saved, tmp_path / "damaged")
+    snapshot = damaged / "curriculum/scheduler.snapshot"
+    snapshot.write_bytes(snapshot.read_bytes()[:-1])
+    with built(with_curriculum(ppo(), cartpole(), inexact="allow")) as algorithm:
+        for _ in range(2):
+            algorithm.curriculum.advance()
         with pytest.raises(seedsched.SnapshotError, match="damaged"):
-            algorithm.restore_from_path(saved)
+            algorithm.restore_from_path(damaged)
         assert algorithm.curriculum.round == 2
 
 
 def test_the_normaliser_merges_runners_into_the_true_moments():
-    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-
-    space, rng = gym.spaces.Box(-np.inf, np.inf, (1,)), np.random.default_rng(0)
+    space = gym.spaces.Box(-np.inf, np.inf, (1,))
     driver, *runners = (ObservationNormalizer(space, None) for _ in range(3))
-    data = rng.normal(100, 2, (5, 2, 20, 1))
+    iterations, lanes = 5, 20
+    data = np.random.default_rng(0).normal(100, 2, (iterations, len(runners), lanes, 1))
     for iteration in data:
         for runner, observations in zip(runners, iteration, strict=True):
             runner(batch={}, episodes=[SingleAgentEpisode(observations=[o]) for o in observations])
@@ -208,7 +234,8 @@ def test_reward_survives_a_resume_that_weights_and_optimiser_alone_would_spoil(t
     job, path, unbroken = trained
 
     def resumed(**restore):
-        means, results = [], []
+        means = []
+        results = []
         with built(job) as algorithm:
             algorithm.restore_from_path(**restore)
             for _ in range(2):
@@ -220,51 +247,48 @@ def test_reward_survives_a_resume_that_weights_and_optimiser_alone_would_spoil(t
         return [result["fingerprints"] for result in results], rate, min(means)
 
     fingerprints, rate, lowest = resumed(path=path)
-    # The control loses the filter, and the step count behind the schedule, as in the reports.
+    # The control loses the filter, and the step count behind the learning rate's schedule.
     _, control_rate, control_lowest = resumed(
         path=f"{path}/learner_group", component="learner_group"
     )
 
     assert fingerprints == unbroken
     assert control_rate > 1000 * rate
-    assert lowest > 100
+    assert lowest > LEARNED_RETURN
     assert control_lowest < 0.5 * lowest
 
 
 def test_every_way_to_evaluate_applies_the_filter(trained):
-    import torch
-
     _, path, _ = trained
     result = seedsched.evaluate(path, 6, greedy=True)
-    assert (
-        json.loads(cli("evaluate", path, "--episodes", 6, "--greedy", "--json").stdout)["returns"]
-        == result.returns
-    )
+    printed = cli("evaluate", path, "--episodes", 6, "--greedy", "--json").stdout
+    assert json.loads(printed)["returns"] == result.returns
 
     def own_loop(act, reset):
-        env, returns = off_centre(gym.make("CartPole-v1", max_episode_steps=200)), []
+        env = off_centre(gym.make("CartPole-v1", max_episode_steps=200))
+        returns = []
         for level in result.levels:
             reset()
-            observation, done = env.reset(seed=level.start_level)[0], False
-            returns.append(0)
+            observation, _ = env.reset(seed=level.start_level)
+            episode_return = 0
+            done = False
             while not done:
-                observation, reward, *ends, _ = env.step(act(observation))
-                returns[-1], done = returns[-1] + reward, any(ends)
+                observation, reward, terminated, truncated, _ = env.step(act(observation))
+                episode_return += reward
+                done = terminated or truncated
+            returns.append(episode_return)
         return returns
 
     policy = seedsched.load_policy(path, greedy=True)
     assert own_loop(policy, policy.reset) == result.returns
-    assert result.mean > 100
+    assert result.mean > LEARNED_RETURN
 
-    # The control loads the module alone, as the reports did.
+    # The control loads the module alone, without its filter.
     module = RLModule.from_checkpoint(f"{path}/learner_group/learner/rl_module/default_policy")
 
     def unfiltered(observation):
-        return int(
-            module.forward_inference({"obs": torch.tensor(observation)[None]})[
-                "action_dist_inputs"
-            ].argmax()
-        )
+        output = module.forward_inference({"obs": torch.tensor(observation)[None]})
+        return int(output["action_dist_inputs"].argmax())
 
     assert np.mean(own_loop(unfiltered, lambda: None)) < 0.5 * result.mean
 
@@ -276,7 +300,7 @@ def test_every_way_to_evaluate_applies_the_filter(trained):
         lambda: with_curriculum(
             ppo(),
             config(5, "uniform", "Pendulum-v1", None),
-            wrap=lambda e: gym.wrappers.TimeLimit(e, 9),
+            wrap=lambda env: gym.wrappers.TimeLimit(env, 9),
         ),
         lambda: with_curriculum(ppo(), config(5, game="starpilot")),
     ],
@@ -288,15 +312,16 @@ def test_evaluation_does_not_depend_on_how_many_environments_play(job, tmp_path)
         algorithm.save_to_path(tmp_path)
         training = {row.level for row in algorithm.curriculum.levels()}
     before = seedsched.generator_state()
-    few, many = (seedsched.evaluate(tmp_path, 18, num_envs=n, gap=n == 16) for n in (3, 16))
+    few = seedsched.evaluate(tmp_path, 18, num_envs=3, gap=False)
+    many = seedsched.evaluate(tmp_path, 18, num_envs=16, gap=True)
     assert seedsched.generator_state() == before
     assert (few.returns, few.lengths) == (many.returns, many.lengths)
     assert in_training == pytest.approx(many.mean)
     assert not training & set(many.levels)
     assert many.interval[0] < many.mean < many.interval[1]
     assert many.gap == many.train_mean - many.mean
-    assert [
-        level.start_level for level in seedsched.evaluate(tmp_path, levels="3, 7-8").levels
-    ] == [3, 7, 8]
+    listed = seedsched.evaluate(tmp_path, levels="3, 7-8")
+    assert [level.start_level for level in listed.levels] == [3, 7, 8]
     if many.levels[0].env_name == "starpilot":
-        assert many.normalized_return == pytest.approx((many.mean - 2.5) / (64 - 2.5))
+        normalized = (many.mean - STARPILOT_MIN) / (STARPILOT_MAX - STARPILOT_MIN)
+        assert many.normalized_return == pytest.approx(normalized)

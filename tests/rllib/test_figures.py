@@ -14,12 +14,16 @@ from seedsched.rllib import with_curriculum
 from seedsched.rllib.plan import Plan
 
 POOL = {"env_name": "CartPole-v1", "num_levels": 5}
+# More levels than RLlib's window of 100 episodes. Their returns are 100 to 220.
+LISTED = [{"env_name": "OneStep-v0", "start_level": 100, "num_levels": 121}]
+LISTED_MEAN = 160
 
 
 class OneStep(gym.Env):
-    """It pays 10 on a training level, and on any other that level's seed."""
+    """Pays the level's seed, but at least 10. So every training level pays 10."""
 
-    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         self.pay = max(10.0, seed)
@@ -38,9 +42,10 @@ def test_the_critic_learns_a_reward_of_10():
     with built(one_step(ppo(lr=0.02, num_epochs=20))) as algorithm:
         scores = [algorithm.train()["curriculum"]["mean_score"] for _ in range(4)]
         played = seedsched.evaluate(
-            lambda o: np.zeros(16, int), config=algorithm.curriculum.config, levels=[77]
+            lambda batch: np.zeros(16, int), config=algorithm.curriculum.config, levels=[77]
         )
-    assert scores[0] > 9 and scores[-1] < 1
+    assert scores[0] > 9
+    assert scores[-1] < 1
     assert played.mean == 77, "the run knows its make_env"
 
 
@@ -48,18 +53,24 @@ def test_the_critic_learns_a_reward_of_10():
 def test_a_clip_that_the_user_chose_stays(chosen):
     settings = PPOConfig().training(vf_clip_param=chosen)
     assert with_curriculum(settings, cartpole()).vf_clip_param == chosen
+
+
+def test_rllibs_default_clip_is_turned_off():
     assert with_curriculum(PPOConfig().copy(), cartpole()).vf_clip_param == np.inf
 
 
 @pytest.mark.parametrize("interval", [1, None])
 def test_rllibs_own_evaluation_counts_each_listed_level_once(interval):
-    listed = [{"env_name": "OneStep-v0", "start_level": 100, "num_levels": 121}]
-    settings = one_step(ppo().evaluation(evaluation_interval=interval), evaluation_levels=listed)
+    settings = one_step(ppo().evaluation(evaluation_interval=interval), evaluation_levels=LISTED)
     with built(settings) as algorithm:
         for _ in range(2):
-            assert algorithm.evaluate()["env_runners"]["episode_return_mean"] == pytest.approx(160)
+            mean = algorithm.evaluate()["env_runners"]["episode_return_mean"]
+            assert mean == pytest.approx(LISTED_MEAN)
+
+
+def test_a_duration_that_would_count_listed_levels_unequally_is_refused():
     with pytest.raises(seedsched.ConfigError, match="multiple of 121"):
-        one_step(ppo().evaluation(evaluation_duration=200), evaluation_levels=listed)
+        one_step(ppo().evaluation(evaluation_duration=200), evaluation_levels=LISTED)
 
 
 def test_training_levels_are_refused_as_evaluation_levels():
@@ -72,10 +83,12 @@ def test_training_levels_are_refused_as_evaluation_levels():
 )
 def test_a_curriculum_that_tune_stored_unfilled_keeps_its_meaning(strategy, transform):
     settings = with_curriculum(ppo(), cartpole())
-    settings.curriculum = {"levels": [POOL]} | ({"strategy": strategy} if strategy else {})
+    settings.curriculum = {"levels": [POOL]}
+    if strategy:
+        settings.curriculum["strategy"] = strategy
     settings.curriculum_options = dataclasses.replace(settings.curriculum_options, version=2)
-    found = Plan(settings).curriculum.strategy
-    assert (found.name, found.transform) == ("plr", transform)
+    parsed = Plan(settings).curriculum.strategy
+    assert (parsed.name, parsed.transform) == ("plr", transform)
 
 
 def test_a_log_of_the_algorithms_run_gets_its_steps_and_hyperparameters(tmp_path):

@@ -1,4 +1,4 @@
-"""A GPU that is not there is refused at once. Ray would wait for it without end."""
+"""A request for a missing GPU is refused at once. Ray would wait for the GPU forever."""
 
 from unittest import mock
 
@@ -23,7 +23,8 @@ REQUESTS = [
 def test_a_command_names_the_setting_and_writes_nothing(tmp_path, command, request_):
     train = {"iterations": 1, "config": request_}
     file = write_yaml(tmp_path / "run.yaml", curriculum=cartpole().to_dict(), train=train)
-    assert f"Lower {[*request_][-1]}" in refused(command, file, "--out", tmp_path / "out")
+    [gpu_setting] = [key for key in request_ if key.startswith("num_gpus")]
+    assert f"Lower {gpu_setting}" in refused(command, file, "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 

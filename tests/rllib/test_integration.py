@@ -18,11 +18,12 @@ from rllib_support import ppo, trace
 from support import alive, built, cartpole, config, wait_until
 
 import seedsched
+from seedsched.core.levels import HELD_OUT_START
 from seedsched.envs import ProcgenEnv
 from seedsched.repro.determinism import deterministic
 from seedsched.rllib import CurriculumCallback, ImpalaCNN, SmallCNN, with_curriculum
 
-SEEN = []
+SEEN = []  # what a test's callback, learner or wrapper has noted
 
 
 class Spy(RLlibCallback):
@@ -34,13 +35,14 @@ class StockAdvantages(PPOTorchLearner):
     """Notes the raw GAE as RLlib has it: its value targets less its values."""
 
     def _make_batch_if_necessary(self, training_data):
-        steps = [(e.get_infos(-1)["ticket"], len(e)) for e in training_data.episodes]
+        chunks = [(chunk.get_infos(-1)["ticket"], len(chunk)) for chunk in training_data.episodes]
         batch = super()._make_batch_if_necessary(training_data)
-        columns, row = batch["default_policy"], 0
+        columns = batch["default_policy"]
         gae = columns["value_targets"] - self.module["default_policy"].compute_values(columns)
-        for ticket, length in steps:
+        row = 0
+        for ticket, length in chunks:
             SEEN.append((ticket, gae[row : row + length].tolist()))
-            row += length + 1
+            row += length + 1  # RLlib adds a row after each chunk
         return batch
 
 
@@ -62,9 +64,9 @@ def test_ppo_trains_on_procgen_beside_the_users_callbacks():
     trained = [level for in_evaluation, level in SEEN if not in_evaluation]
     assert algorithm.config.callbacks_class == [CurriculumCallback, Spy]
     assert [row.episodes for row in rows] == [trained.count(level) for level in range(6)]
-    assert sorted(level for in_evaluation, level in SEEN if in_evaluation) == sorted(
-        [10**9, 10**9 + 1, 10**9 + 2] * 2
-    )
+    evaluated = [level for in_evaluation, level in SEEN if in_evaluation]
+    held_out = [HELD_OUT_START + offset for offset in range(3)]
+    assert sorted(evaluated) == sorted(held_out * len(results))
     assert all(row.score > 0 for row in rows if row.episodes)
     assert [r["curriculum"]["round"] for r in results] == [1, 2]
     assert results[-1]["curriculum"]["episodes_lifetime"] == len(trained) > 0
@@ -74,8 +76,12 @@ def test_ppo_trains_on_procgen_beside_the_users_callbacks():
 def test_scores_are_the_learners_raw_gae_across_iterations():
     base = ppo(batch=45, lambda_=0.9).learners(learner_class=StockAdvantages)
     with built(with_curriculum(base, cartpole(), normalize_returns=True)) as algorithm:
-        episodes = [e for _ in range(5) if algorithm.train() for e in algorithm.last_episodes]
-    assert any(sum(ticket == e.ticket for ticket, _ in SEEN) > 1 for e in episodes)
+        episodes = []
+        for _ in range(5):
+            algorithm.train()
+            episodes += algorithm.last_episodes
+    chunk_tickets = [ticket for ticket, _ in SEEN]
+    assert any(chunk_tickets.count(episode.ticket) > 1 for episode in episodes)
     for episode in episodes:
         gae = [a for ticket, chunk in SEEN if ticket == episode.ticket for a in chunk]
         assert len(gae) == episode.length == episode.episode_return
@@ -93,7 +99,8 @@ def test_evaluating_without_evaluation_runners_leaves_training_alone():
 
 @pytest.mark.parametrize("network", [SmallCNN, ImpalaCNN])
 def test_the_networks_take_uint8(network):
-    pixels, module = torch.randint(0, 256, (2, 64, 64, 3), dtype=torch.uint8), network()
+    pixels = torch.randint(0, 256, (2, 64, 64, 3), dtype=torch.uint8)
+    module = network()
     assert module(pixels).shape == (2, 256)
     assert torch.equal(module(pixels), module(pixels / 255))
 
@@ -167,15 +174,27 @@ def test_robust_plr_trains_on_replays_alone(lstm):
     assert all(0 < trained == replayed < 240 for replayed, trained in SEEN)
 
 
-def test_appo_feeds_a_live_run(tmp_path):
+def train_until(algorithm, condition):
+    def train_once():
+        algorithm.train()
+        return condition()
+
+    wait_until(train_once)
+
+
+def appo():
     base = APPOConfig().env_runners(num_env_runners=1, num_envs_per_env_runner=2)
-    base.training(train_batch_size_per_learner=100).reporting(min_time_s_per_iteration=1)
+    return base.training(train_batch_size_per_learner=100).reporting(min_time_s_per_iteration=1)
+
+
+def test_appo_is_refused_a_run_with_rounds():
     with pytest.raises(seedsched.ConfigError, match="updates: live"):
-        with_curriculum(base.copy(), cartpole()).build_algo()
-    with built(with_curriculum(base, cartpole(5, updates="live"))) as algorithm:
-        wait_until(
-            lambda: algorithm.train() and all(row.scored for row in algorithm.curriculum.levels())
-        )
+        with_curriculum(appo(), cartpole()).build_algo()
+
+
+def test_appo_feeds_a_live_run(tmp_path):
+    with built(with_curriculum(appo(), cartpole(5, updates="live"))) as algorithm:
+        train_until(algorithm, lambda: all(row.scored for row in algorithm.curriculum.levels()))
         algorithm.save_to_path(tmp_path)
         with pytest.warns(seedsched.SeedschedWarning, match="depend on timing"):
             algorithm.restore_from_path(tmp_path)
@@ -184,14 +203,19 @@ def test_appo_feeds_a_live_run(tmp_path):
     assert len(seedsched.evaluate(tmp_path, 2).returns) == 2
 
 
-def test_an_outcome_strategy_works_with_dqn():
-    def dqn():
-        return DQNConfig().reporting(min_sample_timesteps_per_iteration=100)
-
+def dqn_with(strategy):
+    base = DQNConfig().reporting(min_sample_timesteps_per_iteration=100)
     pool = {"env_name": "CartPole-v1", "num_levels": 3, "success_return": 20}
+    return with_curriculum(base, {"levels": [pool], "strategy": strategy})
+
+
+def test_dqn_is_refused_a_strategy_that_needs_scores():
     with pytest.raises(seedsched.ConfigError, match="frontier works with any"):
-        with_curriculum(dqn(), {"levels": [pool], "strategy": "plr"}).build_algo()
-    with built(with_curriculum(dqn(), {"levels": [pool], "strategy": "learnability"})) as algorithm:
+        dqn_with("plr").build_algo()
+
+
+def test_an_outcome_strategy_works_with_dqn():
+    with built(dqn_with("learnability")) as algorithm:
         assert algorithm.train()["curriculum"]["episodes"] > 0
 
 
@@ -205,9 +229,7 @@ def test_a_killed_runner_is_replaced_and_an_outage_raises_in_the_driver():
         os.kill(pid, signal.SIGKILL)
         with pytest.warns(seedsched.SeedschedWarning, match="env runner 1 failed"):
             algorithm.train()
-        wait_until(
-            lambda: algorithm.train() and {e.worker for e in algorithm.last_episodes} == {1, 2}
-        )
+        train_until(algorithm, lambda: {e.worker for e in algorithm.last_episodes} == {1, 2})
 
         algorithm.seedsched.job.daemon.stop()
         with pytest.raises(seedsched.DaemonUnavailableError):
@@ -220,7 +242,8 @@ def test_a_checkpoint_restores_into_a_new_run_and_not_the_live_one(client, tmp_p
     ) as algorithm:
         algorithm.train()
         algorithm.save_to_path(tmp_path / "saved")
-        copy = Algorithm.from_checkpoint(str((tmp_path / "saved").rename(tmp_path / "moved")))
+        moved = (tmp_path / "saved").rename(tmp_path / "moved")
+        copy = Algorithm.from_checkpoint(str(moved))
         # Taking turns in one process disturbs neither.
         for _ in range(2):
             assert trace(copy, 1) == trace(algorithm, 1)
@@ -270,10 +293,8 @@ def test_tune_gives_each_trial_a_run_and_restores_it(client, tmp_path):
     )
     space.training(lr=tune.grid_search([0.001, 0.002]))
     assert tune.Tuner("PPO", param_space=space, run_config=settings).fit().num_errors == 1
-    assert sorted(run.round for run in client.list_runs() if run.name.startswith("sweep-")) == [
-        3,
-        4,
-    ]
+    rounds = [run.round for run in client.list_runs() if run.name.startswith("sweep-")]
+    assert sorted(rounds) == [3, 4]
 
     results = tune.Tuner.restore(str(tmp_path / "sweep"), "PPO", resume_errored=True).fit()
 
@@ -358,7 +379,8 @@ def test_an_environment_that_does_not_replay_resumes_only_if_allowed(tmp_path):
 
 def test_the_jobs_own_daemon_is_started_again_and_the_weights_are_the_same():
     def kill_the_daemon(**kwargs):
-        if pid := os.environ.pop("DOOMED", None):
+        pid = os.environ.pop("DOOMED", None)
+        if pid:
             os.kill(int(pid), signal.SIGKILL)
 
     with built(with_curriculum(ppo(), cartpole())) as algorithm:

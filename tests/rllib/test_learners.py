@@ -10,7 +10,7 @@ from seedsched.rllib.learner import on_learners
 
 
 @pytest.mark.parametrize("learners", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_they_repeat_and_resume_exactly_with_one_return_normaliser(learners, tmp_path):
+def test_learners_repeat_and_resume_exactly_with_one_return_normaliser(learners, tmp_path):
     def job():
         base = ppo(batch=80).learners(num_learners=learners, num_cpus_per_learner=0)
         return with_curriculum(base, cartpole(), normalize_returns=True)

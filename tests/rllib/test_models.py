@@ -11,18 +11,23 @@ def test_the_small_model_computes_plain_convolutions(shape, dtype, frames):
     torch.manual_seed(0)
     network = models.SmallCNN(shape)
     pixels = torch.randint(256, (frames, *shape)).to(dtype)
-    images = pixels.permute(0, 2, 3, 1, 4).flatten(3) if len(shape) == 4 else pixels
-    images = (images / 255 if dtype == torch.uint8 else images).permute(0, 3, 1, 2)
+    images = pixels
+    if len(shape) == 4:  # a stack of frames goes into the channels
+        images = images.permute(0, 2, 3, 1, 4).flatten(3)
+    if dtype == torch.uint8:
+        images = images / 255
+    images = images.permute(0, 3, 1, 2)
     for layer in network.convolutions[::2]:
         images = torch.conv2d(images, layer.weight, layer.bias, layer.stride, layer.padding).relu()
-    outputs = network(pixels), network.dense(images.flatten(1))
 
-    ours, expected = (
-        [output, *torch.autograd.grad(output.square().mean(), network.parameters())]
-        for output in outputs
-    )
-    for found, wanted in zip(ours, expected, strict=True):
-        torch.testing.assert_close(found, wanted, atol=1e-4 * wanted.abs().max().item(), rtol=0)
+    def with_gradients(output):
+        return [output, *torch.autograd.grad(output.square().mean(), network.parameters())]
+
+    ours = with_gradients(network(pixels))
+    plain = with_gradients(network.dense(images.flatten(1)))
+    for actual, expected in zip(ours, plain, strict=True):
+        tolerance = 1e-4 * expected.abs().max().item()
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("frames", [2, 131], ids=["whole", "in slices"])
@@ -34,9 +39,14 @@ def test_the_small_model_learns_in_mixed_precision_too(frames):
     assert all(p.grad.any() for p in network.parameters())
 
 
-def test_impoola_has_a_sixth_of_impalas_weights_and_all_of_them_learn():
-    impala, impoola = models.ImpalaCNN(), models.ImpoolaCNN()
-    sizes = [sum(p.numel() for p in network.parameters()) for network in (impala, impoola)]
-    assert round(sizes[0] / sizes[1]) == 6
+def test_impoola_has_a_sixth_of_impalas_weights():
+    def size(network):
+        return sum(parameter.numel() for parameter in network.parameters())
+
+    assert round(size(models.ImpalaCNN()) / size(models.ImpoolaCNN())) == 6
+
+
+def test_all_of_impoolas_weights_learn():
+    impoola = models.ImpoolaCNN()
     impoola(torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)).sum().backward()
     assert all(p.grad.any() for p in impoola.parameters())

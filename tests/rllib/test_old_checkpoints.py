@@ -19,7 +19,11 @@ WEIGHTS = "learner_group/learner/rl_module/default_policy/module_state.pkl"
 pytestmark = pytest.mark.filterwarnings("ignore:versions or hardware")
 
 
-@pytest.fixture(params=sorted(FIXTURES.glob("continued_*")), ids=lambda path: path.name[10:17])
+def archive_id(archive):
+    return archive.name.removeprefix("continued_").partition(".")[0]
+
+
+@pytest.fixture(params=sorted(FIXTURES.glob("continued_*")), ids=archive_id)
 def stored(request, tmp_path):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
@@ -30,11 +34,11 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def assert_same_weights(found, checkpoint):
+def assert_same_weights(weights, checkpoint):
     expected = pickle.loads((checkpoint / WEIGHTS).read_bytes())
-    assert found.keys() == expected.keys()
-    for name in expected:  # another processor rounds otherwise
-        np.testing.assert_allclose(found[name], expected[name], atol=1e-4, err_msg=name)
+    assert weights.keys() == expected.keys()
+    for name in expected:  # another processor rounds differently
+        np.testing.assert_allclose(weights[name], expected[name], atol=1e-4, err_msg=name)
 
 
 def test_rllibs_own_loader_trains_on_to_the_same_weights(stored):
@@ -60,7 +64,8 @@ def test_rllibs_own_loader_trains_on_to_the_same_weights(stored):
 
 def our_names(data):
     """The (module, name) of each class and function of seedsched that a pickle refers to."""
-    memo, pushed = [], []
+    memo = []
+    pushed = []
     for operation, argument, _ in pickletools.genops(data):
         if operation.name == "MEMOIZE":
             memo.append(pushed[-1])
@@ -75,13 +80,14 @@ def test_resume_plays_the_same_episodes_to_the_same_weights(stored):
         rows = csv.DictReader((run / "episodes.csv").read_text().splitlines())
         return [(row["round"], row["lane"], row["length"]) for row in rows]
 
-    old, new = stored / "run", shutil.copytree(stored / "run", stored / "resumed")
+    old = stored / "run"
+    new = shutil.copytree(old, stored / "resumed")
     last = "checkpoints/checkpoint_000004"
     shutil.rmtree(new / last)
     cli("train", stored / "run.yaml", "--out", new, "--resume")
     assert episodes(new) == episodes(old)
     assert_same_weights(pickle.loads((new / last / WEIGHTS).read_bytes()), old / last)
-    for version, table in ((path.suffix, path.stem) for path in new.glob("*.csv.v?")):
-        assert (new / f"{table}{version}").read_bytes() == (old / table).read_bytes()
+    for backup in new.glob("*.csv.v?"):  # such as progress.csv.v1, from before an upgrade
+        assert backup.read_bytes() == (old / backup.stem).read_bytes()
     upgraded = RunFolder(old).record()["version"] < RunFolder(new).record()["version"]
-    assert bool([*new.glob("progress.csv.v?")]) == upgraded
+    assert any(new.glob("progress.csv.v?")) == upgraded

@@ -9,7 +9,7 @@ from support import built, cli, write_yaml
 import seedsched
 from seedsched.rllib import curriculum_callback, with_curriculum
 
-HELD_OUT = [{"env_name": "counter", "start_level": 1, "num_levels": 4}]
+HELD_OUT = [{"env_name": "counter", "start_level": 1, "num_levels": 4}]  # returns of 1 to 4
 
 
 def levels(*names):

@@ -13,7 +13,7 @@ from seedsched.rllib.train import build_config
 
 
 class Watched(PaperPPOLearner):
-    """Holds each minibatch's loss to the paper's formula."""
+    """Checks each minibatch's loss against the paper's formula."""
 
     seen = ()
 
@@ -23,12 +23,15 @@ class Watched(PaperPPOLearner):
         ratio = (policy.log_prob(batch["actions"]) - batch["action_logp"]).exp()
         gain = torch.min(ratio * batch["advantages"], ratio.clamp(0.8, 1.2) * batch["advantages"])
         values = self.module[DEFAULT_MODULE_ID].compute_values(batch)
-        old, targets = batch["vf_preds"], batch["value_targets"]
+        old = batch["vf_preds"]
+        targets = batch["value_targets"]
         near = values.clamp(old - 0.2, old + 0.2)
         errors = torch.max((values - targets) ** 2, (near - targets) ** 2)
         expected = (0.25 * errors - gain - 0.01 * policy.entropy()).mean()
         torch.testing.assert_close(loss, expected)
-        self.seen += ((len(old), (values - old).abs().max().item(), errors.max().item(), targets),)
+        moved = (values - old).abs().max().item()
+        record = (len(old), moved, errors.max().item(), targets)
+        self.seen = (*self.seen, record)
         return loss
 
 
@@ -37,10 +40,11 @@ def test_the_loss_is_the_papers_on_whole_shuffled_minibatches():
     base = ppo(use_kl_loss=False, **settings).learners(learner_class=Watched)
     with built(with_curriculum(base, cartpole())) as algorithm:
         algorithm.train()
-        [seen] = [r.get() for r in algorithm.learner_group.foreach_learner(lambda x: x.seen)]
-    sizes, moved, errors, targets = zip(*seen, strict=True)
-    assert sizes == (40,) * 6
-    assert moved[0] < 1e-5 and max(moved) > 0.2, "the clip must come into play"
+        [answer] = algorithm.learner_group.foreach_learner(lambda learner: learner.seen)
+    sizes, moved, errors, targets = zip(*answer.get(), strict=True)
+    assert sizes == (40,) * 6  # two epochs over a batch of 120 steps
+    assert moved[0] < 1e-5
+    assert max(moved) > 0.2, "the clip must come into play"
     assert max(errors) > 10, "and so would RLlib's cap"
     assert 0.3 < (targets[0].diff() < 0).float().mean() < 0.7, "in order, nearly all would fall"
 
@@ -55,10 +59,14 @@ def test_the_example_has_the_papers_first_weights_and_optimiser():
     assert epsilon.get() == 1e-5
     assert not any(array.any() for name, array in weights.items() if name.endswith("bias"))
     gains = {len(w): np.linalg.svd(w, compute_uv=False) for w in weights.values() if w.ndim == 2}
-    for rows, gain in {256: 2**0.5, 15: 0.01, 1: 1}.items():
-        np.testing.assert_allclose(gains[rows], gain, rtol=1e-3)
-    for kernel in (w for w in weights.values() if w.ndim == 4):
-        assert kernel.max() == pytest.approx((6 / 9 / sum(kernel.shape[:2])) ** 0.5, rel=0.05)
+    # By their outputs: the dense layer, the policy's head and the value function's head.
+    for outputs, gain in {256: 2**0.5, 15: 0.01, 1: 1}.items():
+        np.testing.assert_allclose(gains[outputs], gain, rtol=1e-3)
+    kernels = [array for array in weights.values() if array.ndim == 4]
+    for kernel in kernels:
+        fan_in_and_out = 3 * 3 * sum(kernel.shape[:2])
+        xavier_bound = (6 / fan_in_and_out) ** 0.5
+        assert kernel.max() == pytest.approx(xavier_bound, rel=0.05)
 
 
 def test_unfinished_episodes_are_scored_and_the_run_resumes_exactly(tmp_path):

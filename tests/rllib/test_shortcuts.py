@@ -12,6 +12,8 @@ from support import built, cartpole, config
 from seedsched.rllib import env_runner, learner_connectors, with_curriculum
 from seedsched.rllib.learner_connectors import SetFramesAside
 
+MINIBATCH = 40  # steps, as `ppo()` sets it
+
 
 def starpilot(base):
     return with_curriculum(base, config(4, game="starpilot"), model="tiny")
@@ -32,7 +34,7 @@ class Dim(ConnectorV2):
     ],
     ids=["vectors", "pictures"],
 )
-def test_training_has_the_same_bits_without_them(monkeypatch, job):
+def test_training_has_the_same_bits_without_the_shortcuts(monkeypatch, job):
     with built(job()) as algorithm:
         shortened = trace(algorithm, 2)
     monkeypatch.setattr(env_runner, "shortcuts", lambda _: contextlib.nullcontext())
@@ -55,28 +57,33 @@ def test_training_has_the_same_bits_without_them(monkeypatch, job):
     ids=["one CNN", "a connector that changes the pictures", "two CNNs", "recurrent"],
 )
 def test_values_are_those_of_the_whole_batch_and_take_a_minibatch_at_most(monkeypatch, change, way):
-    def watched(module, columns, *more):
-        whole, stock, seen = module.compute_values(columns), module.compute_values, []
+    shortcut = getattr(learner_connectors, f"_values_{way}")
+    frames_by_iteration = []  # how many frames each call sent through the CNN
 
-        def counting(part, embeddings=None):
-            seen.append(part["obs"].shape[:-3].numel() if embeddings is None else 0)
-            return stock(part, embeddings)
+    def watched(module, columns, *more):
+        compute_values = module.compute_values
+        expected = compute_values(columns)
+        frames = []
+
+        def counting(batch, embeddings=None):
+            frames.append(batch["obs"].shape[:-3].numel() if embeddings is None else 0)
+            return compute_values(batch, embeddings)
 
         module.compute_values = counting
-        found = cheap(module, columns, *more)
+        values = shortcut(module, columns, *more)
         del module.compute_values
-        torch.testing.assert_close(found, whole, atol=1e-4, rtol=1e-4)
-        sizes.append(seen)
-        return found
+        torch.testing.assert_close(values, expected, atol=1e-4, rtol=1e-4)
+        frames_by_iteration.append(frames)
+        return values
 
-    cheap, sizes = getattr(learner_connectors, f"_values_{way}"), []
     monkeypatch.setattr(learner_connectors, f"_values_{way}", watched)
     with built(starpilot(change(ppo(batch=360, num_epochs=1)))) as algorithm:
         algorithm.train()
         algorithm.train()  # the runner must have the learner's new weights
-    assert len(sizes) == 2
-    assert max(sizes[1]) <= 40
-    assert (sum(sizes[1]) < 40) == (way == "from_features")
+    assert len(frames_by_iteration) == 2
+    frames = frames_by_iteration[-1]
+    assert max(frames) <= MINIBATCH
+    assert (sum(frames) < MINIBATCH) == (way == "from_features")
 
 
 @pytest.mark.parametrize("looks", [False, True])
@@ -85,4 +92,5 @@ def test_a_running_episodes_past_frames_are_kept_only_for_a_callback(looks):
     with built(starpilot(base)) as algorithm:
         algorithm.train()
         past = [*algorithm.env_runner._ongoing_episodes_for_metrics.values()]
-    assert {isinstance(c.observations.data, np.ndarray) for each in past for c in each} == {looks}
+    chunks = [chunk for episode in past for chunk in episode]
+    assert {isinstance(chunk.observations.data, np.ndarray) for chunk in chunks} == {looks}

@@ -10,10 +10,15 @@ import seedsched
 from seedsched.config.config import ConfigFile
 from seedsched.rllib.train import build_config
 
-VECTOR, PIXELS = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (64, 64, 3), np.uint8)
+VECTOR = spaces.Box(-1, 1, (3,))
+PIXELS = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 TWO = spaces.Discrete(2)
-SMALL = {"num_env_runners": 0, "min_time_s_per_iteration": 0, "train_batch_size_per_learner": 20}
-SMALL["num_envs_per_env_runner"] = 2
+SMALL = {
+    "num_env_runners": 0,
+    "num_envs_per_env_runner": 2,
+    "min_time_s_per_iteration": 0,
+    "train_batch_size_per_learner": 20,
+}
 REPLAYING = {"num_steps_sampled_before_learning_starts": 0, "min_sample_timesteps_per_iteration": 8}
 SETTINGS = {
     "PPO": {"minibatch_size": 10, "num_epochs": 1},
@@ -26,7 +31,8 @@ SETTINGS = {
 
 class Noise(gym.Env):
     def __init__(self, observations, actions):
-        self.observation_space, self.action_space = observations, actions
+        self.observation_space = observations
+        self.action_space = actions
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -54,12 +60,12 @@ def with_spaces(algorithm, observations, actions):
 def learns_and_plays(config):
     with built(config) as algorithm:
         before = seedsched.fingerprint(algorithm.learner_group.get_weights())
-        wait_until(
-            lambda: (
-                algorithm.train()
-                and seedsched.fingerprint(algorithm.learner_group.get_weights()) != before
-            )
-        )
+
+        def has_learned():
+            algorithm.train()
+            return seedsched.fingerprint(algorithm.learner_group.get_weights()) != before
+
+        wait_until(has_learned)
         policy = algorithm.policy()
         setup = policy.evaluation_setup
         env = setup.factory.engine(setup.training.samples(), 1)
@@ -88,7 +94,7 @@ def learns_and_plays(config):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_it_trains(algorithm, observations, actions):
+def test_usable_spaces_train(algorithm, observations, actions):
     assert learns_and_plays(with_spaces(algorithm, observations, actions))
 
 
@@ -112,6 +118,6 @@ def test_minigrid_trains_by_id_and_says_that_the_mission_is_left_out(name):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_it_is_refused_with_the_cure(algorithm, observations, actions, message):
+def test_unusable_spaces_are_refused_with_the_fix(algorithm, observations, actions, message):
     with pytest.raises(seedsched.ConfigError, match=f"{message}.*make_env"):
         with_spaces(algorithm, observations, actions)

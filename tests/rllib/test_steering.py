@@ -33,11 +33,12 @@ def test_a_run_that_a_callback_steers_resumes_exactly(tmp_path):
         for iteration in range(1, 5):
             expected += trace(whole, 1)
             whole.save_to_path(tmp_path / str(iteration))
-        played = {(e.lane > 0, e.level.start_level) for e in whole.last_episodes}
-        assert {seed for free, seed in played if not free} == {1}
-        assert {seed for _, seed in played} & {40, 41}
+        episodes = whole.last_episodes
+        assert {e.level.start_level for e in episodes if e.lane == 0} == {1}  # the pinned lane
+        assert {e.level.start_level for e in episodes} & {40, 41}
         assert whole.learner_group._learner.seedsched._scoring.scorer.score == "max_mc"
-        assert [x.start_level for x in whole.policy().evaluation_setup.training] == [40, 4, 1, 41]
+        training_levels = whole.policy().evaluation_setup.training
+        assert [level.start_level for level in training_levels] == [40, 4, 1, 41]
 
     with built(config()) as resumed:
         for iteration in (3, 1, 2):  # the second goes back to before the reconfigure

@@ -14,7 +14,8 @@ def test_an_iteration_that_the_signal_spoiled_is_not_saved(tmp_path):
     config = {"num_env_runners": 1, "train_batch_size_per_learner": 128, "num_epochs": 1}
     train = {"iterations": 2, "checkpoint_every": 1, "config": config}
     file = ConfigFile.from_dict({"curriculum": cartpole().to_dict(), "train": train})
-    training, signals = TrainingJob(file, tmp_path / "run"), []
+    training = TrainingJob(file, tmp_path / "run")
+    signals = []
     with training.running():
         iterations = training.iterate(lambda: bool(signals))
         next(iterations)

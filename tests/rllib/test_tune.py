@@ -42,7 +42,8 @@ def test_a_grid_over_options_keeps_the_users_seed(tmp_path):
     results.sort(key=lambda result: result.config["curriculum"]["strategy"]["temperature"])
     sharp, flat = (result.metrics["curriculum"] for result in results)
     assert sharp["seed"] == flat["seed"] == 7
-    assert sharp["effective_levels"] < 3 < 5 < flat["effective_levels"]
+    assert sharp["effective_levels"] < 3
+    assert flat["effective_levels"] > 5
 
 
 @pytest.mark.slow
