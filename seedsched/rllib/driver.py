@@ -100,9 +100,8 @@ class Driver:
         self.algorithm = algorithm
         self.plan = plan
         self.trial = trial = tune_trial(algorithm)
-        self.seed_is_default = (
-            seed_is_default  # the user gave no seed, so a checkpoint's seed is taken over
-        )
+        # If the user gave no seed, a restore takes over the checkpoint's seed.
+        self.seed_is_default = seed_is_default
         self.last_episodes: list[Episode] = []
         self.job = Job(plan.curriculum, plan.options, trial.name if trial else None)
         self.log = JobLog(plan.options, trial)
