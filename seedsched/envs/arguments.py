@@ -36,7 +36,7 @@ def build_lanes(
 ) -> Lanes:
     """Build lanes from the arguments of `LevelVectorEnv`.
 
-    With `last_slot_first`, a list of `levels` is dealt to the slots in reverse.
+    With `last_slot_first`, the last slot plays the first of `levels`, and so on in reverse.
     """
     factory = EnvFactory(options, make_env, wrap, render_mode=check_render_mode(render_mode))
     if worker is None:
@@ -53,12 +53,13 @@ def build_lanes(
             f"expected what run.worker() returns, got {worker!r:.60}; "
             "to play without a curriculum, pass env_name= instead"
         )
-    if any(each is not None for each in (env_name, distribution_mode, start_level, levels)):
+    if any(value is not None for value in (env_name, distribution_mode, start_level, levels)):
         raise ConfigError(
             "with a worker, the curriculum chooses the levels, within its budget; "
             "set env_name, distribution_mode and start_level on its pools"
         )
     if num_envs not in (None, worker.lanes):
         raise ConfigError(f"num_envs is {num_envs}, but the worker has {worker.lanes} lanes")
-    slots = range(worker.lanes if autoreset else 1)
-    return Lanes(factory, worker, slots, autoreset, takes_values=takes_values)
+    is_single = autoreset is None
+    lane_numbers = range(1 if is_single else worker.lanes)
+    return Lanes(factory, worker, lane_numbers, autoreset, takes_values=takes_values)

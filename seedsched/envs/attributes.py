@@ -1,4 +1,7 @@
-"""The attributes of a lane's own environment. A change that the next episode loses is refused."""
+"""Gets and sets the attributes of a lane's own environment.
+
+A change is refused if the next episode would lose it, by getting a new environment.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,10 @@ from seedsched.errors import InvalidArgumentError
 
 def _holder(engine: Engine, slot: int, name: str) -> Env | None:
     """Return the outermost of the lane's wrappers and environment that has this attribute."""
-    return next((layer for layer in layers_of(engine.env(slot)) if name in dir(layer)), None)
+    for layer in layers_of(engine.env(slot)):
+        if name in dir(layer):
+            return layer
+    return None
 
 
 def has_attribute(engine: Engine, slot: int, name: str) -> bool:
@@ -31,11 +37,12 @@ def get_attribute(engine: Engine, slot: int, name: str) -> object:
 
 
 def set_attribute(engine: Engine, slot: int, name: str, value: object) -> None:
-    _check_setter(engine, name)
-    setattr(_holder(engine, slot, name) or engine.env(slot), name, value)
+    _check_change_lasts(engine, name)
+    holder = _holder(engine, slot, name) or engine.env(slot)
+    setattr(holder, name, value)
 
 
-def _check_setter(engine: Engine, name: str) -> None:
+def _check_change_lasts(engine: Engine, name: str) -> None:
     if not engine.keeps_environments:
         raise InvalidArgumentError(
             f"the effect of {name!r} would be lost, because each episode has a new environment. "
@@ -54,18 +61,20 @@ def _call_getter(
 ) -> object:
     """Call a method, and undo and refuse the call if it was made for its effect.
 
-    That is so if it returns nothing, or if it takes arguments and assigns an attribute.
+    A call is for its effect if it returns nothing, or takes arguments and assigns an attribute.
     """
-    before = [(vars(layer), vars(layer).copy()) for layer in layers_of(engine.env(slot))]
+    current = [vars(layer) for layer in layers_of(engine.env(slot))]
+    saved = [attributes.copy() for attributes in current]
     result = method(*args, **kwargs)
-    assigned = any(
-        key not in then or then[key] is not value
-        for now, then in before
-        for key, value in now.items()
+    assigns = any(
+        key not in before or before[key] is not value
+        for attributes, before in zip(current, saved, strict=True)
+        for key, value in attributes.items()
     )
-    if result is None or (assigned and (args or kwargs)):
-        for now, then in before:
-            now.clear()
-            now.update(then)
-        _check_setter(engine, name)
+    has_arguments = bool(args or kwargs)
+    if result is None or (assigns and has_arguments):
+        for attributes, before in zip(current, saved, strict=True):
+            attributes.clear()
+            attributes.update(before)
+        _check_change_lasts(engine, name)
     return result

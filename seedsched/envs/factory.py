@@ -27,7 +27,7 @@ from seedsched.run.view import RunView
 Wrap = Callable[[Env], Env]
 
 _GYMNASIUM = EngineSpec("gymnasium", None)
-_MOST_COMPARED = 10_000  # training levels; each must be built, which takes about a millisecond
+_MAX_COMPARED = 10_000  # training levels; each must be built, which takes about a millisecond
 
 
 def check_render_mode(render_mode: str | None) -> str | None:
@@ -44,17 +44,17 @@ class EnvFactory:
     make_env: MakeEnv | None = None
     wrap: Wrap | None = None
     render_mode: str | None = None
-    isolated: bool = False  # a new environment for every episode, so that none affects another
+    isolated: bool = False  # a new environment for every episode, so that episodes are independent
     threads: int | None = None  # the default of Procgen's `num_threads`
     preferred: str | None = None  # the Procgen engine that `auto` takes, if it can run here
-    cut_at: int | None = None  # the steps of a `TimeLimit` around all the rest
+    cut_at: int | None = None  # the steps of a `TimeLimit` outside all other wrappers
 
     def __post_init__(self) -> None:
-        for name in ("make_env", "wrap"):
-            if (given := getattr(self, name)) is not None and not callable(given):
+        for name, function in (("make_env", self.make_env), ("wrap", self.wrap)):
+            if function is not None and not callable(function):
                 raise InvalidArgumentError(
-                    f"{name} should be a function, got {given!r:.60}. A Gymnasium id goes in the "
-                    "pool's env_name, and needs no make_env"
+                    f"{name} should be a function, got {function!r:.60}. A Gymnasium id goes in "
+                    "the pool's env_name, and needs no make_env"
                 )
 
     def spec(self, env_name: str) -> EnvironmentSpec:
@@ -63,12 +63,18 @@ class EnvFactory:
         )
 
     def settings(self, env_name: str) -> dict[str, object]:
-        """Return what a saved state must agree in."""
+        """Return the settings that must be the same when a saved state is loaded."""
         spec = self.spec(env_name)
-        # A function may be renamed, and the engine has a check of its own.
-        settings: dict[str, object] = {k: v for k, v in spec.options.items() if k != "engine"}
-        functions = [name for name in ("make_env", "wrap") if getattr(spec, name)]
-        return settings | dict.fromkeys([*spec.opaque, *functions], "given")
+        settings: dict[str, object] = dict(spec.options)
+        settings.pop("engine", None)  # the engine has a check of its own
+        # Of these, only the presence is compared: a function may be renamed.
+        for name in spec.opaque:
+            settings[name] = "given"
+        if spec.make_env:
+            settings["make_env"] = "given"
+        if spec.wrap:
+            settings["wrap"] = "given"
+        return settings
 
     def describe_to(self, run: RunView) -> None:
         """Tell a run that it is trained in these environments."""
@@ -77,9 +83,11 @@ class EnvFactory:
         run.training.factories[spec.to_json()] = self
 
     def as_in(self, training: Training) -> EnvFactory:
-        """Return this factory, with all that it leaves out as the run's environments have it."""
+        """Return this factory, with the settings that it leaves out taken from training."""
         specs = [spec.without_surroundings() for spec in training.specs]
-        factories = [self._completed(x, training.factories.get(x.to_json())) for x in specs]
+        factories = [
+            self._completed(spec, training.factories.get(spec.to_json())) for spec in specs
+        ]
         env_name = training.ever.pools[0].env_name
         if len({factory.spec(env_name).to_json() for factory in factories}) > 1:
             raise InvalidArgumentError(
@@ -89,6 +97,7 @@ class EnvFactory:
         return factories[0] if factories else self
 
     def _completed(self, spec: EnvironmentSpec, built_here: EnvFactory | None) -> EnvFactory:
+        """Complete this factory from `spec`. `built_here` is its factory, if in this process."""
         if self.make_env and not spec.make_env:
             return self  # the function stands for the whole environment
         trained = built_here or EnvFactory(dict(spec.options))
@@ -100,9 +109,10 @@ class EnvFactory:
             preferred=trained.preferred,
         )
         missing = [f"the option {name!r}" for name in spec.opaque if name not in factory.options]
-        missing += [
-            f"{x}=" for x in ("make_env", "wrap") if getattr(spec, x) and not getattr(factory, x)
-        ]
+        if spec.make_env and not factory.make_env:
+            missing.append("make_env=")
+        if spec.wrap and not factory.wrap:
+            missing.append("wrap=")
         if missing:
             raise InvalidArgumentError(
                 f"the run's environments were built in another process, with {spec}. A run stores "
@@ -115,18 +125,18 @@ class EnvFactory:
 
         None means that there are too many training levels to tell.
         """
-        if len(training) > _MOST_COMPARED:
+        if len(training) > _MAX_COMPARED:
             return None
         samples = one_of_each_game([*training.samples(), *levels])
         factory = dataclasses.replace(self, isolated=True)
         with generators.preserved(), contextlib.closing(factory.engine(samples, 1)) as engine:
 
-            def start(level: Level) -> str:
+            def first_frame(level: Level) -> str:
                 engine.start(0, level)
                 return fingerprint(level.env_name, engine.observe_lane(0))
 
-            trained_on = set(map(start, training))
-            return sum(start(level) in trained_on for level in set(levels))
+            trained_on = {first_frame(level) for level in training}
+            return sum(first_frame(level) in trained_on for level in set(levels))
 
     def engine(self, samples: Sequence[Level], lanes: int) -> Engine:
         """Build an engine. `samples` holds one level of each game and mode that it will play."""
@@ -134,7 +144,15 @@ class EnvFactory:
         options = dict(self.options)
         if self.make_env is None and not names & GAMES.keys():
             reuse = options.get(REUSE_OPTION, False)
-            return self._seeded(_GYMNASIUM, self._gymnasium, samples, lanes, True, reuse)
+            # Without `reuse`, `RecreateOnReset` replaces the environment beneath the wrappers.
+            return self._seeded(
+                _GYMNASIUM,
+                self._gymnasium,
+                samples,
+                lanes,
+                keeps_wrappers=True,
+                keeps_environments=reuse,
+            )
         if LIMIT_OPTION in options:  # only `gymnasium.make` takes it by itself
             limit = options.pop(LIMIT_OPTION)
             limited = dataclasses.replace(self, options=options, cut_at=self.cut_at or limit)
@@ -143,15 +161,26 @@ class EnvFactory:
             reuse = options.pop(REUSE_OPTION, False)
             if options:
                 raise ConfigError(f"make_env builds the environment, so {[*options]} is unused")
-            return self._seeded(_GYMNASIUM, self.make_env, samples, lanes, reuse, reuse)
+            return self._seeded(
+                _GYMNASIUM,
+                self.make_env,
+                samples,
+                lanes,
+                keeps_wrappers=reuse,
+                keeps_environments=reuse,
+            )
         if not names <= GAMES.keys():
             raise ConfigError("one run cannot mix Procgen games with other environments")
+        return self._procgen(options, samples, lanes)
+
+    def _procgen(self, options: dict[str, Any], samples: Sequence[Level], lanes: int) -> Engine:
         parsed = ProcgenOptions(**{"num_threads": self.threads, **options})
         name = selection.choose(parsed.engine, self.preferred)
         if self.wrap is None and self.cut_at is None:
             return selection.build(name, samples, lanes, parsed)
 
-        options["engine"] = name
+        # Wrappers need a Gymnasium environment for each lane.
+        options = options | {"engine": name}
 
         def make_game(level: Level) -> Env:
             from seedsched.envs.single import LevelEnv  # which itself imports this module
@@ -159,7 +188,9 @@ class EnvFactory:
             return LevelEnv(levels=[level], render_mode=self.render_mode, **options)
 
         spec = EngineSpec(f"{name}, wrapped", name)
-        return self._seeded(spec, make_game, samples, lanes, True, True)
+        return self._seeded(
+            spec, make_game, samples, lanes, keeps_wrappers=True, keeps_environments=True
+        )
 
     def _seeded(
         self,
@@ -167,9 +198,11 @@ class EnvFactory:
         make: MakeEnv,
         samples: Sequence[Level],
         lanes: int,
+        *,
         keeps_wrappers: bool,
         keeps_environments: bool,
     ) -> Engine:
+        """Build a `SeededEngine`. The flags say what a lane keeps from episode to episode."""
         cut_at = None if self.cut_at is None else arguments.whole(LIMIT_OPTION, self.cut_at, 1)
 
         def make_wrapped(level: Level) -> Env:
@@ -179,7 +212,8 @@ class EnvFactory:
 
         reuse = keeps_wrappers and not self.isolated
         engine = SeededEngine(spec, make_wrapped, reuse, samples, lanes)
-        engine.keeps_environments = keeps_environments and len(samples) == 1 and not samples[0].name
+        is_one_game_without_tasks = len(samples) == 1 and not samples[0].name
+        engine.keeps_environments = keeps_environments and is_one_game_without_tasks
         return engine
 
     def _gymnasium(self, level: Level) -> Env:
@@ -202,25 +236,28 @@ class EnvFactory:
             raise ConfigError(
                 f"{task}{level.env_name} does not take these options: {reason}"
             ) from None
-        options["disable_env_checker"] = True  # the first was checked
-        return env if reuse else RecreateOnReset(env, lambda: gym.make(level.env_name, **options))
+        if reuse:
+            return env
+        options["disable_env_checker"] = True  # the first environment was checked
+        return RecreateOnReset(env, lambda: gym.make(level.env_name, **options))
 
 
 class RecreateOnReset(gym.Wrapper[Any, Any, Any, Any]):
-    """Makes its environment anew for each episode. Some, such as BabyAI's, outlive a `reset`.
+    """Makes a new environment for each episode: some, such as BabyAI's, keep state over a `reset`.
 
-    `can_reuse` may learn that there is no need only after the environment has been built.
+    `can_reuse` is asked at each reset, since its answer may be known only after the first build.
     """
 
     def __init__(
         self, env: Env, make: Callable[[], Env], can_reuse: Callable[[], bool] = lambda: False
     ) -> None:
         super().__init__(env)
-        self._make, self._can_reuse = make, can_reuse
+        self._make = make
+        self._can_reuse = can_reuse
         self._used = False
 
     def lend(self) -> Env:
-        """Return the environment itself, for episodes of the caller's own."""
+        """Return the inner environment for the caller to play on, and count it as used."""
         self._used = True
         return self.env
 

@@ -1,4 +1,4 @@
-"""Gives each single environment a lane that no other plays, in any process of the machine."""
+"""Gives each single environment a lane that no other environment on the machine plays."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from seedsched.errors import InvalidArgumentError
 from seedsched.files import try_lock
 from seedsched.run.worker import Worker
 
+# By process, session and lane. A claim ends when its environment drops it.
 _claims: weakref.WeakValueDictionary[tuple[int, str, int], LaneClaim]
 _claims = weakref.WeakValueDictionary()
 
@@ -28,7 +29,8 @@ class LaneClaim:
         # The kernel releases a file lock when its process dies, so a replacement finds it free.
         name = f"seedsched-lane-{fingerprint(worker.session_id, lane)}"
         path = Path(tempfile.gettempdir(), name)
-        if (lock := try_lock(path)) is None:
+        lock = try_lock(path)
+        if lock is None:
             # Taking the next free lane would make the run depend on which process started first.
             raise InvalidArgumentError(
                 f"an environment in another process plays lane {lane} of worker {worker.number}, "
@@ -52,12 +54,15 @@ def _claim_key(worker: Worker, lane: int) -> tuple[int, str, int]:
 
 
 def claim_lane(worker: Worker, lane: int | None) -> LaneClaim:
-    """Claim `lane`, or else the first that no environment of this process plays."""
+    """Claim `lane`, or with None the first lane that no environment of this process plays."""
     if lane is None:
         lane = _free_lane(worker)
-    if (found := _claims.get(_claim_key(worker, lane))) is None:
-        found = _claims[_claim_key(worker, lane)] = LaneClaim(worker, lane)
-    return found
+    key = _claim_key(worker, lane)
+    claim = _claims.get(key)
+    if claim is None:
+        claim = LaneClaim(worker, lane)
+        _claims[key] = claim
+    return claim
 
 
 def _free_lane(worker: Worker) -> int:
@@ -65,6 +70,7 @@ def _free_lane(worker: Worker) -> int:
         if _claim_key(worker, lane) not in _claims:
             return lane
     raise InvalidArgumentError(
-        f"other environments play all {worker.lanes} lane(s) of worker {worker.number}. Close one, "
-        f"or open the worker with a lane for each: run.worker({worker.number}, lanes=...)"
+        f"other environments play all {worker.lanes} lane(s) of worker {worker.number}. Close one "
+        "of them, or open the worker with a lane for each environment: "
+        f"run.worker({worker.number}, lanes=...)"
     )

@@ -16,12 +16,12 @@ from seedsched.run.worker import Worker
 
 try:
     import gym
-except ImportError:  # only Procgen's package for Python 3.10 brings it
+except ImportError:  # the old `gym` comes only with Procgen's package for Python 3.10
     import gymnasium as gym
 
 
 class GymProcgenEnv(gym.Env):
-    """Procgen with the old `gym` API: `step` returns four values, and `reset` one.
+    """Procgen with the old `gym` API: `step` returns four values, and `reset` the observation.
 
     As in Procgen, an episode's last step returns the first frame of the next, so calling
     `reset()` after `done` is allowed but not needed.
@@ -44,23 +44,28 @@ class GymProcgenEnv(gym.Env):
 
     def reset(self, **ignored: object) -> np.ndarray:
         if self._frame is None or self._has_stepped:
-            self._begin()
+            self._start_episode()
         return self.render()
 
-    def _begin(self) -> int:
+    def _start_episode(self) -> int:
+        """Start the next episode, and return the seed of its level."""
         self._frame, info = self.inner.reset()
         self._has_stepped = False
         return info["start_level"]
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, Info]:
         if self._frame is None:
-            self._begin()
+            self._start_episode()
         with defer_interrupts():
             self._frame, reward, terminated, truncated, info = self.inner.step(action)
-            self._has_stepped, done = True, terminated or truncated
+            self._has_stepped = True
+            done = terminated or truncated
             info["prev_level_seed"] = info["start_level"]
             info["prev_level_complete"] = int(info.get("success", False))
-            info["level_seed"] = self._begin() if done else info["start_level"]
+            if done:
+                info["level_seed"] = self._start_episode()
+            else:
+                info["level_seed"] = info["start_level"]
         if truncated:
             info["TimeLimit.truncated"] = True
         return self.render(), reward, done, info
@@ -79,7 +84,8 @@ class GymProcgenEnv(gym.Env):
         return self.inner.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        self._frame, self._has_stepped = self.inner.load_state_dict(state), False
+        self._frame = self.inner.load_state_dict(state)
+        self._has_stepped = False
 
     def close(self) -> None:
         self.inner.close()

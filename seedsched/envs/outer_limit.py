@@ -1,4 +1,4 @@
-"""Records on the run that a wrapper or a loop cuts its episodes, so that `evaluate` can ask."""
+"""Detects a time limit in a user's wrapper or loop, and records it on the run for `evaluate`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from seedsched.run.view import RunView
 
 
 class OuterLimit:
-    """There is a limit once two resets have cut episodes at one length, and none has outlasted it.
+    """Infers a time limit from the lengths at which resets cut episodes.
 
-    A single reset is no limit: scripts reset between the phases of training.
+    A length is the limit once two resets have cut episodes there, and no episode has been longer
+    since. A single reset is not enough: scripts reset between the phases of training.
 
     Attributes:
-        cuts: The lengths at which a reset has cut an episode, and that none has outlasted since.
+        cuts: The lengths at which a reset has cut an episode, and that no episode has passed since.
     """
 
     def __init__(self, run: RunView, cuts: Iterable[int] = ()) -> None:
@@ -24,6 +25,7 @@ class OuterLimit:
 
     @property
     def length(self) -> int | None:
+        """The limit that the run has recorded, if any."""
         return self._run.training.cut_at
 
     def note_cut(self, length: int) -> None:
@@ -32,7 +34,11 @@ class OuterLimit:
         self.cuts.add(length)
 
     def note_step(self, lengths: np.ndarray) -> None:
-        if self.cuts and (longest := lengths.max()) > min(self.cuts):
+        """Forget the cuts, and the limit, that a running episode has passed."""
+        if not self.cuts:
+            return
+        longest = lengths.max()
+        if longest > min(self.cuts):
             self.cuts = {length for length in self.cuts if length >= longest}
             if self.length and self.length < longest:
                 self._run.describe_surroundings(cut_at=None)

@@ -22,13 +22,14 @@ _STRIDE = 1_000_003  # a prime, so that a lane meets every held-out seed before 
 class Playlist:
     """A list of levels in turn, one level again and again, or else held-out seeds.
 
-    A slot's next level follows from its last, so a saved episode says where the slot is.
+    A slot's next level follows from its previous level, so a saved episode is all that a slot
+    needs to resume.
 
     Attributes:
         samples: One level of each game and mode.
-        listed: The list, if there is one.
-        order: The slots, in the order in which they are dealt its levels.
-        repeats: Whether a level was chosen, and so is played again.
+        listed: The list of levels. Empty if the user gave no list.
+        order: The slots, in the order in which they get the listed levels.
+        repeats: Whether the user chose a single level, which is then played again and again.
     """
 
     def __init__(
@@ -38,9 +39,12 @@ class Playlist:
         listed: Sequence[Level] = (),
         pinned: bool = False,
     ) -> None:
-        self.samples, self.order, self.listed = samples, order, listed
-        self.repeats = self._pinned = pinned
-        self._places = {_key(level): place for place, level in enumerate(listed)}
+        self.samples = samples
+        self.order = order
+        self.listed = listed
+        self.repeats = pinned
+        self._pinned = pinned  # whether the constructor chose the level, and not a reset
+        self._positions = {_key(level): position for position, level in enumerate(listed)}
 
     @classmethod
     def of(
@@ -51,30 +55,33 @@ class Playlist:
         levels: Iterable[Level | int] | None,
         order: Sequence[int],
     ) -> Playlist:
-        """Read these arguments of `LevelEnv`."""
+        """Build a playlist from these arguments of `LevelEnv`."""
         game = games.resolve(env_name or "coinrun", mode)
         if levels is None:
             level = Level(*game, arguments.start_level(start_level or 0))
             return cls([level], order, pinned=start_level is not None)
         checked = (_checked(level, game) for level in levels)
-        listed = list({_key(level): level for level in checked}.values())
+        listed = list({_key(level): level for level in checked}.values())  # without duplicates
         if start_level is not None or not listed:
             raise ConfigError("levels needs at least one level, and no start_level beside it")
         return cls(one_of_each_game(listed), order, listed)
 
-    def following(self, last: Level | None, slot: int) -> Level:
-        """Return what a slot plays after `last`."""
-        if last is None or (self.listed and _key(last) not in self._places):
+    def following(self, previous: Level | None, slot: int) -> Level:
+        """Return the level that a slot plays after `previous`."""
+        if previous is None:
             return self._first(slot, None)
         if self.listed:
-            return self._listed_at(self._places[_key(last)] + len(self.order))
-        return (
-            last if self.repeats else _held_out(last, last.start_level - HELD_OUT_START + _STRIDE)
-        )
+            position = self._positions.get(_key(previous))
+            if position is None:  # a reset has chosen a level outside the list
+                return self._first(slot, None)
+            return self._listed_at(position + len(self.order))
+        if self.repeats:
+            return previous
+        return _held_out(previous, previous.start_level - HELD_OUT_START + _STRIDE)
 
     def at_reset(
         self,
-        lasts: Sequence[Level | None],
+        previous: Sequence[Level | None],
         slots: Sequence[int],
         seeds: Sequence[int | None],
         options: Sequence[Mapping[str, Any]],
@@ -83,42 +90,53 @@ class Playlist:
         levels = {}
         for slot in slots:
             if options[slot]:
-                levels[slot] = self._chosen(self.following(lasts[slot], slot), options[slot])
+                levels[slot] = self._chosen(self.following(previous[slot], slot), options[slot])
             elif seeds[slot] is not None:
                 self.repeats = self._pinned
                 levels[slot] = self._first(slot, seeds[slot])
-            elif self.listed and len(slots) == len(self.order):  # the slots fall in step again
-                head = self.following(lasts[self.order[0]], self.order[0])
-                levels[slot] = self._listed_at(self._places[_key(head)] + self.order.index(slot))
+            elif self.listed and len(slots) == len(self.order):
+                # After a reset of every slot, the slots play consecutive levels again.
+                first_slot = self.order[0]
+                first_level = self.following(previous[first_slot], first_slot)
+                start = self._positions[_key(first_level)]
+                levels[slot] = self._listed_at(start + self.order.index(slot))
             else:
-                levels[slot] = self.following(lasts[slot], slot)
+                levels[slot] = self.following(previous[slot], slot)
         return levels
 
     def _first(self, slot: int, seed: int | None) -> Level:
+        """Return a slot's first level, after a reset with this seed."""
         if self.listed:
-            head = self._heads[seed % len(self.listed)] if seed else 0
-            return self._listed_at(head + self.order.index(slot))
+            start = self._list_starts[seed % len(self.listed)] if seed else 0
+            return self._listed_at(start + self.order.index(slot))
         sample = self.samples[slot % len(self.samples)]
         if self._pinned:
             return sample
-        return _held_out(sample, slot if seed is None else derive_seed(seed, "held out", slot))
+        offset = slot if seed is None else derive_seed(seed, "held out", slot)
+        return _held_out(sample, offset)
 
     @functools.cached_property
-    def _heads(self) -> list[int]:
+    def _list_starts(self) -> list[int]:
         """Where seeds 0, 1, 2, 3... start the list: at 0, 1/2, 1/4, 3/4... of its length.
 
-        Copies of an environment with neighbouring seeds then play different parts of it.
+        Copies of an environment with neighbouring seeds then play different parts of the list.
         """
-        bits = len(self.listed).bit_length()
-        mirrored = (int(f"{number:0{bits}b}"[::-1], 2) for number in range(1 << bits))
-        return list(dict.fromkeys(number * len(self.listed) >> bits for number in mirrored))
+        size = len(self.listed)
+        bits = size.bit_length()
+        denominator = 2**bits
+        starts = []
+        for seed in range(denominator):
+            numerator = int(f"{seed:0{bits}b}"[::-1], 2)  # the seed's bits in reverse
+            starts.append(numerator * size // denominator)
+        return list(dict.fromkeys(starts))  # without duplicates
 
-    def _listed_at(self, place: int) -> Level:
-        return self.listed[place % len(self.listed)]
+    def _listed_at(self, position: int) -> Level:
+        return self.listed[position % len(self.listed)]
 
     def _chosen(self, default: Level, options: Mapping[str, Any]) -> Level:
         """Return the level that a reset's options name. `default` has what they leave out."""
-        if unknown := sorted(options.keys() - set(_RESET_OPTIONS)):
+        unknown = sorted(options.keys() - set(_RESET_OPTIONS))
+        if unknown:
             raise InvalidArgumentError(
                 f"unknown reset option {unknown[0]!r}; {suggest(unknown[0], _RESET_OPTIONS)}"
             )
@@ -132,12 +150,14 @@ class Playlist:
             level = Level(*games.resolve(name, mode), seed)
         if (level.env_name in games.GAMES) != (default.env_name in games.GAMES):
             raise InvalidArgumentError(f"this environment cannot play {level.env_name}")
-        self.repeats |= "level" in options or "start_level" in options
+        if "level" in options or "start_level" in options:
+            self.repeats = True
         return level
 
 
-def _held_out(like: Level, number: int) -> Level:
-    return dataclasses.replace(like, start_level=HELD_OUT_START + number % _HELD_OUT_SEEDS)
+def _held_out(sample: Level, offset: int) -> Level:
+    """Return the level of the same game as `sample`, at this offset among the held-out seeds."""
+    return dataclasses.replace(sample, start_level=HELD_OUT_START + offset % _HELD_OUT_SEEDS)
 
 
 def _key(level: Level) -> tuple[Level, int]:
@@ -150,5 +170,6 @@ def _checked(level: Level | int, game: tuple[str, str | None]) -> Level:
     if isinstance(level, Task):
         return level
     if isinstance(level, Level):
-        game, level = games.resolve(level.env_name, level.distribution_mode), level.start_level
+        game = games.resolve(level.env_name, level.distribution_mode)
+        return Level(*game, arguments.start_level(level.start_level))
     return Level(*game, arguments.start_level(level))

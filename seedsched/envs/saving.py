@@ -1,4 +1,4 @@
-"""Reads the `state_dict()` of lanes, and puts its episodes on an engine of their own."""
+"""Reads a `Lanes.state_dict()`, and loads its episodes into a new engine."""
 
 from __future__ import annotations
 
@@ -26,14 +26,17 @@ from seedsched.run import arguments
 from seedsched.run.worker import Assignment, Worker
 
 State = dict[str, Any]
-KIND, VERSION = "environment", 4
+KIND = "environment"
+VERSION = 4
 _FIX = 'To carry on all the same, load with inexact="allow"'
 
 
 class SavedEpisode(NamedTuple):
+    """The episode of one slot, as a state holds it."""
+
     assignment: Assignment
     playing: bool
-    rewards: float  # their sum
+    reward_sum: float
     length: int
     engine_state: State
 
@@ -60,13 +63,13 @@ def check_settings(changes: Sequence[str], inexact: Inexact | None) -> None:
 
 
 def episodes_in(
-    state: State, worker: Worker | None, numbers: Sequence[int], run_is_loaded: bool
+    state: State, worker: Worker | None, lane_numbers: Sequence[int], run_is_loaded: bool
 ) -> dict[int, SavedEpisode]:
-    """Return the episodes by slot. Raise unless they are of these lanes of the worker."""
-    if len(state["slots"]) != len(numbers):
-        raise ValueError(f"it has {len(state['slots'])} lanes, not {len(numbers)}")
+    """Return the episodes by slot. Raise unless they were saved on these lanes of the worker."""
+    if len(state["slots"]) != len(lane_numbers):
+        raise ValueError(f"it has {len(state['slots'])} lanes, not {len(lane_numbers)}")
     episodes = {
-        slot: _episode(saved, numbers[slot])
+        slot: _episode(saved, lane_numbers[slot])
         for slot, saved in enumerate(state["slots"])
         if saved is not None
     }
@@ -74,7 +77,8 @@ def episodes_in(
         return episodes
     if state["worker"] is None:
         raise ValueError("it was saved without a worker")
-    if [*worker.read_state(state["worker"])[1]] != numbers:
+    _, ordinals_by_lane, _ = worker.read_state(state["worker"])
+    if list(ordinals_by_lane) != lane_numbers:
         raise ValueError("it is of other lanes")
     if run_is_loaded:
         for episode in episodes.values():
@@ -82,19 +86,21 @@ def episodes_in(
     return episodes
 
 
-def _episode(saved: Mapping[str, Any], lane: int) -> SavedEpisode:
+def _episode(saved: State, lane: int) -> SavedEpisode:
     game = games.resolve(saved["env_name"], saved["distribution_mode"])
     seed = arguments.start_level(saved["start_level"])
-    level = (
-        Task(*game, seed, saved["task"], saved["params"]) if "task" in saved else Level(*game, seed)
-    )
-    ticket, index = int(saved["ticket"]), int(saved["level_index"])
+    if "task" in saved:
+        level: Level = Task(*game, seed, saved["task"], saved["params"])
+    else:
+        level = Level(*game, seed)
+    ticket = int(saved["ticket"])
+    level_index = int(saved["level_index"])
     return SavedEpisode(
-        Assignment(level, ticket, lane, bool(saved["replay"]), index),
-        bool(saved["playing"]),
-        float(saved["episode_return"]),
-        int(saved["length"]),
-        saved["engine"],
+        assignment=Assignment(level, ticket, lane, bool(saved["replay"]), level_index),
+        playing=bool(saved["playing"]),
+        reward_sum=float(saved["episode_return"]),
+        length=int(saved["length"]),
+        engine_state=saved["engine"],
     )
 
 
@@ -111,13 +117,16 @@ def engine_for(state: State, factory: EnvFactory, samples: Sequence[Level]) -> E
 
 
 def replay(engine: Engine, episodes: Mapping[int, SavedEpisode], inexact: Inexact | None) -> bool:
-    """Put the episodes on the engine. Returns False if they did not replay, and that is allowed."""
+    """Load the episodes into the engine, and return whether they all replayed exactly.
+
+    An episode that does not replay is an error, unless `inexact` is "allow".
+    """
     try:
         for slot, episode in episodes.items():
             engine.load(slot, episode.assignment.level, episode.engine_state)
     except InexactError as error:
         if inexact != "allow":
             raise InexactError(error.reason, _FIX) from None
-        warnings.warn(f"{error}, so running episodes start anew", SeedschedWarning, 2)
+        warnings.warn(f"{error}, so running episodes start anew", SeedschedWarning, stacklevel=2)
         return False
     return True

@@ -34,8 +34,8 @@ class LevelEnv(PlaysLevels):
     It takes the arguments of `LevelVectorEnv`, apart from `num_envs` and `autoreset_mode`.
 
     Args:
-        lane: Which of the worker's lanes to play. By default, the first that is free at its first
-            reset. Environments in different processes must each be given their own.
+        lane: Which of the worker's lanes to play. By default, the first lane that is free at the
+            first reset. Environments in different processes must each be given their own lane.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
@@ -56,7 +56,7 @@ class LevelEnv(PlaysLevels):
     ) -> None:
         if "num_envs" in options:
             raise ConfigError("a single environment takes no num_envs; use LevelVectorEnv")
-        self._lanes = lanes = build_lanes(
+        lanes = build_lanes(
             worker,
             make_env,
             None,
@@ -68,21 +68,29 @@ class LevelEnv(PlaysLevels):
             render_mode=render_mode,
             **options,
         )
+        self._lanes = lanes
         self.render_mode = render_mode
         self.observation_space = lanes.engine.observation_space
         self.action_space = lanes.engine.action_space
         if lane is not None:
-            lane = arguments.whole("lane", lane, 0, worker.lanes - 1 if worker else 0)
+            last_lane = worker.lanes - 1 if worker else 0
+            lane = arguments.whole("lane", lane, 0, last_lane)
             if worker is not None:
                 lanes.bind(worker, [lane])
         self._lane = lane
         self._claim: LaneClaim | None = None
-        self._pinned: dict[str, Level] = {}  # the options of every reset
+        self._pinned_options: dict[str, Level] = {}  # the options of every reset
         self._resets_on_step = False
 
         def remake(render_mode: str | None = render_mode, **_: object) -> LevelEnv:
-            own = {"lane": lanes.numbers[0], "wrap": wrap, "render_mode": render_mode, **options}
-            return LevelEnv(lanes.worker, make_env, **own)
+            return LevelEnv(
+                lanes.worker,
+                make_env,
+                lane=lanes.numbers[0],
+                wrap=wrap,
+                render_mode=render_mode,
+                **options,
+            )
 
         if worker is not None:
             # Tells Gymnasium's checker that equal reset seeds need not give equal episodes.
@@ -100,7 +108,7 @@ class LevelEnv(PlaysLevels):
 
     @property
     def engine_spec(self) -> EngineSpec:
-        """`engine`, with the Procgen engine apart."""
+        """`engine` as its `label`, and the engine that plays Procgen's games as its `procgen`."""
         return self._lanes.engine.spec
 
     @property
@@ -110,8 +118,8 @@ class LevelEnv(PlaysLevels):
 
     def pin(self, level: Level) -> None:
         """Play `level` at every reset. seedsched calls this on an environment from `make_env`."""
-        self._pinned = {"level": level}
-        self._lanes.begin_rollout(new_evaluation=True)  # or its record would grow
+        self._pinned_options = {"level": level}
+        self._lanes.begin_rollout(new_evaluation=True)  # or the record of episodes would grow
 
     def _take_lane(self) -> None:
         if self.worker is not None:
@@ -130,37 +138,41 @@ class LevelEnv(PlaysLevels):
         Without a worker, `options={"start_level": n}` chooses the level. A seed chooses only among
         the held-out or listed levels.
 
-        Within another library's vector, `options={"resume": states}` loads the one of those
-        `state_dict()`s that is of this lane. The options may also hold `inexact`.
+        Within another library's vector, `options={"resume": states}` takes a list of
+        `state_dict()`s, and loads the state of this lane. The options may also hold `inexact`.
         """
         if options and "resume" in options:
             return self._resume(**options)
         self._resets_on_step = False
         self._take_lane()
         super().reset(seed=seed)
-        own = self._lanes.reset([seed], [options or self._pinned])
-        return self._lanes.engine.observe_lane(0), self._lanes.infos(own)[0]
+        env_infos = self._lanes.reset([seed], [options or self._pinned_options])
+        return self._lanes.engine.observe_lane(0), self._lanes.infos(env_infos)[0]
 
     def _resume(
         self, resume: Sequence[State], inexact: Inexact | None = None, worker: Worker | None = None
     ) -> tuple[Any, Info]:
-        """Load a state through `reset`, the one call that vectors and wrappers take a start from.
+        """Load a state within `reset`, the only call that gives vectors and wrappers a start.
 
-        `worker` replaces a copy that the run's load has fenced.
+        `worker` replaces this environment's copy of the worker, which loading the run has fenced.
         """
         if len(resume) > 1:
-            own = (self.worker and self.worker.number, self._lane)
-            resume = [state for state in resume if _place_of(state) == own]
+            worker_number = self.worker.number if self.worker else None
+            resume = [
+                state for state in resume if _worker_and_lane(state) == (worker_number, self._lane)
+            ]
         if len(resume) != 1:
             raise SnapshotError(
-                "not one of these states is of this environment. Give each a worker and its `lane`"
+                "not one of these states is of this environment's worker and lane. "
+                "Give each environment a worker and its `lane`"
             )
         if worker is not None:
             self._lanes.bind(worker, self._lanes.numbers)
         observation = self.load_state_dict(resume[0], inexact=inexact)
         if observation is None:
             return self.reset()
-        # The vector was about to reset an episode that has ended, and no longer knows that.
+        # If the saved episode has ended, the vector's next step was to reset this environment. The
+        # vector forgets that in its own reset, so `step` does the reset.
         self._resets_on_step = not self._lanes.playing[0]
         return observation, self._lanes.info(0)
 
@@ -169,11 +181,13 @@ class LevelEnv(PlaysLevels):
         if self._resets_on_step:
             observation, info = self.reset()
             return observation, 0.0, False, False, info
-        batch: Any = [action]
+        batch: object = [action]
         if isinstance(self.action_space, gym.spaces.Dict | gym.spaces.Tuple):
-            batch = concatenate(self.action_space, batch, create_empty_array(self.action_space, 1))
-        rewards, terminated, truncated, own, _ = self._lanes.step(batch)
-        observation, info = self._lanes.engine.observe_lane(0), self._lanes.infos(own)[0]
+            empty_batch = create_empty_array(self.action_space, 1)
+            batch = concatenate(self.action_space, [action], empty_batch)
+        rewards, terminated, truncated, env_infos, _ = self._lanes.step(batch)
+        observation = self._lanes.engine.observe_lane(0)
+        info = self._lanes.infos(env_infos)[0]
         return observation, rewards.item(0), terminated.item(0), truncated.item(0), info
 
     def abandon(self) -> None:
@@ -185,7 +199,7 @@ class LevelEnv(PlaysLevels):
         return self._lanes.evaluation()
 
     def get_wrapper_attr(self, name: str) -> Any:
-        """Return an attribute of this environment, or else of the one that plays the level."""
+        """Return an attribute of this environment, or else of the inner one playing the level."""
         if hasattr(self, name):
             return getattr(self, name)
         return attributes.get_attribute(self._lanes.engine, 0, name)
@@ -213,9 +227,12 @@ class LevelEnv(PlaysLevels):
 
         Load the run's own state first. `inexact` is as for `LevelVectorEnv.load_state_dict`.
         """
-        lane, self._resets_on_step = self._lanes.numbers[0], False
-        if self.worker is not None and self._lane is None and (place := _place_of(state)):
-            lane = place[1]
+        self._resets_on_step = False
+        lane = self._lanes.numbers[0]
+        if self.worker is not None and self._lane is None:
+            saved_on = _worker_and_lane(state)
+            if saved_on is not None:
+                _, lane = saved_on
         self._lanes.load_state_dict(state, inexact, [lane])
         if not self._lanes.started:
             return None
@@ -229,10 +246,12 @@ class LevelEnv(PlaysLevels):
         self._lanes.close()
 
 
-def _place_of(state: State) -> tuple[int, int] | None:
-    """Return a state's worker and lane. If it has none, loading it says what is wrong."""
+def _worker_and_lane(state: State) -> tuple[int, int] | None:
+    """Return a state's worker number and lane, or None. Loading the state reports any damage."""
     with contextlib.suppress(LookupError, TypeError):
-        return state["worker"]["number"], state["worker"]["ordinals"][0][0]
+        worker_number = state["worker"]["number"]
+        lane = state["worker"]["ordinals"][0][0]  # a list of (lane, ordinal) pairs
+        return worker_number, lane
     return None
 
 

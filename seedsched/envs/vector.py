@@ -72,7 +72,7 @@ class LevelVectorEnv(VectorEnv):
         env_name: The game or Gymnasium id to play without a worker.
         distribution_mode: That game's mode.
         start_level: The one level of it to play.
-        levels: Or `Level`s or seeds to play in turn. Those of `run.config.held_out(100)` are
+        levels: Or `Level`s or seeds to play in turn. The levels of `run.config.held_out(100)` are
             played as the run's environment was built. A reset's seed says where the list starts.
         render_mode: None, or "rgb_array".
         num_envs: The number of lanes without a worker. `n` above may then be a list.
@@ -115,7 +115,7 @@ class LevelVectorEnv(VectorEnv):
         )
         describe_vector(self, self._lanes, self.autoreset_mode)
         self.render_mode = render_mode
-        self._everywhere = np.ones(self.num_envs, bool)
+        self._all_lanes = np.ones(self.num_envs, bool)
 
     @property
     def engine(self) -> str:
@@ -140,13 +140,21 @@ class LevelVectorEnv(VectorEnv):
         if isinstance(seed, int | np.integer):
             seed = int(seed)
             super().reset(seed=seed)
-        columns = {key: self._each(key, x) for key, x in (options or {}).items() if x is not None}
+        columns = {
+            name: self._per_lane(name, value)
+            for name, value in (options or {}).items()
+            if value is not None
+        }
         mask = columns.pop("reset_mask", None)
-        by_slot = [{key: x[slot] for key, x in columns.items()} for slot in range(self.num_envs)]
-        own = self._lanes.reset(self._each("seed", seed), by_slot, mask)
-        return self._lanes.engine.observe(), self._infos(own)
+        options_by_slot = [
+            {name: column[slot] for name, column in columns.items()}
+            for slot in range(self.num_envs)
+        ]
+        env_infos = self._lanes.reset(self._per_lane("seed", seed), options_by_slot, mask)
+        return self._lanes.engine.observe(), self._infos(env_infos)
 
-    def _each(self, name: str, value: Any) -> list[Any]:
+    def _per_lane(self, name: str, value: object) -> list[Any]:
+        """Return a reset's argument with an entry for each lane. A single value is repeated."""
         if not isinstance(value, list | tuple | range | np.ndarray):
             return [value] * self.num_envs
         if len(value) != self.num_envs:
@@ -156,21 +164,23 @@ class LevelVectorEnv(VectorEnv):
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]:
         """Take one step on every lane, and report the episodes that it ends to the worker.
 
-        Ctrl-C takes effect once the step is whole, so that its state can be saved.
+        Ctrl-C takes effect once the step is complete, so that the state can still be saved.
         """
-        rewards, terminated, truncated, own, ended = self._lanes.step(actions)
+        rewards, terminated, truncated, env_infos, ended = self._lanes.step(actions)
         if ended and self.autoreset_mode is gym.vector.AutoresetMode.SAME_STEP:
             for slot, (info, observation) in ended.items():
-                own[slot] = {"final_obs": observation, "final_info": info} | own[slot]
-        return self._lanes.engine.observe(), rewards, terminated, truncated, self._infos(own)
+                env_infos[slot] = {"final_obs": observation, "final_info": info} | env_infos[slot]
+        return self._lanes.engine.observe(), rewards, terminated, truncated, self._infos(env_infos)
 
-    def _infos(self, own: dict[int, Info]) -> Info:
+    def _infos(self, env_infos: dict[int, Info]) -> Info:
+        """Return Gymnasium's batched info: an array for each key, and its mask under `_key`."""
         infos: Info = {}
-        for slot, info in own.items():
+        for slot, info in env_infos.items():
             self._add_info(infos, info, slot)
-        everywhere = self._everywhere.copy()
+        all_lanes = self._all_lanes.copy()
         for key, column in self._lanes.facts.items():
-            infos[key], infos["_" + key] = column.copy(), everywhere
+            infos[key] = column.copy()
+            infos["_" + key] = all_lanes
         return infos
 
     def abandon(self) -> None:
@@ -180,14 +190,16 @@ class LevelVectorEnv(VectorEnv):
     def evaluation(self) -> Evaluation:
         """Return what an environment with no worker has played, for `RunLog.evaluation`.
 
-        It is measured beneath any wrappers, and each level counts once. It covers the episodes
-        since the last `evaluation()`, or since a `reset()` last restarted the lanes. So that short
-        episodes are not favoured, only whole passes over the list of levels count; or, before the
-        first is complete, as many episodes of each lane as the slowest has finished.
+        The result is measured beneath any wrappers, and each level counts once. It covers the
+        episodes since the last `evaluation()`, or since a `reset()` last restarted the lanes. So
+        that short episodes are not favoured, only whole passes over the list of levels count.
+        Before the first pass is complete, each lane counts as many episodes as the slowest has
+        finished.
 
         Raises:
-            InvalidArgumentError: It has a worker, a lane has finished no episode, episodes
-                outlasted a time limit that training had, or resets leave it unclear which count.
+            InvalidArgumentError: The environment has a worker, a lane has finished no episode,
+                episodes outlasted a time limit that training had, or resets leave it unclear which
+                episodes count.
         """
         return self._lanes.evaluation()
 
@@ -208,18 +220,18 @@ class LevelVectorEnv(VectorEnv):
 
         Args:
             values: The critic's value of each observation that was acted on: (steps, lanes).
-            last_values: Those of the observations after the last step. Or leave this out, and
-                give `values` one more row.
+            last_values: The values of the observations after the last step. Or leave this out,
+                and give `values` one more row.
             gamma: Your trainer's discount.
-            gae_lambda: The λ of its advantage estimate. Both are required, unless the strategy's
-                score does not use them.
+            gae_lambda: The λ of your trainer's advantage estimate. `gamma` and `gae_lambda` are
+                required, unless the strategy's score does not use them.
             rewards: What the critic is trained on, after any normalising or clipping; or "raw"
                 for the environment's own. It is required, unless the score is of the policy.
             logits: The policy's, shaped (steps, lanes, actions). Only the policy scores need them.
 
         Raises:
             InvalidArgumentError: An array has the wrong shape, and nothing was reported. Or an
-                episode has a number that is not finite, and only the others were scored.
+                episode has a number that is not finite, and only the other episodes were scored.
         """
         self._lanes.report_values(
             values, last_values, gamma=gamma, gae_lambda=gae_lambda, rewards=rewards, logits=logits
@@ -258,12 +270,12 @@ class LevelVectorEnv(VectorEnv):
         return self._lanes.engine.observe() if self._lanes.started else None
 
     def close_extras(self, **kwargs: object) -> None:
-        if hasattr(self, "_lanes"):  # Gymnasium closes one whose constructor raised
+        if hasattr(self, "_lanes"):  # Gymnasium also closes a vector whose constructor raised
             self._lanes.close()
 
 
 def lane_views(lanes: Lanes) -> list[Any]:
-    """Return each lane's environment or, where there is none, something with `render()`."""
+    """Return each lane's environment. If the engine has none, return an object with `render()`."""
     engine = lanes.engine
     return [
         engine.env(slot) or SimpleNamespace(render=partial(engine.render, slot))

@@ -9,10 +9,13 @@ from new_machine import Machine
 from support import FIXTURES, PROCGEN_WHEEL, ROOT, cli, config
 
 import seedsched
+from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv
 
 pytest.importorskip("envpool")
 SLOWER = "several times slower"
+STAND_STILL = 4  # an action of Procgen
+MAZE_TIME_LIMIT = 500
 STORED = FIXTURES / "envpool_v1"  # trained by the first release, on Python 3.11
 
 
@@ -21,11 +24,11 @@ def library(tmp_path_factory):
     """The setting under which a machine has the official library."""
     if not PROCGEN_WHEEL:
         pytest.skip("Procgen has no wheel for this CPU")
-    setting = {"SEEDSCHED_PROCGEN_DIR": str(tmp_path_factory.mktemp("library"))}
+    folder = str(tmp_path_factory.mktemp("library"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(*next(iter(setting.items())))
+        patch.setenv("SEEDSCHED_PROCGEN_DIR", folder)
         cli("install-procgen", PROCGEN_WHEEL)
-    return setting
+    return {"SEEDSCHED_PROCGEN_DIR": folder}
 
 
 @pytest.fixture
@@ -38,10 +41,10 @@ def engine_of(run, iteration):
     return json.loads(manifest.read_text())["layout"]["engine"]
 
 
-def test_it_truncates_at_the_step_limit():
+def test_envpool_truncates_at_the_step_limit():
     env = ProcgenEnv(env_name="maze", use_backgrounds=False, engine="envpool")
     env.reset(options={"start_level": 1})
-    steps = [env.step(4) for _ in range(500)]
+    steps = [env.step(STAND_STILL) for _ in range(MAZE_TIME_LIMIT)]
     assert steps[-1][2:4] == (False, True)
     assert (steps[-1][0] == steps[-2][0]).all()
 
@@ -53,9 +56,14 @@ def test_an_engine_that_was_asked_for_refuses_a_state_of_the_other():
         env.load_state_dict(env.state_dict() | {"engine": "procgen"})
 
 
-def test_it_stands_in_only_where_the_official_library_cannot_be_had(machine, library):
-    with_library, without = machine.play(**library), machine.play()
+def test_the_official_library_is_preferred_to_envpool(machine, library):
+    with_library = machine.play(**library)
     assert (with_library.stdout, with_library.stderr) == ("procgen\n", "")
+
+
+@pytest.mark.skipif(not PROCGEN_WHEEL, reason="Procgen has no wheel for this CPU")
+def test_envpool_stands_in_where_the_official_library_cannot_be_had(machine):
+    without = machine.play()
     assert (without.stdout, without.stderr.count(SLOWER)) == ("envpool\n", 1)
     assert "seedsched install-procgen" in without.stderr
     assert json.loads(machine.cli("doctor", "--json").stdout)["engine"] == "envpool"
@@ -70,14 +78,15 @@ env, saved = ProcgenEnv(env_name="bossfight", wrap=wrap), pathlib.Path("state.pk
 if saved.exists():
     env.load_state_dict(pickle.loads(saved.read_bytes()))
 else:
-    env.reset(), env.step(1)
+    env.reset()
+    env.step(1)
     saved.write_bytes(pickle.dumps(env.state_dict()))
 print(env.engine, seedsched.fingerprint([env.step(7)[0] for _ in range(9)]))
 """
 
 
 @pytest.mark.parametrize("kind", ["plain", "wrapped"])
-def test_a_saved_environment_stays_on_it(machine, library, kind):
+def test_a_saved_environment_stays_on_envpool(machine, library, kind):
     unbroken = machine.run("-c", STEP_ON, kind).stdout
     assert unbroken.startswith("envpool")
     assert machine.run("-c", STEP_ON, kind, **library).stdout == unbroken
@@ -85,11 +94,10 @@ def test_a_saved_environment_stays_on_it(machine, library, kind):
 
 def test_all_games_play_as_on_procgen(machine, library):
     script = (ROOT / "scripts/compare_engines.py", "--levels=1", "--steps=150")
-    found = re.findall(
-        r"(\d+) of (\d+) episodes equal, ([\d.]+)%", machine.run(*script, **library).stdout
-    )
-    assert len(found) == 16
-    assert all(equal == played and float(pixels) < 0.1 for equal, played, pixels in found)
+    output = machine.run(*script, **library).stdout
+    games = re.findall(r"(\d+) of (\d+) episodes equal, ([\d.]+)%", output)
+    assert len(games) == len(GAMES)
+    assert all(equal == played and float(pixels) < 0.1 for equal, played, pixels in games)
 
 
 @pytest.mark.slow
@@ -149,13 +157,13 @@ with local_ray.ray_session():
 
 @pytest.mark.parametrize("kind", ["no creator", "own creator"])
 @pytest.mark.slow
-def test_rllibs_own_ways_to_restore_stay_on_it(machine, library, kind):
+def test_rllibs_own_ways_to_restore_stay_on_envpool(machine, library, kind):
     [unbroken] = re.findall("RESULT.*", machine.run("-c", OWN_SCRIPT, kind).stdout)
     resumed = re.findall("RESULT.*", machine.run("-c", OWN_SCRIPT, kind, **library).stdout)
     assert resumed == [unbroken] * 2
 
 
-def test_a_run_that_the_first_release_stored_stays_on_it(machine, library, tmp_path):
+def test_a_run_that_the_first_release_stored_stays_on_envpool(machine, library, tmp_path):
     out = shutil.copytree(STORED / "run", tmp_path / "run")
     resume = ("train", STORED / "run.yaml", "--out", out, "--resume", "--iterations=3")
     resume += ("--set=strategy=plr",)  # what a file that named no strategy got then

@@ -16,6 +16,7 @@ class MyLimit(gym.wrappers.TimeLimit):
 
 
 def balance(observations):
+    """A policy that keeps CartPole's pole up for longer than any limit here."""
     return (observations @ [0.1, 0.3, 3, 1] > 0).astype(int)
 
 
@@ -27,7 +28,10 @@ def lengths(run):
 def test_an_episode_that_a_loop_or_a_wrapper_cuts_counts(backend, limit):
     run = backend.open(cartpole(5, "uniform"))
     env = LevelEnv(run.worker(0))
-    play_episodes(limit(env, 20) if limit else env, 3, balance, 1000 if limit else 20)
+    if limit is None:
+        play_episodes(env, 3, balance, horizon=20)
+    else:
+        play_episodes(limit(env, 20), 3, balance)
     env.reset()
     assert lengths(run) == [20] * 3
     assert run.status().train_return == pytest.approx(20)
@@ -51,16 +55,19 @@ def test_a_vectors_reset_reports_its_episodes_unless_they_are_abandoned(kind, la
 
 
 def test_a_cut_episode_has_its_success_and_metrics_after_a_load_too():
-    class Told(gym.Wrapper):
+    class WithInfo(gym.Wrapper):
         def step(self, action):
             *result, _ = self.env.step(action)
             return *result, {"success": action, "pushed": float(action)}
 
     run = seedsched.Scheduler(cartpole(5, "uniform", metrics=["pushed"]))
-    env = LevelEnv(run.worker(0), wrap=Told)
-    env.reset(), env.step(1), env.step(0)
+    env = LevelEnv(run.worker(0), wrap=WithInfo)
+    env.reset()
+    env.step(1)
+    env.step(0)
     env.load_state_dict(env.state_dict())
-    env.reset(), env.reset()
+    env.reset()  # the first reset after a load restarts nothing
+    env.reset()
     [episode] = run.advance(episodes=True).episodes
     assert (episode.length, episode.success, episode.metrics) == (2, True, {"pushed": 0})
 
@@ -84,7 +91,8 @@ def test_the_first_reset_after_a_load_restarts_nothing(kind):
         return run, ENVIRONMENTS[kind](run.worker(0))
 
     (run, env), (twin, resumed) = build(), build()
-    action = [9] if hasattr(env, "num_envs") else 9
+    fire = 9
+    action = [fire] if hasattr(env, "num_envs") else fire
     env.reset()
     seen = [env.step(action) for _ in range(5)][-1][0]
     state = env.state_dict()
@@ -107,8 +115,8 @@ def test_a_loop_that_saves_between_episodes_resumes_exactly(horizon):
     state = env.state_dict()
     twin.load_state_dict(run.state_dict())
     resumed.load_state_dict(state)
-    for each in (env, resumed):
-        play_episodes(each, 3, balance, horizon)
+    play_episodes(env, 3, balance, horizon)
+    play_episodes(resumed, 3, balance, horizon)
     assert twin.snapshot() == run.snapshot()
     assert set(lengths(twin)) == {min(horizon, 30)}
 
@@ -124,18 +132,26 @@ def test_evaluate_asks_for_the_limit_that_training_had(backend, tmp_path):
         for limit in ({"env_config": {"max_episode_steps": 20}}, {"max_episode_steps": 20}):
             result = seedsched.evaluate(balance, 2, config=run.config, **limit)
             log.evaluation(result)
-            assert (
-                seedsched.evaluate(balance, config=tmp_path).returns == result.returns == [20, 20]
-            )
+            repeated = seedsched.evaluate(balance, config=tmp_path)
+            assert repeated.returns == result.returns == [20, 20]
 
 
-def test_resets_that_later_episodes_outlast_are_no_limit(tmp_path):
+@pytest.fixture
+def run_with_early_resets():
     run = seedsched.Scheduler(cartpole(5, "uniform"))
     env = LevelEnv(run.worker(0), max_episode_steps=40)
     play_episodes(env, 3, balance, 5)  # as a checker does
     play_episodes(env, 1, balance, 30)
     env.reset()  # as between two calls of a trainer's learn()
-    assert seedsched.evaluate(balance, 2, config=run.config).returns == [40, 40]
+    return run
+
+
+def test_resets_that_later_episodes_outlast_are_no_limit(run_with_early_resets):
+    assert seedsched.evaluate(balance, 2, config=run_with_early_resets.config).returns == [40, 40]
+
+
+def test_the_log_refuses_an_evaluation_with_a_shorter_limit(run_with_early_resets, tmp_path):
+    run = run_with_early_resets
     shorter = seedsched.evaluate(balance, 2, config=run.config, max_episode_steps=9)
     with (
         seedsched.RunLog(tmp_path, run) as log,

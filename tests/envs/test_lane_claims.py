@@ -10,6 +10,9 @@ import seedsched
 from seedsched.envs import LevelEnv
 
 PENDULUM = config(200, "uniform", "Pendulum-v1", None)
+STEPS = 32
+EPISODE_LENGTH = 10
+EPISODES_PER_LANE = 3  # in STEPS, since a step between two episodes only resets
 pytestmark = pytest.mark.filterwarnings("ignore:.*ERROR")  # Gymnasium repeats a child's error
 
 
@@ -17,20 +20,25 @@ def episodes_played(makers, vector=gym.vector.AsyncVectorEnv, **options):
     envs = vector(makers, **options)
     try:
         envs.reset()
-        return sum(envs.step(envs.action_space.sample())[3].sum() for _ in range(32))
+        episodes = 0
+        for _ in range(STEPS):
+            *_, truncated, _ = envs.step(envs.action_space.sample())
+            episodes += truncated.sum()
+        return episodes
     finally:
         envs.close(terminate=True)
 
 
 def maker(worker, **options):
-    return functools.partial(LevelEnv, worker, max_episode_steps=10, **options)
+    return functools.partial(LevelEnv, worker, max_episode_steps=EPISODE_LENGTH, **options)
 
 
 def test_in_one_process_each_takes_a_free_lane(backend):
     run = backend.open(PENDULUM)
-    assert episodes_played([maker(run.worker(0, 4))] * 4, gym.vector.SyncVectorEnv) == 12
+    makers = [maker(run.worker(0, 4))] * 4
+    assert episodes_played(makers, gym.vector.SyncVectorEnv) == 4 * EPISODES_PER_LANE
     lanes = [episode.lane for episode in run.advance(episodes=True).episodes]
-    assert lanes == sorted([0, 1, 2, 3] * 3)
+    assert lanes == sorted([0, 1, 2, 3] * EPISODES_PER_LANE)
 
 
 def test_a_lane_is_free_again_once_its_environment_is_closed_or_dropped(backend):
@@ -50,9 +58,11 @@ def test_a_loaded_environment_goes_back_to_its_lane():
     worker = run.worker(0, 2)
     envs = [LevelEnv(worker) for _ in range(2)]
     tickets = [env.reset()[1]["ticket"] for env in envs]
-    states, saved = [env.state_dict() for env in envs], run.state_dict()
+    states = [env.state_dict() for env in envs]
+    saved = run.state_dict()
 
-    worker = (run := seedsched.Scheduler(PENDULUM)).worker(0, 2)
+    run = seedsched.Scheduler(PENDULUM)
+    worker = run.worker(0, 2)
     run.load_state_dict(saved)
     late = LevelEnv(worker)
     late.load_state_dict(states[1])
@@ -72,7 +82,7 @@ def test_subprocesses_with_their_own_lanes_or_workers_lose_nothing(client):
     shared = run.worker(0, 2)
     makers = [maker(shared, lane=0), maker(shared, lane=1), maker(run.worker(1))]
     played = sum(episodes_played(makers, context="spawn") for _ in range(2))
-    assert len(run.advance(episodes=True).episodes) == played == 18
+    assert len(run.advance(episodes=True).episodes) == played == 2 * len(makers) * EPISODES_PER_LANE
     client.delete_run("own lanes")
 
 

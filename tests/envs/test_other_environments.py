@@ -19,7 +19,8 @@ class Scripted(gym.Env):
     observation_space, action_space = gym.spaces.Discrete(9), gym.spaces.Discrete(2)
 
     def __init__(self, infos=({},)):
-        self.infos, self.difficulty = infos, 0
+        self.infos = infos
+        self.difficulty = 0
 
     def reset(self, seed=None):
         self.clock = 0
@@ -64,7 +65,8 @@ def test_a_simulator_that_allows_one_instance_in_a_process_trains_and_evaluates(
     run = new_run()
     env = LevelEnv(run.worker(0), lambda level: Lonely())
     for _ in range(3):
-        env.reset(), env.step(0)
+        env.reset()
+        env.step(0)
     env.close()
     assert seedsched.evaluate(still, 3, config=run.config, num_envs=1).returns == [1, 1, 1]
 
@@ -104,20 +106,27 @@ def test_our_environment_is_told_its_level_through_wrappers_that_pass_nothing_on
         def reset(self, **ignored):
             return self.env.reset()
 
+    worker = seedsched.Scheduler(config(5, "uniform")).worker(0, 2)
+    frame, info = LevelEnv(worker, lambda level: Deaf(ProcgenEnv()), lane=0).reset()
+    level = {"distribution_mode": "easy", "start_level": info["start_level"]}
+    assert np.array_equal(frame, ProcgenEnv(**level).reset()[0])
+
+
+def test_our_environment_is_refused_inside_an_environment_that_hides_it():
     class Hiding(Scripted):
         def reset(self, seed=None):
             return 0, ProcgenEnv().reset(seed=seed)[1]
 
     worker = seedsched.Scheduler(config(5, "uniform")).worker(0, 2)
-    frame, info = LevelEnv(worker, lambda level: Deaf(ProcgenEnv()), lane=0).reset()
-    level = {"distribution_mode": "easy", "start_level": info["start_level"]}
-    assert np.array_equal(frame, ProcgenEnv(**level).reset()[0])
     with pytest.raises(seedsched.ConfigError, match="not told so"):
         LevelEnv(worker, lambda level: Hiding(), lane=1).reset()
 
 
 def vector(batched, **options):
-    worker, make_env = new_run().worker(0, 2), lambda level: Scripted()
+    def make_env(level):
+        return Scripted()
+
+    worker = new_run().worker(0, 2)
     if batched:
         return sb3.LevelVecEnv(worker, make_env, **options)
     return DummyVecEnv([functools.partial(LevelEnv, worker, make_env, **options)] * 2)
@@ -128,23 +137,32 @@ SETTERS = [("harder",), ("swap_difficulty", 1), ("set_wrapper_attr", "difficulty
 
 @pytest.mark.parametrize("batched", [True, False])
 @pytest.mark.parametrize("call", SETTERS, ids=lambda call: call[0])
-def test_a_setter_lasts_or_is_refused(batched, call):
+def test_a_setter_that_would_not_last_is_refused_with_no_effect(batched, call):
     envs = vector(batched)
     with pytest.raises(seedsched.InvalidArgumentError, match="reuse_env"):
         envs.env_method(*call)
     assert envs.env_method("difficulty_plus", 5) == [5, 5]
 
+
+@pytest.mark.parametrize("batched", [True, False])
+@pytest.mark.parametrize("call", SETTERS, ids=lambda call: call[0])
+def test_a_setter_lasts_with_reuse_env(batched, call):
     envs = vector(batched, reuse_env=True)
     envs.env_method(*call)
-    envs.reset(), envs.step(np.zeros(2, int))
+    envs.reset()
+    envs.step(np.zeros(2, int))
     assert envs.get_attr("difficulty") == [1, 1]
 
 
-def test_set_attr_lasts_or_is_refused():
-    for envs in (vector(True), sb3.ProcgenVecEnv(num_envs=2)):
+def test_set_attr_is_refused_if_it_would_not_last():
+    for envs in (vector(batched=True), sb3.ProcgenVecEnv(num_envs=2)):
         with pytest.raises(seedsched.InvalidArgumentError, match="reuse_env"):
             envs.set_attr("gravity", 1.0)
+
+
+def test_set_attr_lasts_with_reuse_env():
     envs = sb3.LevelVecEnv(env_name="CartPole-v1", num_envs=2, reuse_env=True)
     envs.set_attr("gravity", 1.0, indices=1)
-    envs.reset(), envs.reset()
+    envs.reset()
+    envs.reset()
     assert [envs.lanes.engine.env(lane).unwrapped.gravity for lane in (0, 1)] == [9.8, 1.0]

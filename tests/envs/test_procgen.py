@@ -10,14 +10,19 @@ from support import FIXTURES, config, reported
 import seedsched
 from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
+from seedsched.envs.engines.libenv import ACTIONS
 from seedsched.envs.factory import EnvFactory
+
+STAND_STILL = 4  # an action
+MAZE_TIME_LIMIT = 500
+RECORDED_SEED = 912  # the level of each game in procgen_episodes.json
 
 
 @pytest.mark.parametrize("game", GAMES)
 def test_every_game_plays_as_it_was_recorded_through_the_official_wrapper(game):
     env = ProcgenEnv(env_name=game, distribution_mode="hard")
-    seen = [env.reset(options={"start_level": 912})[0]]
-    for action in np.random.RandomState(0).randint(15, size=300):
+    seen = [env.reset(options={"start_level": RECORDED_SEED})[0]]
+    for action in np.random.RandomState(0).randint(ACTIONS, size=300):
         frame, reward, terminated, truncated, _ = env.step(action)
         seen += [frame, reward]
         if terminated or truncated:
@@ -26,37 +31,37 @@ def test_every_game_plays_as_it_was_recorded_through_the_official_wrapper(game):
     assert (env.engine, seedsched.fingerprint(seen)) == ("procgen", recorded[game])
 
 
-def test_a_level_is_rebuilt_once_and_the_cache_is_bounded():
-    def rebuilds(cache_bytes):
-        env = ProcgenEnv(env_name="maze", cache_bytes=cache_bytes)
-        for seed in [0, 1, 2] * 3:
-            env.reset(options={"start_level": seed})
-        assert env._lanes.engine.fresh.size <= cache_bytes
-        return env._lanes.engine.fresh.rebuilds
-
-    assert (rebuilds(1_000_000), rebuilds(20_000)) == (3, 9)
+@pytest.mark.parametrize(
+    ("cache_bytes", "rebuilds"), [(1_000_000, 3), (20_000, 9)], ids=["all fit", "too small"]
+)
+def test_a_level_is_rebuilt_only_if_the_bounded_cache_has_dropped_it(cache_bytes, rebuilds):
+    env = ProcgenEnv(env_name="maze", cache_bytes=cache_bytes)
+    for seed in [0, 1, 2] * 3:
+        env.reset(options={"start_level": seed})
+    cache = env._lanes.engine.fresh
+    assert cache.size <= cache_bytes
+    assert cache.rebuilds == rebuilds
 
 
 @pytest.mark.parametrize("terminate", [False, True])
 def test_the_step_limit_truncates_and_repeats_the_last_frame(terminate):
     env = ProcgenEnv(env_name="maze", terminate_on_time_limit=terminate)
     env.reset(options={"start_level": 1})
-    steps = [env.step(4) for _ in range(500)]
+    steps = [env.step(STAND_STILL) for _ in range(MAZE_TIME_LIMIT)]
     assert steps[-1][2:4] == (terminate, not terminate)
     assert np.array_equal(steps[-1][0], steps[-2][0])
     with pytest.raises(seedsched.SeedschedError, match="reset"):
-        env.step(4)
+        env.step(STAND_STILL)
 
 
 def test_the_final_frame_survives_a_caller_who_edits_observations():
-    envs, reference = (
-        ProcgenVectorEnv(env_name="starpilot", start_level=3, num_envs=2) for _ in "ab"
-    )
+    envs = ProcgenVectorEnv(env_name="starpilot", start_level=3, num_envs=2)
+    reference = ProcgenVectorEnv(env_name="starpilot", start_level=3, num_envs=2)
     envs.reset()[0].fill(0)
     reference.reset()
     while True:
-        frames, _, ended, *_ = envs.step([4, 4])
-        assert np.array_equal(frames, reference.step([4, 4])[0])
+        frames, _, ended, *_ = envs.step([STAND_STILL] * 2)
+        assert np.array_equal(frames, reference.step([STAND_STILL] * 2)[0])
         if ended.any():
             break
         frames.fill(0)
@@ -68,31 +73,36 @@ def test_the_final_frame_is_right_when_lanes_are_read_one_at_a_time():
     engine = EnvFactory().engine([level], 2)
     engine.start(0, level)
     engine.start(1, level)
-    playing, ended = np.array([False, True]), False
+    playing = np.array([False, True])
+    ended = False
     while not ended:
         before = engine.observe_lane(1)
-        ended = engine.step([4, 4], playing, {}).terminated[1]
+        ended = engine.step([STAND_STILL] * 2, playing, {}).terminated[1]
     assert before.any()
     assert np.array_equal(engine.observe_lane(1), before)
 
 
-def test_a_reset_seed_selects_nothing_and_an_episode_with_no_step_is_not_reported():
-    runs = [seedsched.Scheduler(config()) for _ in range(2)]
-    envs = [ProcgenEnv(run.worker(0)) for run in runs]
-    played = [
-        [env.reset(seed=seed)[1]["start_level"] for _ in range(4)] for seed, env in enumerate(envs)
-    ]
-    assert played[0] == played[1]
-    assert reported(runs[0]) == {}
+def test_with_a_worker_a_reset_seed_selects_nothing():
+    def levels_played(seed):
+        env = ProcgenEnv(seedsched.Scheduler(config()).worker(0))
+        return [env.reset(seed=seed)[1]["start_level"] for _ in range(4)]
+
+    assert levels_played(seed=0) == levels_played(seed=1)
+
+
+def test_an_episode_with_no_step_is_not_reported():
+    run = seedsched.Scheduler(config())
+    env = ProcgenEnv(run.worker(0))
+    for _ in range(4):
+        env.reset(seed=0)
+    assert reported(run) == {}
 
 
 @pytest.mark.parametrize("game", GAMES)
 def test_a_state_taken_mid_episode_continues_the_same_elsewhere(game):
     run = seedsched.Scheduler(config(5, "uniform", game, "hard"))
-    envs, actions = (
-        ProcgenVectorEnv(run.worker(0, 4)),
-        np.random.default_rng(0).integers(15, size=(200, 4)),
-    )
+    envs = ProcgenVectorEnv(run.worker(0, 4))
+    actions = np.random.default_rng(0).integers(ACTIONS, size=(200, 4))
     envs.reset()
     for step in actions[:80]:
         envs.step(step)
@@ -121,17 +131,19 @@ def test_a_damaged_or_foreign_state_never_reaches_procgen():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda w: ProcgenEnv(env_name="coinrn"), "did you mean 'coinrun'"),
-        (lambda w: ProcgenEnv(env_name="coinrun", distribution_mode="memory"), "no 'memory' mode"),
-        (lambda w: ProcgenEnv(distribution_mode="exploration"), "leaves the budget"),
-        (lambda w: ProcgenEnv().reset(options={"start_level": -1}), "start_level"),
-        (lambda w: ProcgenEnv().reset(options={"start_level": 2**31}), "start_level"),
-        (lambda w: ProcgenEnv(w, use_sequential_levels=True), "leaves the budget"),
-        (lambda w: ProcgenEnv(w, num_levels=0), "budget"),
-        (lambda w: ProcgenEnv(w, use_background=False), "did you mean 'use_backgrounds'"),
-        (lambda w: ProcgenEnv(w).reset(options={"start_level": 999}), "budget"),
-        (lambda w: ProcgenVectorEnv(w, num_threads=-1), "num_threads"),
-        (lambda w: [env := ProcgenEnv(w), env.reset(), env.step(-1)], "action"),
+        (lambda worker: ProcgenEnv(env_name="coinrn"), "did you mean 'coinrun'"),
+        (
+            lambda worker: ProcgenEnv(env_name="coinrun", distribution_mode="memory"),
+            "no 'memory' mode",
+        ),
+        (lambda worker: ProcgenEnv(distribution_mode="exploration"), "leaves the budget"),
+        (lambda worker: ProcgenEnv().reset(options={"start_level": -1}), "start_level"),
+        (lambda worker: ProcgenEnv().reset(options={"start_level": 2**31}), "start_level"),
+        (lambda worker: ProcgenEnv(worker, use_sequential_levels=True), "leaves the budget"),
+        (lambda worker: ProcgenEnv(worker, num_levels=0), "budget"),
+        (lambda worker: ProcgenEnv(worker, use_background=False), "did you mean 'use_backgrounds'"),
+        (lambda worker: ProcgenEnv(worker).reset(options={"start_level": 999}), "budget"),
+        (lambda worker: ProcgenVectorEnv(worker, num_threads=-1), "num_threads"),
     ],
 )
 def test_bad_input_is_refused(call, message):
@@ -139,13 +151,21 @@ def test_bad_input_is_refused(call, message):
         call(seedsched.Scheduler(config()).worker(0))
 
 
+def test_a_negative_action_is_refused():
+    env = ProcgenEnv(seedsched.Scheduler(config()).worker(0))
+    env.reset()
+    with pytest.raises(seedsched.SeedschedError, match="action"):
+        env.step(-1)
+
+
 def test_the_old_gym_api_starts_the_next_level_by_itself():
     from seedsched.envs.legacy import GymProcgenEnv
 
     run = seedsched.Scheduler(config(1, "uniform", "starpilot"))
     env = GymProcgenEnv(run.worker(0))
-    first, done = env.reset(), False
+    first = env.reset()
+    done = False
     while not done:
-        frame, _, done, info = env.step(4)
+        frame, _, done, info = env.step(STAND_STILL)
     assert np.array_equal(frame, first)
     assert (info["prev_level_seed"], len(reported(run))) == (0, 1)

@@ -62,7 +62,8 @@ def doctor(machine, **variables):
 def test_the_first_use_fetches_with_one_line_and_keeps_only_what_is_needed(online, index):
     first = online.play()
     [line] = first.stderr.splitlines()
-    assert (first.stdout, line.startswith(FETCHING)) == ("procgen\n", True)
+    assert first.stdout == "procgen\n"
+    assert line.startswith(FETCHING)
     [copy] = kept(online.store)
     assert kept(online.store / copy) == ["LICENSE", "data", "sizes.json"]
     assert kept(online.home / ".cache") == ["seedsched"]
@@ -74,12 +75,12 @@ def test_the_first_use_fetches_with_one_line_and_keeps_only_what_is_needed(onlin
 def test_processes_that_start_at_once_fetch_once(machine, index):
     machine.allow_fetching(PIP_INDEX_URL=index.url)
     install = "from seedsched.envs.engines.libenv import load; print(load()[1])"
-    answers = [
-        process.communicate() for process in [machine.start("-c", install) for _ in range(8)]
-    ]
+    processes = [machine.start("-c", install) for _ in range(8)]
+    answers = [process.communicate() for process in processes]
     [assets] = {out.strip() for out, _ in answers}
     assert assets.startswith(str(machine.store))
-    assert ("".join(errors for _, errors in answers).count("\n"), index.downloads) == (1, 1)
+    assert "".join(errors for _, errors in answers).count("\n") == 1
+    assert index.downloads == 1
 
 
 def test_a_fetch_that_was_killed_leaves_nothing_behind(online, index):
@@ -105,13 +106,15 @@ def test_a_copy_that_lost_a_picture_is_fetched_anew(machine, index):
 def test_a_copy_with_one_wrong_byte_is_repaired_where_it_is(machine, index, name, where):
     machine.cli("install-procgen", *where, PROCGEN_WHEEL)
     machine.allow_fetching(PIP_INDEX_URL=index.url)
-    assert (machine.cli("install-procgen").stderr, index.downloads) == ("", 0)
+    assert machine.cli("install-procgen").stderr == ""
+    assert index.downloads == 0
 
-    path = next((machine.env / "share" if where else machine.store).rglob(name))
-    true = path.read_bytes()
-    path.write_bytes(true[:-1] + bytes([true[-1] ^ 1]))
+    store = machine.env / "share" if where else machine.store
+    path = next(store.rglob(name))
+    original = path.read_bytes()
+    path.write_bytes(original[:-1] + bytes([original[-1] ^ 1]))
     assert "is damaged" in machine.cli("install-procgen").stderr
-    assert path.read_bytes() == true
+    assert path.read_bytes() == original
 
 
 def test_a_damaged_package_is_not_called_ready(tmp_path, package):
@@ -148,7 +151,7 @@ def test_in_uvs_environments_each_way_to_name_an_index_works(tmp_path, index, se
     assert index.downloads
 
 
-def test_no_network_names_the_cause_and_the_cure(online, index):
+def test_no_network_names_the_cause_and_the_fix(online, index):
     index.stop()
     message = online.refused("install-procgen")
     assert "onnection refused" in message
@@ -156,18 +159,23 @@ def test_no_network_names_the_cause_and_the_cure(online, index):
     assert kept(online.store) == []
 
 
-def test_a_wrong_checksum_installs_nothing(online, index, tmp_path):
+def test_a_download_with_a_wrong_checksum_installs_nothing(online, index):
     altered = io.BytesIO(index.wheel)
     with zipfile.ZipFile(altered, "a") as archive:
         archive.comment = b"repacked"
     index.wheel = altered.getvalue()
-    (tmp_path / PROCGEN_WHEEL.name).write_bytes(index.wheel[:1000])
     assert "wrong checksum" in online.refused("install-procgen")
-    assert "pip download" in online.refused("install-procgen", tmp_path / PROCGEN_WHEEL.name)
     assert kept(online.store) == []
 
 
-def test_a_read_only_home_names_a_cure_that_works(machine, tmp_path):
+def test_a_wheel_file_that_is_cut_short_installs_nothing(online, index, tmp_path):
+    wheel = tmp_path / PROCGEN_WHEEL.name
+    wheel.write_bytes(index.wheel[:1000])
+    assert "pip download" in online.refused("install-procgen", wheel)
+    assert kept(online.store) == []
+
+
+def test_a_read_only_home_names_a_fix_that_works(machine, tmp_path):
     mount = 'mount --bind -o ro "$HOME" "$HOME" && exec "$@"'
     read_only = ["unshare", "--mount", "sh", "-c", mount, "-"]
     if not shutil.which("unshare") or subprocess.call([*read_only, "true"], env=machine.variables):
@@ -176,9 +184,9 @@ def test_a_read_only_home_names_a_cure_that_works(machine, tmp_path):
     assert "Read-only file system" in message
     assert "SEEDSCHED_PROCGEN_DIR" in message
 
-    cured = {"prefix": read_only, "SEEDSCHED_PROCGEN_DIR": tmp_path / "elsewhere"}
-    machine.cli("install-procgen", PROCGEN_WHEEL, **cured)
-    assert machine.play(**cured).stdout == "procgen\n"
+    fixed = {"prefix": read_only, "SEEDSCHED_PROCGEN_DIR": tmp_path / "elsewhere"}
+    machine.cli("install-procgen", PROCGEN_WHEEL, **fixed)
+    assert machine.play(**fixed).stdout == "procgen\n"
 
 
 def test_a_missing_glib_names_the_system_package(machine, package, tmp_path):
@@ -187,15 +195,15 @@ def test_a_missing_glib_names_the_system_package(machine, package, tmp_path):
     (tmp_path / "libenv.so").write_bytes(library.replace(b"libglib-2.0.so.0", b"libglib-2.0.so.9"))
     message = machine.refused("install-procgen", SEEDSCHED_PROCGEN_DIR=tmp_path)
     assert "apt-get install libglib2.0-0" in message
-    assert doctor(machine, SEEDSCHED_PROCGEN_DIR=tmp_path)["problems"] == [
-        message[len("error: ") :]
-    ]
+    problems = doctor(machine, SEEDSCHED_PROCGEN_DIR=tmp_path)["problems"]
+    assert problems == [message[len("error: ") :]]
 
 
 def test_with_fetching_off_train_says_so_and_writes_nothing(machine, index):
     train = ("train", ROOT / "examples/demo.yaml", "--out", "run")
     assert "seedsched install-procgen" in machine.refused(*train, PIP_INDEX_URL=index.url)
-    assert (index.downloads, (machine.home / "run").exists()) == (0, False)
+    assert index.downloads == 0
+    assert not (machine.home / "run").exists()
 
 
 def test_a_copy_in_the_environment_serves_any_home(machine, tmp_path):
@@ -230,22 +238,27 @@ def test_a_machine_with_no_wheel_and_no_envpool_is_told_both_ways(tmp_path):
     assert all(part in message for part in ("linux-aarch64", "EnvPool", "SEEDSCHED_PROCGEN_DIR"))
 
 
-def test_the_doctor_fetches_nothing_and_then_finds_the_library(machine, index):
+def test_the_doctor_fetches_nothing(machine, index):
     machine.allow_fetching(PIP_INDEX_URL=index.url, SEEDSCHED_TOKEN="secret")
-    before = machine.cli("doctor").stdout
-    assert "seedsched install-procgen" in before
-    assert ("secret" in before, index.downloads) == (False, 0)
+    output = machine.cli("doctor").stdout
+    assert "seedsched install-procgen" in output
+    assert "secret" not in output
+    assert index.downloads == 0
 
+
+def test_the_doctor_finds_an_installed_library(machine, index):
+    machine.allow_fetching(PIP_INDEX_URL=index.url)
     machine.cli("install-procgen")
-    after = doctor(machine, prefix=["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))])
-    assert (after["engine"], after["usable_cores"]) == ("procgen", 1)
-    assert after["library"].startswith(str(machine.store))
+    on_one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    report = doctor(machine, prefix=on_one_core)
+    assert (report["engine"], report["usable_cores"]) == ("procgen", 1)
+    assert report["library"].startswith(str(machine.store))
 
 
 def test_the_doctor_names_a_ray_that_is_not_tested(machine):
-    listed = next(machine.env.glob("lib/*/site-packages")) / "ray-2.9.0.dist-info"
-    listed.mkdir()
-    (listed / "METADATA").write_text("Name: ray\nVersion: 2.9.0\n")
+    metadata_folder = next(machine.env.glob("lib/*/site-packages")) / "ray-2.9.0.dist-info"
+    metadata_folder.mkdir()
+    (metadata_folder / "METADATA").write_text("Name: ray\nVersion: 2.9.0\n")
     [problem] = [text for text in doctor(machine)["problems"] if "ray" in text]
     assert "(found 2.9.0)" in problem
     assert 'pip install ".[rllib]"' in problem

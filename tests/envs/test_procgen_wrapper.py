@@ -12,8 +12,11 @@ from support import FIXTURES, config, reported
 import seedsched
 from seedsched.core.games import GAMES
 from seedsched.envs import ProcgenEnv, ProcgenVectorEnv
+from seedsched.envs.engines.libenv import ACTIONS
 
 procgen = pytest.importorskip("procgen")
+STAND_STILL = 4  # an action
+RECORDED_SEED = 912  # the level of each game in procgen_episodes.json
 
 
 class Reference:
@@ -29,14 +32,17 @@ class Reference:
             num_threads=0,
             **options,
         )
-        self.frame, self.total, self.length = self.env.observe()[1]["rgb"][0], 0.0, 0
+        self.frame = self.env.observe()[1]["rgb"][0]
+        self.total = 0.0
+        self.length = 0
 
     def step(self, action):
         self.env.act(np.array([action]))
         rewards, observations, first = self.env.observe()
         if not first[0]:
             self.frame = observations["rgb"][0]
-        self.total, self.length = self.total + float(rewards[0]), self.length + 1
+        self.total += float(rewards[0])
+        self.length += 1
         return rewards[0], first[0]
 
 
@@ -48,10 +54,12 @@ def level_in(info, lane):
 
 def follow(run, steps, lanes=3, **options):
     """Play, checking every frame and reward, and return the episodes that should be reported."""
-    rng, expected = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    expected = {}
     envs = ProcgenVectorEnv(run.worker(0, lanes), **options)
     options.pop("num_threads", None)
-    references, info = [], {}
+    references = []
+    info = {}
     for _ in range(2):  # the second reset is sure to restore states over used ones
         for lane, cut in enumerate(references):
             if cut.length:
@@ -63,12 +71,13 @@ def follow(run, steps, lanes=3, **options):
         for _ in range(steps):
             for lane in range(lanes):
                 assert np.array_equal(frames[lane], references[lane].frame)
-            actions = rng.integers(15, size=lanes)
+            actions = rng.integers(ACTIONS, size=lanes)
             frames, rewards, terminated, truncated, info = envs.step(actions)
             for lane, reference in enumerate(references):
                 if ended[lane]:
                     references[lane] = Reference(level_in(info, lane), **options)
-                    reward, ended[lane] = 0, False
+                    reward = 0
+                    ended[lane] = False
                 else:
                     reward, ended[lane] = reference.step(actions[lane])
                 assert (rewards[lane], terminated[lane] | truncated[lane]) == (reward, ended[lane])
@@ -82,9 +91,9 @@ def follow(run, steps, lanes=3, **options):
 
 def recording(game):
     """What test_procgen.py expects on the Pythons that have no wrapper."""
-    reference = Reference(seedsched.Level(game, "hard", 912))
+    reference = Reference(seedsched.Level(game, "hard", RECORDED_SEED))
     seen = [reference.frame]
-    for action in np.random.RandomState(0).randint(15, size=300):
+    for action in np.random.RandomState(0).randint(ACTIONS, size=300):
         reward, ended = reference.step(action)
         seen += [reference.frame, float(reward)]
         if ended:
@@ -142,9 +151,11 @@ def test_same_step_autoreset_starts_the_next_level_at_once():
     run = seedsched.Scheduler(config(5, "uniform", "starpilot"))
     envs = ProcgenVectorEnv(run.worker(0, 2), autoreset_mode="same_step")
     before, first = envs.reset()
-    while not (step := envs.step([4, 4]))[2][0]:
-        before = step[0]
-    frames, *_, info = step
+    while True:
+        frames, _, terminated, _, info = envs.step([STAND_STILL] * 2)
+        if terminated[0]:
+            break
+        before = frames
     assert np.array_equal(info["final_obs"][0], before[0])
     assert info["final_info"]["ticket"][0] == first["ticket"][0] != info["ticket"][0]
     assert np.array_equal(frames[0], Reference(level_in(info, 0)).frame)
@@ -165,7 +176,8 @@ def test_the_old_gym_api_matches_gym_make():
     assert ours.observation_space == theirs.observation_space
     done = False
     while not done:
-        (frame, reward, done, info), expected = ours.step(4), theirs.step(4)
+        frame, reward, done, info = ours.step(STAND_STILL)
+        expected = theirs.step(STAND_STILL)
         # Procgen's own reset is not quite a new instance of the level; ours is.
         assert np.array_equal(frame, first if done else expected[0])
         assert (reward, done) == expected[1:3]

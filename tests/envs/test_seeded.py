@@ -17,19 +17,21 @@ def minigrid(level):
 
 def test_a_gymnasium_id_plays_its_levels_as_reset_seeds():
     run = seedsched.Scheduler(cartpole(strategy="uniform"))
-    env, reference = ProcgenEnv(run.worker(0)), gym.make("CartPole-v1")
+    env = ProcgenEnv(run.worker(0))
+    reference = gym.make("CartPole-v1")
     observation, info = env.reset(seed=123)
     assert np.array_equal(observation, reference.reset(seed=info["start_level"])[0])
-    steps = 1
-    while not (step := env.step(1))[2]:
-        assert np.array_equal(step[0], reference.step(1)[0])
+    steps = 0
+    while True:
+        observation, _, terminated, _, _ = env.step(1)
         steps += 1
+        if terminated:
+            break
+        assert np.array_equal(observation, reference.step(1)[0])
     [episode] = run.advance(episodes=True).episodes
-    assert (episode.level.start_level, episode.length, episode.success) == (
-        info["start_level"],
-        steps,
-        None,
-    )
+    assert episode.level.start_level == info["start_level"]
+    assert episode.length == steps
+    assert episode.success is None
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,8 @@ def test_a_state_is_restored_by_replay(curriculum, options):
     envs.reset()
     for step in actions[:37]:
         envs.step(step)
-    state, copy = envs.state_dict(), seedsched.Scheduler.restore(run.snapshot())
+    state = envs.state_dict()
+    copy = seedsched.Scheduler.restore(run.snapshot())
     twins = LevelVectorEnv(copy.worker(0, 3), **options)
     twins.load_state_dict(state)
     for step in actions[37:]:
@@ -72,10 +75,11 @@ def test_an_environment_that_does_not_replay_is_reported():
         env.load_state_dict(env.state_dict())
 
 
-def test_such_an_environment_can_go_on_with_new_episodes():
+def test_an_environment_that_does_not_replay_can_go_on_with_new_episodes():
     run = seedsched.Scheduler(cartpole(strategy="uniform"))
     envs = LevelVectorEnv(run.worker(0, 2), wrap=unrepeatable)
-    tickets, state = envs.reset()[1]["ticket"], envs.state_dict()
+    tickets = envs.reset()[1]["ticket"]
+    state = envs.state_dict()
     with pytest.raises(seedsched.InexactError, match='inexact="allow"'):
         envs.load_state_dict(state)
     assert np.array_equal(envs.step([0, 0])[4]["ticket"], tickets)
@@ -87,10 +91,13 @@ def test_such_an_environment_can_go_on_with_new_episodes():
 def test_a_step_that_fails_half_way_leaves_nothing_to_save():
     class Failing(gym.Wrapper):
         def step(self, action):
-            return super().step(action) if action else 1 / 0
+            if action == 0:
+                raise ZeroDivisionError
+            return super().step(action)
 
     envs = LevelVectorEnv(seedsched.Scheduler(cartpole()).worker(0, 2), wrap=Failing)
-    observations, state = envs.reset()[0], envs.state_dict()
+    observations, _ = envs.reset()
+    state = envs.state_dict()
     with pytest.raises(ZeroDivisionError):
         envs.step([1, 0])
     with pytest.raises(seedsched.InexactError, match="no state to save"):
@@ -132,7 +139,8 @@ def test_a_babyai_level_does_not_depend_on_what_its_lane_played_before():
             for observation, info in played
         )
 
-    assert levels_that_differ() == 0 < levels_that_differ(reuse_env=True)
+    assert levels_that_differ() == 0
+    assert levels_that_differ(reuse_env=True) > 0, "or this test shows nothing"
 
 
 @pytest.mark.parametrize("kind", [LevelEnv, LevelVectorEnv])
@@ -155,17 +163,20 @@ def test_closing_closes_the_users_own_environments(kind):
 
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 def test_a_vector_gives_the_same_run_by_arrays_as_by_single_calls(backend, monkeypatch, mode):
-    class Told(gym.Wrapper):
+    class WithInfo(gym.Wrapper):
         def step(self, action):
             *result, info = super().step(action)
-            return *result, info | ({"success": action, "tilt": result[0][2]} if action else {})
+            if action:
+                info = info | {"success": action, "tilt": result[0][2]}
+            return *result, info
 
-    def played(many):
-        monkeypatch.setattr(lanes, "_MANY", many)
+    def played(min_array_lanes):
+        monkeypatch.setattr(lanes, "_MIN_ARRAY_LANES", min_array_lanes)
         run = backend.open(cartpole(50, "frontier", metrics=["tilt"]))
         worker = run.worker(0, 12)
-        envs = LevelVectorEnv(worker, wrap=Told, autoreset_mode=mode, max_episode_steps=10)
-        seen, rng = [envs.reset()], np.random.default_rng(0)
+        envs = LevelVectorEnv(worker, wrap=WithInfo, autoreset_mode=mode, max_episode_steps=10)
+        seen = [envs.reset()]
+        rng = np.random.default_rng(0)
         for _ in range(3):
             worker.next_level(5)  # which is not the environment's episode
             seen += [envs.step(rng.integers(2, size=12)) for _ in range(15)]
@@ -176,5 +187,5 @@ def test_a_vector_gives_the_same_run_by_arrays_as_by_single_calls(backend, monke
 
     with monkeypatch.context() as patch:
         patch.delattr(seedsched.Worker, "report")
-        by_arrays = played(1)
-    assert by_arrays == played(13)
+        by_arrays = played(min_array_lanes=1)
+    assert by_arrays == played(min_array_lanes=13)  # more lanes than the worker has

@@ -16,28 +16,36 @@ def planets(**settings):
 
 
 def starts(run, count=8):
+    """Play episodes, and return each one's task, gravity and first observation."""
     env = LevelEnv(run.worker(0), max_episode_steps=1)
-    found = []
+    played = []
     for _ in range(count):
         observation, info = env.reset()
-        found.append((info["task"], env.get_wrapper_attr("g"), *observation))
+        played.append((info["task"], env.get_wrapper_attr("g"), *observation))
         env.step(np.zeros(1))
-    return found
+    return played
 
 
-def test_each_episode_has_its_tasks_parameters_and_a_new_seed(backend):
+def test_each_episode_has_its_tasks_parameters(backend):
+    played = starts(backend.open(planets()))
+    assert {start[:2] for start in played} == {("moon", 1.6), ("earth", 9.8)}
+
+
+def test_each_episode_has_a_new_seed_that_follows_from_the_runs(backend):
+    played = starts(backend.open(planets()), count=8)
+    assert len(set(played)) == 8
+    assert played == starts(seedsched.Scheduler(planets()))
+    assert not set(played) & set(starts(seedsched.Scheduler(planets(seed=1))))
+
+
+def test_the_run_records_each_episodes_task(backend):
     run = backend.open(planets())
-    found = starts(run)
-    assert {start[:2] for start in found} == {("moon", 1.6), ("earth", 9.8)}
-    assert len(set(found)) == 8
-    assert found == starts(seedsched.Scheduler(planets()))
-    assert not set(found) & set(starts(seedsched.Scheduler(planets(seed=1))))
-
+    played = starts(run)
     episodes = run.advance(episodes=True).episodes
     first = episodes[0].level
     again = gym.make("Pendulum-v1", **first.params).reset(seed=first.start_level)[0]
-    assert found[0] == (first.name, first.params["g"], *again)
-    names = [start[0] for start in found]
+    assert played[0] == (first.name, first.params["g"], *again)
+    names = [start[0] for start in played]
     counts = [(name, names.count(name)) for name in ("moon", "earth")]
     assert [(str(row.level), row.episodes) for row in run.levels()] == counts
 
@@ -53,27 +61,39 @@ def test_a_daemon_names_tasks_to_a_client_without_the_config(client):
     client.delete_run("named")
 
 
-def test_episodes_resume_half_way_and_report_the_metrics_of_their_last_info():
-    class Counting(gym.Wrapper):
-        def step(self, action):
-            *result, info = self.env.step(action)
-            return *result, info | {"gravity": self.unwrapped.g, "other": "text"}
+class WithGravityInfo(gym.Wrapper):
+    def step(self, action):
+        *result, info = self.env.step(action)
+        return *result, info | {"gravity": self.unwrapped.g, "other": "text"}
 
-    def start():
-        run = seedsched.Scheduler(planets(metrics=["gravity"]))
-        make_env = lambda level: Counting(gym.make(level.env_name, 7, **level.params))  # noqa: E731
-        return run, LevelVectorEnv(run.worker(0, 3), make_env)
 
-    def steps(envs):
-        return [envs.step(np.ones((3, 1), np.float32))[:4] for _ in range(12)]
+def run_with_gravity_metric():
+    def make_env(level):
+        return WithGravityInfo(gym.make(level.env_name, max_episode_steps=7, **level.params))
 
-    (run, envs), (twin, twins_envs) = start(), start()
+    run = seedsched.Scheduler(planets(metrics=["gravity"]))
+    return run, LevelVectorEnv(run.worker(0, 3), make_env)
+
+
+def take_steps(envs, count=12):
+    return [envs.step(np.ones((3, 1), np.float32))[:4] for _ in range(count)]
+
+
+def test_episodes_resume_half_way():
+    run, envs = run_with_gravity_metric()
+    twin, twins_envs = run_with_gravity_metric()
     envs.reset()
-    steps(envs)
+    take_steps(envs)
     saved = envs.state_dict()
     twin.load_state_dict(run.state_dict())
     twins_envs.load_state_dict(saved)
-    np.testing.assert_equal(steps(twins_envs), steps(envs))
+    np.testing.assert_equal(take_steps(twins_envs), take_steps(envs))
+
+
+def test_episodes_report_the_metrics_of_their_last_info():
+    run, envs = run_with_gravity_metric()
+    envs.reset()
+    take_steps(envs, 24)
     run.advance()
     assert [row.metrics["gravity"] for row in run.levels()] == pytest.approx([1.6, 9.8])
 
@@ -89,9 +109,16 @@ def evaluate(config, **options):
 
 def test_evaluation_plays_the_held_out_tasks_from_different_starts():
     result = evaluate(planets())
-    assert (list(result.pools), len(set(result.returns))) == (["mars"], 4)
+    assert list(result.pools) == ["mars"]
+    assert len(set(result.returns)) == 4
+
+
+def test_evaluation_plays_training_tasks_when_asked():
     assert list(evaluate(planets(), levels="train").pools) == ["moon", "earth"]
     assert len(set(evaluate(planets(), levels="moon").returns)) == 4
+
+
+def test_a_test_environment_plays_a_held_out_task_from_different_starts():
     envs = LevelVectorEnv(levels=planets().held_out(4), num_envs=4)
     assert len(np.unique(envs.reset()[0], axis=0)) == 4
 

@@ -12,35 +12,44 @@ from support import config, wait_until
 
 import seedsched
 from seedsched import compat
-from seedsched.envs import ProcgenVectorEnv
+from seedsched.envs import ProcgenVectorEnv, lanes
 from seedsched.envs.engines.fresh_states import FreshStates
+from seedsched.envs.engines.libenv import ACTIONS
 from seedsched.envs.engines.step_pool import StepPool
+
+LANES = 10
+STEPS_TO_END_EPISODES = 150
 
 
 def started(games, **options):
     pools = [{"env_name": game, "distribution_mode": "hard", "num_levels": 30} for game in games]
     run = seedsched.Scheduler({"levels": pools, "strategy": "uniform"})
-    envs = ProcgenVectorEnv(run.worker(0, 10), **options)
+    envs = ProcgenVectorEnv(run.worker(0, LANES), **options)
     envs.reset()
     return envs
 
 
-def played(envs, steps=150):
-    results = [envs.step(row) for row in np.random.default_rng(0).integers(15, size=(steps, 10))]
-    assert steps < 150 or sum(result[2].sum() for result in results) > 5, "episodes must end"
+def random_actions(steps):
+    return np.random.default_rng(0).integers(ACTIONS, size=(steps, LANES))
+
+
+def played(envs, steps=STEPS_TO_END_EPISODES):
+    results = [envs.step(actions) for actions in random_actions(steps)]
+    if steps >= STEPS_TO_END_EPISODES:
+        assert sum(terminated.sum() for _, _, terminated, _, _ in results) > 5, "episodes must end"
     return seedsched.fingerprint([(*result[:4], result[4]["ticket"]) for result in results])
 
 
 @pytest.mark.parametrize("games", [["starpilot"], ["bigfish", "fruitbot", "ninja"]], ids=str)
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 def test_any_number_of_threads_plays_the_same(games, mode):
-    found = {played(started(games, num_threads=n, autoreset_mode=mode)) for n in (0, 1, 3, 20)}
-    assert len(found) == 1
+    results = {played(started(games, num_threads=n, autoreset_mode=mode)) for n in (0, 1, 3, 20)}
+    assert len(results) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_steps_on_without_the_threads():
-    envs = ProcgenVectorEnv(env_name="starpilot", num_envs=10, start_level=3, num_threads=1)
+    envs = ProcgenVectorEnv(env_name="starpilot", num_envs=LANES, start_level=3, num_threads=1)
     envs.reset()
     played(envs, 5)
     context = multiprocessing.get_context("fork")
@@ -52,7 +61,8 @@ def test_a_forked_child_steps_on_without_the_threads():
 
 
 def test_an_error_on_another_thread_reaches_the_caller():
-    caller, failed = threading.current_thread(), threading.Event()
+    caller = threading.current_thread()
+    failed = threading.Event()
 
     def work(part):
         if threading.current_thread() is caller:
@@ -62,27 +72,36 @@ def test_an_error_on_another_thread_reaches_the_caller():
             raise KeyError(part)
 
     with pytest.raises(KeyError):
-        StepPool(4, 1).run(work)
+        StepPool(lanes=4, threads=1).run(work)
 
 
-@pytest.mark.parametrize("kind", ["curriculum", "held out", "unlimited"])
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [
+        ("curriculum", "in_process"),
+        ("curriculum", "remote"),
+        ("held out", "in_process"),  # these two play with no run, so a daemon would add nothing
+        ("unlimited", "in_process"),
+    ],
+    indirect=["backend"],
+)
 def test_levels_that_were_built_ahead_play_the_same(backend, monkeypatch, kind):
     def frames(threads):
         options = {"num_threads": threads, "cache_bytes": 0}
         run = backend.open(config(10**6, "uniform", "starpilot", "hard"))
         if kind == "unlimited":
-            envs = compat.ProcgenEnv(10, "starpilot", rand_seed=1, **options)
+            envs = compat.ProcgenEnv(LANES, "starpilot", rand_seed=1, **options)
         elif kind == "held out":
-            envs = ProcgenVectorEnv(env_name="starpilot", num_envs=10, **options)
+            envs = ProcgenVectorEnv(env_name="starpilot", num_envs=LANES, **options)
         else:
-            envs = ProcgenVectorEnv(run.worker(0, 10), **options)
+            envs = ProcgenVectorEnv(run.worker(0, LANES), **options)
         envs.reset()
         builders.clear()
         seen = []
-        for step, row in enumerate(np.random.default_rng(0).integers(15, size=(240, 10))):
-            seen.append(envs.step(row)[:3])
-            if threads and step == 8:
-                wait_until(lambda: builders.count("seedsched-step") >= 9)
+        for step, actions in enumerate(random_actions(240)):
+            seen.append(envs.step(actions)[:3])
+            if threads and step == lanes._LOOK_AHEAD_INTERVAL:
+                wait_until(lambda: builders.count("seedsched-step") >= LANES - 1)
             if step == 160:
                 run.advance()
         return seedsched.fingerprint(seen, run.snapshot())
@@ -93,7 +112,7 @@ def test_levels_that_were_built_ahead_play_the_same(backend, monkeypatch, kind):
 
     builders = []
     monkeypatch.setattr(FreshStates, "build", build)
-    assert frames(0) == frames(1)
+    assert frames(threads=0) == frames(threads=1)
 
 
 def test_closing_or_dropping_an_environment_ends_its_threads():

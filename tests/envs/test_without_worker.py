@@ -7,15 +7,16 @@ from hypothesis import strategies as st
 from support import cartpole, config
 
 import seedsched
+from seedsched.core.levels import HELD_OUT_START
 from seedsched.envs import LevelEnv, LevelVectorEnv, ProcgenEnv, ProcgenVectorEnv
 
 ENVIRONMENTS = {
-    "worker": lambda **kw: ProcgenEnv(seedsched.Scheduler(config()).worker(0), **kw),
-    "gymnasium_id": lambda **kw: LevelEnv(seedsched.Scheduler(cartpole()).worker(0)),
-    "one_level": lambda **kw: ProcgenEnv(env_name="maze", start_level=3, **kw),
-    "in_turn": lambda **kw: ProcgenEnv(levels=config().held_out(5), **kw),
-    "seeds_in_turn": lambda **kw: LevelEnv(env_name="Acrobot-v1", levels=range(5)),
-    "no_level": lambda **kw: ProcgenEnv(**kw),
+    "worker": lambda **options: ProcgenEnv(seedsched.Scheduler(config()).worker(0), **options),
+    "gymnasium_id": lambda **options: LevelEnv(seedsched.Scheduler(cartpole()).worker(0)),
+    "one_level": lambda **options: ProcgenEnv(env_name="maze", start_level=3, **options),
+    "in_turn": lambda **options: ProcgenEnv(levels=config().held_out(5), **options),
+    "seeds_in_turn": lambda **options: LevelEnv(env_name="Acrobot-v1", levels=range(5)),
+    "no_level": lambda **options: ProcgenEnv(**options),
 }
 
 
@@ -29,24 +30,41 @@ def test_the_checkers_pass_with_every_check_on(kind, render_mode):
 
 
 def test_where_nobody_chose_a_level_it_plays_held_out_ones():
-    env, resumed = ProcgenEnv(env_name="heist"), ProcgenEnv(env_name="heist")
+    env = ProcgenEnv(env_name="heist")
     played = {env.reset()[1]["start_level"] for _ in range(20)}
-    assert len(played) == 20 and min(played) == 1_000_000_000
+    assert len(played) == 20
+    assert min(played) == HELD_OUT_START == 1_000_000_000
+
+
+def test_a_loaded_environment_goes_on_to_the_same_next_level():
+    env, resumed = ProcgenEnv(env_name="heist"), ProcgenEnv(env_name="heist")
+    env.reset()
     for options in (None, {"start_level": 17}):
         env.reset(options=options)
         resumed.load_state_dict(env.state_dict())
         resumed.reset()  # the first after a load restarts nothing
         assert resumed.reset()[1] == env.reset()[1]
     assert env.reset()[1]["start_level"] == 17
+
+
+def test_a_chosen_level_is_played_again_and_again():
     chosen = ProcgenEnv(env_name="heist", start_level=0)
     assert [chosen.reset()[1]["start_level"] for _ in range(4)] == [0] * 4
 
 
-def test_listed_levels_are_played_in_turn_and_a_seed_says_where_they_start():
+def test_listed_levels_are_played_in_turn():
     env = ProcgenEnv(env_name="maze", levels=[5, 9, 2])
-    seeds = [None, None, None, None, None, 0, None, 1, 2]
-    played = [env.reset(seed=seed)[1]["start_level"] for seed in seeds]
-    assert played == [5, 9, 2, 5, 9, 5, 9, 9, 2]
+    assert [env.reset()[1]["start_level"] for _ in range(5)] == [5, 9, 2, 5, 9]
+
+
+def test_a_seed_says_where_the_listed_levels_start():
+    env = ProcgenEnv(env_name="maze", levels=[5, 9, 2])
+    env.reset()
+    played = [env.reset(seed=seed)[1]["start_level"] for seed in (0, None, 1, 2)]
+    assert played == [5, 9, 9, 2]
+
+
+def test_the_lanes_of_a_vector_share_the_listed_levels():
     envs = ProcgenVectorEnv(env_name="maze", levels=range(10, 16), num_envs=2)
     played = [envs.reset()[1]["start_level"].tolist() for _ in range(4)]
     assert played == [[10, 11], [12, 13], [14, 15], [10, 11]]
@@ -60,17 +78,20 @@ def test_a_seed_chooses_only_among_held_out_levels(seed, apart):
         firsts = envs.reset(seed=seed)[1]["start_level"]
         return {*firsts, *envs.reset()[1]["start_level"]}
 
-    one, other = played(seed), played(seed + apart)
-    assert one == played(seed)
-    assert len(one | other) == 16 and min(one | other) >= 1_000_000_000
+    first, second = played(seed), played(seed + apart)
+    assert first == played(seed)
+    assert len(first | second) == 16, "two seeds, two resets and four lanes"
+    assert min(first | second) >= HELD_OUT_START
 
 
-@pytest.mark.parametrize(("copies", "each"), [(2, 3), (4, 5), (8, 4), (20, 1)])
-def test_copies_with_neighbouring_seeds_share_a_list_out(copies, each):
-    levels, played = cartpole().held_out(copies * each), []
+@pytest.mark.parametrize(("copies", "episodes"), [(2, 3), (4, 5), (8, 4), (20, 1)])
+def test_copies_with_neighbouring_seeds_share_a_list_out(copies, episodes):
+    levels = cartpole().held_out(copies * episodes)
+    played = []
     for seed in range(copies):
         env = LevelEnv(levels=levels)
-        played += [env.reset(seed=None if n else seed)[1]["start_level"] for n in range(each)]
+        played.append(env.reset(seed=seed)[1]["start_level"])
+        played += [env.reset()[1]["start_level"] for _ in range(episodes - 1)]
     assert sorted(played) == [level.start_level for level in levels]
 
 
@@ -78,7 +99,8 @@ def test_stable_baselines_evaluates_each_held_out_level():
     sb3 = pytest.importorskip("stable_baselines3")
     from stable_baselines3.common.evaluation import evaluate_policy
 
-    levels, played = cartpole().held_out(6), set()
+    levels = cartpole().held_out(6)
+    played = set()
     env = LevelEnv(levels=levels)
     evaluate_policy(
         sb3.PPO("MlpPolicy", env, device="cpu"),

@@ -1,4 +1,4 @@
-"""What every engine provides. Environments and evaluation know engines only through this."""
+"""The `Engine` protocol, through which environments and evaluation use every engine."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class EngineSpec(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Entries of lanes that were not playing are zero or false."""
+    """The result of one step, by lane. A lane that was not playing has zero or false."""
 
     rewards: np.ndarray  # of float64
     terminated: np.ndarray
@@ -42,41 +42,46 @@ class Outcome(NamedTuple):
 def lanes_where(flags: np.ndarray, value: bool = True) -> list[int]:
     """Return the lanes whose flag is `value`.
 
-    A step of Procgen empties the processor's caches, and NumPy's operators then take 3 µs each.
+    This searches the array's bytes, since a step of Procgen empties the processor's caches, and
+    NumPy's operators then take 3 µs each.
     """
-    data, found = flags.tobytes(), []
+    data = flags.tobytes()
+    lanes = []
     lane = data.find(value)
     while lane >= 0:
-        found.append(lane)
+        lanes.append(lane)
         lane = data.find(value, lane + 1)
-    return found
+    return lanes
 
 
 class Engine(Protocol):
-    """Plays one episode on each of a fixed number of lanes. It never starts one by itself."""
+    """Plays one episode on each of a fixed number of lanes, and never starts an episode by itself.
+
+    An engine counts its lanes from 0. `Lanes` calls them slots, to tell them from a worker's lanes.
+    """
 
     spec: EngineSpec
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
     keeps_environments: bool = False  # whether a lane's Gymnasium environment outlasts an episode
-    builds_levels: bool = False  # whether it has had to lately, so that `prepare` would help
+    builds_levels: bool = False  # whether recent levels were not cached, so `prepare` would help
 
     def prepare(self, levels: Sequence[Level]) -> None:
-        """Use idle time to get ready for these levels, in place of the last call's."""
+        """Build these levels in idle time. They replace the levels of the previous call."""
         return
 
     def start(self, lane: int, level: Level) -> Info:
         """Begin `level`, and return the environment's own info."""
 
-    def checked(self, actions: Any) -> Any:
+    def checked(self, actions: object) -> Any:
         """Return a batch of actions as `step` takes it. Raise if they are not valid."""
 
     def step(
         self, actions: Any, playing: np.ndarray, starts: dict[int, Level], final: bool = True
     ) -> Step:
-        """Step the lanes that are playing, and begin a level on each of `starts`.
+        """Step the lanes that are playing, and start the level that `starts` gives for a lane.
 
-        Without `final`, nobody will look at the last observation of an episode.
+        With `final=False`, the engine need not keep the last observation of an episode.
         """
 
     def outcome(self, lane: int, rewards: float) -> Outcome:

@@ -14,19 +14,22 @@ _shared: weakref.WeakValueDictionary[object, FreshStates] = weakref.WeakValueDic
 
 
 class FreshStates:
-    """Holds at most `limit` bytes, and drops the least recently used state first."""
+    """A cache of starting states. Beyond `limit` bytes, it drops the least recently used."""
 
     def __init__(self, rendering: dict[str, bool], limit: int) -> None:
-        self._rendering, self._limit = rendering, limit
+        self._rendering = rendering
+        self._limit = limit
         self._states: OrderedDict[Level, bytes] = OrderedDict()
-        self._unread = Buffers(1)  # so threads may draw in them at once
+        self._scratch = Buffers(1)  # never read, so several threads may draw in them at once
         self._lock = threading.Lock()
-        self.size = self.rebuilds = 0
+        self.size = 0  # in bytes
+        self.rebuilds = 0
 
     @classmethod
     def shared(cls, rendering: dict[str, bool], limit: int) -> FreshStates:
         """Return one cache for all environments of a process that have the same options."""
-        return _shared.setdefault((*rendering.items(), limit), cls(rendering, limit))
+        key = (*rendering.items(), limit)
+        return _shared.setdefault(key, cls(rendering, limit))
 
     def __contains__(self, level: Level) -> bool:
         return level in self._states
@@ -40,7 +43,7 @@ class FreshStates:
 
     def build(self, level: Level) -> bytes:
         """Return the state of a new instance. Other threads run meanwhile."""
-        instance = Instance(level, self._rendering, self._unread, range(1))
+        instance = Instance(level, self._rendering, self._scratch, range(1))
         state = instance.get_state(0)
         instance.close()
         self.rebuilds += 1
@@ -51,7 +54,8 @@ class FreshStates:
             self.size += len(state) - len(self._states.get(level, b""))
             self._states[level] = state
             while self.size > self._limit:
-                self.size -= len(self._states.popitem(last=False)[1])
+                _, oldest_state = self._states.popitem(last=False)
+                self.size -= len(oldest_state)
 
 
 class StatesAhead:
@@ -70,15 +74,20 @@ class StatesAhead:
         return bool(missing)
 
     def build_one(self) -> bool:
-        """Build one of the expected states, and return whether any was left."""
-        if not (wanted := self._wanted):
+        """Build the next expected state. Return False if no expected state was left."""
+        wanted = self._wanted  # read once, since `expect` may replace it from another thread
+        if not wanted:
             return False
-        if (level := wanted.popleft()) not in self._built and level not in self._fresh:
+        level = wanted.popleft()
+        if level not in self._built and level not in self._fresh:
             state = self._fresh.build(level)
             self._built[level] = state
         return True
 
     def take(self, level: Level) -> bytes:
-        state = self._built.pop(level, None) or self._fresh.build(level)
+        """Return the state of a level that is about to be played, and add it to the cache."""
+        state = self._built.pop(level, None)
+        if state is None:
+            state = self._fresh.build(level)
         self._fresh.keep(level, state)
         return state

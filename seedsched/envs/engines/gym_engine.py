@@ -33,9 +33,9 @@ _STARTS_KEPT = 1000  # levels whose first observation is compared with that of l
 
 
 class PlaysLevels(Env):
-    """The base of `LevelEnv`. An engine may find one beneath a user's wrappers."""
+    """The base of `LevelEnv`, by which an engine recognises it beneath a user's wrappers."""
 
-    plays_levels = True  # for vectors, which give attributes and not environments
+    plays_levels = True  # a marker for vectors, which expose attributes but not their environments
 
     @property
     def engine_spec(self) -> EngineSpec:
@@ -63,16 +63,21 @@ class _Episode:
 
     def act(self, action: object) -> tuple[float, bool, bool]:
         """Take a step. Return its reward, and whether it terminated and truncated the episode."""
-        taken = action if isinstance(action, _IMMUTABLE_ACTIONS) else copy.deepcopy(action)
+        # The environment or the caller may change a mutable action in place.
+        recorded = action if isinstance(action, _IMMUTABLE_ACTIONS) else copy.deepcopy(action)
         self.observation, reward, terminated, truncated, self.info = self.env.step(action)
-        self.actions.append(taken)
+        self.actions.append(recorded)
         self.episode_return += float(reward)
         if self.info.get("success") is not None:
             self.has_succeeded = bool(self.has_succeeded or self.info["success"])
         return float(reward), terminated, truncated
 
     def success(self) -> bool | None:
-        """`success` counts on any step, as in Meta-World. `is_success` is of the last step."""
+        """Return whether the episode has succeeded, or None if the environment does not tell.
+
+        The info key `success` counts on any step, as in Meta-World. The key `is_success` counts
+        only on the last step.
+        """
         if not self.actions:
             return None
         at_end = self.info.get("is_success")
@@ -83,45 +88,55 @@ class _Episode:
 
 
 class SeededEngine(Engine):
-    """Plays Gymnasium environments: one for each episode, or with `reuse` for each game."""
+    """Plays Gymnasium environments.
+
+    Each episode gets a new environment. With `reuse`, a lane keeps an environment for each game.
+    """
 
     def __init__(
         self, spec: EngineSpec, make_env: MakeEnv, reuse: bool, samples: Sequence[Level], lanes: int
     ) -> None:
-        self._make_env, self._reuse, self._lanes = make_env, reuse, lanes
+        self._make_env = make_env
+        self._reuse = reuse
+        self._lanes = lanes
         self._sample = samples[0]
-        self._kept: dict[tuple[int, object], Env] = {}
-        self._envs: dict[int, Env] = {}
+        self._kept: dict[tuple[int, object], Env] = {}  # all open environments, by lane and game
+        self._envs: dict[int, Env] = {}  # each lane's current environment
         first = self._build(0, samples[0])
-        spaces = first.observation_space, first.action_space
-        self.observation_space, self.action_space = spaces
+        self.observation_space = first.observation_space
+        self.action_space = first.action_space
         if isinstance(first.unwrapped, PlaysLevels):
             spec = spec._replace(procgen=first.unwrapped.engine_spec.procgen)
         self.spec = spec
-        compared = _numbers_in(first.observation_space), first.action_space
+        first_spaces = _numeric_parts(self.observation_space), self.action_space
         for level in samples[1:]:
             env = self._build(0, level)
-            if (_numbers_in(env.observation_space), env.action_space) != compared:
+            if (_numeric_parts(env.observation_space), env.action_space) != first_spaces:
                 raise ConfigError(
                     f"{samples[0].name or samples[0].env_name} and {level.name or level.env_name} "
                     "have different observation or action spaces, so one run cannot mix them"
                 )
         self._batch_actions = batch_space(self.action_space, lanes)
         self._episodes: dict[int, _Episode] = {}  # by lane
-        # None once it has warned, or if a wrapper's statistics change every observation.
+        # The fingerprint of each level's first observation. None turns the comparison off: after
+        # its one warning, or if a wrapper's statistics change every observation.
         self._starts: dict[tuple[Level, int], str] | None = None if _normalizers(first) else {}
 
     def _build(self, lane: int, level: Level) -> Env:
         reuse = self._reuse and level.name is None  # a task's environment is made for its params
-        key = (lane, (level.env_name, level.distribution_mode) if reuse else None)
+        game = (level.env_name, level.distribution_mode) if reuse else None
+        key = (lane, game)
         if key in self._kept and not reuse:
             self._kept.pop(key).close()  # first, since some simulators allow one in a process
         if key not in self._kept:
             env = self._make_env(level)
             if not isinstance(env, gym.Env):
                 raise ConfigError(f"expected a Gymnasium environment for {level}, got {env!r:.80}")
-            if any(env is other for place, other in self._kept.items() if place[0] != lane):
-                raise ConfigError("make_env returned one environment for two lanes; make a new one")
+            if any(env is kept for (owner, _), kept in self._kept.items() if owner != lane):
+                raise ConfigError(
+                    "make_env returned one environment for two lanes; "
+                    "build a new environment in each call"
+                )
             self._kept[key] = env
         self._envs[lane] = self._kept[key]
         return self._envs[lane]
@@ -137,26 +152,28 @@ class SeededEngine(Engine):
 
     def _reset(self, lane: int, level: Level) -> Info:
         env = self._build(lane, level)
-        ours = env.unwrapped if isinstance(env.unwrapped, PlaysLevels) else None
-        if ours is not None:
-            ours.pin(level)
+        level_env = env.unwrapped if isinstance(env.unwrapped, PlaysLevels) else None
+        if level_env is not None:
+            level_env.pin(level)
         observation, info = env.reset(seed=level.start_level)
         if info.get("ticket") == NO_TICKET and info.get("start_level") != level.start_level:
             raise ConfigError(
-                f"the environment was to play {level}, but it holds one of seedsched's that was "
-                'not told so. Reset that one with options={"start_level": seed}, or make yours a '
-                "gymnasium.Wrapper"
+                f"your environment was to play {level}, but the seedsched environment inside it "
+                'was not told so. Reset the inner environment with options={"start_level": seed}, '
+                "or make your environment a gymnasium.Wrapper"
             )
-        game = ours if level.env_name in GAMES else None
+        game = level_env if level.env_name in GAMES else None
         # Procgen tells of success only at its own end, and an episode may be cut before that.
         has_succeeded = False if self.spec.procgen else None
         self._episodes[lane] = _Episode(env, game, observation, info, has_succeeded)
         return info
 
     def _compare_start(self, level: Level, observation: object) -> None:
-        """Warn, once, if a level starts otherwise than it did before."""
+        """Warn, once, if a level's first observation differs from that of an earlier visit."""
+        if self._starts is None:
+            return
         key = (level, level.start_level)  # tasks are equal whatever their seeds
-        if self._starts is None or (key not in self._starts and len(self._starts) >= _STARTS_KEPT):
+        if key not in self._starts and len(self._starts) >= _STARTS_KEPT:
             return
         start = fingerprint(observation)
         if self._starts.setdefault(key, start) != start:
@@ -164,19 +181,23 @@ class SeededEngine(Engine):
             warnings.warn(
                 f"level {level} has started in two different ways, so the environment depends on "
                 "more than the seed of its reset. A level's statistics then mean little, and no "
-                "run or evaluation repeats. Seed all else with that seed, level.start_level",
+                "run or evaluation repeats. Seed its other generators with level.start_level",
                 SeedschedWarning,
                 stacklevel=2,
             )
 
-    def checked(self, actions: Any) -> list[Any]:
-        listed = list(iterate(self._batch_actions, actions))
-        if len(listed) != self._lanes:
-            raise InvalidArgumentError(f"expected {self._lanes} action(s), got {len(listed)}")
-        return listed
+    def checked(self, actions: object) -> list[object]:
+        by_lane = list(iterate(self._batch_actions, actions))
+        if len(by_lane) != self._lanes:
+            raise InvalidArgumentError(f"expected {self._lanes} action(s), got {len(by_lane)}")
+        return by_lane
 
     def step(
-        self, actions: Any, playing: np.ndarray, starts: dict[int, Level], final: bool = True
+        self,
+        actions: list[object],
+        playing: np.ndarray,
+        starts: dict[int, Level],
+        final: bool = True,
     ) -> Step:
         rewards = np.zeros(self._lanes)
         terminated = np.zeros(self._lanes, bool)
@@ -194,8 +215,8 @@ class SeededEngine(Engine):
     def outcome(self, lane: int, rewards: float) -> Outcome:
         episode = self._episodes[lane]
         # Procgen's scores are compared with published ones, so clipping must not change them.
-        total = episode.game.episode_return if episode.game else rewards
-        return Outcome(total, episode.success(), episode.info)
+        episode_return = episode.game.episode_return if episode.game else rewards
+        return Outcome(episode_return, episode.success(), episode.info)
 
     def observe(self) -> Any:
         space = self.observation_space
@@ -239,12 +260,15 @@ class SeededEngine(Engine):
         self._envs.clear()
 
 
-def _numbers_in(space: gym.Space[Any]) -> object:
-    """Return a space without the likes of MiniGrid's mission, which no network is given."""
+def _numeric_parts(space: gym.Space[Any]) -> object:
+    """Return a space for comparison, with each part that is not numeric reduced to its type.
+
+    No network is given such parts, as MiniGrid's mission, so they may differ between levels.
+    """
     if isinstance(space, gym.spaces.Dict):
-        return {key: _numbers_in(part) for key, part in space.items()}
+        return {key: _numeric_parts(part) for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple):
-        return [_numbers_in(part) for part in space]
+        return [_numeric_parts(part) for part in space]
     return space if isinstance(space, NUMERIC_SPACES) else type(space)
 
 
@@ -256,6 +280,7 @@ def layers_of(env: Env | None) -> list[Env]:
 
 
 def _normalizers(env: Env | None) -> list[Env]:
+    """Return the wrappers of `env` that keep running statistics."""
     kinds = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
     # Gymnasium 0.29 cannot freeze the statistics.
     return [
@@ -266,10 +291,11 @@ def _normalizers(env: Env | None) -> list[Env]:
 
 
 def refuse_running_statistics(engine: Engine) -> None:
-    if found := _normalizers(engine.env(0)):
+    normalizers = _normalizers(engine.env(0))
+    if normalizers:
         raise ConfigError(
-            f"{type(found[0]).__name__} keeps statistics across episodes, but each episode has an "
-            "environment of its own, so returns, evaluations and resumes would be wrong. Put "
-            "the wrapper around seedsched's environment; with RLlib, use its MeanStdFilter, or "
+            f"{type(normalizers[0]).__name__} keeps statistics across episodes, but each episode "
+            "has an environment of its own, so returns, evaluations and resumes would be wrong. "
+            "Put the wrapper around seedsched's environment; with RLlib, use its MeanStdFilter, or "
             "with_curriculum's normalize_observations or normalize_returns"
         )

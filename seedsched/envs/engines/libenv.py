@@ -1,7 +1,7 @@
 """Procgen's options, and its library, called through the C interface libenv.
 
 Procgen's Python wrapper opens the library anew for each instance, which leaks 11 KB every time,
-and it imports `gym`. Calling it directly also lets instances draw into one shared batch.
+and it imports `gym`. Calling the library directly also lets instances draw into one shared batch.
 """
 
 from __future__ import annotations
@@ -26,9 +26,10 @@ from seedsched.core.validation import Int, Model
 from seedsched.envs.engines import procgen_files
 from seedsched.errors import InvalidArgumentError, MissingDependencyError
 
-FRAME, LARGE_FRAME = (64, 64, 3), (512, 512, 3)
+FRAME = (64, 64, 3)
+LARGE_FRAME = (512, 512, 3)
 ACTIONS = 15
-_VALID = frozenset(range(ACTIONS))
+_VALID_ACTIONS = frozenset(range(ACTIONS))
 _RENDERING = (
     "center_agent",
     "paint_vel_info",
@@ -37,11 +38,14 @@ _RENDERING = (
     "use_generated_assets",
     "use_monochrome_assets",
 )
-_CHOSEN = "the curriculum chooses the levels, within its budget; set this on a pool instead"
+_SET_ON_A_POOL = "the curriculum chooses the levels, within its budget; set this on a pool instead"
 
 _MODES = {"easy": 0, "hard": 1, "extreme": 2, "memory": 10}
-_UINT8, _INT32 = 1, 2
-_MAX_STATE = 1 << 20
+# libenv's codes for the type of an option.
+_UINT8 = 1
+_INT32 = 2
+_MAX_STATE_BYTES = 2**20
+_LENGTH_BYTES = 4  # in a state, each string comes after its length
 _GENERATOR = re.compile(rb" (?:\d{1,10} ){15}")  # a Mersenne Twister as text, from its first space
 
 
@@ -50,7 +54,10 @@ class ProcgenOptions(Model):
         "use_sequential_levels": "it adds 997 to the seed at each level's end, "
         "which leaves the budget; remove it",
         "rand_seed": "a level does not depend on it; set the curriculum's seed instead",
-        **dict.fromkeys(("num_levels", "start_level", "distribution_mode", "env_name"), _CHOSEN),
+        "num_levels": _SET_ON_A_POOL,
+        "start_level": _SET_ON_A_POOL,
+        "distribution_mode": _SET_ON_A_POOL,
+        "env_name": _SET_ON_A_POOL,
     }
 
     # Procgen's own, with its defaults.
@@ -64,7 +71,7 @@ class ProcgenOptions(Model):
 
     engine: str = "auto"  # or "procgen" or "envpool"
     terminate_on_time_limit: bool = False
-    cache_bytes: Int = pydantic.Field(256 << 20, ge=0)
+    cache_bytes: Int = pydantic.Field(256 * 2**20, ge=0)
 
     def rendering(self) -> dict[str, bool]:
         return {name: getattr(self, name) for name in _RENDERING}
@@ -74,11 +81,11 @@ def spaces() -> tuple[gym.Space[Any], gym.Space[Any]]:
     return gym.spaces.Box(0, 255, FRAME, np.uint8), gym.spaces.Discrete(ACTIONS)
 
 
-def checked_actions(actions: Any, count: int) -> np.ndarray:
+def checked_actions(actions: object, count: int) -> np.ndarray:
     """Return the actions, or raise: Procgen takes -1 for a reset, and stray values for moves."""
     values = np.asarray(actions).reshape(-1)
-    whole = len(values) == count and values.dtype.kind in "iu"
-    if not whole or not _VALID.issuperset(values.tolist()):
+    is_integer_batch = len(values) == count and values.dtype.kind in "iu"
+    if not is_integer_batch or not _VALID_ACTIONS.issuperset(values.tolist()):
         raise InvalidArgumentError(
             f"expected {count} whole-number action(s) from 0 to {ACTIONS - 1}, got {actions!r:.80}"
         )
@@ -96,17 +103,22 @@ def _option(name: str, value: str | int) -> tuple[bytes, object]:
     """Return an option as the library takes it, and the memory that it points to."""
     if isinstance(value, str):
         data = os.fsencode(value)
+        kind, count = _UINT8, len(data)
+    elif isinstance(value, bool):
+        data = struct.pack("?", value)
+        kind, count = _UINT8, 1
     else:
-        data = struct.pack("?" if isinstance(value, bool) else "i", value)
+        data = struct.pack("i", value)
+        kind, count = _INT32, 1
     memory = ctypes.create_string_buffer(data)
-    kind, count = (_INT32, 1) if type(value) is int else (_UINT8, len(data))
     return _OPTION.pack(name.encode(), kind, count, ctypes.addressof(memory)), memory
 
 
 @functools.cache
 def _usual_options(**settings: str | int) -> tuple[bytes, object]:
-    """Return several options in the same way. Spelling them out would be half of a build."""
-    packed, memory = zip(*map(_option, settings, settings.values()), strict=True)
+    """Do as `_option` for several options. Without the cache, this would take half of a build."""
+    options = [_option(name, value) for name, value in settings.items()]
+    packed, memory = zip(*options, strict=True)
     return b"".join(packed), memory
 
 
@@ -114,7 +126,7 @@ def _usual_options(**settings: str | int) -> tuple[bytes, object]:
 def load() -> tuple[ctypes.CDLL, str]:
     """Return the library, and the folder of its pictures.
 
-    The first use on a machine fetches them.
+    The first use on a machine fetches both.
     """
     files = procgen_files.find_or_fetch()
     return open_library(files.library), str(files.assets) + os.sep
@@ -144,15 +156,17 @@ def open_library(path: Path) -> ctypes.CDLL:
 
 
 def _declared(library: ctypes.CDLL) -> ctypes.CDLL:
-    handle, number = ctypes.c_void_p, ctypes.c_int
-    signatures: dict[str, tuple[Any, list[Any]]] = {
-        "libenv_make": (handle, [number, _Options]),
-        "libenv_set_buffers": (None, [handle, handle]),
-        "libenv_act": (None, [handle]),
-        "libenv_observe": (None, [handle]),
-        "libenv_close": (None, [handle]),
-        "get_state": (number, [handle, number, handle, number]),
-        "set_state": (None, [handle, number, ctypes.c_char_p, number]),
+    """Declare the result and argument types of the library's functions."""
+    pointer = ctypes.c_void_p
+    integer = ctypes.c_int
+    signatures: dict[str, tuple[type | None, list[type]]] = {
+        "libenv_make": (pointer, [integer, _Options]),
+        "libenv_set_buffers": (None, [pointer, pointer]),
+        "libenv_act": (None, [pointer]),
+        "libenv_observe": (None, [pointer]),
+        "libenv_close": (None, [pointer]),
+        "get_state": (integer, [pointer, integer, pointer, integer]),
+        "set_state": (None, [pointer, integer, ctypes.c_char_p, integer]),
     }
     for function, (result, arguments) in signatures.items():
         getattr(library, function).restype = result
@@ -180,38 +194,48 @@ class Buffers:
     def table(self, lanes: range) -> bytes:
         """Return the struct libenv_buffers of these lanes."""
         if lanes not in self._tables:
-            large = () if self.pictures is None else (self.pictures,)
+            infos: list[np.ndarray] = [self.previous_seeds, self.completed, self.seeds]
+            if self.pictures is not None:
+                infos.append(self.pictures)
             fields = (
                 _pointers(lanes, self.frames),
                 self.rewards[lanes.start :],
                 self.ended[lanes.start :],
-                _pointers(lanes, self.previous_seeds, self.completed, self.seeds, *large),
+                _pointers(lanes, *infos),
                 _pointers(lanes, self.actions),
             )
             table = struct.pack("5P", *(field.ctypes.data for field in fields))
-            self._tables.setdefault(lanes, (table, fields))  # another thread's may be in use
+            # Keep the fields alive, and never replace a table that another thread may be using.
+            self._tables.setdefault(lanes, (table, fields))
         return self._tables[lanes][0]
 
 
 def _pointers(lanes: range, *arrays: np.ndarray) -> np.ndarray:
+    """Return the address of each lane's row, for one array after another."""
     rows = np.arange(lanes.start, lanes.stop)
-    return np.concatenate([a.ctypes.data + rows * a.strides[0] for a in arrays]).astype(np.uintp)
+    addresses = [array.ctypes.data + rows * array.strides[0] for array in arrays]
+    return np.concatenate(addresses).astype(np.uintp)
 
 
 def _trimmed(state: bytes) -> bytes:
-    """Empty the two generators that cannot affect play. Parsing them is half of a restore.
+    """Empty the two random generators that cannot affect play, since parsing them is slow.
 
-    The first picks among one level, and the third is reseeded before each use.
+    A state holds three generators as text. The first chooses among a single level, and the third
+    is reseeded before each use. Parsing those two is half of a restore.
     """
-    spans = [(0, 0)]
+    spans = []
+    end = 0
     for _ in range(3):
-        found = _GENERATOR.search(state, spans[-1][1])
-        if found is None:
+        match = _GENERATOR.search(state, end)
+        if match is None:
             return state
-        start = state.rindex(0, 0, found.start()) + 1  # its length comes before, and ends in 0
-        spans.append((start - 4, start + int.from_bytes(state[start - 4 : start], sys.byteorder)))
-    _, first, _, third = spans
-    return bytes(4).join([state[: first[0]], state[first[1] : third[0]], state[third[1] :]])
+        text_start = state.rindex(0, 0, match.start()) + 1  # the length's last byte is zero
+        start = text_start - _LENGTH_BYTES
+        end = text_start + int.from_bytes(state[start:text_start], sys.byteorder)
+        spans.append((start, end))
+    (first_start, first_end), _, (third_start, third_end) = spans
+    empty_text = bytes(_LENGTH_BYTES)
+    return empty_text.join([state[:first_start], state[first_end:third_start], state[third_end:]])
 
 
 class Instance:
@@ -221,7 +245,7 @@ class Instance:
         self, level: Level, rendering: dict[str, bool], buffers: Buffers, lanes: range
     ) -> None:
         self._library, assets = load()
-        self._first = lanes.start
+        self._first_lane = lanes.start
         usual, _ = _usual_options(
             env_name=level.env_name,
             distribution_mode=_MODES[level.distribution_mode or ""],
@@ -232,13 +256,14 @@ class Instance:
             render_human=buffers.pictures is not None,
             **rendering,
         )
+        # The name `_memory` keeps the seed's memory alive until Procgen has read it.
         seed, _memory = _option("start_level", int(level.start_level))
         options = usual + seed
         table = _Options(options, len(options) // _OPTION.size)
         self._handle = self._library.libenv_make(len(lanes), table)
         self.close = weakref.finalize(self, self._library.libenv_close, self._handle)
         self.close.atexit = False  # a thread may still be building with it
-        self.buffers = buffers  # which Procgen writes to for as long as this lives
+        self.buffers = buffers  # Procgen writes to them for as long as this instance lives
         self._library.libenv_set_buffers(self._handle, buffers.table(lanes))
 
     def act(self) -> None:
@@ -249,11 +274,11 @@ class Instance:
         self._library.libenv_observe(self._handle)
 
     def get_state(self, lane: int) -> bytes:
-        scratch = np.empty(_MAX_STATE, np.uint8)
+        scratch = np.empty(_MAX_STATE_BYTES, np.uint8)
         size = self._library.get_state(
-            self._handle, lane - self._first, scratch.ctypes.data, _MAX_STATE
+            self._handle, lane - self._first_lane, scratch.ctypes.data, _MAX_STATE_BYTES
         )
         return _trimmed(scratch[:size].tobytes())
 
     def set_state(self, lane: int, state: bytes) -> None:
-        self._library.set_state(self._handle, lane - self._first, state, len(state))
+        self._library.set_state(self._handle, lane - self._first_lane, state, len(state))

@@ -1,6 +1,7 @@
 """Finds, fetches and stores the official Procgen library and its image assets.
 
-Their wheels are tagged for Python 3.10 at most, but the library inside is tied to no Python.
+The official wheels are tagged for Python 3.10 at most, but the library inside works with any
+Python. A store is a folder in which seedsched keeps its own copy of these files.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from seedsched import files
 from seedsched.errors import ConfigError, MissingDependencyError, missing_extra
 
 VERSION = "0.10.7"
-PYTHON = "3.10"  # the last one that the wheels are tagged for
+PYTHON = "3.10"  # the last version that the wheels are tagged for
 PICTURES = 1288  # the PNG files in data/assets
 
 FOLDER_SETTING = "SEEDSCHED_PROCGEN_DIR"
@@ -60,9 +61,10 @@ class Wheel(NamedTuple):
     @property
     def download_command(self) -> str:
         """The command that gets this wheel on any machine, whatever its platform and Python."""
+        last_tag = self.platform_tag.split(".")[-1]
         return (
             f"pip download --no-deps --only-binary=:all: --python-version {PYTHON} "
-            f"--platform {self.platform_tag.split('.')[-1]} procgen=={VERSION}"
+            f"--platform {last_tag} procgen=={VERSION}"
         )
 
 
@@ -118,7 +120,7 @@ class Files(NamedTuple):
 
 
 def named_store() -> Path | None:
-    """Return the folder that the user's setting names."""
+    """Return the folder that SEEDSCHED_PROCGEN_DIR names, if the variable is set."""
     named = os.environ.get(FOLDER_SETTING)
     if not named:
         return None
@@ -147,15 +149,15 @@ def copy_in(store: Path) -> Path:
 
 
 def record_sizes(copy: Path) -> None:
-    files = [path for path in copy.rglob("*") if path.is_file()]
-    sizes = {path.relative_to(copy).as_posix(): path.stat().st_size for path in files}
+    paths = [path for path in copy.rglob("*") if path.is_file()]
+    sizes = {path.relative_to(copy).as_posix(): path.stat().st_size for path in paths}
     (copy / _SIZES).write_text(json.dumps(sizes))
 
 
 def whole_copy(store: Path) -> Files | None:
-    """Return our copy in `store`, unless it has lost files, as clusters' purges of old files cause.
+    """Return our copy in `store`, unless a file is missing or has the wrong size.
 
-    Procgen would end the process on a missing picture.
+    Clusters often purge old files, and Procgen would end the process on a missing picture.
     """
     copy = copy_in(store)
     try:
@@ -174,15 +176,17 @@ def checksum(files: Files) -> str:
 
 def verified_copy(store: Path) -> Files | None:
     """Return our copy in `store`, if every byte equals the official wheel's."""
-    found = whole_copy(store)
-    return found if found and checksum(found) == wheel_for_this_machine().contents else None
+    copy = whole_copy(store)
+    if copy is None or checksum(copy) != wheel_for_this_machine().contents:
+        return None
+    return copy
 
 
 def check_package(files: Files) -> None:
-    """Raise if these are the files of an installed package, and not as its installer left them."""
+    """Raise if the files belong to an installed package, and have changed since its install."""
     for package in importlib.metadata.distributions(name="procgen"):
-        # `package.files` leaves out those that are missing.
-        for name, recorded, _ in csv.reader((package.read_text("RECORD") or "").splitlines()):
+        record = package.read_text("RECORD") or ""  # `package.files` leaves out missing files
+        for name, recorded, _ in csv.reader(record.splitlines()):
             path = Path(str(package.locate_file(name)))
             is_used = path == files.library or path.is_relative_to(files.assets)
             if is_used and recorded and not _has_hash(path, recorded):
@@ -194,8 +198,8 @@ def check_package(files: Files) -> None:
 
 def _has_hash(path: Path, recorded: str) -> bool:
     algorithm, _, expected = recorded.partition("=")
-    found = hashlib.new(algorithm, path.read_bytes()).digest() if path.is_file() else b""
-    return base64.urlsafe_b64encode(found).decode().rstrip("=") == expected
+    digest = hashlib.new(algorithm, path.read_bytes()).digest() if path.is_file() else b""
+    return base64.urlsafe_b64encode(digest).decode().rstrip("=") == expected
 
 
 def _in_package(package: Path) -> Files | None:
@@ -216,11 +220,18 @@ def _in_library_folder(folder: Path) -> Files | None:
 
 
 def in_named_store(folder: Path) -> Files | None:
-    """Search a folder that may be our store, the official checkout or package, or the library's."""
-    if ours := whole_copy(folder):
-        return ours
-    found = _in_library_folder(folder) or _in_package(folder) or _in_package(folder / "procgen")
-    return found if found and len(list(found.assets.rglob("*.png"))) >= PICTURES else None
+    """Search the folder that the user has named.
+
+    It may be a store, Procgen's checkout, Procgen's package, or the folder of the library itself.
+    """
+    copy = whole_copy(folder)
+    if copy is not None:
+        return copy
+    build = _in_library_folder(folder) or _in_package(folder) or _in_package(folder / "procgen")
+    if build is None:
+        return None
+    pictures = list(build.assets.rglob("*.png"))
+    return build if len(pictures) >= PICTURES else None
 
 
 def _installed_package() -> Files | None:
@@ -236,12 +247,13 @@ def find() -> Files | None:
     named = named_store()
     if named is None:
         return _installed_package() or whole_copy(environment_store()) or whole_copy(cache_store())
-    if found := in_named_store(named):
-        return found
+    procgen = in_named_store(named)
+    if procgen is not None:
+        return procgen
     raise ConfigError(
         f"{FOLDER_SETTING} is {named}, which does not hold Procgen's {LIBRARY} with all its "
         "pictures (data/assets). Name the folder of a finished source build, or run "
-        "`seedsched install-procgen` to fill this one, or unset it"
+        "`seedsched install-procgen` to fill this folder, or unset the variable"
     )
 
 
@@ -255,27 +267,31 @@ def fetching_allowed() -> bool:
 
 def check_fetchable() -> None:
     """Raise, with the fix, if a first use would not try to fetch the library."""
-    wheel_for_this_machine()
+    wheel_for_this_machine()  # raises if there is no wheel
     if not fetching_allowed():
         raise MissingDependencyError(
             f"Procgen's library is not on this machine, and {FETCH_SETTING} turns fetching off. "
             "Run `seedsched install-procgen`, which can also take a wheel file, or set "
-            f"{FOLDER_SETTING} to a folder that holds it"
+            f"{FOLDER_SETTING} to a folder that holds the library"
         )
 
 
 def find_or_fetch() -> Files:
-    if found := find():
-        return found
+    procgen = find()
+    if procgen is not None:
+        return procgen
     check_fetchable()
     return install(cache_store())
 
 
 def verify_or_install(found: Files | None, store: Path, wheel: Path | None) -> Files:
-    """Check the library that was `found`, and repair a copy of ours where it is."""
+    """Check the library that was `found`, or else install the library into `store`.
+
+    A damaged copy of ours is replaced in the store that holds it.
+    """
     if found is not None and wheel is None:
         stores = (store, environment_store())
-        holder = next((each for each in stores if whole_copy(each) == found), None)
+        holder = next((folder for folder in stores if whole_copy(folder) == found), None)
         if holder is None:  # an installed package, or the user's own build
             check_package(found)
             return found
@@ -287,13 +303,13 @@ def verify_or_install(found: Files | None, store: Path, wheel: Path | None) -> F
 
 
 def install(store: Path, wheel: Path | None = None) -> Files:
-    """Unpack `wheel` into `store`, or else a fetched wheel, unless a true copy is there."""
-    wheel_for_this_machine()
+    """Unpack `wheel` into `store`, or else a fetched wheel, unless an intact copy is there."""
+    wheel_for_this_machine()  # raises if there is no wheel
     try:
         store.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             files.hold_if_possible(store / ".procgen.lock", stack, wait=True)
-            # Another process may have finished while this one waited.
+            # Another process may have installed a copy while this process waited for the lock.
             if wheel is not None or not verified_copy(store):
                 _add_copy(store, wheel)
     except OSError as error:
@@ -302,9 +318,9 @@ def install(store: Path, wheel: Path | None = None) -> Files:
             f"{FOLDER_SETTING} to a folder that you can write to, and run "
             "`seedsched install-procgen`"
         ) from None
-    found = whole_copy(store)
-    assert found is not None
-    return found
+    copy = whole_copy(store)
+    assert copy is not None
+    return copy
 
 
 def _add_copy(store: Path, wheel: Path | None) -> None:
@@ -315,7 +331,8 @@ def _add_copy(store: Path, wheel: Path | None) -> None:
         prefix=_DRAFT_PREFIX, dir=store, ignore_cleanup_errors=True
     ) as name:
         scratch = Path(name)
-        unpacked, draft = scratch / "unpacked", scratch / "draft"
+        unpacked = scratch / "unpacked"
+        draft = scratch / "draft"
         if wheel is None:
             print(
                 f"Fetching Procgen {VERSION} from your package index, once, into {store}",
@@ -329,7 +346,7 @@ def _add_copy(store: Path, wheel: Path | None) -> None:
         (unpacked / "procgen" / "data").rename(draft / "data")
         (unpacked / f"procgen-{VERSION}.dist-info" / "LICENSE").rename(draft / "LICENSE")
         if verified_copy(store):
-            return  # running jobs may be reading it
+            return  # keep the intact copy, which running jobs may be reading
         record_sizes(draft)
         if copy.exists():
             copy.rename(scratch / "damaged")
@@ -337,7 +354,7 @@ def _add_copy(store: Path, wheel: Path | None) -> None:
 
 
 def unpack(wheel: Path, target: Path) -> bool:
-    """Unpack a wheel file. False, with nothing unpacked, if it is not the official one."""
+    """Unpack the official wheel. For any other file, unpack nothing and return False."""
     if hashlib.sha256(wheel.read_bytes()).hexdigest() != wheel_for_this_machine().sha256:
         return False
     with zipfile.ZipFile(wheel) as archive:
@@ -356,7 +373,8 @@ def download(target: Path, scratch: Path) -> None:
     if uv and (uv_variables or not _pip_has_own_index()):
         _with_uv(uv, target, scratch)
     else:
-        _with_pip({_UV_TO_PIP[name]: _for_pip(name) for name in uv_variables}, target, scratch)
+        pip_variables = {_UV_TO_PIP[name]: _for_pip(name) for name in uv_variables}
+        _with_pip(pip_variables, target, scratch)
 
 
 def _made_by_uv() -> bool:
@@ -365,18 +383,18 @@ def _made_by_uv() -> bool:
 
 
 def _pip_has_own_index() -> bool:
-    listed = _run([sys.executable, "-m", "pip", "config", "list"], {}).stdout
-    return re.search(r"\.(index-url|no-index)=", listed) is not None
+    pip_config = _run([sys.executable, "-m", "pip", "config", "list"], {}).stdout
+    return re.search(r"\.(index-url|no-index)=", pip_config) is not None
 
 
 def _for_pip(uv_variable: str) -> str:
-    """Translate a variable. uv may name each index, and separates folders by commas."""
+    """Return the value of a uv variable for pip, which takes no index names and no commas."""
     entries = os.environ[uv_variable].replace(",", " ").split()
     return " ".join(re.sub(r"^[\w.-]+=", "", entry) for entry in entries)
 
 
 def _with_uv(uv: str, target: Path, scratch: Path) -> None:
-    """Fetch with uv. It cannot only download, so it checks and unpacks the wheel itself."""
+    """Fetch with uv. uv has no download command, so uv also checks and unpacks the wheel."""
     requirements = scratch / "requirements.txt"
     requirements.write_text(f"{_REQUIREMENT} --hash=sha256:{wheel_for_this_machine().sha256}\n")
     command = [uv, "pip", "install", "--quiet", "--no-cache", "--color=never", *_THE_WHEEL_ALONE]
@@ -432,16 +450,22 @@ def _check(installer: str, done: subprocess.CompletedProcess[str]) -> None:
 
 
 def _reason(output: str) -> str:
-    """Return the installer's last word, and the network's error if pip only warned of it."""
+    """Return the last network error in an installer's output, or else its last line.
+
+    pip only warns of a network error, and does not repeat the error in its last line.
+    """
     lines = [line.strip() for line in output.splitlines() if line.strip()]
-    causes = [line for line in lines if not line.lower().startswith("hint")][-1:]
-    causes = re.findall(r"\[Errno -?\d+\] [\w ]+|\w+ timed out", output)[-1:] or causes
-    return re.sub(r"^(error|cause|caused by): ", "", "".join(causes), flags=re.IGNORECASE)[:300]
+    causes = re.findall(r"\[Errno -?\d+\] [\w ]+|\w+ timed out", output)
+    if not causes:
+        causes = [line for line in lines if not line.lower().startswith("hint")]
+    if not causes:
+        return ""
+    return re.sub(r"^(error|cause|caused by): ", "", causes[-1], flags=re.IGNORECASE)[:300]
 
 
 def _wrong_download(installer: str) -> MissingDependencyError:
     return wrong_checksum(
         f"the wheel that {installer} got from your package index",
-        "Try again; if it stays so, use another index, or give a true copy to "
+        "Try again; if that fails too, use another index, or give the official wheel to "
         "`seedsched install-procgen WHEEL`",
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -11,38 +12,41 @@ import numpy as np
 from seedsched.core import games
 from seedsched.core.levels import Level
 from seedsched.envs.engines import libenv
+from seedsched.envs.engines.base import Info
 from seedsched.envs.engines.libenv import Buffers, Instance, ProcgenOptions
 from seedsched.errors import MissingDependencyError, missing_extra
 
 
 class _OneEpisode(gym.Env[np.ndarray, int]):
+    """A Gymnasium environment that plays a single episode of a Procgen level."""
+
     def __init__(self, level: Level, options: ProcgenOptions) -> None:
         self.observation_space, self.action_space = libenv.spaces()
-        self._level, self._options = level, options
+        self._level = level
+        self._options = options
         self._steps_left = games.time_limit(level.env_name, level.distribution_mode)
 
     def _build(self) -> np.ndarray:
+        """Build the level, and return its first frame."""
         raise NotImplementedError
 
     def _act(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
         """Return the frame, the reward, whether the episode ended, and whether it was won."""
         raise NotImplementedError
 
-    def reset(
-        self, *, seed: int | None = None, options: Any = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, Info]:
         self._frame = self._build()
         return self._frame, {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
         frame, reward, ended, solved = self._act(libenv.checked_actions(action, 1))
         self._steps_left -= 1
         if not ended:
             self._frame = frame
             return frame, reward, False, False, {}
-        truncated = (
-            self._steps_left <= 0 and not solved and not self._options.terminate_on_time_limit
-        )
+        timed_out = self._steps_left <= 0 and not solved
+        truncated = timed_out and not self._options.terminate_on_time_limit
+        # Procgen has no final frame, so the frame before it stands in.
         return self._frame, reward, not truncated, truncated, {"success": solved}
 
     def render(self) -> Any:
@@ -58,14 +62,14 @@ class RebuiltProcgen(_OneEpisode):
         return self._buffers.frames[0].copy()
 
     def _act(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
-        out = self._buffers
-        out.actions[:] = action
+        buffers = self._buffers
+        buffers.actions[:] = action
         self._instance.act()
         return (
-            out.frames[0].copy(),
-            float(out.rewards[0]),
-            bool(out.ended[0]),
-            bool(out.completed[0]),
+            buffers.frames[0].copy(),
+            float(buffers.rewards[0]),
+            bool(buffers.ended[0]),
+            bool(buffers.completed[0]),
         )
 
     def close(self) -> None:
@@ -73,7 +77,7 @@ class RebuiltProcgen(_OneEpisode):
             self._instance.close()
 
 
-def import_envpool() -> Any:
+def import_envpool() -> ModuleType:
     try:
         import envpool
         import envpool.procgen
@@ -89,8 +93,11 @@ def import_envpool() -> Any:
 
 
 class EnvPoolProcgen(_OneEpisode):
+    """EnvPool's port of Procgen, as a pool with a single environment."""
+
     def _build(self) -> np.ndarray:
-        game, mode = self._level.env_name, self._level.distribution_mode or ""
+        game = self._level.env_name
+        mode = self._level.distribution_mode or ""
         self._pool = import_envpool().make_gymnasium(
             f"{game.capitalize()}{mode.capitalize()}-v0",
             num_envs=1,
@@ -101,11 +108,13 @@ class EnvPoolProcgen(_OneEpisode):
             max_episode_steps=self._steps_left,
             **self._options.rendering(),
         )
-        return self._pool.reset()[0][0].copy()
+        frames, _ = self._pool.reset()
+        return frames[0].copy()
 
     def _act(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
         frames, rewards, terminated, truncated, info = self._pool.step(action.astype(np.int32))
-        ended, solved = terminated[0] or truncated[0], info["prev_level_complete"][0]
+        ended = terminated[0] or truncated[0]
+        solved = info["prev_level_complete"][0]
         return frames[0].copy(), float(rewards[0]), bool(ended), bool(solved)
 
     def close(self) -> None:

@@ -27,10 +27,12 @@ def build(name: str, samples: Sequence[Level], lanes: int, options: ProcgenOptio
     """Build the engine of this name. `samples` has a level of each game and mode to play."""
     if name == "envpool":
         spec = EngineSpec(name, name)
-        return SeededEngine(spec, lambda x: EnvPoolProcgen(x, options), False, samples, lanes)
+        make_env = functools.partial(EnvPoolProcgen, options=options)
+        return SeededEngine(spec, make_env, reuse=False, samples=samples, lanes=lanes)
     if options.use_generated_assets:
         spec = EngineSpec("procgen, rebuilt", name)
-        return SeededEngine(spec, lambda x: RebuiltProcgen(x, options), False, samples, lanes)
+        make_rebuilt = functools.partial(RebuiltProcgen, options=options)
+        return SeededEngine(spec, make_rebuilt, reuse=False, samples=samples, lanes=lanes)
     return ProcgenEngine(samples, lanes, options)
 
 
@@ -63,10 +65,15 @@ def fix_for(saved_on: str | None) -> str:
 
 
 def choose(asked: str, preferred: str | None) -> str:
-    """Return the engine for the `engine` option, loaded. Raise, with the fix, if none can run."""
+    """Load the engine that the `engine` option asks for, and return its name.
+
+    Raise, with the fix, if no engine can run.
+    """
     if asked == "auto":
         wants_envpool = (preferred or _within_make_env.get()) == "envpool"
-        return "envpool" if wants_envpool and envpool_runs() else _fastest()
+        if wants_envpool and envpool_runs():
+            return "envpool"
+        return _fastest()
     if asked not in _LOADERS:
         raise ConfigError(
             f"engine: unknown value {asked!r:.60}; {suggest(asked, ['auto', *_LOADERS])}"
@@ -91,12 +98,13 @@ def _fastest() -> str:
 
 
 def fallback_reason(error: MissingDependencyError) -> str:
-    """Return why EnvPool stands in for a library that failed with `error`. Raise if it cannot."""
+    """Return why EnvPool replaces the library that failed with `error`. Raise if EnvPool fails."""
     try:
         import_envpool()
     except MissingDependencyError as envpool_error:
-        lacks_only_qt = not procgen_files.has_wheel() and importlib.util.find_spec("envpool")
-        raise (envpool_error if lacks_only_qt else error) from None
+        if not procgen_files.has_wheel() and importlib.util.find_spec("envpool"):
+            raise envpool_error from None  # EnvPool is the only choice here, and lacks only Qt
+        raise error from None
     if procgen_files.has_wheel():
         return str(error)
     return f"Procgen has no official wheel for {procgen_files.machine()}"

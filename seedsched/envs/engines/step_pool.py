@@ -1,4 +1,7 @@
-"""The threads that share a step of Procgen. Its own pool wakes the caller after every lane."""
+"""The threads that share a step of Procgen.
+
+Procgen's own thread pool is not used, because it wakes the caller after every lane.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,12 @@ from collections.abc import Callable
 
 from seedsched.processes import usable_cores
 
-_PARTS_EACH = 2  # with more than one, whoever is ahead takes over from whoever is behind
-_idle_work = threading.Lock()  # so that a fork never copies such work half done
+_PARTS_PER_THREAD = 2  # more than one, so that a fast thread can take over from a slow thread
+# By default, the caller counts as a thread, and these two bound the number of threads.
+_MAX_DEFAULT_THREADS = 8
+_MIN_LANES_PER_THREAD = 8
+
+_idle_work = threading.Lock()  # held during an idle job, so that a fork never copies half a job
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_idle_work.acquire,
@@ -27,20 +34,21 @@ class StepPool:
 
     def __init__(self, lanes: int, threads: int | None) -> None:
         if threads is None:
-            threads = min(usable_cores(), 8, lanes // 8) - 1
+            threads = min(usable_cores(), _MAX_DEFAULT_THREADS, lanes // _MIN_LANES_PER_THREAD) - 1
         self.threads = max(0, min(threads, lanes - 1))
-        count = min(lanes, _PARTS_EACH * (self.threads + 1)) if self.threads else 1
+        count = min(lanes, _PARTS_PER_THREAD * (self.threads + 1)) if self.threads else 1
         self.parts = [range(lanes * i // count, lanes * (i + 1) // count) for i in range(count)]
         self._helpers: _Helpers | None = None
 
     def _running_helpers(self) -> _Helpers:
+        """Return the helper threads. They start on first use, and again in a forked child."""
         if self._helpers is None or self._helpers.process != os.getpid():
             self._helpers = _Helpers(self.threads)
             self._stop = weakref.finalize(self, self._helpers.stop)
         return self._helpers
 
     def run(self, work: Callable[[range], None]) -> None:
-        """Call `work` on each part of the lanes. It is parallel as far as it releases the GIL."""
+        """Call `work` on each part of the lanes, in parallel as far as `work` releases the GIL."""
         if not self.threads:
             return work(self.parts[0])
         try:
@@ -50,7 +58,7 @@ class StepPool:
             raise
 
     def when_idle(self, job: Callable[[], bool]) -> None:
-        """From the next step on, have an idle thread call `job` until that returns false."""
+        """From the next step on, have an idle thread call `job` until `job` returns False."""
         if self.threads:
             self._running_helpers().idle_job = job
 
@@ -61,14 +69,14 @@ class StepPool:
 
 
 class _Helpers:
-    """Futures would do, but they add 50 µs to a step."""
+    """The threads beside the caller's. `concurrent.futures` would add 50 µs to a step."""
 
     def __init__(self, count: int) -> None:
         self.process = os.getpid()
         self.idle_job: Callable[[], bool] | None = None
-        self._left: deque[tuple[Callable[[range], None], range]] = deque()
+        self._pending: deque[tuple[Callable[[range], None], range]] = deque()
         self._errors: list[BaseException] = []
-        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()  # false ends a thread
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends a thread
         self._busy = [threading.Lock() for _ in range(count)]
         self._threads = [
             threading.Thread(target=self._help, args=(busy,), name="seedsched-step", daemon=True)
@@ -79,29 +87,30 @@ class _Helpers:
                 thread.start()
 
     def share(self, work: Callable[[range], None], parts: list[range]) -> None:
-        self._left.extend([(work, part) for part in parts])
-        for _ in range(len(self._threads) - self._calls.qsize()):
-            self._calls.put(True)
-        _drain(self._left.popleft)
-        for busy in self._busy:  # a thread that has not started is not waited for
+        """Do all the parts. The caller takes them from the front, and helpers from the back."""
+        self._pending.extend([(work, part) for part in parts])
+        for _ in range(len(self._threads) - self._wakeups.qsize()):
+            self._wakeups.put(True)
+        _drain(self._pending.popleft)
+        for busy in self._busy:  # wait only for the threads that have taken a part
             with busy:
                 pass
         if self._errors:
             raise self._errors[0]
 
     def _help(self, busy: threading.Lock) -> None:
-        while self._calls.get():
+        while self._wakeups.get():
             try:
                 with busy:
                     self._take_parts()
-                while self._calls.empty() and self._do_idle_job():
+                while self._wakeups.empty() and self._do_idle_job():
                     pass
-            except Exception:  # the caller will meet it again, if it needs that work
+            except Exception:  # if the caller needs the job's result, it will get this error itself
                 self.idle_job = None
 
     def _take_parts(self) -> None:
         try:
-            _drain(self._left.pop)
+            _drain(self._pending.pop)
         except BaseException as error:
             self._errors.append(error)
 
@@ -115,16 +124,17 @@ class _Helpers:
             _idle_work.release()
 
     def stop(self) -> None:
-        self._left.clear()
+        self._pending.clear()
         self.idle_job = None
         for _ in self._threads:
-            self._calls.put(False)
+            self._wakeups.put(False)
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
 
 
 def _drain(take: Callable[[], tuple[Callable[[range], None], range]]) -> None:
+    """Take parts and do them, until no part is left."""
     while True:
         try:
             work, part = take()
