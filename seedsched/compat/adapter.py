@@ -34,15 +34,17 @@ class Adapter:
     reward_range = (-np.inf, np.inf)
 
     def __init__(self, env: Gym3Env) -> None:
-        self.env, self._ours = env, _ours_in(env)
-        self.render_mode = self._ours[0].render_mode if self._ours else None
+        self.env = env
+        self._drop_ins = _drop_ins_within(env)
+        self.render_mode = self._drop_ins[0].render_mode if self._drop_ins else None
 
-    def _only(self) -> ProcgenGym3Env:
-        if len(self._ours) != 1:
+    def _only_drop_in(self) -> ProcgenGym3Env:
+        if len(self._drop_ins) != 1:
             raise InvalidArgumentError(
-                f"this wraps {len(self._ours)} of seedsched's ProcgenGym3Envs; ask the one you mean"
+                f"this wraps {len(self._drop_ins)} of seedsched's ProcgenGym3Envs, but the call "
+                "needs exactly one; make the call on the ProcgenGym3Env that you mean"
             )
-        return self._ours[0]
+        return self._drop_ins[0]
 
     @property
     def unwrapped(self) -> Adapter:
@@ -52,27 +54,27 @@ class Adapter:
     @property
     def run(self) -> Run | None:
         """The curriculum. None for unlimited levels."""
-        return self._only().run
+        return self._only_drop_in().run
 
     @property
     def worker(self) -> Worker | None:
         """This environment's handle of `run`."""
-        return self._only().worker
+        return self._only_drop_in().worker
 
     @property
     def log(self) -> RunLog | None:
         """The `RunLog` that serves `out` and `on_scalars`, or None."""
-        return self._only().log
+        return self._only_drop_in().log
 
     def seed(self, seed: int | None = None, index: int | None = None) -> list[None]:
         """Do nothing. Trainers call this, but only `rand_seed` seeds Procgen."""
         if index is not None:
             raise InvalidArgumentError(
-                "seed(level, index) is of level-replay's fork of Procgen. Here the curriculum "
-                'chooses the levels: pass num_levels and strategy="plr", and remove the sampler. '
-                "To play chosen levels, use seedsched.envs.ProcgenVectorEnv(levels=...)"
+                "seed(level, index) exists only in level-replay's fork of Procgen. Here the "
+                'curriculum chooses the levels: pass num_levels and strategy="plr", and remove the '
+                "sampler. To play chosen levels, use seedsched.envs.ProcgenVectorEnv(levels=...)"
             )
-        if seed is not None and not all(env.has_seed for env in self._ours):
+        if seed is not None and not all(env.has_seed for env in self._drop_ins):
             message = "this seed is ignored, as in Procgen. To repeat a run, pass rand_seed"
             warnings.warn(message, SeedschedWarning, stacklevel=2)
         return [None] * self.env.num
@@ -81,29 +83,33 @@ class Adapter:
         self, values: ArrayLike | None = None, last_values: ArrayLike | None = None, **more: Any
     ) -> None:
         """Do as `ProcgenGym3Env.report_values`."""
-        self._only().report_values(values, last_values, **more)
+        self._only_drop_in().report_values(values, last_values, **more)
 
     def evaluation(self) -> Evaluation:
         """Do as `ProcgenGym3Env.evaluation`."""
-        return self._only().evaluation()
+        return self._only_drop_in().evaluation()
 
     def state_dict(self) -> dict[str, Any]:
         """Do as `ProcgenGym3Env.state_dict`."""
-        return self._only().state_dict()
+        return self._only_drop_in().state_dict()
 
     def load_state_dict(self, state: dict[str, Any], *, inexact: Inexact | None = None) -> None:
         """Do as `ProcgenGym3Env.load_state_dict`. `reset()` then returns what to act on."""
-        self._only().load_state_dict(state, inexact=inexact)
+        self._only_drop_in().load_state_dict(state, inexact=inexact)
 
     def close(self) -> None:
         """Free the environments. The episodes of an unfinished round still reach the log."""
-        for env in self._ours:
+        for env in self._drop_ins:
             env.close()
 
 
-def _ours_in(env: Gym3Env) -> list[ProcgenGym3Env]:
-    """Look through gym3's wrappers, which have `env`, and its `ConcatEnv`, which has `envs`."""
+def _drop_ins_within(env: Gym3Env) -> list[ProcgenGym3Env]:
+    """Return the `ProcgenGym3Env`s beneath gym3's wrappers."""
     if isinstance(env, ProcgenGym3Env):
         return [env]
-    inside = [env.env] if hasattr(env, "env") else getattr(env, "envs", [])
-    return [found for each in inside for found in _ours_in(each)]
+    if hasattr(env, "env"):  # a wrapper
+        return _drop_ins_within(env.env)
+    drop_ins = []
+    for part in getattr(env, "envs", []):  # a `ConcatEnv`
+        drop_ins += _drop_ins_within(part)
+    return drop_ins

@@ -45,12 +45,29 @@ if TYPE_CHECKING:
     from gym3.types import ValType
 
 Observations = dict[str, np.ndarray]
-_KIND, _VERSION = "compat.ProcgenEnv", 3
-_NO = np.uint8(0)
+_KIND = "compat.ProcgenEnv"
+_VERSION = 3
+_NOT_COMPLETE = np.uint8(0)
 # Arguments of Procgen's that are accepted only while they are off.
 _UNSUPPORTED = ("use_sequential_levels", "debug", "debug_mode", "resource_root")
-_MOVES = [(*x, *y) for x in (["LEFT"], [], ["RIGHT"]) for y in (["DOWN"], [], ["UP"])]
-_KEYS = (*_MOVES, *((key,) for key in "DAWSQE"))  # of each action
+# The keys that stand for each action, from 0 to 14.
+_KEYS: tuple[tuple[str, ...], ...] = (
+    ("LEFT", "DOWN"),
+    ("LEFT",),
+    ("LEFT", "UP"),
+    ("DOWN",),
+    (),
+    ("UP",),
+    ("RIGHT", "DOWN"),
+    ("RIGHT",),
+    ("RIGHT", "UP"),
+    ("D",),
+    ("A",),
+    ("W",),
+    ("S",),
+    ("Q",),
+    ("E",),
+)
 
 
 class ProcgenGym3Env:
@@ -68,20 +85,21 @@ class ProcgenGym3Env:
         num_levels: The training levels. 0, the default, plays unlimited levels with no curriculum.
         start_level: The first seed of the training levels.
         distribution_mode: As in Procgen, where the default is "hard".
-        rand_seed: The curriculum's seed. By default a random one, as in Procgen.
+        rand_seed: The curriculum's seed. By default a random seed, as in Procgen.
         render_mode: With "rgb_array", each info has a large picture as "rgb".
         strategy: A name or a class, or a mapping with `name` and options. The default is
-            "frontier" with `out`, and otherwise "uniform". One that needs scores, such as "plr",
-            also needs `report_values` after each rollout.
+            "frontier" with `out`, and otherwise "uniform". A strategy that needs scores, such as
+            "plr", also needs `report_values` after each rollout.
         steps_per_round: Steps in a round: best, your rollout's length. With None, you end the
             rounds yourself, with `env.log.advance()` if there is a log, or `env.run.advance()`.
         run: A run to join, such as a daemon's. Its config then chooses the levels.
-        worker: The number to join it with. Give each process its own.
+        worker: The worker number with which to join `run`. Give each process its own number.
         out: A folder for `seedsched report`, `levels`, `diff` and TensorBoard.
         settings: Your hyperparameters, such as `vars(args)`, to record in `out`.
         on_scalars: Your own logger, as for `RunLog`. It needs no `out`.
-        start_again: Set aside a run in `out` whose state was not loaded, where it would be refused.
-        **options: Procgen's others, such as `use_backgrounds`.
+        start_again: If `out` holds a run whose state was not loaded, set that run aside. Without
+            this, such a folder is refused.
+        **options: Procgen's other options, such as `use_backgrounds`.
 
     Attributes:
         run, worker: The curriculum, and this environment's handle of it. None for unlimited levels.
@@ -108,7 +126,8 @@ class ProcgenGym3Env:
         **options: Any,
     ) -> None:
         self.num = arguments.whole("the number of environments", num, 1, MAX_LANES)
-        self.render_mode, self.combos = check_render_mode(render_mode), self.get_combos()
+        self.render_mode = check_render_mode(render_mode)
+        self.combos = self.get_combos()
         for name in _UNSUPPORTED:
             if options.pop(name, None):
                 raise ConfigError(f"seedsched does not support Procgen's {name}; remove it")
@@ -116,62 +135,71 @@ class ProcgenGym3Env:
             num_levels = arguments.whole("num_levels", num_levels, 0, MAX_START_LEVEL)
         if steps_per_round is not None:
             steps_per_round = arguments.whole("steps_per_round", steps_per_round, 1)
-        args = ProcgenArgs(
-            env_name, distribution_mode, num_levels, start_level
-        ).without_exploration()
+        args = ProcgenArgs(env_name, distribution_mode, num_levels, start_level)
+        args = args.without_exploration()
         self.has_seed = rand_seed is not None or run is not None
-        self._even_by_default = strategy is None and out is None and run is None
-        seed = secrets.randbits(31) if rand_seed is None else _seed(rand_seed)
+        self._uniform_by_default = strategy is None and out is None and run is None
+        seed = secrets.randbits(31) if rand_seed is None else _checked_seed(rand_seed)
 
         rounds = None
         if run is not None:
             rounds = run if isinstance(run, Rounds) else Rounds(run, steps_per_round)
             args.check_against(rounds.run.config, strategy, None if rand_seed is None else seed)
         elif args.num_levels:
-            default = "uniform" if self._even_by_default else DEFAULT_STRATEGY
+            default = "uniform" if self._uniform_by_default else DEFAULT_STRATEGY
             config = args.config(default if strategy is None else strategy, seed)
             rounds = Rounds(Scheduler(config), steps_per_round, any_seed=rand_seed is None)
-        elif not self._even_by_default or on_scalars is not None:
+        elif not self._uniform_by_default or on_scalars is not None:
             raise ConfigError(
                 "num_levels=0 plays unlimited levels with no curriculum, so it takes no strategy, "
-                "out or on_scalars. Leave those out of a test environment. To train with a "
+                "out or on_scalars. Leave these three out of a test environment. To train with a "
                 "curriculum, set num_levels=1_000_000, which is as good as unlimited, or the "
                 "papers' 200"
             )
         self.rounds = rounds
         self.run: Run | None = rounds.run if rounds else None
         self.worker: Worker | None = None
-        slots, record = range(self.num), None
-        source: Worker | Playlist
-        fixed: dict[str, object]  # what a saved state must agree in
+        if rounds and rounds.log is None and (out is not None or on_scalars is not None):
+            rounds.log = RoundsLog(out, rounds, settings, on_scalars, start_again)
+        if rounds:
+            self.worker = rounds.run.worker(worker, self.num)
+        is_test_set = strategy in (None, "uniform") and out is None and run is None
+        self._lanes = self._build_lanes(args, options, is_test_set)
+        self._restart([seed] * self.num)
+        if rounds and self.worker:
+            rounds.join(self.worker)
+        if self._uniform_by_default:
+            _say_how_to_turn_the_curriculum_on()
+
+    def _build_lanes(self, args: ProcgenArgs, options: dict[str, Any], is_test_set: bool) -> Lanes:
+        """Build the lanes. Only a test set keeps its episodes for `evaluation`."""
+        slots = range(self.num)
         playlist = Playlist([Level(*game, 0) for game in args.games()], slots)
-        if rounds is None:
-            factory = EnvFactory({"cache_bytes": 0, **options})  # no level comes twice
-            source, fixed = playlist, {"games": [game_label(*game) for game in args.games()]}
-            record = EpisodeRecord(factory, playlist)
-        else:
-            if rounds.log is None and (out is not None or on_scalars is not None):
-                rounds.log = RoundsLog(out, rounds, settings, on_scalars, start_again)
-            source = self.worker = rounds.run.worker(worker, self.num)
-            factory, fixed = EnvFactory(options), {"steps_per_round": rounds.length}
-            if strategy in (None, "uniform") and out is None and run is None:  # a test set
-                listed = fingerprint(rounds.run.config.to_dict()["levels"])
+        source: Worker | Playlist
+        settings: dict[str, object]  # a loaded state must have the same
+        record = None
+        if self.rounds and self.worker:
+            factory = EnvFactory(options)
+            source = self.worker
+            settings = {"steps_per_round": self.rounds.length}
+            if is_test_set:
+                listed = fingerprint(self.rounds.run.config.to_dict()["levels"])
                 record = EpisodeRecord(factory, playlist, listed=listed)
-        self._lanes = Lanes(
+        else:
+            factory = EnvFactory({"cache_bytes": 0, **options})  # no level comes twice
+            source = playlist
+            settings = {"games": [game_label(*game) for game in args.games()]}
+            record = EpisodeRecord(factory, playlist)
+        return Lanes(
             factory,
             source,
             slots,
             "same_step",
             record=record,
-            settings=fixed,
+            settings=settings,
             takes_values=True,
             shows_final=False,
         )
-        self._restart([seed] * self.num)
-        if rounds and self.worker:
-            rounds.join(self.worker)
-        if self._even_by_default:
-            _say_how_to_turn_the_curriculum_on()
 
     @property
     def log(self) -> RunLog | None:
@@ -197,20 +225,21 @@ class ProcgenGym3Env:
         if self.closed:
             raise InvalidArgumentError(
                 "the environment is closed, which frees it. Call close() only after its last use "
-                "and its last save, or build a new one"
+                "and its last save, or build a new environment"
             )
 
     def _restart(self, seeds: list[int] | None = None) -> None:
         self._lanes.reset(seeds)
-        self._set_last_steps([(0.0, (0, False))] * self.num)  # as in a new Procgen
+        # A new Procgen reports no reward, and a previous level 0 that was not completed.
+        self._set_last_steps([(0.0, (0, False))] * self.num)
 
     def _set_last_steps(self, steps: Sequence[tuple[float, tuple[int, bool] | None]]) -> None:
-        """Set each lane's reward, and the level and success of an episode that it has ended."""
+        """Set each lane's last step: its reward, and the seed and success if an episode ended."""
         self._rewards = np.array([reward for reward, _ in steps])
         self._ended = {lane: ended for lane, (_, ended) in enumerate(steps) if ended}
 
     def _note_step(self, step: Stepped) -> None:
-        """Remember a step, since Procgen answers any number of times about its last."""
+        """Remember a step, since `observe` and `get_info` may ask about it any number of times."""
         self._rewards = step.rewards
         self._ended = {
             lane: (info["start_level"], info.get("success", False))
@@ -227,7 +256,7 @@ class ProcgenGym3Env:
         """Take a step, with an action from 0 to 14 for each environment."""
         self._check_open()
         with defer_interrupts():
-            self._end_round_if_due()  # if that failed after the last step
+            self._end_round_if_due()  # in case ending the round failed after the last step
             self._lanes.step(np.asarray(ac).astype(np.int32), self._note_step)
             self._end_round_if_due()
 
@@ -235,13 +264,14 @@ class ProcgenGym3Env:
         """Return the last step's rewards, the observations, and which of them begin an episode."""
         self._check_open()
         frames = self._lanes.engine.observe()
-        return self._rewards.astype(np.float32), {"rgb": frames}, self._lanes.lengths == 0
+        firsts = self._lanes.lengths == 0
+        return self._rewards.astype(np.float32), {"rgb": frames}, firsts
 
     def get_info(self) -> list[Info]:
         """Return Procgen's info of each environment."""
         self._check_open()
         infos: list[Info] = [
-            {"prev_level_seed": seed, "prev_level_complete": _NO, "level_seed": seed}
+            {"prev_level_seed": seed, "prev_level_complete": _NOT_COMPLETE, "level_seed": seed}
             for seed in self._lanes.facts["start_level"].astype(np.int32)
         ]
         for lane, (seed, complete) in self._ended.items():
@@ -271,7 +301,8 @@ class ProcgenGym3Env:
         elif not self._lanes.just_loaded:
             under_way = bool(self._lanes.lengths.any())
             if under_way:
-                warnings.warn("reset() restarts no episode, as in Procgen", SeedschedWarning, 3)
+                message = "reset() restarts no episode, as in Procgen"
+                warnings.warn(message, SeedschedWarning, stacklevel=3)
             if new_rollout:
                 self._lanes.begin_rollout(new_evaluation=under_way)
 
@@ -322,15 +353,15 @@ class ProcgenGym3Env:
         return lane_states.split(self.state_dict())
 
     def set_state(self, states: Sequence[bytes]) -> None:
-        """Put each environment in a state from `get_state`. It then plays on as that one did.
+        """Put each environment in a state from `get_state`, to play on as the saved one did.
 
         With `num_levels=0`, any state of the same game fits any environment. Otherwise the states
-        must be one whole list from `get_state`. A curriculum takes them only before its first step,
-        and resumes with them. They are pickles, so load only your own.
+        must be one whole list from `get_state`. A curriculum takes states only before its first
+        step, and resumes from them. The states are pickles, so load only your own.
         """
         if self.rounds is None:
             self._load(lane_states.put_into(self.state_dict(), states), None, any_seed=True)
-        elif self._even_by_default or not self.rounds.has_stepped:
+        elif self._uniform_by_default or not self.rounds.has_stepped:
             self._load(lane_states.joined(states), None, any_seed=True)
         else:
             raise InvalidArgumentError(
@@ -347,13 +378,16 @@ class ProcgenGym3Env:
         """
         self._check_open()
         self._end_round_if_due()
+        rewards = self._rewards.tolist()
         state = {
             "kind": _KIND,
             "version": _VERSION,
             "envs": self._lanes.state_dict(),
-            "last_steps": [(x, self._ended.get(i)) for i, x in enumerate(self._rewards.tolist())],
+            "last_steps": [(reward, self._ended.get(lane)) for lane, reward in enumerate(rewards)],
         }
-        return state | self.rounds.state_dict() if self.rounds else state
+        if self.rounds:
+            state |= self.rounds.state_dict()
+        return state
 
     def load_state_dict(self, state: State, *, inexact: Inexact | None = None) -> None:
         """Continue from a `state_dict()`. `observe()` then returns what to act on.
@@ -361,28 +395,33 @@ class ProcgenGym3Env:
         If this raises, nothing has changed. With `inexact="allow"`, other settings than the saved
         ones, such as `steps_per_round`, get a warning and not an error.
         """
-        self._load(state, inexact, self.rounds is None or self.rounds.any_seed)
+        self._load(state, inexact, any_seed=self.rounds is None or self.rounds.any_seed)
 
     def _load(self, state: State, inexact: Inexact | None, any_seed: bool) -> None:
         self._check_open()
         state = self._checked(state)
         with self._lanes.loading(state["envs"], inexact) as commit, defer_interrupts():
             if self.rounds and self.worker:
-                self.rounds.load(state, self.worker, any_seed, any_strategy=self._even_by_default)
+                self.rounds.load(
+                    state, self.worker, any_seed, any_strategy=self._uniform_by_default
+                )
             commit()
             self._set_last_steps(state["last_steps"])
 
     def _checked(self, state: State) -> State:
-        """Return the state in today's format, or raise if it is not of such an environment."""
+        """Return the state in the current format. Raise if it is of another kind of environment."""
         arguments.saved_state(state, _KIND, _VERSION)
         if "run" in state and self.run is None:
             raise SnapshotError("the state has a curriculum, but this environment has num_levels=0")
         if "run" not in state and self.run is not None:
             raise SnapshotError("the state has num_levels=0, but this environment has a curriculum")
         state = upgrade_drop_in(state, self.num, self.worker.number if self.worker else 0)
-        keys = ("envs", "last_steps", *(("round", "steps", "stepping") if self.run else ()))
-        if missing := [key for key in keys if key not in state]:
-            raise SnapshotError(f"this state is damaged: it lacks {missing[0]!r}")
+        required = ["envs", "last_steps"]
+        if self.run:
+            required += ["round", "steps", "stepping"]
+        for key in required:
+            if key not in state:
+                raise SnapshotError(f"this state is damaged: it lacks {key!r}")
         return state
 
     def close(self) -> None:
@@ -401,6 +440,6 @@ def _say_how_to_turn_the_curriculum_on() -> None:
     )
 
 
-def _seed(rand_seed: int) -> int:
-    """Check a seed as Procgen does, which takes any 32-bit number, negative ones too."""
+def _checked_seed(rand_seed: int) -> int:
+    """Check a seed as Procgen does, which takes any 32-bit integer, signed or unsigned."""
     return arguments.whole("rand_seed", rand_seed, -(2**31), 2**32 - 1) % 2**32

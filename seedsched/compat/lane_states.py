@@ -10,8 +10,9 @@ from seedsched.envs.saving import State
 from seedsched.errors import InvalidArgumentError, SnapshotError
 from seedsched.run import arguments
 
-_MARK = b"seedsched"
-_KIND, _VERSION = "drop-in's lane", 2  # version 1 also has a `stream` of levels, unused
+_PREFIX = b"seedsched"
+_KIND = "drop-in's lane"
+_VERSION = 2  # version 1 also has a `stream` of levels, unused
 
 
 def split(state: State) -> list[bytes]:
@@ -20,18 +21,18 @@ def split(state: State) -> list[bytes]:
         {
             "kind": _KIND,
             "version": _VERSION,
-            "slot": slot,
+            "slot": episode,
             "last_step": state["last_steps"][lane],
             "whole": state if lane == 0 and "run" in state else None,
         }
-        for lane, slot in enumerate(state["envs"]["slots"])
+        for lane, episode in enumerate(state["envs"]["slots"])
     ]
-    return [_MARK + pickle.dumps(entry) for entry in entries]
+    return [_PREFIX + pickle.dumps(entry) for entry in entries]
 
 
 def joined(states: Sequence[bytes]) -> State:
     """Return the state that `split` was given, with its run."""
-    entries = list(map(_entry, states))
+    entries = [_entry(lane_state) for lane_state in states]
     whole = entries[0]["whole"] if entries else None
     if whole is None or whole["envs"]["slots"] != [entry["slot"] for entry in entries]:
         raise InvalidArgumentError(
@@ -42,28 +43,30 @@ def joined(states: Sequence[bytes]) -> State:
 
 
 def put_into(state: State, states: Sequence[bytes]) -> State:
-    """Return the state of an environment with unlimited levels, with these in its lanes."""
-    entries, envs = list(map(_entry, states)), state["envs"]
+    """Return the `state` of an environment with unlimited levels, with `states` in its lanes."""
+    entries = [_entry(lane_state) for lane_state in states]
+    envs = state["envs"]
     if len(entries) != len(envs["slots"]):
         raise InvalidArgumentError(f"expected {len(envs['slots'])} states, got {len(entries)}")
-    for slot in (entry["slot"] for entry in entries):
-        game = game_label(slot["env_name"], slot["distribution_mode"])
+    episodes = [entry["slot"] for entry in entries]
+    for episode in episodes:
+        game = game_label(episode["env_name"], episode["distribution_mode"])
         if game not in envs["settings"]["games"]:
-            raise SnapshotError(f"this environment does not play {game}, which a state is of")
+            raise SnapshotError(f"a state is of {game}, but this environment does not play {game}")
     return state | {
-        "envs": envs | {"slots": [entry["slot"] for entry in entries]},
+        "envs": envs | {"slots": episodes},
         "last_steps": [entry["last_step"] for entry in entries],
     }
 
 
 def _entry(state: bytes) -> State:
-    if not isinstance(state, bytes) or not state.startswith(_MARK):
+    if not isinstance(state, bytes) or not state.startswith(_PREFIX):
         raise SnapshotError(
             "set_state takes a list from this package's get_state(). For Procgen's own states, or "
-            "ones that you edit, build that environment with the procgen package"
+            "states that you edit, build the environment with the procgen package"
         )
     try:
-        entry = pickle.loads(state.removeprefix(_MARK))
+        entry = pickle.loads(state.removeprefix(_PREFIX))
     except (pickle.UnpicklingError, EOFError) as error:
         raise SnapshotError(f"this state is damaged: {error}") from None
     arguments.saved_state(entry, _KIND, _VERSION)

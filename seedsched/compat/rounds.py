@@ -14,7 +14,8 @@ from seedsched.run.run import Run
 from seedsched.run.scheduler import Scheduler
 from seedsched.run.worker import Worker
 
-_LONGEST_WAIT = 2048  # steps past a round's length; then it ends with no scores, and a warning
+# How many steps past its length a round waits for scores. Then it ends without, and warns.
+_MAX_WAIT_FOR_SCORES = 2048
 
 
 class Rounds:
@@ -22,69 +23,80 @@ class Rounds:
 
     Attributes:
         length: The steps of each environment in a round. None if the script ends the rounds.
-        any_seed: Whether the run's seed was left to chance, so that a saved one may replace it.
-        workers: One for each environment, closed ones included.
+        any_seed: Whether the run's seed was left to chance, so that a saved seed may replace it.
+        workers: The worker of each environment, including closed environments.
         stepping: The workers that have stepped in this round. A spare environment never does.
-        steps: Of all the environments, since the round began.
+        steps: The steps of all the environments together, since the round began.
     """
 
     def __init__(self, run: Run, length: int | None, any_seed: bool = False) -> None:
-        self.run, self.length, self.any_seed = run, length, any_seed
+        self.run = run
+        self.length = length
+        self.any_seed = any_seed
         self.log: RoundsLog | None = None
         self.workers: list[Worker] = []
         self.stepping: set[int] = set()
-        self.open_envs = self.steps = 0
-        self.has_stepped = self._just_loaded = False
-        self._live, self._current = run.view.live, run.round
-        self._yet_to_load: dict[int, object] = {}  # by worker, the run's state that another loaded
+        self.open_envs = 0
+        self.steps = 0
+        self.has_stepped = False
+        self._just_loaded = False
+        self._live = run.view.live
+        self._round = run.round
+        # The run's state that one environment has loaded, by each worker that has yet to load.
+        self._yet_to_load: dict[int, object] = {}
 
     def join(self, worker: Worker) -> None:
         self.workers.append(worker)
         self.open_envs += 1
 
     def leave(self) -> None:
-        """After the last environment, log the unfinished round too, and close the log."""
+        """Count an environment out. After the last, log the unfinished round and close the log."""
         self.open_envs -= 1
         if self.log is None or self.open_envs:
             return
         with self.log:
             if self.steps and not self._just_loaded and isinstance(self.run, Scheduler):
-                self._current = self.run.round
+                self._round = self.run.round
                 self._end()
 
     def count_step(self, worker: int) -> None:
         self.stepping.add(worker)
         self.steps += 1
-        self.has_stepped, self._just_loaded = True, False
+        self.has_stepped = True
+        self._just_loaded = False
 
     def end_if_due(self, scored: bool = False) -> None:
         """End the round if it has its steps. A strategy that needs scores waits for them."""
-        steps_of_each = self.steps / max(1, len(self.stepping))
-        if self.length is None or steps_of_each < self.length:
+        steps_per_env = self.steps / max(1, len(self.stepping))
+        if self.length is None or steps_per_env < self.length:
             return
-        wait = _LONGEST_WAIT if self.run.view.learner_needs().score else 0
-        if scored or steps_of_each >= self.length + wait:
+        wait = _MAX_WAIT_FOR_SCORES if self.run.view.learner_needs().score else 0
+        if scored or steps_per_env >= self.length + wait:
             self._end()
 
     def _end(self) -> None:
-        """End the round. Processes that share the run all name it, so that it ends only once."""
+        """End the round. Each process names the round that it ends, so a round ends only once."""
         for worker in self.workers:
             worker.flush()
-        round = None if self._live else self._current  # a live run also turns rounds by itself
+        round = None if self._live else self._round  # a live run also ends rounds by itself
         if self.log is None:
             self.began(self.run.advance(round=round))
             return
-        if round is not None:  # a faster process may have ended several
+        if round is not None:  # a faster process may have ended several rounds
             round = max(round, self.run.round - 1)
+        # `RoundsLog.advance` is for the script, and refuses rounds of a fixed length.
         self.began(RunLog.advance(self.log, round=round))
 
     def began(self, summary: RoundSummary) -> RoundSummary:
-        self._current, self.steps, self.stepping = summary.round, 0, set()
+        """Start counting the steps of the round that has just begun."""
+        self._round = summary.round
+        self.steps = 0
+        self.stepping = set()
         return summary
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "round": self._current,
+            "round": self._round,
             "steps": self.steps,
             "stepping": sorted(self.stepping),
             "run": self.run.state_dict(),
@@ -97,8 +109,11 @@ class Rounds:
         if self._yet_to_load.pop(worker.number, None) == state["run"]:
             return
         self.run.load_state_dict(state["run"], any_seed=any_seed, any_strategy=any_strategy)
-        self._yet_to_load = {x.number: state["run"] for x in self.workers if x is not worker}
-        self._current, self._just_loaded = state["round"], True
+        self._yet_to_load = {
+            peer.number: state["run"] for peer in self.workers if peer is not worker
+        }
+        self._round = state["round"]
+        self._just_loaded = True
         self.steps = state["steps"]
         self.stepping = set(state["stepping"])
 
@@ -119,7 +134,9 @@ class RoundsLog(RunLog):
         )
         self._rounds = rounds
 
-    def advance(self, env_steps: int | None = None, **more: Any) -> RoundSummary:
+    def advance(
+        self, env_steps: int | None = None, *, new_steps: int | None = None, **options: Any
+    ) -> RoundSummary:
         """Do as `RunLog.advance`, for an environment with `steps_per_round=None`."""
         if self._rounds.length is not None:
             raise InvalidArgumentError(
@@ -127,9 +144,11 @@ class RoundsLog(RunLog):
                 "venv.log.scalars({...}); to end the rounds yourself, pass steps_per_round=None"
             )
         rounds = self._rounds
-        if env_steps is None and more.get("new_steps") is None:
-            lanes = self._view.progress().lanes
-            if lanes > sum(worker.lanes for worker in rounds.workers):
-                # A script that ends the rounds keeps its processes in step.
-                more["new_steps"] = rounds.steps * lanes // len(rounds.workers)
-        return rounds.began(super().advance(env_steps, **more))
+        if env_steps is None and new_steps is None:
+            run_lanes = self._view.progress().lanes
+            local_lanes = sum(worker.lanes for worker in rounds.workers)
+            if run_lanes > local_lanes:
+                # A script that ends the rounds keeps its processes in step, so the lanes of other
+                # processes have taken as many steps.
+                new_steps = rounds.steps * run_lanes // len(rounds.workers)
+        return rounds.began(super().advance(env_steps, new_steps=new_steps, **options))

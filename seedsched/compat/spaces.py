@@ -21,7 +21,7 @@ Space = gymnasium.Space[Any]
 
 
 def old_gym() -> ModuleType | None:
-    """Return the old `gym` if the script has imported it. Importing it prints a notice."""
+    """Return the old `gym`, only if the script has imported it: an import prints a notice."""
     gym = sys.modules.get("gym")
     return None if gym is gymnasium else gym
 
@@ -30,15 +30,21 @@ class _NewBeforeOld(abc.ABCMeta):
     """Makes a space of both Gymnasium and the old `gym`: scripts test `isinstance` with either."""
 
     def mro(cls) -> list[type]:
-        """Order the bases by hand: Python refuses, since the two `Dict`s order theirs apart."""
+        """Put Gymnasium's classes before the old `gym`'s, with `object` last.
+
+        Python finds no order by itself, since the two `Dict`s list their bases in different orders.
+        """
         new, old = cls.__bases__
         return [*dict.fromkeys([cls, *new.__mro__[:-1], *old.__mro__])]
 
 
 @functools.cache
 def _of_both(new: type, old: type) -> type:
+    """Return a subclass of both Gymnasium's space class `new` and the old `gym`'s class `old`."""
+
     def equal(self: object, other: object) -> bool:
-        return bool((new if isinstance(other, new) else old).__eq__(self, other))  # type: ignore[call-arg]
+        space_class = new if isinstance(other, new) else old
+        return bool(space_class.__eq__(self, other))  # type: ignore[call-arg]
 
     def reduce(self: object) -> tuple[object, ...]:  # a pickle must load where there is no gym
         return object.__new__, (new,), vars(self)
@@ -47,10 +53,11 @@ def _of_both(new: type, old: type) -> type:
 
 
 def _space(name: str, *arguments: object) -> Space:
-    kind = getattr(gymnasium.spaces, name)
-    if gym := old_gym():
-        kind = _of_both(kind, getattr(gym.spaces, name))
-    return kind(*arguments)
+    space_class = getattr(gymnasium.spaces, name)
+    gym = old_gym()
+    if gym is not None:
+        space_class = _of_both(space_class, getattr(gym.spaces, name))
+    return space_class(*arguments)
 
 
 def frame_space() -> Space:
@@ -85,7 +92,8 @@ def space_of(gym3_type: ValType) -> Space:
 
     if isinstance(gym3_type, DictType):
         return _space("Dict", {key: space_of(part) for key, part in gym3_type.items()})
-    element, shape = gym3_type.eltype, gym3_type.shape
+    element = gym3_type.eltype
+    shape = gym3_type.shape
     if isinstance(element, Real):
         return _space("Box", -np.inf, np.inf, shape, element.dtype_name)
     if not shape:

@@ -28,7 +28,7 @@ class ToBaselinesVecEnv(Adapter):
         super().__init__(env)
         self.num_envs = env.num
         self.plays_levels = isinstance(env, ProcgenGym3Env)  # with none of gym3's wrappers between
-        if self.plays_levels:  # then it works without gym3
+        if self.plays_levels:  # these spaces need no gym3
             self.observation_space = spaces.observation_space()
             self.action_space = spaces.action_space()
         else:
@@ -40,9 +40,10 @@ class ToBaselinesVecEnv(Adapter):
 
         The exception is after a `step` that raised half way.
         """
-        for env in self._ours:
+        for env in self._drop_ins:
             env.reset(new_rollout=True)
-        return self.env.observe()[1]
+        _, observations, _ = self.env.observe()
+        return observations
 
     def step_async(self, actions: ArrayLike) -> None:
         """Take a step, with an action from 0 to 14 for each environment."""
@@ -63,7 +64,10 @@ class ToBaselinesVecEnv(Adapter):
         if mode != "rgb_array":
             return None
         info = self.env.get_info()[0]
-        return info["rgb"] if "rgb" in info else self._only().observe()[1]["rgb"][0]
+        if "rgb" in info:
+            return info["rgb"]
+        _, observations, _ = self._only_drop_in().observe()
+        return observations["rgb"][0]
 
 
 class ProcgenEnv(ToBaselinesVecEnv):
@@ -80,8 +84,7 @@ class ProcgenEnv(ToBaselinesVecEnv):
         env_name: A game, or several with commas between them.
         **options: Procgen's, such as `num_levels`, `distribution_mode` and `rand_seed`; and ours:
             `strategy`, `steps_per_round`, `out`, `settings`, `on_scalars`, `start_again`, `run`
-            and `worker`.
-            `ProcgenGym3Env` describes them.
+            and `worker`. `ProcgenGym3Env` describes them.
     """
 
     def __init__(self, num_envs: int, env_name: str, **options: Any) -> None:

@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 
 from seedsched import compat
+from seedsched.envs.engines.libenv import ACTIONS
 
 procgen = pytest.importorskip("procgen")
 gym, gym3 = pytest.importorskip("gym"), pytest.importorskip("gym3")
 pytestmark = pytest.mark.filterwarnings("ignore:reset.. restarts no episode")
+
+STAND_STILL = 4  # an action
 
 each_game = pytest.mark.parametrize(
     "options",
@@ -38,15 +41,18 @@ def described(value):
 
 
 class Script:
-    """Makes random calls. Two with one seed make the same."""
+    """Makes random calls. Two scripts with the same seed make the same calls."""
 
     def __init__(self, env, base, seed):
-        self.env, self.base, self.random = env, base, random.Random(seed)
-        self.states, self.ends = [], 0
+        self.env = env
+        self.base = base  # the gym3 environment beneath `env`
+        self.random = random.Random(seed)
+        self.states = []
+        self.ends = 0
 
     def actions(self):
         kind = self.random.choice([np.int32, np.int64, np.uint8, np.float32])
-        return np.array([self.random.randrange(15) for _ in range(self.base.num)], kind)
+        return np.array([self.random.randrange(ACTIONS) for _ in range(self.base.num)], kind)
 
     def play(self):
         for _ in range(40):
@@ -58,11 +64,15 @@ class Script:
         return [type(state) for state in self.states[-1]]
 
     def restore(self):
-        return self.states and self.base.callmethod("set_state", self.random.choice(self.states))
+        if not self.states:
+            return None
+        return self.base.callmethod("set_state", self.random.choice(self.states))
 
     def spoil_what_was_returned(self):
         rewards, observations, firsts = self.base.observe()
-        rewards[:], observations["rgb"][:], firsts[:] = 7, 7, True
+        rewards[:] = 7
+        observations["rgb"][:] = 7
+        firsts[:] = True
         self.base.get_info()[0].clear()
 
     def keys(self):
@@ -72,36 +82,52 @@ class Script:
     def gym3_calls(self):
         base = self.base
         return [
-            *(self.play, self.play, self.play, self.save, self.restore, self.keys),
-            *(self.spoil_what_was_returned, base.observe, base.get_info, base.get_combos),
+            self.play,  # three times as likely as the other calls
+            self.play,
+            self.play,
+            self.save,
+            self.restore,
+            self.keys,
+            self.spoil_what_was_returned,
+            base.observe,
+            base.get_info,
+            base.get_combos,
             lambda: base.act(self.actions()),
         ]
 
     def vector_calls(self):
         return [
             *self.gym3_calls(),
-            *(self.env.reset, self.env.step_wait, self.env.render),
+            self.env.reset,
+            self.env.step_wait,
+            self.env.render,
             lambda: self.env.render("rgb_array"),
             lambda: self.env.step(self.actions()),
             lambda: self.env.step_async(self.actions()),
         ]
 
     def finish_episode(self):
-        while not (result := self.env.step(self.random.randrange(15)))[2]:
-            pass
+        done = False
+        while not done:
+            result = self.env.step(self.random.randrange(ACTIONS))
+            done = result[2]
         self.ends += 1
         return result
 
     def gym_calls(self):
         return [
-            *(self.play, self.save, self.restore, self.finish_episode, self.env.reset),
+            self.play,
+            self.save,
+            self.restore,
+            self.finish_episode,
+            self.env.reset,
             lambda: self.env.render(mode="rgb_array"),
-            lambda: self.env.step(self.random.randrange(15)),
+            lambda: self.env.step(self.random.randrange(ACTIONS)),
         ]
 
 
 def compare(pairs, calls, count):
-    """`pairs` has our environment with its gym3 one, and then Procgen's."""
+    """`pairs` has our environment with its gym3 environment, and then the same for Procgen."""
     scripts = [Script(env, base, seed=0) for env, base in pairs]
     for number in range(count):
         chosen = [script.random.choice(calls(script)) for script in scripts]
@@ -112,14 +138,11 @@ def compare(pairs, calls, count):
 
 @each_game
 def test_the_vector_answers_random_calls_as_procgens_does(options):
-    both = [library.ProcgenEnv(2, **options) for library in (compat, procgen)]
-    assert described(both[0].step_wait()) == described(both[1].step_wait())
-    compare(
-        [(venv, venv.env) for venv in both],
-        Script.vector_calls,
-        40 if "render_mode" in options else 600,
-    )
-    assert {name for name in dir(both[1]) if name[0] != "_"} <= set(dir(both[0]))
+    ours, theirs = compat.ProcgenEnv(2, **options), procgen.ProcgenEnv(2, **options)
+    assert described(ours.step_wait()) == described(theirs.step_wait())
+    count = 40 if "render_mode" in options else 600  # large pictures are slow
+    compare([(ours, ours.env), (theirs, theirs.env)], Script.vector_calls, count)
+    assert {name for name in dir(theirs) if not name.startswith("_")} <= set(dir(ours))
 
 
 @each_game
@@ -127,7 +150,8 @@ def test_make_answers_random_calls_as_gym_make_does(options):
     id = f"procgen:procgen-{options['env_name']}-v0"
     options = {name: value for name, value in options.items() if name != "env_name"}
     ours, theirs = compat.make(id, **options), gym.make(id, **options)
-    assert isinstance(ours, gym.Env) and ours.spec.id == theirs.spec.id
+    assert isinstance(ours, gym.Env)
+    assert ours.spec.id == theirs.spec.id
     assert ours.observation_space == theirs.observation_space
     assert ours.action_space == theirs.action_space
     pairs = [(ours, ours.unwrapped.env), (theirs.unwrapped, gym3.unwrap(theirs.unwrapped.env))]
@@ -142,8 +166,10 @@ def test_make_takes_gyms_own_keywords():
     )
     assert described(ours.reset()) == described(theirs.reset())
     for _ in range(5):
-        np.testing.assert_equal(result := ours.step(4), theirs.step(4))
-    assert result[3]
+        result = ours.step(STAND_STILL)
+        np.testing.assert_equal(result, theirs.step(STAND_STILL))
+    _, _, _, truncated, _ = result
+    assert truncated
     assert ours.run.config.budget == 1
 
 
@@ -164,7 +190,7 @@ def test_gym3s_wrappers_take_it(tmp_path):
         assert ours.action_space == theirs.action_space
     ours = wrapped(compat, compat.ToBaselinesVecEnv)
     assert described(ours.reset()) == described(theirs.reset())
-    for actions in np.random.default_rng(0).integers(15, size=(300, 4)):
+    for actions in np.random.default_rng(0).integers(ACTIONS, size=(300, 4)):
         assert described(ours.step(actions)) == described(theirs.step(actions))
     assert len([*(tmp_path / "seedsched.compat").iterdir()]) > 0
 
@@ -181,7 +207,7 @@ def test_the_curriculum_is_reached_through_gym3s_wrappers():
     assert env.closed
 
 
-def test_the_vector_suits_the_old_gyms_wrappers():
+def test_the_vectors_spaces_suit_both_gym_and_gymnasium():
     import gymnasium
 
     venv = compat.ProcgenEnv(2, "starpilot", num_levels=5, rand_seed=0)
@@ -193,6 +219,10 @@ def test_the_vector_suits_the_old_gyms_wrappers():
         assert isinstance(venv.observation_space, library.spaces.Dict)
         assert isinstance(venv.observation_space["rgb"], library.spaces.Box)
     assert type(pickle.loads(pickle.dumps(venv.action_space))) is gymnasium.spaces.Discrete
+
+
+def test_the_vector_suits_the_old_gyms_wrappers():
+    venv = compat.ProcgenEnv(2, "starpilot", num_levels=5, rand_seed=0)
     wrapped = gym.Wrapper(venv)
     wrapped.step(np.zeros(2))
     wrapped.report_values(np.zeros((2, 2)), gamma=0.999, gae_lambda=0.95, rewards="raw")

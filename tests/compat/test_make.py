@@ -10,6 +10,7 @@ from support import config
 
 import seedsched
 from seedsched.compat import make
+from seedsched.envs.engines.libenv import ACTIONS
 
 ID = "procgen:procgen-starpilot-v0"
 
@@ -19,7 +20,7 @@ def made(**changes):
 
 
 def play(envs, steps, seed=0):
-    actions = np.random.default_rng(seed).integers(15, size=(steps, len(envs)))
+    actions = np.random.default_rng(seed).integers(ACTIONS, size=(steps, len(envs)))
     return [env.step(action) for row in actions for env, action in zip(envs, row, strict=True)]
 
 
@@ -27,9 +28,11 @@ def test_it_follows_the_drop_ins_rule_for_a_curriculum(tmp_path):
     assert made(num_levels=0).run is None
     assert made().run.config.strategy.name == "uniform"
     assert made(out=tmp_path).run.config.strategy.name == "frontier"
-    assert {int(info["level_seed"]) for *_, info in play([made(start_level=9)], 900)} <= {
-        *range(9, 15)
-    }
+
+
+def test_it_keeps_to_its_levels():
+    results = play([made(start_level=9)], 900)
+    assert {int(info["level_seed"]) for *_, info in results} <= set(range(9, 15))
 
 
 def test_the_picture_for_videos_is_large():
@@ -79,8 +82,14 @@ def test_a_run_is_joined_at_any_time(backend):
     envs.append(make(ID, run=run))
     play(envs, 100)
     assert (run.round, [env.worker.number for env in envs]) == (3, [0, 1])
+
+
+def test_environments_that_share_a_run_need_the_same_steps_per_round(backend):
+    run = backend.open(config(6, "frontier", "starpilot"))
+    first = make(ID, run=run, steps_per_round=50)
     with pytest.raises(seedsched.ConfigError, match="share its steps_per_round, 50"):
         make(ID, run=run, steps_per_round=60)
+    first.close()
 
 
 def test_environments_that_share_a_run_resume_exactly():
@@ -109,18 +118,21 @@ def test_environments_that_share_a_run_save_one_snapshot_until_it_changes():
 class AsGymnasium(gymnasium.Env):
     def __init__(self, **options):
         env = make(ID, apply_api_compatibility=True, **options)
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.reset, self.step, self.close = env.reset, env.step, env.close
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
+        self.reset = env.reset
+        self.step = env.step
+        self.close = env.close
 
 
 @pytest.mark.filterwarnings("ignore:.*ERROR")
 def test_subprocesses_need_a_daemons_run(client):
-    def vector(options):
-        builders = [functools.partial(AsGymnasium, **each) for each in options]
-        return gymnasium.vector.AsyncVectorEnv(builders, context="spawn")
-
     run = client.open_run("made", config(6, "frontier", "starpilot"))
-    envs = vector({"run": run, "worker": n, "steps_per_round": 100} for n in range(2))
+    builders = [
+        functools.partial(AsGymnasium, run=run, worker=worker, steps_per_round=100)
+        for worker in range(2)
+    ]
+    envs = gymnasium.vector.AsyncVectorEnv(builders, context="spawn")
     envs.reset()
     for _ in range(250):
         envs.step([4, 4])

@@ -15,7 +15,8 @@ def test_the_drop_in_trains_logs_evaluates_and_resumes(tmp_path):
     venv = compat.ProcgenEnv(2, "starpilot", num_levels=5, steps_per_round=100, out=tmp_path)
     test = compat.ProcgenEnv(2, "starpilot", rand_seed=0)
     for _ in range(300):
-        venv.step([9, 0]), test.step([0, 0])
+        venv.step([9, 0])
+        test.step([0, 0])
     venv.load_state_dict(venv.state_dict())
     venv.log.evaluation(test.evaluation(), name="by hand")
     result = seedsched.evaluate(lambda _: np.full(16, 9), 2, config=venv.run.config)

@@ -5,21 +5,25 @@ import pytest
 
 import seedsched
 from seedsched.compat import ProcgenGym3Env
+from seedsched.envs.engines.libenv import ACTIONS
+
+STEPS_TO_END_EPISODES = 400
 
 
 def build(num=3, env_name="starpilot", **options):
     return ProcgenGym3Env(num, env_name, distribution_mode="easy", **options)
 
 
-def play(env, steps=400):
-    """The same actions on every lane. Returns what each lane saw, from before the first."""
+def play(env, steps=STEPS_TO_END_EPISODES):
+    """Give every lane the same actions. Return a fingerprint of what each lane saw before each."""
     seen = []
-    for action in np.random.default_rng(0).integers(15, size=steps):
+    for action in np.random.default_rng(0).integers(ACTIONS, size=steps):
         rewards, observations, firsts = env.observe()
         seen.append([*zip(rewards, observations["rgb"], firsts, env.get_info(), strict=True)])
         env.act(np.full(env.num, action))
     lanes = list(zip(*seen, strict=True))
-    assert steps < 400 or all(sum(first for _, _, first, _ in lane) > 1 for lane in lanes)
+    if steps >= STEPS_TO_END_EPISODES:
+        assert all(sum(first for _, _, first, _ in lane) > 1 for lane in lanes), "episodes must end"
     return list(map(seedsched.fingerprint, lanes))
 
 
@@ -29,19 +33,19 @@ def test_the_levels_that_follow_a_state_repeat_too(levels):
     play(env, 77)
     states = env.get_state()
     expected = play(env)
-    for each in (env, other):
-        each.set_state(states)
-        assert play(each) == expected
+    for restored in (env, other):
+        restored.set_state(states)
+        assert play(restored) == expected
 
 
 def test_with_unlimited_levels_any_state_fits_any_lane():
-    env, one = build(), build(num=1)
+    env, single = build(), build(num=1)
     play(env, 77)
     states = env.get_state()
     expected = play(env)
     env.set_state([states[2], states[2], states[0]])
-    one.set_state(states[1:2])
-    assert play(env) + play(one) == [expected[lane] for lane in (2, 2, 0, 1)]
+    single.set_state(states[1:2])
+    assert play(env) + play(single) == [expected[lane] for lane in (2, 2, 0, 1)]
 
 
 def test_a_search_can_branch_from_a_curriculum_and_leaves_it_alone():
@@ -54,13 +58,20 @@ def test_a_search_can_branch_from_a_curriculum_and_leaves_it_alone():
     assert play(env, 10) == ahead
 
 
-def test_a_curriculum_resumes_from_states_but_does_not_go_back():
+def test_a_curriculum_resumes_from_states():
     env, resumed = (build(num_levels=50, strategy="frontier") for _ in range(2))
     play(env)
     states = env.get_state()
     resumed.set_state(states)
     assert play(resumed) == play(env)
     assert resumed.run.snapshot() == env.run.snapshot()
+
+
+def test_a_curriculum_does_not_go_back_to_earlier_states():
+    env = build(num_levels=50, strategy="frontier")
+    play(env, 5)
+    states = env.get_state()
+    play(env, 5)
     with pytest.raises(seedsched.InvalidArgumentError, match="second environment"):
         env.set_state(states)
 
