@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,31 +16,47 @@ import seedsched
 from seedsched.core.phrases import format_number
 
 if TYPE_CHECKING:
+    from rich.console import RenderableType
     from rich.table import Table
 
     from seedsched.run.rows import LevelRow
 
-ConfigPath = Annotated[Path, typer.Argument(metavar="FILE", help="A YAML config.")]
+_PROBE_SECONDS = 3
+_PIPED_WIDTH = 200  # wide enough that a table in a file or a pipe is not folded
+
+ConfigPath = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A YAML config, such as `seedsched init` writes.")
+]
 Checkpoint = Annotated[
-    str, typer.Argument(metavar="PATH", help="A run folder or a checkpoint, or the URI of one.")
+    str,
+    typer.Argument(
+        metavar="PATH", help="A checkpoint, or a run folder for its last checkpoint. May be a URI."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest action, not a sample.")]
+Greedy = Annotated[
+    bool, typer.Option("--greedy", help="Take the most likely action instead of sampling.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
-        "--set", metavar="KEY=VALUE", help="Override a key, such as train.config.lr=0.001."
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a key of the config, such as train.config.lr=0.001. May be repeated.",
     ),
 ]
 Address = Annotated[
     str | None,
     typer.Option(
-        metavar="HOST:PORT", help="The daemon. [default: SEEDSCHED_ADDRESS, or 127.0.0.1:7333]"
+        metavar="HOST:PORT",
+        help="The daemon's address. [default: SEEDSCHED_ADDRESS, or 127.0.0.1:7333]",
     ),
 ]
 RayAddress = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join this Ray cluster.")]
 TokenFile = Annotated[Path | None, typer.Option(help="A file that holds the daemon's token.")]
-TlsCa = Annotated[Path | None, typer.Option(help="The certificate that the daemon was given.")]
+TlsCa = Annotated[
+    Path | None, typer.Option(help="The certificate to trust, if the daemon has a --tls-cert.")
+]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for the daemon.")]
 
 
@@ -51,24 +68,32 @@ def connect(
     A daemon that is down is reported in seconds, and a slow call still gets `timeout`.
     """
     with seedsched.Client(
-        address, token_file=token_file, tls_ca=tls_ca, timeout=min(timeout, 3)
+        address, token_file=token_file, tls_ca=tls_ca, timeout=min(timeout, _PROBE_SECONDS)
     ) as probe:
         probe.list_runs()
     return seedsched.Client(address, token_file=token_file, tls_ca=tls_ca, timeout=timeout)
 
 
-def listed(text: str) -> list[str]:
-    """Return the items of an option that has commas between them."""
+def split_commas(text: str) -> list[str]:
+    """Return the items of a comma-separated option."""
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def print_json(data: Any) -> None:
+def print_json(data: object) -> None:
     json.dump(data, sys.stdout, allow_nan=False)
     print(flush=True)
 
 
 def number(value: float | None, form: str = ".3g") -> str:
-    return "-" if value is None or value != value else format_number(value, form)
+    """Format a figure, with a dash for an unknown value."""
+    if value is None or math.isnan(value):
+        return "-"
+    return format_number(value, form)
+
+
+def return_label(label: str, normalized: bool) -> str:
+    """Return a label such as "train return", and say so if the return is normalised."""
+    return f"normalised {label}" if normalized else label
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -77,45 +102,45 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     from rich.text import Text
 
     result = Table(box=None, pad_edge=False)
-    for place, column in enumerate(columns):
-        result.add_column(column, justify="right" if place else "left", overflow="fold")
+    for position, column in enumerate(columns):
+        result.add_column(column, justify="left" if position == 0 else "right", overflow="fold")
     for row in rows:
         result.add_row(*(Text(str(cell)) for cell in row))
     return result
 
 
-def show(*renderables: Any) -> None:
+def show(*renderables: RenderableType) -> None:
+    """Print lines and tables on stdout, without reading any text as markup."""
     from rich.console import Console
 
-    console = Console(
-        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200
-    )
+    width = None if sys.stdout.isatty() else _PIPED_WIDTH
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
     for renderable in renderables:
         console.print(renderable)
 
 
-def level_table(rows: Iterable[LevelRow], scores: bool = True) -> Table:
-    return table(
-        ["level", "episodes", *["score"] * scores, "mean return", "probability"],
-        (
-            (
-                row.level,
-                row.episodes,
-                *[number(row.score if row.scored else None)] * scores,
-                number(row.mean_return),
-                number(row.probability, ".1%"),
-            )
-            for row in rows
-        ),
-    )
+def level_table(levels: Iterable[LevelRow], with_scores: bool = True) -> Table:
+    columns = ["level", "episodes"]
+    if with_scores:
+        columns.append("score")
+    columns += ["mean return", "probability"]
+
+    rows = []
+    for row in levels:
+        cells = [row.level, row.episodes]
+        if with_scores:
+            cells.append(number(row.score if row.scored else None))
+        cells += [number(row.mean_return), number(row.probability, ".1%")]
+        rows.append(cells)
+    return table(columns, rows)
 
 
 def allow_local_imports() -> None:
     """Let this process and Ray's workers import from the working folder."""
-    sys.path.append(os.getcwd())
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()])
-    )
+    folder = os.getcwd()
+    sys.path.append(folder)
+    inherited = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = f"{inherited}{os.pathsep}{folder}" if inherited else folder
 
 
 def warn(message: str) -> None:

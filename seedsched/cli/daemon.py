@@ -26,7 +26,11 @@ class LogFormat(str, enum.Enum):
 
 def serve(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Or unix:PATH. Port 0 picks one.")
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="The address to listen on, or unix:PATH. Port 0 picks a free port.",
+        ),
     ] = "127.0.0.1:7333",
     state_dir: Annotated[
         Path | None, typer.Option(help="Where to keep the runs. [default: under your home folder]")
@@ -35,37 +39,55 @@ def serve(
         bool, typer.Option("--in-memory", help="Keep nothing on disk: a restart forgets the runs.")
     ] = False,
     config: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Create a run, named after the file.")
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Create a run from this config, named after the file. May be repeated.",
+        ),
     ] = None,
     run: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Another name for that run.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Name the run of a single --config, in place of the file's name."
+        ),
     ] = None,
     token_file: common.TokenFile = None,
     allow_anonymous: Annotated[
-        bool, typer.Option("--allow-anonymous", help="With no token, let anyone in.")
+        bool,
+        typer.Option(
+            "--allow-anonymous", help="If the daemon has no token, let any client connect."
+        ),
     ] = False,
     allow_unencrypted: Annotated[
         bool, typer.Option("--allow-unencrypted", help="Listen beyond loopback without TLS.")
     ] = False,
-    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate of your own.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="Its PEM key.")] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(help="Your own TLS certificate, in PEM format.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(help="The private key of --tls-cert, in PEM format.")
+    ] = None,
     metrics_listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics at this address."),
     ] = None,
     max_memory: Annotated[
         str | None,
         typer.Option(
             metavar="SIZE",
-            help="Refuse runs past this, such as 8GiB. [default: the machine's limit]",
+            help="Refuse a run that would take the daemon past this much memory, such as 8GiB. "
+            "[default: the machine's limit]",
         ),
     ] = None,
     strategy_timeout: Annotated[
-        float, typer.Option(help="Seconds that a user's strategy may take over one call.")
+        float, typer.Option(help="The most seconds that one call of a custom strategy may take.")
     ] = 30,
-    log_format: Annotated[LogFormat, typer.Option(help="Of the log on stderr.")] = LogFormat.json,
+    log_format: Annotated[
+        LogFormat, typer.Option(help="The format of the log on stderr.")
+    ] = LogFormat.json,
     verbose: Annotated[bool, typer.Option("--verbose", help="Log every round.")] = False,
 ) -> None:
-    """Run the daemon."""
+    """Run the daemon, so that several processes can share a run."""
     import logging
 
     import pydantic
@@ -77,15 +99,20 @@ def serve(
     from seedsched.daemon.settings import DaemonSettings
 
     if in_memory and state_dir:
-        raise ConfigError("--in-memory keeps nothing in --state-dir; leave one out")
-    files = config or []
-    if run is not None and len(files) != 1:
-        raise ConfigError("--run names the run of one --config")
-    runs = {run or file.stem: Config.load(file) for file in files}
-    if len(runs) < len(files):
-        raise ConfigError("two --config files have the same name, which would name both runs")
+        raise ConfigError(
+            "--in-memory keeps nothing on disk; give either --in-memory or --state-dir"
+        )
+    config_files = config or []
+    if run is not None and len(config_files) != 1:
+        raise ConfigError("--run names the run of a --config, so give exactly one --config")
+    runs = {run or file.stem: Config.load(file) for file in config_files}
+    if len(runs) < len(config_files):
+        raise ConfigError(
+            "two --config files have the same name, and each run is named after its file; "
+            "rename one file"
+        )
     try:
-        memory = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(max_memory or 0))
+        max_bytes = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(max_memory or 0))
     except pydantic.ValidationError:
         raise ConfigError(
             f"--max-memory should be a size such as 8GiB, got {max_memory!r}"
@@ -101,12 +128,11 @@ def serve(
         tls_key=tls_key,
         metrics_listen=metrics_listen,
         runs=runs,
-        max_memory=memory or None,
+        max_memory=max_bytes or None,
         strategy_timeout=strategy_timeout,
     )
-    monitoring.configure_logs(
-        log_format is LogFormat.json, logging.DEBUG if verbose else logging.INFO
-    )
+    log_level = logging.DEBUG if verbose else logging.INFO
+    monitoring.configure_logs(log_format is LogFormat.json, log_level)
     run_daemon(settings, lambda address: print(f"listening on {address}", flush=True))
 
 
@@ -118,17 +144,19 @@ def list_runs(
     timeout: common.Timeout = 60,
     json: common.Json = False,
 ) -> None:
-    """List the runs."""
+    """List the daemon's runs."""
     with common.connect(address, token_file, tls_ca, timeout) as client:
         runs = client.list_runs()
     if json:
         common.print_json({"runs": [dataclasses.asdict(run) for run in runs]})
     elif runs:
         columns = ["name", "round", "levels", "episodes", "strategy", "updates"]
-        common.show(common.table(columns, ([getattr(r, name) for name in columns] for r in runs)))
+        rows = [[getattr(run, column) for column in columns] for run in runs]
+        common.show(common.table(columns, rows))
         for run in runs:
             if run.fault:
-                print(f"{run.name}{' is set aside' if run.set_aside else ''}: {run.fault}")
+                subject = f"{run.name} is set aside" if run.set_aside else run.name
+                print(f"{subject}: {run.fault}")
     else:
         print(f"The daemon at {client.address} has no runs.")
 
@@ -152,19 +180,22 @@ def export_run(
 @runs_app.command("import")
 def import_run(
     name: Name,
-    file: Annotated[Path, typer.Argument(help="A snapshot.")],
-    replace: Annotated[bool, typer.Option("--replace", help="Replace a run of that name.")] = False,
+    file: Annotated[
+        Path, typer.Argument(help="A snapshot, such as `seedsched runs export` writes.")
+    ],
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace an existing run of the same name.")
+    ] = False,
     address: common.Address = None,
     token_file: common.TokenFile = None,
     tls_ca: common.TlsCa = None,
     timeout: common.Timeout = 600,
 ) -> None:
     """Create a run from a snapshot."""
-    blob = file.read_bytes()
+    snapshot = file.read_bytes()
     with common.connect(address, token_file, tls_ca, timeout) as client:
-        print(
-            f"Imported {name!r} at round {client.restore_run(name, blob, replace=replace).round}."
-        )
+        run = client.restore_run(name, snapshot, replace=replace)
+        print(f"Imported {name!r} at round {run.round}.")
 
 
 @runs_app.command("delete")

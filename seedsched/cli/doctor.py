@@ -20,7 +20,16 @@ from seedsched.errors import MissingDependencyError, SeedschedError
 from seedsched.processes import usable_cores
 from seedsched.repro.determinism import processor
 
-_SHOWN = ("numpy", "grpcio", "gymnasium", "ray", "torch", "stable-baselines3", "envpool")
+_REPORTED_PACKAGES = (
+    "numpy",
+    "grpcio",
+    "gymnasium",
+    "ray",
+    "torch",
+    "stable-baselines3",
+    "envpool",
+)
+# Each extra, and how to begin the sentence that lists its missing packages.
 _EXTRAS = {
     "procgen": "Procgen and other environments need",
     "rllib": "`seedsched train` and `evaluate` need",
@@ -29,17 +38,23 @@ _EXTRAS = {
 
 
 def doctor(json: common.Json = False) -> None:
-    """Print what a bug report needs, and the fix for anything missing. It fetches nothing."""
+    """Check the installation, and say how to fix what is missing.
 
-    found = diagnose()
+    The output has what a bug report needs. Nothing is downloaded.
+    """
+    diagnosis = diagnose()
     if json:
-        common.print_json({**found.facts, "problems": found.problems})
+        common.print_json({**diagnosis.facts, "problems": diagnosis.problems})
         return
-    width = max(map(len, found.facts))
-    for name, value in found.facts.items():
-        print(f"{name.replace('_', ' '):<{width}}  {'none' if value is None else value}")
+    width = max(map(len, diagnosis.facts))
+    for name, value in diagnosis.facts.items():
+        label = name.replace("_", " ")
+        print(f"{label:<{width}}  {'none' if value is None else value}")
     print()
-    print("\n".join(f"- {problem}" for problem in found.problems) or "Nothing is missing.")
+    for problem in diagnosis.problems:
+        print(f"- {problem}")
+    if not diagnosis.problems:
+        print("Nothing is missing.")
 
 
 @dataclass
@@ -49,29 +64,30 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
-    found = Diagnosis()
-    found.facts |= {
+    diagnosis = Diagnosis()
+    diagnosis.facts |= {
         "seedsched": f"{seedsched.__version__}, in {Path(seedsched.__file__).parent}",
         "python": f"{platform.python_version()}, {sys.executable}",
         "system": platform.platform(),
         "cpu": processor(),
         "usable_cores": usable_cores() if _version("loky") else None,
     }
-    _add_gpu(found)
-    found.facts |= {package: _version(package) for package in _SHOWN}
-    _add_engine(found)
-    # By name: other variables of ours hold tokens.
-    settings = ("SEEDSCHED_PROCGEN_DIR", "SEEDSCHED_PROCGEN_FETCH")
-    chosen = [f"{name}={os.environ[name]}" for name in settings if name in os.environ]
-    found.facts["settings"] = " ".join(chosen) or None
+    _add_gpu(diagnosis)
+    diagnosis.facts |= {package: _version(package) for package in _REPORTED_PACKAGES}
+    _add_engine(diagnosis)
+    # Only these two variables are shown, because other SEEDSCHED_ variables hold tokens.
+    variables = ("SEEDSCHED_PROCGEN_DIR", "SEEDSCHED_PROCGEN_FETCH")
+    settings = [f"{name}={os.environ[name]}" for name in variables if name in os.environ]
+    diagnosis.facts["settings"] = " ".join(settings) if settings else None
     pip = "pip" if _version("pip") else "uv pip"  # uv's environments have no pip of their own
     for extra, purpose in _EXTRAS.items():
-        if unmet := _unmet(extra):
-            found.problems.append(
+        unmet = _unmet_requirements(extra)
+        if unmet:
+            diagnosis.problems.append(
                 f"{purpose} {', '.join(unmet)}. "
                 f'Run `{pip} install ".[{extra}]"` in a clone of seedsched'
             )
-    return found
+    return diagnosis
 
 
 def _version(package: str) -> str | None:
@@ -81,66 +97,67 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _unmet(extra: str) -> list[str]:
-    """Return the packages of an extra that are missing, or of a version that it does not allow."""
+def _unmet_requirements(extra: str) -> list[str]:
+    """Return the packages of an extra that are missing, or installed in a wrong version."""
     unmet = []
     declared = metadata.requires("seedsched") if _version("seedsched") else None
-    for needed in map(Requirement, declared or ()):
-        if needed.marker is None or not needed.marker.evaluate({"extra": extra}):
+    for requirement in map(Requirement, declared or ()):
+        if requirement.marker is None or not requirement.marker.evaluate({"extra": extra}):
             continue
-        version = _version(needed.name)
+        version = _version(requirement.name)
         if version is None:
-            unmet.append(f"{needed.name} (not installed)")
-        elif not needed.specifier.contains(version, prereleases=True):
-            unmet.append(f"{needed.name}{needed.specifier} (found {version})")
+            unmet.append(f"{requirement.name} (not installed)")
+        elif not requirement.specifier.contains(version, prereleases=True):
+            unmet.append(f"{requirement.name}{requirement.specifier} (found {version})")
     return unmet
 
 
-def _add_gpu(found: Diagnosis) -> None:
+def _add_gpu(diagnosis: Diagnosis) -> None:
     try:
         import torch
     except (ImportError, OSError) as error:
-        found.facts["gpu"] = "unknown without torch"
+        diagnosis.facts["gpu"] = "unknown without torch"
         if _version("torch"):
-            found.problems.append(f"torch cannot be imported: {error}. Install it anew")
+            diagnosis.problems.append(f"torch cannot be imported: {error}. Reinstall torch")
         return
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    names = ", ".join(torch.cuda.get_device_name(index) for index in range(count))
-    found.facts["gpu"] = f"{names} (CUDA {torch.version.cuda})" if names else None
-    if not names and shutil.which("nvidia-smi"):
-        found.problems.append(
-            "NVIDIA's tools are installed, but torch sees no GPU. If this machine has one, check "
+    gpus = ", ".join(torch.cuda.get_device_name(index) for index in range(count))
+    diagnosis.facts["gpu"] = f"{gpus} (CUDA {torch.version.cuda})" if gpus else None
+    if not gpus and shutil.which("nvidia-smi"):
+        diagnosis.problems.append(
+            "NVIDIA's tools are installed, but torch sees no GPU. If this machine has a GPU, check "
             "CUDA_VISIBLE_DEVICES, and install a build of torch that suits `nvidia-smi`'s driver"
         )
 
 
-def _add_engine(found: Diagnosis) -> None:
-    """Note what `engine: auto` would do, short of fetching."""
-    found.facts |= {"engine": None, "library": None}
+def _add_engine(diagnosis: Diagnosis) -> None:
+    """Note which engine `engine: auto` would choose, without downloading anything."""
+    diagnosis.facts |= {"engine": None, "library": None}
     try:
         from seedsched.envs.engines import libenv, procgen_files, selection
     except MissingDependencyError:
-        return  # the fix comes with the extra's
+        return  # `diagnose` reports the missing extra, with its fix
     try:
         try:
-            if files := procgen_files.find():
-                found.facts["library"] = str(files.library)
+            files = procgen_files.find()
+            if files:
+                diagnosis.facts["library"] = str(files.library)
                 libenv.open_library(files.library)
-                found.facts["engine"] = "procgen"
+                diagnosis.facts["engine"] = "procgen"
                 return
             procgen_files.check_fetchable()
         except MissingDependencyError as error:
             reason = selection.fallback_reason(error)
-            found.facts["engine"] = "envpool"
-            found.problems.append(f"Procgen plays on EnvPool, which is slower: {reason}")
+            diagnosis.facts["engine"] = "envpool"
+            diagnosis.problems.append(f"Procgen plays on EnvPool, which is slower: {reason}")
             return
     except SeedschedError as error:
-        found.problems.append(str(error))
+        diagnosis.problems.append(str(error))
         return
-    found.facts["engine"] = "procgen, once its library is fetched"
-    found.problems.append(
-        "Procgen's library is not here yet. Its first use fetches it into "
-        f"{procgen_files.cache_store()}; `seedsched install-procgen` does that now"
+    diagnosis.facts["engine"] = "procgen, once its library is fetched"
+    diagnosis.problems.append(
+        "Procgen's library is not installed yet. The first Procgen environment downloads it into "
+        f"{procgen_files.cache_store()}. To download it now, run `seedsched install-procgen`"
     )
 
 
@@ -154,35 +171,36 @@ def install_procgen(
     in_env: Annotated[
         bool,
         typer.Option(
-            "--in-env", help="Keep it inside this Python environment, for all of its users."
+            "--in-env", help="Install into this Python environment, for everyone who uses it."
         ),
     ] = False,
 ) -> None:
-    """Get Procgen's library now, for an image or for machines with no network.
+    """Install Procgen's library ahead of time.
 
-    A copy that is already there is verified, and repaired. A new one goes in SEEDSCHED_PROCGEN_DIR
-    if that is set, and otherwise in your cache folder.
+    Use this for a container image, or for machines with no network. An existing copy is verified,
+    and repaired if it is damaged. A new copy goes in SEEDSCHED_PROCGEN_DIR if that variable is set,
+    and otherwise in your cache folder.
     """
     from seedsched.envs.engines import libenv, procgen_files
 
     if wheel is not None and not wheel.is_file():
         raise seedsched.InvalidArgumentError(
-            f"{wheel} is not a file; give the official wheel, or nothing to fetch it"
+            f"{wheel} is not a file; give the official wheel, or leave it out to download it"
         )
-    named = procgen_files.named_store()
-    if in_env and named:
+    named_store = procgen_files.named_store()
+    if in_env and named_store:
         raise seedsched.InvalidArgumentError(
             f"--in-env and {procgen_files.FOLDER_SETTING} name two places; leave one out"
         )
     if in_env:
-        store, found = (
-            procgen_files.environment_store(),
-            procgen_files.whole_copy(procgen_files.environment_store()),
-        )
-    elif named:
-        store, found = named, procgen_files.in_named_store(named)
+        store = procgen_files.environment_store()
+        existing = procgen_files.whole_copy(store)
+    elif named_store:
+        store = named_store
+        existing = procgen_files.in_named_store(store)
     else:
-        store, found = procgen_files.cache_store(), procgen_files.find()
-    found = procgen_files.verify_or_install(found, store, wheel)
-    libenv.open_library(found.library)  # a missing glib should show now
-    print(f"Procgen's library is ready: {found.library}")
+        store = procgen_files.cache_store()
+        existing = procgen_files.find()
+    installed = procgen_files.verify_or_install(existing, store, wheel)
+    libenv.open_library(installed.library)  # so that a missing glib shows now, not in training
+    print(f"Procgen's library is ready: {installed.library}")

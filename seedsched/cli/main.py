@@ -1,11 +1,11 @@
-"""The `seedsched` command. Each command imports what it needs only when it runs."""
+"""The `seedsched` command. To start quickly, each command delays its imports until it runs."""
 
 from __future__ import annotations
 
 import os
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -46,8 +46,8 @@ for command in (
 app.add_typer(runs_app, name="runs")
 
 
-def _version(wanted: bool) -> None:
-    if wanted:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"seedsched {seedsched.__version__}")
         raise typer.Exit
 
@@ -55,13 +55,16 @@ def _version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_version, is_eager=True)
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
     ] = False,
 ) -> None:
     pass
 
 
-def _show_warning(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+def _show_warning(
+    message: Warning | str, category: type[Warning], *args: object, **kwargs: object
+) -> None:
     # Deprecations within Ray and its dependencies are nothing that a user can act on.
     if not issubclass(category, DeprecationWarning | FutureWarning):
         print(f"warning: {message}", file=sys.stderr)
@@ -76,9 +79,10 @@ def main() -> None:
         print(f"error: {cause}", file=sys.stderr)
         sys.exit(2)
     except BrokenPipeError:
+        # The reader, such as `head`, has gone. Keep Python's last flush from failing as well.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         if error.strerror is None:
             raise
-        print(f"error: {error.filename or 'cannot go on'}: {error.strerror}", file=sys.stderr)
+        print(f"error: {error.filename or 'cannot continue'}: {error.strerror}", file=sys.stderr)
         sys.exit(2)

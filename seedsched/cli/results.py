@@ -20,6 +20,8 @@ import seedsched
 from seedsched.cli import common
 
 if TYPE_CHECKING:
+    from seedsched.evaluation.results import Evaluation
+    from seedsched.repro.fingerprints import RunComparison
     from seedsched.run.rows import LevelRow
 
     Getter = Callable[[LevelRow], object]
@@ -37,93 +39,111 @@ class TableFormat(str, enum.Enum):
 
 def report(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")
+        list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders of run folders.")
     ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The HTML file. [default: report.html]")
     ] = None,
     table: Annotated[
-        TableFormat | None, typer.Option(help="Print each game's results, and the aggregates.")
+        TableFormat | None,
+        typer.Option(help="Print a table of each game's results and their aggregates."),
     ] = None,
     figures: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write figures for print, as PDF and SVG.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Write figures for a paper here, as PDF and SVG."),
     ] = None,
     ignore: Annotated[
         str, typer.Option(metavar="A,B", help="Settings that may differ between compared runs.")
     ] = "",
     evaluation: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Compare the evaluations of this name.")
+        str | None,
+        typer.Option(metavar="NAME", help="Compare the evaluations logged under this name."),
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print the comparison's figures.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
 ) -> None:
-    """Write one HTML file that shows and compares runs; or a paper's table and figures."""
+    """Write one HTML file that shows and compares runs.
+
+    With --table, --figures or --json, the HTML file is written only if you also give --output.
+    """
     if table and json:
         raise seedsched.InvalidArgumentError("give either --table or --json")
     if table and output and output.suffix.lower() not in (".html", ".htm"):
         raise seedsched.InvalidArgumentError(
             f"-o names the HTML file; save the table with > {output}"
         )
-    ignored = common.listed(ignore)
+    ignored = common.split_commas(ignore)
     if table or figures:
-        _for_a_paper(
-            seedsched.load_study(folders, ignore=ignored, evaluation=evaluation), table, figures
-        )
+        study = seedsched.load_study(folders, ignore=ignored, evaluation=evaluation)
+        _write_for_paper(study, table, figures)
     if json:
         from seedsched.experiments.tables import compare_folders
 
         common.print_json(compare_folders(folders, ignore=ignored, evaluation=evaluation))
-    is_main_result = not (table or figures or json)
-    if output or is_main_result:
+    only_html = not (table or figures or json)
+    if output or only_html:
         from seedsched.experiments.report import write_report
 
-        for part in ("AUDIO", "VIDEO"):  # or pygame, which draws CartPole, complains of each
-            os.environ.setdefault(f"SDL_{part}DRIVER", "dummy")
-        write_report(
-            folders, output := output or Path("report.html"), ignore=ignored, evaluation=evaluation
-        )
-        print(f"Wrote {output}", file=sys.stdout if is_main_result else sys.stderr)
+        # Without these, pygame, which draws CartPole, complains of missing devices.
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        output = output or Path("report.html")
+        write_report(folders, output, ignore=ignored, evaluation=evaluation)
+        print(f"Wrote {output}", file=sys.stdout if only_html else sys.stderr)
 
 
-def _for_a_paper(study: seedsched.Study, table: TableFormat | None, figures: Path | None) -> None:
-    if table is not TableFormat.markdown or not sys.stdout.isatty():  # which ends with them
+def _write_for_paper(
+    study: seedsched.Study, table: TableFormat | None, figures: Path | None
+) -> None:
+    # A Markdown table ends with the notes, so a terminal would show them twice.
+    table_shows_notes = table is TableFormat.markdown and sys.stdout.isatty()
+    if not table_shows_notes:
         for note in study.notes():
             common.warn(note)
     if table:
         from seedsched.experiments import tables
 
-        sys.stdout.write(getattr(tables, table.value)(study))
+        format_table = getattr(tables, table.value)
+        sys.stdout.write(format_table(study))
     if figures:
         from seedsched.experiments.plots import write_figures
 
-        names = ", ".join(dict.fromkeys(path.stem for path in write_figures(study, figures)))
-        print(f"Wrote {names} in {figures}, as PDF and SVG", file=sys.stderr)
+        names = dict.fromkeys(path.stem for path in write_figures(study, figures))
+        print(f"Wrote {', '.join(names)} in {figures}, as PDF and SVG", file=sys.stderr)
 
 
 def diff(first: Folder, second: Folder, json: common.Json = False) -> None:
-    """Find where two runs part. Exits 0 if they are equal, 1 if not."""
+    """Find the first iteration at which two runs differ.
+
+    The exit status is 0 if the runs are equal, and 1 if not.
+    """
     from seedsched.repro.fingerprints import compare
 
-    found = compare(first, second)
+    comparison = compare(first, second)
+    equal = comparison.iteration is None
     if json:
-        common.print_json(dataclasses.asdict(found) | {"equal": found.iteration is None})
+        common.print_json(dataclasses.asdict(comparison) | {"equal": equal})
     else:
-        if found.iteration is None:
-            print(f"The runs are equal over {found.compared} iterations.")
-        elif found.only_in and not found.compared:
-            print("The runs have no iteration in common.")
-        elif found.only_in:
-            print(
-                f"The runs are equal over {found.compared} iterations, "
-                f"but only {found.only_in} has iteration {found.iteration}."
-            )
-        else:
-            cause, *effects = found.components
-            also = f" (also: {', '.join(effects)})" if effects else ""
-            print(f"The runs first differ at iteration {found.iteration}, in {cause}{also}.")
-        for title, changes in (("config", found.config), ("versions and hardware", found.system)):
-            if changes:
-                print(f"Differences in {title}:", *changes, sep="\n  ")
-    raise typer.Exit(0 if found.iteration is None else 1)
+        print(_diff_verdict(comparison))
+        if comparison.config:
+            print("Differences in config:", *comparison.config, sep="\n  ")
+        if comparison.system:
+            print("Differences in versions and hardware:", *comparison.system, sep="\n  ")
+    raise typer.Exit(0 if equal else 1)
+
+
+def _diff_verdict(comparison: RunComparison) -> str:
+    if comparison.iteration is None:
+        return f"The runs are equal over {comparison.compared} iterations."
+    if comparison.only_in and not comparison.compared:
+        return "The runs have no iteration in common."
+    if comparison.only_in:
+        return (
+            f"The runs are equal over {comparison.compared} iterations, "
+            f"but only {comparison.only_in} has iteration {comparison.iteration}."
+        )
+    cause, *effects = comparison.components
+    also = f" (also: {', '.join(effects)})" if effects else ""
+    return f"The runs first differ at iteration {comparison.iteration}, in {cause}{also}."
 
 
 def levels(
@@ -131,10 +151,11 @@ def levels(
         Path | None, typer.Argument(help="A run folder, a checkpoint or a snapshot.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A .csv or .json file.")
+        Path | None,
+        typer.Option("--output", "-o", help="The .csv or .json file to write. [default: stdout]"),
     ] = None,
     retired: Annotated[
-        bool, typer.Option("--all", help="Also the levels that were trained on, and then retired.")
+        bool, typer.Option("--all", help="Include levels that were trained on and later retired.")
     ] = False,
     address: common.Address = None,
     run: Annotated[
@@ -145,7 +166,10 @@ def levels(
     timeout: common.Timeout = 60,
     json: common.Json = False,
 ) -> None:
-    """Export the level table as CSV or JSON. `file:` and `tasks_file:` read either back."""
+    """Export each level's statistics as CSV or JSON.
+
+    A pool's `file:` or `tasks_file:` can read either format back.
+    """
     from seedsched.logs import checkpoints
     from seedsched.logs.csv_log import write_rows
     from seedsched.run.scheduler import open_to_read
@@ -154,7 +178,7 @@ def levels(
         source: seedsched.Run
         if path is None:
             client = stack.enter_context(common.connect(address, token_file, tls_ca, timeout))
-            names = [run] if run else [each.name for each in client.list_runs()]
+            names = [run] if run else [listed.name for listed in client.list_runs()]
             if len(names) != 1:
                 raise seedsched.InvalidArgumentError(
                     f"the daemon has {len(names)} runs; name one with --run"
@@ -164,19 +188,18 @@ def levels(
             raise seedsched.InvalidArgumentError("give either PATH, or --address and --run")
         else:
             source = open_to_read(checkpoints.snapshot_in(path).read_bytes())
-        as_json = json or bool(output and output.suffix.lower() == ".json")
+        as_json = json or (output is not None and output.suffix.lower() == ".json")
         columns = _columns(source, retired, as_json)
         rows = (
-            [cell(row) for cell in columns.values()] for row in source.iter_levels(retired=retired)
+            [get_cell(row) for get_cell in columns.values()]
+            for row in source.iter_levels(retired=retired)
         )
-        out = (
-            stack.enter_context(open(output, "w", encoding="utf-8", newline=""))
-            if output
-            else sys.stdout
-        )
+        out = sys.stdout
+        if output:
+            out = stack.enter_context(open(output, "w", encoding="utf-8", newline=""))
         if as_json:
             objects = [
-                {key: x for key, x in zip(columns, row, strict=True) if x is not _ABSENT}
+                {key: cell for key, cell in zip(columns, row, strict=True) if cell is not _ABSENT}
                 for row in rows
             ]
             out.write(json_module.dumps({"levels": objects}) + "\n")
@@ -186,7 +209,10 @@ def levels(
 
 
 def _columns(run: seedsched.Run, retired: bool, as_json: bool) -> dict[str, Getter]:
-    """Return, by heading, the run's statistics, the user's columns and the tasks' parameters."""
+    """Return the export's columns: by heading, a function from a level's row to its cell.
+
+    The run's statistics come first, then its metrics, the pools' columns and the tasks' parameters.
+    """
     catalog = run.view.refresh()
     columns: dict[str, Getter] = {
         "env_name": lambda row: _name(row.level.env_name, as_json),
@@ -215,33 +241,38 @@ def _columns(run: seedsched.Run, retired: bool, as_json: bool) -> dict[str, Gett
     if catalog.current.column_names:
         columns["columns:"] = lambda row: None
     for key in catalog.current.column_names:
-        cells = (x for pool in catalog.current.pools for x in (pool.columns or {}).get(key, ()))
-        all_text = float not in map(type, cells)
+        cells = (
+            cell for pool in catalog.current.pools for cell in (pool.columns or {}).get(key, ())
+        )
+        all_text = not any(type(cell) is float for cell in cells)
         getter = functools.partial(_column, key, as_json, all_text)
         columns[_heading(key, "columns:", columns)] = getter
 
     parameters = [item for task in catalog.ever.tasks() for item in task.params.items()]
-    not_text = {key for key, value in parameters if not isinstance(value, str)}
+    keys_with_non_text = {key for key, value in parameters if not isinstance(value, str)}
     if parameters:
         columns["parameters:"] = lambda row: None
     for key in dict(parameters):
-        getter = functools.partial(_parameter, key, as_json, key not in not_text)
+        all_text = key not in keys_with_non_text
+        getter = functools.partial(_parameter, key, as_json, all_text)
         columns[_heading(key, "parameters:", columns)] = getter
     return columns
 
 
 def _heading(name: str, divider: str, taken: Container[str]) -> str:
-    """Return `name`, with a prefix where it would repeat a heading or be read back as another."""
+    """Return `name`, with a prefix if the bare name is taken or would be misread on import."""
     from seedsched.config.tables import PREFIXES, is_index
 
-    mistakable = name in PREFIXES or name.startswith((*PREFIXES.values(), "'")) or is_index(name)
-    if name in taken or mistakable or (divider == "metrics:" and name == "name"):
+    like_a_divider = name in PREFIXES
+    like_an_escaped_name = name.startswith((*PREFIXES.values(), "'"))
+    like_task_names = divider == "metrics:" and name == "name"
+    if name in taken or like_a_divider or like_an_escaped_name or like_task_names or is_index(name):
         return PREFIXES[divider] + name
     return name
 
 
 def _name(name: str | None, as_json: bool) -> str | None:
-    """Return a name as a cell. Only a leading quote could be mistaken, so only that is escaped."""
+    """Return a name as a cell. Only a name with a leading quote could be misread in a CSV file."""
     if name and name[0] in "'\"" and not as_json:
         return json_module.dumps(name, ensure_ascii=False)
     return name
@@ -264,7 +295,7 @@ def _parameter(key: str, as_json: bool, all_text: bool, row: LevelRow) -> object
 
 
 def _csv_cell(value: object, all_text: bool) -> object:
-    """Return a value as it is, or as JSON where it would be read back as something else."""
+    """Return the value unchanged, or as JSON if the bare value would be misread on import."""
     from seedsched.config.tables import is_plain_text
 
     if isinstance(value, bool | int | float):
@@ -277,23 +308,38 @@ def _csv_cell(value: object, all_text: bool) -> object:
 def evaluate(
     path: common.Checkpoint,
     episodes: Annotated[
-        int | None, typer.Option(min=1, help="[default: the run's own; or 100, or one a level]")
+        int | None,
+        typer.Option(
+            min=1,
+            help="Episodes to play. [default: as in the run's last evaluation; otherwise 100, "
+            "or one for each level in --levels]",
+        ),
     ] = None,
     levels: Annotated[
         str | None,
-        typer.Option(help="held_out, train, a level file, seeds such as 0-9,17, or tasks."),
+        typer.Option(
+            help="The levels to play: held_out, train, a level file, seeds such as 0-9,17, or task "
+            "names."
+        ),
     ] = None,
     greedy: Annotated[
-        bool | None, typer.Option("--greedy/--sample", help="Take the likeliest action, or sample.")
+        bool | None,
+        typer.Option("--greedy/--sample", help="Take the most likely action, or sample."),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Seeds the sampled actions.")] = None,
-    num_envs: Annotated[int | None, typer.Option(min=1, help="Changes only the speed.")] = None,
+    num_envs: Annotated[
+        int | None,
+        typer.Option(min=1, help="Episodes to play side by side. Changes only the speed."),
+    ] = None,
     gap: Annotated[
         bool, typer.Option(help="Play training levels too, for the train-test gap.")
     ] = True,
     json: common.Json = False,
 ) -> None:
-    """Play a checkpoint. By default, repeat its run's own held-out evaluation."""
+    """Measure a checkpoint's return.
+
+    By default, this repeats the held-out evaluation of the checkpoint's run.
+    """
     common.prepare_checkpoint(path)
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
         result = seedsched.evaluate(
@@ -301,12 +347,17 @@ def evaluate(
         )
     if json:
         common.print_json(result.to_dict())
-        return
-    interval = (
-        " (95% interval {:.4g} to {:.4g})".format(*result.interval) if result.interval else ""
-    )
-    figure = "normalised return" if result.normalized else "mean return"
-    print(f"{figure:<18} {result.mean:.4g}{interval}, over {len(result.returns)} episodes")
+    else:
+        _print_evaluation(result)
+
+
+def _print_evaluation(result: Evaluation) -> None:
+    interval = ""
+    if result.interval:
+        low, high = result.interval
+        interval = f" (95% interval {low:.4g} to {high:.4g})"
+    mean_label = "normalised return" if result.normalized else "mean return"
+    print(f"{mean_label:<18} {result.mean:.4g}{interval}, over {len(result.returns)} episodes")
     for label, value in (
         ("worst tenth", result.worst_tenth),
         ("normalised return", None if result.normalized else result.normalized_return),
@@ -337,13 +388,20 @@ def evaluate(
 def replay(
     path: common.Checkpoint,
     level: Annotated[
-        str, typer.Option("--level", "--start-level", help="A start_level, or a task's name.")
+        str,
+        typer.Option(
+            "--level", "--start-level", help="The level's seed (start_level), or a task's name."
+        ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The GIF file.")] = Path(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The GIF file to write.")] = Path(
         "replay.gif"
     ),
-    env_name: Annotated[str | None, typer.Option(help="If the run mixes games.")] = None,
-    distribution_mode: Annotated[str | None, typer.Option(help="If the run mixes modes.")] = None,
+    env_name: Annotated[
+        str | None, typer.Option(help="The level's game, if the run has several.")
+    ] = None,
+    distribution_mode: Annotated[
+        str | None, typer.Option(help="The level's mode, if the run has several.")
+    ] = None,
     greedy: common.Greedy = False,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the sampled actions.")] = 0,
 ) -> None:
@@ -353,8 +411,9 @@ def replay(
     from seedsched.policies import load_policy
 
     policy = load_policy(path, greedy=greedy, seed=seed)
-    chosen = policy.evaluation_setup.level(level, env_name, distribution_mode)
-    played = save_gif(policy.player(), policy.evaluation_setup.factory, chosen, output)
+    setup = policy.evaluation_setup
+    chosen_level = setup.level(level, env_name, distribution_mode)
+    played = save_gif(policy.player(), setup.factory, chosen_level, output)
     print(
         f"Wrote {output}: {played.level}, return {played.episode_return:g} in {played.length} steps"
     )

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from seedsched.rllib.train import TrainingJob
 
 _SAME_SIGNAL_SECONDS = 1  # Slurm and a job's own script may each pass on one SIGTERM
+_SIGNAL_EXIT_BASE = 128  # as in a shell, the exit status is this plus the signal's number
 
 
 class Inexact(str, enum.Enum):
@@ -34,9 +35,11 @@ class Inexact(str, enum.Enum):
 
 def train(
     file: common.ConfigPath,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The run folder, for logs and checkpoints.")
+    ],
     iterations: Annotated[
-        int | None, typer.Option(min=1, help="In all, those before a resume included.")
+        int | None, typer.Option(min=1, help="The total iterations, including any before a resume.")
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue from the last checkpoint.")
@@ -51,12 +54,15 @@ def train(
     ] = None,
     address: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Use this daemon, not one of the job's own."),
+        typer.Option(
+            metavar="HOST:PORT", help="Use this daemon instead of starting a private daemon."
+        ),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Seed the curriculum and RLlib.")] = None,
     overrides: common.Overrides = None,
     inexact: Annotated[
-        Inexact | None, typer.Option(help="Where the run cannot equal the unbroken one.")
+        Inexact | None,
+        typer.Option(help="What to do if a resumed run could differ from an uninterrupted run."),
     ] = None,
     ray_address: common.RayAddress = None,
 ) -> None:
@@ -64,31 +70,26 @@ def train(
     from seedsched.config.config import ConfigFile
     from seedsched.rllib import local_ray
 
-    flags = {
-        "train.iterations": iterations,
-        "curriculum.seed": seed,
-        "train.inexact": inexact and inexact.value,
-    }
-    changes = [
-        *(overrides or ()),
-        *(f"{key}={value}" for key, value in flags.items() if value is not None),
-    ]
-    loaded = ConfigFile.load(file, changes)
-    if seed is not None and "seed" in loaded.train.config:
-        loaded = ConfigFile.load(file, [*changes, f"train.config.seed={seed}"])
+    changes = list(overrides or ())
+    if iterations is not None:
+        changes.append(f"train.iterations={iterations}")
+    if seed is not None:
+        changes.append(f"curriculum.seed={seed}")
+    if inexact is not None:
+        changes.append(f"train.inexact={inexact.value}")
+    config_file = ConfigFile.load(file, changes)
+    if seed is not None and "seed" in config_file.train.config:  # or RLlib would keep the file's
+        config_file = ConfigFile.load(file, [*changes, f"train.config.seed={seed}"])
     local_ray.prepare(ray_address)
     common.allow_local_imports()
     from seedsched.rllib.train import TrainingJob
 
     local_ray.quiet_rllib()
-    training = TrainingJob(loaded, out, resume=resume, address=address, start_from=start_from)
-    if resume:
-        start = (
-            f"from {training.checkpoint}"
-            if training.checkpoint
-            else "from the start: there is no checkpoint"
-        )
-        print(f"Resuming {start}", file=sys.stderr)
+    training = TrainingJob(config_file, out, resume=resume, address=address, start_from=start_from)
+    if resume and training.checkpoint:
+        print(f"Resuming from {training.checkpoint}", file=sys.stderr)
+    elif resume:
+        print("Resuming from the start: there is no checkpoint", file=sys.stderr)
     if training.start_from and not training.checkpoint:
         print(f"Starting from {training.start_from}", file=sys.stderr)
     with training.running(ray_address):
@@ -102,95 +103,118 @@ def train(
         if training.finished and training.saved:
             _summarise(training)
             return
-    point = f"from {training.checkpoint}" if training.checkpoint else "from the start"
-    print(f"Stopped. --resume continues {point}", file=sys.stderr)
-    raise typer.Exit(128 + stop.signal)
+    resume_point = training.checkpoint or "the start"
+    print(f"Stopped. --resume continues from {resume_point}", file=sys.stderr)
+    raise typer.Exit(_SIGNAL_EXIT_BASE + stop.signal)
 
 
 def _iterate(training: TrainingJob, stop: StopRequest) -> None:
+    """Train until the run ends or is stopped, and show the progress on stderr."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-    train, console = training.file.train, Console(stderr=True, highlight=False, soft_wrap=True)
+    settings = training.file.train
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
 
-    def done() -> int:
-        return training.iteration if train.iterations else training.env_steps
+    def completed() -> int:
+        return training.iteration if settings.iterations else training.env_steps
 
-    def held_out(found: Evaluation) -> str:
-        return f"{'normalised ' * found.normalized}held-out return {found.mean:.3g}"
-
-    if found := training.evaluate_if_due():
+    evaluation = training.evaluate_if_due()
+    if evaluation:
         when = f"iteration {training.iteration}" if training.iteration else "before training"
-        console.print(f"{when}, {held_out(found)}")
-    figure = "normalised " * training.algorithm.curriculum.status(top=0).normalized + "train return"
+        console.print(f"{when}, {_evaluation_text(evaluation)}")
+    normalized = training.algorithm.curriculum.status(top=0).normalized
+    label = common.return_label("train return", normalized)
+    out_of = f"/{settings.iterations}" if settings.iterations else ""
+    total = settings.iterations or settings.total_steps
     columns = (BarColumn(20), TimeRemainingColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task(
-            "starting", total=train.iterations or train.total_steps, completed=done()
-        )
+        task = bar.add_task("starting", total=total, completed=completed())
         for step in training.iterate(lambda: bool(stop.signal)):
             line = (
-                f"iteration {step.iteration}{f'/{train.iterations}' if train.iterations else ''}, "
-                f"{step.env_steps:,} steps, {figure} {common.number(step.metrics['train_return'])}"
+                f"iteration {step.iteration}{out_of}, {step.env_steps:,} steps, "
+                f"{label} {common.number(step.metrics['train_return'])}"
             )
-            bar.update(task, completed=done(), description=line)
+            bar.update(task, completed=completed(), description=line)
             if step.evaluation:
-                console.print(f"{line}, {held_out(step.evaluation)}")
+                console.print(f"{line}, {_evaluation_text(step.evaluation)}")
             elif not console.is_terminal:
                 console.print(line)
+
+
+def _evaluation_text(evaluation: Evaluation) -> str:
+    return f"{common.return_label('held-out return', evaluation.normalized)} {evaluation.mean:.3g}"
 
 
 def _summarise(training: TrainingJob) -> None:
     run = training.algorithm.curriculum
     status = run.status(top=8)
-    swept = training.folder.sweep_steps()
-    apart = f", and {swept:,} more in sweeps" if swept else ""
+    steps = f"{training.env_steps:,} steps"
+    sweep_steps = training.folder.sweep_steps()
+    if sweep_steps:
+        steps += f", and {sweep_steps:,} more in sweeps"
+    episodes = f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels"
+    if training.start_from:
+        episodes += ", including any episodes of the earlier run on these levels"
+    has_scores = bool(run.config.strategy.learner_score())
     common.show(
-        f"Trained {training.iteration} iterations ({training.env_steps:,} steps{apart}). "
-        f"Checkpoint: {training.checkpoint}",
-        f"{status.episodes:,} episodes on {status.levels_seen:,} of {status.levels:,} levels"
-        f"{', with any that the run before had on them' if training.start_from else ''}. "
-        "The most favoured levels, by their chance in the next draw:",
-        common.level_table(status.top_levels, scores=bool(run.config.strategy.learner_score())),
+        f"Trained {training.iteration} iterations ({steps}). Checkpoint: {training.checkpoint}",
+        f"{episodes}. The most favoured levels, by their chance in the next draw:",
+        common.level_table(status.top_levels, with_scores=has_scores),
     )
-    if evaluations := training.folder.evaluations.rows():
-        first, last = evaluations[0], evaluations[-1]
-        shown = [first, last] if first["iteration"] == "0" and first is not last else [last]
-        common.show("", *map(_held_out, shown))
+
+    evaluations = training.folder.evaluations.rows()
+    if not evaluations:
+        return
+    common.show("")
+    if len(evaluations) > 1 and evaluations[0]["iteration"] == "0":
+        common.show(_logged_evaluation_text(evaluations[0]))
+    common.show(_logged_evaluation_text(evaluations[-1]))
 
 
-def _held_out(row: dict[str, str]) -> str:
+def _logged_evaluation_text(row: dict[str, str]) -> str:
+    """Describe a row of evaluations.csv."""
+    label = "Normalised held-out return" if row["normalized"] == "1" else "Held-out return"
     when = "before training" if row["iteration"] == "0" else f"after iteration {row['iteration']}"
-    mean, *ends = (float(row[column]) for column in ("mean", "low", "high") if row[column])
-    interval = " (95% interval {:.3g} to {:.3g})".format(*ends) if ends else ""
-    figure = "Normalised held-out return" if row["normalized"] == "1" else "Held-out return"
-    return f"{figure} {when}: {mean:.3g}{interval}"
+    text = f"{label} {when}: {float(row['mean']):.3g}"
+    if row["low"] and row["high"]:
+        text += f" (95% interval {float(row['low']):.3g} to {float(row['high']):.3g})"
+    return text
 
 
 class StopRequest:
-    """The first signal ends the run after its iteration, with a checkpoint; a second, at once."""
+    """Handles SIGINT and SIGTERM during training.
 
-    def __init__(self, wait_for_loss: Callable[[], None]) -> None:
-        """Take over both signals. `wait_for_loss` returns once the iteration cannot be finished."""
-        self.signal, self._since, self._wait_for_loss = 0, 0.0, wait_for_loss
+    The first signal ends the run after its current iteration, with a checkpoint. A second signal
+    ends the run at once.
+    """
+
+    def __init__(self, wait_for_ray_loss: Callable[[], None]) -> None:
+        """Take over both signals. `wait_for_ray_loss` returns once Ray or a node has gone."""
+        self.signal = 0  # the first signal's number, once there has been a signal
+        self._signal_time = 0.0
+        self._wait_for_ray_loss = wait_for_ray_loss
         self._training = True
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._handle)
+        signal.signal(signal.SIGINT, self._handle)
+        signal.signal(signal.SIGTERM, self._handle)
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, signal_number: int, frame: FrameType | None) -> None:
         if not self.signal:
-            self.signal, self._since = number, time.monotonic()
+            self.signal = signal_number
+            self._signal_time = time.monotonic()
             print("\nStopping after this iteration. Ctrl-C again stops now.", file=sys.stderr)
-            threading.Thread(target=self._exit_on_loss, daemon=True).start()
-        elif number == signal.SIGINT or time.monotonic() - self._since > _SAME_SIGNAL_SECONDS:
+            threading.Thread(target=self._exit_if_ray_stops, daemon=True).start()
+            return
+        seconds_since_first = time.monotonic() - self._signal_time
+        if signal_number == signal.SIGINT or seconds_since_first > _SAME_SIGNAL_SECONDS:
             raise KeyboardInterrupt
 
     def done(self) -> None:
-        """Note that no iteration is running any more, so that Ray may go."""
+        """Note that no iteration is running any more, so stopping Ray loses nothing."""
         self._training = False
 
-    def _exit_on_loss(self) -> None:
-        self._wait_for_loss()
+    def _exit_if_ray_stops(self) -> None:
+        self._wait_for_ray_loss()
         if not self._training:
             return
         print(
@@ -199,123 +223,141 @@ class StopRequest:
             file=sys.stderr,
             flush=True,
         )
-        os._exit(128 + self.signal)  # any call on Ray would now wait for a minute
+        os._exit(_SIGNAL_EXIT_BASE + self.signal)  # any call on Ray would now wait for a minute
 
 
 def compare(
     file: common.ConfigPath,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a run folder for each trial.")],
+    out: Annotated[
+        Path,
+        typer.Option(metavar="DIR", help="Where to write a run folder for each strategy and seed."),
+    ],
     strategies: Annotated[
         str | None,
         typer.Option(
-            help="Names or module:Class, each with any :option=value. [default: uniform, and the "
-            "file's own; or frontier, if that is uniform too]"
+            help="Strategy names or module:Class, with any options, as in "
+            "uniform,plr:temperature=1. [default: uniform and the config's strategy; uniform and "
+            "frontier if the config has uniform]"
         ),
     ] = None,
     games: Annotated[
         str | None,
-        typer.Option(help="Procgen games, or `all`. Each in turn replaces the file's own."),
+        typer.Option(help="Procgen games, or `all`. Each in turn replaces the config's game."),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each strategy.")] = 5,
-    first_seed: Annotated[int, typer.Option(min=0)] = 0,
+    first_seed: Annotated[int, typer.Option(min=0, help="The seed of the first run.")] = 0,
     overrides: common.Overrides = None,
     ray_address: common.RayAddress = None,
 ) -> None:
-    """Compare strategies by held-out return, over several seeds. Run it again to resume."""
+    """Compare strategies by held-out return, over several seeds.
+
+    Run the same command again to resume, or to add strategies or seeds.
+    """
     from seedsched.rllib import local_ray
 
     local_ray.prepare(ray_address)
     common.allow_local_imports()
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each run has its own logs
-    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # its banner names a scratch folder
+    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # Tune's banner names a scratch folder
     from seedsched.config.config import ConfigFile
     from seedsched.experiments.trials import list_trials, write_summary
     from seedsched.rllib.train import train_all
 
     local_ray.quiet_rllib()
     if strategies is None:
-        own = ConfigFile.load(file, overrides or ()).curriculum.strategy.name
-        strategies = f"uniform,{'frontier' if own == 'uniform' else own}"
-    chosen, numbers = _games(games), range(first_seed, first_seed + seeds)
-    trials = list_trials(file, common.listed(strategies), numbers, out, overrides or (), chosen)
-    if chosen:  # before the training, in case that its extra is missing
+        configured = ConfigFile.load(file, overrides or ()).curriculum.strategy.name
+        rival = "frontier" if configured == "uniform" else configured
+        strategies = f"uniform,{rival}"
+    game_names = _parse_games(games)
+    run_seeds = range(first_seed, first_seed + seeds)
+    strategy_names = common.split_commas(strategies)
+    trials = list_trials(file, strategy_names, run_seeds, out, overrides or (), game_names)
+    if game_names:  # import now, so that a missing extra shows before the training
         from seedsched.experiments.study import load_study
         from seedsched.experiments.tables import markdown
     try:
         train_all(trials, out, ray_address)
     except KeyboardInterrupt:
-        done = sum(trial.is_finished() for trial in trials)
+        finished = sum(trial.is_finished() for trial in trials)
         print(
-            f"Stopped with {done} of {len(trials)} runs finished. The same command continues.",
+            f"Stopped with {finished} of {len(trials)} runs finished. The same command continues.",
             file=sys.stderr,
         )
         raise
-    for game in chosen:
-        write_summary([trial for trial in trials if trial.game == game], out / game)
-    if chosen:
+    if game_names:
+        for game in game_names:
+            write_summary([trial for trial in trials if trial.game == game], out / game)
         print(markdown(load_study([trial.folder for trial in trials])))
-        common.show(f"Next: seedsched report {out}, perhaps with --table latex --figures figures")
+        common.show(
+            f"Next: seedsched report {out}. For a paper, add --table latex --figures figures"
+        )
     else:
         _show_comparison(write_summary(trials, out))
         common.show(f"Wrote {out / 'summary.json'}. Next: seedsched report {out}")
 
 
-def _games(text: str | None) -> list[str]:
+def _parse_games(text: str | None) -> list[str]:
     if text is None:
         return []
-    games = [*GAMES] if text.strip().lower() == "all" else common.listed(text.lower())
-    for game in set(games or [text]) - GAMES.keys():
-        raise ConfigError(f"--games: unknown game {game!r}; {suggest(game, GAMES)}")
+    if text.strip().lower() == "all":
+        return list(GAMES)
+    games = common.split_commas(text.lower())
+    if not games:
+        games = [text]  # blank, and so refused below
+    for game in games:
+        if game not in GAMES:
+            raise ConfigError(f"--games: unknown game {game!r}; {suggest(game, GAMES)}")
     return list(dict.fromkeys(games))
 
 
 def _show_comparison(summary: dict[str, Comparison]) -> None:
     from seedsched.experiments.summary import interval_text, verdicts
 
-    rows = (
+    first = next(iter(summary.values()))  # every trial plays the same levels
+    mean_label = common.return_label("held-out mean", first["normalized"])
+    columns = ["strategy", mean_label, "95% interval", "IQM", "95% interval"]
+    columns += ["beats uniform", "worst tenth"]
+    return_rows = [
         (
             name,
-            common.number(found["mean"]),
-            interval_text(found["mean_interval"]) or "-",
-            common.number(found["iqm"]),
-            interval_text(found["iqm_interval"]) or "-",
-            common.number(found["probability_of_beating_uniform"], ".0%"),
-            common.number(found["worst_tenth"]),
+            common.number(figures["mean"]),
+            interval_text(figures["mean_interval"]) or "-",
+            common.number(figures["iqm"]),
+            interval_text(figures["iqm_interval"]) or "-",
+            common.number(figures["probability_of_beating_uniform"], ".0%"),
+            common.number(figures["worst_tenth"]),
         )
-        for name, found in summary.items()
-    )
-    first = next(iter(summary.values()))  # every trial plays the same levels
-    mean = "normalised held-out mean" if first["normalized"] else "held-out mean"
-    columns = ["strategy", mean, "95% interval", "IQM", "95% interval", "beats uniform"]
-    common.show(common.table([*columns, "worst tenth"], rows))
+        for name, figures in summary.items()
+    ]
+    common.show(common.table(columns, return_rows))
 
-    speeds = (
-        (
-            f"{found['rank']}. {name}",
-            common.number(found["speedup"], ".2f"),
-            interval_text(found["speedup_interval"]) or "-",
-            common.number(found["train_speedup"], ".2f"),
-            interval_text(found["train_speedup_interval"]) or "-",
-        )
-        for name, found in sorted(summary.items(), key=lambda item: item[1]["rank"])
-    )
     columns = ["ranking", "speed-up", "95% interval", "training speed-up", "95% interval"]
-    common.show("", common.table(columns, speeds))
+    speedup_rows = [
+        (
+            f"{figures['rank']}. {name}",
+            common.number(figures["speedup"], ".2f"),
+            interval_text(figures["speedup_interval"]) or "-",
+            common.number(figures["train_speedup"], ".2f"),
+            interval_text(figures["train_speedup_interval"]) or "-",
+        )
+        for name, figures in sorted(summary.items(), key=lambda item: item[1]["rank"])
+    ]
+    common.show("", common.table(columns, speedup_rows))
 
     pools = first["pools"]
     if len(pools) > 1:
-        pool_rows = (
+        columns = ["pool", "strategy", "held-out mean", "95% interval", "worst tenth"]
+        pool_rows = [
             (
                 pool,
                 name,
-                common.number(found["pools"][pool]["mean"]),
-                interval_text(found["pools"][pool]["mean_interval"]) or "-",
-                common.number(found["pools"][pool]["worst_tenth"]),
+                common.number(figures["pools"][pool]["mean"]),
+                interval_text(figures["pools"][pool]["mean_interval"]) or "-",
+                common.number(figures["pools"][pool]["worst_tenth"]),
             )
             for pool in pools
-            for name, found in summary.items()
-        )
-        columns = ["pool", "strategy", "held-out mean", "95% interval", "worst tenth"]
+            for name, figures in summary.items()
+        ]
         common.show("", common.table(columns, pool_rows))
     for verdict in verdicts(summary):
         common.show("", f"{verdict.answer} {verdict.reason} {verdict.speed}".rstrip())

@@ -32,83 +32,96 @@ def trial(
     strategies: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Names or module:Class, each with any :option=value. uniform always runs, and "
-            "frontier if you name only your own."
+            help="Strategy names or module:Class, with any options, as in plr:temperature=1. "
+            "uniform is always added, and so is frontier if you name no built-in strategy."
         ),
     ] = None,
     tasks: Annotated[
         str | None,
         typer.Option(
-            help="Such as lava,rooms; or ninja_hard, which takes minutes a run. [default: all "
-            "the quick ones]"
+            help="The tasks, such as lava,rooms. A Procgen task, such as ninja_hard, takes minutes "
+            "for each run. [default: all the quick tasks]"
         ),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each strategy on each task.")] = 3,
-    first_seed: Annotated[int, typer.Option(min=0)] = 0,
-    levels: Annotated[int, typer.Option(min=1, help="The training levels of a task.")] = 200,
-    longer: Annotated[int, typer.Option(min=1, help="Train for so many times the steps.")] = 1,
+    first_seed: Annotated[int, typer.Option(min=0, help="The seed of the first run.")] = 0,
+    levels: Annotated[
+        int, typer.Option(min=1, help="The number of training levels in each task.")
+    ] = 200,
+    longer: Annotated[
+        int, typer.Option(min=1, help="Multiply the training steps by this factor.")
+    ] = 1,
     lr: Annotated[
         float | None, typer.Option(min=1e-9, max=1, help="PPO's learning rate. [default: 0.001]")
     ] = None,
     out: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="Keep run folders, and reuse those of shipped strategies."
+            metavar="DIR",
+            help="Keep the run folders here. Finished runs of built-in strategies are reused.",
         ),
     ] = None,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Runs at a time. [default: cores]")
+        int | None,
+        typer.Option(min=1, help="How many runs train at once. [default: one for each core]"),
     ] = None,
     json: common.Json = False,
 ) -> None:
-    """Rank strategies on small tasks, in a few minutes and with no Ray."""
+    """Rank strategies on small tasks, in a few minutes.
+
+    This needs neither Ray nor torch.
+    """
     common.allow_local_imports()
     from seedsched.experiments.ranking import rank
     from seedsched.suite.tasks import QUICK
     from seedsched.suite.training import Trial, check_no_older_code
 
-    chosen = list(dict.fromkeys(common.listed(tasks or "") or QUICK))
-    names = common.listed(",".join(strategies or ()))
-    configs = [Trial(chosen[0], name, first_seed).config() for name in names]
-    shipped = any(not config.strategy.custom_names() for config in configs)
-    names = list(dict.fromkeys(["uniform", *names, *["frontier"] * (not shipped)]))
+    task_names = list(dict.fromkeys(common.split_commas(tasks or "") or QUICK))
+    requested = common.split_commas(",".join(strategies or ()))
+    configs = [Trial(task_names[0], name, first_seed).config() for name in requested]
+    names = ["uniform", *requested]
+    if all(config.strategy.custom_names() for config in configs):  # none is built in
+        names.append("frontier")
+    names = list(dict.fromkeys(names))
     trials = [
         Trial(task, name, seed, levels, out, longer, lr)
-        for task in chosen
+        for task in task_names
         for seed in range(first_seed, first_seed + seeds)
         for name in names
     ]
     if out:
         check_no_older_code(trials, out)
-    results: Results = {task: {name: [] for name in names} for task in chosen}
-    for each, result in _results(trials, jobs or usable_cores()).items():
-        results[each.task][each.strategy].append(result)
+    results: Results = {task: {name: [] for name in names} for task in task_names}
+    for run, result in _train_all(trials, jobs or usable_cores()).items():
+        results[run.task][run.strategy].append(result)
     standings = rank(results)
     if json:
-        common.print_json({"ranking": [_as_json(*each, results) for each in standings.items()]})
+        ranking = [_standing_json(name, standing, results) for name, standing in standings.items()]
+        common.print_json({"ranking": ranking})
     else:
         _show(standings, results, seeds)
 
 
 def _start_job() -> None:
-    """Have this process end with the command, even if that is killed."""
+    """Make this job's process exit when the command's process does, even after a kill."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    def watch() -> None:
-        command = multiprocessing.parent_process()
-        assert command is not None
-        command.join()
+    def exit_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
-def _results(trials: Sequence[Trial], jobs: int) -> dict[Trial, Result]:
+def _train_all(trials: Sequence[Trial], jobs: int) -> dict[Trial, Result]:
+    """Return every trial's result, in order. Only trials with no stored result are trained."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    stored = {each: each.stored_result() for each in trials}
-    found = {each: value for each, value in stored.items() if value is not None}
+    stored = {run: run.stored_result() for run in trials}
+    results = {run: result for run, result in stored.items() if result is not None}
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # in each job
     console = Console(stderr=True, markup=False, highlight=False)
     spawn = multiprocessing.get_context("spawn")
@@ -116,14 +129,14 @@ def _results(trials: Sequence[Trial], jobs: int) -> dict[Trial, Result]:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
         with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-            running = {pool.submit(each.train): each for each in trials if each not in found}
+            running = {pool.submit(run.train): run for run in trials if run not in results}
             for job in bar.track(as_completed(running), len(running), description="Training"):
-                done = running[job]
-                found[done] = job.result()
+                run = running[job]
+                results[run] = job.result()
                 if not console.is_terminal:
-                    name = f"{done.task}, {done.strategy}, seed {done.seed}"
-                    mean = found[done].figures.mean
-                    console.print(f"{len(found)}/{len(trials)} {name}: {mean:.3g}")
+                    name = f"{run.task}, {run.strategy}, seed {run.seed}"
+                    mean = results[run].figures.mean
+                    console.print(f"{len(results)}/{len(trials)} {name}: {mean:.3g}")
     except BrokenProcessPool:
         raise SeedschedError(
             "a run's process was killed or crashed, perhaps for lack of memory. Try fewer --jobs; "
@@ -131,55 +144,59 @@ def _results(trials: Sequence[Trial], jobs: int) -> dict[Trial, Result]:
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
-    return {each: found[each] for each in trials}
+    return {run: results[run] for run in trials}
 
 
 def _show(standings: dict[str, Standing], results: Results, seeds: int) -> None:
-    others = {name: each for name, each in standings.items() if name != "uniform"}
-    rows = (
+    rivals = {name: standing for name, standing in standings.items() if name != "uniform"}
+    task_rows = []
+    for task, by_strategy in results.items():
+        uniform_return = fmean(run.figures.mean for run in by_strategy["uniform"])
+        ratios = [standing.games[task].ratio for standing in rivals.values()]
+        task_rows.append([task, f"{uniform_return:.2f}", *ratios])
+    ranking_rows = [
         (
-            task,
-            f"{fmean(run.figures.mean for run in arms['uniform']):.2f}",
-            *(each.games[task].ratio for each in others.values()),
+            f"{standing.rank}. {name}",
+            standing.overall.ratio,
+            _speedup_text(standing.overall.speedup),
+            _speedup_text(standing.overall.train_speedup),
         )
-        for task, arms in results.items()
-    )
-    ranks = (
-        (f"{rank}. {name}", overall.ratio, _text(overall.speedup), _text(overall.train_speedup))
-        for name, (rank, overall, _) in standings.items()
-    )
-    caution = "± is a standard error, and a lead of less than two may be luck."
+        for name, standing in standings.items()
+    ]
     if seeds == 1:
         caution = "On one seed, any lead may be luck."
+    else:
+        caution = "± is a standard error, and a lead of less than two standard errors may be luck."
     common.show(
-        common.table(["task", "uniform's return", *others], rows),
+        common.table(["task", "uniform's return", *rivals], task_rows),
         "",
-        common.table(["ranking", "geometric mean", "speed-up", "training speed-up"], ranks),
+        common.table(["ranking", "geometric mean", "speed-up", "training speed-up"], ranking_rows),
         "",
-        f"Held-out return as a multiple of uniform's. {caution}",
-        "A speed-up is uniform's steps over the strategy's, to reach the same return on each task. "
-        "Its 95% interval is too narrow on under ten seeds.",
+        f"Each strategy's held-out return is shown as a multiple of uniform's. {caution}",
+        "A speed-up is uniform's steps divided by the strategy's steps, to reach the same return "
+        "on each task. With fewer than ten seeds, its 95% interval is too narrow.",
         "To confirm a lead, add --first-seed 100 --seeds 12",
     )
 
 
-def _text(speedup: Speedup) -> str:
+def _speedup_text(speedup: Speedup) -> str:
     value, low, high = speedup.estimate()
     if math.isnan(value):
         return "-"
     return f"{value:.2f}" if math.isnan(low) else f"{value:.2f} [{low:.2f}, {high:.2f}]"
 
 
-def _as_json(strategy: str, standing: Standing, results: Results) -> dict[str, object]:
-    def figures(against: Against) -> dict[str, float | None]:
-        found = dict(zip(("ratio", "standard_error"), against.ratio, strict=True))
-        for name in ("speedup", "train_speedup"):
-            keys = (name, f"{name}_low", f"{name}_high")
-            found.update(zip(keys, getattr(against, name).estimate(), strict=True))
-        return {key: None if math.isnan(value) else value for key, value in found.items()}
+def _standing_json(strategy: str, standing: Standing, results: Results) -> dict[str, object]:
+    tasks = {}
+    for task, against in standing.games.items():
+        returns = [run.figures.mean for run in results[task][strategy]]
+        tasks[task] = {**_figures_json(against), "returns": returns}
+    return {"strategy": strategy, **_figures_json(standing.overall), "tasks": tasks}
 
-    tasks = {
-        task: figures(against) | {"returns": [x.figures.mean for x in results[task][strategy]]}
-        for task, against in standing.games.items()
-    }
-    return {"strategy": strategy, **figures(standing.overall), "tasks": tasks}
+
+def _figures_json(against: Against) -> dict[str, float | None]:
+    figures = {"ratio": against.ratio.value, "standard_error": against.ratio.error}
+    for name, speedup in (("speedup", against.speedup), ("train_speedup", against.train_speedup)):
+        value, low, high = speedup.estimate()
+        figures |= {name: value, f"{name}_low": low, f"{name}_high": high}
+    return {key: None if math.isnan(value) else value for key, value in figures.items()}

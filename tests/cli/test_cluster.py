@@ -71,20 +71,10 @@ def test_two_nodes_with_a_cut_link_train_the_same_weights_as_one(tmp_path):
         machine() as head,
         machine() as other,
     ):
-        run(
-            head[:4],
-            "ip",
-            "link",
-            "add",
-            "wire",
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "wire",
-            "netns",
-            other[2],
-        )
+        in_head_network = head[:4]  # without its process namespace, so the other's pid is visible
+        other_pid = other[2]
+        veth_pair = ["wire", "type", "veth", "peer", "name", "wire", "netns", other_pid]
+        run(in_head_network, "ip", "link", "add", *veth_pair)
         for node, address in ((head, HEAD), (other, OTHER)):
             run(node, "ip", "address", "add", f"{address}/24", "dev", "wire")
             run(node, "sh", "-c", "ip link set lo up && ip link set wire up")
@@ -124,7 +114,7 @@ def test_two_nodes_with_a_cut_link_train_the_same_weights_as_one(tmp_path):
             run(other, "ip", "link", "set", "wire", "down")
             time.sleep(2)
             stalled = iterations()
-            # Its daemon listens for the other node, and lets in only its owner.
+            # The job's daemon listens for the other node, and lets in only its owner.
             [address] = daemon_addresses(head)
             list_runs = [*SEEDSCHED, "runs", "list", "--address", address]
             assert "two-" in subprocess.check_output([*head, *list_runs], text=True)

@@ -12,22 +12,39 @@ from support import ROOT, SEEDSCHED, Served, cli, config, play, refused, write_y
 import seedsched
 
 MAZE = {"env_name": "maze", "distribution_mode": "easy", "num_levels": 3}
+UNSCORED_EPISODES = 500  # enough to set off the warnings
 
 
 def test_version():
     assert cli("--version").stdout == f"seedsched {seedsched.__version__}\n"
 
 
-def test_check_lists_the_levels_or_names_the_mistake(tmp_path):
-    file = write_yaml(tmp_path / "run.yaml", curriculum={"levels": [MAZE]})
-    assert json.loads(cli("check", file, "--json").stdout)["levels"] == [
+@pytest.fixture
+def maze_file(tmp_path):
+    return write_yaml(tmp_path / "run.yaml", curriculum={"levels": [MAZE]})
+
+
+def test_check_lists_the_levels(maze_file):
+    assert json.loads(cli("check", maze_file, "--json").stdout)["levels"] == [
         {"env_name": "maze", "distribution_mode": "easy", "start_level": n} for n in range(3)
     ]
-    assert refused("check", file, "--set", "budget=2").count("\n") == 1
+
+
+def test_check_reports_a_mistake_in_one_line(maze_file):
+    assert refused("check", maze_file, "--set", "budget=2").count("\n") == 1
+
+
+def test_check_names_a_missing_file(tmp_path):
     assert "No such file" in refused("check", tmp_path / "missing.yaml")
-    assert "CartPole" in refused(
-        "check", file, "--set", "levels=[{env_name: CartPol-v1, num_levels: 1}]"
-    )
+
+
+def test_check_suggests_the_environment_that_was_meant(maze_file):
+    misspelt = "levels=[{env_name: CartPol-v1, num_levels: 1}]"
+    assert "CartPole" in refused("check", maze_file, "--set", misspelt)
+
+
+def test_check_refuses_an_override_with_no_value(maze_file):
+    assert "write KEY=VALUE" in refused("check", maze_file, "--set=levels.0.distribution_mode=")
 
 
 @pytest.mark.parametrize(("updates", "limit"), [("rounds", 100_000), ("live", 10_000)])
@@ -36,8 +53,8 @@ def test_check_holds_max_probability_to_its_limit_of_levels(tmp_path, updates, l
     curriculum = {"levels": [MAZE | {"num_levels": limit}], "strategy": capped, "updates": updates}
     file = write_yaml(tmp_path / "run.yaml", curriculum=curriculum)
     assert "is valid" in cli("check", file).stdout
-    more = f"--set=levels.0.num_levels={limit + 1}"
-    assert f"its limit is {limit:,} levels" in refused("check", file, more)
+    one_too_many = f"--set=levels.0.num_levels={limit + 1}"
+    assert f"its limit is {limit:,} levels" in refused("check", file, one_too_many)
 
 
 def test_check_prints_the_options_in_force(tmp_path):
@@ -45,7 +62,6 @@ def test_check_prints_the_options_in_force(tmp_path):
     file = write_yaml(tmp_path / "run.yaml", curriculum={"levels": [MAZE], "strategy": strategy})
     assert "transform=power, temperature=0.5" in cli("check", file).stdout
     assert "transform=rank" in cli("check", file, "--set=strategy.preset=paper").stdout
-    assert "write KEY=VALUE" in refused("check", file, "--set=levels.0.distribution_mode=")
 
 
 @pytest.mark.parametrize(
@@ -78,18 +94,24 @@ def test_a_missing_extra_is_named(tmp_path, hidden):
     assert 'pip install ".[rllib]"' in done.stderr
 
 
-def test_init_writes_a_config_and_overwrites_nothing(tmp_path):
+def test_init_writes_a_config_with_its_schema(tmp_path):
     cli("init", cwd=tmp_path)
     assert seedsched.Config.load(tmp_path / "run.yaml").budget == 200
     assert (tmp_path / "seedsched.schema.json").exists()
-    assert "already exists" in refused("init", cwd=tmp_path)
+
+
+def test_init_overwrites_nothing(maze_file):
+    before = maze_file.read_text()
+    assert "already exists" in refused("init", cwd=maze_file.parent)
+    assert maze_file.read_text() == before
 
 
 def test_an_operator_serves_exports_imports_and_deletes(tmp_path):
     with Served(
         "--in-memory", "--config", write_yaml(tmp_path / "lab.yaml", curriculum={"levels": [MAZE]})
     ) as daemon:
-        at, run = ("--address", daemon.address), seedsched.Client(daemon.address).open_run("lab")
+        at = ("--address", daemon.address)
+        run = seedsched.Client(daemon.address).open_run("lab")
         play(run, [run.worker(0)])
         cli("runs", "export", "lab", tmp_path / "lab.snapshot", *at)
         assert "exists" in refused("runs", "import", "lab", tmp_path / "lab.snapshot", *at)
@@ -104,31 +126,42 @@ def test_an_operator_serves_exports_imports_and_deletes(tmp_path):
     assert "did not answer" in refused("status", "--timeout", 0.2, *at)
 
 
-def test_status_shows_workers_levels_and_what_goes_wrong(client):
-    name = "[red]job[/red] :smile:"
-    run = client.open_run(name, config(4, {"name": "plr", "preset": "paper"}))
-    at = ("--address", client.address, "--run", name)
-    worker = run.worker(7, 4)
-    play(run, [worker], rounds=2)
+def report_without_scores(worker):
     with worker.rollout():
-        for _ in range(500):
+        for _ in range(UNSCORED_EPISODES):
             worker.report(worker.next_level(), 1.0, 1)
 
-    [status] = json.loads(cli("status", "--json", *at).stdout)["runs"]
 
-    assert (status["round"], status["episodes"], status["pending"], status["coverage"]) == (
-        2,
-        16,
-        500,
-        1,
-    )
+def plr_run_with_pending_reports(client, name):
+    """Worker 7 has played two rounds of 8 scored episodes, and then many unscored episodes."""
+    run = client.open_run(name, config(4, {"name": "plr", "preset": "paper"}))
+    worker = run.worker(7, 4)
+    play(run, [worker], rounds=2)
+    report_without_scores(worker)
+    return run
+
+
+def test_status_describes_a_daemons_run_as_json(client):
+    run = plr_run_with_pending_reports(client, "as json")
+
+    shown = cli("status", "--json", "--address", client.address, "--run", "as json").stdout
+
+    [status] = json.loads(shown)["runs"]
+    assert (status["round"], status["episodes"], status["coverage"]) == (2, 16, 1)
+    assert status["pending"] == UNSCORED_EPISODES
     assert status["episodes_per_second"] > 0
     assert status["workers"][0]["worker"] == 7
     assert 0 <= status["workers"][0]["last_heard_seconds"] < 60
     best = max(run.levels(), key=lambda row: row.score)
     assert status["top_levels"][0]["level"]["start_level"] == best.level.start_level
+
+
+def test_watching_repeats_the_status_with_its_warnings(client):
+    name = "[red]job[/red] :smile:"  # which must not be read as markup
+    run = plr_run_with_pending_reports(client, name)
     with pytest.warns(seedsched.SeedschedWarning):
         run.advance()
+    at = ("--address", client.address, "--run", name)
     with subprocess.Popen(
         [*SEEDSCHED, "status", "--watch", "--interval", "0.1", *at],
         stdout=subprocess.PIPE,
@@ -142,16 +175,9 @@ def test_status_shows_workers_levels_and_what_goes_wrong(client):
 
 
 def test_status_notices_that_nobody_advances(client):
-    worker = client.open_run("idle", config()).worker(0)
-    with worker.rollout():
-        for _ in range(500):
-            worker.report(worker.next_level(), 1.0, 1)
-    assert (
-        "no round has ended yet"
-        in cli(
-            "status", "--run", "idle", env=os.environ | {"SEEDSCHED_ADDRESS": client.address}
-        ).stdout
-    )
+    report_without_scores(client.open_run("idle", config()).worker(0))
+    variables = os.environ | {"SEEDSCHED_ADDRESS": client.address}
+    assert "no round has ended yet" in cli("status", "--run", "idle", env=variables).stdout
 
 
 @pytest.mark.parametrize("name", ["levels.csv", "levels.json"])
@@ -177,22 +203,38 @@ def test_the_exported_levels_read_back(tmp_path, name):
         assert [int(row["episodes"]) for row in rows] == [row.episodes for row in run.levels()]
 
 
-def test_diff_names_the_first_difference(tmp_path):
-    for name, lr, steps in [
-        ("a", 1, [1, 2, 3]),
-        ("b", 2, [1, 2, 3]),
-        ("resumed", 1, [1, 2, 3, 2, 3]),
-        ("short", 1, [1]),
-    ]:
-        log = seedsched.FingerprintLog(tmp_path / name, {"lr": lr})
-        for step in steps:
-            log.log(step, weights=[lr * (step > 1)], actions=[lr * (step > 2)])
-    assert "equal over 3 iterations" in cli("diff", tmp_path / "a", tmp_path / "resumed").stdout
-    different, short = (
-        cli("diff", tmp_path / "a", tmp_path / name, check=False) for name in ("b", "short")
-    )
-    assert different.returncode == short.returncode == 1
-    assert "iteration 2, in weights." in different.stdout
-    assert "lr: 1 -> 2" in different.stdout
-    assert "has iteration 2" in short.stdout
-    assert "run folder" in refused("diff", tmp_path / "a", tmp_path)
+def logged_folder(folder, lr, iterations):
+    """Log a run in which `lr` changes the weights from iteration 2, and the actions from 3."""
+    log = seedsched.FingerprintLog(folder, {"lr": lr})
+    for iteration in iterations:
+        weights = [lr if iteration >= 2 else 0]
+        actions = [lr if iteration >= 3 else 0]
+        log.log(iteration, weights=weights, actions=actions)
+    return folder
+
+
+@pytest.fixture
+def baseline(tmp_path):
+    return logged_folder(tmp_path / "baseline", 1, [1, 2, 3])
+
+
+def test_diff_finds_a_resumed_run_equal(baseline, tmp_path):
+    resumed = logged_folder(tmp_path / "resumed", 1, [1, 2, 3, 2, 3])
+    assert "equal over 3 iterations" in cli("diff", baseline, resumed).stdout
+
+
+def test_diff_names_the_first_difference(baseline, tmp_path):
+    done = cli("diff", baseline, logged_folder(tmp_path / "faster", 2, [1, 2, 3]), check=False)
+    assert done.returncode == 1
+    assert "iteration 2, in weights." in done.stdout
+    assert "lr: 1 -> 2" in done.stdout
+
+
+def test_diff_names_the_iteration_that_a_shorter_run_lacks(baseline, tmp_path):
+    done = cli("diff", baseline, logged_folder(tmp_path / "short", 1, [1]), check=False)
+    assert done.returncode == 1
+    assert "has iteration 2" in done.stdout
+
+
+def test_diff_refuses_a_folder_with_no_log(baseline, tmp_path):
+    assert "run folder" in refused("diff", baseline, tmp_path)

@@ -25,18 +25,24 @@ def file(tmp_path):
 
 
 @pytest.mark.training
-def test_compare_trains_each_pair_and_resumes(file, tmp_path):
+def test_compare_refuses_an_unknown_strategy_before_it_writes(file, tmp_path):
     out = tmp_path / "out"
     compare = ("compare", file, "--seeds", 1, "--out", out, "--strategies")
     assert "did you mean 'plr'" in refused(*compare, "uniform,prl")
     assert not out.exists()
+
+
+@pytest.mark.training
+def test_compare_trains_each_pair_and_resumes(file, tmp_path):
+    out = tmp_path / "out"
+    compare = ("compare", file, "--seeds", 1, "--out", out, "--strategies")
     table = cli(*compare, "uniform,plr:temperature=1").stdout
     assert not re.search(r"\d to -?\d", table), "one seed has no interval"
     assert "Too few seeds to tell." in table
     summary = json.loads((out / "summary.json").read_text())
     results = [json.loads(path.read_text()) for path in sorted(out.glob("*/seed_0/result.json"))]
     assert [summary[name]["returns"] for name in ("plr:temperature=1", "uniform")] == [
-        [r["mean"]] for r in results
+        [result["mean"]] for result in results
     ]
     assert results[0]["levels"] == results[1]["levels"]
     assert results[0]["config"]["curriculum"]["strategy"]["temperature"] == 1
@@ -65,7 +71,7 @@ def test_ctrl_c_says_how_to_continue_and_writes_no_summary(file, tmp_path):
     compare = ("compare", file, "--out", out, "--strategies", "uniform", "--seeds", 1)
     endless = ("--set", "train.total_steps=1000000")
     done = interrupt(signal.SIGINT, lambda: any(out.glob("*/*/checkpoints/c*")), *compare, *endless)
-    assert done.returncode == 130, done.stderr
+    assert done.returncode == 128 + signal.SIGINT, done.stderr
     assert "0 of 1 runs finished. The same command continues." in done.stderr
     assert not (out / "summary.json").exists()
 
@@ -83,23 +89,40 @@ def test_compare_runs_the_procgen_example(tmp_path):
 
 
 @pytest.mark.training
-def test_compare_trains_an_agent_for_each_game(file, tmp_path):
+def test_games_needs_a_config_of_one_procgen_game(file, tmp_path):
     assert "one Procgen game" in refused("compare", file, "--games", "maze", "--out", tmp_path)
+
+
+@pytest.fixture
+def compare_games(tmp_path):
+    """The command for a config of maze, up to the value of --games."""
     settings = {"num_env_runners": 0, "train_batch_size_per_learner": 128, "num_epochs": 1}
     file = write_yaml(
-        file,
+        tmp_path / "run.yaml",
         curriculum={"levels": [{"env_name": "maze", "distribution_mode": "easy", "num_levels": 5}]},
         train={"iterations": 1, "model": "tiny", "evaluation": {"episodes": 2}, "config": settings},
     )
     out = tmp_path / "out"
-    compare = ("compare", file, "--seeds", 1, "--strategies", "uniform", "--out", out, "--games")
-    assert "did you mean 'bigfish'" in refused(*compare, "bigfsh")
-    assert "success_return is of maze" in refused(
-        *compare, "all", "--set", "levels.0.success_return=1"
-    )
-    first = cli(*compare, "starpilot,bigfish").stdout
+    return ("compare", file, "--seeds", 1, "--strategies", "uniform", "--out", out, "--games")
+
+
+@pytest.mark.training
+def test_games_refuses_an_unknown_game(compare_games):
+    assert "did you mean 'bigfish'" in refused(*compare_games, "bigfsh")
+
+
+@pytest.mark.training
+def test_games_refuses_a_setting_that_fits_only_the_configs_game(compare_games):
+    message = refused(*compare_games, "all", "--set", "levels.0.success_return=1")
+    assert "success_return is of maze" in message
+
+
+@pytest.mark.training
+def test_compare_trains_an_agent_for_each_game(compare_games, tmp_path):
+    out = tmp_path / "out"
+    first = cli(*compare_games, "starpilot,bigfish").stdout
     assert "Training 2 of the 2 runs" in first
-    assert first.endswith(cli(*compare, "starpilot,bigfish").stdout)
+    assert first.endswith(cli(*compare_games, "starpilot,bigfish").stdout)
     study = seedsched.load_study(out)
     assert {
         *zip(study.levels["game"], study.levels["env_name"], study.levels["split"], strict=True)

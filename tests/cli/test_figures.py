@@ -11,6 +11,7 @@ import seedsched
 
 pytestmark = pytest.mark.training
 POOL = {"env_name": "CartPole-v1", "num_levels": 5}
+FIRST_HELD_OUT_SEED = 1_000_000_000
 
 
 def job(folder, **curriculum):
@@ -25,22 +26,27 @@ def evaluated_at(folder):
 
 
 def test_the_last_iteration_is_evaluated_even_after_a_kill_and_stays_held_out_of_the_next(tmp_path):
-    high = POOL | {"start_level": 1_000_000_000}
-    file, out = job(tmp_path, levels=[high]), tmp_path / "out"
+    high = POOL | {"start_level": FIRST_HELD_OUT_SEED}
+    file = job(tmp_path, levels=[high])
+    out = tmp_path / "out"
     done = cli("train", file, "--out", out)
     assert "Held-out return after iteration 3" in done.stdout
     assert "train return" in done.stderr
 
+    # As if the job was killed between its last checkpoint and its last evaluation.
     log = (out / "evaluations.csv").read_text()
     (out / "evaluations.csv").write_text("".join(log.splitlines(keepends=True)[:-1]))
     cli("train", file, "--out", out, "--resume")
-    assert ((out / "evaluations.csv").read_text(), evaluated_at(out)) == (log, [2, 3])
+    assert (out / "evaluations.csv").read_text() == log
+    assert evaluated_at(out) == [2, 3]
 
+    # The levels of the earlier run are never held out from a run that starts from it.
     tune = ("train", job(tmp_path), "--from", out, "--iterations", 1, "--out", tmp_path / "next")
     assert "not held out" in refused(*tune, "--set", f"evaluation.levels=[{json.dumps(high)}]")
     cli(*tune)
     shutil.rmtree(out)
-    assert seedsched.evaluate(tmp_path / "next", 1).levels[0].start_level == 1_000_000_005
+    first_unused_seed = FIRST_HELD_OUT_SEED + POOL["num_levels"]
+    assert seedsched.evaluate(tmp_path / "next", 1).levels[0].start_level == first_unused_seed
 
 
 def test_compare_runs_the_files_own_strategy_and_no_shorter_rival(tmp_path):

@@ -14,6 +14,7 @@ import pytest
 from support import ROOT, SEEDSCHED, alive, cli, wait_until, write_yaml
 
 ITERATIONS = 40
+STOPPED_BY_SIGTERM = 128 + signal.SIGTERM  # the exit status
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def file(tmp_path):
 
 @contextlib.contextmanager
 def training(command, out, **options):
-    """A job that has logged one more iteration in `out`. Nothing of it outlives the block."""
+    """A job that has logged one more iteration in `out`. Its processes end with the block."""
 
     def logged():
         progress = out / "progress.csv"
@@ -59,16 +60,17 @@ def test_the_slurm_sample_outlives_a_time_limit_and_preemption(file, tmp_path):
     slurm = {"PATH": path, "SLURM_JOB_NAME": "study", "SLURM_JOB_ID": "41"}
     options = {"cwd": tmp_path, "env": os.environ | slurm}
     settings = [file, "--set", "train.config.num_env_runners=1"]
-    script, out = [ROOT / "examples/slurm.sh", *settings], tmp_path / "runs/study"
+    script = [ROOT / "examples/slurm.sh", *settings]
+    out = tmp_path / "runs/study"
 
     with training(script, out, **options) as job:
         job.send_signal(signal.SIGUSR1)
-        assert job.wait(60) == 143
+        assert job.wait(60) == STOPPED_BY_SIGTERM
     with training(script, out, **options) as job:
         for process in [psutil.Process(job.pid), *job.family]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()
-        assert job.wait(60) == 143
+        assert job.wait(60) == STOPPED_BY_SIGTERM
         wait_until(lambda: not any(map(alive, job.family)))
     assert len(os.listdir(out / "checkpoints")) == 2
     subprocess.run(script, check=True, **options)
@@ -87,7 +89,7 @@ def test_a_resumed_copy_leaves_the_live_original_alone(file, client, tmp_path):
         wait_until(lambda: list(original.glob("checkpoints/checkpoint_*")))  # saved by the clock
         job.send_signal(signal.SIGSTOP)
         shutil.copytree(original, copy)
-        last = int(max(copy.glob("checkpoints/checkpoint_*")).name[-6:])
+        last = int(max(copy.glob("checkpoints/checkpoint_*")).name.removeprefix("checkpoint_"))
         cli(*train, copy, "--resume", "--iterations", last + 2)
         job.send_signal(signal.SIGCONT)
 
@@ -117,15 +119,16 @@ def test_a_full_disk_gets_one_message(file, tmp_path):
     assert done.stderr.count("No space left") == 1
 
 
-def test_the_cores_are_those_that_the_job_was_granted():
-    def cores(prefix=(), **variables):
-        script = "from seedsched.processes import usable_cores; print(usable_cores())"
-        done = subprocess.run(
-            [*prefix, sys.executable, "-c", script],
-            env=os.environ | variables,
-            capture_output=True,
-        )
-        return int(done.stdout)
+def usable_cores(prefix=(), **variables):
+    script = "from seedsched.processes import usable_cores; print(usable_cores())"
+    command = [*prefix, sys.executable, "-c", script]
+    return int(subprocess.check_output(command, env=os.environ | variables))
 
-    assert cores(SLURM_CPUS_PER_TASK="1") == 1
-    assert cores(["taskset", "-c", str(min(os.sched_getaffinity(0)))], SLURM_CPUS_PER_TASK="8") == 1
+
+def test_slurms_count_limits_the_usable_cores():
+    assert usable_cores(SLURM_CPUS_PER_TASK="1") == 1
+
+
+def test_the_cpu_affinity_limits_the_usable_cores():
+    on_one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    assert usable_cores(on_one_core, SLURM_CPUS_PER_TASK="8") == 1

@@ -62,10 +62,13 @@ def test_the_example_resumes_exactly_with_its_sweeps(project):
         assert table(project / "parts" / name) == table(project / "whole" / name)
 
 
-def test_the_example_logs_its_tasks_and_metric_and_counts_sweeps_apart(project):
+def test_the_example_logs_each_episodes_task_and_metric(project):
     episodes = table(project / "whole/episodes.csv")
     assert "neptune" in {row["task"] for row in episodes}
     assert all(0 <= float(row["tilt"]) <= 1 for row in episodes)
+
+
+def test_sweeps_do_not_count_as_training_steps(project):
     assert table(project / "whole/progress.csv")[-1]["env_steps"] == "1600"
 
 
@@ -78,7 +81,7 @@ def test_commands_that_read_a_run_need_no_strategy(project, tmp_path):
         result = json.loads(cli("evaluate", project / "whole", "--episodes", 2, "--json").stdout)
     finally:
         (project / "mine.py").write_text(source)
-    assert [(r["name"], r["g"], r["prior"], r["probes"]) for r in rows[:2]] == [
+    assert [(row["name"], row["g"], row["prior"], row["probes"]) for row in rows[:2]] == [
         ("moon", 1.6, 0.1, 1),
         ("venus", 8.9, 0.5, 1),
     ]
@@ -97,6 +100,11 @@ def test_from_starts_a_new_run_with_the_weights_and_the_shared_statistics(projec
         folder = project / name / f"checkpoints/checkpoint_{iteration:06d}" / MODULE_FOLDER
         return seedsched.fingerprint(RLModule.from_checkpoint(str(folder)).get_state())
 
+    def episodes_on_neptune(folder):
+        rows = json.loads(cli("levels", folder, "--json").stdout)["levels"]
+        [neptune] = [row for row in rows if row["name"] == "neptune"]
+        return neptune["episodes"]
+
     changes = [
         *("--from", project / "whole", "--set", "curriculum.strategy=frontier"),
         *(
@@ -108,11 +116,10 @@ def test_from_starts_a_new_run_with_the_weights_and_the_shared_statistics(projec
 
     assert weights("tuned", 1) == weights("whole", 4)  # so the new lr holds, too
     assert table(project / "tuned/progress.csv")[0]["env_steps"] == "400"
-    before, after = (
-        json.loads(cli("levels", project / n, "--json").stdout) for n in ("whole", "tuned")
-    )
+    earlier = episodes_on_neptune(project / "whole")
     new = sum(row["task"] == "neptune" for row in table(project / "tuned/episodes.csv"))
-    assert after["levels"][0]["episodes"] == before["levels"][3]["episodes"] + new > new
+    assert earlier > 0
+    assert episodes_on_neptune(project / "tuned") == earlier + new
 
 
 @pytest.mark.slow
@@ -121,20 +128,21 @@ def test_from_refuses_another_network(project):
     assert "does not fit" in train(project, "wider", 1, *wider, run=refused)
 
 
-def test_check_names_the_tasks_and_what_is_wrong(project):
-    def check(change):
-        return refused("check", project / "run.yaml", "--set", change)
+def test_check_names_the_tasks(project):
+    shown = cli("check", project / "run.yaml").stdout
+    assert "4 tasks (moon, venus, earth, neptune); held out: mars; column prior (numbers)" in shown
 
-    done = cli("check", project / "run.yaml")
-    assert (
-        "4 tasks (moon, venus, earth, neptune); held out: mars; column prior (numbers)"
-        in done.stdout
-    )
-    assert "no held_out_tasks" in check("curriculum.levels[0].held_out_tasks=null")
-    assert "has no attribute 'UBC'" in check("curriculum.strategy.name=mine:UBC")
-    assert "would learn nothing" in refused(
-        "check", project / "run.yaml", *SWEEP, "--set", "curriculum.strategy=plr"
-    )
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "curriculum.levels[0].held_out_tasks=null"], "no held_out_tasks"),
+        (["--set", "curriculum.strategy.name=mine:UBC"], "has no attribute 'UBC'"),
+        ([*SWEEP, "--set", "curriculum.strategy=plr"], "would learn nothing"),
+    ],
+)
+def test_check_names_what_is_wrong(project, arguments, message):
+    assert message in refused("check", project / "run.yaml", *arguments)
 
 
 def test_a_daemon_loads_the_class_of_its_own_config_and_none_that_a_client_names(project):

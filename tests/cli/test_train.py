@@ -26,6 +26,7 @@ import seedsched
 pytestmark = [pytest.mark.xdist_group("train"), pytest.mark.training]
 LOGS = ("episodes.csv", "progress.csv", "evaluations.csv")
 ITERATIONS = 6
+DNS_PORT = "htons(53)"  # as strace shows it
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +57,10 @@ def file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(file, tmp_path_factory):
     """Trained as a newcomer would: with an empty home folder and none of Ray's variables."""
-    out, home = tmp_path_factory.mktemp("runs") / "unbroken", tmp_path_factory.mktemp("home")
-    command, environment = [*SEEDSCHED, "train", file, "--out", out], dict(os.environ)
+    out = tmp_path_factory.mktemp("runs") / "unbroken"
+    home = tmp_path_factory.mktemp("home")
+    command = [*SEEDSCHED, "train", file, "--out", out]
+    environment = dict(os.environ)
     if shutil.which("strace") and can_isolate():
         environment = newcomer(home)
         trace = [
@@ -77,8 +80,12 @@ def unbroken(file, tmp_path_factory):
     return out
 
 
-def test_the_run_folder(unbroken):
-    rows = list(csv.DictReader((unbroken / "episodes.csv").read_text().splitlines()))
+def table(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def test_every_episode_is_logged(unbroken):
+    rows = table(unbroken / "episodes.csv")
     assert ", ".join(rows[0]) == (
         "round, worker, lane, env_name, distribution_mode, start_level, episode_return, length, "
         "success, score, env_steps"
@@ -86,15 +93,23 @@ def test_the_run_folder(unbroken):
     assert {row["worker"] for row in rows} == {"1", "2"}
     assert {int(row["start_level"]) for row in rows} == set(range(8))
     assert all(float(row["score"]) > 0 for row in rows)
+
+
+def test_only_the_last_checkpoints_are_kept(unbroken):
     assert sorted(os.listdir(unbroken / "checkpoints")) == [
         "checkpoint_000004",
         "checkpoint_000006",
     ]
+
+
+def test_tensorboard_gets_the_curriculums_figures(unbroken):
     [events] = (unbroken / "tensorboard").iterdir()
     assert b"curriculum/effective_levels" in events.read_bytes()
-    assert sum(
-        int(row["episodes"]) for row in csv.DictReader(cli("levels", unbroken).stdout.splitlines())
-    ) == len(rows)
+
+
+def test_the_level_table_counts_the_logged_episodes(unbroken):
+    levels = csv.DictReader(cli("levels", unbroken).stdout.splitlines())
+    assert sum(int(row["episodes"]) for row in levels) == len(table(unbroken / "episodes.csv"))
 
 
 def test_a_local_run_stays_on_loopback(unbroken):
@@ -105,24 +120,23 @@ def test_a_local_run_stays_on_loopback(unbroken):
     ]
     connects = [line for line in calls if "connect(" in line]
     assert connects
-    assert [
-        line
-        for line in connects
-        if not re.search(r'"(::ffff:)?127\.|"::1"', line) or "htons(53)" in line
-    ] == []
+    assert [line for line in connects if not re.search(r'"(::ffff:)?127\.|"::1"', line)] == []
+    assert [line for line in connects if DNS_PORT in line] == []
 
 
 def test_ctrl_c_and_kill_9_both_resume_to_the_same_run(file, unbroken, tmp_path):
     out = tmp_path / "broken"
-    train, progress = ("train", file, "--out", out), out / "progress.csv"
+    train = ("train", file, "--out", out)
+    progress = out / "progress.csv"
 
     def logged(iterations):
         return lambda: progress.exists() and progress.read_text().count("\n") > iterations
 
-    assert interrupt(signal.SIGINT, logged(1), *train).returncode == 130
+    assert interrupt(signal.SIGINT, logged(1), *train).returncode == 128 + signal.SIGINT
     assert len(os.listdir(out / "checkpoints")) == 1
     assert "--resume" in refused("train", file, "--out", out)
     assert interrupt(signal.SIGKILL, logged(3), *train, "--resume").returncode == -signal.SIGKILL
+    # A kill may also leave half a row and half a checkpoint.
     with open(out / "episodes.csv", "a") as log:
         log.write("3,1,0,starpi")
     (out / "checkpoints/.checkpoint_000006.0123").mkdir()
@@ -150,9 +164,12 @@ def test_a_resume_that_would_differ_is_refused_and_changes_nothing(file, unbroke
 
 def test_the_command_the_function_and_training_agree_on_an_evaluation(unbroken):
     printed = json.loads(cli("evaluate", unbroken, "--episodes", 4, "--json").stdout)
-    logged = list(csv.DictReader((unbroken / "evaluations.csv").read_text().splitlines()))[-1]
+    logged = table(unbroken / "evaluations.csv")[-1]
     assert printed["returns"] == seedsched.evaluate(unbroken, episodes=4).returns
     assert printed["mean"] == float(logged["mean"])
+
+
+def test_evaluate_refuses_a_folder_with_no_checkpoint(unbroken):
     assert "no checkpoint" in refused("evaluate", unbroken / "tensorboard")
 
 
