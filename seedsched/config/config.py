@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -29,7 +27,7 @@ _SECTIONS = ("curriculum", "train")
 
 
 class Config(Curriculum):
-    """A curriculum: the levels that a run may train on, and how it chooses among them.
+    """A curriculum: the levels that a run may train on, and how the run chooses among them.
 
         Config(levels=[{"env_name": "maze", "num_levels": 200}], strategy="frontier")
         Config.load("run.yaml")
@@ -39,7 +37,7 @@ class Config(Curriculum):
             levels as `num_levels` (from `start_level`), `seeds`, `file`, `tasks` or `tasks_file`. A
             file is read at once, so that the config then means the same on every machine.
         strategy: A name, or a mapping with `name` and the strategy's options. The default is
-            "frontier". A class of your own may stand for a name, and "mine:UCB" imports one.
+            "frontier". In place of a name, give your own class, or "mine:UCB" to import it.
         metrics: The names of your own figures that episodes report.
         budget: The most levels that all pools together may hold.
         updates: With "rounds", reports wait for `advance()`, and results never depend on timing.
@@ -49,10 +47,10 @@ class Config(Curriculum):
             unreported. A lane's running episode never expires.
 
     Raises:
-        ConfigError: A key or a value is not valid. The message names it.
+        ConfigError: A key or a value is not valid. The message names the key.
     """
 
-    _training: Training | None = pydantic.PrivateAttr(None)  # that of its run, for `run.config`
+    _training: Training | None = pydantic.PrivateAttr(None)  # set only on `run.config`
 
     def __init__(self, /, **data: Any) -> None:
         if "levels" in data:
@@ -63,28 +61,31 @@ class Config(Curriculum):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Config:
         """Read the `curriculum` section of a YAML file. Level files are found beside that file."""
-        return _read_sections(Path(path), ())[0]
+        curriculum, _ = _read_sections(Path(path), ())
+        return curriculum
 
     def held_out(self, count: int = 100) -> list[Level]:
-        """Return levels that are in no pool: those that `seedsched.evaluate` plays by default.
+        """Return levels that are in no pool. `seedsched.evaluate` plays these levels by default.
 
-        Given `levels=run.config.held_out(100)`, an environment takes the options, `make_env` and
-        `wrap` of the run's. A slice of the list does the same, but a new list of its levels cannot.
+        An environment that is given `levels=run.config.held_out(100)` copies the options,
+        `make_env` and `wrap` of the run's environments. A slice of the list works too, but a new
+        list of the same levels does not.
         """
         pools = self.level_set()
-        ever = self._training.ever if self._training else pools
-        return HeldOutLevels(held_out.default_levels(pools, ever, count), pools, self._training)
+        ever_in_pools = self._training.ever if self._training else pools
+        levels = held_out.default_levels(pools, ever_in_pools, count)
+        return HeldOutLevels(levels, pools, self._training)
 
     @classmethod
     def of(cls, value: ConfigLike) -> Config:
-        """Make a `Config` from a mapping of its keys or a YAML file's path, unless it is one."""
+        """Make a `Config` from a mapping or a YAML file's path. A `Config` is returned as is."""
         if isinstance(value, Config):
             return value
         if isinstance(value, str | os.PathLike):
             return cls.load(value)
-        return cls(
-            **(value.to_dict() if isinstance(value, Curriculum) else keywords(value, "a config"))
-        )
+        if isinstance(value, Curriculum):
+            return cls(**value.to_dict())
+        return cls(**keywords(value, "a config"))
 
 
 ConfigLike = Curriculum | Mapping[str, Any] | str | os.PathLike[str]
@@ -98,43 +99,52 @@ def config_of_run(curriculum: Curriculum, training: Training) -> Config:
 
 
 def training_of(config: Config) -> Training:
-    """Return what a config knows of how its run has been trained. Only `run.config` knows any."""
+    """Return how the config's run was trained, or a blank record unless this is `run.config`."""
     return config._training or Training(config.level_set())
 
 
 def given_keys(config: ConfigLike, *, must_import: bool) -> dict[str, Any]:
     """Return, as JSON, the keys that a user wrote, with files read and no defaults filled in.
 
-    A daemon may know a strategy's class that this process cannot import.
+    Without `must_import`, a strategy's class may fail to import, since a daemon may have the class.
     """
     if not isinstance(config, Mapping):
-        whole = config if isinstance(config, Curriculum) else Config.of(config)
-        return {k: v for k, v in whole.to_dict().items() if k in whole.model_fields_set}
+        curriculum = config if isinstance(config, Curriculum) else Config.of(config)
+        given = curriculum.model_fields_set
+        return {key: value for key, value in curriculum.to_dict().items() if key in given}
     keys = keywords(config, "a config")
     if "levels" in keys:
         keys["levels"] = expand_pools(keys["levels"], Path())
-    with contextlib.suppress(*(() if must_import else (ConfigError,))):
+    try:
         load_classes(keys.get("strategy"), Path())
-    return json.loads(json.dumps(keys, default=_plain))
+    except ConfigError:
+        if must_import:
+            raise
+    return json.loads(json.dumps(keys, default=_as_plain_data))
 
 
-def _plain(value: Any) -> object:
+def _as_plain_data(value: object) -> object:
+    """Convert a value that `json.dumps` cannot write."""
     if isinstance(value, type):
         return registry.name_of(value)
     if isinstance(value, Model):
         return value.model_dump(mode="json")
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, range | set | frozenset):
-        return list(value) if isinstance(value, range) else sorted(value)
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value)
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise ConfigError(f"a config holds plain data, but this one has {value!r:.60}")
+    raise ConfigError(f"a config can hold only plain data, but got {value!r:.60}")
 
 
 Inexact = Literal["refuse", "allow"]
 ModelName = Literal["small", "impala", "impala_paper", "impoola", "tiny"]
-_DEAF = {"uniform", "round_robin", "fixed_weights", "plr", "robust_plr"}  # to unscored probes
+# A sweep's episodes have no scores, so these strategies learn nothing from a sweep.
+_IGNORE_SWEEPS = {"uniform", "round_robin", "fixed_weights", "plr", "robust_plr"}
+_MAX_EVALUATION_EPISODES = 1_000_000
 
 # The keys of `train` that the weights after a given iteration do not depend on.
 BOOKKEEPING = (
@@ -149,43 +159,55 @@ BOOKKEEPING = (
 
 
 def hears_sweeps(name: str) -> bool:
-    return name not in _DEAF
+    """Return whether the strategy of this name can learn from a sweep."""
+    return name not in _IGNORE_SWEEPS
 
 
 def check_sweep(strategy: StrategyConfig) -> None:
-    if not any(map(hears_sweeps, set(registry.names_in(strategy.model_dump())) - {"stages"})):
+    """Refuse a sweep if neither the strategy nor any of its stages can learn from a sweep."""
+    names = set(registry.names_in(strategy.model_dump())) - {"stages"}
+    if not any(hears_sweeps(name) for name in names):
         raise ConfigError(
-            f"train.sweep: {strategy.name} would learn nothing from it. Remove it, or choose a "
-            "strategy that reads returns or successes, such as frontier or learnability"
+            f"train.sweep: {strategy.name} would learn nothing from a sweep. Remove train.sweep, "
+            "or choose a strategy that reads returns or successes, such as frontier or learnability"
         )
 
 
 class EvaluationConfig(Model):
     every: Int = pydantic.Field(
-        10, ge=1, description="Iterations between them. The last has one too."
+        10, ge=1, description="Iterations between evaluations. The last iteration is evaluated too."
     )
     episodes: Int = pydantic.Field(
-        100, ge=1, le=1_000_000, description="With `levels`, one for each by default."
+        100,
+        ge=1,
+        le=_MAX_EVALUATION_EPISODES,
+        description="Episodes in an evaluation. With `levels`, the default is one for each level.",
     )
     before: bool = pydantic.Field(False, description="Also evaluate before training.")
     levels: tuple[Pool, ...] | None = pydantic.Field(
         None, min_length=1, description="Pools to play in place of the held-out levels."
     )
-    greedy: bool = pydantic.Field(False, description="Take the likeliest action, not a sample.")
-    gap: bool = pydantic.Field(True, description="Play as many episodes on training levels too.")
+    greedy: bool = pydantic.Field(
+        False, description="Take the most likely action instead of sampling."
+    )
+    gap: bool = pydantic.Field(
+        True, description="Play as many episodes on training levels too, for the train-test gap."
+    )
 
     @pydantic.field_validator("levels")
     @classmethod
     def _no_columns(cls, pools: tuple[Pool, ...] | None) -> tuple[Pool, ...] | None:
         """Drop the pools' columns and features, which only a strategy reads."""
-        return pools and tuple(
-            p.model_copy(update={"columns": None, "features": None}) for p in pools
-        )
+        if pools is None:
+            return None
+        return tuple(pool.model_copy(update={"columns": None, "features": None}) for pool in pools)
 
     @pydantic.model_validator(mode="after")
     def _play_every_listed_level(self) -> EvaluationConfig:
         if self.levels and "episodes" not in self.model_fields_set:
-            self.__dict__["episodes"] = min(sum(pool.size for pool in self.levels), 1_000_000)
+            level_count = sum(pool.size for pool in self.levels)
+            # The model is frozen, and `episodes` must still count as not given.
+            self.__dict__["episodes"] = min(level_count, _MAX_EVALUATION_EPISODES)
         return self
 
     def level_set(self) -> LevelSet | None:
@@ -195,31 +217,50 @@ class EvaluationConfig(Model):
 class SweepConfig(Model):
     every: Int = pydantic.Field(10, ge=1, description="Iterations between sweeps.")
     levels: Int = pydantic.Field(
-        1000, ge=1, le=100_000, description="The most in one sweep. The next goes on from there."
+        1000,
+        ge=1,
+        le=100_000,
+        description="The most levels in one sweep. The next sweep continues with the later levels.",
     )
-    episodes: Int = pydantic.Field(1, ge=1, le=100, description="On each of those levels.")
+    episodes: Int = pydantic.Field(
+        1, ge=1, le=100, description="Episodes on each level of a sweep."
+    )
 
 
 class TrainConfig(Model):
     algorithm: str = pydantic.Field("PPO", description="An RLlib algorithm, or PaperPPO.")
-    iterations: Int | None = pydantic.Field(None, ge=1, description="Iterations in all.")
-    total_steps: Int | None = pydantic.Field(None, ge=1, description="Or environment steps.")
-    checkpoint_every: Int = pydantic.Field(10, ge=1)
-    checkpoint_minutes: Float | None = pydantic.Field(
-        None, gt=0, description="Also save once this long has passed since the last checkpoint."
+    iterations: Int | None = pydantic.Field(
+        None, ge=1, description="The length of training, in iterations."
     )
-    keep_checkpoints: Int | None = pydantic.Field(None, ge=1, description="Prune older ones.")
-    model: ModelName = pydantic.Field("small", description="The CNN for pixels.")
-    normalize_observations: bool = False
-    normalize_returns: bool = False
+    total_steps: Int | None = pydantic.Field(
+        None,
+        ge=1,
+        description="The length of training in environment steps, in place of `iterations`.",
+    )
+    checkpoint_every: Int = pydantic.Field(10, ge=1, description="Iterations between checkpoints.")
+    checkpoint_minutes: Float | None = pydantic.Field(
+        None,
+        gt=0,
+        description="Also save once this many minutes have passed since the last checkpoint.",
+    )
+    keep_checkpoints: Int | None = pydantic.Field(
+        None, ge=1, description="How many checkpoints to keep. Older checkpoints are deleted."
+    )
+    model: ModelName = pydantic.Field("small", description="The CNN for image observations.")
+    normalize_observations: bool = pydantic.Field(
+        False, description="Standardise observations by running statistics."
+    )
+    normalize_returns: bool = pydantic.Field(
+        False, description="Divide the learner's rewards by the deviation of the discounted return."
+    )
     threads: Int = pydantic.Field(1, ge=1, le=1024, description="The learner's CPU threads.")
     inexact: Inexact | None = pydantic.Field(
-        None, description="What to do where the run cannot equal the unbroken one."
+        None, description="What to do if a resumed run could differ from an uninterrupted run."
     )
     make_env: str | None = pydantic.Field(
         None,
         pattern=r"^[\w.]+:[\w.]+$",
-        description="module:function, from a level to your own environment.",
+        description="A module:function that takes a level and returns your own environment.",
     )
     evaluation: EvaluationConfig | None = None
     sweep: SweepConfig | None = pydantic.Field(
@@ -229,9 +270,9 @@ class TrainConfig(Model):
 
     def is_over(self, iterations: int, env_steps: int) -> bool:
         """Return whether a run that has come this far has reached its length."""
-        return iterations >= (self.iterations or math.inf) or env_steps >= (
-            self.total_steps or math.inf
-        )
+        if self.iterations is not None and iterations >= self.iterations:
+            return True
+        return self.total_steps is not None and env_steps >= self.total_steps
 
     @pydantic.model_validator(mode="after")
     def _one_length(self) -> TrainConfig:
@@ -242,6 +283,8 @@ class TrainConfig(Model):
 
 @dataclass(frozen=True)
 class ConfigFile:
+    """Both sections of a config file, and the folder that holds the file."""
+
     curriculum: Config
     train: TrainConfig
     folder: Path | None = field(default=None, compare=False)
@@ -252,14 +295,14 @@ class ConfigFile:
 
         Each override is `KEY=VALUE`, with a dotted key such as `train.config.lr`.
         """
-        file = cls(*_read_sections(Path(path), overrides), Path(path).parent.resolve())
-        if wanted := file.train.evaluation:
-            levels = file.curriculum.level_set()
+        curriculum, train = _read_sections(Path(path), overrides)
+        if train.evaluation:
+            levels = curriculum.level_set()
             try:
-                held_out.check(levels, levels, wanted.level_set())
+                held_out.check(levels, levels, train.evaluation.level_set())
             except ConfigError as error:
                 raise ConfigError(f"{path}: train.evaluation: {error}") from None
-        return file
+        return cls(curriculum, train, Path(path).parent.resolve())
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> ConfigFile:
@@ -274,13 +317,15 @@ class ConfigFile:
 
 def _read_sections(path: Path, overrides: Sequence[str]) -> tuple[Config, TrainConfig]:
     """Read and validate both sections of a config file."""
-    document, folder = Document.read(path), path.parent
+    document = Document.read(path)
+    folder = path.parent
     with document.located():
         if document.data is None:
             raise ConfigError("the file is empty; `seedsched init` writes an example")
         data = keywords(document.data, "the file")
-        bare = "levels" in data and "curriculum" not in data
-        if bare:
+        # The curriculum's keys may also stand at the top level, with no `curriculum:` above them.
+        at_top_level = "levels" in data and "curriculum" not in data
+        if at_top_level:
             data = {"train": data.pop("train", None), "curriculum": data}
         unknown = sorted(data.keys() - {*_SECTIONS, "$schema"})
         if unknown:
@@ -292,7 +337,7 @@ def _read_sections(path: Path, overrides: Sequence[str]) -> tuple[Config, TrainC
         _apply_override(data, override)
     if overrides:
         document.source += " with " + ", ".join(overrides)
-    with document.located("" if bare else "curriculum"):
+    with document.located("" if at_top_level else "curriculum"):
         section = keywords(data["curriculum"], "curriculum")
         if "levels" in section:
             section["levels"] = expand_pools(section["levels"], folder)
@@ -309,43 +354,60 @@ def _read_sections(path: Path, overrides: Sequence[str]) -> tuple[Config, TrainC
     return curriculum, train
 
 
-def _default_strategy(steps: list[str]) -> str | None:
-    """Return the strategy that stands at this path when the file names none; None if none does."""
-    if steps == ["curriculum", "strategy"]:
+def _default_strategy(keys: list[str]) -> str | None:
+    """Return the default strategy at this path of keys, or None if no strategy belongs there."""
+    if keys == ["curriculum", "strategy"]:
         return DEFAULT_STRATEGY
-    in_stage = steps[:3] == ["curriculum", "strategy", "stages"] and steps[4:] == ["strategy"]
+    in_stage = keys[:3] == ["curriculum", "strategy", "stages"] and keys[4:] == ["strategy"]
     return "uniform" if in_stage else None
 
 
 def _apply_override(data: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    steps = re.findall(r"[^.\[\]\s]+", key)
-    if not equals or not steps or not text.strip():
+    """Apply one `--set KEY=VALUE` to the data of a config file."""
+    dotted_key, equals_sign, text = override.partition("=")
+    keys = re.findall(r"[^.\[\]\s]+", dotted_key)  # levels[0].seeds is the same as levels.0.seeds
+    if not equals_sign or not keys or not text.strip():
         raise ConfigError(f"--set {override}: write KEY=VALUE, such as train.config.lr=0.001")
-    if steps[0] not in _SECTIONS:
-        homes = {"curriculum": Curriculum.model_fields, "train": TrainConfig.model_fields}
-        home = next((name for name, fields in homes.items() if steps[0] in fields), None)
-        if home is None:
-            known = [f"{name}.{each}" for name, fields in homes.items() for each in fields]
-            hint = suggest(key, [*known, *_SECTIONS])
-            raise ConfigError(f"--set {override}: unknown key {steps[0]!r}; {hint}")
-        steps.insert(0, home)
-    value = Document(text + "\n", f"--set {key}").data
+    if keys[0] not in _SECTIONS:
+        keys.insert(0, _section_of(keys[0], dotted_key, override))
+    value = Document(text + "\n", f"--set {dotted_key}").data
+    _set_nested(data, keys, value, override)
+
+    # A length given on the command line replaces the file's length, in either unit.
+    if value is not None:
+        if keys == ["train", "iterations"]:
+            data["train"].pop("total_steps", None)
+        elif keys == ["train", "total_steps"]:
+            data["train"].pop("iterations", None)
+
+
+def _section_of(first_key: str, dotted_key: str, override: str) -> str:
+    """Return the section that an override means, if the override does not name its section."""
+    sections = {"curriculum": Curriculum.model_fields, "train": TrainConfig.model_fields}
+    for section, fields in sections.items():
+        if first_key in fields:
+            return section
+    known = [f"{section}.{name}" for section, fields in sections.items() for name in fields]
+    hint = suggest(dotted_key, [*known, *_SECTIONS])
+    raise ConfigError(f"--set {override}: unknown key {first_key!r}; {hint}")
+
+
+def _set_nested(data: dict[str, Any], keys: list[str], value: object, override: str) -> None:
+    """Set the value at a path of keys and list indices, and create missing mappings on the way."""
     node: Any = data
-    for depth, step in enumerate(steps, 1):
-        place: Any = step
-        if isinstance(node, list) and step.isdecimal() and int(step) < len(node):
-            place = int(step)
+    for depth, key in enumerate(keys, 1):
+        index: int | str = key
+        if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+            index = int(key)
         elif not isinstance(node, dict):
-            raise ConfigError(f"--set {override}: {'.'.join(steps[: depth - 1])} has no {step!r}")
-        elif (default := _default_strategy(steps[:depth])) and not isinstance(node.get(step), dict):
-            node[step] = {"name": node.get(step) or default}
-        elif node.get(step) is None:
-            node[step] = {}
-        if depth == len(steps):
-            node[place] = value
-        node = node[place]
-    # A length given on the command line replaces the file's, in whichever unit that is.
-    lengths = {"iterations", "total_steps"}
-    if steps[0] == "train" and steps[-1] in lengths and len(steps) == 2 and value is not None:
-        data["train"].pop((lengths - {steps[-1]}).pop(), None)
+            parent = ".".join(keys[: depth - 1])
+            raise ConfigError(f"--set {override}: {parent} has no {key!r}")
+        else:
+            default_strategy = _default_strategy(keys[:depth])
+            if default_strategy and not isinstance(node.get(key), dict):
+                node[key] = {"name": node.get(key) or default_strategy}  # to take options
+            elif node.get(key) is None:
+                node[key] = {}
+        if depth == len(keys):
+            node[index] = value
+        node = node[index]

@@ -1,6 +1,6 @@
 """The user's code that a config names: `train.make_env`, and `module:Class` strategies.
 
-Only a config that this process reads itself imports anything.
+Code is imported only for a config that this process reads itself, never for a client's config.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import pkgutil
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,20 +23,27 @@ from seedsched.core import registry
 from seedsched.errors import ConfigError
 from seedsched.pickling import pickled_as
 
-_NAME = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
+_MODULE_AND_CLASS = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
 
 
 def import_from(folder: str) -> None:
     """Put `folder` on the import path, ahead of the working folder."""
-    if folder not in sys.path:
-        here = os.getcwd()
-        sys.path.insert(sys.path.index(here) if here in sys.path else len(sys.path), folder)
+    if folder in sys.path:
+        return
+    working_folder = os.getcwd()
+    if working_folder in sys.path:
+        sys.path.insert(sys.path.index(working_folder), folder)
+    else:
+        sys.path.append(folder)
 
 
 @pickled_as("seedsched.config")
 @dataclass(frozen=True)
 class NamedFunction:
-    """Imports on use, so that runners and a later evaluation also look beside the config."""
+    """A `module:function` that is imported when it is called.
+
+    It keeps the config's folder, so that env runners and a later evaluation find the module too.
+    """
 
     name: str
     folder: str | None
@@ -47,7 +55,7 @@ class NamedFunction:
             raise ConfigError(f"train.make_env: {name} is not a function")
         return function
 
-    def resolve(self) -> Any:
+    def resolve(self) -> Callable[..., Any]:
         if self.folder is not None:
             import_from(self.folder)
         try:
@@ -55,26 +63,26 @@ class NamedFunction:
         except (ImportError, AttributeError, ValueError) as error:
             raise ConfigError(
                 f"train.make_env: cannot import {self.name}: {error}. Install its module, or put "
-                "it beside the config or in the working folder"
+                "the module beside the config or in the working folder"
             ) from None
 
     @property
     def __name__(self) -> str:
         return self.name.rpartition(":")[2]
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Any:
         return self.resolve()(*arguments)
 
 
 def load_classes(strategy: object, folder: Path) -> None:
-    """Register the classes that a strategy names, looking also in `folder` and the working one."""
+    """Import and register a strategy's classes. Also look in `folder` and the working folder."""
     for name in registry.names_in(strategy):
         if ":" in name and name not in registry.strategies():
             _load(name, [str(folder.resolve()), os.getcwd()])
 
 
 def _load(name: str, folders: list[str]) -> None:
-    if not _NAME.fullmatch(name) or name.partition(":")[0].endswith(".py"):
+    if not _MODULE_AND_CLASS.fullmatch(name) or name.partition(":")[0].endswith(".py"):
         raise ConfigError(
             f"strategy: {name!r:.100} should be module:Class, such as mine:UCB for mine.py. "
             "Options go beside `name`"
@@ -89,10 +97,10 @@ def _load(name: str, folders: list[str]) -> None:
             "working folder, or install it"
         ) from None
     except Exception as error:  # the user's module may raise anything
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        where = (
-            "" if isinstance(error, SyntaxError) else f" ({place.filename}, line {place.lineno})"
-        )
+        where = ""
+        if not isinstance(error, SyntaxError):  # whose message already has the file and line
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            where = f" ({frame.filename}, line {frame.lineno})"
         raise ConfigError(
             f"strategy: importing {name} raised {type(error).__name__}: {error}{where}"
         ) from None
@@ -100,7 +108,7 @@ def _load(name: str, folders: list[str]) -> None:
 
 
 def adopt_imported(strategy: object) -> None:
-    """Register those of a snapshot's classes that this process has already imported."""
+    """Register the classes that a snapshot names, if their modules are already imported."""
     for name in registry.names_in(strategy):
         module, _, attribute = name.partition(":")
         if attribute and module in sys.modules and name not in registry.strategies():
@@ -109,14 +117,14 @@ def adopt_imported(strategy: object) -> None:
 
 
 class PackedStrategy(NamedTuple):
-    """A class on its way to another process, perhaps on a node that lacks its file.
+    """A strategy's class, packed for another process, whose node may lack the class's file.
 
-    It is plain data, so a checkpoint that holds one still opens without the class.
+    The fields are plain data, so a checkpoint that holds them still opens without the class.
     """
 
     name: str
     folder: str
-    by_value: bytes | None
+    by_value: bytes | None  # the pickled class with its code, for when the import fails
 
     def register(self) -> None:
         if self.name in registry.strategies():
@@ -135,13 +143,17 @@ def packed_classes() -> tuple[PackedStrategy, ...]:
 
 
 def _pack(name: str, cls: type) -> PackedStrategy:
-    module, folder, by_value = sys.modules.get(cls.__module__), os.getcwd(), None
+    module = sys.modules.get(cls.__module__)
+    module_path = getattr(module, "__file__", None)  # a notebook has no file
+    folder = os.getcwd()
+    by_value = None
     with contextlib.ExitStack() as stack, contextlib.suppress(pickle.PicklingError, TypeError):
-        # A notebook has no file.
-        if module is not None and (path := getattr(module, "__file__", None)):
-            file = Path(path).resolve()
-            depth = cls.__module__.count(".") + (file.stem == "__init__")
-            folder = str(file.parents[depth])
+        if module is not None and module_path:
+            file = Path(module_path).resolve()
+            package_depth = cls.__module__.count(".")
+            if file.stem == "__init__":
+                package_depth += 1
+            folder = str(file.parents[package_depth])
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         by_value = cloudpickle.dumps(cls)

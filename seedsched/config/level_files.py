@@ -1,4 +1,4 @@
-"""Reads the level files and task files that pools name, and spells out ranges of seeds."""
+"""Reads the level files and task files that pools name, and expands ranges of seeds."""
 
 from __future__ import annotations
 
@@ -23,34 +23,39 @@ from seedsched.errors import ConfigError, SeedschedWarning, suggest
 
 _LEVEL_HEADINGS = ("seed", "seeds", "level", "levels", "start_level", "level_seed")
 _RANGE = re.compile(r"([0-9]{1,20}) ?(?:-|–|\.\.) ?([0-9]{1,20})")
-_WHOLE = re.compile(r"([0-9]{1,20})([.,]0*)?")
+_WHOLE_NUMBER = re.compile(r"([0-9]{1,20})([.,]0*)?")
 # NumPy's savetxt writes every digit, whereas a spreadsheet's 1.23E+09 has lost some.
 _SCIENTIFIC = re.compile(r"[0-9]\.[0-9]{9,}[eE]\+0[0-9]")
 
 _TASK_HEADINGS = ("name", "task", "task_name")
+_TASK_KEYS = ("tasks", "held_out_tasks")
 
 
-def expand_pools(pools: Any, folder: Path) -> Any:
-    """Return pools with their files read and their written ranges spelled out."""
+def expand_pools(pools: object, folder: Path) -> Any:
+    """Return the pools with their files read and their ranges of seeds expanded.
+
+    A value that is not a pool or a list of pools is returned unchanged, for validation to refuse.
+    """
     if isinstance(pools, Mapping):
         pools = [pools]
     if not isinstance(pools, list | tuple):
         return pools
     expanded = []
-    for number, pool in enumerate(pools):
+    for index, pool in enumerate(pools):
         try:
             expanded.append(_expand(dict(pool), folder) if isinstance(pool, Mapping) else pool)
         except (ConfigError, ValueError) as error:
-            raise ConfigError(f"levels[{number}]: {error}", f"levels[{number}]") from None
-    unasked = [
-        new
-        for old, new in zip(pools, expanded, strict=True)
-        if isinstance(new, dict) and "columns" in new and "columns" not in old
+            raise ConfigError(f"levels[{index}]: {error}", f"levels[{index}]") from None
+    # Columns that the user did not ask for must not make the config too large.
+    with_unrequested_columns = [
+        pool
+        for written, pool in zip(pools, expanded, strict=True)
+        if isinstance(pool, dict) and "columns" in pool and "columns" not in written
     ]
-    if not columns_fit([pool["columns"] for pool in unasked]):
+    if not columns_fit([pool["columns"] for pool in with_unrequested_columns]):
         message = "the level files' other columns are too large to keep; name a few under `columns`"
         warnings.warn(message, SeedschedWarning, stacklevel=2)
-        for pool in unasked:
+        for pool in with_unrequested_columns:
             del pool["columns"]
     return expanded
 
@@ -67,10 +72,13 @@ def _path(key: str, file: object, folder: Path) -> Path:
 def _column_names(columns: object) -> list[str] | None:
     """Return the columns that a pool asks for by name.
 
-    It is None if it spells them out, or says nothing.
+    Return None if the pool gives the columns' values itself, or has no `columns`.
     """
-    columns = [columns] if isinstance(columns, str) else columns
-    return list(map(str, columns)) if isinstance(columns, list | tuple) else None
+    if isinstance(columns, str):
+        return [columns]
+    if isinstance(columns, list | tuple):
+        return [str(name) for name in columns]
+    return None
 
 
 def _game(pool: dict[str, Any]) -> Game:
@@ -81,49 +89,68 @@ def _game(pool: dict[str, Any]) -> Game:
 
 
 def _fill_seeds(pool: dict[str, Any], folder: Path, column: str | None) -> None:
+    """Replace the pool's `file` with the file's seeds and columns."""
     path = _path("file", pool.pop("file"), folder)
     if pool.keys() & {"seeds", "start_level", "num_levels"}:
         raise ValueError("give either a file, or seeds, or start_level and num_levels")
-    spelled_out = isinstance(pool.get("columns"), Mapping)
-    wanted = [] if spelled_out else _column_names(pool.pop("columns", None))
+    has_column_values = isinstance(pool.get("columns"), Mapping)
+    wanted = [] if has_column_values else _column_names(pool.pop("columns", None))
     pool["seeds"], columns = read_levels(path, _game(pool), column, wanted)
     if columns:
         pool["columns"] = {name: checked_column(name, cells) for name, cells in columns.items()}
 
 
 def _fill_tasks(pool: dict[str, Any], folder: Path, column: str | None) -> None:
-    exported: dict[str, list[object]] = {}
-    for key in ("tasks", "held_out_tasks"):
-        if f"{key}_file" in pool:
-            if key in pool:
-                raise ValueError(f"give either {key} or {key}_file, not both")
-            path = _path(f"{key}_file", pool.pop(f"{key}_file"), folder)
-            pool[key], columns = read_tasks(path, _game(pool), column)
-            if key == "tasks":
-                exported = columns
-    if exported and pool.get("columns") is None:
-        pool["columns"] = exported
-    listed = [key for key in ("tasks", "held_out_tasks") if isinstance(pool.get(key), list | tuple)]
-    if (wanted := _column_names(pool.get("columns"))) is None or "tasks" not in listed:
-        return
-    # These describe a task to the strategy, and do not go to its environment.
-    tasks = list(map(checked_task, pool["tasks"]))
-    known = {key for task in tasks for key in task} - {"name"} | exported.keys()
+    """Replace the pool's `tasks_file` and `held_out_tasks_file` with the files' tasks."""
+    exported_columns: Columns = {}
+    for key in _TASK_KEYS:
+        file_key = f"{key}_file"
+        if file_key not in pool:
+            continue
+        if key in pool:
+            raise ValueError(f"give either {key} or {file_key}, not both")
+        path = _path(file_key, pool.pop(file_key), folder)
+        pool[key], columns = read_tasks(path, _game(pool), column)
+        if key == "tasks":
+            exported_columns = columns
+    if exported_columns and pool.get("columns") is None:
+        pool["columns"] = exported_columns
+    wanted = _column_names(pool.get("columns"))
+    if wanted is not None and isinstance(pool.get("tasks"), list | tuple):
+        _move_parameters_to_columns(pool, wanted, exported_columns)
+
+
+def _move_parameters_to_columns(
+    pool: dict[str, Any], wanted: list[str], exported_columns: Columns
+) -> None:
+    """Fill the `wanted` columns, from an export's columns or else from the tasks' parameters.
+
+    A column describes a task to the strategy, so its values no longer go to the environment.
+    """
+    tasks = [checked_task(task) for task in pool["tasks"]]
+    parameters = {key for task in tasks for key in task if key != "name"}
+    known = parameters | exported_columns.keys()
+    columns: Columns = {}
     for name in wanted:
         if name not in known:
             raise ValueError(f"no task has {name!r}, which `columns` names; {suggest(name, known)}")
-    pool["columns"] = {x: exported.get(x) or [task.get(x) for task in tasks] for x in wanted}
-    moved = set(wanted) - exported.keys()
-    for key in listed:
-        pool[key] = [
-            {k: v for k, v in checked_task(t).items() if k not in moved} for t in pool[key]
-        ]
+        columns[name] = exported_columns.get(name) or [task.get(name) for task in tasks]
+    pool["columns"] = columns
+
+    moved = set(wanted) - exported_columns.keys()
+    for key in _TASK_KEYS:
+        if isinstance(pool.get(key), list | tuple):
+            pool[key] = [
+                {name: value for name, value in checked_task(task).items() if name not in moved}
+                for task in pool[key]
+            ]
 
 
 def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
     has_file = pool.keys() & {"file", "tasks_file", "held_out_tasks_file"}
     column = pool.pop("column", None) if has_file else None
-    column = None if column is None else str(column)
+    if column is not None:
+        column = str(column)
     if "file" in pool:
         _fill_seeds(pool, folder, column)
     _fill_tasks(pool, folder, column)
@@ -132,20 +159,27 @@ def _expand(pool: dict[str, Any], folder: Path) -> dict[str, Any]:
     seeds = pool.get("seeds")
     if isinstance(seeds, str):
         seeds = [seeds]
+    # A set of the types is the quickest test of a list that may have millions of seeds.
     if isinstance(seeds, list) and str in set(map(type, seeds)):
-        parts: list[Sequence[object]] = []
-        for item in seeds:
-            if isinstance(item, str):
-                parts += map(parse_seeds, split_seeds(item.replace("\n", " ").strip("[]() ")))
-            else:
-                parts.append([item])
-        if sum(map(len, parts)) > MAX_LEVELS:
-            raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
-        pool["seeds"] = [seed for part in parts for seed in part]
+        pool["seeds"] = _expand_ranges(seeds)
     return pool
 
 
-def _read_features(path: Path) -> dict[str, Any]:
+def _expand_ranges(seeds: list[object]) -> list[object]:
+    """Replace each text, such as "3, 17-19", with its seeds."""
+    parts: list[Sequence[object]] = []
+    for item in seeds:
+        if isinstance(item, str):
+            text = item.replace("\n", " ").strip("[]() ")
+            parts += [parse_seeds(cell) for cell in split_seeds(text)]
+        else:
+            parts.append([item])
+    if sum(map(len, parts)) > MAX_LEVELS:
+        raise ValueError(f"a run holds at most {MAX_LEVELS:,} levels")
+    return [seed for part in parts for seed in part]
+
+
+def _read_features(path: Path) -> dict[str, object]:
     try:
         return Features.of(np.lib.format.open_memmap(path, "r")).model_dump()
     except (OSError, ValueError) as error:
@@ -155,17 +189,20 @@ def _read_features(path: Path) -> dict[str, Any]:
 def read_levels(
     path: Path, game: Game, column: str | None = None, wanted: Sequence[str] | None = None
 ) -> tuple[list[int], Columns]:
-    """Return the seeds of `game`, and the `wanted` other columns (by default, all of them)."""
+    """Return the seeds of `game`, and the `wanted` other columns (by default, all columns)."""
     text = read_text(path, tables.MAX_BYTES)
     is_json = bool(re.match(r"\s*(\[\s*)?\{", text))
     with tables.errors_in(path, is_json):
-        table, key = _read_json(text, column) if is_json else _read_lines(text.split("\n"), column)
+        if is_json:
+            table, key = _read_json(text, column)
+        else:
+            table, key = _read_lines(text.split("\n"), column)
         table.keep_game(game)
         if table.is_export and "name" in table.headings:  # a row with a name is a task
             table.rows = [row for row in table.rows if not row.cells.get("name")]
-        lines = _seed_lines(table, key)
-        if not lines:
-            raise ValueError(f"it lists no levels of {game_label(*game)}")
+        line_of_seed = _seed_lines(table, key)
+        if not line_of_seed:
+            raise ValueError(f"the file lists no levels of {game_label(*game)}")
         columns = {}
         for name, heading in _other_columns(table, key, wanted).items():
             written = heading + "".join(row.cells.get(heading, "") for row in table.rows)
@@ -182,12 +219,12 @@ def read_levels(
                 warnings.warn(message, SeedschedWarning, stacklevel=2)
                 continue
             if values or wanted:
-                columns[name] = [values.get(line) for line in lines.values()]
-    return list(lines), columns
+                columns[name] = [values.get(line) for line in line_of_seed.values()]
+    return list(line_of_seed), columns
 
 
 def _read_lines(lines: list[str], column: str | None) -> tuple[Table, str]:
-    """Return a table or a list, and the heading of its levels."""
+    """Read a table or a plain list. Return the rows, and the heading of the levels' column."""
     header = tables.find_header(lines, [column_name(column)] if column else _LEVEL_HEADINGS)
     if header is None and column:
         raise ValueError(
@@ -217,15 +254,17 @@ def _is_total_without_level(row: Row, key: str) -> bool:
 
 
 def _read_list(lines: list[str], first_line: int) -> Table:
+    """Read a plain list of seeds as a table with the one column `seed`."""
     title = ""
-    texts: dict[int, str] = {}
+    texts: dict[int, str] = {}  # by line, without comments
     for line, written in enumerate(lines[first_line - 1 :], first_line):
         if tables.SPREADSHEET_ERROR.fullmatch(written.strip(', ;\t"')):
             raise LineError(line, f"{written.strip()!r} is a spreadsheet's error, not a level")
         text = written.partition("#")[0].strip()
         if not text.strip(',;|" \t'):
             continue
-        if texts or re.search(r"\d", text) or text in ("[", "("):
+        may_start_list = re.search(r"\d", text) or text in ("[", "(")
+        if texts or may_start_list:
             texts[line] = text
         else:
             title = text
@@ -243,15 +282,16 @@ def _read_list(lines: list[str], first_line: int) -> Table:
             cells = split_seeds(text)
         except ValueError as error:
             raise LineError(line, str(error)) from None
-        # Several such lines, or one under as many headings, may be a table.
+        # A line with several cells may be a table's row: if there are other lines, or if the
+        # title has as many cells.
         if len(cells) > 1 and not in_brackets:
             headings = tables.split_line(title, _delimiter(text))
             if len(texts) > 1 or len(headings) == len(cells):
                 raise LineError(
                     line,
-                    f"is {text!r:.40} levels, a title or a table's row? Put levels one on each "
-                    "line or all in one row, and # before a title. A table needs commas, and a "
-                    "column that is headed seed or that `column:` names",
+                    f"is {text!r:.40} a list of levels, a title or a table's row? Put one level on "
+                    "each line or all levels in one row, and put # before a title. A table needs "
+                    "commas, and a column that is headed seed or that `column:` names",
                 )
         table.rows += [Row(line, {"seed": cell}) for cell in cells]
     return table
@@ -260,12 +300,14 @@ def _read_list(lines: list[str], first_line: int) -> Table:
 def _read_json(text: str, column: str | None) -> tuple[Table, str]:
     """Return a row for each item of the chosen list, and the heading of its levels."""
     items, column = tables.chosen_list(tables.parse_json(text), column, _LEVEL_HEADINGS)
-    table = tables.from_objects([x if isinstance(x, dict) else {"seed": x} for x in items])
+    objects = [item if isinstance(item, dict) else {"seed": item} for item in items]
+    table = tables.from_objects(objects)
     return table, _level_heading(table, column)
 
 
 def _level_heading(table: Table, column: str | None) -> str:
-    return table.key(column, ["start_level"] if table.is_export else _LEVEL_HEADINGS, "the levels")
+    usual = ["start_level"] if table.is_export else _LEVEL_HEADINGS
+    return table.key_heading(column, usual, "the levels")
 
 
 def _seed_lines(table: Table, key: str) -> dict[int, int]:
@@ -277,7 +319,9 @@ def _seed_lines(table: Table, key: str) -> dict[int, int]:
         except ValueError as error:
             raise LineError(row.line, str(error)) from None
         if len(lines) + len(seeds) > MAX_LEVELS:
-            raise LineError(row.line, f"this is past the limit of {MAX_LEVELS:,} levels")
+            raise LineError(
+                row.line, f"this line takes the file past the limit of {MAX_LEVELS:,} levels"
+            )
         for seed in seeds:
             if seed in lines:
                 raise LineError(row.line, f"level {seed} is listed twice (first at {lines[seed]})")
@@ -300,7 +344,7 @@ def _other_columns(table: Table, key: str, wanted: Sequence[str] | None) -> dict
     names = [name if name in headings else column_name(name) for name in wanted]
     for name in names:
         if name not in headings:
-            raise ValueError(f"it has no column {name!r}; {suggest(name, headings)}")
+            raise ValueError(f"the file has no column {name!r}; {suggest(name, headings)}")
     return {name: headings[name] for name in names}
 
 
@@ -309,7 +353,7 @@ def _delimiter(text: str) -> str:
 
 
 def split_seeds(text: str) -> list[str]:
-    """Return the seeds and ranges in a row of them, which has one kind of delimiter."""
+    """Return the seeds and ranges in one row of text, which has one kind of delimiter."""
     if text.isdecimal():
         return [text]
     zeros_follow = re.search(r"\b[1-9][0-9]{0,2}[, ]0[0-9]{2}\b", text)  # 1,000
@@ -322,10 +366,11 @@ def split_seeds(text: str) -> list[str]:
 
 def parse_seeds(cell: str) -> range:
     """Return the seeds of one number or one range. Raises ValueError with the cause."""
-    if (match := _WHOLE.fullmatch(cell)) and not tables.THOUSANDS.fullmatch(cell):
-        first = last = int(match[1])
-    elif match := _RANGE.fullmatch(cell):
-        first, last = int(match[1]), int(match[2])
+    whole_number = _WHOLE_NUMBER.fullmatch(cell)
+    if whole_number and not tables.THOUSANDS.fullmatch(cell):
+        first = last = int(whole_number[1])
+    elif ends := _RANGE.fullmatch(cell):
+        first, last = int(ends[1]), int(ends[2])
     elif _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():
         first = last = int(float(cell))
     else:
@@ -339,19 +384,20 @@ def read_tasks(path: Path, game: Game, column: str | None) -> tuple[list[TaskEnt
     """Return the tasks, and the columns that an export holds beside their parameters."""
     text = read_text(path, tables.MAX_BYTES)
     is_object = text.lstrip().startswith("{")
-    is_listed = is_object or path.suffix.lower() in (".json", ".yaml", ".yml")
-    with tables.errors_in(path, is_listed):
-        if is_listed:
+    is_structured = is_object or path.suffix.lower() in (".json", ".yaml", ".yml")
+    with tables.errors_in(path, is_structured):
+        if is_structured:
             data = tables.parse_json(text) if is_object else Document.read(path).data
             items, column = tables.chosen_list(data, column, ("tasks", "levels"))
-            if not (items and isinstance(items[0], dict) and tables.is_export(items[0])):
+            is_export = items and isinstance(items[0], dict) and tables.is_export(items[0])
+            if not is_export:
                 return [_named_by(column, item) for item in items], {}
             table = tables.from_objects(items)
         else:
             table = _read_task_table(text.split("\n"), column)
         # `name` wins over a column headed `task`, which is then a parameter.
         usual = [name for name in _TASK_HEADINGS if table.find([name])][:1]
-        key = table.key(column, usual, "the tasks' names")
+        key = table.key_heading(column, usual, "the tasks' names")
         if table.is_export:
             _refuse_undivided(table)
             table.keep_game(game)
@@ -361,40 +407,48 @@ def read_tasks(path: Path, game: Game, column: str | None) -> tuple[list[TaskEnt
             parameters = {heading: heading for heading in table.headings if heading != key}
         tasks = _tasks_in(table, key, parameters)
         if not tasks:
-            raise ValueError(f"it lists no tasks of {game[0]}")
+            raise ValueError(f"the file lists no tasks of {game[0]}")
         columns = {}
         for name, heading in table.sections["columns:"].items():
-            if values := table.column(heading):
+            values = table.column(heading)
+            if values:
                 columns[name] = [values.get(row.line) for row in table.rows]
     return tasks, columns
 
 
 def _named_by(column: str | None, task: Any) -> Any:
+    """Return a task from a JSON or YAML list, with its key `column` renamed to `name`."""
     if column is None or not isinstance(task, dict):
         return task
-    keys = [key for key in task if column_name(str(key)) == column_name(column)]
-    if len(keys) != 1 or task[keys[0]] is None or (keys != ["name"] and "name" in task):
+    matches = [key for key in task if column_name(str(key)) == column_name(column)]
+    has_value = len(matches) == 1 and task[matches[0]] is not None
+    has_other_name = "name" in task and matches != ["name"]
+    if not has_value or has_other_name:
         raise ValueError(f"each task should have a value for {column!r}, and no other name")
-    return {key: x for key, x in task.items() if key != keys[0]} | {"name": str(task[keys[0]])}
+    [name_key] = matches
+    parameters = {key: value for key, value in task.items() if key != name_key}
+    return parameters | {"name": str(task[name_key])}
 
 
 def _read_task_table(lines: list[str], column: str | None) -> Table:
     header = tables.find_header(lines, [column_name(column)] if column else _TASK_HEADINGS)
     if header is None:
         raise ValueError(
-            f"found no column headed `{column or 'name'}`, for the tasks' names. `column:` beside "
-            "the file names another"
+            f"found no column headed `{column or 'name'}`, for the tasks' names. To use another "
+            "column, name it with `column:` beside the file"
         )
     table = tables.read_csv(lines, *header)
     if table.is_export:
         return table
     for row in table.rows:
         written = lines[row.line - 1].lstrip(' "')
-        alone = sum(map(bool, row.cells.values())) == 1
-        undivided = len(table.headings) > 1 and table.delimiter not in written
-        if undivided or written.startswith("#" if alone else "# "):
+        filled_cells = [cell for cell in row.cells.values() if cell]
+        comment_mark = "#" if len(filled_cells) == 1 else "# "  # a task may be named #2
+        lacks_delimiter = len(table.headings) > 1 and table.delimiter not in written
+        if lacks_delimiter or written.startswith(comment_mark):
             raise LineError(
-                row.line, "is this row a comment, or a task? Delete it, or write it as the others"
+                row.line,
+                "is this row a comment, or a task? Delete it, or write it like the other rows",
             )
     table.refuse_total()
     return table
@@ -416,7 +470,7 @@ def _tasks_in(table: Table, key: str, parameters: dict[str, str]) -> list[TaskEn
         raise LineError(table.line, SAVE_AS_UTF8)
     if "name" in parameters:
         raise LineError(table.line, "a parameter cannot be headed 'name'; rename that column")
-    values = {parameter: table.column(heading) for parameter, heading in parameters.items()}
+    columns = {parameter: table.column(heading) for parameter, heading in parameters.items()}
     tasks: dict[str, TaskEntry] = {}
     for row in table.rows:
         name = table.text(row, key)
@@ -424,6 +478,10 @@ def _tasks_in(table: Table, key: str, parameters: dict[str, str]) -> list[TaskEn
             raise LineError(row.line, "a name is missing")
         if name in tasks:
             raise LineError(row.line, f"task {name!r} is listed twice")
-        given = {parameter: x[row.line] for parameter, x in values.items() if row.line in x}
+        given = {
+            parameter: values[row.line]
+            for parameter, values in columns.items()
+            if row.line in values
+        }
         tasks[name] = {"name": name, **given}
     return list(tasks.values())

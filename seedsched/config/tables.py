@@ -1,4 +1,4 @@
-"""Tables of levels or tasks. docs/level-files.md states the rules; the rest is refused."""
+"""Tables of levels or tasks. docs/level-files.md has the rules; anything else is refused."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from seedsched.config.text import SAVE_AS_UTF8, UNDECODED
 from seedsched.errors import ConfigError
 
-Game = tuple[str, str | None]
+Game = tuple[str, str | None]  # env_name and distribution_mode
 Columns = dict[str, list[object]]
 
-MAX_BYTES = 128 << 20
+MAX_BYTES = 128 * 2**20
+_MAX_LINES_TO_HEADER = 50  # not counting empty lines
 GAME_HEADINGS = ("env_name", "distribution_mode")
 EXPORT_HEADINGS = {*GAME_HEADINGS, "start_level", "episodes", "score", "probability"}
 EXPORT_HEADINGS |= {"mean_return", "mean_length", "success_rate"}
@@ -26,6 +27,7 @@ EXPORT_HEADINGS |= {"mean_return", "mean_length", "success_rate"}
 PREFIXES = {"metrics:": "metric_", "columns:": "table_", "parameters:": "param_"}
 
 SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|DIV/0!|[A-ZÄÖÜА-Я]+!|NV|Н/Д)")
+# 1,500 or 1.500, where the mark may separate either thousands or decimals.
 THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _NUMBER = re.compile(r"(?!0[0-9])[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 # 50%, $5 and 1 500 are not read as numbers, but must not pass for text either.
@@ -34,13 +36,16 @@ _LIKE_A_NUMBER = re.compile(
 )
 _BLANKS = ("na", "n/a", "nan", "null", "-")
 _FLAGS = {"true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False}
-# The labels of a spreadsheet's last row, in the same three languages.
+# The labels of a spreadsheet's row of totals, in English, German and French.
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
 _TOTALS |= {"summe", "gesamt", "mittelwert", "somme", "moyenne"}
+# The labels of rows that may follow a row of totals.
 _BELOW_TOTALS = {"count", "std", "stdev", "min", "max", "median"}
 
 
 class LineError(ValueError):
+    """A mistake in one line of a table, or in one item of a JSON list."""
+
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
@@ -75,6 +80,14 @@ class Row(NamedTuple):
 
 
 class Table:
+    """Rows of text cells, from CSV or JSON. An export is a table that `seedsched levels` wrote.
+
+    Attributes:
+        line: The header's line.
+        headings: The headings before the first divider.
+        sections: For each divider of an export, the headings that follow, by their unprefixed name.
+    """
+
     def __init__(self, headings: list[str], line: int = 1, delimiter: str = ",") -> None:
         self.line = line
         self.delimiter = delimiter
@@ -83,7 +96,7 @@ class Table:
         if set(map(column_name, headings)) >= EXPORT_HEADINGS and not self.is_export:
             raise LineError(line, "this export's headings were changed; restore them")
         self.holds_json = self.is_export  # whether a cell may be written as JSON
-        self.headings: list[str] = []  # those before the first divider
+        self.headings: list[str] = []
         self.sections: dict[str, dict[str, str]] = {divider: {} for divider in PREFIXES}
         divider = None
         for heading in headings:
@@ -94,7 +107,7 @@ class Table:
             elif heading in EXPORT_HEADINGS:
                 raise LineError(line, f"the column {heading!r} belongs before {divider!r}")
             else:
-                name = _unguarded(heading).removeprefix(PREFIXES[divider])
+                name = _without_formula_guard(heading).removeprefix(PREFIXES[divider])
                 self.sections[divider][name] = heading
 
     def find(self, names: Collection[str]) -> list[str]:
@@ -107,7 +120,9 @@ class Table:
         if UNDECODED.search(cell):
             raise LineError(row.line, SAVE_AS_UTF8)
         if self.holds_json:
-            return str(_from_json(row, cell)) if cell.startswith('"') else _unguarded(cell)
+            return (
+                str(_from_json(row, cell)) if cell.startswith('"') else _without_formula_guard(cell)
+            )
         if SPREADSHEET_ERROR.fullmatch(cell):
             raise LineError(row.line, f"{cell!r} is a spreadsheet's error; correct or delete it")
         return cell
@@ -115,7 +130,7 @@ class Table:
     def column(self, heading: str) -> dict[int, object]:
         """Return the values of a column that are not blank, by line."""
         values: dict[int, object] = {}
-        plain: dict[int, str] = {}
+        plain: dict[int, str] = {}  # the cells that are not JSON
         for row in self.rows:
             cell = row.cells.get(heading, "")
             text = self.text(row, heading)
@@ -127,32 +142,42 @@ class Table:
         filled = {line: cell for line, cell in plain.items() if cell.lower() not in _BLANKS}
         numbers = {line: cell for line, cell in filled.items() if _looks_numeric(cell)}
         flags = {line: cell for line, cell in filled.items() if cell.lower() in _FLAGS}
+        # JSON may mix numbers and flags. Any other column has the type of most of its cells.
         typed = numbers | flags if self.holds_json else max(numbers, flags, key=len)
-        if filled and not typed:
+        if filled and not typed:  # a column of text, in which NA is text too
             return values | plain
         for line, cell in filled.items():
             if line not in typed:
-                other_line, other = next(iter(typed.items()))
+                typed_line, typed_cell = next(iter(typed.items()))
                 raise MixedColumnError(
                     line,
-                    f"column {heading!r} holds numbers or flags ({other!r:.20} in line "
-                    f"{other_line}), but also {cell!r:.40}. Correct that, or give it as JSON",
+                    f"column {heading!r} holds numbers or flags ({typed_cell!r:.20} in line "
+                    f"{typed_line}), but also {cell!r:.40}. Correct the cell, or give the table "
+                    "as JSON",
                 )
         values |= {line: _FLAGS[cell.lower()] for line, cell in flags.items()}
         return values | self._numbers(numbers)
 
+    def _decimal_mark(self, cells: Iterable[str]) -> str:
+        """Infer a column's decimal mark from its cells or, failing that, from the delimiter."""
+        unambiguous = "".join(cell for cell in cells if not THOUSANDS.fullmatch(cell))
+        if "," in unambiguous:
+            return ","
+        if "." in unambiguous:
+            return "."
+        return "," if self.delimiter == ";" else "."
+
     def _numbers(self, cells: dict[int, str]) -> dict[int, float]:
-        # Other cells show which mark is for decimals. Failing that, semicolons mean the comma.
-        clear = "".join(cell for cell in cells.values() if not THOUSANDS.fullmatch(cell))
-        decimal = "," if "," in clear or (self.delimiter == ";" and "." not in clear) else "."
+        decimal_mark = self._decimal_mark(cells.values())
         numbers = {}
         for line, cell in cells.items():
-            if not _is_number(cell) or (THOUSANDS.fullmatch(cell) and decimal not in cell):
+            marks_thousands = THOUSANDS.fullmatch(cell) and decimal_mark not in cell
+            if marks_thousands or not _is_number(cell):
                 raise LineError(
                     line,
                     f"{cell!r:.40} is not a plain number. Write digits only, with no unit, "
-                    "brackets or mark for thousands, and - for a minus. If it has three decimals, "
-                    "add a 0",
+                    "brackets or mark for thousands, and - for a minus. If the number has three "
+                    "decimals, add a 0",
                 )
             numbers[line] = _number(cell)
         if self.holds_json or all(isinstance(number, int) for number in numbers.values()):
@@ -166,41 +191,49 @@ class Table:
                 for row in self.rows:
                     if value and not self.text(row, heading):
                         raise LineError(row.line, f"this row's {name} is missing; fill it in")
-                own = (value or "").lower()
-                self.rows = [row for row in self.rows if self.text(row, heading).lower() == own]
+                wanted = (value or "").lower()
+                self.rows = [row for row in self.rows if self.text(row, heading).lower() == wanted]
 
-    def key(self, column: str | None, usual: Sequence[str], what: str) -> str:
-        """Return the heading that `column` names, or else the one that is `usual` for `what`."""
-        found = self.find([column_name(column)] if column else usual)
-        if len(found) != 1:
+    def key_heading(self, column: str | None, usual: Sequence[str], what: str) -> str:
+        """Return the heading that `column` names or, by default, the only `usual` heading.
+
+        `what` describes the column's contents, for the error message.
+        """
+        matches = self.find([column_name(column)] if column else usual)
+        if len(matches) != 1:
+            candidates = matches or self.headings
             raise LineError(
                 self.line,
-                f"which column holds {what}? Name one of {(found or self.headings)[:10]} with "
+                f"which column holds {what}? Name one of {candidates[:10]} with "
                 "`column:` beside the file. For a list in a JSON object, write `column: list.key`",
             )
-        return found[0]
+        return matches[0]
 
     def refuse_total(self) -> None:
+        """Refuse a row of totals that is last, or is followed only by other statistics."""
         for row in reversed(self.rows):
             if row.is_total:
                 raise LineError(
                     row.line,
-                    "is this a row of totals or averages? Delete it or, if it is not, move it up",
+                    "is this a row of totals or averages? If so, delete it. If not, move it up",
                 )
             if row.label.lower() not in _BELOW_TOTALS:
                 return
 
 
 def is_export(headings: Collection[str]) -> bool:
-    return set(headings) >= EXPORT_HEADINGS or bool(PREFIXES.keys() & headings)
+    """Return whether `seedsched levels` wrote a table with these headings."""
+    has_divider = any(divider in headings for divider in PREFIXES)
+    return has_divider or set(headings) >= EXPORT_HEADINGS
 
 
 def column_name(heading: str) -> str:
+    """Return a heading in lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", heading.strip("#\u200b ").lower())
 
 
 def is_index(heading: str) -> bool:
-    """Return whether pandas or a spreadsheet wrote the column by itself."""
+    """Return whether pandas or a spreadsheet added the column, as an index of the rows."""
     return heading in ("", "#") or heading.lower().startswith("unnamed:")
 
 
@@ -213,13 +246,13 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 def find_header(lines: list[str], names: Collection[str]) -> tuple[int, str] | None:
-    """Return the number and the delimiter of the first line that has one of `names` as a cell.
+    """Return the line number and delimiter of the first line that has one of `names` as a cell.
 
-    A line with nothing else in it may be a title, so it counts only if no wider one follows.
+    A line with only one cell may be a title, so it counts only if no line with more cells matches.
     """
-    narrow = None
-    filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(' \t,;|"'))
-    for number, line in itertools.islice(filled, 50):
+    single_cell_match = None
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(' \t,;|"'))
+    for line_number, line in itertools.islice(filled, _MAX_LINES_TO_HEADER):
         from_numpy = re.fullmatch(r"# [^ ]+[,;\t][^ ]+", line)  # savetxt writes `# seed,prior`
         if line.lstrip().startswith("# ") and not from_numpy:
             continue
@@ -227,9 +260,10 @@ def find_header(lines: list[str], names: Collection[str]) -> tuple[int, str] | N
             cells = [cell for cell in split_line(line, delimiter) if cell]
             if any(column_name(cell) in names for cell in cells):
                 if len(cells) > 1 or line.startswith(delimiter):
-                    return number, delimiter
-                narrow = narrow or (number, delimiter)
-    return narrow
+                    return line_number, delimiter
+                if single_cell_match is None:
+                    single_cell_match = (line_number, delimiter)
+    return single_cell_match
 
 
 def check_titles(titles: list[str], delimiter: str) -> None:
@@ -248,7 +282,8 @@ def read_csv(lines: list[str], header_line: int, delimiter: str) -> Table:
     header[0] = header[0].removeprefix("# ")
     headings = [heading for heading in header if not is_index(heading)]
     if len(set(headings)) < len(headings):
-        raise LineError(header_line, f"two columns are headed {max(headings, key=header.count)!r}")
+        repeated = max(headings, key=header.count)
+        raise LineError(header_line, f"two columns are headed {repeated!r}")
     table = Table(headings, header_line, delimiter)
     for line, cells in records:
         if len(cells) > len(header):
@@ -257,15 +292,16 @@ def read_csv(lines: list[str], header_line: int, delimiter: str) -> Table:
             raise LineError(line, "this row is a ruler, or repeats the header; delete it")
         label = next((cell for cell in cells if cell and not _is_number(cell)), "")
         pairs = itertools.zip_longest(header, cells, fillvalue="")
-        table.rows.append(Row(line, {x: cell for x, cell in pairs if not is_index(x)}, label))
+        by_heading = {heading: cell for heading, cell in pairs if not is_index(heading)}
+        table.rows.append(Row(line, by_heading, label))
     return table
 
 
-def _records(lines: list[str], first: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _records(lines: list[str], first_line: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Yield the line and the cells of each row that holds anything, without empty last cells."""
-    rest = (line + "\n" for line in lines[first - 1 :])
+    rest = (line + "\n" for line in lines[first_line - 1 :])
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = first
+    line = first_line
     try:
         for record in reader:
             cells = [cell.strip() for cell in record]
@@ -273,12 +309,14 @@ def _records(lines: list[str], first: int, delimiter: str) -> Iterator[tuple[int
                 cells.pop()
             if cells:
                 yield line, cells
-            line = first + reader.line_num
+            line = first_line + reader.line_num
     except csv.Error as error:
         raise LineError(line, f"{error}; quote a whole cell, and double quotes inside it") from None
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str) -> object:
+    """Parse JSON, but refuse an object that repeats a key."""
+
     def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if len(dict(pairs)) < len(pairs):
             raise ValueError("an object repeats a key, and JSON would keep only the last")
@@ -292,25 +330,27 @@ def chosen_list(
 ) -> tuple[list[Any], str | None]:
     """Return the list that `column` or a `usual` key names, and what is left of `column`.
 
-    `column` is keys with dots between: those that lead to the list, and then one of its objects'.
+    `column` is a dotted path to the list, and may end with a key of the list's objects.
     """
     if isinstance(data, list):
         return data, column
     lists = dict(_lists_in(data, ""))
     if not lists:
-        raise ValueError('it holds no list. From pandas, save it with orient="records"')
-    path, _, last = (column or "").rpartition(".")
-    for names, rest in (
+        raise ValueError('the file holds no list. From pandas, save with orient="records"')
+    parent, _, last_key = (column or "").rpartition(".")
+    # Each reading is the names that the list may have, and what is then left of `column`.
+    readings = (
         ([column_name(column or "")], None),
-        ([column_name(path)], last),
+        ([column_name(parent)], last_key),
         (usual, column),
-    ):
-        chosen = [each for each in lists if column_name(each) in names]
-        if len(chosen) == 1:
-            return lists[chosen[0]], rest
+    )
+    for names, remainder in readings:
+        matches = [path for path in lists if column_name(path) in names]
+        if len(matches) == 1:
+            return lists[matches[0]], remainder
     raise ValueError(
-        f"which list is meant? Name one of {list(lists)[:10]} with `column:` beside the file, and "
-        "after a dot any key of its objects"
+        f"which list is meant? Name one of {list(lists)[:10]} with `column:` beside the file. To "
+        "name a key of the list's objects too, write `column: list.key`"
     )
 
 
@@ -327,15 +367,18 @@ def from_objects(objects: list[dict[str, object]]) -> Table:
     table = Table(list(dict.fromkeys(key for item in objects for key in item)))
     table.holds_json = True
     parameters = set(table.sections["parameters:"].values())
-    for number, item in enumerate(objects, 1):
-        given = {key: x for key, x in item.items() if x is not None or key in parameters}
-        cells = {key: json.dumps(x, ensure_ascii=False) for key, x in given.items()}
-        table.rows.append(Row(number, cells))
+    for item_number, item in enumerate(objects, 1):
+        cells = {
+            key: json.dumps(value, ensure_ascii=False)
+            for key, value in item.items()
+            if value is not None or key in parameters
+        }
+        table.rows.append(Row(item_number, cells))
     return table
 
 
 def is_plain_text(text: str) -> bool:
-    """Return whether an export's cell reads back as this text without quotes, among other text."""
+    """Return whether this text reads back unchanged from an export's text column, unquoted."""
     if _looks_numeric(text) or text.lower() in (*_FLAGS, *_BLANKS, ""):
         return False
     return text.isprintable() and text == text.strip() and text[0] not in "'\"[{"
@@ -353,7 +396,7 @@ def _number(cell: str) -> float:
     return int(cell) if cell.lstrip("+-").isdecimal() else float(cell.replace(",", "."))
 
 
-def _unguarded(cell: str) -> str:
+def _without_formula_guard(cell: str) -> str:
     """Remove the apostrophe that keeps a spreadsheet from running an export's text as a formula."""
     return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
 

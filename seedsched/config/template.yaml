@@ -1,16 +1,14 @@
 # yaml-language-server: $schema=seedsched.schema.json
 curriculum:
-  budget: 200                  # the most training levels that all pools may hold
   levels:
     - {env_name: starpilot, distribution_mode: easy, start_level: 0, num_levels: 200}
-    # A pool may also be a list, a file beside this one, or any seeded Gymnasium environment:
+    # The levels may also be a list, a file beside this one, or seeds of a Gymnasium environment:
     # - {env_name: coinrun, distribution_mode: hard, seeds: [3, 17, 912]}
     # - {env_name: maze, distribution_mode: easy, file: levels.csv}
     # - {env_name: CartPole-v1, num_levels: 200}
-  # frontier favours the levels on which the agent does well some of the time, but not yet always.
+  # frontier favours the levels that the agent wins only some of the time.
   # Others are uniform, plr, learnability, ... Options go beside the name: {name: plr, preset: paper}
   strategy: frontier
-  updates: rounds              # `live` for asynchronous algorithms, which cannot be exact
   seed: 0                      # also seeds RLlib
 
 train:

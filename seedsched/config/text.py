@@ -8,7 +8,8 @@ from pathlib import Path
 
 from seedsched.errors import ConfigError
 
-_NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"\x1f\x8b", b"PAR1")
+# The first bytes of .xlsx, .xls, .npy, gzip and Parquet files.
+_BINARY_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"\x1f\x8b", b"PAR1")
 
 UNDECODED = re.compile("[\udc80-\udcff]")
 SAVE_AS_UTF8 = "this text is in an older encoding, such as Windows-1252; save the file as UTF-8"
@@ -17,8 +18,8 @@ SAVE_AS_UTF8 = "this text is in an older encoding, such as Windows-1252; save th
 def read_text(path: Path, max_bytes: int) -> str:
     """Return the file's text, with every kind of line end turned into a newline.
 
-    A byte that is not Unicode matches `UNDECODED`. It is harmless in a comment or a title;
-    the caller must refuse it in any text that it uses.
+    A byte that is not Unicode matches `UNDECODED`. Such a byte is harmless in a comment or a
+    title, but the caller must refuse it in text that is used.
     """
     try:
         with open(path, "rb") as file:
@@ -27,13 +28,14 @@ def read_text(path: Path, max_bytes: int) -> str:
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if too_large or len(data) > max_bytes:
-        raise ConfigError(f"{path} is too large: the limit is {max_bytes >> 20} MiB")
+        raise ConfigError(f"{path} is too large: the limit is {max_bytes // 2**20} MiB")
     try:
         text = data.decode(json.detect_encoding(data), "surrogateescape")
     except UnicodeError:
         raise ConfigError(f"{path}: {SAVE_AS_UTF8}") from None
-    if data.startswith(_NOT_TEXT) or "\0" in text:
+    if data.startswith(_BINARY_SIGNATURES) or "\0" in text:
         raise ConfigError(
             f"{path} is not a text file; save it as UTF-8 or, from a spreadsheet, save it as CSV"
         )
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").rstrip("\x1a")  # a byte order mark; DOS's end-of-file mark
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -6,50 +6,61 @@ import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from seedsched.config.text import SAVE_AS_UTF8, UNDECODED, read_text
 from seedsched.errors import ConfigError
 
-MAX_BYTES = 2 << 20
+MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 500_000  # with aliases written out
 
-_TAG, _UNTAGGED = "tag:yaml.org,2002:", "tag:yaml.org,2002:untagged"
-_UNKNOWN_CHARACTER = "\ufffd"  # the parser accepts it, so that a comment may hold one
+_TAG_PREFIX = "tag:yaml.org,2002:"
+_UNTAGGED = f"{_TAG_PREFIX}untagged"
+# Replaces bytes that are not Unicode. The parser accepts this character, so comments may have them.
+_UNKNOWN_CHARACTER = "\ufffd"
+_LINE_BREAK = re.compile("\r\n|[\r\n\x85\u2028\u2029]")  # as the parser counts lines
 _TYPES = {"int": int, "float": float, "bool": bool, "null": type(None)}
 # YAML 1.1 reads 5e-4 as text, 010 as eight and 1:30 as ninety; nobody means that.
 _INT = re.compile(r"[-+]?[0-9][0-9_]{0,100}")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS: dict[str, object] = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS |= {"yes": True, "no": False, "on": True, "off": False}
 _WORDS |= {".nan": float("nan"), ".inf": float("inf"), "-.inf": -float("inf")}
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
-        """Leave plain scalars to `_scalar`, so that they can be told from tagged ones."""
+        """Leave plain scalars to `_scalar`, and mark them to tell them from tagged scalars."""
         plain = kind is yaml.ScalarNode and implicit[0]
         return _UNTAGGED if plain else super().resolve(kind, value, implicit)
 
 
 class Document:
+    """A parsed YAML text.
+
+    Attributes:
+        source: The name of the text in error messages.
+        lines: The line of each path, such as `curriculum.levels[0].seeds`.
+        data: The content, as plain dicts, lists and scalars.
+    """
+
     def __init__(self, text: str, source: str) -> None:
         self.source = source
         self.lines: dict[str, int] = {}
-        self._values = 0
+        self._value_count = 0
         try:
             self._check_depth(text)
             root = yaml.compose(text, Loader=_Loader)
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             line = mark.line + 1 if mark else 1
-            tabs = (
-                "; indent with spaces, not tabs" if "\t" in text.split("\n")[line - 1 :][0] else ""
-            )
-            raise self._error(line, f"this is not valid YAML: {error.problem}{tabs}") from None
+            message = f"this is not valid YAML: {error.problem}"
+            text_lines = _LINE_BREAK.split(text)
+            if line <= len(text_lines) and "\t" in text_lines[line - 1]:
+                message += "; indent with spaces, not tabs"
+            raise self._error(line, message) from None
         except (yaml.YAMLError, UnicodeError) as error:
             reason = getattr(error, "reason", error)
             raise ConfigError(f"{source}: this is not valid YAML: {reason}") from None
@@ -57,7 +68,7 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> Document:
-        # Pasted text is often indented with no-break spaces. Between two words, one is meant.
+        # Pasted text is often indented with no-break spaces. Keep only those between two words.
         text = re.sub(r"(?<!\w)\xa0|\xa0(?!\w)", " ", read_text(path, MAX_BYTES))
         return cls(UNDECODED.sub(_UNKNOWN_CHARACTER, text) + "\n", str(path))
 
@@ -65,21 +76,23 @@ class Document:
         return ConfigError(f"{self.source}, line {line}: {message}")
 
     def _check_depth(self, text: str) -> None:
-        """Refuse deep nesting before the composer runs, since that recurses in C."""
+        """Refuse deep nesting before the composer runs, since the composer recurses in C."""
         depth = 0
         for event in yaml.parse(text, Loader=_Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > MAX_DEPTH:
                 line = event.start_mark.line + 1 if event.start_mark else 1
                 raise self._error(line, f"nested more than {MAX_DEPTH} deep")
 
-    def _build(self, node: yaml.Node, path: str, depth: int) -> Any:
+    def _build(self, node: yaml.Node, path: str, depth: int) -> object:
         line = node.start_mark.line + 1
-        self._values += 1
-        if depth > MAX_DEPTH or self._values > MAX_VALUES:
+        self._value_count += 1
+        if depth > MAX_DEPTH or self._value_count > MAX_VALUES:
             raise self._error(line, "too large or too deeply nested once its aliases are expanded")
-        tag = node.tag.removeprefix(_TAG)
+        tag = node.tag.removeprefix(_TAG_PREFIX)
         if tag not in ("untagged", "str", "seq", "map", *_TYPES):
             raise self._error(line, f"the tag {node.tag} is not supported")
         if isinstance(node, yaml.ScalarNode):
@@ -88,37 +101,45 @@ class Document:
                     self.lines.get(path, line),
                     f"{path} is blank. Give it a value, write null, or remove it",
                 )
-            if re.search(r"(tasks\[\d+]|]\.name)$", path) and re.fullmatch(r"0\d+", node.value):
+            is_task_name = re.search(r"(tasks\[\d+]|]\.name)$", path)
+            if is_task_name and re.fullmatch(r"0\d+", node.value):
                 return node.value  # a task named 007 is not named 7
             return self._value(node.value, tag, line)
         self.lines.setdefault(path, line)
         if isinstance(node, yaml.SequenceNode):
-            return [self._build(n, f"{path}[{i}]", depth + 1) for i, n in enumerate(node.value)]
-        inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+            return [
+                self._build(item, f"{path}[{index}]", depth + 1)
+                for index, item in enumerate(node.value)
+            ]
+        return self._build_mapping(node, path, depth)
+
+    def _build_mapping(self, node: yaml.Node, path: str, depth: int) -> dict[str, object]:
+        inherited: dict[str, object] = {}  # through `<<`
+        written: dict[str, object] = {}
         for key, value in node.value:
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(line, "a key must be a plain word")
-            self._value(key.value, "str", line)
-            where = f"{path}.{key.value}".lstrip(".")
+            self._value(key.value, "str", line)  # refuses a key in an older encoding
+            key_path = f"{path}.{key.value}".lstrip(".")
             if key.value == "<<":
-                merged = self._build(value, where, depth + 1)
-                for part in merged if isinstance(merged, list) else [merged]:
-                    if not isinstance(part, dict):
+                merged = self._build(value, key_path, depth + 1)
+                mappings = merged if isinstance(merged, list) else [merged]
+                for mapping in mappings:
+                    if not isinstance(mapping, dict):
                         raise self._error(line, "<< can only merge mappings")
-                    inherited = part | inherited
-            elif key.value in own:
-                first = self.lines[where]
+                    inherited = mapping | inherited  # an earlier mapping wins
+            elif key.value in written:
+                first_line = self.lines[key_path]
                 raise self._error(
-                    line, f"the key {key.value!r} is repeated (first on line {first})"
+                    line, f"the key {key.value!r} is repeated (first on line {first_line})"
                 )
             else:
-                self.lines[where] = line
-                own[key.value] = self._build(value, where, depth + 1)
-        return inherited | own
+                self.lines[key_path] = line
+                written[key.value] = self._build(value, key_path, depth + 1)
+        return inherited | written
 
-    def _value(self, text: str, tag: str, line: int) -> Any:
+    def _value(self, text: str, tag: str, line: int) -> object:
         if _UNKNOWN_CHARACTER in text:
             raise self._error(line, SAVE_AS_UTF8)
         value = text if tag == "str" else _scalar(text)
@@ -130,17 +151,18 @@ class Document:
 
     @contextlib.contextmanager
     def located(self, section: str = "") -> Iterator[None]:
-        """Put the file and the line of its key before a `ConfigError`."""
+        """Start the message of a `ConfigError` with the file, and the line of the error's key."""
         try:
             yield
         except ConfigError as error:
             path = f"{section}.{error.path}".strip(".")
             while path and path not in self.lines:
-                path = path[: max(path.rfind("."), path.rfind("["), 0)]
+                parent_length = max(path.rfind("."), path.rfind("["), 0)
+                path = path[:parent_length]
             raise self._error(self.lines.get(path, 1), str(error)) from None
 
 
-def _scalar(text: str) -> Any:
+def _scalar(text: str) -> object:
     if _INT.fullmatch(text):
         return int(text.replace("_", ""))
     if len(text) < 100 and _FLOAT.fullmatch(text):

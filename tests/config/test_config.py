@@ -16,9 +16,11 @@ from seedsched import Config, ConfigError, Level
 from seedsched.config.config import ConfigFile
 from seedsched.config.imports import NamedFunction
 from seedsched.config.schema import schema_text
-from seedsched.config.yaml_file import Document
+from seedsched.config.yaml_file import MAX_BYTES, Document
 
 MAZE = {"env_name": "maze", "num_levels": 5}
+FIRST_HELD_OUT_SEED = 10**9
+DEMO = ROOT / "examples/demo.yaml"
 
 
 def test_yaml_and_python_mean_the_same(tmp_path):
@@ -45,12 +47,10 @@ def test_yaml_and_python_mean_the_same(tmp_path):
 
 def test_defaults():
     config = Config(levels=[MAZE])
-    assert (config.budget, config.strategy.name, config.updates, config.seed) == (
-        5,
-        "frontier",
-        "rounds",
-        0,
-    )
+    assert config.budget == 5
+    assert config.strategy.name == "frontier"
+    assert config.updates == "rounds"
+    assert config.seed == 0
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,8 @@ def test_a_mistake_is_named(settings, message):
         Config(**settings)
 
 
-BOMB = "a0: &a0 [1]\n" + "".join(
+# Twelve aliases, each of which repeats the last nine times.
+ALIAS_BOMB = "a0: &a0 [1]\n" + "".join(
     f"a{i + 1}: &a{i + 1} [" + f"*a{i}, " * 9 + "]\n" for i in range(12)
 )
 
@@ -136,8 +137,8 @@ BOMB = "a0: &a0 [1]\n" + "".join(
         ("a: !!python/object/apply:os.getpid []\n", "tag"),
         ("a: " + "[" * 100_000, "nest"),
         ("a: &a [*a]\n", "nested"),
-        (BOMB, "too large"),
-        ("#" * (3 << 20), "too large"),
+        (ALIAS_BOMB, "too large"),
+        ("#" * (MAX_BYTES + 1), "too large"),
     ],
     ids=range(12),
 )
@@ -161,29 +162,32 @@ def test_any_text_is_a_config_or_a_config_error(tmp_path, pieces):
         Config.load(tmp_path / "run.yaml")
 
 
-def test_overrides():
-    changes = [
-        "train.config.lr=1e-3",
-        "strategy.window=5",
-        "levels[0].env_name=maze",
-        "total_steps=9",
-    ]
-    file = ConfigFile.load(ROOT / "examples/demo.yaml", changes)
-    assert (file.train.config["lr"], file.train.iterations, file.train.total_steps) == (
-        0.001,
-        None,
-        9,
-    )
-    assert (file.curriculum.strategy.window, file.curriculum.levels[0].env_name) == (5, "maze")
-    for bad in ("lr", "lr=1", "levels.5.env_name=maze"):
-        with pytest.raises(ConfigError, match="--set"):
-            ConfigFile.load(ROOT / "examples/demo.yaml", [bad])
+def test_overrides_reach_nested_keys():
+    changes = ["train.config.lr=1e-3", "strategy.window=5", "levels[0].env_name=maze"]
+    file = ConfigFile.load(DEMO, changes)
+    assert file.train.config["lr"] == 0.001
+    assert file.curriculum.strategy.window == 5
+    assert file.curriculum.levels[0].env_name == "maze"
+
+
+def test_an_override_of_the_length_replaces_a_length_in_the_other_unit():
+    train = ConfigFile.load(DEMO, ["total_steps=9"]).train
+    assert (train.iterations, train.total_steps) == (None, 9)
+
+
+@pytest.mark.parametrize("override", ["lr", "lr=1", "levels.5.env_name=maze"])
+def test_a_bad_override_is_refused(override):
+    with pytest.raises(ConfigError, match="--set"):
+        ConfigFile.load(DEMO, [override])
 
 
 def test_held_out_levels_avoid_every_mode_of_their_game():
-    pools = [MAZE | {"distribution_mode": "easy"}, {"env_name": "maze", "seeds": [10**9 + 1]}]
-    held_out = Config(levels=pools).held_out(4)
-    assert [(level.distribution_mode, level.start_level - 10**9) for level in held_out] == [
+    hard_pool = {"env_name": "maze", "seeds": [FIRST_HELD_OUT_SEED + 1]}
+    held_out = Config(levels=[MAZE | {"distribution_mode": "easy"}, hard_pool]).held_out(4)
+    offsets = [
+        (level.distribution_mode, level.start_level - FIRST_HELD_OUT_SEED) for level in held_out
+    ]
+    assert offsets == [
         ("easy", 0),
         ("hard", 0),
         ("easy", 2),
@@ -191,37 +195,71 @@ def test_held_out_levels_avoid_every_mode_of_their_game():
     ]
 
 
-@pytest.mark.parametrize(
+@pytest.fixture(scope="module")
+def published_schema():
+    return json.loads((ROOT / "seedsched.schema.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def validator(published_schema):
+    """Built once, because checking the schema itself takes longer than checking a config."""
+    jsonschema.Draft202012Validator.check_schema(published_schema)
+    return jsonschema.Draft202012Validator(published_schema)
+
+
+def test_the_published_schema_is_current(published_schema):
+    assert published_schema == json.loads(schema_text())
+
+
+each_example = pytest.mark.parametrize(
     "path",
     [*sorted(ROOT.glob("examples/*.yaml")), ROOT / "seedsched/config/template.yaml"],
-    ids=lambda p: p.name,
+    ids=lambda path: path.name,
 )
-def test_the_examples_load_and_fit_the_published_schema(path):
-    schema = json.loads((ROOT / "seedsched.schema.json").read_text())
-    assert schema == json.loads(schema_text())
-    data = yaml.safe_load(path.read_text())
-    jsonschema.validate(data, schema)
+
+
+@each_example
+def test_an_example_loads(path):
     assert seedsched.Config.load(path).budget >= 1
+
+
+@each_example
+def test_the_schema_accepts_an_example_until_an_option_is_out_of_range(validator, path):
+    data = yaml.safe_load(path.read_text())
+    validator.validate(data)
     data["curriculum"]["strategy"] = {"name": "plr", "staleness": 2}
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(data, schema)
+        validator.validate(data)
 
 
-def test_make_env_is_found_beside_the_config_in_any_process(tmp_path):
+@pytest.fixture
+def config_folder(tmp_path):
     (tmp_path / "beside.py").write_text("def make(level):\n    return level + 1\nnumber = 3\n")
-    function = NamedFunction.checked("beside:make", tmp_path)
-    elsewhere = f"import pickle; print(pickle.loads({pickle.dumps(function)!r})(41))"
-    assert subprocess.check_output([sys.executable, "-c", elsewhere]).strip() == b"42"
-    for name, cause in [("beside:number", "not a function"), ("beside:mak", "cannot import")]:
-        with pytest.raises(seedsched.ConfigError, match=cause):
-            NamedFunction.checked(name, tmp_path)
+    return tmp_path
+
+
+def test_make_env_is_found_beside_the_config_in_any_process(config_folder):
+    function = NamedFunction.checked("beside:make", config_folder)
+    script = f"import pickle; print(pickle.loads({pickle.dumps(function)!r})(41))"
+    assert subprocess.check_output([sys.executable, "-c", script]).strip() == b"42"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("beside:number", "not a function"), ("beside:mak", "cannot import")]
+)
+def test_a_wrong_make_env_is_refused(config_folder, name, cause):
+    with pytest.raises(seedsched.ConfigError, match=cause):
+        NamedFunction.checked(name, config_folder)
 
 
 def test_a_tag_says_what_a_value_is():
     text = "a: !!str 5\nb: !!float 5\nc: 5\nd: !!str no\ne: !!int '7'\n"
-    assert repr(Document(text, "it").data) == "{'a': '5', 'b': 5.0, 'c': 5, 'd': 'no', 'e': 7}"
+    assert repr(Document(text, "text").data) == "{'a': '5', 'b': 5.0, 'c': 5, 'd': 'no', 'e': 7}"
+
+
+def test_a_value_must_fit_its_tag():
     with pytest.raises(seedsched.ConfigError, match="line 1: 'x' does not fit its tag"):
-        Document("a: !!int x\n", "it")
+        Document("a: !!int x\n", "text")
 
 
 def test_set_fills_in_a_strategys_name_only_where_a_strategy_stands(tmp_path):

@@ -22,18 +22,18 @@ def curriculum(*pools, **more):
     return {"levels": list(pools), "strategy": "second_feature"} | more
 
 
-def test_a_strategy_reads_them_through_a_daemon_a_snapshot_and_a_change(tmp_path):
-    other = {"env_name": "CartPole-v1", "tasks": ["a"], "features": np.array([[0, 4]])}
+def test_a_strategy_reads_features_through_a_daemon_a_snapshot_and_a_change(tmp_path):
+    task_pool = {"env_name": "CartPole-v1", "tasks": ["a"], "features": np.array([[0, 4]])}
     with seedsched.serve(state_dir=tmp_path) as daemon, seedsched.Client(daemon.address) as client:
         run = client.open_run("rows", curriculum(POOL | {"features": ROWS}, budget=4))
         assert run.probabilities().tolist() == [0.25, 0.75, 0]
-        run.reconfigure({"levels": [other, POOL | {"features": ROWS}]})
+        run.reconfigure({"levels": [task_pool, POOL | {"features": ROWS}]})
         restored = seedsched.Scheduler.restore(run.snapshot())
         assert restored.probabilities().tolist() == [0.5, 0.125, 0.375, 0]
         assert pickle.loads(pickle.dumps(restored.config)) == run.config
 
 
-def test_each_stage_reads_those_of_its_own_pools():
+def test_each_stage_reads_the_features_of_its_own_pools():
     first = {"env_name": "CartPole-v1", "seeds": [1], "features": [[1, 1]]}
     stages = {"name": "stages", "stages": [{"pools": [1], "strategy": "second_feature"}]}
     run = seedsched.Scheduler(curriculum(first, POOL | {"features": ROWS}, strategy=stages))
@@ -41,7 +41,7 @@ def test_each_stage_reads_those_of_its_own_pools():
 
 
 @pytest.mark.parametrize("array", [np.array(ROWS), np.asfortranarray(ROWS, ">f2")], ids=["C", "F"])
-def test_a_file_beside_the_config_gives_the_same(tmp_path, array):
+def test_a_file_beside_the_config_gives_the_same_features(tmp_path, array):
     np.save(tmp_path / "rows.npy", array)
     path = write_yaml(tmp_path / "run.yaml", curriculum=curriculum(POOL | {"features": "rows.npy"}))
     assert seedsched.Config.load(path) == seedsched.Config(**curriculum(POOL | {"features": ROWS}))
@@ -74,9 +74,12 @@ def test_bad_features_are_refused(tmp_path, monkeypatch, features, message):
         seedsched.Config(levels=[POOL | {"features": features}])
 
 
-def test_every_pool_has_them_or_none():
+def test_a_strategy_that_reads_features_is_refused_without_them():
     with pytest.raises(seedsched.ConfigError, match="give each pool `features`"):
         seedsched.Scheduler(curriculum(POOL))
+
+
+def test_every_pool_has_features_or_none_does():
     with pytest.raises(seedsched.ConfigError, match=r"they have \[2, 0\]"):
         seedsched.Config(levels=[POOL | {"features": ROWS}, POOL | {"seeds": [1]}])
 

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from seedsched import ConfigError
 from seedsched.config.level_files import read_levels
+from seedsched.core.limits import MAX_START_LEVEL
 
 MAZE = ("maze", "easy")
 
@@ -185,7 +186,7 @@ def test_a_list_inside_json_objects_is_named_in_full(read):
 
 @settings(max_examples=200)
 @given(
-    seeds=st.lists(st.integers(0, 2**31 - 2), min_size=1, max_size=6, unique=True),
+    seeds=st.lists(st.integers(0, MAX_START_LEVEL), min_size=1, max_size=6, unique=True),
     separator=st.sampled_from([",", ";", "\t", "|", ", "]),
     end=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
     encoding=st.sampled_from(
@@ -194,14 +195,16 @@ def test_a_list_inside_json_objects_is_named_in_full(read):
     title=st.sampled_from(["", "Levels of the café run", "seed list 2"]),
     name=st.sampled_from(["seed", "Level", "START_LEVEL"]),
     form=st.sampled_from(["{}", "{}.0", '"{}"', " {} "]),
-    place=st.integers(0, 2),
-    others=st.integers(0, 2),
+    position=st.integers(0, 2),
+    other_columns=st.integers(0, 2),
 )
 def test_any_table_reads_back(
-    read, seeds, separator, end, encoding, title, name, form, place, others
+    read, seeds, separator, end, encoding, title, name, form, position, other_columns
 ):
-    def row(cell, rest):
-        return separator.join([*rest[:others][:place], cell, *rest[:others][place:]])
+    def row(level_cell, other_cells):
+        cells = other_cells[:other_columns]
+        cells.insert(position, level_cell)
+        return separator.join(cells)
 
     rows = [row(name, ["note", "score"]), *(row(form.format(seed), ["7", "0.5"]) for seed in seeds)]
     assert read(end.join([title, *rows, ""]), encoding) == seeds

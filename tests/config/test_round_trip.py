@@ -42,7 +42,7 @@ def configs(draw):
     for pool in pools:
         size = len(pool.get("seeds") or pool["tasks"])
         cells = st.lists(texts | floats | st.none(), min_size=size, max_size=size)
-        filled = cells.filter(lambda column: any(x is not None for x in column))
+        filled = cells.filter(lambda column: any(cell is not None for cell in column))
         pool["columns"] = draw(st.dictionaries(keys | st.just("name"), filled, max_size=2))
     metrics = draw(
         st.lists(st.sampled_from(["tilt", "score", "g", "table_g", "name"]), unique=True)
@@ -72,12 +72,10 @@ def test_an_export_reads_back_unchanged(tmp_path, name, config):
         for pool in config.levels
     ]
     # As JSON, because 10 == 10.0 and 1 == True.
-    before, after = (
-        json.dumps(each.to_dict()["levels"], sort_keys=True)
-        for each in (config, seedsched.Config(levels=pools))
-    )
+    before = json.dumps(config.to_dict()["levels"], sort_keys=True)
+    after = json.dumps(seedsched.Config(levels=pools).to_dict()["levels"], sort_keys=True)
     assert after == before
-    if name.endswith(".csv"):
+    if name.endswith(".csv"):  # no cell may run as a formula in a spreadsheet
         with open(path, encoding="utf-8", newline="") as file:
             for cell in (cell for row in csv.reader(file) for cell in row):
                 assert not cell.startswith(("=", "+", "@", "\t", "\r"))
@@ -100,14 +98,16 @@ PIECES += ["columns:", "parameters:", "9" * 400]
 HEADERS = ["", "seed,a\n", ",name;a\n", "name,a\n", "name,seed,columns:,a,parameters:,b\n"]
 json_keys = st.sampled_from(["levels", "seed", "name", "columns:", "parameters:", "env_name", ""])
 documents = st.recursive(
-    scalars, lambda x: st.lists(x, max_size=3) | st.dictionaries(json_keys, x), max_leaves=8
+    scalars,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(json_keys, inner),
+    max_leaves=8,
 )
 contents = st.one_of(
     st.builds(
         str.__add__, st.sampled_from(HEADERS), st.lists(st.sampled_from(PIECES)).map("".join)
     ),
     st.lists(st.dictionaries(json_keys, values, max_size=4), max_size=2).map(
-        lambda x: json.dumps({"levels": x})
+        lambda levels: json.dumps({"levels": levels})
     ),
     documents.map(json.dumps),
 )

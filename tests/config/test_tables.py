@@ -51,23 +51,35 @@ def test_a_plain_run_exports_no_divider(tmp_path):
     assert ",".join(row) == f"{STANDARD},tilt"
 
 
-def test_a_column_that_is_kept_must_be_there_and_be_clear(tmp_path):
-    path, text = tmp_path / "levels.csv", 'seed,steps,prior\n3,"1,500",1\n'
-    assert pool_from(path, text, columns=["Prior"]).columns == {"prior": (1,)}
-    assert pool_from(path, text, columns=[]).columns is None
-    for columns in (None, ["steps"]):
-        with pytest.raises(seedsched.ConfigError, match=r"line 2: .*digits only"):
-            pool_from(path, text, columns=columns)
+UNCLEAR_STEPS = 'seed,steps,prior\n3,"1,500",1\n'
+MIXED_NOTE = "seed,note,prior\n3,hard,1\n4,12,2\n"
+
+
+def test_only_the_named_columns_are_kept(tmp_path):
+    path = tmp_path / "levels.csv"
+    assert pool_from(path, UNCLEAR_STEPS, columns=["Prior"]).columns == {"prior": (1,)}
+    assert pool_from(path, UNCLEAR_STEPS, columns=[]).columns is None
+
+
+@pytest.mark.parametrize("columns", [None, ["steps"]])
+def test_an_unclear_number_in_a_kept_column_is_refused(tmp_path, columns):
+    with pytest.raises(seedsched.ConfigError, match=r"line 2: .*digits only"):
+        pool_from(tmp_path / "levels.csv", UNCLEAR_STEPS, columns=columns)
+
+
+def test_a_named_column_must_exist(tmp_path):
     with pytest.raises(seedsched.ConfigError, match="did you mean 'prior'"):
-        pool_from(path, text, columns=["priors"])
+        pool_from(tmp_path / "levels.csv", UNCLEAR_STEPS, columns=["priors"])
 
 
-def test_a_column_of_text_and_numbers_is_left_out_unless_it_is_named(tmp_path):
-    path, text = tmp_path / "levels.csv", "seed,note,prior\n3,hard,1\n4,12,2\n"
+def test_a_column_of_mixed_types_is_left_out(tmp_path):
     with pytest.warns(seedsched.SeedschedWarning, match="'12' in line 3.*left out"):
-        assert pool_from(path, text).columns == {"prior": (1, 2)}
+        assert pool_from(tmp_path / "levels.csv", MIXED_NOTE).columns == {"prior": (1, 2)}
+
+
+def test_a_column_of_mixed_types_is_refused_if_it_is_named(tmp_path):
     with pytest.raises(seedsched.ConfigError, match="line 2: column 'note' holds numbers"):
-        pool_from(path, text, columns=["note"])
+        pool_from(tmp_path / "levels.csv", MIXED_NOTE, columns=["note"])
 
 
 @seedsched.register_strategy("by_prior")
@@ -76,16 +88,23 @@ class ByPrior(seedsched.Strategy):
         return np.nan_to_num(self.context.columns["prior"])
 
 
-def test_columns_reach_the_strategy_and_the_export(tmp_path):
+@pytest.fixture
+def run_by_prior():
     pool = {"env_name": "maze", "seeds": [3, 7], "columns": {"prior": [3, 1], "score": ["=a", "b"]}}
     levels = [pool, {"env_name": "heist", "num_levels": 1}]
-    run = seedsched.Scheduler({"levels": levels, "strategy": "by_prior"})
-    assert [row.probability for row in run.levels()] == [0.75, 0.25, 0]
-    (tmp_path / "run.snapshot").write_bytes(run.snapshot())
+    return seedsched.Scheduler({"levels": levels, "strategy": "by_prior"})
+
+
+def test_columns_reach_the_strategy(run_by_prior):
+    assert [row.probability for row in run_by_prior.levels()] == [0.75, 0.25, 0]
+
+
+def test_columns_reach_the_export(run_by_prior, tmp_path):
+    (tmp_path / "run.snapshot").write_bytes(run_by_prior.snapshot())
 
     rows = list(csv.DictReader(cli("levels", tmp_path / "run.snapshot").stdout.splitlines()))
 
-    # That process lacks the strategy, so it knows no probability.
+    # The command's process lacks the strategy, so the probabilities are blank.
     shown = [(row["prior"], row["table_score"], row["probability"]) for row in rows]
     assert shown == [("3.0", "'=a", ""), ("1.0", "b", ""), ("", "", "")]
 

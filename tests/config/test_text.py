@@ -8,11 +8,12 @@ from seedsched.config.config import ConfigFile
 from seedsched.config.yaml_file import Document
 
 CONFIG = "curriculum:\n  levels:\n    - env_name: maze\n      num_levels: 3\n"
+POLISH = "Księżyc łatwy"
 
 
 def task_names(folder, names, encoding):
     path = folder / "tasks.csv"
-    path.write_bytes("".join(f"{x};g\r\n" for x in ["name", *names]).encode(encoding))
+    path.write_bytes("".join(f"{name};g\r\n" for name in ["name", *names]).encode(encoding))
     pool = Config(levels=[{"env_name": "Mine-v0", "tasks_file": path}]).levels[0]
     return [task["name"] for task in pool.tasks]
 
@@ -52,21 +53,43 @@ def test_a_name_in_an_older_encoding_is_refused_with_the_fix(tmp_path, encoding,
             task_names(tmp_path, [word], encoding)
 
 
-def test_an_unknown_encoding_matters_only_in_text_that_is_used(tmp_path):
-    word, path = "Księżyc łatwy", tmp_path / "levels.csv"
-    pool = {"env_name": "maze", "file": path}
-    path.write_bytes(f"{word}\nseed,prior,note\n3,1,{word}\n".encode("cp1250"))
-    with pytest.warns(seedsched.SeedschedWarning, match="column 'note' is left out"):
-        assert Config(levels=[pool]).levels[0].columns == {"prior": (1,)}
-    assert Config(levels=[pool | {"columns": ["prior"]}]).levels[0].seeds == (3,)
-    with pytest.raises(ConfigError, match=r"line 3: .*save the file as UTF-8"):
-        Config(levels=[pool | {"columns": ["note"]}])
+@pytest.fixture
+def pool_with_old_note(tmp_path):
+    """A pool whose file has its title and its column `note` in an older encoding."""
+    path = tmp_path / "levels.csv"
+    path.write_bytes(f"{POLISH}\nseed,prior,note\n3,1,{POLISH}\n".encode("cp1250"))
+    return {"env_name": "maze", "file": path}
 
+
+def test_a_column_in_an_older_encoding_is_left_out(pool_with_old_note):
+    with pytest.warns(seedsched.SeedschedWarning, match="column 'note' is left out"):
+        assert Config(levels=[pool_with_old_note]).levels[0].columns == {"prior": (1,)}
+
+
+def test_a_column_in_an_older_encoding_is_refused_only_if_it_is_named(pool_with_old_note):
+    assert Config(levels=[pool_with_old_note | {"columns": ["prior"]}]).levels[0].seeds == (3,)
+    with pytest.raises(ConfigError, match=r"line 3: .*save the file as UTF-8"):
+        Config(levels=[pool_with_old_note | {"columns": ["note"]}])
+
+
+def test_a_yaml_comment_may_be_in_an_older_encoding(tmp_path):
     path = tmp_path / "run.yaml"
-    path.write_bytes(f"{CONFIG}      # {word}\n".encode("cp1250"))
+    path.write_bytes(f"{CONFIG}      # {POLISH}\n".encode("cp1250"))
     assert Config.load(path).budget == 3
-    path.write_bytes(f"{CONFIG}      name: {word}\n".encode("cp1250"))
+
+
+def test_a_yaml_value_in_an_older_encoding_is_refused(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_bytes(f"{CONFIG}      name: {POLISH}\n".encode("cp1250"))
     with pytest.raises(ConfigError, match=r"line 5: .*save the file as UTF-8"):
+        Config.load(path)
+
+
+@pytest.mark.parametrize("line_break", ["\x85", "\u2028", "\u2029"])
+def test_a_yaml_mistake_after_pasted_unicode_line_breaks_is_named(tmp_path, line_break):
+    path = tmp_path / "run.yaml"
+    path.write_text(f"curriculum:{line_break * 4}\tlevels: []", "utf-8")
+    with pytest.raises(ConfigError, match=r"line 5: .*not tabs"):
         Config.load(path)
 
 
@@ -90,10 +113,14 @@ def test_a_blank_value_is_no_default(tmp_path, line):
         Config.load(tmp_path / "run.yaml")
 
 
-def test_null_and_an_empty_train_section_are_meant(tmp_path):
-    (tmp_path / "run.yaml").write_text(f"{CONFIG}      distribution_mode: null\ntrain:\n")
-    file = ConfigFile.load(tmp_path / "run.yaml", ["train.sweep=null"])
-    assert (file.curriculum.levels[0].distribution_mode, file.train.sweep) == ("hard", None)
+def test_null_means_the_default(tmp_path):
+    (tmp_path / "run.yaml").write_text(f"{CONFIG}      distribution_mode: null\n")
+    assert Config.load(tmp_path / "run.yaml").levels[0].distribution_mode == "hard"
+
+
+def test_the_train_section_may_be_empty(tmp_path):
+    (tmp_path / "run.yaml").write_text(f"{CONFIG}train:\n")
+    assert ConfigFile.load(tmp_path / "run.yaml", ["train.sweep=null"]).train.sweep is None
 
 
 def test_yaml_keeps_names_and_text_as_written(tmp_path):
