@@ -1,1 +1,1 @@
-"""What makes a run repeatable, and shows where two runs part."""
+"""What makes a run repeatable, and finds where two runs diverge."""

@@ -1,4 +1,4 @@
-"""Sets what makes torch repeatable, and records what else a run's bits depend on."""
+"""Makes torch repeatable, and records the versions and hardware that exact results depend on."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ import sys
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import seedsched
 from seedsched.core.validation import differences
 
 _PACKAGES = ("numpy", "torch", "ray", "gymnasium", "procgen", "envpool")
-_OF_TORCH = (
-    *("cpu_instructions", "threads", "deterministic_algorithms"),
-    *("cudnn_deterministic", "cudnn_benchmark"),
+_TORCH_FACTS = (
+    "cpu_instructions",
+    "threads",
+    "deterministic_algorithms",
+    "cudnn_deterministic",
+    "cudnn_benchmark",
 )
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 _VARIABLES = (_CUBLAS, "MKL_CBWR", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
@@ -44,7 +46,8 @@ def deterministic(threads: int = 1) -> Iterator[None]:
     """Do as `make_deterministic` within the block, and then put the process's settings back."""
     import torch
 
-    cudnn, debugging = torch.backends.cudnn, torch.utils.deterministic
+    cudnn = torch.backends.cudnn
+    debugging = torch.utils.deterministic
     with contextlib.ExitStack() as undo:
         if _CUBLAS not in os.environ:
             undo.callback(os.environ.pop, _CUBLAS, None)
@@ -52,13 +55,14 @@ def deterministic(threads: int = 1) -> Iterator[None]:
         undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
         undo.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
         undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-        fills = debugging.fill_uninitialized_memory
-        undo.callback(setattr, debugging, "fill_uninitialized_memory", fills)
+        fills_memory = debugging.fill_uninitialized_memory
+        undo.callback(setattr, debugging, "fill_uninitialized_memory", fills_memory)
         make_deterministic(threads)
         yield
 
 
 def processor() -> str:
+    """Return the CPU's model name."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
@@ -66,16 +70,22 @@ def processor() -> str:
     return platform.processor()
 
 
-def system_differences(one: Mapping[str, object], other: Mapping[str, object]) -> list[str]:
-    """Compare two results of `describe_system`. Only a process that loaded torch describes it."""
-    if ("threads" in one) != ("threads" in other):
-        one, other = ({k: x[k] for k in x if k not in _OF_TORCH} for x in (one, other))
-    return differences(dict(one), dict(other))
+def system_differences(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
+    """Compare two results of `describe_system`.
+
+    If only one of the two processes had imported torch, torch's settings are not compared.
+    """
+    only_one_has_torch = ("threads" in first) != ("threads" in second)
+    ignored = _TORCH_FACTS if only_one_has_torch else ()
+    return differences(
+        {name: value for name, value in first.items() if name not in ignored},
+        {name: value for name, value in second.items() if name not in ignored},
+    )
 
 
-def describe_system() -> dict[str, Any]:
+def describe_system() -> dict[str, object]:
     """Return versions, hardware and numerical settings of this process."""
-    facts: dict[str, Any] = {
+    facts: dict[str, object] = {
         "seedsched": seedsched.__version__,
         "python": platform.python_version(),
     }
@@ -84,7 +94,8 @@ def describe_system() -> dict[str, Any]:
             facts[package] = metadata.version(package)
     facts |= {"system": f"{platform.system()} {platform.machine()}", "cpu": processor()}
     facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch is not None:
         facts |= {
             "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
             "threads": torch.get_num_threads(),

@@ -21,7 +21,9 @@ from seedsched.sb3.resuming import wrappers_of
 
 Observations = np.ndarray | dict[str, np.ndarray]
 
-_WATCHING = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
+# Wrappers that change nothing that the model sees.
+_PASSIVE = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
+# Wrappers whose effect on the observations `ModelPlayer` repeats.
 _APPLIED = (
     vec_env.VecNormalize,
     vec_env.VecFrameStack,
@@ -33,28 +35,30 @@ _APPLIED = (
 class _ChangesPlay(abc.ABC):  # noqa: B024
     """Any Gymnasium wrapper that may change what a model sees or does.
 
-    Unlike a function, a class can be asked about in subprocesses, by `env_is_wrapped`.
+    This test is a class, because `env_is_wrapped` takes a class and also reaches subprocesses.
     """
 
     @classmethod
-    def __subclasshook__(cls, other: type) -> bool:
+    def __subclasshook__(cls, subclass: type) -> bool:
         names = ("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "TimeLimit")
-        return other not in (Monitor, *(getattr(gym.wrappers, name) for name in names))
+        passive = [Monitor, *(getattr(gym.wrappers, name) for name in names)]
+        return subclass not in passive
 
 
-def _inside(model: BaseAlgorithm, wrapper: type) -> bool:
-    """Return whether such a wrapper is within the model's vector, and around our environment."""
+def _has_inner_wrapper(model: BaseAlgorithm, wrapper: type) -> bool:
+    """Return whether such a wrapper lies between the model's `VecEnv` and our environments."""
     if model.env is None:
         return False
     vector = model.env.unwrapped
     if isinstance(vector, vec_env.DummyVecEnv | vec_env.SubprocVecEnv):
         return any(vector.env_is_wrapped(wrapper))
+    # Any other `VecEnv` cannot be asked, so assume that it changes play, unless it is ours.
     return wrapper is _ChangesPlay and not getattr(vector, "plays_levels", False)
 
 
 def _time_limit(model: BaseAlgorithm) -> int | None:
     """Return the steps of a `TimeLimit` around the seedsched environments of a model."""
-    if _inside(model, gym.wrappers.TimeLimit) and model.env.has_attr("plays_levels"):
+    if _has_inner_wrapper(model, gym.wrappers.TimeLimit) and model.env.has_attr("plays_levels"):
         return min(model.env.get_attr("_max_episode_steps"))
     return None
 
@@ -63,37 +67,41 @@ def _takes_masks(model: BaseAlgorithm) -> bool:
     return "action_masks" in inspect.signature(model.predict).parameters
 
 
+def _must_be_repeated(wrapper: vec_env.VecEnvWrapper) -> bool:
+    """Return whether the model would see other observations without this wrapper."""
+    if type(wrapper) is vec_env.VecNormalize:
+        return wrapper.norm_obs
+    return type(wrapper) not in (*_PASSIVE, vec_env.VecTransposeImage)  # `predict` transposes
+
+
 def surroundings(model: BaseAlgorithm) -> Surroundings:
     """Return what lies between a model and seedsched's environments."""
-    names = [
-        type(wrapper).__name__
-        for wrapper in wrappers_of(model)
-        if type(wrapper) not in (*_WATCHING, vec_env.VecTransposeImage)  # `predict` transposes
-        and (type(wrapper) is not vec_env.VecNormalize or wrapper.norm_obs)
-    ]
-    if _inside(model, _ChangesPlay):
+    names = [type(wrapper).__name__ for wrapper in wrappers_of(model) if _must_be_repeated(wrapper)]
+    if _has_inner_wrapper(model, _ChangesPlay):
         names.append("Gymnasium wrappers")
     if _takes_masks(model):
         names.append("action masks")
-    return Surroundings(names, hasattr(model.policy, "lstm_actor"), _time_limit(model))
+    recurrent = hasattr(model.policy, "lstm_actor")
+    return Surroundings(names, recurrent, _time_limit(model))
 
 
 def check_wrappers(model: BaseAlgorithm, training: Training, wrap_is_given: bool) -> None:
     """Refuse a model whose wrappers a `ModelPlayer` could not apply."""
     for wrapper in wrappers_of(model):
-        if type(wrapper) not in (*_WATCHING, *_APPLIED):
+        if type(wrapper) not in (*_PASSIVE, *_APPLIED):
             raise InvalidArgumentError(
                 f"this model plays behind {type(wrapper).__name__}, which evaluate cannot apply. "
                 + OWN_EVALUATOR
             )
-    if _inside(model, _ChangesPlay) and not wrap_is_given:
+    if _has_inner_wrapper(model, _ChangesPlay) and not wrap_is_given:
         raise InvalidArgumentError(
             "this model's environments have wrappers around seedsched's, which evaluate cannot "
-            f"make anew. Pass a function that adds all your wrappers as wrap=. Or: {OWN_EVALUATOR}"
+            f"rebuild. Pass a function that adds all your wrappers as wrap=. Or: {OWN_EVALUATOR}"
         )
-    run_knows = any(spec.wrappers is not None for spec in training.specs)
-    # A file holds no normaliser, only the last observation from beneath it.
-    if model.env is None and model._last_original_obs is not None and not run_knows:
+    run_knows_wrappers = any(spec.wrappers is not None for spec in training.specs)
+    # A saved model holds no normaliser. Its only trace is the last unnormalised observation.
+    lost_normalizer = model.env is None and model._last_original_obs is not None
+    if lost_normalizer and not run_knows_wrappers:
         raise InvalidArgumentError(
             "this model was trained behind VecNormalize, and was loaded without it. Load it with "
             "env=VecNormalize.load(path, envs), or with seedsched.sb3.load"
@@ -101,23 +109,23 @@ def check_wrappers(model: BaseAlgorithm, training: Training, wrap_is_given: bool
 
 
 class ModelPlayer(FunctionPlayer):
-    """A `Player`. It gives a model its frame stack, normaliser, memory and action masks."""
+    """A `Player` that gives a model its frame stack, normaliser, memory and action masks."""
 
     def __init__(self, model: BaseAlgorithm, setup: EvaluationSetup, options: PlayOptions) -> None:
-        self._model, self._greedy, self._takes_masks = model, options.greedy, _takes_masks(model)
-        self._wrappers = [x for x in reversed(wrappers_of(model)) if type(x) in _APPLIED]
-        self._stacks: dict[tuple[int, str], np.ndarray] = {}  # by wrapper and key
+        self._model = model
+        self._greedy = options.greedy
+        self._takes_masks = _takes_masks(model)
+        inside_out = reversed(wrappers_of(model))
+        self._wrappers = [wrapper for wrapper in inside_out if type(wrapper) in _APPLIED]
+        self._stacks: dict[tuple[int, str], np.ndarray] = {}  # by wrapper index and dict key
         super().__init__(self._act, setup, recurrent=True, seed=options.seed)
 
     def _act(self, observations: Observations, state: object, starts: np.ndarray) -> object:
-        vector = self._model.env and self._model.env.unwrapped
-        if (
-            vector
-            and not isinstance(vector, vec_env.VecEnv)
-            and isinstance(observations, np.ndarray)
-        ):
-            observations = {"rgb": observations}  # as the drop-in gives its frames
-        for place, wrapper in enumerate(self._wrappers):
+        env = self._model.env
+        trained_on_drop_in = env is not None and not isinstance(env.unwrapped, vec_env.VecEnv)
+        if trained_on_drop_in and isinstance(observations, np.ndarray):
+            observations = {"rgb": observations}  # as `seedsched.compat` gives its frames
+        for index, wrapper in enumerate(self._wrappers):
             if isinstance(wrapper, vec_env.VecNormalize):
                 observations = wrapper.normalize_obs(observations)
             elif isinstance(wrapper, vec_env.VecTransposeImage):
@@ -125,7 +133,7 @@ class ModelPlayer(FunctionPlayer):
             elif isinstance(wrapper, vec_env.VecExtractDictObs):
                 observations = observations[wrapper.key]
             else:
-                observations = self._stacked(place, "", wrapper.stacked_obs, observations, starts)
+                observations = self._stacked(index, "", wrapper.stacked_obs, observations, starts)
         masks = {"action_masks": self._masks()} if self._takes_masks else {}
         try:
             return self._model.predict(observations, state, starts, self._greedy, **masks)
@@ -136,25 +144,36 @@ class ModelPlayer(FunctionPlayer):
             ) from error
 
     def _stacked(
-        self, place: int, key: str, like: StackedObservations, new: Observations, starts: np.ndarray
+        self,
+        wrapper_index: int,
+        key: str,
+        layout: StackedObservations,
+        frames: Observations,
+        starts: np.ndarray,
     ) -> Observations:
         """Do as `VecFrameStack`: the newest frame comes last, and an episode starts from zeros."""
-        if isinstance(new, dict):
-            parts = like.sub_stacked_observations
-            return {k: self._stacked(place, k, parts[k], new[k], starts) for k in new}  # type: ignore[misc]
+        if isinstance(frames, dict):
+            layouts = layout.sub_stacked_observations
+            return {
+                name: self._stacked(wrapper_index, name, layouts[name], part, starts)  # type: ignore[misc]
+                for name, part in frames.items()
+            }
         stack = self._stacks.setdefault(
-            (place, key), np.zeros((ROWS, *like.stacked_shape), new.dtype)
+            (wrapper_index, key), np.zeros((ROWS, *layout.stacked_shape), frames.dtype)
         )
         stack[starts] = 0
-        _, older = np.split(stack, [new.shape[like.stack_dimension]], like.stack_dimension)
-        self._stacks[place, key] = np.concatenate([older, new], like.stack_dimension)
-        return self._stacks[place, key]
+        axis = layout.stack_dimension
+        _, kept = np.split(stack, [frames.shape[axis]], axis)  # without the oldest frame
+        stack = np.concatenate([kept, frames], axis)
+        self._stacks[wrapper_index, key] = stack
+        return stack
 
     def _masks(self) -> np.ndarray | None:
-        """Return each row's legal actions, if the environments tell. Idle rows copy another's."""
+        """Return each row's legal actions, or None if the environments have no `action_masks`."""
         if not all(env and env.has_wrapper_attr("action_masks") for env in self.envs.values()):
             return None
         masks = {
             row: env.get_wrapper_attr("action_masks")() for row, env in self.envs.items() if env
         }
-        return np.stack([masks.get(row, next(iter(masks.values()))) for row in range(ROWS)])
+        idle_mask = next(iter(masks.values()))  # an idle row's action is ignored
+        return np.stack([masks.get(row, idle_mask) for row in range(ROWS)])

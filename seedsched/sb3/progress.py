@@ -33,7 +33,10 @@ _COUNTERS = (
 
 @dataclass
 class ModelProgress:
-    """`CurriculumCallback` keeps this up to date, and `save` and `load` find it by the model."""
+    """The scorer's and the callbacks' state in one model's training.
+
+    `CurriculumCallback` keeps this object up to date, and `save` and `load` find it with `of`.
+    """
 
     scorer: RolloutScorer | None = None
     between_rollouts: bool = True  # false from a rollout's start to the end of its update
@@ -42,11 +45,11 @@ class ModelProgress:
 
     @classmethod
     def of(cls, model: BaseAlgorithm) -> ModelProgress:
-        # On the model or a wrapper, their own `save` would pickle it.
+        # Kept on the innermost environment, since a model or a wrapper pickles its attributes.
         return vars(model.env.unwrapped).setdefault("seedsched_progress", cls())
 
     def new_scorer(self, model: BaseAlgorithm, run: Run) -> RolloutScorer:
-        """Return a scorer with the model's present settings, and what the last one carried over."""
+        """Return a scorer with the model's current settings and the previous scorer's state."""
         earlier = self.scorer
         self.scorer = RolloutScorer(
             run, gamma=model.gamma, gae_lambda=model.gae_lambda, autoreset_mode="same_step"
@@ -57,35 +60,48 @@ class ModelProgress:
 
     def note_callbacks(self, root: BaseCallback) -> None:
         self.callbacks = [
-            (
-                type(each).__name__,
-                {k: copy.copy(x) for k, x in vars(each).items() if k in _COUNTERS},
-            )
-            for each in _callbacks_in(root)
+            (type(callback).__name__, _counters_of(callback)) for callback in _callbacks_in(root)
         ]
 
     def resume_callbacks(self, root: BaseCallback) -> None:
         """After a load, have `EvalCallback` and others keep their timing and their best return."""
-        saved = list(self.callbacks) if self.just_loaded else []
+        if not self.just_loaded:
+            return
         self.just_loaded = False
-        for each in _callbacks_in(root):
-            names = [name for name, _ in saved]
-            if type(each).__name__ in names:
-                vars(each).update(saved.pop(names.index(type(each).__name__))[1])
+        unclaimed = list(self.callbacks)
+        for callback in _callbacks_in(root):
+            # Callbacks of the same class get the saved counters in order.
+            class_name = type(callback).__name__
+            saved_names = [name for name, _ in unclaimed]
+            if class_name in saved_names:
+                _, counters = unclaimed.pop(saved_names.index(class_name))
+                vars(callback).update(counters)
+
+
+def _counters_of(callback: BaseCallback) -> dict[str, object]:
+    return {name: copy.copy(value) for name, value in vars(callback).items() if name in _COUNTERS}
 
 
 def _callbacks_in(callback: BaseCallback) -> Iterator[BaseCallback]:
+    """Yield a callback, and all the callbacks that it holds or triggers."""
     yield callback
-    events = (getattr(callback, name, None) for name in ("callback", "callback_on_new_best"))
-    for child in (*getattr(callback, "callbacks", ()), *events):
+    children = [
+        *getattr(callback, "callbacks", ()),
+        getattr(callback, "callback", None),
+        getattr(callback, "callback_on_new_best", None),
+    ]
+    for child in children:
         if isinstance(child, BaseCallback):
             yield from _callbacks_in(child)
 
 
 class _KeepsGenerators(CallbackList):
+    """Wraps one `EvalCallback`, and restores the random generators after each evaluation."""
+
     def _on_step(self) -> bool:
         [inner] = self.callbacks
-        if inner.eval_freq <= 0 or (inner.n_calls + 1) % inner.eval_freq:
+        evaluates_now = inner.eval_freq > 0 and (inner.n_calls + 1) % inner.eval_freq == 0
+        if not evaluates_now:
             return inner.on_step()
         with generators.preserved():
             return inner.on_step()
@@ -95,7 +111,7 @@ def isolate_evaluations(root: BaseCallback) -> None:
     """Keep each `EvalCallback` from using up the random numbers that training would draw."""
     for group in list(_callbacks_in(root)):
         if type(group) is CallbackList:
-            group.callbacks = [_isolated(each, group) for each in group.callbacks]
+            group.callbacks = [_isolated(callback, group) for callback in group.callbacks]
 
 
 def _isolated(callback: BaseCallback, group: CallbackList) -> BaseCallback:

@@ -19,7 +19,8 @@ from seedsched.sb3.vec_env import LevelVecEnv
 
 def wrappers_of(model: BaseAlgorithm) -> list[VecEnvWrapper]:
     """Return the wrappers of a model's vector environment, from the outside in."""
-    wrappers, env = [], model.env
+    wrappers = []
+    env = model.env
     while isinstance(env, VecEnvWrapper):
         wrappers.append(env)
         env = env.venv
@@ -30,7 +31,7 @@ class ModelEnvs:
     """A `LevelVecEnv`, or a `DummyVecEnv` or `SubprocVecEnv` of `LevelEnv`s.
 
     Attributes:
-        run: A handle of their run. For subprocesses it is a copy of the user's.
+        run: A handle of the environments' run. For subprocesses, a copy of the user's handle.
     """
 
     def __init__(self, model: BaseAlgorithm) -> None:
@@ -48,8 +49,8 @@ class ModelEnvs:
         self.run = run_of(self._workers[0])
         self._in_process = isinstance(self._envs, LevelVecEnv | DummyVecEnv)
 
-    def use(self, run: Run | None) -> None:
-        """Have a load go through the user's own handle, which it would otherwise fence."""
+    def use_handle(self, run: Run | None) -> None:
+        """Load through the user's own handle, because a load invalidates all other handles."""
         if self._in_process:
             return
         if run is None or run.view.epoch != self.run.view.epoch:
@@ -65,8 +66,12 @@ class ModelEnvs:
 
     @contextlib.contextmanager
     def loading(self, state: State, inexact: Inexact | None) -> Iterator[Callable[[], bool]]:
-        """Yield a function to call once the run is loaded. It says whether the episodes go on."""
-        if ("each" in state) == isinstance(self._envs, LevelVecEnv):
+        """Yield a function to call once the run is loaded.
+
+        The function loads the episodes, and returns False if they had to restart.
+        """
+        saved_from_level_vec_env = "each" not in state
+        if saved_from_level_vec_env != isinstance(self._envs, LevelVecEnv):
             raise SnapshotError("this model was saved with another kind of VecEnv")
         if isinstance(self._envs, LevelVecEnv):
             with self._envs.lanes.loading(state, inexact) as commit:
@@ -74,16 +79,24 @@ class ModelEnvs:
         elif len(state["each"]) == self._envs.num_envs:
             yield lambda: self._resume(state["each"], inexact)
         else:
-            raise SnapshotError(f"this model was saved with {len(state['each'])} environments")
+            raise SnapshotError(
+                f"this model was saved with {len(state['each'])} environments, "
+                f"but now has {self._envs.num_envs}"
+            )
 
     def _resume(self, states: list[State], inexact: Inexact | None) -> bool:
         options: list[State] = [{"resume": [state], "inexact": inexact} for state in states]
-        if not self._in_process:  # the load has fenced their copies of the workers
-            sizes = {worker.number: worker.lanes for worker in self._workers if worker}
-            opened: dict[int, Worker] = {n: self.run.worker(n, size) for n, size in sizes.items()}
-            for each, worker in zip(options, filter(None, self._workers), strict=True):
-                each["worker"] = opened[worker.number]
+        if not self._in_process:  # the load has invalidated the subprocesses' copies of the workers
+            workers = [worker for worker in self._workers if worker is not None]
+            lane_counts = {worker.number: worker.lanes for worker in workers}
+            reopened = {
+                worker_number: self.run.worker(worker_number, lanes)
+                for worker_number, lanes in lane_counts.items()
+            }
+            for env_options, worker in zip(options, workers, strict=True):
+                env_options["worker"] = reopened[worker.number]
         self._envs.set_options(options)
         self._envs.reset()
-        saved = [(state["slots"][0] or {}).get("ticket") for state in states]
-        return saved == [info["ticket"] for info in self._envs.reset_infos]
+        saved_episodes = [state["slots"][0] for state in states]  # each environment has one lane
+        saved_tickets = [episode.get("ticket") if episode else None for episode in saved_episodes]
+        return saved_tickets == [info["ticket"] for info in self._envs.reset_infos]

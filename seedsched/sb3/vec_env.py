@@ -36,7 +36,7 @@ class LevelVecEnv(VecEnv):
     def __init__(
         self, worker: Worker | None = None, make_env: MakeEnv | None = None, **options: Any
     ) -> None:
-        # evaluate_policy gives leftover episodes to the last lanes, so they get leftover levels.
+        # evaluate_policy gives leftover episodes to the last lanes, so deal to those lanes first.
         self.lanes = build_lanes(worker, make_env, "same_step", last_slot_first=True, **options)
         self.render_mode = options.get("render_mode")
         self._list_seed = 0
@@ -52,7 +52,8 @@ class LevelVecEnv(VecEnv):
         """Do as `LevelVectorEnv.reset`. A list of `levels` starts over."""
         seeds = self._seeds
         if self.lanes.playlist and self.lanes.playlist.listed:  # so that each evaluation is alike
-            self._list_seed = self._list_seed if seeds[0] is None else seeds[0]
+            if seeds[0] is not None:
+                self._list_seed = seeds[0]
             seeds = [self._list_seed] * self.num_envs
         self.reset_infos = self.lanes.infos(self.lanes.reset(seeds, self._options))
         self._reset_seeds()
@@ -65,13 +66,14 @@ class LevelVecEnv(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         """Step every lane. Where an episode ends, the info is still that episode's."""
-        rewards, terminated, truncated, own, ended = self.lanes.step(self._actions)
-        infos = self.lanes.infos(own)
+        rewards, terminated, truncated, env_infos, ended = self.lanes.step(self._actions)
+        infos = self.lanes.infos(env_infos)
         for lane, (info, observation) in ended.items():
             self.reset_infos[lane] = infos[lane]
             infos[lane] = info | {"terminal_observation": observation}
-        for info, cut in zip(infos, (truncated & ~terminated).tolist(), strict=True):
-            info["TimeLimit.truncated"] = cut
+        only_truncated = (truncated & ~terminated).tolist()
+        for info, is_truncated in zip(infos, only_truncated, strict=True):
+            info["TimeLimit.truncated"] = is_truncated
         return (
             self.lanes.engine.observe(),
             rewards.astype(np.float32),
@@ -88,7 +90,7 @@ class LevelVecEnv(VecEnv):
         return self.lanes.evaluation()
 
     def state_dict(self) -> State:
-        """Return every episode as it stands. `seedsched.sb3.save` calls this."""
+        """Return the state of every running episode. `seedsched.sb3.save` calls this."""
         return self.lanes.state_dict()
 
     def load_state_dict(self, state: State, *, inexact: Inexact | None = None) -> VecEnvObs | None:
@@ -113,7 +115,7 @@ class LevelVecEnv(VecEnv):
         return [attributes.get_attribute(self.lanes.engine, lane, attr_name) for lane in lanes]
 
     def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
-        """Set an attribute of each lane's environment. That needs `reuse_env=True`."""
+        """Set an attribute of each lane's environment. This needs `reuse_env=True`."""
         for lane in self._get_indices(indices):
             attributes.set_attribute(self.lanes.engine, lane, attr_name, value)
 

@@ -15,7 +15,7 @@ from seedsched import sb3
 from seedsched.envs import LevelEnv
 
 
-def makers(run):
+def env_makers(run):
     worker = run.worker(0, 2)
     return [functools.partial(LevelEnv, worker, lane=lane) for lane in range(2)]
 
@@ -36,26 +36,33 @@ def new_run(client):
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_gymnasiums_vector_resumes_on_the_step_that_ends_an_episode(new_run, mode):
     def vector(run):
-        envs = gym.vector.AsyncVectorEnv(makers(run), context="spawn", autoreset_mode=mode)
+        envs = gym.vector.AsyncVectorEnv(env_makers(run), context="spawn", autoreset_mode=mode)
         return contextlib.closing(envs)
 
     def rest(envs, run):
         return [envs.step([0, 1])[:4] for _ in range(40)], run.advance(episodes=True).episodes
 
-    with vector(whole := new_run()) as envs:
+    whole = new_run()
+    with vector(whole) as envs:
         envs.reset()
-        while not (last := envs.step([0, 1]))[2].any():
-            pass
-        states, saved = envs.call("state_dict"), whole.state_dict()
+        while True:
+            observations, _, terminated, _, _ = envs.step([0, 1])
+            if terminated.any():
+                break
+        env_states = envs.call("state_dict")
+        run_state = whole.state_dict()
         expected = rest(envs, whole)
-    (run := new_run()).load_state_dict(saved)
+    run = new_run()
+    run.load_state_dict(run_state)
     with vector(run) as envs:
-        np.testing.assert_equal(envs.reset(options={"resume": states[::-1]})[0], last[0])
+        # Each environment finds its own lane's state, in any order.
+        resumed_observations, _ = envs.reset(options={"resume": env_states[::-1]})
+        np.testing.assert_equal(resumed_observations, observations)
         np.testing.assert_equal(rest(envs, run), expected)
 
 
-def test_a_state_of_its_own_lane_must_be_among_them():
-    first, second = (make() for make in makers(seedsched.Scheduler(cartpole(5, "frontier"))))
+def test_an_environment_refuses_states_of_other_lanes_only():
+    first, second = (make() for make in env_makers(seedsched.Scheduler(cartpole(5, "frontier"))))
     first.reset()
     with pytest.raises(seedsched.SnapshotError, match="not one of these states"):
         second.reset(options={"resume": [first.state_dict()] * 2})
@@ -65,16 +72,18 @@ def test_a_state_of_its_own_lane_must_be_among_them():
 def test_stable_baselines_resumes(new_run, vector, tmp_path):
     @contextlib.contextmanager
     def training(run):
-        envs = vec_env.VecNormalize(vec_env.VecMonitor(vector(makers(run))))
+        envs = vec_env.VecNormalize(vec_env.VecMonitor(vector(env_makers(run))))
         small = {"n_steps": 32, "n_epochs": 1, "device": "cpu", "policy_kwargs": {"net_arch": [8]}}
         with contextlib.closing(envs):
             yield PPO("MlpPolicy", envs, seed=0, **small), sb3.CurriculumCallback(run)
 
     path = tmp_path / "model.zip"
-    with training(whole := new_run()) as (expected, callback):
+    whole = new_run()
+    with training(whole) as (expected, callback):
         sb3.save(expected.learn(128, callback), path)
         expected.learn(128, callback, reset_num_timesteps=False)
-    with training(run := new_run()) as (model, callback):
+    run = new_run()
+    with training(run) as (model, callback):
         if vector is vec_env.SubprocVecEnv:
             with pytest.raises(seedsched.InvalidArgumentError, match="run=run"):
                 sb3.load(model, path)

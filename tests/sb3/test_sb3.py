@@ -20,6 +20,7 @@ from seedsched.envs import LevelEnv, ProcgenEnv
 from seedsched.scoring.scores import SCORES
 
 SMALL = {"n_steps": 32, "device": "cpu", "policy_kwargs": {"net_arch": [8]}}
+ROLLOUT = 64  # environment steps: 32 on each of two lanes
 
 
 def in_a_dict(env):
@@ -33,54 +34,67 @@ def build(run, algorithm=PPO, wrap=None, seed=0):
     return algorithm("MultiInputPolicy" if wrap else "MlpPolicy", envs, seed=seed, **SMALL)
 
 
-def ending(model, run):
+def final_state(model, run):
+    """Return what must be equal after an exact resume."""
     scale = model.get_vec_normalize_env().ret_rms.var
     return seedsched.fingerprint(model.policy), run.snapshot(), scale, model.num_timesteps
 
 
 def test_the_vec_env_plays_what_stable_baselines_own_would():
-    ours, theirs = (seedsched.Scheduler(config(5, game="starpilot")).worker(0, 2) for _ in "ab")
-    batched = sb3.ProcgenVecEnv(ours)
-    dummy = vec_env.DummyVecEnv([functools.partial(ProcgenEnv, theirs, lane) for lane in range(2)])
+    def new_worker():
+        return seedsched.Scheduler(config(5, game="starpilot")).worker(0, 2)
+
+    batched = sb3.ProcgenVecEnv(new_worker())
+    worker = new_worker()
+    dummy = vec_env.DummyVecEnv([functools.partial(ProcgenEnv, worker, lane) for lane in range(2)])
     np.testing.assert_equal(batched.reset(), dummy.reset())
     ends = 0
     for actions in np.random.default_rng(0).integers(15, size=(200, 2)):
         result = batched.step(actions)
         np.testing.assert_equal(result, dummy.step(actions))
-        ends += result[2].sum()
+        _, _, dones, _ = result
+        ends += dones.sum()
     assert ends > 1
 
 
 @pytest.mark.parametrize(("algorithm", "wrap"), [(PPO, None), (A2C, in_a_dict)], ids=["ppo", "a2c"])
 def test_training_resumes_exactly(backend, tmp_path, algorithm, wrap):
+    total = 7 * ROLLOUT
+    saved_at = 3 * ROLLOUT
+    crash_at = 300  # within the fifth rollout
+
     class Crashing(sb3.CurriculumCallback):
         def _on_step(self):
-            return super()._on_step() and self.num_timesteps < 300
+            return super()._on_step() and self.num_timesteps < crash_at
 
-    whole = build(run := seedsched.Scheduler(cartpole(5)), algorithm, wrap)
-    expected = ending(whole.learn(448, sb3.CurriculumCallback(run)), run)
+    run = seedsched.Scheduler(cartpole(5))
+    whole = build(run, algorithm, wrap)
+    expected = final_state(whole.learn(total, sb3.CurriculumCallback(run)), run)
     path = tmp_path / "model.zip"
-    first = build(run := backend.open(cartpole(5)), algorithm, wrap)
-    first.learn(448, Crashing(run, checkpoint=path, checkpoint_every=3))
+    run = backend.open(cartpole(5))
+    first = build(run, algorithm, wrap)
+    first.learn(total, Crashing(run, checkpoint=path, checkpoint_every=3))
     with pytest.raises(seedsched.InexactError, match="middle of a rollout"):
         sb3.save(first, path)
 
-    assert algorithm.load(path).num_timesteps == 192
-    resumed = build(run := backend.open(cartpole(5)), algorithm, wrap, seed=7)
+    assert algorithm.load(path).num_timesteps == saved_at
+    run = backend.open(cartpole(5))
+    resumed = build(run, algorithm, wrap, seed=7)
     sb3.load(resumed, path)
-    resumed.learn(448 - 192, sb3.CurriculumCallback(run), reset_num_timesteps=False)
+    resumed.learn(total - saved_at, sb3.CurriculumCallback(run), reset_num_timesteps=False)
 
-    assert ending(resumed, run) == expected
+    assert final_state(resumed, run) == expected
 
 
 def test_half_an_update_is_not_saved(tmp_path):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    model = build(run := seedsched.Scheduler(cartpole()))
+    run = seedsched.Scheduler(cartpole())
+    model = build(run)
     model.policy.optimizer.register_step_post_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
-        model.learn(64, sb3.CurriculumCallback(run))
+        model.learn(ROLLOUT, sb3.CurriculumCallback(run))
     with pytest.raises(seedsched.InexactError, match="half way through an update"):
         sb3.save(model, tmp_path / "model.zip")
     assert not [*tmp_path.iterdir()]
@@ -97,27 +111,31 @@ def test_an_inexact_load_changes_nothing_unless_it_is_allowed(tmp_path, wrap, ga
         return PPO("MlpPolicy", envs, gamma=gamma, **SMALL), run
 
     model, run = start(0.99)
-    sb3.save(model.learn(64, sb3.CurriculumCallback(run)), tmp_path / "model.zip")
+    sb3.save(model.learn(ROLLOUT, sb3.CurriculumCallback(run)), tmp_path / "model.zip")
     weights = seedsched.fingerprint(model.policy)
     model, run = start(gamma)
-    before = ending(model, run)
+    before = final_state(model, run)
     with pytest.raises(seedsched.SeedschedError, match=f'{cause}.*inexact="allow"'):
         sb3.load(model, tmp_path / "model.zip")
-    assert ending(model, run) == before
+    assert final_state(model, run) == before
 
     with pytest.warns(seedsched.SeedschedWarning, match=cause):
         sb3.load(model, tmp_path / "model.zip", inexact="allow")
     assert seedsched.fingerprint(model.policy) == weights
-    model.learn(64, sb3.CurriculumCallback(run), reset_num_timesteps=False)
-    assert (run.round, model.num_timesteps) == (2, 128)
+    model.learn(ROLLOUT, sb3.CurriculumCallback(run), reset_num_timesteps=False)
+    assert (run.round, model.num_timesteps) == (2, 2 * ROLLOUT)
 
 
-def test_a_file_that_does_not_fit_is_refused(tmp_path):
-    model = build(run := seedsched.Scheduler(cartpole()))
-    sb3.save(model.learn(64, sb3.CurriculumCallback(run)), tmp_path / "ours.zip")
+def test_a_file_from_stable_baselines_own_save_is_refused(tmp_path):
+    model = build(seedsched.Scheduler(cartpole()))
     model.save(tmp_path / "plain.zip")
     with pytest.raises(seedsched.SnapshotError, match=r"not from seedsched\.sb3\.save"):
         sb3.load(model, tmp_path / "plain.zip")
+
+
+def test_a_file_saved_with_other_wrappers_is_refused(tmp_path):
+    run = seedsched.Scheduler(cartpole())
+    sb3.save(build(run).learn(ROLLOUT, sb3.CurriculumCallback(run)), tmp_path / "ours.zip")
     bare = PPO("MlpPolicy", sb3.LevelVecEnv(seedsched.Scheduler(cartpole()).worker(0, 2)), **SMALL)
     with pytest.raises(seedsched.SnapshotError, match="VecNormalize"):
         sb3.load(bare, tmp_path / "ours.zip")
@@ -126,7 +144,7 @@ def test_a_file_that_does_not_fit_is_refused(tmp_path):
 @pytest.mark.parametrize("score", SCORES)
 def test_dict_observations_work_with_every_score(score):
     run = seedsched.Scheduler(cartpole(3, {"name": "plr", "score": score}))
-    build(run, A2C, in_a_dict).learn(128, sb3.CurriculumCallback(run))
+    build(run, A2C, in_a_dict).learn(2 * ROLLOUT, sb3.CurriculumCallback(run))
     assert all(row.scored for row in run.levels())
 
 
@@ -134,32 +152,33 @@ def test_no_saved_file_holds_the_token_and_training_goes_on(tmp_path):
     token = "a-token-that-must-stay-secret"
     with seedsched.serve(token=token) as daemon:
         run = seedsched.Client(daemon.address, token=token).open_run("secret", cartpole())
-        model, callback = build(run), sb3.CurriculumCallback(run)
-        unused = pickle.dumps(callback)
-        model.learn(64, callback)
+        model = build(run)
+        callback = sb3.CurriculumCallback(run)
+        pickled_callback = pickle.dumps(callback)
+        model.learn(ROLLOUT, callback)
         normalizer = model.get_vec_normalize_env()
         normalizer.save(tmp_path / "normalizer.pkl")
         sb3.save(model, tmp_path / "model.zip")
         with zipfile.ZipFile(tmp_path / "model.zip") as files:
             saved = [files.read(name) for name in files.namelist()]
         scorer = seedsched.RolloutScorer(run, gamma=0.9, gae_lambda=0.9)
-        saved += [unused, *map(cloudpickle.dumps, (scorer, normalizer.unwrapped))]
+        saved += [pickled_callback, *map(cloudpickle.dumps, (scorer, normalizer.unwrapped))]
         assert not any(token.encode() in blob for blob in saved)
         assert b"seedsched" not in (tmp_path / "normalizer.pkl").read_bytes()
 
         earlier = run.status().episodes
         model.set_env(vec_env.VecNormalize.load(tmp_path / "normalizer.pkl", normalizer.venv))
-        model.learn(64, callback)
+        model.learn(ROLLOUT, callback)
         assert run.round == 2
         assert all(row.scored for row in run.levels() if row.episodes)
         assert run.status().episodes > earlier
 
 
-def test_its_own_subprocesses_play_a_daemons_run(client):
+def test_a_subproc_vec_env_plays_a_daemons_run(client):
     run = client.open_run("subprocesses", cartpole())
     worker = run.worker(0, 2)
     envs = vec_env.SubprocVecEnv([functools.partial(LevelEnv, worker, lane=n) for n in range(2)])
-    PPO("MlpPolicy", envs, **SMALL).learn(128, sb3.CurriculumCallback(run))
+    PPO("MlpPolicy", envs, **SMALL).learn(2 * ROLLOUT, sb3.CurriculumCallback(run))
     envs.close()
     assert run.round == 2
     assert any(row.scored for row in run.levels())
@@ -174,23 +193,27 @@ def test_an_off_policy_model_ends_rounds_by_steps():
 
 
 @pytest.mark.parametrize(("count", "lanes"), [(6, 2), (10, 4), (3, 4)])
-def test_its_evaluator_plays_each_held_out_level_once_each_time(count, lanes):
+def test_evaluate_policy_plays_each_held_out_level_once_each_time(count, lanes):
     model = PPO("MlpPolicy", "CartPole-v1", seed=0, **SMALL)
-    held_out, seen = cartpole().held_out(count), []
+    held_out = cartpole().held_out(count)
+    seen = []
     envs = vec_env.VecMonitor(sb3.LevelVecEnv(levels=held_out, num_envs=lanes))
 
-    def note(local, _):
-        seen.extend([local["info"]["start_level"]] if local["done"] else [])
+    def note(variables, _):
+        if variables["done"]:
+            seen.append(variables["info"]["start_level"])
 
     for _ in range(2):
         evaluate_policy(model, envs, n_eval_episodes=count, callback=note)
-    assert sorted(seen[:count]) == sorted(seen[count:]) == [x.start_level for x in held_out]
+    expected = [level.start_level for level in held_out]
+    assert sorted(seen[:count]) == sorted(seen[count:]) == expected
 
 
-def test_it_logs_the_training_return(tmp_path):
-    model = build(run := seedsched.Scheduler(cartpole(5, "frontier")))
+def test_the_callback_logs_the_training_return(tmp_path):
+    run = seedsched.Scheduler(cartpole(5, "frontier"))
+    model = build(run)
     model.set_logger(logger.configure(str(tmp_path), ["csv"]))
-    model.learn(128, sb3.CurriculumCallback(run)).logger.close()
+    model.learn(2 * ROLLOUT, sb3.CurriculumCallback(run)).logger.close()
     logged = pd.read_csv(tmp_path / "progress.csv")["curriculum/train_return"]
     assert logged.iloc[-1] == pytest.approx(run.status().train_return)
 
@@ -206,22 +229,22 @@ def test_a_resume_beside_a_sampling_eval_callback_is_exact(tmp_path, single):
         scoring = EvalCallback(test, eval_freq=40, n_eval_episodes=4, **options)
         return PPO("MlpPolicy", envs, seed=0, **SMALL), [sb3.CurriculumCallback(run), scoring]
 
-    whole, (alone, expected) = start()
-    whole.learn(384, [alone, expected])
+    whole, (callback, expected) = start()
+    whole.learn(6 * ROLLOUT, [callback, expected])
     first, callbacks = start()
-    sb3.save(first.learn(192, callbacks), tmp_path / "model.zip")
+    sb3.save(first.learn(3 * ROLLOUT, callbacks), tmp_path / "model.zip")
     resumed, (callback, scoring) = start()
     sb3.load(resumed, tmp_path / "model.zip")
-    resumed.learn(192, [callback, scoring], reset_num_timesteps=False)
+    resumed.learn(3 * ROLLOUT, [callback, scoring], reset_num_timesteps=False)
 
     assert seedsched.fingerprint(resumed.policy) == seedsched.fingerprint(whole.policy)
     assert scoring.evaluations_timesteps == expected.evaluations_timesteps == [80, 160, 240, 320]
-    if not single:  # whose place in its list no checkpoint holds
+    if not single:  # no checkpoint holds a single environment's position in its list of levels
         assert scoring.evaluations_results == expected.evaluations_results
         assert scoring.best_mean_reward == expected.best_mean_reward
 
 
-def test_the_scores_are_its_own_advantages():
+def test_the_scores_are_the_models_own_advantages():
     class Noting(sb3.CurriculumCallback):
         def _on_rollout_end(self):
             for (tickets, _, _), row in zip(
@@ -235,15 +258,17 @@ def test_the_scores_are_its_own_advantages():
         def advance(self):
             episodes.extend(super().advance(episodes=True).episodes)
 
-    advantages, episodes, run = {}, [], Recording(cartpole())
+    advantages = {}  # by ticket
+    episodes = []
+    run = Recording(cartpole())
     worker = run.worker(0, 2)
     envs = vec_env.DummyVecEnv(
         [lambda lane=lane: LevelEnv(worker, lane=lane, max_episode_steps=20) for lane in range(2)]
     )
     PPO("MlpPolicy", envs, n_steps=32, n_epochs=1, seed=0, device="cpu").learn(256, Noting(run))
     assert len(episodes) > 8
-    assert [e.score for e in episodes] == pytest.approx(
-        [np.mean(advantages[e.ticket]) for e in episodes], rel=1e-4
+    assert [episode.score for episode in episodes] == pytest.approx(
+        [np.mean(advantages[episode.ticket]) for episode in episodes], rel=1e-4
     )
 
 

@@ -13,11 +13,12 @@ from support import cartpole
 import seedsched
 from seedsched import sb3
 
+ROLLOUT = 64  # environment steps: 32 on each of two lanes
 each_model = pytest.mark.parametrize("algorithm", [RecurrentPPO, MaskablePPO])
 
 
 class Masked(gym.Wrapper):
-    """On every third step only one action is legal, and another raises."""
+    """On every third step only one action is legal, and the other action raises."""
 
     def reset(self, **options):
         self.steps = 0
@@ -36,9 +37,11 @@ def build(algorithm, score="value_l1"):
     strategy = {"name": "plr", "score": score, "score_unfinished": True}
     run = seedsched.Scheduler(cartpole(5, strategy))
     envs = sb3.LevelVecEnv(run.worker(0, 2), wrap=Masked if algorithm is MaskablePPO else None)
-    policy, network = "MlpPolicy", {"net_arch": [8]}
+    policy = "MlpPolicy"
+    network = {"net_arch": [8]}
     if algorithm is RecurrentPPO:
-        policy, network = "MlpLstmPolicy", network | {"lstm_hidden_size": 8}
+        policy = "MlpLstmPolicy"
+        network["lstm_hidden_size"] = 8
     small = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "learning_rate": 0.03, "device": "cpu"}
     return algorithm(policy, envs, seed=0, policy_kwargs=network, **small), run
 
@@ -46,11 +49,12 @@ def build(algorithm, score="value_l1"):
 @pytest.fixture
 def reports(monkeypatch):
     """The arguments of each call of the scorer."""
-    calls, stock = [], seedsched.RolloutScorer.report
+    calls = []
+    original = seedsched.RolloutScorer.report
 
     def report(self, **arguments):
         calls.append(arguments)
-        return stock(self, **arguments)
+        return original(self, **arguments)
 
     monkeypatch.setattr(seedsched.RolloutScorer, "report", report)
     return calls
@@ -59,15 +63,16 @@ def reports(monkeypatch):
 @pytest.mark.parametrize("algorithm", [PPO, RecurrentPPO, MaskablePPO])
 def test_scores_bootstrap_from_the_values_that_the_learner_does(algorithm, reports):
     model, run = build(algorithm)
-    expected, stock = [], model.rollout_buffer.compute_returns_and_advantage
+    expected = []
+    original = model.rollout_buffer.compute_returns_and_advantage
 
     def compute(last_values, dones):
         expected.append(last_values.numpy().ravel() * ~dones)
-        stock(last_values=last_values, dones=dones)
+        original(last_values=last_values, dones=dones)
 
     model.rollout_buffer.compute_returns_and_advantage = compute
-    model.learn(192, sb3.CurriculumCallback(run))
-    np.testing.assert_allclose([each["last_values"] for each in reports], expected, atol=1e-5)
+    model.learn(3 * ROLLOUT, sb3.CurriculumCallback(run))
+    np.testing.assert_allclose([report["last_values"] for report in reports], expected, atol=1e-5)
     assert np.abs(expected).max() > 0.05
 
 
@@ -76,27 +81,26 @@ def test_policy_scores_are_of_the_policy_that_acted(algorithm, reports):
     class Checking(sb3.CurriculumCallback):
         def _on_rollout_end(self):
             super()._on_rollout_end()
-            buffer, log_p = self.model.rollout_buffer, torch.stack(reports[-1]["logits"])
-            taken = np.take_along_axis(
-                log_p.log_softmax(-1).numpy(), buffer.actions.astype(int), -1
-            )
+            buffer = self.model.rollout_buffer
+            log_probs = torch.stack(reports[-1]["logits"]).log_softmax(-1).numpy()
+            taken = np.take_along_axis(log_probs, buffer.actions.astype(int), -1)
             np.testing.assert_allclose(taken[..., 0], buffer.log_probs, atol=1e-5)
 
     model, run = build(algorithm, "policy_entropy")
-    model.learn(192, Checking(run))
+    model.learn(3 * ROLLOUT, Checking(run))
     assert len(reports) == 3
     assert all(0 < row.score < np.log(2) for row in run.levels() if row.scored)
 
 
 @each_model
-def test_it_resumes_exactly(algorithm, tmp_path):
+def test_training_resumes_exactly(algorithm, tmp_path):
     whole, expected = build(algorithm)
-    whole.learn(192, sb3.CurriculumCallback(expected))
+    whole.learn(3 * ROLLOUT, sb3.CurriculumCallback(expected))
     half, run = build(algorithm)
-    sb3.save(half.learn(64, sb3.CurriculumCallback(run)), tmp_path / "model.zip")
+    sb3.save(half.learn(ROLLOUT, sb3.CurriculumCallback(run)), tmp_path / "model.zip")
     resumed, run = build(algorithm)
     sb3.load(resumed, tmp_path / "model.zip")
-    resumed.learn(128, sb3.CurriculumCallback(run), reset_num_timesteps=False)
+    resumed.learn(2 * ROLLOUT, sb3.CurriculumCallback(run), reset_num_timesteps=False)
     assert seedsched.fingerprint(resumed.policy) == seedsched.fingerprint(whole.policy)
     assert run.snapshot() == expected.snapshot()
 
@@ -106,16 +110,20 @@ def test_evaluation_plays_as_a_loop_by_hand_does(algorithm):
     def by_hand(level):
         env = gym.make("CartPole-v1")
         env = Masked(env) if algorithm is MaskablePPO else env
-        observation, state, total, done = env.reset(seed=level.start_level)[0], None, 0, False
+        observation, _ = env.reset(seed=level.start_level)
+        state = None
+        total = 0
+        done = False
         while not done:
             masks = {"action_masks": env.action_masks()} if algorithm is MaskablePPO else {}
             action, state = model.predict(observation, state, deterministic=True, **masks)
-            observation, reward, *ends, _ = env.step(action)
-            total, done = total + reward, any(ends)
+            observation, reward, terminated, truncated, _ = env.step(action)
+            total += reward
+            done = terminated or truncated
         return total
 
     model, run = build(algorithm)
-    model.learn(192, sb3.CurriculumCallback(run))
+    model.learn(3 * ROLLOUT, sb3.CurriculumCallback(run))
     result = seedsched.evaluate(model, 20, config=run.config, greedy=True)
     assert result.returns == list(map(by_hand, result.levels))
 
@@ -123,7 +131,7 @@ def test_evaluation_plays_as_a_loop_by_hand_does(algorithm):
 @pytest.mark.parametrize(("algorithm", "lacks"), [(RecurrentPPO, "LSTM"), (MaskablePPO, "masks")])
 def test_a_function_does_not_play_a_model_without_its_memory_or_masks(algorithm, lacks):
     model, run = build(algorithm)
-    model.learn(64, sb3.CurriculumCallback(run))
+    model.learn(ROLLOUT, sb3.CurriculumCallback(run))
     with pytest.raises(seedsched.InvalidArgumentError, match=lacks):
         seedsched.evaluate(lambda batch: model.predict(batch)[0], 2, config=run.config)
 

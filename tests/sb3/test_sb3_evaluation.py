@@ -36,7 +36,11 @@ def stacked(envs):
 def inputs_of(model):
     """A list that gets each batch that the network is given."""
     seen = []
-    model.policy.pi_features_extractor.register_forward_hook(lambda *a: seen.append(a[2].numpy()))
+
+    def record(module, inputs, output):
+        seen.append(output.numpy())
+
+    model.policy.pi_features_extractor.register_forward_hook(record)
     return seen
 
 
@@ -54,7 +58,8 @@ def test_evaluate_gives_what_evaluate_policy_does_behind_the_same_wrappers(wrap,
     mean, _ = evaluate_policy(model, test, 20)
     expected = test.evaluation()
     log.evaluation(expected)
-    assert expected.mean == pytest.approx(mean) and len(set(expected.returns)) > 2
+    assert expected.mean == pytest.approx(mean)
+    assert len(set(expected.returns)) > 2
     greedy = functools.partial(model.predict, deterministic=True)
     for policy, options in ((model, {"greedy": True}), (greedy, {"recurrent": True})):
         result = seedsched.evaluate(policy, 20, config=run.config, **options)
@@ -73,7 +78,8 @@ def test_stacked_pictures_reach_the_network_as_in_training(drop_in):
     test = vec_env.VecFrameStack(sb3.ProcgenVecEnv(levels=run.config.held_out(1)), 2)
     seen = inputs_of(model)
     evaluate_policy(model, test, 1, warn=False)
-    expected, seen[:] = [batch[0] for batch in seen], []
+    expected = [batch[0] for batch in seen]
+    seen.clear()
     seedsched.evaluate(model, 1, config=run.config, greedy=True, gap=False)
     np.testing.assert_allclose([batch[0] for batch in seen], expected, atol=1e-4)
 
@@ -97,7 +103,7 @@ def test_gymnasium_wrappers_around_ours_must_be_passed(client, vector):
     worker = run.worker(0)
     envs = vector([lambda: Monitor(flipped(gym.wrappers.TimeLimit(LevelEnv(worker), 60)))])
     model = PPO("MlpPolicy", envs, policy_kwargs={"net_arch": []})
-    with torch.no_grad():  # it balances the pole, if it sees the observations flipped
+    with torch.no_grad():  # a policy that balances the pole only on flipped observations
         model.policy.action_net.weight[1] = -1000 * torch.tensor([0.1, 0.3, 3, 1])
     with pytest.raises(seedsched.InvalidArgumentError, match="wrap="):
         seedsched.evaluate(model, 2, config=run.config)
@@ -138,5 +144,5 @@ def test_a_model_that_had_no_wrappers_needs_no_environment(tmp_path):
     model = PPO("MlpPolicy", envs, **SMALL).learn(64, sb3.CurriculumCallback(run))
     model.save(tmp_path / "m")
     policies = (model, PPO.load(tmp_path / "m").predict, lambda batch: model.predict(batch)[0])
-    results = [seedsched.evaluate(each, 4, config=run.config).returns for each in policies]
+    results = [seedsched.evaluate(policy, 4, config=run.config).returns for policy in policies]
     assert results[0] == results[1] == results[2]
