@@ -87,7 +87,7 @@ def serve(
     ] = LogFormat.json,
     verbose: Annotated[bool, typer.Option("--verbose", help="Log every round.")] = False,
 ) -> None:
-    """Run the daemon, so that several processes can share a run."""
+    """Run the daemon, which lets processes share a run."""
     import logging
 
     import pydantic

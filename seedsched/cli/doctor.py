@@ -38,7 +38,7 @@ _EXTRAS = {
 
 
 def doctor(json: common.Json = False) -> None:
-    """Check the installation, and say how to fix what is missing.
+    """Find what is missing here, and say how to fix it.
 
     The output has what a bug report needs. Nothing is downloaded.
     """

@@ -249,9 +249,9 @@ def compare(
     overrides: common.Overrides = None,
     ray_address: common.RayAddress = None,
 ) -> None:
-    """Compare strategies by held-out return, over several seeds.
+    """Compare strategies on the same held-out levels.
 
-    Run the same command again to resume, or to add strategies or seeds.
+    Each strategy trains on several seeds. Run the command again to resume, or to add more runs.
     """
     from seedsched.rllib import local_ray
 
