@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+_CHOICES_LISTED = 30  # in a message about an unknown word
+
 
 class SeedschedError(Exception):
     """Base of all errors. The message names the cause and, where one exists, the fix."""
@@ -14,7 +16,7 @@ class ConfigError(SeedschedError):
     """A config, a level file, an option, or what a strategy returned is not valid.
 
     Attributes:
-        path: The key that is at fault, such as "levels[0].seeds"; empty if that is not known.
+        path: The key that is at fault, such as "levels[0].seeds"; empty if it is unknown.
     """
 
     def __init__(self, message: str = "", path: str = "") -> None:
@@ -35,7 +37,7 @@ class MissingDependencyError(SeedschedError, ImportError):
 
 
 class RunNotFoundError(SeedschedError):
-    """The daemon has no run of that name."""
+    """The daemon has no run of the given name."""
 
 
 class RunExistsError(SeedschedError):
@@ -71,7 +73,7 @@ class WorkersMissingError(SeedschedError, TimeoutError):
 
 
 class InexactError(SeedschedError):
-    """Carrying on would not equal the unbroken run."""
+    """The resumed run would differ from a run that was never interrupted."""
 
     def __init__(self, reason: str, fix: str = "") -> None:
         super().__init__(f"{reason}. {fix}" if fix else reason)
@@ -79,7 +81,7 @@ class InexactError(SeedschedError):
 
 
 class OtherSettingsError(SnapshotError, InexactError):
-    """A state was saved under other settings than those that it would go on with."""
+    """A state was saved with settings that differ from the current settings."""
 
 
 class SeedschedWarning(UserWarning):
@@ -94,7 +96,10 @@ def suggest(word: object, choices: Iterable[str]) -> str:
         return f"did you mean {nearest[0]!r}?"
     if not options:
         return "there is nothing to choose from"
-    return "choose from " + ", ".join(options[:30]) + (", ..." if len(options) > 30 else "")
+    listed = ", ".join(options[:_CHOICES_LISTED])
+    if len(options) > _CHOICES_LISTED:
+        listed += ", ..."
+    return f"choose from {listed}"
 
 
 def missing_extra(what: str, extra: str) -> MissingDependencyError:

@@ -1,6 +1,6 @@
 """Ends a round once all of a job's workers have finished it.
 
-A barrier is not saved. Waiting workers keep asking, so they fill a new one after a restart.
+A barrier is not saved. Waiting workers keep asking, so after a restart they fill a new barrier.
 """
 
 from __future__ import annotations
@@ -14,69 +14,76 @@ from seedsched.core.run_state import Advanced
 from seedsched.errors import InvalidArgumentError, RunExistsError
 
 LONG_WAIT = 10  # seconds, after which a worker and the status say who is missing
-_NAMED = 16
+_WORKERS_LISTED = 16  # in one message
 
 
 class Arrival(NamedTuple):
-    """A worker's word that it has sent its last report of a round."""
+    """A worker's notice that it has sent its last report of a round."""
 
     worker: int
     session_id: str
     round: int
-    workers: int  # how many take part
-    new_steps: int | None  # those of its environments in this round, if they were counted
-    found_trained: bool  # it asked for a new run, found a trained one, and has loaded no state
+    workers: int  # how many workers take part in the round
+    new_steps: int | None  # the worker's environment steps in this round; None if not counted
+    found_trained: bool  # the worker asked for a new run, found a trained run, and loaded no state
 
 
 class Missing(NamedTuple):
     """The workers for which a round waits."""
 
-    opened: list[int]
-    unopened: int
+    opened: list[int]  # the numbers of the workers that are open, but have not arrived
+    unopened: int  # how many more workers have yet to be opened
 
     def __str__(self) -> str:
         parts = []
         if self.opened:
             noun = "worker" if len(self.opened) == 1 else "workers"
-            parts.append(f"{noun} {first_few(self.opened, len(self.opened), _NAMED)}")
+            parts.append(f"{noun} {first_few(self.opened, len(self.opened), _WORKERS_LISTED)}")
         if self.unopened:
             parts.append(f"{self.unopened} worker(s) that nobody has opened on this run")
         return " and ".join(parts)
 
 
 class Barrier:
-    """Use it under the run's lock."""
+    """Collects the workers' arrivals. Call its methods only while holding the run's lock."""
 
     def __init__(self) -> None:
         self._arrivals: dict[int, Arrival] = {}  # by worker
-        # The sessions without which the last round ended, and the `workers` that were enough.
+        # The sessions that the last round did not wait for, each with that round's `workers`.
         self._left_out: dict[Session, int] = {}
 
     def arrive(self, host: RunHost, arrival: Arrival) -> Advanced | Advance | Missing:
-        """Return the round if it has ended, the command that ends it now, or who is missing."""
+        """Record an arrival.
+
+        Returns:
+            `Advanced` if the round has already ended, the `Advance` command if this arrival is
+            the last, and otherwise the `Missing` workers.
+        """
         session = host.check_session(arrival.worker, arrival.session_id)
         self._check(host, session, arrival)
         if host.has_ended(arrival.round):
             return host.ended(arrival.round)
         present = self._present(host)
-        for other in present.values():
-            if other.workers != arrival.workers and other.worker != arrival.worker:
+        for earlier in present.values():
+            if earlier.workers != arrival.workers and earlier.worker != arrival.worker:
                 raise InvalidArgumentError(
                     f"worker {session.worker} passed workers={arrival.workers} to finish_round(), "
-                    f"but worker {other.worker} passed {other.workers}. All must agree"
+                    f"but worker {earlier.worker} passed {earlier.workers}. All must agree"
                 )
         self._arrivals = present | {session.worker: arrival}
         arrivals = self._arrivals.values()
         if len(arrivals) < arrival.workers:
             return self._missing(host, self._arrivals)
-        # One such worker among others was restarted. If all are so, this is another job.
+        # If only some workers found a trained run, they were restarted. If all did, this is a new
+        # job that has opened an earlier job's run.
         if all(each.found_trained for each in arrivals):
             raise RunExistsError(already_trained(host.name))
         absent = (each for each in host.sessions.values() if each.worker not in self._arrivals)
         self._left_out = dict.fromkeys(absent, arrival.workers)
-        counted = [each.new_steps for each in arrivals if each.new_steps is not None]
-        steps = host.state.steps + sum(counted) if len(counted) == len(arrivals) else None
-        return Advance(steps=steps)
+        new_steps = [each.new_steps for each in arrivals if each.new_steps is not None]
+        if len(new_steps) < len(arrivals):  # some worker did not count its steps
+            return Advance(steps=None)
+        return Advance(steps=host.state.steps + sum(new_steps))
 
     def _check(self, host: RunHost, session: Session, arrival: Arrival) -> None:
         if host.state.live:
@@ -108,11 +115,16 @@ class Barrier:
         }
 
     def missing(self, host: RunHost) -> Missing | None:
-        """Return who is missing; None if nobody waits."""
+        """Return the workers for which the round waits; None if no worker is waiting."""
         present = self._present(host)
-        missing = self._missing(host, present) if present else None
-        return missing if missing and (missing.opened or missing.unopened) else None
+        if not present:
+            return None
+        missing = self._missing(host, present)
+        return missing if missing.opened or missing.unopened else None
 
     def _missing(self, host: RunHost, present: dict[int, Arrival]) -> Missing:
-        workers = next(iter(present.values())).workers
-        return Missing(sorted(host.sessions.keys() - present), max(0, workers - len(host.sessions)))
+        expected = next(iter(present.values())).workers  # all arrivals agree on it
+        return Missing(
+            opened=sorted(host.sessions.keys() - present),
+            unopened=max(0, expected - len(host.sessions)),
+        )

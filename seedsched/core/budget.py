@@ -18,6 +18,7 @@ class Budget(Part):
         self.started = np.zeros(levels, bool)  # by level id
 
     def count(self, ids: np.ndarray) -> None:
+        """Count the levels with these ids toward the budget."""
         self.started[ids] = True
 
     def retired(self, catalog: Catalog) -> np.ndarray:

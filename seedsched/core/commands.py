@@ -1,4 +1,7 @@
-"""The commands that change a run. `transactions.Transactions` applies them."""
+"""The commands that change a run. `transactions.Transactions` applies them.
+
+Journals store most commands under the names of their fields, so do not rename a field.
+"""
 
 from __future__ import annotations
 
@@ -30,18 +33,21 @@ from seedsched.core.strategies import no_levels
 from seedsched.errors import InvalidArgumentError
 
 Result_co = TypeVar("Result_co", covariant=True)
-_COUNT = struct.Struct("<II")  # of outcomes, and of their metrics
+_REPORT_HEADER = struct.Struct("<II")  # the count of outcomes, and of metrics in each outcome
 
 
 class Command(Protocol[Result_co]):
-    kind: ClassVar[str]  # its name in a journal
+    kind: ClassVar[str]  # the command's name in a journal
 
     @property
     def size(self) -> int:
-        """The number of reports that it carries."""
+        """The number of reports that the command carries."""
 
-    def check(self, host: RunHost, ahead: int) -> None:
-        """Raise if it must be refused, given that `ahead` reports go first. Change nothing."""
+    def check(self, host: RunHost, reports_ahead: int) -> None:
+        """Raise if the command must be refused. Change nothing.
+
+        `reports_ahead` counts the reports of the earlier commands in the same transaction.
+        """
 
     def apply(self, host: RunHost) -> Result_co:
         """Make the change. Given equal hosts, this must always do the same."""
@@ -52,11 +58,11 @@ class Command(Protocol[Result_co]):
 
 class Opened(NamedTuple):
     round: int
-    ordinals: list[int]  # the next one of each lane
+    ordinals: list[int]  # each lane's next ordinal
 
 
 class Accepted(NamedTuple):
-    round: int  # the one in which the reports arrived
+    round: int  # the round in which the reports arrived
     warnings: list[str]
 
 
@@ -66,7 +72,7 @@ class OpenWorker:
     kind: ClassVar[str] = "open"
     size: ClassVar[int] = 0
 
-    def check(self, host: RunHost, ahead: int) -> None:
+    def check(self, host: RunHost, reports_ahead: int) -> None:
         host.check_open(self.session)
 
     def apply(self, host: RunHost) -> Opened:
@@ -81,28 +87,29 @@ class Begin:
     """Counts levels toward the budget before any report of them has come."""
 
     worker: int
-    begun: np.ndarray = field(default_factory=no_levels)  # started; journals store this name
-    reserved: np.ndarray = field(default_factory=no_levels)  # fetched ahead,
-    reserved_lanes: np.ndarray = field(default_factory=no_levels)  # each for this lane
-    idle_lanes: np.ndarray = field(default_factory=no_levels)  # which give up what they reserved
+    begun: np.ndarray = field(default_factory=no_levels)  # ids of levels whose episodes started
+    reserved: np.ndarray = field(default_factory=no_levels)  # ids of levels that were fetched ahead
+    reserved_lanes: np.ndarray = field(default_factory=no_levels)  # the lane of each reserved level
+    idle_lanes: np.ndarray = field(default_factory=no_levels)  # lanes that free what they reserved
     kind: ClassVar[str] = "begin"
     size: ClassVar[int] = 0
 
     @classmethod
-    def of_draws(cls, host: RunHost, worker: int, got: Assigned, ahead: bool) -> Begin | None:
+    def of_draws(cls, host: RunHost, worker: int, assigned: Assigned, ahead: bool) -> Begin | None:
         """Return the command that counts the new levels among these draws; None if none is new.
 
         Draws that are fetched `ahead` may never be played, so they are only reserved.
         """
-        new = np.flatnonzero(~host.state.budget.started[got.levels])
+        new = np.flatnonzero(~host.state.budget.started[assigned.levels])
         if not len(new):
             return None
+        level_ids = assigned.levels[new]
         if not ahead:
-            return cls(worker, got.levels[new])
-        return cls(worker, reserved=got.levels[new], reserved_lanes=tickets.lane(got.tickets[new]))
+            return cls(worker, begun=level_ids)
+        return cls(worker, reserved=level_ids, reserved_lanes=tickets.lane(assigned.tickets[new]))
 
-    def check(self, host: RunHost, ahead: int) -> None:
-        """Accept it: a level that was played counts, whoever says so."""
+    def check(self, host: RunHost, reports_ahead: int) -> None:
+        """Never refuse: a level that was played counts, whichever caller reports it."""
 
     def apply(self, host: RunHost) -> None:
         host.begin(self.begun)
@@ -125,31 +132,43 @@ class Report:
     def size(self) -> int:
         return len(self.reports)
 
-    def check(self, host: RunHost, ahead: int) -> None:
+    def check(self, host: RunHost, reports_ahead: int) -> None:
         if self.epoch:
             host.check_epoch(self.epoch)
         if self.session_id or len(self.reports.outcomes):
             host.check_session(self.worker, self.session_id)
-        host.state.check(self.reports, ahead)
+        host.state.check(self.reports, reports_ahead)
 
     def apply(self, host: RunHost) -> Accepted:
-        return Accepted(host.state.round, host.state.accept(self.reports) if self.size else [])
+        round = host.state.round  # read first, because `accept` may end a live run's round
+        warnings = host.state.accept(self.reports) if self.size else []
+        return Accepted(round, warnings)
 
     def payload(self) -> bytes:
-        outcomes, fragments = self.reports.outcomes, self.reports.fragments
-        counts = _COUNT.pack(len(outcomes), metric_count(outcomes))
-        return counts + outcomes.tobytes() + fragments.tobytes()
+        outcomes = self.reports.outcomes
+        header = _REPORT_HEADER.pack(len(outcomes), metric_count(outcomes))
+        return header + outcomes.tobytes() + self.reports.fragments.tobytes()
+
+    @classmethod
+    def from_payload(cls, payload: bytes) -> Report:
+        count, metrics = _REPORT_HEADER.unpack_from(payload)
+        start = _REPORT_HEADER.size
+        outcomes = np.frombuffer(payload, with_metrics(OUTCOME, metrics), count, offset=start)
+        fragments = np.frombuffer(payload, FRAGMENT, offset=start + outcomes.nbytes)
+        return cls(Reports(outcomes, fragments))
 
 
 @dataclass(frozen=True)
 class Advance:
-    request_id: str = ""  # a retry repeats it, and then advances no further
-    steps: int | None = None
+    """Ends the current round."""
+
+    request_id: str = ""  # a retry has the same id, and does not end another round
+    steps: int | None = None  # the environment steps so far, if the caller knows them
     kind: ClassVar[str] = "round"
     size: ClassVar[int] = 0
 
-    def check(self, host: RunHost, ahead: int) -> None:
-        """Accept it: a round may always end."""
+    def check(self, host: RunHost, reports_ahead: int) -> None:
+        """Never refuse: a round may always end."""
 
     def apply(self, host: RunHost) -> Advanced:
         return host.advance(self.request_id, self.steps)
@@ -160,16 +179,16 @@ class Advance:
 
 @dataclass(frozen=True)
 class Recount:
-    """Corrects a round's steps, where the caller who ended it did not know them."""
+    """Corrects a round's steps, if the caller that ended the round did not know them."""
 
     iteration: int
     steps: int
-    history: str = ""  # in place of the run's; only a migrated journal has one
+    history: str = ""  # replaces the run's history hash; set only in a migrated journal
     kind: ClassVar[str] = "recount"
     size: ClassVar[int] = 0
 
-    def check(self, host: RunHost, ahead: int) -> None:
-        """Accept it: one that comes too late changes nothing."""
+    def check(self, host: RunHost, reports_ahead: int) -> None:
+        """Never refuse: a recount that comes too late changes nothing."""
 
     def apply(self, host: RunHost) -> Advanced:
         if self.iteration == host.state.round:
@@ -186,7 +205,7 @@ class Steps(NamedTuple):
     """What a caller who ends a round knows of the environment steps so far."""
 
     total: int | None = None
-    lanes: int = 0  # on which they were counted; 0 if they are known to be those of all lanes
+    lanes: int = 0  # how many lanes `total` covers; 0 if it is known to cover all the run's lanes
 
 
 def command_to_end(
@@ -194,13 +213,19 @@ def command_to_end(
 ) -> Advance | Recount | None:
     """Return the command that ends `round`, or the current one; None if nothing is left to do."""
     state = host.state
-    total = None if 0 < steps.lanes < state.open_lanes else steps.total
+    covers_only_some_lanes = 0 < steps.lanes < state.open_lanes
+    total = None if covers_only_some_lanes else steps.total
     if round is None or not host.has_ended(round):
-        missed_some = steps.lanes and total is not None and total < state.steps
-        return Advance(request_id, None if missed_some else total)
+        if steps.lanes and total is not None and total < state.steps:
+            total = None  # the caller has missed some steps
+        return Advance(request_id, total)
+
+    # Another caller has ended the round. Only the last round's steps can still be corrected.
     if total is None or round + 1 < state.round:
         return None
-    return None if total == state.steps and host.ended(round).exact else Recount(round + 1, total)
+    if total == state.steps and host.ended(round).exact:
+        return None
+    return Recount(round + 1, total)
 
 
 class Entry(NamedTuple):
@@ -211,8 +236,8 @@ class Entry(NamedTuple):
 
     def command(self) -> OpenWorker | Advance | Recount | Begin | Report | Steer:
         kind, payload = self
-        if kind in JOURNALED:
-            return JOURNALED[kind].from_payload(payload)
+        if kind in _JOURNALED_STEERING:
+            return _JOURNALED_STEERING[kind].from_payload(payload)
         if kind == OpenWorker.kind:
             return OpenWorker(Session(*json.loads(payload)))
         if kind == Advance.kind:
@@ -221,40 +246,42 @@ class Entry(NamedTuple):
             return Recount(**json.loads(payload))
         if kind == Begin.kind:
             return Begin(**snapshot.decode(payload))
-        if kind != Report.kind:
-            raise ValueError(f"the journal has an entry of the unknown kind {kind!r:.40}")
-        count, metrics = _COUNT.unpack_from(self.payload)
-        outcomes = np.frombuffer(self.payload, with_metrics(OUTCOME, metrics), count, _COUNT.size)
-        fragments = np.frombuffer(self.payload, FRAGMENT, offset=_COUNT.size + outcomes.nbytes)
-        return Report(Reports(outcomes, fragments))
+        if kind == Report.kind:
+            return Report.from_payload(payload)
+        raise ValueError(f"the journal has an entry of the unknown kind {kind!r:.40}")
 
 
 @dataclass(frozen=True)
 class Steer(ABC):
-    """Levels are given by their ids, which a `reconfigure` in between does not change."""
+    """The base of the commands by which a user steers a run. A retry of one changes nothing.
+
+    Levels are given by level id, because a `reconfigure` may change their indices meanwhile.
+    """
 
     kind: ClassVar[str]
-    request_id: str = field(default="", kw_only=True)  # a retry repeats it
+    request_id: str = field(default="", kw_only=True)  # a retry has the same id
 
     @property
     def size(self) -> int:
         return sum(len(value) for value in vars(self).values() if isinstance(value, np.ndarray))
 
-    def check(self, host: RunHost, ahead: int) -> None:
+    def check(self, host: RunHost, reports_ahead: int) -> None:
         if self.request_id not in host.answered:
             self.validate(host.state)
 
     def apply(self, host: RunHost) -> list[str]:
         if self.request_id in host.answered:
             return host.answered[self.request_id]
-        return host.answer(self.request_id, self.change(host) or [])
+        warnings = self.change(host) or []
+        return host.answer(self.request_id, warnings)
 
     @abstractmethod
     def validate(self, state: RunState) -> object:
         """Raise if the command must be refused."""
 
     @abstractmethod
-    def change(self, host: RunHost) -> list[str] | None: ...
+    def change(self, host: RunHost) -> list[str] | None:
+        """Make the change, and return any warnings."""
 
     def payload(self) -> bytes:
         return snapshot.encode(vars(self))
@@ -268,7 +295,7 @@ class Steer(ABC):
 class Pin(Steer):
     worker: int
     lane: int  # or `steering.ALL_LANES`
-    levels: np.ndarray  # none lift the pin
+    levels: np.ndarray  # an empty array lifts the pin
     kind: ClassVar[str] = "pin"
 
     def validate(self, state: RunState) -> Steering:
@@ -285,12 +312,13 @@ class Pin(Steer):
 
 @dataclass(frozen=True)
 class SetWeights(Steer):
-    levels: np.ndarray  # none hand back to the strategy
+    levels: np.ndarray  # an empty array hands the choice back to the strategy
     weights: np.ndarray
     kind: ClassVar[str] = "weights"
 
     def validate(self, state: RunState) -> Steering:
-        return state.steering.with_weights(state.catalog.checked_indices(self.levels), self.weights)
+        indices = state.catalog.checked_indices(self.levels)
+        return state.steering.with_weights(indices, self.weights)
 
     def change(self, host: RunHost) -> None:
         host.state.steer(self.validate(host.state))
@@ -298,17 +326,17 @@ class SetWeights(Steer):
 
 @dataclass(frozen=True)
 class Probe(Steer):
-    outcomes: np.ndarray  # whose tickets are 0
+    outcomes: np.ndarray  # a probe has no ticket, so that field is 0
     kind: ClassVar[str] = "probe"
 
     def validate(self, state: RunState) -> None:
         state.catalog.checked_indices(self.outcomes["level"])
         if (self.outcomes["length"] < 0).any():
             raise InvalidArgumentError("the probes were refused: a length is negative")
-        state.check(Reports(self.outcomes), tickets_count=False)
+        state.check(Reports(self.outcomes), check_tickets=False)
 
     def change(self, host: RunHost) -> None:
-        self.validate(host.state)  # a journal may have come in a snapshot
+        self.validate(host.state)  # the journal inside an imported snapshot cannot be trusted
         host.state.accept_probes(self.outcomes)
 
     def payload(self) -> bytes:
@@ -328,7 +356,10 @@ class DescribeEnvironment(Steer):
     kind: ClassVar[str] = "environment"
 
     def validate(self, state: RunState) -> tuple[str, ...]:
-        """Return the run's descriptions. This one replaces any that differs in its surroundings."""
+        """Return the run's descriptions, with the new description added.
+
+        It replaces an older description that differs only in its surroundings.
+        """
         by_build = {
             EnvironmentSpec.from_json(text).without_surroundings().to_json(): text
             for text in (*state.environments, self.description)
@@ -341,7 +372,7 @@ class DescribeEnvironment(Steer):
 
 @dataclass(frozen=True)
 class Reconfigure(Steer):
-    """Changes the config. No journal holds this: a daemon stores a whole snapshot instead."""
+    """Changes the config. It is never journaled: a daemon stores a whole snapshot instead."""
 
     changes: dict[str, Any]  # keys of the curriculum, as JSON
     kind: ClassVar[str] = "reconfigure"
@@ -353,6 +384,6 @@ class Reconfigure(Steer):
         return reconfigure(host.state, self.validate(host.state), host.reserved_levels())
 
 
-JOURNALED: dict[str, type[Steer]] = {
+_JOURNALED_STEERING: dict[str, type[Steer]] = {
     cls.kind: cls for cls in (Pin, SetWeights, Probe, DescribeEnvironment)
 }

@@ -50,11 +50,11 @@ class Curriculum(Model):
 
     @pydantic.field_validator("metrics", mode="before")
     @classmethod
-    def _plain_metrics(cls, names: Any) -> Any:
-        names = [names] if isinstance(names, str) else names or ()
-        if not isinstance(names, list | tuple):
-            return names
-        names = [checked_name("a metric's name", name) for name in names]
+    def _plain_metrics(cls, given: object) -> object:
+        listed = [given] if isinstance(given, str) else given or ()
+        if not isinstance(listed, list | tuple):
+            return listed  # pydantic refuses it
+        names = [checked_name("a metric's name", name) for name in listed]
         if len(set(names)) < len(names) or len(names) > limits.MAX_METRICS:
             raise ValueError(f"name each metric once, and at most {limits.MAX_METRICS}")
         return names
@@ -67,7 +67,7 @@ class Curriculum(Model):
         if total > MAX_LEVELS:
             raise ValueError(f"the pools hold {total:,} levels; the limit is {MAX_LEVELS:,}")
         if self.budget is None:
-            self.__dict__["budget"] = total
+            self.__dict__["budget"] = total  # the model is frozen
         elif total > self.budget:
             raise ValueError(
                 f"the pools hold {total} levels, over the budget of {self.budget}; "
@@ -75,7 +75,8 @@ class Curriculum(Model):
             )
         names = [pool.name for pool in self.levels if pool.name is not None]
         if len(set(names)) < len(names):
-            raise ValueError(f"two pools are named {max(names, key=names.count)!r}")
+            repeated = max(names, key=names.count)
+            raise ValueError(f"two pools are named {repeated!r}")
         check_tasks(self._tasks())
         check_features([pool.features for pool in self.levels])
         if not columns_fit([pool.columns for pool in self.levels if pool.columns]):
@@ -88,25 +89,31 @@ class Curriculum(Model):
             self.strategy.check_pools(self.levels)
         except ConfigError as error:
             raise BadValue(str(error), "strategy") from None
-        saved = self.size(MAX_SNAPSHOT_BYTES).saved if total > SMALL_SAMPLE else 0
-        if saved > MAX_SNAPSHOT_BYTES:
-            raise BadValue(
-                f"{self.strategy.name} on {total:,} levels could not be saved: it needs "
-                f"{saved:,} bytes, and a snapshot's limit is {MAX_SNAPSHOT_BYTES:,}. Use at most "
-                f"{total * MAX_SNAPSHOT_BYTES // saved * 9 // 10:,} levels, or another strategy",
-                "strategy",
-            )
+        if total > SMALL_SAMPLE:
+            self._check_snapshot_size(total)
         return self
 
+    def _check_snapshot_size(self, levels: int) -> None:
+        saved = self.size(closely_above=MAX_SNAPSHOT_BYTES).saved
+        if saved > MAX_SNAPSHOT_BYTES:
+            levels_that_fit = levels * MAX_SNAPSHOT_BYTES // saved
+            advised = levels_that_fit * 9 // 10  # with a margin, since the size is an estimate
+            raise BadValue(
+                f"{self.strategy.name} on {levels:,} levels could not be saved: it needs "
+                f"{saved:,} bytes, and a snapshot's limit is {MAX_SNAPSHOT_BYTES:,}. Use at most "
+                f"{advised:,} levels, or another strategy",
+                "strategy",
+            )
+
     def _tasks(self) -> list[TaskEntry]:
-        return [t for pool in self.levels for t in (pool.tasks or ()) + (pool.held_out_tasks or ())]
+        return [entry for pool in self.levels for entry in pool.all_task_entries()]
 
     def size(self, closely_above: int) -> Size:
-        """Return the bytes of a run's arrays, as `size_of_run` finds them."""
+        """Return the bytes of a run's arrays, as `size_of_run` estimates them."""
         return size_of_run(self.levels, self.strategy, len(self.metrics), closely_above)
 
     def check_playable(self) -> None:
-        """Raise `ConfigError` if no new run should have this config. A stored one still opens."""
+        """Raise `ConfigError` if no new run should have this config. A stored run still opens."""
         self.strategy.parsed().check_playable()
 
     def why_slow(self) -> str | None:
@@ -132,7 +139,7 @@ class Curriculum(Model):
 
 
 def plr_options(strategy: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield a stored strategy if it is a PLR, or else those of its stages that are."""
+    """Yield the options of each PLR in a stored strategy: the strategy itself, or its stages."""
     if strategy["name"] in ("plr", "robust_plr"):
         yield strategy
     elif strategy["name"] == "stages":
@@ -141,10 +148,10 @@ def plr_options(strategy: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def origin_of(config: dict[str, Any]) -> str:
-    """Return the hash by which a reconfigured run knows the config that it began with.
+    """Return the hash by which a reconfigured run recognises its first config.
 
-    It leaves out the seed and the columns. Runs store it, so it must never change: a new key is
-    left out here while it has its default, as `metrics` and `score_unfinished` are.
+    The hash leaves out the seed and the columns. Runs store the hash, so it must never change:
+    leave out any new key while the key has its default, as for `metrics` and `score_unfinished`.
     """
     pools = [{k: v for k, v in pool.items() if k != "columns"} for pool in config["levels"]]
     strategy = copy.deepcopy(config["strategy"])
@@ -160,25 +167,31 @@ def origin_of(config: dict[str, Any]) -> str:
 def mismatches(
     saved: dict[str, Any], given: dict[str, Any], saved_origin: str = "", given_origin: str = ""
 ) -> list[str]:
-    """Return how two configs differ, unless one run has had them in turn.
+    """Return a line for each difference between two configs.
 
-    If the strategies differ, the last entry has the line that asks for the saved one.
+    If a reconfigured run has had both configs, only their seeds are compared. If the strategies
+    differ, the last line says how to ask for the saved strategy.
     """
     if saved_origin or given_origin:
-        began_with = saved_origin or origin_of(saved)
-        if began_with == (given_origin or origin_of(given)):  # which leaves the seed out
+        saved_first = saved_origin or origin_of(saved)
+        given_first = given_origin or origin_of(given)
+        if saved_first == given_first:  # an origin leaves the seed out
             return differences(saved["seed"], given["seed"], "seed")
     if saved["strategy"]["name"] == given["strategy"]["name"]:
         changes = differences(saved, given)
-    else:  # then all their options differ too
-        old, new = (x | {"strategy": {"name": x["strategy"]["name"]}} for x in (saved, given))
-        changes = differences(old, new)
+    else:  # all the options differ too, and listing them would not help
+        changes = differences(_without_strategy_options(saved), _without_strategy_options(given))
     if saved["strategy"] != given["strategy"] and saved_origin in ("", origin_of(saved)):
         changes.append(_line_to_add(shortest_form(saved["strategy"])))
     return changes
 
 
+def _without_strategy_options(config: dict[str, Any]) -> dict[str, Any]:
+    return config | {"strategy": {"name": config["strategy"]["name"]}}
+
+
 def _line_to_add(strategy: dict[str, object]) -> str:
-    text = json.dumps(strategy if len(strategy) > 1 else strategy["name"])
-    as_yaml = re.sub(r'"([a-z_]\w+)"', r"\1", text)
+    has_options = len(strategy) > 1
+    text = json.dumps(strategy if has_options else strategy["name"])
+    as_yaml = re.sub(r'"([a-z_]\w+)"', r"\1", text)  # plain words need no quotes
     return f"to go on as before, give the curriculum the line `strategy: {as_yaml}`"

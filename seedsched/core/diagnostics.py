@@ -16,16 +16,28 @@ from seedsched.core.level_ids import Catalog
 from seedsched.core.part import Part
 from seedsched.core.silences import LaneSilences
 
-_PILE_UP, _PILE_UP_PER_LANE = 10_000, 32  # waiting outcomes before anyone is told to advance
+# Reports are piling up once the waiting outcomes reach all three of these.
+_PILE_UP = 10_000
+_PILE_UP_PER_LANE = 32
+_PILE_UP_ROUNDS = 4  # times the episodes of the largest round so far
+
+# Checking the levels costs O(levels), so a run must first have done enough other work to hide that
+# cost. Work is counted in episodes.
+_WORK_PER_ROUND = 64
+_LEVELS_CHECKED_PER_WORK = 16
+
+# The kinds that are looked for in every round.
 _KINDS_OF_REPORTS = (Kind.NO_SCORES, Kind.NO_SUCCESSES, Kind.LATE_REPORTS, Kind.CONFLICTING_REPORTS)
 
 
 @dataclass
 class ReportCounts:
+    """A snapshot stores these counts under the names of the fields."""
+
     # Rounds in a row that had episodes, but no score, or no episode with a known success.
     rounds_without_score: int = 0
     rounds_without_success: int = 0
-    largest_round: int = 0
+    largest_round: int = 0  # in episodes
     # Counts of this round.
     episodes: int = 0
     scores: int = 0
@@ -36,16 +48,16 @@ class ReportCounts:
 
 
 class Diagnostics(Part):
-    """Only the `counts` are saved. After a load, each problem is watched anew.
+    """Finds a run's problems. Only `counts` is saved, so after a load every problem is new.
 
-    `needs`, wherever it is an argument, has "score" or "success" if the strategy needs those.
+    The argument `needs` is what the strategy needs reported: "score", "success", both or neither.
     """
 
     def __init__(self) -> None:
         self.counts = ReportCounts()
         self.silences: LaneSilences | None = None  # never changed in place
         self._schedule = Schedule()
-        self._work = 0  # done by the run since the last look at its levels, in episodes
+        self._work = 0  # since the levels were last checked
 
     def watch_lanes(self, ledger: Ledger, round: int) -> None:
         if self.silences is None:
@@ -69,10 +81,10 @@ class Diagnostics(Part):
         """Return the warnings that are due as `round` begins. Call `count_round` first."""
         counts = self.counts
         findings = [*self.missing_signals(strategy, needs), *self._lost_reports()]
-        # A large run looks at its levels seldom enough to hide the cost.
-        self._work += counts.episodes + 64
-        looks_at_levels = round % 2 == 0 and 16 * self._work >= levels
-        if looks_at_levels:
+        self._work += counts.episodes + _WORK_PER_ROUND
+        kinds_checked: tuple[Kind, ...] = _KINDS_OF_REPORTS
+        if round % 2 == 0 and _LEVELS_CHECKED_PER_WORK * self._work >= levels:
+            kinds_checked = tuple(Kind)
             self._work = 0
             findings += check_levels(facts())
         self.counts = ReportCounts(
@@ -80,9 +92,7 @@ class Diagnostics(Part):
             counts.rounds_without_success,
             largest_round=max(counts.largest_round, counts.episodes),
         )
-        return self._schedule.due(
-            round, findings, tuple(Kind) if looks_at_levels else _KINDS_OF_REPORTS
-        )
+        return self._schedule.due(round, findings, kinds_checked)
 
     def starved_rounds(self, needs: set[str]) -> int:
         """Return the rounds in a row in which the strategy has lacked what it needs."""
@@ -100,7 +110,8 @@ class Diagnostics(Part):
                 "report_values() after each rollout, pass score= to worker.report(), cover every "
                 "step of each episode with run.report_score() or a RolloutScorer, or choose a "
                 "strategy that needs none, such as frontier",
-                grace_rounds=1 if counts.fragments else 0,  # the rest may be a round behind
+                # The fragments that complete a score may come one round later.
+                grace_rounds=1 if counts.fragments else 0,
             )
         if "success" in needs and counts.rounds_without_success:
             yield Finding(
@@ -126,7 +137,8 @@ class Diagnostics(Part):
             )
 
     def pile_up(self, pending: int, lanes: int) -> list[Finding]:
-        if pending < max(_PILE_UP, _PILE_UP_PER_LANE * lanes, 4 * self.counts.largest_round):
+        several_rounds = _PILE_UP_ROUNDS * self.counts.largest_round
+        if pending < max(_PILE_UP, _PILE_UP_PER_LANE * lanes, several_rounds):
             return []
         text = (
             "reports are piling up and nobody advances the round, so priorities do not change. "
@@ -139,13 +151,14 @@ class Diagnostics(Part):
         return self._schedule.past_grace(check_levels(facts))
 
     def copy(self) -> Diagnostics:
-        twin = copy.copy(self)
-        twin.counts = copy.copy(self.counts)
-        twin._schedule = copy.deepcopy(self._schedule)
-        return twin
+        clone = copy.copy(self)
+        clone.counts = copy.copy(self.counts)
+        clone._schedule = copy.deepcopy(self._schedule)
+        return clone
 
     def state_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self.counts)
 
     def load_state_dict(self, state: dict[str, Any], catalog: Catalog) -> None:
-        self.counts = ReportCounts(**{k: snapshot.like(v, 0, k) for k, v in state.items()})
+        counts = {name: snapshot.like(count, 0, name) for name, count in state.items()}
+        self.counts = ReportCounts(**counts)

@@ -1,8 +1,12 @@
-"""Probability distributions over a run's levels, and the trees that make drawing fast."""
+"""Probability distributions over a run's levels, and the trees that make drawing fast.
+
+Levels are given by level index. `u` is always an array of quantiles in [0, 1), one for each draw.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -15,21 +19,22 @@ from seedsched.core.levels import LevelSet
 from seedsched.core.limits import MAX_LEVELS
 from seedsched.errors import ConfigError
 
-FAN_OUT = 16
+FAN_OUT = 16  # the children of each node of a tree
 BELOW_ONE = float(np.nextafter(1.0, 0.0))
 
-_REDRAWS = 8
-_MANY_DRAWS = 256
+_REDRAWS = 8  # tries of `Excluding`, before it computes the exact distribution
+_MANY_DRAWS = 256  # from this many draws on, bisection is faster than a scan
 
+# A sort key of `Ranked` has the score in its high bits, and the level index in its low bits.
 _INDEX_BITS = (MAX_LEVELS - 1).bit_length()
 _INDEX_MASK = (1 << _INDEX_BITS) - 1
-_CHUNK = 1 << 16
+_KEYS_PER_CHUNK = 1 << 16  # limits the temporary memory while sort keys are built
 
 
 class SumTree:
     """A tree of sums, each recomputed from its children and never adjusted by a difference.
 
-    A tree rebuilt from its leaves therefore equals the one that was updated, bit for bit.
+    A tree rebuilt from its leaves therefore equals the tree that was updated, bit for bit.
     """
 
     empty: float = 0
@@ -39,7 +44,8 @@ class SumTree:
         self.layers: list[np.ndarray] = []  # leaves first; each row holds one node's children
         values = leaves
         while not self.layers or len(values) > 1:
-            layer = np.full((-(-len(values) // FAN_OUT), FAN_OUT), self.empty, dtype=leaves.dtype)
+            parents = math.ceil(len(values) / FAN_OUT)
+            layer = np.full((parents, FAN_OUT), self.empty, dtype=leaves.dtype)
             layer.reshape(-1)[: len(values)] = values
             self.layers.append(layer)
             values = self._combine(layer)
@@ -54,6 +60,7 @@ class SumTree:
             return
         for layer in self.layers:
             layer.reshape(-1)[indices] = values
+            # Recompute the parents of the changed nodes, or all parents if that is no more work.
             indices = indices // FAN_OUT if len(layer) > len(indices) else np.arange(len(layer))
             values = totals = self._combine(layer[indices])
         self.total = totals[0].item()
@@ -89,8 +96,8 @@ def descend(
     nodes = np.zeros(len(u), dtype=np.int64)
     choose = _choose_by_bisection if len(u) >= _MANY_DRAWS else _choose_by_scan
     for layer in reversed(range(depth)):
-        child, past_end, weight = choose(u, nodes, functools.partial(children, layer))
-        u = np.minimum(np.maximum(past_end / weight + 1, 0), BELOW_ONE)
+        child, from_end, weight = choose(u, nodes, functools.partial(children, layer))
+        u = np.minimum(np.maximum(from_end / weight + 1, 0), BELOW_ONE)  # within the child
         nodes = nodes * FAN_OUT + child
     return nodes
 
@@ -98,8 +105,14 @@ def descend(
 def _choose_by_scan(
     u: np.ndarray, nodes: np.ndarray, children: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each node's child at its quantile, the quantile less its end, and its weight."""
-    weights, row = children(nodes), np.arange(len(u))
+    """Choose the child of each node at the draw's quantile.
+
+    Returns:
+        For each draw: the child, the draw's (negative) offset from the end of the child's interval
+        of cumulative weight, and the child's weight.
+    """
+    weights = children(nodes)
+    row = np.arange(len(u))
     ends = weights.cumsum(axis=1, dtype=np.float64)
     target = u * ends[:, -1]
     child = (ends > target[:, None]).argmax(axis=1)
@@ -109,18 +122,23 @@ def _choose_by_scan(
 def _choose_by_bisection(
     u: np.ndarray, nodes: np.ndarray, children: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the same bits as `_choose_by_scan`, but sum each node's children only once."""
-    if nodes.max() >= len(nodes):  # few of them share a node
+    """Return exactly what `_choose_by_scan` does, but sum each node's children only once."""
+    if nodes.max() >= len(nodes):  # few draws share a node
         return _choose_by_scan(u, nodes, children)
     visited = np.bincount(nodes) > 0
     weights = children(visited.nonzero()[0])
     ends = weights.cumsum(axis=1, dtype=np.float64).reshape(-1)
-    first = (FAN_OUT * (visited.cumsum() - 1))[nodes]
-    target, place, step = u * ends[FAN_OUT - 1 :][first], first.copy(), FAN_OUT
-    while step := step // 2:
-        place += step * (ends[step - 1 :][place] <= target)
-    place = np.where(ends[place] > target, place, first)
-    return place - first, target - ends[place], weights.reshape(-1)[place]
+    first = (FAN_OUT * (visited.cumsum() - 1))[nodes]  # where each draw's node starts in `ends`
+    # `ends[k:][i]` is `ends[i + k]`, without a temporary array for the sum.
+    target = u * ends[FAN_OUT - 1 :][first]
+    position = first.copy()
+    step = FAN_OUT // 2
+    while step:
+        is_further = ends[step - 1 :][position] <= target
+        position += step * is_further
+        step //= 2
+    position = np.where(ends[position] > target, position, first)
+    return position - first, target - ends[position], weights.reshape(-1)[position]
 
 
 class Distribution(Protocol):
@@ -136,13 +154,12 @@ class Distribution(Protocol):
 
 def permutation(size: int, seed: int) -> np.ndarray:
     # RandomState's stream is frozen across NumPy versions; Generator's is not.
-    return (
-        np.random.RandomState(derive_seed(seed, "order") % 2**32).permutation(size).astype(np.int32)
-    )
+    generator = np.random.RandomState(derive_seed(seed, "order") % 2**32)
+    return generator.permutation(size).astype(np.int32)
 
 
 def checked_weights(given: npt.ArrayLike, levels: LevelSet, source: str) -> np.ndarray:
-    """Return `given` as floats. If they cannot be drawn from, raise, and blame `source`."""
+    """Return `given` as floats. If they are not valid weights, raise, and name `source`."""
     rule = f"{source} must give {len(levels)} finite, non-negative numbers"
     try:
         weights = np.asarray(given, dtype=np.float64)
@@ -190,14 +207,16 @@ class Mixture:
 
     def draw(self, u: np.ndarray) -> np.ndarray:
         if len(self.parts) == 1:
-            return self.parts[0][1].draw(u)
+            _, only_part = self.parts[0]
+            return only_part.draw(u)
         levels = np.empty(len(u), dtype=np.int64)
         start = 0.0
         for number, (share, part) in enumerate(self.parts, 1):
             end = 1.0 if number == len(self.parts) else start + share
-            mine = (u >= start) & (u < end)
-            if mine.any():
-                levels[mine] = part.draw(np.minimum((u[mine] - start) / (end - start), BELOW_ONE))
+            in_part = (u >= start) & (u < end)
+            if in_part.any():
+                rescaled = (u[in_part] - start) / (end - start)
+                levels[in_part] = part.draw(np.minimum(rescaled, BELOW_ONE))
             start = end
         return levels
 
@@ -209,7 +228,8 @@ class Listed:
     """Uniform over a few given levels, out of `size`."""
 
     def __init__(self, levels: np.ndarray, size: int) -> None:
-        self.levels, self.size = levels, size
+        self.levels = levels
+        self.size = size
 
     def draw(self, u: np.ndarray) -> np.ndarray:
         return self.levels[(u * len(self.levels)).astype(np.int64)]
@@ -222,18 +242,21 @@ class Excluding:
     """Another distribution, with some of its levels left out."""
 
     def __init__(self, inner: Distribution, excluded: np.ndarray) -> None:
-        self.inner, self.excluded = inner, excluded
+        self.inner = inner
+        self.excluded = excluded
 
     def draw(self, u: np.ndarray) -> np.ndarray:
         """Draw again where an excluded level comes up. Only bad luck costs O(levels)."""
-        levels, left = np.empty(len(u), np.int64), np.arange(len(u))
+        levels = np.empty(len(u), np.int64)
+        pending = np.arange(len(u))
         for _ in range(_REDRAWS):
-            levels[left] = self.inner.draw(u)
-            missed = np.isin(levels[left], self.excluded)
-            if not missed.any():
+            levels[pending] = self.inner.draw(u)
+            rejected = np.isin(levels[pending], self.excluded)
+            if not rejected.any():
                 return levels
-            left, u = left[missed], _scrambled(u[missed])
-        levels[left] = self._exact.draw(u)
+            pending = pending[rejected]
+            u = _scrambled(u[rejected])
+        levels[pending] = self._exact.draw(u)
         return levels
 
     @functools.cached_property
@@ -250,25 +273,30 @@ class Excluding:
 
 
 def _scrambled(u: np.ndarray) -> np.ndarray:
-    """Return new quantiles that depend only on the old ones, yet are unrelated to them."""
-    return np.array([derive_seed(quantile.hex()) >> 11 for quantile in u.tolist()]) * 2.0**-53
+    """Return new quantiles that depend only on `u`, yet are statistically independent of it."""
+    top_53_bits = [derive_seed(quantile.hex()) >> 11 for quantile in u.tolist()]
+    return np.array(top_53_bits) * 2.0**-53
 
 
 class Thinned:
-    """Another distribution, whose draws are each kept with a chance, or else made again.
+    """Rejection sampling: a draw from `inner` is kept with its level's chance, or else made again.
 
-    The chances are computed only for the levels that come up. They must not be small on average.
+    The chances are computed only for the levels that come up, and must not be small on average.
     """
 
     def __init__(self, inner: Distribution, chances: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.inner, self.chances = inner, chances
+        self.inner = inner
+        self.chances = chances
 
     def draw(self, u: np.ndarray) -> np.ndarray:
-        levels, left = np.empty(len(u), np.int64), np.arange(len(u))
-        while len(left):
-            levels[left], coins = self.inner.draw(u), _scrambled(u)
-            dropped = coins >= self.chances(levels[left])
-            left, u = left[dropped], _scrambled(coins[dropped])
+        levels = np.empty(len(u), np.int64)
+        pending = np.arange(len(u))
+        while len(pending):
+            levels[pending] = self.inner.draw(u)
+            coins = _scrambled(u)
+            rejected = coins >= self.chances(levels[pending])
+            pending = pending[rejected]
+            u = _scrambled(coins[rejected])
         return levels
 
     def probabilities(self) -> np.ndarray:
@@ -282,7 +310,7 @@ class Unseen:
 
     def __init__(self, seen: np.ndarray, seed: int) -> None:
         self.order = permutation(len(seen), seed)
-        self.place = np.empty_like(self.order)
+        self.place = np.empty_like(self.order)  # each level's position in `order`
         self.place[self.order] = np.arange(len(seen), dtype=np.int32)
         self.tree = SumTree((~seen[self.order]).astype(np.int32))
 
@@ -316,6 +344,7 @@ class Staleness:
     """In proportion to the episodes since a seen level was last played. Integers, so exact."""
 
     def __init__(self, last_played: np.ndarray) -> None:
+        """`last_played` has the run's episode count at each level's last episode; 0 if unseen."""
         self.last = SumTree(last_played)
         self.seen = Proportional((last_played > 0).astype(np.int32))
         self.clock = int(last_played.max())
@@ -361,32 +390,38 @@ class LogWeighted:
 def capped(probabilities: np.ndarray, cap: float) -> np.ndarray:
     """Lower each probability to `cap`, and share the excess among the other levels in proportion.
 
-    Any excess that they cannot take is spread evenly over levels that had none. O(levels).
+    Any excess that still remains is spread evenly over the levels of probability 0. O(levels).
     """
     cap = max(cap, 1 / len(probabilities))
     if probabilities.max() <= cap:
         return probabilities
     support = probabilities > 0
-    if np.count_nonzero(support) * cap <= 1:
-        rest = (1 - np.count_nonzero(support) * cap) / max(1, int(np.count_nonzero(~support)))
+    support_at_cap = np.count_nonzero(support) * cap
+    if support_at_cap <= 1:
+        rest = (1 - support_at_cap) / max(1, int(np.count_nonzero(~support)))
         return np.where(support, cap, rest)
+    # If the k likeliest levels are held at the cap, the others have `tails[k]` of the old
+    # probability, and share `remaining[k]` of the new.
     descending = np.sort(probabilities[support])[::-1]
     tails = np.cumsum(descending[::-1])[::-1]
-    left = 1 - cap * np.arange(len(descending))
-    # With the first `full` levels held at the cap, the next one fits under it.
-    full = int(np.argmax(descending / tails * left <= cap))
-    scaled = np.minimum(probabilities, descending[full]) / tails[full] * max(left[full], 0.0)
-    return np.where(probabilities > descending[full], cap, scaled)
+    remaining = 1 - cap * np.arange(len(descending))
+    k = int(np.argmax(descending / tails * remaining <= cap))  # the least for which the others fit
+    scaled = np.minimum(probabilities, descending[k]) / tails[k] * max(remaining[k], 0.0)
+    return np.where(probabilities > descending[k], cap, scaled)
 
 
-def _keys(levels: np.ndarray, scores: np.ndarray) -> list[int]:
+def _sort_keys(levels: np.ndarray, scores: np.ndarray) -> list[int]:
     """Return integers that sort by falling score, then by level.
 
-    Far smaller and faster than tuples.
+    Integers are far smaller and faster than tuples.
     """
     bits = (0.0 - scores).view(np.int64)  # the subtraction also turns -0.0 into 0.0
+    # A float's bits are a sign and a magnitude. As signed integers, those sort as the floats do.
     ordered = np.where(bits < 0, -(bits & np.iinfo(np.int64).max), bits)
-    return [s << _INDEX_BITS | i for s, i in zip(ordered.tolist(), levels.tolist(), strict=True)]
+    return [
+        (score_bits << _INDEX_BITS) | level
+        for score_bits, level in zip(ordered.tolist(), levels.tolist(), strict=True)
+    ]
 
 
 class Ranked:
@@ -403,61 +438,67 @@ class Ranked:
     ) -> None:
         self.scores = np.where(members, scores, np.nan)
         self.rank_weights = rank_weights
-        self.edges = np.zeros(len(scores) + 1)
+        self.edges = np.zeros(len(scores) + 1)  # the cumulative weight before each rank
         np.cumsum(rank_weights(np.arange(1.0, len(scores) + 1)), out=self.edges[1:])
         levels = self._best_first()
         keys: list[int] = []
-        for start in range(0, len(levels), _CHUNK):
-            chunk = levels[start : start + _CHUNK]
-            keys += _keys(chunk, self.scores[chunk])
+        for start in range(0, len(levels), _KEYS_PER_CHUNK):
+            chunk = levels[start : start + _KEYS_PER_CHUNK]
+            keys += _sort_keys(chunk, self.scores[chunk])
         self.order = SortedList(keys)
 
     def set(self, levels: np.ndarray, scores: np.ndarray) -> None:
-        """Give distinct `levels` new scores, adding those that had none."""
+        """Give distinct `levels` new scores. A level that had no score joins the ranking."""
         changed = self.scores[levels] != scores
-        levels, scores = levels[changed], scores[changed]
+        levels = levels[changed]
+        scores = scores[changed]
         known = levels[~np.isnan(self.scores[levels])]
-        for key in _keys(known, self.scores[known]):
+        for key in _sort_keys(known, self.scores[known]):
             self.order.remove(key)
-        self.order.update(_keys(levels, scores))
+        self.order.update(_sort_keys(levels, scores))
         self.scores[levels] = scores
 
-    def at(self, places: np.ndarray) -> np.ndarray:
-        """Return the levels at these places, from 0 for the best. Tied ones go by their index."""
-        return np.array([self.order[place] & _INDEX_MASK for place in places.tolist()], np.int64)
+    def at(self, ranks: np.ndarray) -> np.ndarray:
+        """Return the levels at these ranks, from 0 for the best. Ties are ordered by index."""
+        return np.array([self.order[rank] & _INDEX_MASK for rank in ranks.tolist()], np.int64)
 
     def draw(self, u: np.ndarray) -> np.ndarray:
-        order, edges, size = self.order, self.edges, len(self.order)
-        targets = u * edges[size]
+        order = self.order
+        edges = self.edges
+        targets = u * edges[len(order)]
         ranks = np.searchsorted(edges, targets, side="right") - 1
         distinct, inverse = np.unique(ranks, return_inverse=True)
         keys = [order[rank] for rank in distinct.tolist()]
         levels = np.array([key & _INDEX_MASK for key in keys], dtype=np.int64)[inverse]
+
+        # Spread the draws that fell on a tie evenly over the tie's ranks, `low` to `high - 1`.
         high = 0
         for rank, key in zip(distinct.tolist(), keys, strict=True):
             if rank < high or not self._tied(rank, key >> _INDEX_BITS):
                 continue
-            low, high = order.bisect_left(key & ~_INDEX_MASK), order.bisect_right(key | _INDEX_MASK)
-            mine = (ranks >= low) & (ranks < high)
-            within = (targets[mine] - edges[low]) / (edges[high] - edges[low])
-            places = np.minimum(low + (within * (high - low)).astype(np.int64), high - 1)
-            levels[mine] = self.at(places)
+            low = order.bisect_left(key & ~_INDEX_MASK)
+            high = order.bisect_right(key | _INDEX_MASK)
+            in_tie = (ranks >= low) & (ranks < high)
+            fraction = (targets[in_tie] - edges[low]) / (edges[high] - edges[low])
+            even_ranks = np.minimum(low + (fraction * (high - low)).astype(np.int64), high - 1)
+            levels[in_tie] = self.at(even_ranks)
         return levels
 
-    def _tied(self, rank: int, score: int) -> bool:
+    def _tied(self, rank: int, score_bits: int) -> bool:
+        """Return whether a neighbour of this rank has the same score."""
         order = self.order
-        return (rank > 0 and order[rank - 1] >> _INDEX_BITS == score) or (
-            rank + 1 < len(order) and order[rank + 1] >> _INDEX_BITS == score
-        )
+        if rank > 0 and (order[rank - 1] >> _INDEX_BITS) == score_bits:
+            return True
+        return rank + 1 < len(order) and (order[rank + 1] >> _INDEX_BITS) == score_bits
 
     def probabilities(self) -> np.ndarray:
         levels = self._best_first()
         weights = self.rank_weights(np.arange(1.0, len(levels) + 1))
         ordered = self.scores[levels]
-        starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
-        sizes = np.diff(np.r_[starts, len(levels)])
+        tie_starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
+        tie_sizes = np.diff(np.r_[tie_starts, len(levels)])
         result = np.zeros(len(self.scores))
-        result[levels] = np.repeat(np.add.reduceat(weights, starts) / sizes, sizes)
+        result[levels] = np.repeat(np.add.reduceat(weights, tie_starts) / tie_sizes, tie_sizes)
         return result / weights.sum()
 
     def _best_first(self) -> np.ndarray:

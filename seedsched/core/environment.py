@@ -16,9 +16,10 @@ from seedsched.errors import ConfigError, InvalidArgumentError
 
 REUSE_OPTION = "reuse_env"  # the user vouches that `reset` forgets everything
 LIMIT_OPTION = "max_episode_steps"
-_LONGEST_VALUE = 256  # as JSON
-_PROCGEN_SPEED = ("num_threads", "cache_bytes")
-_PROCGEN_DEFAULTS = {"center_agent": True, "use_backgrounds": True, "engine": "auto"}  # else false
+_LONGEST_VALUE = 256  # characters of JSON, in a stored option
+_PROCGEN_SPEED_OPTIONS = ("num_threads", "cache_bytes")  # these do not change what is played
+# Every other option of Procgen is False by default.
+_PROCGEN_DEFAULTS = {"center_agent": True, "use_backgrounds": True, "engine": "auto"}
 
 
 class EnvironmentSpec(Model):
@@ -26,15 +27,17 @@ class EnvironmentSpec(Model):
 
     model_config = pydantic.ConfigDict(allow_inf_nan=True)
 
-    options: dict[str, pydantic.JsonValue] = pydantic.Field({})  # those that change what is played
+    # The options that change what is played.
+    options: dict[str, pydantic.JsonValue] = pydantic.Field({})
     opaque: tuple[str, ...] = ()  # the names of other options, whose values are not plain data
     make_env: str | None = None
     wrap: str | None = None
     # The surroundings: what training put around seedsched's environment.
     cut_at: int | None = None  # the steps after which a wrapper or a loop cut the episodes
-    # Those that changed what a Stable-Baselines3 model saw or did. None if none has trained.
+    # The wrappers that changed what a Stable-Baselines3 model saw or did. None if no such model
+    # has trained.
     wrappers: tuple[str, ...] | None = None
-    recurrent: bool = False  # whether that model has a memory
+    recurrent: bool = False  # whether the Stable-Baselines3 model is recurrent
 
     @classmethod
     def of(cls, levels: LevelSet, options: Mapping[str, object]) -> EnvironmentSpec:
@@ -52,11 +55,7 @@ class EnvironmentSpec(Model):
     ) -> EnvironmentSpec:
         kept = {name: options[name] for name in sorted(options) if name != REUSE_OPTION}
         if env_name in GAMES:
-            kept = {
-                name: value
-                for name, value in kept.items()
-                if name not in _PROCGEN_SPEED and value != _PROCGEN_DEFAULTS.get(name, False)
-            }
+            kept = {name: value for name, value in kept.items() if _changes_procgen(name, value)}
         plain = {name: value for name, value in kept.items() if _is_plain(name, value)}
         return cls(
             options=plain,
@@ -72,7 +71,10 @@ class EnvironmentSpec(Model):
     def __str__(self) -> str:
         parts = [f"{name}={value!r:.60}" for name, value in self.options.items()]
         parts += [f"{name}=..." for name in self.opaque]
-        parts += [f"{key}={name}" for key in ("make_env", "wrap") if (name := getattr(self, key))]
+        if self.make_env:
+            parts.append(f"make_env={self.make_env}")
+        if self.wrap:
+            parts.append(f"wrap={self.wrap}")
         return ", ".join(parts) or "no options"
 
     def to_json(self) -> str:
@@ -88,37 +90,43 @@ class EnvironmentSpec(Model):
             raise InvalidArgumentError(f"this describes no environment: {error}") from None
 
     def repeats(self, training: EnvironmentSpec) -> bool:
-        """Return whether this may be the environment of `training`.
+        """Return whether this environment may be the same as the `training` environment.
 
-        Functions cannot be compared.
+        Functions cannot be compared, so only their presence counts.
         """
         if self.make_env and not training.make_env:
             return True
-        cut = {LIMIT_OPTION: None} if training.cut_at else {}  # the option may stand for the cut
-        same_options = (
-            self.options | cut == training.options | cut and self.opaque == training.opaque
-        )
-        lacks_function = (training.make_env and not self.make_env) or (
-            training.wrap and not self.wrap
-        )
-        return same_options and not lacks_function
+        if training.make_env and not self.make_env:
+            return False
+        if training.wrap and not self.wrap:
+            return False
+        # If training cut its episodes from outside, the limit option may stand in for that cut.
+        ignored = {LIMIT_OPTION: None} if training.cut_at else {}
+        same_options = (self.options | ignored) == (training.options | ignored)
+        return same_options and self.opaque == training.opaque
+
+
+def _changes_procgen(name: str, value: object) -> bool:
+    """Return whether an option makes a Procgen game differ from its default."""
+    return name not in _PROCGEN_SPEED_OPTIONS and value != _PROCGEN_DEFAULTS.get(name, False)
 
 
 def _is_plain(name: str, value: object) -> bool:
-    """Return whether JSON gives it back as it is, and it is no secret.
+    """Return whether an option can be stored: its value is short, no secret, and survives JSON.
 
-    A tuple would become a list.
+    A tuple does not survive, because it would come back as a list.
     """
     try:
-        short = len(json.dumps(value)) <= _LONGEST_VALUE
+        is_short = len(json.dumps(value)) <= _LONGEST_VALUE
     except (TypeError, ValueError):
         return False
-    return short and repr(tokens.redacted({name: value})) == repr({name: value})
+    option = {name: value}
+    return is_short and repr(tokens.redacted(option)) == repr(option)
 
 
 def _name_of(function: object) -> str | None:
     """Return a function's name without its module, which differs in a script's subprocesses."""
     if function is None:
         return None
-    function = getattr(function, "func", function)  # a partial
+    function = getattr(function, "func", function)  # unwraps a functools.partial
     return str(getattr(function, "__name__", type(function).__name__))

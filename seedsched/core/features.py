@@ -31,13 +31,14 @@ class Features(Model):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Features:
-        if not (finite := np.isfinite(self.array()).all(axis=1)).all():
+        finite = np.isfinite(self.array()).all(axis=1)
+        if not finite.all():
             raise ValueError(f"row {finite.argmin()} has a number that is not finite as a float32")
         return self
 
     @property
     def size(self) -> int:
-        """The count of numbers. Three take 16 characters."""
+        """How many numbers all rows hold. Three float32 take 16 characters of base64."""
         return len(self.float32) * 3 // 16
 
     def array(self) -> np.ndarray:
@@ -45,12 +46,13 @@ class Features(Model):
         return np.frombuffer(data, "<f4").reshape(-1, self.width)
 
 
-def check_features(of_pools: Sequence[Features | None]) -> None:
+def check_features(by_pool: Sequence[Features | None]) -> None:
     """Raise ValueError unless the features of one run's pools make one table, within the limit."""
-    widths = [each.width if each else 0 for each in of_pools]
+    widths = [features.width if features else 0 for features in by_pool]
     if len(set(widths)) > 1:
         raise ValueError(f"give every pool as many features for each level; they have {widths}")
-    if (count := sum(each.size for each in of_pools if each)) > MAX_FEATURES:
+    count = sum(features.size for features in by_pool if features)
+    if count > MAX_FEATURES:
         raise ValueError(
             f"a run's features are limited to {MAX_FEATURES:,} numbers, not {count:,}. Use fewer "
             "dimensions, or have your strategy load them from a file"

@@ -39,7 +39,10 @@ GAMES = {
 
 
 def time_limit(game: str, mode: str | None) -> int:
-    return 2000 if (game, mode) == ("jumper", "memory") else GAMES[game].time_limit
+    """Return the steps after which Procgen ends an episode."""
+    if (game, mode) == ("jumper", "memory"):
+        return 2000
+    return GAMES[game].time_limit
 
 
 def published_returns(env_name: str, mode: str | None) -> tuple[float, float] | None:
@@ -55,7 +58,12 @@ def is_id(name: str) -> bool:
     return bool(base) and version.isdecimal()
 
 
-def _is_misspelt_game(name: str) -> bool:
+def _is_meant_as_game(name: str, mode: str | None) -> bool:
+    """Return whether a name that is no Procgen game was probably meant to be one."""
+    if is_id(name):
+        return False
+    if mode is not None:
+        return True
     return bool(difflib.get_close_matches(name.lower(), GAMES, cutoff=0.8))
 
 
@@ -66,8 +74,8 @@ def resolve(env_name: str, mode: str | None) -> tuple[str, str | None]:
         return name.lower(), _resolve_mode(name.lower(), mode)
     if "procgen-" in name.lower():
         raise ConfigError(f"env_name {name!r}: name a Procgen game alone, such as 'coinrun'")
-    is_name = 0 < len(name) <= 200 and name.isprintable()
-    if not is_name or (not is_id(name) and (mode is not None or _is_misspelt_game(name))):
+    is_valid_name = 0 < len(name) <= 200 and name.isprintable()
+    if not is_valid_name or _is_meant_as_game(name, mode):
         raise ConfigError(
             f"unknown game {name[:100]!r}; {suggest(name, GAMES)} "
             "(If it is your own environment, give it a version, as in 'CartPole-v1', and no mode.)"

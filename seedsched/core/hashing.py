@@ -5,30 +5,32 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from seedsched.errors import InvalidArgumentError
 
 
-def fingerprint(*values: Any) -> str:
+def fingerprint(*values: object) -> str:
     """Return 16 hex digits for arrays, tensors, numbers and text, nested in lists and dicts."""
     digest = hashlib.sha256()
     feed(digest, values)
     return digest.hexdigest()[:16]
 
 
-def feed(digest: Any, value: Any) -> None:
-    if hasattr(value, "detach"):  # a tensor; NumPy has no bfloat16, which widens exactly
-        value = value.detach().cpu()
-        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+def feed(digest: hashlib._Hash, value: object) -> None:
+    """Add a value to a hash, with its type and size, so that unequal values give unequal bytes."""
+    if hasattr(value, "detach"):  # a PyTorch tensor
+        tensor = value.detach().cpu()
+        if "bfloat" in str(tensor.dtype):
+            tensor = tensor.float()  # NumPy has no bfloat16, and float32 holds it exactly
+        value = tensor.numpy()
     if isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
     if isinstance(value, np.ndarray | np.generic | float):
         array = np.asarray(value, order="C")
         digest.update(f"{array.dtype.str}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8))
+        digest.update(array.reshape(-1).view(np.uint8).data)
     elif isinstance(value, bytes | str | int) or value is None:
         data = value if isinstance(value, bytes) else str(value).encode()
         digest.update(f"{type(value).__name__}{len(data)}:".encode() + data)

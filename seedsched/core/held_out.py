@@ -1,8 +1,9 @@
-"""Which levels count as held out: only those that have never been in a run's pools."""
+"""Which levels count as held out: only levels that have never been in a run's pools."""
 
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -18,35 +19,39 @@ def default_levels(training: LevelSet, ever: LevelSet, count: int) -> list[Level
     tasks in turn, with seeds that training never uses.
     """
     check(training, ever, None)
-    kinds = list(dict.fromkeys((pool.game, bool(pool.tasks)) for pool in training.pools))
-    each = -(-count // len(kinds))
-    lists = [
-        _tasks(training, game[0], each) if named else _seeds(ever, game, each)
-        for game, named in kinds
-    ]
-    return [level for turn in zip(*lists, strict=True) for level in turn][:count]
+    sources = list(dict.fromkeys((pool.game, bool(pool.tasks)) for pool in training.pools))
+    per_source = math.ceil(count / len(sources))
+    by_source = []
+    for (env_name, mode), has_tasks in sources:
+        if has_tasks:
+            by_source.append(_held_out_tasks(training, env_name, per_source))
+        else:
+            by_source.append(_held_out_seeds(ever, env_name, mode, per_source))
+    interleaved = [level for turn in zip(*by_source, strict=True) for level in turn]
+    return interleaved[:count]
 
 
-def _seeds(ever: LevelSet, game: tuple[str, str | None], count: int) -> list[Level]:
-    """Return seeds that are in no pool of the game, in any mode."""
-    used = np.concatenate([pool.start_levels() for pool in ever.pools if pool.env_name == game[0]])
+def _held_out_seeds(ever: LevelSet, env_name: str, mode: str | None, count: int) -> list[Level]:
+    """Return levels whose seeds are in no pool of the game, in any mode."""
+    used = np.concatenate([pool.start_levels() for pool in ever.pools if pool.env_name == env_name])
     used = used[used >= HELD_OUT_START]
     candidates = np.arange(HELD_OUT_START, HELD_OUT_START + count + len(used))
-    return [Level(*game, seed) for seed in candidates[~np.isin(candidates, used)][:count].tolist()]
+    unused = candidates[~np.isin(candidates, used)]
+    return [Level(env_name, mode, seed) for seed in unused[:count].tolist()]
 
 
-def _tasks(training: LevelSet, env_name: str, count: int) -> list[Level]:
+def _held_out_tasks(training: LevelSet, env_name: str, count: int) -> list[Level]:
     tasks = [task for task in training.held_out_tasks() if task.env_name == env_name]
     return [tasks[i % len(tasks)].seeded(HELD_OUT_START + i) for i in range(count)]
 
 
 def trained_on(levels: Iterable[Level], ever: LevelSet) -> list[Level]:
-    """Return those of `levels` that are in `ever`, each once."""
+    """Return the `levels` that are also in `ever`, without repeats."""
     return [level for level in dict.fromkeys(levels) if ever.index_of(level) >= 0]
 
 
 def check(training: LevelSet, ever: LevelSet, listed: LevelSet | None) -> None:
-    """Raise `ConfigError` unless the `listed` levels, or else the default ones, are held out."""
+    """Raise `ConfigError` unless the `listed` levels, or else the default levels, are held out."""
     if listed is None:
         covered = {pool.env_name for pool in training.pools if pool.held_out_tasks}
         for pool in training.pools:
@@ -63,14 +68,17 @@ def check(training: LevelSet, ever: LevelSet, listed: LevelSet | None) -> None:
             "levels, so they are not held out. List others, for example with a start_level past "
             "the training levels; or list none, and get held-out seeds"
         )
-    trained = {_build_of(task): task for task in ever.tasks() if task.params}
-    for task in training.held_out_tasks() if listed is None else listed.tasks():
-        if twin := trained.get(_build_of(task)):
+    training_tasks = {_parameter_key(task): task for task in ever.tasks() if task.params}
+    evaluation_tasks = training.held_out_tasks() if listed is None else listed.tasks()
+    for task in evaluation_tasks:
+        same = training_tasks.get(_parameter_key(task))
+        if same is not None:
             raise ConfigError(
-                f"task {task.name!r} has the very parameters of the training task {twin.name!r}, "
+                f"task {task.name!r} has the very parameters of the training task {same.name!r}, "
                 "so it is not held out. Give it a parameter that differs, or leave it out"
             )
 
 
-def _build_of(task: Level) -> tuple[str, str]:
+def _parameter_key(task: Level) -> tuple[str, str]:
+    """Return a key that is equal for tasks that build the same environment."""
     return task.env_name, json.dumps(dict(task.params), sort_keys=True)

@@ -1,4 +1,8 @@
-"""Makes each ticket count once, and joins score fragments to their episodes."""
+"""Makes each ticket count once, and joins score fragments to their episodes.
+
+A ticket is *open* until its outcome has been counted or it is abandoned, and *closed* afterwards.
+A *fragment* is the sum of a score over some consecutive steps of one episode.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ SCORE_ROUNDS = 32
 
 
 class ClosedTickets:
-    """A sorted array for each round of draws, so that a large round does not slow the next ones."""
+    """A set of tickets. Each round has a sorted array, so a large round slows no later round."""
 
     def __init__(self) -> None:
         self._rounds: dict[int, np.ndarray] = {}  # arrays are replaced, never changed in place
@@ -31,24 +35,27 @@ class ClosedTickets:
         return sum(map(len, self._rounds.values()))
 
     def copy(self) -> ClosedTickets:
-        twin = ClosedTickets()
-        twin._rounds = self._rounds.copy()
-        return twin
+        clone = ClosedTickets()
+        clone._rounds = self._rounds.copy()
+        return clone
 
     def add(self, new: np.ndarray) -> None:
-        for round, chosen in _by_round(new):
-            both = np.concatenate([self._rounds.get(round, new[:0]), new[chosen]])
+        for round, in_round in _by_round(new):
+            both = np.concatenate([self._rounds.get(round, new[:0]), new[in_round]])
             self._rounds[round] = np.sort(both, kind="stable")
 
     def has(self, candidates: np.ndarray) -> np.ndarray:
-        found = np.zeros(len(candidates), bool)
-        for round, chosen in _by_round(candidates):
-            if (closed := self._rounds.get(round)) is not None:
-                places = np.searchsorted(closed, candidates[chosen])
-                found[chosen] = closed[np.minimum(places, len(closed) - 1)] == candidates[chosen]
-        return found
+        is_closed = np.zeros(len(candidates), bool)
+        for round, in_round in _by_round(candidates):
+            closed = self._rounds.get(round)
+            if closed is not None:
+                wanted = candidates[in_round]
+                positions = np.minimum(np.searchsorted(closed, wanted), len(closed) - 1)
+                is_closed[in_round] = closed[positions] == wanted
+        return is_closed
 
     def keep_last(self, rounds: int, now: int) -> None:
+        """Forget the tickets that were drawn more than `rounds` before the round `now`."""
         self._rounds = {
             round: closed
             for round, closed in self._rounds.items()
@@ -60,17 +67,21 @@ class ClosedTickets:
         return np.concatenate([np.empty(0, np.int64), *arrays])
 
 
-def _by_round(some: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
-    rounds = tickets.round_bits(some)
+def _by_round(ticket_array: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
+    """Yield the round bits of each round among the tickets, and an index that selects them."""
+    rounds = tickets.round_bits(ticket_array)
     distinct = set(rounds[first_of_each(rounds)].tolist())
+    if len(distinct) == 1:  # the usual case, in which a slice saves a copy
+        yield distinct.pop(), slice(None)
+        return
     for round in distinct:
-        yield round, rounds == round if len(distinct) > 1 else slice(None)
+        yield round, rounds == round
 
 
 class UnscoredEpisodes:
     """Episodes that ended with no score, as rows of ticket, level and length.
 
-    Most runs never send a fragment, so rows are sorted only when one is looked for.
+    Most runs never send a fragment, so the rows are sorted only when a ticket is looked up.
     """
 
     def __init__(self) -> None:
@@ -81,12 +92,12 @@ class UnscoredEpisodes:
         return self._count
 
     def copy(self) -> UnscoredEpisodes:
-        twin = copy.copy(self)
-        twin._rounds = {ended: parts[:] for ended, parts in self._rounds.items()}
-        return twin
+        clone = copy.copy(self)
+        clone._rounds = {ended: parts.copy() for ended, parts in self._rounds.items()}
+        return clone
 
     def add(self, rows: np.ndarray, ended: int) -> None:
-        """Add rows that are sorted by ticket."""
+        """Add rows, sorted by ticket, for episodes that ended in the round `ended`."""
         self._rounds.setdefault(ended, []).append(rows)
         self._count += len(rows)
 
@@ -98,31 +109,34 @@ class UnscoredEpisodes:
         return parts[0]
 
     def _search(self, wanted: Collection[int], now: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield each round that has some of these tickets, and their places in its rows."""
-        left = np.fromiter(wanted, np.int64, len(wanted))
-        for ended in [*reversed(self._rounds)]:
-            left = left[tickets.age(left, now) >= now - ended]  # none ends before it is drawn
-            if not len(left):
+        """Yield rounds, the newest first, each with the positions of the `wanted` in its rows."""
+        remaining = np.fromiter(wanted, np.int64, len(wanted))
+        for ended in list(reversed(self._rounds)):  # a copy, since `remove` deletes rounds
+            # No episode ends before its ticket is drawn.
+            remaining = remaining[tickets.age(remaining, now) >= now - ended]
+            if not len(remaining):
                 return
             known = self._sorted(ended)[:, 0]
-            places = np.minimum(known.searchsorted(left), len(known) - 1)
-            found = known[places] == left
-            left = left[~found]
-            yield ended, places[found]
+            positions = np.minimum(known.searchsorted(remaining), len(known) - 1)
+            matches = known[positions] == remaining
+            remaining = remaining[~matches]
+            yield ended, positions[matches]
 
     def find(self, wanted: Collection[int], now: int) -> dict[int, tuple[int, int]]:
-        """Return the level and length of those of these tickets that are here."""
+        """Return, by ticket, the level id and length of each `wanted` episode that is unscored."""
         return {
             ticket: (level, length)
-            for ended, places in self._search(wanted, now)
-            for ticket, level, length in self._sorted(ended)[places].tolist()
+            for ended, positions in self._search(wanted, now)
+            for ticket, level, length in self._sorted(ended)[positions].tolist()
         }
 
     def remove(self, scored: Collection[int], now: int) -> None:
-        for ended, places in self._search(scored, now):
-            self._rounds[ended] = [rows := np.delete(self._sorted(ended), places, axis=0)]
-            self._count -= len(places)
-            if not len(rows):
+        for ended, positions in self._search(scored, now):
+            rows = np.delete(self._sorted(ended), positions, axis=0)
+            self._count -= len(positions)
+            if len(rows):
+                self._rounds[ended] = [rows]
+            else:
                 del self._rounds[ended]
 
     def expire(self, now: int) -> list[np.ndarray]:
@@ -143,14 +157,16 @@ class UnscoredEpisodes:
 
 
 class Settled(NamedTuple):
-    outcomes: np.ndarray  # new ones, by ticket, with the scores that fragments completed
+    """What counts of a batch of reports. Levels are given by level id."""
+
+    outcomes: np.ndarray  # the new outcomes, sorted by ticket, with the scores of their fragments
     late_tickets: np.ndarray  # episodes that ended earlier and got their score now
     late_levels: np.ndarray
     late_scores: np.ndarray
     abandoned: np.ndarray  # the level of each ticket that was given up
-    fragments: int  # tickets that got a new fragment
-    expired: int  # reports that came too late to count
-    conflicts: int  # second outcomes of a ticket that differ from the first
+    fragments: int  # how many tickets got a new fragment
+    expired: int  # how many reports came too late to count
+    conflicts: int  # how many repeated outcomes of a ticket differ from the first
 
 
 class Ledger(Part):
@@ -158,9 +174,10 @@ class Ledger(Part):
         self.ticket_rounds = ticket_rounds
         self.closed = ClosedTickets()
         self.lane_ids = np.empty(0, np.int64)  # sorted: the lanes that have closed a ticket
-        self.latest = np.empty(0, np.int64)  # the serial of each one's last
+        self.last_serials = np.empty(0, np.int64)  # `tickets.serial` of each lane's last closed
         self.unscored = UnscoredEpisodes()
-        self.fragments: dict[int, dict[int, tuple[int, float]]] = {}  # ticket -> first step -> ...
+        # By ticket and then by first step: a fragment's count of steps, and its total score.
+        self.fragments: dict[int, dict[int, tuple[int, float]]] = {}
         self.fragment_count = 0
 
     @property
@@ -169,14 +186,13 @@ class Ledger(Part):
         return tickets.worker_of_id(self.lane_ids.item(0)) if len(self.lane_ids) else None
 
     def ranks(self, lane_ids: np.ndarray) -> np.ndarray:
-        """Return each lane's place in `lane_ids`, or -1 if it has closed no ticket."""
+        """Return each lane's position in `self.lane_ids`, or -1 if it has closed no ticket."""
         if not len(self.lane_ids):
             return np.full(len(lane_ids), -1)
-        first, count = self.lane_ids.item(0), len(self.lane_ids)
-        if self.lane_ids.item(-1) - first == count - 1:  # one worker's lanes need no search
-            ranks = lane_ids - first
-        else:
-            ranks = self.lane_ids.searchsorted(lane_ids)
+        first = self.lane_ids.item(0)
+        consecutive = self.lane_ids.item(-1) - first == len(self.lane_ids) - 1
+        # One worker's lanes are consecutive, and then no search is needed.
+        ranks = lane_ids - first if consecutive else self.lane_ids.searchsorted(lane_ids)
         return np.where(self.lane_ids.take(ranks, mode="clip") == lane_ids, ranks, -1)
 
     def settle(self, reports: Reports, round: int) -> Settled:
@@ -185,40 +201,48 @@ class Ledger(Part):
         The result does not depend on the order in which the reports arrived.
         """
         outcomes = reports.outcomes.take(np.argsort(reports.outcomes["ticket"], kind="stable"))
-        first, conflicts = first_of_each(outcomes["ticket"]), 0
-        if not first.all():
-            facts, again = outcomes[["length", "episode_return"]], np.flatnonzero(~first)
-            conflicts = int(np.count_nonzero(facts[again] != facts[again - 1]))
-            outcomes = outcomes[first]
+        conflicts = 0
+        is_first = first_of_each(outcomes["ticket"])
+        if not is_first.all():
+            results = outcomes[["length", "episode_return"]]
+            repeats = np.flatnonzero(~is_first)
+            conflicts = int(np.count_nonzero(results[repeats] != results[repeats - 1]))
+            outcomes = outcomes[is_first]
         is_open, expired = self._classify(outcomes["ticket"], round)
         outcomes = _where(outcomes, is_open)
-        touched = self._keep_fragments(reports.fragments, round)
-        counts = (len(touched), expired, conflicts)
+        # The tickets whose fragments may now cover their whole episode.
+        maybe_complete = self._keep_fragments(reports.fragments, round)
+        counts = (len(maybe_complete), expired, conflicts)  # the last three fields of `Settled`
         self._close(outcomes["ticket"].copy(), round)
 
         played = outcomes["length"] != ABANDONED
-        waiting = played & np.isnan(outcomes["score"])
+        lacks_score = played & np.isnan(outcomes["score"])
         if self.fragments:
-            for ticket in outcomes["ticket"][~waiting].tolist():
-                self._forget(ticket)
-        if waiting.any():
-            new = _where(outcomes, waiting)
-            self.unscored.add(np.column_stack([new["ticket"], new["level"], new["length"]]), round)
-            touched.update(new["ticket"].tolist() if self.fragments else ())
-        outcomes, abandoned = _where(outcomes, played), outcomes["level"][~played].astype(np.int64)
-        if not touched:
-            none = np.empty(0, np.int64)
-            return Settled(outcomes, none, none, np.empty(0), abandoned, *counts)
+            for ticket in outcomes["ticket"][~lacks_score].tolist():
+                self._drop_fragments(ticket)
+        if lacks_score.any():
+            unscored = _where(outcomes, lacks_score)
+            rows = np.column_stack([unscored["ticket"], unscored["level"], unscored["length"]])
+            self.unscored.add(rows, round)
+            if self.fragments:
+                maybe_complete.update(unscored["ticket"].tolist())
+        abandoned = outcomes["level"][~played].astype(np.int64)
+        outcomes = _where(outcomes, played)
+        if not maybe_complete:
+            empty = np.empty(0, np.int64)
+            return Settled(outcomes, empty, empty, np.empty(0), abandoned, *counts)
 
-        done, levels, scores = self._complete(touched, round)
-        fresh = np.isin(done, outcomes["ticket"])
-        outcomes["score"][np.searchsorted(outcomes["ticket"], done[fresh])] = scores[fresh]
-        return Settled(outcomes, done[~fresh], levels[~fresh], scores[~fresh], abandoned, *counts)
+        scored, levels, scores = self._complete(maybe_complete, round)
+        ended_now = np.isin(scored, outcomes["ticket"])
+        positions = np.searchsorted(outcomes["ticket"], scored[ended_now])
+        outcomes["score"][positions] = scores[ended_now]
+        late = ~ended_now
+        return Settled(outcomes, scored[late], levels[late], scores[late], abandoned, *counts)
 
     def _classify(self, candidates: np.ndarray, round: int) -> tuple[np.ndarray, int]:
         """Return which tickets are still open, and how many of the others are too old to tell.
 
-        However old a ticket is, it is open while its lane has closed no later one.
+        However old a ticket is, it is open while its lane has closed no later ticket.
         """
         ages = tickets.age(candidates, round)
         is_open = (ages <= round) & ~self.closed.has(candidates)
@@ -229,57 +253,70 @@ class Ledger(Part):
         is_open[old] = leads > 0
         return is_open, int(np.count_nonzero(leads < 0))
 
-    def _leads(self, some: np.ndarray, round: int) -> np.ndarray:
-        """Return a positive number for each ticket that is later than all that its lane closed."""
-        latest = np.append(self.latest, -1)[self.ranks(tickets.lane_id(some))]
-        return tickets.serial(some, round) - latest
+    def _leads(self, candidates: np.ndarray, round: int) -> np.ndarray:
+        """Return how far each ticket is ahead of the last ticket that its lane closed.
+
+        The lead is 0 for the last closed ticket itself, and negative for an earlier ticket.
+        """
+        ranks = self.ranks(tickets.lane_id(candidates))
+        last_closed = np.append(self.last_serials, -1)[ranks]  # an unknown lane's rank is -1
+        return tickets.serial(candidates, round) - last_closed
 
     def _close(self, closing: np.ndarray, round: int) -> None:
         self.closed.add(closing)
         lane_ids = tickets.lane_id(closing)
         ranks = self.ranks(lane_ids)
         if ranks.min(initial=0) < 0:
-            new = np.unique(lane_ids[ranks < 0])
-            places = self.lane_ids.searchsorted(new)
-            self.lane_ids = np.insert(self.lane_ids, places, new)
-            self.latest = np.insert(self.latest, places, -1)
+            new_lanes = np.unique(lane_ids[ranks < 0])
+            positions = self.lane_ids.searchsorted(new_lanes)
+            self.lane_ids = np.insert(self.lane_ids, positions, new_lanes)
+            self.last_serials = np.insert(self.last_serials, positions, -1)
             ranks = self.ranks(lane_ids)
-        np.maximum.at(self.latest, ranks, tickets.serial(closing, round))
+        np.maximum.at(self.last_serials, ranks, tickets.serial(closing, round))
 
     def _keep_fragments(self, fragments: np.ndarray, round: int) -> set[int]:
-        touched: set[int] = set()
-        if len(fragments):
-            is_open = self._classify(fragments["ticket"], round)[0]
-            unscored = self.unscored.find(fragments["ticket"][~is_open].tolist(), round)
-            for (ticket, first, steps, total), keep in zip(
-                fragments.tolist(), is_open.tolist(), strict=True
-            ):
-                if keep or ticket in unscored:
-                    pieces = self.fragments.setdefault(ticket, {})
-                    if first not in pieces:
-                        pieces[first] = (steps, total)
-                        self.fragment_count += 1
-                        touched.add(ticket)
-        return touched
+        """Store the new fragments that can still count, and return their tickets."""
+        stored: set[int] = set()
+        if not len(fragments):
+            return stored
+        is_open, _ = self._classify(fragments["ticket"], round)
+        unscored = self.unscored.find(fragments["ticket"][~is_open].tolist(), round)
+        for fragment, ticket_is_open in zip(fragments.tolist(), is_open.tolist(), strict=True):
+            ticket, first_step, steps, total = fragment
+            if ticket_is_open or ticket in unscored:
+                by_first_step = self.fragments.setdefault(ticket, {})
+                if first_step not in by_first_step:
+                    by_first_step[first_step] = (steps, total)
+                    self.fragment_count += 1
+                    stored.add(ticket)
+        return stored
 
-    def _complete(self, touched: set[int], now: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _complete(
+        self, candidates: set[int], now: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the tickets, levels and scores of episodes that their fragments now cover."""
-        done, levels, scores = [], [], []
-        ended = self.unscored.find(touched & self.fragments.keys(), now)
+        done = []
+        levels = []
+        scores = []
+        ended = self.unscored.find(candidates & self.fragments.keys(), now)
         for ticket, (level, length) in sorted(ended.items()):
-            pieces, step, score_sum = self.fragments[ticket], 0, 0.0
-            while step in pieces and step < max(length, 1):
-                steps, total = pieces[step]
-                step, score_sum = step + steps, score_sum + total
-            if step >= max(length, 1):
+            by_first_step = self.fragments[ticket]
+            steps_to_cover = max(length, 1)
+            step = 0
+            score_sum = 0.0
+            while step in by_first_step and step < steps_to_cover:
+                steps, total = by_first_step[step]
+                step += steps
+                score_sum += total
+            if step >= steps_to_cover:
                 done.append(ticket)
                 levels.append(level)
                 scores.append(score_sum / step)
-                self._forget(ticket)
+                self._drop_fragments(ticket)
         self.unscored.remove(done, now)
         return np.array(done, np.int64), np.array(levels, np.int64), np.array(scores, np.float64)
 
-    def _forget(self, ticket: int) -> None:
+    def _drop_fragments(self, ticket: int) -> None:
         self.fragment_count -= len(self.fragments.pop(ticket, ()))
 
     def expire(self, round: int) -> None:
@@ -292,12 +329,13 @@ class Ledger(Part):
         if old:
             old -= self._running(round)
         stale = old - self.unscored.find(old, round).keys()
-        stale.update(*(rows[:, 0].tolist() for rows in removed))
+        for rows in removed:
+            stale.update(rows[:, 0].tolist())
         for ticket in stale:
-            self._forget(ticket)
+            self._drop_fragments(ticket)
 
     def _running(self, round: int) -> set[int]:
-        """Return, of the tickets that have fragments, each lane's last, if that is still open."""
+        """Return the tickets of running episodes: each lane's last open ticket with fragments."""
         known = np.fromiter(self.fragments, np.int64)
         known = known[self._leads(known, round) > 0]
         known = known[np.argsort(tickets.serial(known, round))]
@@ -305,22 +343,23 @@ class Ledger(Part):
         return set(last_by_lane.values())
 
     def copy(self) -> Ledger:
-        twin = copy.copy(self)
-        twin.closed = self.closed.copy()
-        twin.latest, twin.unscored = self.latest.copy(), self.unscored.copy()
-        twin.fragments = {ticket: pieces.copy() for ticket, pieces in self.fragments.items()}
-        return twin
+        clone = copy.copy(self)
+        clone.closed = self.closed.copy()
+        clone.last_serials = self.last_serials.copy()
+        clone.unscored = self.unscored.copy()
+        clone.fragments = {ticket: pieces.copy() for ticket, pieces in self.fragments.items()}
+        return clone
 
     def state_dict(self) -> dict[str, Any]:
         fragments = [
-            (ticket, first, *piece)
-            for ticket, pieces in sorted(self.fragments.items())
-            for first, piece in sorted(pieces.items())
+            (ticket, first_step, steps, total)
+            for ticket, by_first_step in sorted(self.fragments.items())
+            for first_step, (steps, total) in sorted(by_first_step.items())
         ]
         unscored = self.unscored.table()
         return {
             "closed": self.closed.in_order(),
-            "latest": np.column_stack([self.lane_ids, self.latest]),
+            "latest": np.column_stack([self.lane_ids, self.last_serials]),
             "unscored_tickets": unscored[:, 0].copy(),
             "unscored": unscored[:, 1:].copy(),
             "fragments": to_bytes(np.array(fragments, FRAGMENT)),
@@ -328,22 +367,28 @@ class Ledger(Part):
 
     def load_state_dict(self, state: dict[str, Any], catalog: Catalog) -> None:
         num_levels = len(catalog.ever)
-        closed, latest, waiting, facts = (
+        closed, latest, unscored_tickets, unscored = (
             state[key].astype(np.int64, casting="equiv")
             for key in ("closed", "latest", "unscored_tickets", "unscored")
         )
-        if not ((facts[:, 0] >= 0) & (facts[:, 0] < num_levels)).all():
+        level_ids = unscored[:, 0]
+        if not ((level_ids >= 0) & (level_ids < num_levels)).all():
             raise ValueError("an episode is on a level outside the run")
         self.closed.add(closed.reshape(-1))
-        self.lane_ids, firsts = np.unique(latest[:, 0], return_index=True)
-        self.latest = latest[firsts, 1]
-        table = np.column_stack([waiting, facts])[np.lexsort([waiting, facts[:, 2]])]
-        for rows in np.split(table, np.flatnonzero(first_of_each(table[:, 3])))[1:]:
-            self.unscored.add(rows[:, :3].copy(), int(rows[0, 3]))
+        self.lane_ids, first_rows = np.unique(latest[:, 0], return_index=True)
+        self.last_serials = latest[first_rows, 1]
+
+        # Rebuild `UnscoredEpisodes.table`, sorted by the round of the end and then by ticket.
+        order = np.lexsort([unscored_tickets, unscored[:, 2]])
+        table = np.column_stack([unscored_tickets, unscored])[order]
+        round_starts = np.flatnonzero(first_of_each(table[:, 3]))
+        for rows in np.split(table, round_starts)[1:]:  # the first split is empty
+            self.unscored.add(rows[:, :3].copy(), ended=int(rows[0, 3]))
+
         fragments = from_bytes(state["fragments"], FRAGMENT)
         Reports(fragments=fragments).check(num_levels)
-        for ticket, first, steps, total in fragments.tolist():
-            self.fragments.setdefault(ticket, {})[first] = (steps, total)
+        for ticket, first_step, steps, total in fragments.tolist():
+            self.fragments.setdefault(ticket, {})[first_step] = (steps, total)
         self.fragment_count = sum(map(len, self.fragments.values()))
 
 

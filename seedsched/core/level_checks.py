@@ -1,4 +1,4 @@
-"""Looks for problems in a run's levels and draws. Each look takes a pass over all the levels."""
+"""Looks for problems in a run's levels and draws. Each check takes a pass over all the levels."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from seedsched.core.levels import LevelSet
 from seedsched.core.phrases import first_few, percent
 from seedsched.core.statistics import Statistics
 
-_NAMED = 12  # levels in one warning
-_OUTLIER_RATIO = 5
-_LONG_EPISODES = 32  # rounds that one may last, and episodes that may end meanwhile
+_LEVELS_LISTED = 12  # in one warning
+_OUTLIER_RATIO = 5  # of the top score to the next
+# A long episode may last this many rounds, and this many other episodes may end meanwhile.
+_LONG_EPISODES = 32
 
 
 class RunFacts(NamedTuple):
@@ -25,16 +26,16 @@ class RunFacts(NamedTuple):
     round: int
     levels: LevelSet
     statistics: Statistics
-    probabilities: np.ndarray  # empty if they are not known
+    probabilities: np.ndarray  # empty if unknown
     scores: np.ndarray
-    stuck: np.ndarray  # indices
+    stuck: np.ndarray  # the indices of the levels whose episodes keep being abandoned
     why_uniform: str | None
     why_slow: str | None
-    retired: int  # levels that were trained on, and have left the pools
+    retired: int  # how many levels were trained on, and have left the pools
     drops_episodes: bool  # more levels were started and never reported than there are lanes
 
     def names(self, indices: np.ndarray) -> str:
-        return first_few((self.levels[int(i)] for i in indices), len(indices), _NAMED)
+        return first_few((self.levels[int(i)] for i in indices), len(indices), _LEVELS_LISTED)
 
 
 def _stuck(run: RunFacts) -> Iterator[Finding]:
@@ -52,16 +53,19 @@ def _stuck(run: RunFacts) -> Iterator[Finding]:
 def _never_reported(run: RunFacts) -> Iterator[Finding]:
     if run.statistics.episodes.sum() < _LONG_EPISODES and not run.drops_episodes:
         return  # the lanes may all be in long episodes
-    silent = run.statistics.episodes == 0
-    silent[run.stuck] = False
-    count, share = int(silent.sum()), run.probabilities[silent].sum()
-    fair = count / len(silent)
-    if 0 < fair < 1 and share > max(0.2, min(2 * fair, (1 + fair) / 2)):
+    unreported = run.statistics.episodes == 0
+    unreported[run.stuck] = False
+    count = int(unreported.sum())
+    share = run.probabilities[unreported].sum()
+    uniform_share = count / len(unreported)
+    # Twice the uniform share, or halfway from the uniform share to 1 if that is less.
+    too_much = max(0.2, min(2 * uniform_share, (1 + uniform_share) / 2))
+    if 0 < uniform_share < 1 and share > too_much:
         yield Finding(
             Kind.UNREPORTED_LEVELS,
             f"{count:,} level(s) take {percent(share)} of the draws, but no episode on them has "
-            f"ever been reported: {run.names(np.flatnonzero(silent))}. Unless those episodes are "
-            "still running, a worker drops them: have it call worker.abandon()",
+            f"ever been reported: {run.names(np.flatnonzero(unreported))}. Unless those episodes "
+            "are still running, a worker drops them: have it call worker.abandon()",
             subject=count,
             grace_rounds=_LONG_EPISODES,
         )
@@ -69,16 +73,19 @@ def _never_reported(run: RunFacts) -> Iterator[Finding]:
 
 def _uniform(run: RunFacts) -> Iterator[Finding]:
     episodes = run.statistics.episodes.sum()
-    if run.why_uniform and episodes and (run.round >= 4 or episodes >= 100):
+    past_the_start = episodes > 0 and (run.round >= 4 or episodes >= 100)
+    if run.why_uniform and past_the_start:
         name = run.config.strategy.name
         yield Finding(Kind.UNIFORM, f"{name} acts like uniform sampling: {run.why_uniform}")
 
 
 def _outlier(run: RunFacts) -> Iterator[Finding]:
     top = int(run.probabilities.argmax())
-    share, score, others = run.probabilities[top], run.scores[top], run.statistics.scored.copy()
-    if share < 0.3 or not others[top]:
+    share = run.probabilities[top]
+    if share < 0.3 or not run.statistics.scored[top]:
         return
+    score = run.scores[top]
+    others = run.statistics.scored.copy()
     others[top] = False
     runner_up = run.scores[others].max(initial=0)
     if others.sum() >= 3 and runner_up > 0 and score > _OUTLIER_RATIO * runner_up:
@@ -93,10 +100,11 @@ def _outlier(run: RunFacts) -> Iterator[Finding]:
 
 
 def _one_step(run: RunFacts) -> Iterator[Finding]:
-    episodes, steps = run.statistics.episodes, run.statistics.steps
+    episodes = run.statistics.episodes
+    steps = run.statistics.steps
     short = np.flatnonzero((episodes >= 3) & (steps == episodes))
     share = run.probabilities[short].sum()
-    # Where most levels are like that, as in a bandit task, it is by design.
+    # If most levels end on their first step, as in a bandit task, they do so by design.
     if share >= 0.2 and len(short) < np.count_nonzero(steps > episodes):
         likeliest = short[np.argsort(-run.probabilities[short], kind="stable")]
         yield Finding(
@@ -120,7 +128,8 @@ def _silent_metrics(run: RunFacts) -> Iterator[Finding]:
 
 
 def _over_budget(run: RunFacts) -> Iterator[Finding]:
-    if (total := len(run.levels) + run.retired) > (run.config.budget or 0):
+    total = len(run.levels) + run.retired
+    if total > (run.config.budget or 0):
         yield Finding(
             Kind.OVER_BUDGET,
             f"the pools and the retired levels come to {total:,}, over the budget of "

@@ -18,9 +18,17 @@ from seedsched.core.hashing import derive_seed
 from seedsched.core.levels import HELD_OUT_START, Level, LevelSet, Pool, Task, check_tasks
 from seedsched.errors import ConfigError, InvalidArgumentError, LimitError
 
+# Limits on the pools that list all the levels that a run has ever had.
+_MOST_POOLS_EVER = 16 * limits.MAX_POOLS
+_MOST_JOINED_LEVELS = limits.MAX_POOLS**2  # in a pool that was joined from several
+
 
 class Catalog:
-    """All that a caller needs to make sense of a run's answers. It never changes."""
+    """Translates between a run's level ids, level indices and levels. A catalog never changes.
+
+    `current` has the levels of the config, by index. `ever` has all that the run has had, by id.
+    `pools` gives the pools of `ever`, and is empty while ids and indices are equal.
+    """
 
     def __init__(
         self,
@@ -31,11 +39,13 @@ class Catalog:
         origin: str = "",
         pools: Sequence[Pool] = (),
     ) -> None:
-        self.current, self.seed, self.metrics = current, seed, tuple(metrics)
+        self.current = current
+        self.seed = seed
+        self.metrics = tuple(metrics)
         self.generation = generation  # the number of times that the run was reconfigured
-        self.origin = origin  # `origin_of` its first config; empty while that is the current one
+        self.origin = origin  # `origin_of` the run's first config; empty until it is reconfigured
         self.ever = LevelSet(pools) if pools else current
-        self.renumbered = bool(pools)
+        self.renumbered = bool(pools)  # whether ids and indices differ
         if self.renumbered:
             self._ids = self.ever.find(current)
             if self._ids.min() < 0:
@@ -44,6 +54,7 @@ class Catalog:
             self._indices[self._ids] = np.arange(len(current))
 
     def ids(self, indices: np.ndarray) -> np.ndarray:
+        """Map indices in the config to level ids."""
         return self._ids[indices] if self.renumbered else indices
 
     def indices(self, ids: np.ndarray) -> np.ndarray:
@@ -51,10 +62,11 @@ class Catalog:
         return self._indices[ids] if self.renumbered else ids
 
     def retired(self) -> np.ndarray:
+        """Return the ids of the levels that have left the pools."""
         return np.flatnonzero(self._indices < 0) if self.renumbered else np.empty(0, np.int64)
 
     def checked_indices(self, ids: np.ndarray) -> np.ndarray:
-        """Raise unless all these levels are in the pools now."""
+        """Map level ids to indices, and raise unless all these levels are in the pools now."""
         if ((ids < 0) | (ids >= len(self.ever))).any():
             raise InvalidArgumentError("a level is not in this run")
         indices = self.indices(ids)
@@ -64,16 +76,16 @@ class Catalog:
         return indices
 
     def reset_seed(self, ticket: int) -> int:
-        """Return the reset seed of an episode on a task. Evaluations take the seeds above these."""
+        """Return the reset seed of an episode on a task. It is below all held-out seeds."""
         return derive_seed(self.seed, "reset", ticket) % HELD_OUT_START
 
     def start_levels(self, ids: np.ndarray, tickets: np.ndarray | None) -> np.ndarray:
-        """Return the seed that the episode of each ticket plays. With none, a task's is 0."""
+        """Return the seed that each ticket's episode plays. Without tickets, a task's seed is 0."""
         seeds = self._start_levels[ids].astype(np.int64)
         if self.ever.has_tasks and tickets is not None:
-            of_tasks = np.array([bool(pool.tasks) for pool in self.ever.pools])
-            is_task = of_tasks[self.ever.pool_of(ids)]
-            seeds[is_task] = [*map(self.reset_seed, tickets[is_task].tolist())]
+            pool_has_tasks = np.array([bool(pool.tasks) for pool in self.ever.pools])
+            is_task = pool_has_tasks[self.ever.pool_of(ids)]
+            seeds[is_task] = [self.reset_seed(ticket) for ticket in tickets[is_task].tolist()]
         return seeds
 
     @functools.cached_property
@@ -88,17 +100,19 @@ class Catalog:
         """Return the catalog of the next config. New levels get the next ids."""
         self._check_tasks(current)
         ids = self.ever.find(current)
-        if len(current) >= len(self.ever) and np.array_equal(
-            ids[: len(self.ever)], np.arange(len(self.ever))
-        ):
-            pools = []
-        else:
-            pools = _union(self.ever, current)
-        generation, origin = self.generation + 1, self.origin or origin
-        return Catalog(current, self.seed, metrics, generation, origin, pools)
+        known = len(self.ever)
+        only_appends = len(current) >= known and np.array_equal(ids[:known], np.arange(known))
+        return Catalog(
+            current,
+            self.seed,
+            metrics,
+            generation=self.generation + 1,
+            origin=self.origin or origin,
+            pools=[] if only_appends else _union(self.ever, current),
+        )
 
     def after(self, earlier: Catalog) -> Catalog:
-        """Return this new run's catalog plus an earlier run's levels, so none is held out."""
+        """Add an earlier run's levels to a new run's catalog, so they never count as held out."""
         if self.ever.find(earlier.ever).min() >= 0:
             return self
         return Catalog(self.current, self.seed, self.metrics, pools=_union(self.ever, earlier.ever))
@@ -110,7 +124,7 @@ class Catalog:
             if (old.env_name, old.params) != (task.env_name, task.params):
                 raise ConfigError(
                     f"task {task.name!r} was {old.env_name} with {old.params!r:.200}, and its "
-                    "statistics are of that. Give the changed task a new name"
+                    "statistics describe that task. Give the changed task a new name"
                 )
         for task in current.held_out_tasks():
             if task.name in known:
@@ -135,48 +149,62 @@ class Catalog:
 
 def _union(first: LevelSet, second: LevelSet) -> list[Pool]:
     """Return the levels of `first` in their order, and then those that only `second` has."""
-    pools, ids = [_bare(pool) for pool in first.pools], first.find(second)
+    pools = [_bare(pool) for pool in first.pools]
+    is_new = first.find(second) < 0
     for pool, start in zip(second.pools, second.offsets, strict=False):
-        if (new := ids[start : start + pool.size] < 0).any():
-            _append(pools, _bare(pool, new))
+        new_in_pool = is_new[start : start + pool.size]
+        if new_in_pool.any():
+            _append(pools, _bare(pool, new_in_pool))
     _check_size(pools)
     return pools
 
 
 def _bare(pool: Pool, kept: np.ndarray | None = None) -> Pool:
-    """Return some of a pool's levels, with only what an episode that is still in flight needs."""
+    """Return a pool of the `kept` levels, with only the keys that a running episode still needs."""
     fields = pool.to_dict()
     for key in ("name", "columns", "features", "held_out_tasks"):
         fields.pop(key, None)
     if kept is None or kept.all():
         return Pool(**fields)
     if pool.tasks:
-        return Pool(**fields | {"tasks": [pool.tasks[i] for i in np.flatnonzero(kept)]})
+        fields["tasks"] = [pool.tasks[i] for i in np.flatnonzero(kept)]
+        return Pool(**fields)
     return _with_seeds(fields, pool.start_levels()[kept])
 
 
 def _with_seeds(fields: dict[str, Any], seeds: np.ndarray) -> Pool:
+    """Return a pool with these fields and seeds. Consecutive seeds become a range."""
     if (np.diff(seeds) == 1).all():
-        chosen = {"seeds": None, "start_level": int(seeds[0]), "num_levels": len(seeds)}
-        return Pool(**fields | chosen)
-    return Pool(**fields | {"seeds": seeds, "start_level": None, "num_levels": None})
+        as_range = {"seeds": None, "start_level": int(seeds[0]), "num_levels": len(seeds)}
+        return Pool(**(fields | as_range))
+    as_list = {"seeds": seeds, "start_level": None, "num_levels": None}
+    return Pool(**(fields | as_list))
+
+
+def _can_join(first: Pool, second: Pool) -> bool:
+    return (
+        first.game == second.game
+        and first.success_return == second.success_return
+        and first.return_range == second.return_range
+        and bool(first.tasks) == bool(second.tasks)
+        and first.size + second.size <= _MOST_JOINED_LEVELS
+    )
 
 
 def _append(pools: list[Pool], new: Pool) -> None:
-    """Add a pool, joined to the last if it can be, since runs may be reconfigured often."""
+    """Add a pool, and join it to the last pool if possible, since runs may reconfigure often."""
     last = pools[-1]
-    kinds = [(p.game, p.success_return, p.return_range, bool(p.tasks)) for p in (last, new)]
-    if kinds[0] != kinds[1] or last.size + new.size > limits.MAX_POOLS**2:
+    if not _can_join(last, new):
         pools.append(new)
     elif last.tasks and new.tasks:
-        pools[-1] = Pool(**last.to_dict() | {"tasks": last.tasks + new.tasks})
+        pools[-1] = Pool(**(last.to_dict() | {"tasks": last.tasks + new.tasks}))
     else:
         pools[-1] = _with_seeds(last.to_dict(), np.r_[last.start_levels(), new.start_levels()])
 
 
 def _check_size(pools: list[Pool]) -> None:
     fix = "A run remembers its retired levels too, so start a new one"
-    if sum(pool.size for pool in pools) > limits.MAX_LEVELS or len(pools) > 16 * limits.MAX_POOLS:
+    if sum(pool.size for pool in pools) > limits.MAX_LEVELS or len(pools) > _MOST_POOLS_EVER:
         raise LimitError(f"the run would be past the limit of levels or pools. {fix}")
     try:
         check_tasks([task for pool in pools for task in pool.tasks or ()])

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 import pydantic
+from numpy.typing import ArrayLike
 
 from seedsched.core import games, limits
 from seedsched.core.features import Features
@@ -29,7 +30,7 @@ Cell = float | str | None
 TaskEntry = dict[str, Any]  # `name`, and beside it the parameters
 
 HELD_OUT_START = 1_000_000_000
-_TRIED = 100  # tasks
+_TRIAL_TASKS = 100  # training tasks that are built before a run starts, and as many held-out tasks
 
 
 @pickled_as("seedsched")
@@ -47,7 +48,7 @@ class Level:
     env_name: str
     distribution_mode: str | None
     start_level: int
-    # With no annotation these are no fields, so they are in no export or fingerprint.
+    # Without annotations these two are not dataclass fields, so exports and fingerprints omit them.
     name = cast("str | None", None)
     params = cast("Mapping[str, Any]", MappingProxyType({}))
 
@@ -63,8 +64,8 @@ class Task(Level):
     Tasks of one environment and name are equal, whatever their seeds.
 
     Attributes:
-        name: Its name in the config.
-        params: The other keys of its entry there.
+        name: The task's name in the config.
+        params: The other keys of the task's entry in the config.
         start_level: In an assignment or an episode, that episode's reset seed. Elsewhere, 0.
     """
 
@@ -95,7 +96,8 @@ def game_label(env_name: str, mode: str | None) -> str:
 
 
 def one_of_each_game(levels: Iterable[Level]) -> list[Level]:
-    return list({(level.env_name, level.distribution_mode): level for level in levels}.values())
+    by_game = {(level.env_name, level.distribution_mode): level for level in levels}
+    return list(by_game.values())
 
 
 def checked_name(what: str, value: object) -> str:
@@ -117,14 +119,15 @@ def checked_task(entry: object) -> TaskEntry:
     given = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
     if "name" not in given:
         raise ValueError(f"each task needs a `name`, and {entry!r:.60} has none")
-    own = checked_name("a task's name", given.pop("name"))
+    name = checked_name("a task's name", given.pop("name"))
     try:
-        return {"name": own, **_checked_value(given, limits.MAX_PARAM_DEPTH)}
+        return {"name": name, **_checked_value(given, limits.MAX_PARAM_DEPTH)}
     except ValueError as error:
-        raise ValueError(f"task {own!r}: {error}") from None
+        raise ValueError(f"task {name!r}: {error}") from None
 
 
 def _checked_value(value: object, depth: int) -> Any:
+    """Return a task's parameter as plain JSON data. `depth` is how much deeper it may nest."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, Mapping | list | tuple):
@@ -225,25 +228,31 @@ class Pool(Model):
 
     @pydantic.field_validator("tasks", "held_out_tasks", mode="before")
     @classmethod
-    def _plain_tasks(cls, tasks: Any) -> Any:
-        return list(map(checked_task, tasks)) if isinstance(tasks, list | tuple) else tasks
+    def _plain_tasks(cls, tasks: object) -> object:
+        if not isinstance(tasks, list | tuple):
+            return tasks
+        return [checked_task(entry) for entry in tasks]
 
     @pydantic.field_validator("columns", mode="before")
     @classmethod
-    def _plain_columns(cls, columns: Any) -> Any:
+    def _plain_columns(cls, columns: object) -> object:
         if not isinstance(columns, Mapping):
             return columns
+        if not columns:
+            return None
         named = {checked_name("a column's name", key): cells for key, cells in columns.items()}
-        return {key: checked_column(key, cells) for key, cells in named.items()} or None
+        return {key: checked_column(key, cells) for key, cells in named.items()}
 
     @pydantic.field_validator("features", mode="before")
     @classmethod
-    def _packed_features(cls, rows: Any) -> Any:
-        return rows if rows is None or isinstance(rows, Features | Mapping) else Features.of(rows)
+    def _packed_features(cls, rows: ArrayLike | Features | Mapping[str, object] | None) -> object:
+        if rows is None or isinstance(rows, Features | Mapping):
+            return rows
+        return Features.of(rows)
 
     @pydantic.field_validator("seeds", mode="before")
     @classmethod
-    def _plain_seeds(cls, seeds: Any) -> Any:
+    def _plain_seeds(cls, seeds: object) -> object:
         if isinstance(seeds, np.ndarray):
             seeds = seeds.tolist()
         if isinstance(seeds, list | tuple | range):
@@ -259,18 +268,22 @@ class Pool(Model):
             name, mode = games.resolve(self.env_name, self.distribution_mode)
         except ConfigError as error:
             raise ValueError(str(error)) from None
-        self.__dict__.update(env_name=name, distribution_mode=mode)
+        self.__dict__.update(env_name=name, distribution_mode=mode)  # the model is frozen
         if self.tasks is None:
             self._check_seeds()
         else:
             self._check_tasks()
-        if self.return_range and not self.return_range[1] - self.return_range[0] >= 1e-9:
-            raise ValueError("return_range should be [lowest, highest], with lowest < highest")
+        if self.return_range:
+            lowest, highest = self.return_range
+            if highest - lowest < 1e-9:
+                raise ValueError("return_range should be [lowest, highest], with lowest < highest")
         for key, cells in (self.columns or {}).items():
             if len(cells) != self.size:
                 raise ValueError(f"column {key!r} has {len(cells)} values for {self.size} levels")
-        if self.features and (rows := self.features.size // self.features.width) != self.size:
-            raise ValueError(f"features has {rows:,} rows for {self.size:,} levels")
+        if self.features:
+            rows = self.features.size // self.features.width
+            if rows != self.size:
+                raise ValueError(f"features has {rows:,} rows for {self.size:,} levels")
         return self
 
     def _check_tasks(self) -> None:
@@ -292,8 +305,9 @@ class Pool(Model):
                     f"num_levels is {self.num_levels}, but must be at least 1 "
                     "(to Procgen, 0 means unlimited levels, which leaves the budget)"
                 )
-            self.__dict__["start_level"] = low = self.start_level or 0
+            low = self.start_level or 0
             high = low + self.num_levels - 1
+            self.__dict__["start_level"] = low
         else:
             if self.num_levels is not None or self.start_level is not None:
                 raise ValueError("give either seeds or start_level and num_levels, not both")
@@ -308,11 +322,20 @@ class Pool(Model):
 
     def to_dict(self) -> dict[str, Any]:
         # Not `exclude_none`, which would also drop a task's parameters that are null.
-        return {key: x for key, x in self.model_dump(mode="json").items() if x is not None}
+        fields = self.model_dump(mode="json")
+        return {key: value for key, value in fields.items() if value is not None}
 
     @property
     def size(self) -> int:
-        return len(self.seeds or self.tasks or ()) or self.num_levels or 0
+        if self.seeds:
+            return len(self.seeds)
+        if self.tasks:
+            return len(self.tasks)
+        return self.num_levels or 0
+
+    def all_task_entries(self) -> tuple[TaskEntry, ...]:
+        """Return the entries of the training tasks, and then those of the held-out tasks."""
+        return (self.tasks or ()) + (self.held_out_tasks or ())
 
     def task(self, entry: TaskEntry) -> Task:
         params = copy.deepcopy(entry)
@@ -324,13 +347,17 @@ class Pool(Model):
 
     @property
     def first_seed(self) -> int:
-        return self.seeds[0] if self.seeds else self.start_level or 0
+        if self.seeds:
+            return self.seeds[0]
+        return self.start_level or 0
 
     def holds(self, level: Level) -> bool:
-        """Return whether it lists this level of its game. Its held-out tasks count too."""
+        """Return whether the pool lists a level, given that the level is of the pool's game.
+
+        Held-out tasks count too.
+        """
         if self.tasks or level.name:
-            entries = (*(self.tasks or ()), *(self.held_out_tasks or ()))
-            return any(entry["name"] == level.name for entry in entries)
+            return any(entry["name"] == level.name for entry in self.all_task_entries())
         if self.seeds is not None:
             return level.start_level in self.seeds
         return 0 <= level.start_level - (self.start_level or 0) < self.size
@@ -344,23 +371,23 @@ class Pool(Model):
         return np.arange(self.size, dtype=np.int32) + np.int32(self.start_level or 0)
 
     def returns(self) -> tuple[float, float] | None:
-        """Return bounds for comparing returns. Extreme and memory borrow those of hard."""
+        """Return bounds for comparing returns. Extreme and memory use the bounds of hard."""
         mode = "easy" if self.distribution_mode == "easy" else "hard"
         return self.return_range or games.published_returns(self.env_name, mode)
 
 
 class LevelSet(Sequence[Level]):
-    """The levels of all pools, numbered from 0 in the order of the config."""
+    """The levels of all pools, indexed from 0 in the order of the config."""
 
     def __init__(self, pools: Sequence[Pool]) -> None:
         self.pools = tuple(pools)
+        # The index of each pool's first level, and last the count of all levels.
         self.offsets = [0, *itertools.accumulate(pool.size for pool in pools)]
         self.games = list(dict.fromkeys(pool.game for pool in pools))
         self.has_tasks = any(pool.tasks for pool in pools)
         self.column_names = list(dict.fromkeys(key for p in pools for key in p.columns or ()))
-        self._sorted_seeds: dict[
-            int, tuple[np.ndarray, np.ndarray]
-        ] = {}  # and their order, by pool
+        # By pool number: the pool's seeds in sorted order, and the position of each in the pool.
+        self._sorted_seeds: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def __len__(self) -> int:
         return self.offsets[-1]
@@ -368,11 +395,12 @@ class LevelSet(Sequence[Level]):
     def __getitem__(self, index: int) -> Level:  # type: ignore[override]
         if not 0 <= index < self.offsets[-1]:
             raise IndexError(index)
-        number = bisect.bisect_right(self.offsets, index) - 1
-        pool, place = self.pools[number], index - self.offsets[number]
+        pool_number = bisect.bisect_right(self.offsets, index) - 1
+        pool = self.pools[pool_number]
+        position = index - self.offsets[pool_number]
         if pool.tasks:
-            return pool.task(pool.tasks[place])
-        seed = pool.seeds[place] if pool.seeds else (pool.start_level or 0) + place
+            return pool.task(pool.tasks[position])
+        seed = pool.seeds[position] if pool.seeds else (pool.start_level or 0) + position
         return Level(pool.env_name, pool.distribution_mode, seed)
 
     def __iter__(self) -> Iterator[Level]:
@@ -392,9 +420,9 @@ class LevelSet(Sequence[Level]):
     def task_indices(self) -> dict[str, int]:
         """The index of each task, by name."""
         return {
-            entry["name"]: offset + place
+            entry["name"]: offset + position
             for pool, offset in zip(self.pools, self.offsets, strict=False)
-            for place, entry in enumerate(pool.tasks or ())
+            for position, entry in enumerate(pool.tasks or ())
         }
 
     def index_of(self, level: Level) -> int:
@@ -402,54 +430,66 @@ class LevelSet(Sequence[Level]):
         if level.name is not None:
             index = self.task_indices.get(level.name, -1)
             return index if index >= 0 and self[index] == level else -1
-        for number, pool in enumerate(self.pools):
+        for pool_number, pool in enumerate(self.pools):
             if pool.tasks or pool.game != (level.env_name, level.distribution_mode):
                 continue
-            place = level.start_level - pool.first_seed
+            position = level.start_level - pool.first_seed
             if pool.seeds:
-                place = self._find_seed(number, level.start_level)
-            if 0 <= place < pool.size:
-                return self.offsets[number] + place
+                position = self._find_seed(pool_number, level.start_level)
+            if 0 <= position < pool.size:
+                return self.offsets[pool_number] + position
         return -1
 
-    def _find_seed(self, pool: int, seed: int) -> int:
-        """Return where a pool lists this seed, or -1."""
-        if pool not in self._sorted_seeds:
-            seeds = self.pools[pool].start_levels()
-            self._sorted_seeds[pool] = np.sort(seeds), np.argsort(seeds).astype(np.int32)
-        seeds, order = self._sorted_seeds[pool]
-        found = bisect.bisect_left(seeds, seed)
-        return int(order[found]) if found < len(seeds) and seeds[found] == seed else -1
+    def _find_seed(self, pool_number: int, seed: int) -> int:
+        """Return the position at which a pool lists this seed, or -1."""
+        if pool_number not in self._sorted_seeds:
+            seeds = self.pools[pool_number].start_levels()
+            self._sorted_seeds[pool_number] = np.sort(seeds), np.argsort(seeds).astype(np.int32)
+        seeds, order = self._sorted_seeds[pool_number]
+        nearest = bisect.bisect_left(seeds, seed)
+        if nearest < len(seeds) and seeds[nearest] == seed:
+            return int(order[nearest])
+        return -1
 
     def find(self, other: LevelSet) -> np.ndarray:
-        """Return `index_of` every level of `other`."""
-        games = {game: n for n, game in enumerate(dict.fromkeys([*self.games, *other.games]))}
-        names = dict.fromkeys([*self.task_indices, *other.task_indices])
-        tasks = {name: n for n, name in enumerate(names, MAX_START_LEVEL + 1)}
+        """Return, for each level of `other`, its index in this set, or -1."""
+        # Each level gets an integer key: a code for its game in the high 32 bits, and below that
+        # its seed, or for a task a code that is higher than any seed.
+        all_games = dict.fromkeys([*self.games, *other.games])
+        game_codes = {game: code for code, game in enumerate(all_games)}
+        all_names = dict.fromkeys([*self.task_indices, *other.task_indices])
+        task_codes = {name: code for code, name in enumerate(all_names, MAX_START_LEVEL + 1)}
 
-        def keys(pool: Pool) -> np.ndarray:
-            own = [tasks[entry["name"]] for entry in pool.tasks or ()] or pool.start_levels()
-            return games[pool.game] << 32 | np.array(own, np.int64)
+        def keys_of(pool: Pool) -> np.ndarray:
+            if pool.tasks:
+                low_bits = np.array([task_codes[entry["name"]] for entry in pool.tasks], np.int64)
+            else:
+                low_bits = pool.start_levels().astype(np.int64)
+            return (game_codes[pool.game] << 32) | low_bits
 
-        mine, theirs = (np.concatenate([*map(keys, each.pools)]) for each in (self, other))
-        order = np.argsort(mine, kind="stable")
-        nearest = order[np.searchsorted(mine[order], theirs).clip(max=len(mine) - 1)]
-        return np.where(mine[nearest] == theirs, nearest, -1)
+        keys = np.concatenate([keys_of(pool) for pool in self.pools])
+        wanted = np.concatenate([keys_of(pool) for pool in other.pools])
+        order = np.argsort(keys, kind="stable")
+        nearest = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
+        return np.where(keys[nearest] == wanted, nearest, -1)
 
     def columns_of(self, index: int) -> dict[str, Cell]:
-        number = bisect.bisect_right(self.offsets, index) - 1
-        place = index - self.offsets[number]
-        return {key: cells[place] for key, cells in (self.pools[number].columns or {}).items()}
+        pool_number = bisect.bisect_right(self.offsets, index) - 1
+        position = index - self.offsets[pool_number]
+        columns = self.pools[pool_number].columns or {}
+        return {key: cells[position] for key, cells in columns.items()}
 
     def columns(self) -> dict[str, np.ndarray]:
         """Return each column as floats with NaN for blanks, or else as text with "" for blanks."""
         arrays = {}
         for key in self.column_names:
-            cells = [x for p in self.pools for x in (p.columns or {}).get(key, [None] * p.size)]
+            cells: list[Cell] = []
+            for pool in self.pools:
+                blanks = [None] * pool.size
+                cells += (pool.columns or {}).get(key, blanks)
             if any(isinstance(cell, str) for cell in cells):
-                arrays[key] = np.array(
-                    ["" if cell is None else str(cell) for cell in cells], object
-                )
+                texts = ["" if cell is None else str(cell) for cell in cells]
+                arrays[key] = np.array(texts, object)
             else:
                 arrays[key] = np.array(cells, float)
         return arrays
@@ -465,9 +505,14 @@ class LevelSet(Sequence[Level]):
 
     def trial_levels(self) -> list[Level]:
         """Return what to build before a run starts, to find a task's wrong parameter early."""
-        return [*self.samples(), *self.tasks()[:_TRIED], *self.held_out_tasks()[:_TRIED]]
+        return [
+            *self.samples(),
+            *self.tasks()[:_TRIAL_TASKS],
+            *self.held_out_tasks()[:_TRIAL_TASKS],
+        ]
 
     def pool_of(self, indices: np.ndarray) -> np.ndarray:
+        """Return the number of each level's pool."""
         return np.searchsorted(self.offsets, indices, side="right") - 1
 
     def start_levels(self) -> np.ndarray:
@@ -477,33 +522,37 @@ class LevelSet(Sequence[Level]):
         """Raise ValueError, naming the first level that is listed twice."""
         names: set[str] = set()
         for pool in self.pools:
-            for entry in (*(pool.tasks or ()), *(pool.held_out_tasks or ())):
+            for entry in pool.all_task_entries():
                 if entry["name"] in names:
                     raise ValueError(f"two tasks are named {entry['name']!r}; rename or remove one")
                 names.add(entry["name"])
         for game in self.games:
-            members = {i: p for i, p in enumerate(self.pools) if p.game == game and not p.tasks}
-            if len(members) <= 1 and not any(pool.seeds for pool in members.values()):
-                continue
-            seeds = np.sort(np.concatenate([p.start_levels() for p in members.values()]))
-            repeats = seeds[1:][seeds[1:] == seeds[:-1]]
-            if len(repeats):
-                level = Level(*game, int(repeats[0]))
-                homes = [i for i, p in members.items() if level.start_level in p.start_levels()]
-                if len(homes) == 1:
-                    raise ValueError(
-                        f"levels[{homes[0]}] lists {level} twice; remove the duplicate"
-                    )
-                raise ValueError(
-                    f"levels[{homes[0]}] and levels[{homes[1]}] overlap: both hold {level}; "
-                    "a level may be in one pool only"
-                )
+            self._check_distinct_seeds(game)
+
+    def _check_distinct_seeds(self, game: tuple[str, str | None]) -> None:
+        pools = {
+            i: pool for i, pool in enumerate(self.pools) if pool.game == game and not pool.tasks
+        }
+        if len(pools) <= 1 and not any(pool.seeds for pool in pools.values()):
+            return  # a single range has no repeats
+        seeds = np.sort(np.concatenate([pool.start_levels() for pool in pools.values()]))
+        repeats = seeds[1:][seeds[1:] == seeds[:-1]]
+        if not len(repeats):
+            return
+        level = Level(*game, int(repeats[0]))
+        listed_in = [i for i, pool in pools.items() if level.start_level in pool.start_levels()]
+        if len(listed_in) == 1:
+            raise ValueError(f"levels[{listed_in[0]}] lists {level} twice; remove the duplicate")
+        raise ValueError(
+            f"levels[{listed_in[0]}] and levels[{listed_in[1]}] overlap: both hold {level}; "
+            "a level may be in one pool only"
+        )
 
     @functools.cached_property
     def return_bounds(self) -> np.ndarray | None:
         """Each pool's lowest and highest return, if different games must be put on one scale.
 
-        None for one game, and unless every environment has a known range.
+        None if there is only one game, or if any pool's range is unknown.
         """
         bounds = [pool.returns() for pool in self.pools]
         if len({pool.env_name for pool in self.pools}) == 1 or not all(bounds):

@@ -14,11 +14,11 @@ P = TypeVar("P", bound="Part")
 class Part(ABC):
     """An attribute of `RunState` that is rolled back, saved and loaded with the run.
 
-    A snapshot holds its state under the attribute's name.
+    A snapshot holds the part's state under the attribute's name.
     """
 
     def copy(self: P) -> P:
-        """Return a copy that later changes to this part leave as it is."""
+        """Return a copy that later changes to this part do not affect."""
         return copy.deepcopy(self)
 
     @abstractmethod

@@ -18,7 +18,7 @@ from seedsched.core.validation import BadValue, Model, keywords
 from seedsched.errors import ConfigError, suggest
 
 ENTRY_POINT_GROUP = "seedsched.strategies"
-_BUILT_IN = "seedsched.strategies"
+_BUILT_IN_PACKAGE = "seedsched.strategies"
 _registered: dict[str, type[Sampler]] = {}
 
 S = TypeVar("S", bound=type[Sampler])
@@ -26,8 +26,8 @@ S = TypeVar("S", bound=type[Sampler])
 
 @functools.cache
 def _register_built_ins() -> None:
-    """Import the built-in strategies, which plug in here as those of users do."""
-    importlib.import_module(_BUILT_IN)
+    """Import the built-in strategies, which register themselves as users' strategies do."""
+    importlib.import_module(_BUILT_IN_PACKAGE)
 
 
 def register_strategy(name: str) -> Callable[[S], S]:
@@ -37,7 +37,7 @@ def register_strategy(name: str) -> Callable[[S], S]:
         name: Lower-case letters, digits and underscores. A config then says `strategy: name`.
 
     Raises:
-        ConfigError: The name is not valid or is a built-in one, or the class is no `Strategy`.
+        ConfigError: The name is invalid or a built-in strategy's, or the class is no `Strategy`.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name):
         raise ConfigError(f"a strategy name is lower-case letters, digits and _, got {name!r}")
@@ -62,18 +62,24 @@ def name_of(cls: type) -> str:
     for name, known in strategies().items():
         if known is cls:
             return name
-    add(name := f"{cls.__module__}:{cls.__qualname__}", cls)
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    add(name, cls)
     return name
 
 
 def names_in(strategy: object) -> list[str]:
-    """Return the names in a strategy that is still plain data, those of its stages included."""
+    """Return the names in a strategy that is still plain data, and in its stages."""
+    if isinstance(strategy, str):
+        return [strategy.strip()]
     if not isinstance(strategy, Mapping):
-        return [strategy.strip()] if isinstance(strategy, str) else []
-    stages = strategy.get("stages") if strategy.get("name") == "stages" else ()
-    stages = stages if isinstance(stages, list | tuple) else ()
-    inner = [stage.get("strategy") for stage in stages if isinstance(stage, Mapping)]
-    return [name for each in (strategy.get("name"), *inner) for name in names_in(each)]
+        return []
+    names = names_in(strategy.get("name"))
+    stages = strategy.get("stages")
+    if strategy.get("name") == "stages" and isinstance(stages, list | tuple):
+        for stage in stages:
+            if isinstance(stage, Mapping):
+                names += names_in(stage.get("strategy"))
+    return names
 
 
 def strategies() -> dict[str, type[Sampler]]:
@@ -82,7 +88,7 @@ def strategies() -> dict[str, type[Sampler]]:
 
 
 def _is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith(f"{_BUILT_IN}.")
+    return cls.__module__.startswith(f"{_BUILT_IN_PACKAGE}.")
 
 
 def custom_strategies() -> dict[str, type[Sampler]]:
@@ -115,7 +121,7 @@ def find(name: str) -> type[Sampler]:
     return _registered[name]
 
 
-def _checked(name: str, options: dict[str, Any]) -> StrategyOptions:
+def _checked_options(name: str, options: dict[str, Any]) -> StrategyOptions:
     strategy = find(name)
     try:
         return strategy.Options(**options)
@@ -126,7 +132,7 @@ def _checked(name: str, options: dict[str, Any]) -> StrategyOptions:
 class LearnerNeeds(NamedTuple):
     """What a strategy asks of the learner. A worker gets this without having the class."""
 
-    score: str | None  # the one to compute; None if the strategy needs none
+    score: str | None  # the name of the score to compute; None if the strategy needs no score
     replays_only: bool  # skip the episodes that were not drawn as replays
     scores_unfinished: bool  # report a score for an episode that has not yet ended
 
@@ -139,7 +145,7 @@ class StrategyConfig(Model):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _fill(cls, data: Any) -> Any:
+    def _fill(cls, data: object) -> object:
         if isinstance(data, StrategyConfig):
             return data
         if isinstance(data, Sampler):
@@ -150,8 +156,9 @@ class StrategyConfig(Model):
                 raise ConfigError("say which strategy: the key `name` is missing")
             given = options.pop("name")
             name = name_of(given) if isinstance(given, type) else str(given).strip()
-            name = name if ":" in name else name.lower().replace("-", "_")
-            return {"name": name, **_checked(name, options).model_dump(mode="json")}
+            if ":" not in name:
+                name = name.lower().replace("-", "_")
+            return {"name": name, **_checked_options(name, options).model_dump(mode="json")}
         except ConfigError as error:
             raise BadValue(str(error), error.path, names_key=True) from None
 
@@ -162,7 +169,7 @@ class StrategyConfig(Model):
         self.parsed().check_pools(pools)
 
     def custom_names(self) -> list[str]:
-        """Return the names of the users' own strategies that this one is, or is made of."""
+        """Return the names of users' own strategies, among this strategy and those inside it."""
         custom = custom_strategies()
         return [name for name in (self.name, *self.parsed().inner_strategies()) if name in custom]
 
@@ -191,7 +198,8 @@ def shortest_form(full: Mapping[str, object]) -> dict[str, object]:
     def shortened(form: dict[str, object]) -> dict[str, object]:
         for option in [key for key in full if key != "name"]:
             fewer = {key: value for key, value in form.items() if key != option}
-            form = fewer if gives_full(fewer) else form
+            if gives_full(fewer):
+                form = fewer
         return form
 
     with_preset = {"name": full["name"], "preset": "paper", **full}

@@ -30,6 +30,7 @@ OUTCOME = np.dtype(
 FRAGMENT = np.dtype([("ticket", "<i8"), ("first_step", "<i4"), ("steps", "<i4"), ("total", "<f8")])
 
 _FINITE = (-MAX_MAGNITUDE, MAX_MAGNITUDE)
+# By field: the lowest value, the highest value, and the message for a value outside them.
 _OUTCOME_RANGES = {
     "ticket": (0, math.inf, "a ticket is negative"),
     "length": (ABANDONED, math.inf, "a length is negative"),
@@ -44,14 +45,14 @@ _FRAGMENT_RANGES = {
     "steps": (1, math.inf, "a fragment has no steps"),
     "total": (*_FINITE, "a fragment's score is not finite"),
 }
-_FEW = 16  # records or numbers; for no more, NumPy's fast ways cost more than they save
+_FEW = 16  # up to this many records or values, NumPy's bulk operations cost more than they save
 
 # The most episodes of a live run that wait to be returned by `advance()`.
 LIVE_LOG = 1 << 18
 
 
 def with_metrics(dtype: np.dtype, count: int) -> np.dtype:
-    """Return `dtype` with room for `count` metrics. NaN stands for one that was not reported."""
+    """Return `dtype` with room for `count` metrics. An unreported metric is NaN."""
     return np.dtype([*dtype.descr, ("metrics", "<f8", (count,))]) if count else dtype
 
 
@@ -94,15 +95,16 @@ class Reports:
 
 def _check_ranges(records: np.ndarray, ranges: Mapping[str, tuple[float, float, str]]) -> None:
     for name in records.dtype.names or ():
-        (low, high, problem), values = ranges[name], records[name]
-        may_be_blank = name in ("score", "metrics")
+        low, high, problem = ranges[name]
+        values = records[name]
+        may_be_nan = name in ("score", "metrics")
         if values.size <= _FEW:
             fits = all(
-                low <= x <= high or (may_be_blank and math.isnan(x))
-                for x in values.ravel().tolist()
+                low <= value <= high or (may_be_nan and math.isnan(value))
+                for value in values.ravel().tolist()
             )
-        elif may_be_blank:
-            fits = not (abs(values) > high).any()
+        elif may_be_nan:
+            fits = not (abs(values) > high).any()  # NaN compares as False
         else:
             fits = low <= values.min() and values.max() <= high
         if not fits:
@@ -123,17 +125,19 @@ def from_bytes(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def first_of_each(keys: np.ndarray) -> np.ndarray:
-    """Return which entries of a sorted array differ from the one before."""
+    """Return which entries of a sorted array differ from the previous entry."""
     first = np.ones(len(keys), dtype=bool)
     np.not_equal(keys[1:], keys[:-1], out=first[1:])
     return first
 
 
 def _copy(records: np.ndarray, target: np.ndarray) -> None:
-    """Copy to the start of `target`. NumPy copies one field at a time, so many go as blocks."""
+    """Copy the records to the start of `target`."""
     if len(records) > _FEW:
-        blocks = np.dtype((np.void, records.itemsize))
-        records, target = records.view(blocks), target.view(blocks)
+        # NumPy copies records one field at a time. As raw bytes, they are copied in one pass.
+        raw = np.dtype((np.void, records.itemsize))
+        records = records.view(raw)
+        target = target.view(raw)
     target[: len(records)] = records
 
 
@@ -144,6 +148,7 @@ class RecordBuffer:
         self._use(np.empty(0, dtype))
 
     def _use(self, records: np.ndarray) -> None:
+        # The records are `_array[_start:_stop]`, so the three are always set together.
         self._array, self._start, self._stop = records, 0, len(records)
         self.dtype = records.dtype
 
@@ -151,9 +156,9 @@ class RecordBuffer:
         return self._stop - self._start
 
     def __deepcopy__(self, memo: object) -> RecordBuffer:
-        twin = RecordBuffer(self.dtype)
-        twin._use(self.records.copy())
-        return twin
+        clone = RecordBuffer(self.dtype)
+        clone._use(self.records.copy())
+        return clone
 
     @property
     def records(self) -> np.ndarray:
@@ -168,7 +173,8 @@ class RecordBuffer:
 
     def extend(self, records: np.ndarray) -> None:
         assert records.dtype == self.dtype
-        if count := len(records):
+        count = len(records)
+        if count:
             if self._stop + count > len(self._array):
                 self._make_room(count)
             _copy(records, self._array[self._stop :])
@@ -216,7 +222,7 @@ class PendingReports(Part):
         self.probes.extend(self.fitted(probes))
 
     def log(self, outcomes: np.ndarray, late_tickets: np.ndarray, late_scores: np.ndarray) -> None:
-        """Keep a live run's episodes, and give the earlier ones their late scores."""
+        """Keep a live run's episodes, and give earlier episodes their late scores."""
         self.outcomes.extend(outcomes)
         self.outcomes.drop(max(0, len(self.outcomes) - LIVE_LOG))
         if len(late_tickets):
@@ -235,7 +241,8 @@ class PendingReports(Part):
         probes = self.probes.records
         if not len(probes):
             return probes
-        return probes[np.argsort(probes.view(f"S{probes.dtype.itemsize}"))]
+        as_bytes = probes.view(f"S{probes.dtype.itemsize}")
+        return probes[np.argsort(as_bytes)]
 
     def take_probes(self) -> np.ndarray:
         probes = self.sorted_probes()
@@ -243,11 +250,14 @@ class PendingReports(Part):
         return probes
 
     def state_dict(self) -> dict[str, Any]:
-        outcomes, fragments = self.outcomes.records, self.fragments.records
-        if not self.live:  # equal states give equal bytes, whatever arrived first or twice
-            outcomes = outcomes[np.unique(outcomes["ticket"], return_index=True)[1]]
-            keys = fragments[["ticket", "first_step"]]
-            fragments = fragments[np.unique(keys, return_index=True)[1]]
+        outcomes = self.outcomes.records
+        fragments = self.fragments.records
+        if not self.live:
+            # Sort and drop repeats, so that the bytes do not depend on the order or on retries.
+            _, distinct = np.unique(outcomes["ticket"], return_index=True)
+            outcomes = outcomes[distinct]
+            _, distinct = np.unique(fragments[["ticket", "first_step"]], return_index=True)
+            fragments = fragments[distinct]
         return {
             "outcomes": to_bytes(outcomes),
             "fragments": to_bytes(fragments),
@@ -256,20 +266,20 @@ class PendingReports(Part):
 
     def load_state_dict(self, state: dict[str, Any], catalog: Catalog) -> None:
         outcomes = from_bytes(state["outcomes"], self.outcomes.dtype)
-        held = Reports(outcomes, from_bytes(state["fragments"], FRAGMENT))
+        pending = Reports(outcomes, from_bytes(state["fragments"], FRAGMENT))
         probes = from_bytes(state["probes"], self.probes.dtype)
-        for reports in (held, Reports(probes)):
+        for reports in (pending, Reports(probes)):
             reports.check(len(catalog.ever), self.metrics)
-        self.add(held)
+        self.add(pending)
         self.add_probes(probes)
 
 
 def _last_rows_of(wanted: np.ndarray, log: np.ndarray) -> np.ndarray:
-    """Return the rows of the `wanted` tickets. Scores come soon, so it searches from the end."""
-    recent = 1024
+    """Return the rows of the `wanted` tickets. They are usually recent, so search from the end."""
+    window = 1024
     while True:
-        start = max(0, len(log) - recent)
+        start = max(0, len(log) - window)
         rows = start + np.flatnonzero(np.isin(log[start:], wanted))
-        if len(rows) >= len(wanted) or not start:
+        if len(rows) >= len(wanted) or start == 0:
             return rows
-        recent *= 4
+        window *= 4

@@ -18,12 +18,14 @@ from seedsched.core.silences import SilentLanes
 from seedsched.errors import FencedError, InvalidArgumentError, LimitError
 
 T = TypeVar("T")
-_FENCED_KEPT = 8
-_ADVANCES_KEPT = 64
-_REQUESTS_KEPT = 1024
-_MOST_RESERVED = 4 * limits.MAX_DRAWS_PER_CALL  # by one worker
-_NO_DRAWS = np.empty((0, 2), np.int64)
-_RECENT_ROUNDS, _RECENT_EPISODES = 256, 1 << 16  # the most that are kept, beyond the last round
+_FENCED_KEPT = 8  # old session ids of each worker
+_ADVANCES_KEPT = 64  # request ids of `advance`
+_REQUESTS_KEPT = 1024  # request ids of steering calls
+_MOST_RESERVED = 4 * limits.MAX_DRAWS_PER_CALL  # levels, by one worker
+_NO_DRAWS = np.empty((0, 2), np.int64)  # rows of lane and level id
+# The most ended rounds that are kept besides the last round, and the most episodes in them.
+_RECENT_ROUNDS = 256
+_RECENT_EPISODES = 1 << 16
 
 
 class Session(NamedTuple):
@@ -44,7 +46,7 @@ def check_epoch(name: str, current: str, quoted: str) -> None:
 
 
 def already_trained(name: str) -> str:
-    """Return the message for a new job that has found the run of an earlier one."""
+    """Return the message for a new job that has opened an earlier job's run."""
     return (
         f"the daemon's run {name!r} had been trained before this job opened it. To start afresh, "
         "choose another name, or delete that run with `seedsched runs delete`. To continue it, "
@@ -54,10 +56,12 @@ def already_trained(name: str) -> str:
 
 
 def _remember(answers: dict[str, T], request_id: str, answer: T, most: int) -> None:
+    """Store an answer for retries, and keep only the newest `most` answers."""
     if request_id:
         answers[request_id] = answer
         if len(answers) > most:
-            del answers[next(iter(answers))]
+            oldest = next(iter(answers))
+            del answers[oldest]
 
 
 class RunHost:
@@ -68,24 +72,27 @@ class RunHost:
         self.state = state
         self.epoch = epoch  # random; changes when the run is replaced
         self.sessions: dict[int, Session] = {}
-        self._opened: dict[int, int] = {}  # in which round, by worker; it is not saved
-        self._fenced: dict[int, list[str]] = {}
-        self._advances: dict[str, int] = {}
-        self._recent: tuple[Advanced, ...] = ()
+        self._opened: dict[int, int] = {}  # by worker, the round in which it opened; not saved
+        self._fenced: dict[int, list[str]] = {}  # by worker, the ids of its replaced sessions
+        self._advances: dict[str, int] = {}  # by request id, the round that the request began
+        self._recent: tuple[Advanced, ...] = ()  # the last rounds that ended, oldest first
         self.answered: dict[str, list[str]] = {}  # the warnings of steering calls, by request id
 
-        # By worker, rows of lane and level: new levels that it fetched ahead in an open rollout.
-        # They count toward the budget until it says which of them it began.
+        # By worker, rows of lane and level id: the new levels that it fetched ahead in an open
+        # rollout. They count toward the budget until the worker says which levels it started.
         self.reserved: dict[int, np.ndarray] = {}
 
     def copy_without_strategy(self) -> RunHost:
         """Return an independent copy, whose state needs `start_strategy` before it can be used."""
-        twin = copy.copy(self)
-        twin.state = self.state.copy_without_strategy()
-        twin.sessions, twin._advances = self.sessions.copy(), self._advances.copy()
-        twin._fenced, twin.reserved = copy.deepcopy(self._fenced), self.reserved.copy()
-        twin.answered, twin._opened = self.answered.copy(), self._opened.copy()
-        return twin
+        clone = copy.copy(self)
+        clone.state = self.state.copy_without_strategy()
+        clone.sessions = self.sessions.copy()
+        clone._opened = self._opened.copy()
+        clone._fenced = copy.deepcopy(self._fenced)
+        clone._advances = self._advances.copy()
+        clone.answered = self.answered.copy()
+        clone.reserved = self.reserved.copy()
+        return clone
 
     def check_epoch(self, epoch: str) -> None:
         check_epoch(self.name, self.epoch, epoch)
@@ -122,20 +129,27 @@ class RunHost:
         old = self.sessions.get(session.worker)
         if old is not None and old.session_id != session.session_id:
             fenced = self._fenced.setdefault(session.worker, [])
-            fenced[:] = [*fenced, old.session_id][-_FENCED_KEPT:]
+            fenced.append(old.session_id)
+            del fenced[:-_FENCED_KEPT]
         if old != session:
-            self._take_as_started(
-                session.worker
-            )  # the old handle can no longer say which it played
+            # The old handle can no longer say which of its reserved levels it played.
+            self._count_reserved_as_started(session.worker)
             self._opened[session.worker] = self.state.round
         self.sessions[session.worker] = session
-        self.state.open_lanes += session.lanes - (old.lanes if old else 0)
+        old_lanes = 0 if old is None else old.lanes
+        self.state.open_lanes += session.lanes - old_lanes
         return self.state.round, self.state.next_ordinals(session.worker, session.lanes)
 
     def stuck_lanes(self) -> dict[int, SilentLanes]:
-        workers = {n: (each.lanes, self._opened.get(n, 0)) for n, each in self.sessions.items()}
+        """Return, by worker, the lanes that have been silent for far longer than is usual."""
         silences = self.state.diagnostics.silences
-        return silences.stuck(self.state.round, workers) if silences else {}
+        if silences is None:
+            return {}
+        workers = {
+            worker: (session.lanes, self._opened.get(worker, 0))
+            for worker, session in self.sessions.items()
+        }
+        return silences.stuck(self.state.round, workers)
 
     def assign(
         self,
@@ -145,7 +159,7 @@ class RunHost:
         firsts: np.ndarray,
         counts: np.ndarray,
     ) -> Assigned:
-        """Draw levels. If the caller's `round` is over, start from ordinal 0 of this one."""
+        """Draw levels. If the caller's `round` is over, start from ordinal 0 of the new round."""
         if not len(lanes) == len(firsts) == len(counts):
             raise InvalidArgumentError("lanes, first_ordinals and counts differ in length")
         if lanes.max(initial=0) >= session.lanes:
@@ -155,16 +169,19 @@ class RunHost:
         return self.state.assign(session.worker, lanes, firsts, counts)
 
     def begin(self, ids: np.ndarray) -> None:
-        self.state.budget.count(ids[(ids >= 0) & (ids < len(self.state.catalog.ever))])
+        """Count these levels toward the budget. Ids that are not in the run are ignored."""
+        in_run = (ids >= 0) & (ids < len(self.state.catalog.ever))
+        self.state.budget.count(ids[in_run])
 
     def reserve(self, worker: int, lanes: np.ndarray, ids: np.ndarray) -> None:
+        """Note that each of these lanes has fetched a new level ahead, and may play it."""
         if len(ids):
             rows = [self.reserved.get(worker, _NO_DRAWS), np.column_stack([lanes, ids])]
             self.reserved[worker] = np.concatenate(rows)
-            if len(self.reserved[worker]) > _MOST_RESERVED:  # it never says which it began
-                self._take_as_started(worker)
+            if len(self.reserved[worker]) > _MOST_RESERVED:  # the worker never says what started
+                self._count_reserved_as_started(worker)
 
-    def _take_as_started(self, worker: int) -> None:
+    def _count_reserved_as_started(self, worker: int) -> None:
         self.begin(self.reserved.pop(worker, _NO_DRAWS)[:, 1])
 
     def release(self, worker: int, lanes: np.ndarray) -> None:
@@ -174,10 +191,11 @@ class RunHost:
             self.reserved[worker] = rows[~np.isin(rows[:, 0], lanes)]
 
     def reserved_levels(self) -> np.ndarray:
+        """Return the ids of the levels that any worker has reserved."""
         return np.concatenate([_NO_DRAWS, *self.reserved.values()])[:, 1]
 
     def snapshot(self) -> bytes:
-        """Return the run for use elsewhere, where its workers cannot say what they began."""
+        """Return a snapshot. Reserved levels count as started, since no worker can free them."""
         return self.state.snapshot(self.reserved_levels())
 
     def progress(self) -> Progress:
@@ -201,10 +219,14 @@ class RunHost:
         return round < now
 
     def ended(self, round: int) -> Advanced:
-        """Return a recent round; or the one before it, if a live run turned it by itself."""
-        none = Advanced(0, np.empty(0, OUTCOME), [])
-        found = next((x for x in reversed(self._recent) if x.iteration <= round + 1), none)
-        return found._replace(round=self.state.round)
+        """Return the summary of a recent round; an empty summary if the round is forgotten.
+
+        If a live run ended that round by itself, return the last summary before it.
+        """
+        for summary in reversed(self._recent):
+            if summary.iteration <= round + 1:
+                return summary._replace(round=self.state.round)
+        return Advanced(self.state.round, np.empty(0, OUTCOME), [])
 
     def advance(self, request_id: str, steps: int | None = None) -> Advanced:
         """End the round, unless an earlier try of this request already did."""
@@ -213,8 +235,9 @@ class RunHost:
             return self.ended(round - 1)._replace(round=round)
         ended = self.state.advance(steps)
         earlier = self._recent[-_RECENT_ROUNDS:]
-        sizes = np.cumsum([len(each.outcomes) for each in reversed(earlier)])
-        self._recent = (*earlier[np.count_nonzero(sizes > _RECENT_EPISODES) :], ended)
+        episodes_since = np.cumsum([len(summary.outcomes) for summary in reversed(earlier)])
+        too_old = np.count_nonzero(episodes_since > _RECENT_EPISODES)
+        self._recent = (*earlier[too_old:], ended)
         _remember(self._advances, request_id, ended.round, _ADVANCES_KEPT)
         return ended
 
@@ -222,7 +245,8 @@ class RunHost:
         """Correct the steps at the end of the last round."""
         self.state.steps = steps
         if self._recent and self._recent[-1].iteration == self.state.round:
-            self._recent = (*self._recent[:-1], self._recent[-1]._replace(steps=steps, exact=True))
+            corrected = self._recent[-1]._replace(steps=steps, exact=True)
+            self._recent = (*self._recent[:-1], corrected)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -232,24 +256,27 @@ class RunHost:
             "advances": self._advances,
             "answered": list(self.answered.items()),
             "reserved": list(self.reserved.items()),
-            "recent": [
-                (
-                    each._asdict() | {"outcomes": to_bytes(each.outcomes)},
-                    metric_count(each.outcomes),
-                )
-                for each in self._recent
-            ],
+            "recent": [_stored_summary(summary) for summary in self._recent],
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.epoch = saved["epoch"]
-        self.sessions = {fields[0]: Session(*fields) for fields in saved["sessions"]}
+        sessions = [Session(*fields) for fields in saved["sessions"]]
+        self.sessions = {session.worker: session for session in sessions}
         self.state.open_lanes = sum(session.lanes for session in self.sessions.values())
         self._fenced = dict(saved["fenced"])
         self._advances = saved["advances"]
         self.answered = dict(saved["answered"])
         self.reserved = dict(saved["reserved"])
-        self._recent = tuple(
-            Advanced(**each | {"outcomes": from_bytes(each["outcomes"], with_metrics(OUTCOME, n))})
-            for each, n in saved["recent"]
-        )
+        self._recent = tuple(_loaded_summary(*stored) for stored in saved["recent"])
+
+
+def _stored_summary(summary: Advanced) -> tuple[dict[str, Any], int]:
+    """Return a summary's fields for storage, and the count of metrics in its outcomes."""
+    fields = summary._asdict() | {"outcomes": to_bytes(summary.outcomes)}
+    return fields, metric_count(summary.outcomes)
+
+
+def _loaded_summary(fields: dict[str, Any], metrics: int) -> Advanced:
+    outcomes = from_bytes(fields["outcomes"], with_metrics(OUTCOME, metrics))
+    return Advanced(**fields)._replace(outcomes=outcomes)

@@ -1,4 +1,4 @@
-"""One run's state: draws levels, takes reports, folds them in, and saves itself."""
+"""One run's state: draws levels, takes reports, applies them, and saves itself."""
 
 from __future__ import annotations
 
@@ -42,39 +42,42 @@ from seedsched.pickling import Discarded
 
 _HISTORIES_KEPT = 8  # a state may be saved before a log has written its last rounds
 
-# A live run turns the round by itself after this many reports, which bounds the ledger.
+# A live run ends the round by itself after this many reports, which bounds the ledger.
 LIVE_ROUND = 4096
 
 Builder = Callable[[StrategyConfig, Context], Sampler]
 
 # The attributes that are saved and loaded as plain whole numbers.
 _COUNTERS = ("round", "episodes", "live_reports", "draws_per_round", "steps")
+_MOST_ROUNDS = 1 << 40  # `tickets.serial` must fit in an int64
 
 
 LogPosition = Discarded  # stored pickles of a daemon's handles name it here
 
 
 class Assigned(NamedTuple):
+    """Levels that were drawn. The arrays have one entry for each draw."""
+
     round: int
     tickets: np.ndarray
-    levels: np.ndarray  # their ids
+    levels: np.ndarray  # level ids
     replays: np.ndarray
-    reserved: bool = False  # whether the caller must say when its lanes are done with them
+    reserved: bool = False  # whether the caller must later say which levels its lanes started
 
 
 class Advanced(NamedTuple):
-    """A round that has ended."""
+    """The summary of a round that has ended. A daemon stores it under the names of the fields."""
 
-    round: int  # the run's, now
+    round: int  # the run's current round
     outcomes: np.ndarray
     warnings: list[str]
-    iteration: int = 0  # its number, from 1; or 0 if the run has forgotten it
+    iteration: int = 0  # the ended round, counted from 1; or 0 if the run has forgotten it
     steps_before: int = 0
     steps: int = 0
-    exact: bool = True  # or else its steps are only those of the episodes that ended
-    history: str = ""
-    starved: bool = False  # whether the strategy lacked what it needs reported
-    steered: bool = False  # whether pins, weights or the config changed in it
+    exact: bool = True  # if false, `steps` counts only the steps of the episodes that ended
+    history: str = ""  # a hash of all episodes so far
+    starved: bool = False  # whether the strategy lacked the scores or successes that it needs
+    steered: bool = False  # whether pins, weights or the config changed during the round
 
 
 class Progress(NamedTuple):
@@ -88,9 +91,9 @@ class Progress(NamedTuple):
 
 
 class RunState:
-    """A run's state. Make one with `new` or `restore.load`, and change it in `Transactions`.
+    """A run's state. Create it with `new` or `restore.load`, and change it in `Transactions`.
 
-    An attribute that changes in place must be a `Part`: those are copied, saved and loaded. A
+    An attribute that changes in place must be a `Part`: parts are copied, saved and loaded. A
     method that raises may leave the state half changed.
     """
 
@@ -111,7 +114,7 @@ class RunState:
         self.diagnostics = Diagnostics()
         self.environments: tuple[str, ...] = ()  # each an `EnvironmentSpec`, as JSON
         self.steps = 0  # of all environments, when the last round ended
-        # For each of the last rounds, a hash of all episodes up to it. A log finds its rows by it.
+        # For each recent round, a hash of all episodes so far. A log finds its rows by this hash.
         self.histories: tuple[str, ...] = ()
         self.starved_rounds = 0  # in a row without what the strategy needs
         self.draws_per_round = 0
@@ -126,16 +129,19 @@ class RunState:
 
     def adopt(self, config: Curriculum, catalog: Catalog) -> None:
         """Set all that follows from the config, apart from the strategy."""
-        self.config, self.catalog, self.levels = config, catalog, catalog.current
+        self.config = config
+        self.catalog = catalog
+        self.levels = catalog.current
         self._steered = True
         self.custom = bool(config.strategy.custom_names())  # whether a user's code takes part
         self._why_slow = config.why_slow()
         self.learner_needs = config.strategy.learner_needs()
-        known = self.statistics.metric_sums.shape[1]
-        metrics = [i if i < known else -1 for i in range(len(config.metrics))]
+        old_metrics = self.statistics.metric_sums.shape[1]
+        metrics = [i if i < old_metrics else -1 for i in range(len(config.metrics))]
         self.statistics = self.statistics.with_metrics(metrics)
         self.waiting.widen(len(metrics))
-        self._judges = any(p.success_return is not None for p in config.levels + catalog.ever.pools)
+        pools = config.levels + catalog.ever.pools
+        self._has_success_return = any(pool.success_return is not None for pool in pools)
 
     @classmethod
     def new(cls, config: Curriculum, build: Builder = StrategyConfig.build) -> RunState:
@@ -158,8 +164,9 @@ class RunState:
             self.strategy.load_state_dict(saved)
 
     def take_over(self, past: LevelHistory) -> None:
-        """Start the config's strategy anew, in a run that has a past."""
-        self.strategy, self.custom_bytes = self.new_strategy(), 0
+        """Build the config's strategy anew, and tell it what is already known of the levels."""
+        self.strategy = self.new_strategy()
+        self.custom_bytes = 0
         self._changed()
         self.strategy.inherit(past)
         self._changed()
@@ -174,16 +181,16 @@ class RunState:
 
     def copy_without_strategy(self) -> RunState:
         """Return a copy to roll back to. It needs `start_strategy` before it can be used."""
-        twin = copy.copy(self)
-        vars(twin).pop("strategy", None)
+        clone = copy.copy(self)
+        vars(clone).pop("strategy", None)
         for name, part in self._parts().items():
-            setattr(twin, name, part.copy())
-        twin.shares = self.shares if self.custom else None  # a snapshot may need those
-        return twin
+            setattr(clone, name, part.copy())
+        clone.shares = self.shares if self.custom else None  # a snapshot may store the shares
+        return clone
 
     def check_strategy(self) -> None:
         """Raise unless the strategy, as it stands, can be drawn from, shown and saved."""
-        self.assign(0, np.array([0]), np.array([0]), np.array([8]))
+        self.assign(worker=0, lanes=np.array([0]), firsts=np.array([0]), counts=np.array([8]))
         self.starved_rounds = self.diagnostics.starved_rounds(self._signals())
         if not self.custom:
             return
@@ -208,7 +215,8 @@ class RunState:
         return self.budget.retired(self.catalog)
 
     def steer(self, steering: Steering) -> None:
-        self.steering, self._steered = steering, True
+        self.steering = steering
+        self._steered = True
         self.revision += 1
 
     def assign(
@@ -217,40 +225,48 @@ class RunState:
         """Draw `counts[i]` levels for `lanes[i]`, from ordinal `firsts[i]` on. Changes nothing."""
         if counts.sum() > limits.MAX_DRAWS_PER_CALL:
             raise LimitError(f"one call may ask for at most {limits.MAX_DRAWS_PER_CALL:,} levels")
-        if (too_many := firsts + counts > tickets.most_draws(lanes)).any():
+        too_many = firsts + counts > tickets.most_draws(lanes)
+        if too_many.any():
             lane = lanes[too_many][0]
             raise LimitError(
                 f"lane {lane} may draw at most {tickets.most_draws(lane):,} levels in one round; "
                 "call run.advance()"
             )
-        turns = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        lanes, ordinals = np.repeat(lanes, counts), np.repeat(firsts, counts) + turns
+        # From here on, arrays have an entry for each draw. `offsets` counts from 0 in each lane.
+        offsets = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        lanes = np.repeat(lanes, counts)
+        ordinals = np.repeat(firsts, counts) + offsets
         ranks = self.ledger.ranks(tickets.id_of_lane(worker, lanes))
         u = self._quantiles(worker, lanes, ranks, ordinals)
-        turns = turns if self.live else ordinals
+        turns = offsets if self.live else ordinals
         draws = Draws(u, worker, lanes, turns, ranks, len(self.ledger.lane_ids))
         name = self.config.strategy.name
-        levels = checked_draws(self.strategy.draw(draws), draws, len(self.levels), name)
+        indices = checked_draws(self.strategy.draw(draws), draws, len(self.levels), name)
         replays = self.strategy.replays(draws)
         if self.steering:
-            levels, steered = self.steering.redirect(draws, levels)
-            # Under robust_plr the flag says whether to train, and a user's choice is trained on.
-            replays = None if replays is None else replays | steered
-        ids = self.catalog.ids(levels)
+            indices, steered = self.steering.redirect(draws, indices)
+            if replays is not None:
+                # robust_plr trains only on replays, and a level that the user chose is trained on.
+                replays = replays | steered
+        ids = self.catalog.ids(indices)
         if replays is None:
             replays = self.statistics.episodes[ids] > 0
-        drawn = tickets.pack(self.round, worker, lanes, ordinals)
-        return Assigned(self.round, drawn, ids, replays)
+        new_tickets = tickets.pack(self.round, worker, lanes, ordinals)
+        return Assigned(self.round, new_tickets, ids, replays)
 
     def _quantiles(
         self, worker: int, lanes: np.ndarray, ranks: np.ndarray, ordinals: np.ndarray
     ) -> np.ndarray:
-        """Return quantiles: even over all known lanes, and over the new lanes of each worker."""
-        key, first = f"{self.config.seed}/round {self.round}", self.ledger.first_worker
-        if first is None:
+        """Return quantiles that are spread evenly over all the lanes that have reported.
+
+        The lanes that have not reported are spread evenly within each worker.
+        """
+        key = f"{self.config.seed}/round {self.round}"
+        first_worker = self.ledger.first_worker
+        if first_worker is None:
             return quantiles(f"{key}/worker {worker}", lanes, ordinals)
         # The first worker's key, so that a lone worker draws the same before and after it reports.
-        u = quantiles(f"{key}/worker {first}", ranks, ordinals)
+        u = quantiles(f"{key}/worker {first_worker}", ranks, ordinals)
         if ranks.min(initial=0) < 0:
             new = ranks < 0
             u[new] = quantiles(f"{key}/new in {worker}", lanes[new], ordinals[new])
@@ -258,34 +274,37 @@ class RunState:
 
     def next_ordinals(self, worker: int, lanes: int) -> list[int]:
         """Return, for each lane, one past its highest reported ordinal in this round."""
-        held = self.waiting.reports()
-        known = np.concatenate(
+        pending = self.waiting.reports()
+        reported = np.concatenate(
             [
-                held.outcomes["ticket"],
-                held.fragments["ticket"],
+                pending.outcomes["ticket"],
+                pending.fragments["ticket"],
                 self.ledger.closed.in_order(),
                 np.fromiter(self.ledger.fragments, np.int64),
             ]
         )
-        known = known[(tickets.age(known, self.round) == 0) & (tickets.worker(known) == worker)]
-        known = known[tickets.lane(known) < lanes]
+        reported = reported[
+            (tickets.age(reported, self.round) == 0) & (tickets.worker(reported) == worker)
+        ]
+        reported = reported[tickets.lane(reported) < lanes]
         ordinals = np.zeros(lanes, np.int64)
-        np.maximum.at(ordinals, tickets.lane(known), tickets.ordinal(known) + 1)
+        np.maximum.at(ordinals, tickets.lane(reported), tickets.ordinal(reported) + 1)
         return ordinals.tolist()
 
-    def check(self, reports: Reports, ahead: int = 0, tickets_count: bool = True) -> None:
-        """Raise unless `accept` can take these reports, once it has taken `ahead` others."""
+    def check(self, reports: Reports, reports_ahead: int = 0, check_tickets: bool = True) -> None:
+        """Raise unless `accept` can take these reports, after taking `reports_ahead` others."""
         reports.check(len(self.catalog.ever), len(self.config.metrics))
-        for records in (reports.outcomes, reports.fragments) if tickets_count else ():
-            if len(records) and tickets.age(records["ticket"], self.round).max() > self.round:
-                raise InvalidArgumentError(
-                    f"a ticket is from a later round than this run's ({self.round}): "
-                    "it belongs to another run, or was drawn before the run was rolled back"
-                )
+        if check_tickets:
+            for records in (reports.outcomes, reports.fragments):
+                if len(records) and tickets.age(records["ticket"], self.round).max() > self.round:
+                    raise InvalidArgumentError(
+                        f"a ticket is from a later round than this run's ({self.round}): "
+                        "it belongs to another run, or was drawn before the run was rolled back"
+                    )
         fragments = self.ledger.fragment_count + len(self.waiting.fragments)
         outcomes = self.pending + len(self.waiting.probes)
         for waiting, new in ((outcomes, reports.outcomes), (fragments, reports.fragments)):
-            if len(new) and waiting + ahead + len(new) > limits.MAX_PENDING:
+            if len(new) and waiting + reports_ahead + len(new) > limits.MAX_PENDING:
                 raise LimitError(
                     f"at most {limits.MAX_PENDING:,} reports may be pending; "
                     "call run.advance() to fold them in"
@@ -297,25 +316,30 @@ class RunState:
         if not self.live:
             self.waiting.add(reports)
             return texts(self.diagnostics.pile_up(self.pending, self.open_lanes))
-        closed = len(self.ledger.closed)
+        closed_before = len(self.ledger.closed)
         settled = self._fold(Reports(self.waiting.fitted(reports.outcomes), reports.fragments))
         self.waiting.log(settled.outcomes, settled.late_tickets, settled.late_scores)
-        self.live_reports += len(self.ledger.closed) - closed  # a retry adds nothing
-        return self._next_round() if self.live_reports >= LIVE_ROUND else []
+        self.live_reports += len(self.ledger.closed) - closed_before  # a retry adds nothing
+        if self.live_reports >= LIVE_ROUND:
+            return self._next_round()
+        return []
 
     def accept_probes(self, probes: np.ndarray) -> None:
         """Take checked outcomes that were not trained on. Their tickets mean nothing."""
         self.waiting.add_probes(probes)
         if self.live:
-            self._fold(Reports(self.waiting.fitted(probes[:0])))
+            no_outcomes = self.waiting.fitted(probes[:0])
+            self._fold(Reports(no_outcomes))  # which also applies the waiting probes
 
     def advance(self, steps: int | None = None) -> Advanced:
-        """End the round. Without the `steps` so far, its episodes' lengths are added."""
-        held = self.waiting.take_reports()
-        outcomes = held.outcomes if self.live else self._fold(held).outcomes
+        """End the round. If the `steps` so far are not given, add the lengths of its episodes."""
+        pending = self.waiting.take_reports()
+        outcomes = pending.outcomes if self.live else self._fold(pending).outcomes
         warnings = self._next_round()
-        before, steered, self._steered = self.steps, self._steered, False
-        self.steps = before + int(outcomes["length"].sum()) if steps is None else steps
+        steered = self._steered
+        self._steered = False
+        steps_before = self.steps
+        self.steps = steps_before + int(outcomes["length"].sum()) if steps is None else steps
         history = fingerprint(self.config.seed, self.round, self.histories[-1:], to_bytes(outcomes))
         self.histories = (*self.histories, history)[-_HISTORIES_KEPT:]
         return Advanced(
@@ -323,7 +347,7 @@ class RunState:
             outcomes,
             warnings,
             iteration=self.round,
-            steps_before=before,
+            steps_before=steps_before,
             steps=self.steps,
             exact=steps is not None or not len(outcomes),
             history=history,
@@ -332,13 +356,21 @@ class RunState:
         )
 
     def _fold(self, reports: Reports) -> Settled:
-        settled, probes = self.ledger.settle(reports, self.round), self.waiting.take_probes()
-        outcomes, metrics = settled.outcomes, self.config.metrics
-        if self._judges:
+        """Apply these reports and the waiting probes to the statistics and to the strategy."""
+        settled = self.ledger.settle(reports, self.round)
+        probes = self.waiting.take_probes()
+        outcomes = settled.outcomes
+        if self._has_success_return:
             _judge_successes(outcomes, self.catalog)
             _judge_successes(probes, self.catalog)
-        late = settled.late_levels, settled.late_scores
-        batch = Batch.of(outcomes, *late, settled.abandoned, metrics)
+        # The statistics go by level id, and leave out the probes.
+        batch = Batch.of(
+            outcomes,
+            settled.late_levels,
+            settled.late_scores,
+            settled.abandoned,
+            self.config.metrics,
+        )
         self.abandons.update(batch)
         now = self.episodes + len(outcomes)
         self.statistics.update(batch, now, self._probabilities_of(batch.played))
@@ -386,41 +418,45 @@ class RunState:
 
     def _conditions(self) -> Conditions:
         stuck = self.catalog.indices(self.abandons.stuck)
-        stuck = np.sort(stuck[stuck >= 0]) if self.catalog.renumbered else stuck
+        if self.catalog.renumbered:
+            stuck = np.sort(stuck[stuck >= 0])
         return Conditions(self.draws_per_round, stuck)
 
     def _changed(self) -> None:
+        """Note that draws may now differ, and give the strategy the current conditions."""
         self.revision += 1
         self.shares = None
         self.strategy.set_conditions(self._conditions())
 
     def _known_probabilities(self) -> np.ndarray | None:
         if self.shares is None:
-            found = self.strategy.draw_probabilities()
-            if self.custom and found is not None:
+            shares = self.strategy.draw_probabilities()
+            if self.custom and shares is not None:
                 source = f"the distribution of strategy {self.config.strategy.name!r}"
-                found = checked_weights(found, self.levels, source)
-            self.shares = found
+                shares = checked_weights(shares, self.levels, source)
+            self.shares = shares
         return self.shares
 
     def probabilities(self) -> np.ndarray:
         """Return each level's chance on a lane that is not pinned, by index."""
         if self.steering.overrides:
             return self.steering.probabilities(len(self.levels))
-        found = self._known_probabilities()
-        if found is None:
+        shares = self._known_probabilities()
+        if shares is None:
             raise ConfigError(
                 f"strategy {self.config.strategy.name!r} must define weights() or distribution()"
             )
-        return found
+        return shares
 
     def _scores(self, ids: np.ndarray) -> np.ndarray:
-        own, last = self.strategy.level_scores(), self.statistics.score[ids]
-        if own is None:
-            return last
+        """Return the strategy's score for each level, or else the level's last reported score."""
+        by_index = self.strategy.level_scores()
+        reported = self.statistics.score[ids]
+        if by_index is None:
+            return reported
         indices = self.catalog.indices(ids)
-        own = np.asarray(own, float)[indices]
-        return np.where(np.isnan(own) | (indices < 0), last, own)
+        scores = np.asarray(by_index, float)[indices]
+        return np.where(np.isnan(scores) | (indices < 0), reported, scores)
 
     def level_rows(self, ids: np.ndarray, with_probabilities: bool = True) -> np.ndarray:
         indices = self.catalog.indices(ids)
@@ -429,40 +465,45 @@ class RunState:
 
     def listing(self, start: int, count: int, retired: bool) -> tuple[np.ndarray, int]:
         """Return the rows of a page of `run.levels()`, and how many rows all pages have."""
-        extra, size = self.retired() if retired else no_levels(), len(self.levels)
-        page = np.arange(start, min(start + count, size + len(extra)))
-        ids = np.r_[self.catalog.ids(page[page < size]), extra[page[page >= size] - size]]
-        return self.level_rows(ids), size + len(extra)
+        current = len(self.levels)
+        retired_ids = self.retired() if retired else no_levels()  # listed after the current levels
+        total = current + len(retired_ids)
+        page = np.arange(start, min(start + count, total))
+        current_on_page = self.catalog.ids(page[page < current])
+        retired_on_page = retired_ids[page[page >= current] - current]
+        return self.level_rows(np.r_[current_on_page, retired_on_page]), total
 
     def _facts(self) -> RunFacts:
-        ids, statistics = self.catalog.ids(np.arange(len(self.levels))), self.statistics
+        ids = self.catalog.ids(np.arange(len(self.levels)))
+        statistics = self.statistics
         # While the user steers, the strategy's own faults do not show in the draws.
         probabilities = None if self.steering else self._known_probabilities()
         # A strategy that gets no scores at all has a warning of its own.
         starved = "score" in self._signals() and not statistics.scored.any()
         unreported = int(np.count_nonzero(self.budget.started & (statistics.episodes == 0)))
         return RunFacts(
-            self.config,
-            self.round,
-            self.levels,
-            statistics.taken(ids) if self.catalog.renumbered else statistics,
-            no_levels() if probabilities is None else probabilities,
-            self._scores(ids),
-            self._conditions().stuck,
-            None if starved or probabilities is None else self.strategy.why_uniform(),
-            self._why_slow,
-            len(self.retired()),
-            unreported > self.open_lanes,
+            config=self.config,
+            round=self.round,
+            levels=self.levels,
+            statistics=statistics.taken(ids) if self.catalog.renumbered else statistics,
+            probabilities=no_levels() if probabilities is None else probabilities,
+            scores=self._scores(ids),
+            stuck=self._conditions().stuck,
+            why_uniform=None if starved or probabilities is None else self.strategy.why_uniform(),
+            why_slow=self._why_slow,
+            retired=len(self.retired()),
+            drops_episodes=unreported > self.open_lanes,
         )
 
     def findings(self, however_new: bool = False) -> list[Finding]:
         """Return what is wrong now. Some problems must last a while, unless `however_new`."""
-        diagnostics, facts = self.diagnostics, self._facts()
-        return [
-            *diagnostics.missing_signals(self.config.strategy.name, self._signals()),
-            *diagnostics.pile_up(self.pending, self.open_lanes),
-            *(check_levels(facts) if however_new else diagnostics.lasting(facts)),
-        ]
+        facts = self._facts()
+        findings = list(
+            self.diagnostics.missing_signals(self.config.strategy.name, self._signals())
+        )
+        findings += self.diagnostics.pile_up(self.pending, self.open_lanes)
+        findings += check_levels(facts) if however_new else self.diagnostics.lasting(facts)
+        return findings
 
     def snapshot(self, reserved: np.ndarray | None = None) -> bytes:
         """Return the run as bytes. The `reserved` levels are stored as started."""
@@ -484,7 +525,8 @@ class RunState:
             "strategy": snapshot.keeping_scalars(self.strategy.state_dict()),
             "environments": self.environments,
             "histories": self.histories,
-            "probabilities": self.shares if names_a_class else None,  # to show without the class
+            # So that the run can be shown where the strategy's class is not loaded.
+            "probabilities": self.shares if names_a_class else None,
             "journal": [],  # commands that are still to be applied: see `restore.with_journal`
         }
 
@@ -492,27 +534,30 @@ class RunState:
         """Load all but the config, the catalog and the strategy into a new state."""
         for key in _COUNTERS:
             setattr(self, key, snapshot.like(saved[key], 0, key))
-        if self.round >= 1 << 40:
+        if self.round >= _MOST_ROUNDS:
             raise ValueError("the round is out of range")
         for name, part in self._parts().items():
             part.load_state_dict(saved[name], self.catalog)
         self.diagnostics.watch_lanes(self.ledger, self.round)
         self.environments = checked_environments(saved["environments"])
-        self.histories = tuple(snapshot.like(each, "", "history") for each in saved["histories"])
+        self.histories = tuple(snapshot.like(text, "", "history") for text in saved["histories"])
 
 
 def _judge_successes(outcomes: np.ndarray, catalog: Catalog) -> None:
     """Set the successes that a pool's `success_return` decides."""
     indices = catalog.indices(outcomes["level"])
-    bar = _success_returns(catalog.current, indices.clip(0))
+    thresholds = _success_returns(catalog.current, indices.clip(0))
     if catalog.renumbered:
-        bar = np.where(indices < 0, _success_returns(catalog.ever, outcomes["level"]), bar)
-    reached = outcomes["episode_return"] >= bar
-    outcomes["success"] = np.where(np.isnan(bar), outcomes["success"], reached)
+        if_retired = _success_returns(catalog.ever, outcomes["level"])
+        thresholds = np.where(indices < 0, if_retired, thresholds)
+    reached = outcomes["episode_return"] >= thresholds
+    outcomes["success"] = np.where(np.isnan(thresholds), outcomes["success"], reached)
 
 
 def _success_returns(levels: LevelSet, indices: np.ndarray) -> np.ndarray:
-    return np.array([pool.success_return for pool in levels.pools], float)[levels.pool_of(indices)]
+    """Return the `success_return` of each level's pool; NaN where the pool has none."""
+    by_pool = np.array([pool.success_return for pool in levels.pools], float)
+    return by_pool[levels.pool_of(indices)]
 
 
 def _strategy_batch(settled: Settled, probes: np.ndarray, catalog: Catalog) -> Batch:
@@ -520,14 +565,15 @@ def _strategy_batch(settled: Settled, probes: np.ndarray, catalog: Catalog) -> B
     outcomes = np.concatenate([probes, settled.outcomes])
     outcomes["level"] = catalog.indices(outcomes["level"])
     kept = outcomes["level"] >= 0
-    late, abandoned = catalog.indices(settled.late_levels), catalog.indices(settled.abandoned)
+    late = catalog.indices(settled.late_levels)
+    abandoned = catalog.indices(settled.abandoned)
     return Batch.of(
         outcomes[kept],
         late[late >= 0],
         settled.late_scores[late >= 0],
         abandoned[abandoned >= 0],
         catalog.metrics,
-        int(kept[: len(probes)].sum()),
+        probes=int(kept[: len(probes)].sum()),
     )
 
 

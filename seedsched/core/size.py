@@ -13,39 +13,45 @@ from seedsched.core.statistics import Statistics
 from seedsched.core.strategies import Context
 
 SMALL_SAMPLE = 1024  # levels
-_LARGE_SAMPLE_BYTES = 192 << 20  # most of which are zeros that are never touched
+_LARGE_SAMPLE_BYTES = 192 << 20  # mostly zeros that are never touched, and so take no memory
 
 
 class Size(NamedTuple):
     saved: int  # bytes of the arrays that go into a snapshot
-    held: int  # and of all arrays, such as the sum trees that a load computes again
+    held: int  # bytes of all arrays, such as the sum trees that a load computes again
 
 
 def size_of_run(
     pools: Sequence[Pool], strategy: StrategyConfig, metrics: int, closely_above: int
 ) -> Size:
-    """Return the size of the statistics and a built-in strategy. A user's own is not built.
+    """Estimate the size of the statistics and a built-in strategy. A user's strategy is not built.
 
-    Up to `closely_above` bytes, the answer may be too high, and is found more quickly.
+    A quick, rough estimate is returned if it is at most `closely_above` bytes.
     """
     levels = sum(pool.size for pool in pools)
-    sample, size = _measure(pools, strategy, metrics, SMALL_SAMPLE)
-    in_proportion = Size(*(each * levels // sample for each in size))
-    if in_proportion.held <= closely_above:
-        return in_proportion
-    # A strategy may keep details of only so many levels, so see how a large sample grows.
-    most = min(levels, _LARGE_SAMPLE_BYTES * sample // size.held)
-    half, smaller = _measure(pools, strategy, metrics, most // 2)
-    sample, size = _measure(pools, strategy, metrics, most)
-    further = max(0, levels - sample) / max(1, sample - half)
-    return Size(*(int(b + (b - a) * further) for a, b in zip(smaller, size, strict=True)))
+    small_levels, small = _measure(pools, strategy, metrics, SMALL_SAMPLE)
+    rough = Size(small.saved * levels // small_levels, small.held * levels // small_levels)
+    if rough.held <= closely_above:
+        return rough
+
+    # The rough estimate scales up the bytes that do not grow with the levels. It also gives tiny
+    # pools too large a share, since each pool keeps a level. The growth between two large samples
+    # has neither error.
+    most_levels = min(levels, _LARGE_SAMPLE_BYTES * small_levels // small.held)
+    medium_levels, medium = _measure(pools, strategy, metrics, most_levels // 2)
+    large_levels, large = _measure(pools, strategy, metrics, most_levels)
+    intervals_left = max(0, levels - large_levels) / max(1, large_levels - medium_levels)
+    return Size(
+        saved=int(large.saved + (large.saved - medium.saved) * intervals_left),
+        held=int(large.held + (large.held - medium.held) * intervals_left),
+    )
 
 
 def _measure(
-    pools: Sequence[Pool], strategy: StrategyConfig, metrics: int, most: int
+    pools: Sequence[Pool], strategy: StrategyConfig, metrics: int, sample_levels: int
 ) -> tuple[int, Size]:
-    """Build a run on about `most` levels. Return how many it has, and its size."""
-    share = min(1.0, most / sum(pool.size for pool in pools))
+    """Build a run on about `sample_levels` levels. Return its count of levels and its size."""
+    share = min(1.0, sample_levels / sum(pool.size for pool in pools))
     levels = LevelSet([_shrunk(pool, share) for pool in pools])
     saved = held = array_bytes(Statistics(len(levels), metrics))
     if not strategy.custom_names():
@@ -62,7 +68,9 @@ def _shrunk(pool: Pool, share: float) -> Pool:
 
 def array_bytes(root: object) -> int:
     """Return the bytes of the arrays in these dicts and lists, and in their objects' attributes."""
-    total, seen, waiting = 0, set(), [root]
+    total = 0
+    seen = set()
+    waiting = [root]
     while waiting:
         item = waiting.pop()
         if id(item) in seen or callable(item):

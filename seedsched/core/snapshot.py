@@ -15,20 +15,24 @@ import math
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from seedsched.core.limits import MAX_SNAPSHOT_BYTES
 from seedsched.errors import LimitError, SnapshotError
 
-VERSION = 7  # when it rises, so must that of daemon/database.py
+T = TypeVar("T")
+
+VERSION = 7  # when it rises, the version in daemon/database.py must rise too
 _MAGIC = b"seedsched\n"
 _HEAD = struct.Struct("<10sI32s")
 _SIZE = struct.Struct("<Q")
-_ARRAY, _SCALAR = "$array", "$scalar"
-_DTYPES = {"|b1", "|i1", "|u1", *(f"<{k}{n}" for k in "iuf" for n in (2, 4, 8))}
-_PIECE = 1 << 20
+# The JSON keys that stand for an array and for a NumPy scalar.
+_ARRAY = "$array"
+_SCALAR = "$scalar"
+_DTYPES = {"|b1", "|i1", "|u1", "<i2", "<i4", "<i8", "<u2", "<u4", "<u8", "<f2", "<f4", "<f8"}
+_PIECE_BYTES = 1 << 20
 _MOST_EXPANSION = 256  # `encode` uses zlib's level 1, which cannot compress by more than this
 
 
@@ -40,9 +44,9 @@ def _split(tree: dict[str, Any]) -> tuple[bytes, list[np.ndarray]]:
     """Return the JSON of a tree, and the arrays that it refers to."""
     arrays: list[np.ndarray] = []
 
-    def lift(value: object) -> object:
+    def to_json(value: object) -> object:
         if isinstance(value, np.generic):
-            return {_SCALAR: lift(np.asarray(value))}
+            return {_SCALAR: to_json(np.asarray(value))}
         if isinstance(value, np.ndarray) and value.dtype.newbyteorder("<").str in _DTYPES:
             arrays.append(np.ascontiguousarray(value, dtype=value.dtype.newbyteorder("<")))
             return {_ARRAY: [arrays[-1].dtype.str, value.shape]}
@@ -52,16 +56,18 @@ def _split(tree: dict[str, Any]) -> tuple[bytes, list[np.ndarray]]:
             "a strategy's state must be numeric arrays, numbers, text, lists and dicts"
         )
 
-    return json.dumps(tree, default=lift, separators=(",", ":")).encode(), arrays
+    return json.dumps(tree, default=to_json, separators=(",", ":")).encode(), arrays
 
 
-def keeping_scalars(value: Any) -> Any:
-    """Mark each `np.float64`, which JSON would take for the Python float that it also is."""
+def keeping_scalars(value: object) -> object:
+    """Mark each `np.float64`. It is a subclass of float, so JSON would otherwise lose its type."""
     if isinstance(value, dict):
         return {key: keeping_scalars(item) for key, item in value.items()}
     if isinstance(value, list):
         return [keeping_scalars(item) for item in value]
-    return {_SCALAR: np.asarray(value)} if isinstance(value, np.float64) else value
+    if isinstance(value, np.float64):
+        return {_SCALAR: np.asarray(value)}
+    return value
 
 
 def measure(tree: dict[str, Any]) -> int:
@@ -77,10 +83,10 @@ def encode(tree: dict[str, Any]) -> bytes:
         raise LimitError(
             f"the snapshot would be {size:,} bytes; the limit is {MAX_SNAPSHOT_BYTES:,}"
         )
-    packer = zlib.compressobj(1)
+    compressor = zlib.compressobj(1)
     pieces: list[bytes | memoryview] = [_SIZE.pack(len(text)), text]
     pieces += [array.reshape(-1).view(np.uint8).data for array in arrays]
-    body = [_SIZE.pack(size), *(packer.compress(piece) for piece in pieces), packer.flush()]
+    body = [_SIZE.pack(size), *(compressor.compress(piece) for piece in pieces), compressor.flush()]
     digest = hashlib.sha256()
     for part in body:
         digest.update(part)
@@ -88,7 +94,7 @@ def encode(tree: dict[str, Any]) -> bytes:
 
 
 class _Payload:
-    """A snapshot whose header and checksum hold. It is decompressed only as far as it is read."""
+    """A snapshot whose header and checksum are valid. It is decompressed only as it is read."""
 
     def __init__(self, blob: bytes) -> None:
         if not isinstance(blob, bytes | bytearray | memoryview):
@@ -108,17 +114,21 @@ class _Payload:
         (self.size,) = _SIZE.unpack_from(body)
         if not _SIZE.size <= self.size <= MAX_SNAPSHOT_BYTES:
             raise damaged(f"it claims {self.size:,} bytes")
-        self.left, self.compressed = self.size, len(body)
-        self._inputs = (body[i : i + _PIECE] for i in range(_SIZE.size, len(body), _PIECE))
+        self.unread = self.size
+        self.compressed_size = len(body)
+        self._inputs = (
+            body[i : i + _PIECE_BYTES] for i in range(_SIZE.size, len(body), _PIECE_BYTES)
+        )
         self._inflater = zlib.decompressobj()
 
     def pieces(self, count: int) -> Iterator[bytes]:
-        if count > self.left:
+        """Yield the next `count` bytes of the payload, in pieces."""
+        if count > self.unread:
             raise ValueError("its parts do not add up")
-        self.left -= count
+        self.unread -= count
         while count:
             data = self._inflater.unconsumed_tail or next(self._inputs, b"")
-            piece = self._inflater.decompress(data, min(count, _PIECE))
+            piece = self._inflater.decompress(data, min(count, _PIECE_BYTES))
             if not piece and (not data or self._inflater.eof):
                 raise ValueError("it is cut short")
             count -= len(piece)
@@ -127,13 +137,14 @@ class _Payload:
     def text_bytes(self) -> int:
         """Read the length of the JSON, which comes first."""
         (length,) = _SIZE.unpack(b"".join(self.pieces(_SIZE.size)))
-        if length > max(_PIECE, _MOST_EXPANSION * self.compressed):
+        if length > max(_PIECE_BYTES, _MOST_EXPANSION * self.compressed_size):
             raise ValueError(f"it expands to {length:,} bytes of JSON, which seedsched never wrote")
         return length
 
     def array(self, dtype: str, shape: list[int]) -> np.ndarray:
         count = math.prod(shape) * np.dtype(dtype).itemsize
-        array, position = np.empty(min(count, self.left), np.uint8), 0
+        array = np.empty(min(count, self.unread), np.uint8)  # a damaged shape may be huge
+        position = 0
         for piece in self.pieces(count):
             array[position : position + len(piece)] = np.frombuffer(piece, np.uint8)
             position += len(piece)
@@ -151,9 +162,9 @@ def _as_damage() -> Iterator[None]:
 def _parse(
     payload: _Payload, read_array: Callable[[str, list[int]], np.ndarray | None]
 ) -> dict[str, Any]:
-    def lower(node: dict[str, Any]) -> object:
+    def from_json(node: dict[str, Any]) -> object:
         if isinstance(node.get(_SCALAR), np.ndarray):
-            return node[_SCALAR][()]
+            return node[_SCALAR][()]  # the scalar in an array of no dimensions
         if _ARRAY not in node:
             return node
         dtype, shape = node[_ARRAY]
@@ -162,7 +173,8 @@ def _parse(
         return read_array(dtype, shape)
 
     with _as_damage():
-        tree = json.loads(b"".join(payload.pieces(payload.text_bytes())), object_hook=lower)
+        json_bytes = payload.text_bytes()
+        tree = json.loads(b"".join(payload.pieces(json_bytes)), object_hook=from_json)
     if not isinstance(tree, dict):
         raise damaged("its parts do not add up")
     return tree
@@ -176,7 +188,7 @@ def version_of(blob: bytes) -> int:
 def decode(blob: bytes) -> dict[str, Any]:
     payload = _Payload(blob)
     tree = _parse(payload, payload.array)
-    if payload.left:
+    if payload.unread:
         raise damaged("its parts do not add up")
     return tree
 
@@ -190,15 +202,22 @@ def sizes(blob: bytes) -> tuple[int, int]:
     """Return the bytes of the JSON and of the arrays, without reading either."""
     payload = _Payload(blob)
     with _as_damage():
-        text = payload.text_bytes()
-    return text, max(0, payload.left - text)
+        json_bytes = payload.text_bytes()
+    return json_bytes, max(0, payload.unread - json_bytes)
 
 
-def like(saved: Any, template: Any, name: str) -> Any:
-    """Return `saved`, or raise ValueError unless it is finite and shaped as `template` is."""
+def like(saved: Any, template: T, name: str) -> T:
+    """Return `saved`, or raise ValueError unless it has the type and shape of `template`.
+
+    An array must also be finite, and a number must be from 0 to 2**62.
+    """
     if isinstance(template, np.ndarray):
-        fits = isinstance(saved, np.ndarray) and saved.dtype == template.dtype
-        fits = fits and saved.shape == template.shape and bool(np.isfinite(saved).all())
+        fits = (
+            isinstance(saved, np.ndarray)
+            and saved.dtype == template.dtype
+            and saved.shape == template.shape
+            and bool(np.isfinite(saved).all())
+        )
     else:
         fits = type(saved) is type(template)
         if fits and isinstance(saved, int | float):

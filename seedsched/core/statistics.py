@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -28,18 +29,26 @@ LEVEL_ROW = np.dtype(
     ]
 )
 
-# A recent return recalls this share of the run so far, but at least half and at most four times as
-# many episodes as there are levels. A shorter memory would flatter a strategy that replays a level
-# until it is won.
-_MEMORY, _LEAST_PASSES, _MOST_PASSES = 0.03, 0.5, 4
-_SAMPLE, _SAMPLE_EPISODES = 250, 1000  # the fewest levels in a sample, and the least time it spans
+# Time is counted in the run's episodes. A level's recent return is a moving average, whose memory
+# is a fraction of the run so far, within bounds that are multiples of the count of levels. A
+# shorter memory would flatter a strategy that replays a level until it is won.
+_MEMORY_FRACTION = 0.03
+_LEAST_MEMORY_PER_LEVEL = 0.5
+_MOST_MEMORY_PER_LEVEL = 4
 
-STUCK_AFTER = 8  # abandoned episodes on a level, with no finished one between
+# `recent_sample` has at least this many levels, and spans at least this many episodes.
+_SAMPLE_LEVELS = 250
+_SAMPLE_EPISODES = 1000
+
+STUCK_AFTER = 8  # abandoned episodes on a level, with no finished episode between
 _COUNTED_PER_BATCH = 2  # one reset of a large vector abandons many episodes at once
 
 
 class Statistics(Part):
-    """What is known of each level that the run has ever had, by level id."""
+    """What is known of each level that the run has ever had, by level id.
+
+    Every attribute is an array, which a snapshot stores under the attribute's name.
+    """
 
     def __init__(self, size: int, metrics: int = 0) -> None:
         self.episodes = np.zeros(size, np.int64)
@@ -47,30 +56,32 @@ class Statistics(Part):
         self.return_sum = np.zeros(size)
         self.judged = np.zeros(size, np.uint32)  # episodes whose success is known
         self.successes = np.zeros(size, np.uint32)
-        self.score = np.zeros(size)
+        self.score = np.zeros(size)  # the last score, where `scored` is true
         self.scored = np.zeros(size, bool)
         self.recent_return = np.zeros(size)
         # Time is counted in the run's episodes.
         self.last_played = np.zeros(size, np.int64)
-        self.waited = np.zeros(size, np.float32)  # the time that its last visit stands for
+        self.waited = np.zeros(size, np.float32)  # the time that the last visit stands for
         # These three are empty, and are not saved, in a run that has no use for them.
         self.metric_sums = np.zeros((size, metrics))
         self.metric_counts = np.zeros((size, metrics), np.int64)
         self.probes = np.zeros(0, np.int64)
 
     def taken(self, levels: np.ndarray, metrics: Sequence[int] | None = None) -> Statistics:
-        """Return a copy with these levels and metrics, in this order. -1 gives a new one."""
-        twin = copy.copy(self)
+        """Return a copy with these levels and metrics, in this order. -1 gives a blank entry."""
+        clone = copy.copy(self)
         for name, array in vars(self).items():
             if len(array):
-                setattr(twin, name, _take(array, levels))
-        return twin if metrics is None else twin.with_metrics(metrics)
+                setattr(clone, name, _take(array, levels))
+        return clone if metrics is None else clone.with_metrics(metrics)
 
     def with_metrics(self, metrics: Sequence[int]) -> Statistics:
-        twin, chosen = copy.copy(self), np.array(metrics, np.int64)
-        twin.metric_sums = _take(self.metric_sums.T, chosen).T.copy()
-        twin.metric_counts = _take(self.metric_counts.T, chosen).T.copy()
-        return twin
+        """Return a shallow copy with these metrics, in this order. -1 gives a blank metric."""
+        clone = copy.copy(self)
+        chosen = np.array(metrics, np.int64)
+        clone.metric_sums = _take(self.metric_sums.T, chosen).T.copy()
+        clone.metric_counts = _take(self.metric_counts.T, chosen).T.copy()
+        return clone
 
     def count_probes(self, levels: np.ndarray) -> None:
         if not len(self.probes):
@@ -83,25 +94,30 @@ class Statistics(Part):
         `probabilities` are the played levels' chances in a draw, where those are known.
         """
         levels = batch.played
-        # A level forgets by time and not by visits, so a neglected one is current after one visit.
-        waited = now - self.last_played[levels]
         size = len(self.episodes)
-        memory = min(max(_MEMORY * now, _LEAST_PASSES * size), _MOST_PASSES * size)
-        new = self.episodes[levels] == 0
-        kept = np.exp(-waited / memory) * ~new
+        first_visit = self.episodes[levels] == 0
+        waited = now - self.last_played[levels]
+
+        # The average decays by time and not by visits, so one visit updates a neglected level.
+        memory = max(_MEMORY_FRACTION * now, _LEAST_MEMORY_PER_LEVEL * size)
+        memory = min(memory, _MOST_MEMORY_PER_LEVEL * size)
+        old_weight = np.where(first_visit, 0.0, np.exp(-waited / memory))
         newest = batch.total(batch.returns) / batch.counts
-        self.recent_return[levels] = newest + kept * (self.recent_return[levels] - newest)
-        # A level that is replayed while still in the sample keeps the unspent part of its weight.
+        self.recent_return[levels] = newest + old_weight * (self.recent_return[levels] - newest)
+
+        # A level that is replayed while still in the sample keeps the unused part of its weight.
         # Otherwise a strategy that replays new winners at once would take them out of the mean.
-        span = _SAMPLE_EPISODES + -_SAMPLE_EPISODES % max(1, len(batch.levels))  # whole batches
-        unspent = self.waited[levels] * np.maximum(0, 1 - waited / span)
+        batch_size = max(1, len(batch.levels))
+        span = math.ceil(_SAMPLE_EPISODES / batch_size) * batch_size  # whole batches
+        carried_over = self.waited[levels] * np.maximum(0, 1 - waited / span)
         if probabilities is not None:
             # A level that is seldom drawn would usually wait for longer than the run has lasted,
-            # so its wait makes it count too little. The wait that is to be expected does not.
+            # so its actual wait gives it too little weight. Use its expected wait instead.
             seldom = (waited > span) & (probabilities > 0)
             waited = np.where(seldom, span + 1 / np.where(seldom, probabilities, 1), waited)
         # A first visit is a fair sample, and also stands for the levels that are still unplayed.
-        self.last_played[levels], self.waited[levels] = now, waited + unspent + size * new
+        self.waited[levels] = waited + carried_over + np.where(first_visit, size, 0)
+        self.last_played[levels] = now
 
         self.episodes[levels] += batch.counts
         self.steps[levels] += batch.total(batch.lengths).astype(np.int64)
@@ -115,16 +131,17 @@ class Statistics(Part):
             self.metric_counts[levels, column] += batch.total(~np.isnan(values)).astype(np.int64)
 
     def recent_sample(self, levels: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return indices into `levels`, and weights, for a mean that counts levels equally.
+        """Return positions in `levels`, and weights, for a mean that counts levels equally.
 
-        Of many levels, most were played long ago, so only the latest count. One of those that had
-        waited n times as long as they span also stands for n - 1 levels that are still waiting.
+        In a large run, most levels were played long ago, so the sample has only the latest. A
+        level that had waited n times the sample's span also stands for n - 1 waiting levels.
         """
         played = np.flatnonzero(self.episodes[levels])
-        if len(played) <= _SAMPLE:
+        if len(played) <= _SAMPLE_LEVELS:
             return played, np.ones(len(played))
         times = self.last_played[levels[played]]
-        start = min(np.partition(times, -_SAMPLE)[-_SAMPLE], now - _SAMPLE_EPISODES + 1)
+        start_for_enough_levels = np.partition(times, -_SAMPLE_LEVELS)[-_SAMPLE_LEVELS]
+        start = min(start_for_enough_levels, now - _SAMPLE_EPISODES + 1)
         span = max(1, now - times[times < start].max(initial=0))
         latest = played[times >= start]
         return latest, np.maximum(1.0, self.waited[levels[latest]] / span)
@@ -133,7 +150,8 @@ class Statistics(Part):
         metrics = self.metric_sums.shape[1]
         rows = np.empty(len(levels), with_metrics(LEVEL_ROW, metrics))
         rows["probes"] = self.probes[levels] if len(self.probes) else 0
-        rows["level"], rows["episodes"] = levels, self.episodes[levels]
+        rows["level"] = levels
+        rows["episodes"] = self.episodes[levels]
         rows["score"] = np.where(self.scored[levels], scores, np.nan)
         rows["probability"] = probabilities
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -149,12 +167,13 @@ class Statistics(Part):
 
     def load_state_dict(self, state: dict[str, Any], catalog: Catalog) -> None:
         if "probes" in state:
-            self.count_probes(np.empty(0, np.int64))
+            self.probes = np.zeros(len(self.episodes), np.int64)  # so that it is a template below
         for name, template in self.state_dict().items():
             setattr(self, name, snapshot.like(state[name], template, name))
 
 
 def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return these rows of the array, with zeros for a row of -1."""
     taken = np.zeros((len(rows), *array.shape[1:]), array.dtype)
     taken[rows >= 0] = array[rows[rows >= 0]]
     return taken
@@ -164,22 +183,25 @@ class Abandons(Part):
     """For each level, the episodes in a row that were abandoned."""
 
     def __init__(self) -> None:
-        self._streaks: dict[int, int] = {}  # by level
-        self.stuck = no_levels()  # sorted
+        self._streaks: dict[int, int] = {}  # by level id
+        self.stuck = no_levels()  # the sorted ids of the levels whose streak is `STUCK_AFTER`
 
     def update(self, batch: Batch) -> None:
         if not self._streaks and not len(batch.abandoned):
             return
-        changed = False
+        stuck_changed = False
         finished = set(batch.played.tolist())
         for level in finished:
-            changed |= self._streaks.pop(level, 0) == STUCK_AFTER
+            ended_streak = self._streaks.pop(level, 0)
+            if ended_streak == STUCK_AFTER:
+                stuck_changed = True
         for level, count in Counter(batch.abandoned.tolist()).items():
             before = self._streaks.get(level, 0)
             if level not in finished and before < STUCK_AFTER:
                 self._streaks[level] = min(before + min(count, _COUNTED_PER_BATCH), STUCK_AFTER)
-                changed |= self._streaks[level] == STUCK_AFTER
-        if changed:
+                if self._streaks[level] == STUCK_AFTER:
+                    stuck_changed = True
+        if stuck_changed:
             self._find_stuck()
 
     def _find_stuck(self) -> None:
@@ -187,9 +209,9 @@ class Abandons(Part):
         self.stuck = np.array(sorted(stuck), np.int64)
 
     def copy(self) -> Abandons:
-        twin = copy.copy(self)
-        twin._streaks = self._streaks.copy()
-        return twin
+        clone = copy.copy(self)
+        clone._streaks = self._streaks.copy()
+        return clone
 
     def state_dict(self) -> dict[str, Any]:
         return {"streaks": np.array(sorted(self._streaks.items()), np.int64)}

@@ -1,4 +1,4 @@
-"""What users set from outside, over the strategy's head: pins and weights."""
+"""Pins and weights, by which a user overrides the strategy's draws."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ class Pinned(NamedTuple):
     worker: int
     lane: int
     levels: np.ndarray
-    total: int  # `levels` may be only the first few
+    total: int  # how many levels the pin has; `levels` may list only the first few
 
 
 @dataclass
 class Steering(Part):
-    """Pins and weights, by level index. Once loaded it never changes: a new one replaces it."""
+    """Pins and weights, by level index. Once loaded, a `Steering` is replaced and never changed."""
 
     pins: Mapping[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by worker and lane
-    weighted: np.ndarray = field(default_factory=no_levels)  # sorted; empty if the strategy rules
+    weighted: np.ndarray = field(default_factory=no_levels)  # sorted; empty if no weights are set
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     def __bool__(self) -> bool:
@@ -40,6 +40,7 @@ class Steering(Part):
 
     @property
     def overrides(self) -> bool:
+        """Whether weights replace the strategy on every lane that is not pinned."""
         return len(self.weighted) > 0
 
     @functools.cached_property
@@ -47,7 +48,7 @@ class Steering(Part):
         return Weighted(self.weights)
 
     def with_pin(self, worker: int, lane: int, levels: np.ndarray) -> Steering:
-        """Set a pin, or with no levels lift it. Lifting a worker's lifts those of its lanes too."""
+        """Set a pin, or with no levels lift it. Lifting `ALL_LANES` lifts all the worker's pins."""
         if not (0 <= worker < limits.MAX_WORKERS and ALL_LANES <= lane < limits.MAX_LANES):
             raise InvalidArgumentError(
                 f"a worker is from 0 to {limits.MAX_WORKERS - 1}, and a lane from 0 to "
@@ -55,12 +56,10 @@ class Steering(Part):
             )
         if len(levels):
             pins = {**self.pins, (worker, lane): np.unique(levels)}
+        elif lane == ALL_LANES:
+            pins = {key: pin for key, pin in self.pins.items() if key[0] != worker}
         else:
-            pins = {
-                key: pin
-                for key, pin in self.pins.items()
-                if key[0] != worker or lane not in (ALL_LANES, key[1])
-            }
+            pins = {key: pin for key, pin in self.pins.items() if key != (worker, lane)}
         if len(pins) > limits.MAX_PINS or sum(map(len, pins.values())) > limits.MAX_PINNED:
             raise LimitError(
                 f"a run holds at most {limits.MAX_PINS:,} pins, with {limits.MAX_PINNED:,} levels "
@@ -72,7 +71,9 @@ class Steering(Part):
         """Set the weights, or with no levels hand the choice back to the strategy."""
         if len(levels) != len(weights) or len(np.unique(levels)) < len(levels):
             raise InvalidArgumentError("give each level once, and one weight for each")
-        if not (np.isfinite(weights) & (weights >= 0)).all() or (len(levels) and not weights.any()):
+        all_valid = (np.isfinite(weights) & (weights >= 0)).all()
+        all_zero = len(weights) > 0 and not weights.any()
+        if not all_valid or all_zero:
             raise InvalidArgumentError("weights must be finite, not negative, and not all 0")
         kept = np.argsort(levels)
         kept = kept[weights[kept] > 0]
@@ -82,24 +83,29 @@ class Steering(Part):
         """Return the levels that replace the strategy's `chosen`, and which were steered."""
         levels = self.weighted[self._by_weight.draw(draws.u)] if self.overrides else chosen.copy()
         steered = np.full(len(levels), self.overrides)
-        for lane in (ALL_LANES, *set(draws.lanes.tolist())) if self.pins else ():
-            if (pin := self.pins.get((draws.worker, lane))) is not None:
-                mine = (draws.lanes == lane) | (lane == ALL_LANES)
-                levels[mine], steered[mine] = pin[(draws.u[mine] * len(pin)).astype(np.int64)], True
+        if not self.pins:
+            return levels, steered
+        # The worker's pin goes first, so that a lane's own pin overwrites it.
+        for lane in (ALL_LANES, *set(draws.lanes.tolist())):
+            pin = self.pins.get((draws.worker, lane))
+            if pin is not None:
+                pinned = slice(None) if lane == ALL_LANES else draws.lanes == lane
+                levels[pinned] = pin[(draws.u[pinned] * len(pin)).astype(np.int64)]
+                steered[pinned] = True
         return levels, steered
 
     def probabilities(self, size: int) -> np.ndarray:
-        """Return each level's chance on a lane that is not pinned, while it `overrides`."""
+        """Return each level's chance on a lane that is not pinned. Weights must be set."""
         return np.bincount(self.weighted, self._by_weight.probabilities(), size)
 
     def renumbered(self, indices: np.ndarray) -> Steering:
-        """Return this steering for the next config. `indices` has each level's there, or -1."""
+        """Return this steering for the next config. `indices` has each new index, or -1."""
         pins = {key: np.sort(renumber(pin, indices)) for key, pin in self.pins.items()}
         for (worker, _), pin in pins.items():
             if not len(pin):
                 raise ConfigError(
                     f"worker {worker} is pinned to levels that would all be retired. First pin it "
-                    f"to others, or lift that with run.pin(worker={worker}, levels=None)"
+                    f"to other levels, or lift the pin with run.pin(worker={worker}, levels=None)"
                 )
         kept = indices[self.weighted] >= 0
         if self.overrides and not kept.any():
@@ -129,7 +135,8 @@ class Steering(Part):
         rows, pinned, weighted = (
             state[key].astype(np.int64, casting="equiv") for key in ("pins", "pinned", "weighted")
         )
-        levels, counts = np.r_[pinned, weighted], rows[:, 2]
+        levels = np.r_[pinned, weighted]
+        counts = rows[:, 2]  # a row has a pin's worker, lane and count of levels
         if ((levels < 0) | (levels >= size)).any() or (counts < 1).any():
             raise ValueError("a pin or a weight is on a level outside the run")
         if counts.sum() != len(pinned) or len(rows) > limits.MAX_PINS:
@@ -137,4 +144,5 @@ class Steering(Part):
         keys = [(worker, lane) for worker, lane, _ in rows.tolist()]
         self.pins = dict(zip(keys, np.split(pinned, np.cumsum(counts)), strict=False))
         checked = self.with_weights(weighted, state["weights"].astype(float, casting="equiv"))
-        self.weighted, self.weights = checked.weighted, checked.weights
+        self.weighted = checked.weighted
+        self.weights = checked.weights

@@ -16,7 +16,7 @@ from seedsched.core.validation import Model
 from seedsched.errors import ConfigError
 from seedsched.pickling import pickled_as
 
-# Stored pickles name modules inside this one, and Python looks for those only in a package.
+# Stored pickles name submodules of this module, and Python looks for submodules only in a package.
 __path__: list[str] = []
 
 ScoreName = Literal[
@@ -29,8 +29,8 @@ ScoreName = Literal[
     "least_confidence",
     "min_margin",
 ]
-# These read logits, and have no unit. All others are in units of reward, which `plr` divides by
-# each game's range of returns.
+# These scores read logits, and have no unit. All other scores are in units of reward, and `plr`
+# divides them by each game's range of returns.
 POLICY_SCORES = ("policy_entropy", "least_confidence", "min_margin")
 
 
@@ -38,12 +38,13 @@ def no_levels() -> np.ndarray:
     return np.empty(0, np.int64)
 
 
-def renumber(levels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Translate levels into a subset's own indices, and drop those outside it.
+def renumber(levels: np.ndarray, subset_indices: np.ndarray) -> np.ndarray:
+    """Translate levels into a subset's own indices, and drop the levels outside the subset.
 
-    `numbers` gives each level of the run its index in the subset, in the same order, or -1.
+    `subset_indices` gives each level of the run its index in the subset, or -1. The subset keeps
+    the run's order of levels.
     """
-    translated = numbers[levels]
+    translated = subset_indices[levels]
     return translated[translated >= 0]
 
 
@@ -53,8 +54,8 @@ class Conditions(NamedTuple):
     draws_per_round: int
     stuck: np.ndarray
 
-    def renumbered(self, numbers: np.ndarray) -> Conditions:
-        return Conditions(self.draws_per_round, renumber(self.stuck, numbers))
+    def renumbered(self, subset_indices: np.ndarray) -> Conditions:
+        return Conditions(self.draws_per_round, renumber(self.stuck, subset_indices))
 
 
 class Context:
@@ -67,7 +68,7 @@ class Context:
         features: The pools' `features`, as float32 with a row for each level.
         seed: The curriculum's seed.
         live: Whether the run has `updates: live`.
-        draws_per_round: How many episodes ended in the last round that had any; 0 before it.
+        draws_per_round: How many episodes ended in the last round that had any; 0 until then.
         stuck: The sorted levels whose episodes keep being abandoned.
     """
 
@@ -87,13 +88,16 @@ class Context:
 
     @functools.cached_property
     def features(self) -> np.ndarray:
-        if (rows := self.levels.features()) is None:
+        rows = self.levels.features()
+        if rows is None:
             raise ConfigError("the strategy reads context.features, so give each pool `features`")
         return rows
 
     def common_scale(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Divide each level's value by its game's range of returns, if the run mixes games."""
-        return values if self._spans is None else values / self._spans[self.levels.pool_of(levels)]
+        if self._spans is None:
+            return values
+        return values / self._spans[self.levels.pool_of(levels)]
 
 
 @dataclass(frozen=True)
@@ -105,10 +109,10 @@ class Batch:
             -1 where it is unknown.
         played: The distinct levels of those episodes, sorted.
         counts: The number of episodes on each level in `played`.
-        groups: For each episode, the place of its level in `played`.
+        groups: For each episode, the position of its level in `played`.
         scored: The distinct levels that got scores, possibly for episodes of earlier batches.
         scores: The mean of the new scores of each level in `scored`.
-        abandoned: The level of each episode that was given up. These are in no other field.
+        abandoned: The level of each episode that was given up. No other field has such episodes.
         metrics: By the names that the config declares, one value for each episode. It is NaN where
             the episode did not report it.
         probes: For each episode, whether it came from `report_probe`, and so was not trained on.
@@ -150,33 +154,35 @@ class Batch:
         counts = np.bincount(groups, minlength=len(played))
         has_score = ~np.isnan(outcomes["score"])
         if has_score.all() and not len(late_levels):
-            scored, scores = played, np.bincount(groups, outcomes["score"], len(played)) / counts
+            scored = played
+            scores = np.bincount(groups, outcomes["score"], len(played)) / counts
         else:
-            scored, owner = np.unique(np.r_[late_levels, levels[has_score]], return_inverse=True)
-            totals = np.bincount(owner, np.r_[late_scores, outcomes["score"][has_score]])
-            scores = totals / np.bincount(owner)
+            level_of_score = np.r_[late_levels, levels[has_score]]
+            scored, score_groups = np.unique(level_of_score, return_inverse=True)
+            totals = np.bincount(score_groups, np.r_[late_scores, outcomes["score"][has_score]])
+            scores = totals / np.bincount(score_groups)
         return cls(
-            levels,
+            levels=levels,
             # Copies, so that a strategy that edits them does not alter the reported episodes.
-            outcomes["episode_return"].copy(),
-            outcomes["length"].copy(),
-            outcomes["success"].copy(),
-            played,
-            groups,
-            counts,
-            scored,
-            scores,
-            no_levels() if abandoned is None else abandoned,
-            {name: outcomes["metrics"][:, i].copy() for i, name in enumerate(metrics)},
-            np.arange(len(levels)) < probes,
+            returns=outcomes["episode_return"].copy(),
+            lengths=outcomes["length"].copy(),
+            successes=outcomes["success"].copy(),
+            played=played,
+            groups=groups,
+            counts=counts,
+            scored=scored,
+            scores=scores,
+            abandoned=no_levels() if abandoned is None else abandoned,
+            metrics={name: outcomes["metrics"][:, i].copy() for i, name in enumerate(metrics)},
+            probes=np.arange(len(levels)) < probes,
         )
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        """Sum one value for each episode into one for each level in `played`."""
+        """Given a value for each episode, return their sum for each level in `played`."""
         return np.bincount(self.groups, values, len(self.played))
 
     def without_probes(self) -> Batch:
-        """Return the episodes that were trained on. The scores stay, those of probes included."""
+        """Return the episodes that were trained on. All scores stay, the probes' scores too."""
         if not self.probes.any():
             return self
         kept = ~self.probes
@@ -197,22 +203,25 @@ class Batch:
             metrics={name: values[kept] for name, values in self.metrics.items()},
         )
 
-    def renumbered(self, numbers: np.ndarray) -> Batch:
+    def renumbered(self, subset_indices: np.ndarray) -> Batch:
         """Keep only the episodes on a subset of the levels, numbered as `renumber` does."""
-        kept, played, scored = (numbers[x] >= 0 for x in (self.levels, self.played, self.scored))
+        kept = subset_indices[self.levels] >= 0
+        kept_played = subset_indices[self.played] >= 0
+        kept_scored = subset_indices[self.scored] >= 0
+        new_groups = np.cumsum(kept_played) - 1  # by old group
         return Batch(
-            numbers[self.levels[kept]],
-            self.returns[kept],
-            self.lengths[kept],
-            self.successes[kept],
-            numbers[self.played[played]],
-            (np.cumsum(played) - 1)[self.groups[kept]],
-            self.counts[played],
-            numbers[self.scored[scored]],
-            self.scores[scored],
-            renumber(self.abandoned, numbers),
-            {name: values[kept] for name, values in self.metrics.items()},
-            self.probes[kept],
+            levels=subset_indices[self.levels[kept]],
+            returns=self.returns[kept],
+            lengths=self.lengths[kept],
+            successes=self.successes[kept],
+            played=subset_indices[self.played[kept_played]],
+            groups=new_groups[self.groups[kept]],
+            counts=self.counts[kept_played],
+            scored=subset_indices[self.scored[kept_scored]],
+            scores=self.scores[kept_scored],
+            abandoned=renumber(self.abandoned, subset_indices),
+            metrics={name: values[kept] for name, values in self.metrics.items()},
+            probes=self.probes[kept],
         )
 
 
@@ -223,7 +232,7 @@ class Draws(NamedTuple):
     worker: int
     lanes: np.ndarray
     turns: np.ndarray  # how many draws the lane has already made from this distribution
-    ranks: np.ndarray  # the lane's place among the run's known lanes; -1 until it has reported
+    ranks: np.ndarray  # the lane's position among the run's known lanes; -1 until it has reported
     known_lanes: int  # of all workers together
 
 
@@ -241,7 +250,7 @@ class StrategyOptions(Model):
         """Raise `ConfigError` if the options do not suit these pools."""
 
     def learner_score(self) -> str | None:
-        """Return the name of the score that a learner should compute, if the strategy needs one."""
+        """Return the name of the score that a learner should compute, or None if none is needed."""
         return None
 
     def replays_only(self) -> bool:
@@ -253,22 +262,22 @@ class StrategyOptions(Model):
         return False
 
     def check_playable(self) -> None:
-        """Raise `ConfigError` if a new run should not start so. A stored run is not asked."""
+        """Raise `ConfigError` if no new run should have these options. Stored runs skip this."""
 
     def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
         """Return the cause and the fix, if these options are slow on so many levels."""
         return None
 
     def inner_strategies(self) -> list[str]:
-        """Return the names of the strategies that this one is made of."""
+        """Return the names of the strategies that this strategy is made of."""
         return []
 
 
 class Sampler(ABC):
     """The whole contract between a run and a strategy. `Strategy` has a default for each method.
 
-    A class that stands in front of other strategies derives from this one instead. It then cannot
-    be built until it forwards every method, those that are added later included.
+    A class that wraps other strategies derives from `Sampler`, and not from `Strategy`. The wrapper
+    then cannot be built until it forwards every method, including any that is added later.
     """
 
     Options: ClassVar[type[StrategyOptions]] = StrategyOptions
@@ -296,27 +305,28 @@ class Sampler(ABC):
 
     @abstractmethod
     def replays(self, draws: Draws) -> np.ndarray | None:
-        """Flag the draws that are replays. None flags those on levels that were seen before."""
+        """Flag the draws that are replays. None flags every draw of a level that was seen."""
 
     @abstractmethod
     def draw_probabilities(self) -> np.ndarray | None:
         """Return each level's chance in one draw, for status and warnings.
 
-        None if it is not known.
+        Return None if the chances are unknown.
         """
 
     @abstractmethod
     def probabilities_of(self, levels: np.ndarray) -> np.ndarray | None:
-        """Return these levels' chances in one draw, for `train_return`, at no cost of O(levels).
+        """Return these levels' chances in one draw, for `train_return`, in less than O(levels).
 
-        None, or NaN for one level, if it is not known, or changes while the level is not played.
+        Give NaN for a level whose chance is unknown, or changes while the level is not played.
+        Return None if that holds for all levels.
         """
 
     @abstractmethod
     def level_scores(self) -> np.ndarray | None:
         """Return the score to show for each level.
 
-        None, or NaN for one level, shows its last score.
+        Give NaN to show a level's last reported score. Return None to do so for all levels.
         """
 
     @abstractmethod
@@ -336,7 +346,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """Return all that a restore needs: arrays, numbers, text, lists and dicts by text."""
+        """Return all that a restore needs: arrays, numbers, text, lists, dicts with text keys."""
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -348,7 +358,7 @@ class Sampler(ABC):
 
 
 def checked_draws(drawn: np.ndarray, draws: Draws, size: int, name: str) -> np.ndarray:
-    """Return the result of `Sampler.draw`, if it has one of `size` levels for each draw."""
+    """Return the result of `Sampler.draw`. Raise unless each draw got an index below `size`."""
     levels = np.asarray(drawn)
     fits = levels.shape == draws.u.shape and levels.dtype.kind in "iu"
     if not fits or ((levels < 0) | (levels >= size)).any():
@@ -362,9 +372,10 @@ class PreviousStrategy(NamedTuple):
     options: dict[str, Any]
     levels: LevelSet
     state: dict[str, Any]
-    blank: dict[str, Any]  # its state before it had learned anything
-    places: np.ndarray  # for each level of now, its index in `levels`, or -1
-    # A blank state for more levels. It tells what is by level when their number stays the same.
+    blank: dict[str, Any]  # the strategy's state before it had learned anything
+    places: np.ndarray  # for each current level, its index in `levels`, or -1
+    # A blank state for more levels. If the count of levels has not changed, only this shows which
+    # arrays have an entry for each level.
     larger: dict[str, Any] | None = None
 
 
@@ -375,8 +386,9 @@ class LevelHistory:
     Attributes:
         episodes, mean_returns, success_rates, scores: One entry for each level.
         round, steps: How far the run has come.
-        previous: None, unless the strategy before had the same name. Its `state` has that one's
-            attributes, and `places` gives each level its index there, or -1 if the level is new.
+        previous: None, unless the previous strategy had the same name. `previous.state` has the
+            previous strategy's attributes. `previous.places` gives each level its index in that
+            state, or -1 if the level is new.
     """
 
     episodes: np.ndarray
@@ -388,9 +400,16 @@ class LevelHistory:
     previous: PreviousStrategy | None
 
     def among(self, levels: np.ndarray, previous: PreviousStrategy | None) -> LevelHistory:
-        """Return the past of a subset of the levels."""
-        arrays = {name: x[levels] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return dataclasses.replace(self, previous=previous, **arrays)
+        """Return the history of a subset of the levels."""
+        return dataclasses.replace(
+            self,
+            episodes=self.episodes[levels],
+            mean_returns=self.mean_returns[levels],
+            success_rates=self.success_rates[levels],
+            scores=self.scores[levels],
+            previous=previous,
+        )
 
     def alone(self) -> LevelHistory:
+        """Return this history without the previous strategy's state."""
         return dataclasses.replace(self, previous=None)

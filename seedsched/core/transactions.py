@@ -13,7 +13,7 @@ T = TypeVar("T")
 Journal = Callable[[Sequence[Command[object]]], None]
 
 # Work is counted in reports. A new savepoint is taken when redoing the commands since the last
-# one would cost more than both this and half a report for each level.
+# savepoint would cost more than each of: `_MOST_WORK`, half the levels, and the pending reports.
 _MOST_WORK = 1 << 16
 _WORK_PER_COMMAND = 32
 
@@ -52,7 +52,7 @@ class Transactions:
     """Owns a run, and lets it change only through `transact`. Not thread-safe."""
 
     def __init__(self, host: RunHost) -> None:
-        self._host: RunHost | None = host  # None while a change is under way, or after one failed
+        self._host: RunHost | None = host  # None during a change, and after a failed change
         self._savepoint: _Savepoint | None = None
         self._snapshot: bytes | None = None
 
@@ -72,40 +72,43 @@ class Transactions:
         the journal or Ctrl-C, the run stays as it was before the call.
         """
         self._snapshot = None
-        host, ahead = self.host, 0
+        host = self.host
+        reports_ahead = 0
         for command in commands:
-            command.check(host, ahead)
-            ahead += command.size
+            command.check(host, reports_ahead)
+            reports_ahead += command.size
         if self._savepoint is None or self._savepoint.stale:
             self.drop_savepoint()
             self._savepoint = _Savepoint(host)
 
-        revision, catalog = host.state.revision, host.state.catalog
-        renewed = None
+        old_revision = host.state.revision
+        old_catalog = host.state.catalog
+        new_savepoint = None
         self._host = None  # rebuilt from the savepoint if anything below raises
         results = [command.apply(host) for command in commands]
-        reconfigured = host.state.catalog is not catalog
-        if reconfigured or (host.state.custom and host.state.revision != revision):
+        reconfigured = host.state.catalog is not old_catalog
+        custom_strategy_changed = host.state.custom and host.state.revision != old_revision
+        if reconfigured or custom_strategy_changed:
             host.state.check_strategy()
             # A rebuild must not have to run a user's `update` again: it may be what just failed.
-            renewed = _Savepoint(host)
+            new_savepoint = _Savepoint(host)
         if journal is not None:
             journal(commands)
 
-        if renewed is None:
+        if new_savepoint is None:
             self._savepoint.add(commands)
         else:
-            self._savepoint = renewed
+            self._savepoint = new_savepoint
         self._host = host
         return results
 
     def snapshot(self) -> bytes:
-        """Return the same bytes until the run changes: each of its environments may ask."""
+        """Return the run's snapshot. It is cached, because each environment may ask for it."""
         if self._snapshot is None:
             self._snapshot = self.host.snapshot()
         return self._snapshot
 
     def drop_savepoint(self) -> None:
-        """Free its memory until the next transaction."""
+        """Free the savepoint's memory until the next transaction."""
         if self._host is not None:
             self._savepoint = None

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
 import pydantic
 
 from seedsched.errors import ConfigError, suggest
+
+M = TypeVar("M", bound="Model")
+_LIST_DIFFERENCES = 5  # the most unequal entries of one list that `differences` shows
 
 
 class BadValue(ValueError):
@@ -17,10 +21,10 @@ class BadValue(ValueError):
     def __init__(self, problem: str, key: str, *, names_key: bool = False) -> None:
         super().__init__(problem)
         self.key = key
-        self.names_key = names_key  # then the message need not start with the key
+        self.names_key = names_key  # whether `problem` already names the key
 
 
-def _not_a_flag(value: Any) -> Any:
+def _not_a_flag(value: object) -> object:
     if isinstance(value, bool | np.bool_):
         raise ValueError("should be a number, not true or false")
     return value.item() if isinstance(value, np.generic) else value
@@ -49,19 +53,22 @@ class Model(pydantic.BaseModel):
     # Nested models then skip __init__, so that an error keeps its whole path.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
-    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Any:
-        """Return a changed copy, checked as a new one is. pydantic's own would skip every check."""
-        return type(self)(**{**dict(self), **(update or {})})
+    def model_copy(self: M, *, update: Mapping[str, object] | None = None, deep: bool = False) -> M:
+        """Return a changed copy, and validate it. pydantic's own method would skip every check."""
+        values = dict(self)
+        values.update(update or {})
+        return type(self)(**values)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickle, and give the keys that the pickle lacks their defaults."""
         super().__setstate__(state)
-        for name in type(self).model_fields.keys() - vars(self).keys():
-            vars(self)[name] = type(self).model_fields[name].get_default(call_default_factory=True)
+        fields = type(self).model_fields
+        for name in fields.keys() - self.__dict__.keys():
+            self.__dict__[name] = fields[name].get_default(call_default_factory=True)
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
+    def _known_keys(cls, data: object) -> object:
         if isinstance(data, dict) and cls.model_config.get("extra") == "forbid":
             for key in data:
                 if key in cls.refused_keys:
@@ -72,7 +79,7 @@ class Model(pydantic.BaseModel):
         return data
 
 
-def keywords(data: Any, what: str) -> dict[str, Any]:
+def keywords(data: object, what: str) -> dict[str, Any]:
     """Return `data` as keyword arguments for a model."""
     if not isinstance(data, Mapping):
         raise ConfigError(f"{what} should be a mapping of keys to values, got {data!r:.60}")
@@ -80,8 +87,10 @@ def keywords(data: Any, what: str) -> dict[str, Any]:
 
 
 def _config_error(error: pydantic.ValidationError) -> ConfigError:
+    """Return the first of pydantic's errors, in the words of a config file."""
     first = error.errors(include_url=False)[0]
-    path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"]).lstrip(".")
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]]
+    path = "".join(steps).lstrip(".")
     message = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if first["type"] == "missing":
         message = "this key is required"
@@ -94,22 +103,29 @@ def _config_error(error: pydantic.ValidationError) -> ConfigError:
         message = f"should be a mapping of keys to values, got {first['input']!r:.60}"
     elif first["type"] != "value_error":
         message += f", got {first['input']!r:.60}"
-    shown = path
-    if isinstance(cause := first.get("ctx", {}).get("error"), BadValue):
+    shown_path = path
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, BadValue):
         path = f"{path}.{cause.key}".strip(".")
-        shown = shown if cause.names_key else path
-    return ConfigError(f"{shown}: {message}" if shown else message, path)
+        if not cause.names_key:
+            shown_path = path
+    if shown_path:
+        message = f"{shown_path}: {message}"
+    return ConfigError(message, path)
 
 
-def differences(old: Any, new: Any, path: str = "") -> list[str]:
+def differences(old: object, new: object, path: str = "") -> list[str]:
     """Return one line for each place where two JSON-like values differ."""
     if old == new:
         return []
+    lines = []
     if isinstance(old, dict) and isinstance(new, dict):
-        pairs = [(f"{path}.{key}", old.get(key), new.get(key)) for key in {**old, **new}]
+        for key in {**old, **new}:
+            lines += differences(old.get(key), new.get(key), f"{path}.{key}")
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         unequal = (i for i in range(len(old)) if old[i] != new[i])
-        pairs = [(f"{path}[{i}]", old[i], new[i]) for i, _ in zip(unequal, range(5), strict=False)]
+        for i in itertools.islice(unequal, _LIST_DIFFERENCES):
+            lines += differences(old[i], new[i], f"{path}[{i}]")
     else:
-        return [f"{path.lstrip('.')}: {old!r:.200} -> {new!r:.200}"]
-    return [line for where, a, b in pairs for line in differences(a, b, where)]
+        lines.append(f"{path.lstrip('.')}: {old!r:.200} -> {new!r:.200}")
+    return lines
