@@ -1,4 +1,4 @@
-"""Draws repeat levels no more than independent ones, and episodes' lengths do not bias them."""
+"""Draws repeat levels no more than independent draws, and episodes' lengths do not bias them."""
 
 import itertools
 
@@ -12,6 +12,7 @@ import seedsched
 from seedsched.core.tickets import quantiles
 
 LEVELS = 200
+# The count of lanes by worker number, and how many levels each lane draws.
 LAYOUTS = [
     ({0: 2}, 2),
     ({0: 4}, 8),
@@ -25,15 +26,20 @@ LAYOUTS = [
 ]
 
 
-def independent(draws):
-    return LEVELS * (1 - (1 - 1 / LEVELS) ** draws)
+def distinct_if_independent(levels, draws):
+    """Return the expected count of distinct levels among independent, uniform draws."""
+    return levels * (1 - (1 - 1 / levels) ** draws)
+
+
+def open_workers(run, layout):
+    return [run.worker(number, lanes) for number, lanes in layout.items()]
 
 
 @settings(max_examples=200)
 @given(st.integers(1, 600), st.integers(0, 4_000_000), st.text())
-def test_within_any_cell_points_are_more_often_in_opposite_halves(lanes, turn, key):
+def test_within_any_cell_points_are_more_often_in_opposite_halves(lanes, ordinal, key):
     """That is the condition under which a scrambled net varies less than independent points."""
-    u = quantiles(key, np.arange(lanes), np.full(lanes, turn))
+    u = quantiles(key, np.arange(lanes), np.full(lanes, ordinal))
     pairs = []
     for depth in range(14):
         counts = np.bincount((u * 2**depth).astype(int))
@@ -41,10 +47,20 @@ def test_within_any_cell_points_are_more_often_in_opposite_halves(lanes, turn, k
     assert all(2 * finer <= coarser for coarser, finer in itertools.pairwise(pairs))
 
 
-def test_a_point_is_uniform_and_two_are_not_neighbours():
-    u = np.array([quantiles(str(key), np.arange(2), np.zeros(2, int)) for key in range(4000)])
-    assert np.bincount((u[:, 0] * 8).astype(int)) == pytest.approx([500] * 8, rel=0.15)
-    assert np.mean(abs(u[:, 0] - u[:, 1]) < 0.05) < 0.02  # 0.1 for independent points
+@pytest.fixture(scope="module")
+def two_lanes():
+    """The first quantiles of two lanes, with a row for each of 4,000 keys."""
+    return np.array([quantiles(str(key), np.arange(2), np.zeros(2, int)) for key in range(4000)])
+
+
+def test_a_lanes_quantile_is_uniform(two_lanes):
+    eighths = np.bincount((two_lanes[:, 0] * 8).astype(int))
+    assert eighths == pytest.approx([len(two_lanes) / 8] * 8, rel=0.15)
+
+
+def test_the_quantiles_of_two_lanes_are_seldom_close(two_lanes):
+    close = abs(two_lanes[:, 0] - two_lanes[:, 1]) < 0.05
+    assert np.mean(close) < 0.02  # 0.1 for independent points
 
 
 @pytest.mark.parametrize("strategy", ["uniform", "round_robin"])
@@ -52,26 +68,30 @@ def test_a_point_is_uniform_and_two_are_not_neighbours():
 def test_lanes_that_have_reported_are_spread_evenly_together(strategy, layout):
     lanes = sum(layout.values())
     run = seedsched.Scheduler(config(lanes, strategy))
-    workers = [run.worker(*each) for each in layout.items()]
+    workers = open_workers(run, layout)
     play(run, workers, each=1)
     distinct = np.mean([len({a.level for a in play(run, workers, each=1)}) for _ in range(40)])
-    assert distinct >= 1.15 * lanes * (1 - (1 - 1 / lanes) ** lanes)
+    assert distinct >= 1.15 * distinct_if_independent(levels=lanes, draws=lanes)
 
 
 @pytest.mark.parametrize("updates", ["rounds", "live"])
 @pytest.mark.parametrize(("lanes", "rounds", "error"), [(1, 1200, 0.05), (1024, 12, 0.015)])
 def test_short_levels_are_played_as_often_as_their_probability_says(updates, lanes, rounds, error):
     run = seedsched.Scheduler(cartpole(2, "uniform", updates=updates))
-    worker, steps = run.worker(0, lanes), np.zeros(lanes)
+    lengths = np.array([1, 10])  # of an episode, by level
+    worker = run.worker(0, lanes)
+    steps = np.zeros(lanes)
     levels = worker.next_levels().start_levels
     started = [*levels]
     for _ in range(rounds):
         with worker.rollout():
             for _ in range(8):
                 steps += 1
-                if (done := steps >= np.where(levels, 10, 1)).any():
+                done = steps >= lengths[levels]
+                if done.any():
                     worker.report_lanes(done, steps, steps)
-                    levels[done], steps[done] = worker.next_levels(done).start_levels, 0
+                    levels[done] = worker.next_levels(done).start_levels
+                    steps[done] = 0
                     started += [*levels[done]]
         run.advance()
     assert np.mean(started) == pytest.approx(0.5, abs=error)
@@ -88,11 +108,11 @@ def test_the_first_round_repeats_no_more_than_independent_draws(strategy, layout
     distinct = []
     for seed in range(40):
         run = seedsched.Scheduler(config(LEVELS, strategy, seed=seed))
-        workers = [run.worker(*each) for each in layout.items()]
+        workers = open_workers(run, layout)
         lanes = [(worker, lane) for worker in workers for lane in range(worker.lanes)]
         distinct.append(len({worker.next_level(lane).level for worker, lane in lanes * turns}))
     error = np.std(distinct) / len(distinct) ** 0.5
-    assert np.mean(distinct) + 3 * error >= independent(len(lanes) * turns)
+    assert np.mean(distinct) + 3 * error >= distinct_if_independent(LEVELS, len(lanes) * turns)
 
 
 def test_round_robin_deals_each_level_once_to_any_lanes():

@@ -1,5 +1,7 @@
 """`train_return` weighs every level equally, however the curriculum draws them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 from support import config, play
@@ -7,10 +9,19 @@ from support import config, play
 import seedsched
 
 
-def errors(levels, strategy, skill, rounds=60, seed=0):
-    """For each late round, how far `train_return` and the played episodes are from the truth."""
-    run, rng = seedsched.Scheduler(config(levels, strategy, "maze")), np.random.default_rng(seed)
-    worker, difficulty, found = run.worker(0, 64), rng.normal(0, 2, levels), []
+class Errors(NamedTuple):
+    """How far two estimates are from the true mean return of all levels."""
+
+    train_return: float
+    played_return: float  # the plain mean of the episodes that were played
+
+
+def mean_errors(levels, strategy, skill, rounds=60, seed=0):
+    """Return the mean errors in the second half of a run. `skill` takes a time from 0 to 1."""
+    run = seedsched.Scheduler(config(levels, strategy, "maze"))
+    worker = run.worker(0, 64)
+    rng = np.random.default_rng(seed)
+    difficulty = rng.normal(0, 2, levels)
 
     def result(assignment):
         chance = chances[assignment.level_index]
@@ -22,43 +33,68 @@ def errors(levels, strategy, skill, rounds=60, seed=0):
             "score": abs(won - chance),
         }
 
+    errors = []
     for round in range(rounds):
-        chances, returns = 1 / (1 + np.exp(difficulty - skill(round / rounds))), []
+        chances = 1 / (1 + np.exp(difficulty - skill(round / rounds)))
+        returns = []
         play(run, [worker], result=result)
-        found.append(np.array([run.status(0).train_return, np.mean(returns)]) - 10 * chances.mean())
-    return np.mean(found[rounds // 2 :], axis=0)
+        if round >= rounds // 2:
+            true_return = 10 * chances.mean()
+            errors.append(np.array([run.status(0).train_return, np.mean(returns)]) - true_return)
+    return Errors(*np.mean(errors, axis=0))
 
 
 @pytest.mark.parametrize(("levels", "rounds"), [(20, 60), (200, 100), (2000, 200)])
 def test_it_stays_true_while_the_curriculum_moves_to_hard_levels(levels, rounds):
-    ours, played = errors(levels, "frontier", lambda time: 0.5, rounds)
-    assert abs(ours) < 0.3
-    assert played < -0.8
+    errors = mean_errors(levels, "frontier", lambda time: 0.5, rounds)
+    assert abs(errors.train_return) < 0.3
+    assert errors.played_return < -0.8
 
 
 @pytest.mark.filterwarnings("ignore:.*most levels are still unplayed")
 @pytest.mark.parametrize("levels", [200, 2000, 50_000])
 @pytest.mark.parametrize("strategy", ["uniform", "frontier", "plr"])
 def test_it_keeps_up_with_an_agent_that_goes_from_2_to_8(levels, strategy):
-    found = [errors(levels, strategy, lambda time: 4 * time - 2, 100, seed)[0] for seed in (0, 1)]
-    assert abs(np.mean(found)) < 0.6
+    runs = [mean_errors(levels, strategy, lambda time: 4 * time - 2, 100, seed) for seed in (0, 1)]
+    assert abs(np.mean([errors.train_return for errors in runs])) < 0.6
 
 
-def test_a_level_counts_once_and_a_probe_or_a_retired_level_not_at_all(backend):
+RETURNS = [0.0, 9.0, 3.0]  # by level
+
+
+def unevenly_played_run(backend):
     run = backend.open(config(3, "uniform"))
     worker = run.worker(0)
-    assert run.status().train_return is None
     for level, episodes in enumerate([50, 1, 2]):
         run.pin(0, level)
         for _ in range(episodes):
-            worker.report(worker.next_level(), [0.0, 9.0, 3.0][level], 5)
+            worker.report(worker.next_level(), RETURNS[level], 5)
+    run.pin(0, None)
+    run.advance()
+    return run
+
+
+def test_it_is_none_before_any_episode(backend):
+    assert backend.open(config(3, "uniform")).status().train_return is None
+
+
+def test_a_level_counts_once_however_often_it_is_played(backend):
+    run = unevenly_played_run(backend)
+    assert run.status().train_return == np.mean(RETURNS)
+    assert backend.restore(run.snapshot()).status().train_return == np.mean(RETURNS)
+
+
+def test_a_probe_does_not_count(backend):
+    run = unevenly_played_run(backend)
     run.report_probe(0, 100.0, 5)
     run.advance()
-    assert run.status().train_return == 4
-    assert backend.restore(run.snapshot()).status().train_return == 4
-    run.pin(0, None)
+    assert run.status().train_return == np.mean(RETURNS)
+
+
+def test_a_retired_level_does_not_count(backend):
+    run = unevenly_played_run(backend)
     run.reconfigure({"levels": config(2).levels})
-    assert run.status().train_return == 4.5
+    assert run.status().train_return == np.mean(RETURNS[:2])
 
 
 def test_raw_returns_of_different_games_are_not_averaged(backend):
@@ -67,7 +103,7 @@ def test_raw_returns_of_different_games_are_not_averaged(backend):
         for name in ("maze", "starpilot")
     ]
     run = backend.open({"levels": pools, "strategy": "uniform"})
-    returns = {"maze": 5.0, "starpilot": 64.0}  # the lowest of one, and the highest of the other
+    returns = {"maze": 5.0, "starpilot": 64.0}  # maze's lowest, and starpilot's highest
     play(
         run,
         [run.worker(0)],
@@ -77,28 +113,36 @@ def test_raw_returns_of_different_games_are_not_averaged(backend):
 
 
 def mean_train_return(pool_sizes, chance, rounds):
-    """Over the last three quarters of a run, in which a coin with `chance` decides each episode."""
+    """Return the mean over the last three quarters of a run. `chance` gives levels' win rates."""
     names = ("CartPole-v0", "CartPole-v1")
-    pools = [{"env_name": x, "num_levels": n} for x, n in zip(names, pool_sizes, strict=False)]
-    pools = [pool | {"return_range": (0, 1)} for pool in pools]
-    run, rng, found = seedsched.Scheduler({"levels": pools}), np.random.default_rng(0), []
+    pools = [
+        {"env_name": name, "num_levels": size, "return_range": (0, 1)}
+        for name, size in zip(names, pool_sizes, strict=False)
+    ]
+    run = seedsched.Scheduler({"levels": pools})
+    rng = np.random.default_rng(0)
+    train_returns = []
     worker = run.worker(0, 128)
     for round in range(rounds):
         wins = rng.random(128) < chance(worker.next_levels().level_indices)
         worker.report_lanes(np.ones(128, bool), wins * 1.0, rng.integers(20, 200, 128))
         run.advance()
         if round > rounds // 4 and round % 4 == 0:
-            found.append(run.status(0).train_return)
-    return np.mean(found)
+            train_returns.append(run.status(0).train_return)
+    return np.mean(train_returns)
 
 
 @pytest.mark.parametrize(("levels", "rounds"), [(20_000, 200), (20_000, 700), (100_000, 600)])
 def test_new_winners_count_once_though_they_are_replayed(levels, rounds):
-    found = mean_train_return([levels], lambda level: (level % 3 == 0) / 2, rounds)
-    assert found == pytest.approx(1 / 6, rel=0.05)
+    train_return = mean_train_return(
+        [levels], lambda level: np.where(level % 3 == 0, 0.5, 0), rounds
+    )
+    assert train_return == pytest.approx(1 / 6, rel=0.05)
 
 
 @pytest.mark.parametrize("few", [400, 5000])
 def test_a_favoured_pool_counts_by_its_size(few):
-    found = mean_train_return([few, 100_000 - few], lambda level: (level < few) / 2, 300)
-    assert found == pytest.approx(few / 100_000 / 2, rel=0.1, abs=0.001)
+    train_return = mean_train_return(
+        [few, 100_000 - few], lambda level: np.where(level < few, 0.5, 0), 300
+    )
+    assert train_return == pytest.approx(few / 100_000 / 2, rel=0.1, abs=0.001)

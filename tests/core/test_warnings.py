@@ -1,4 +1,4 @@
-"""A curriculum that turns uniform, or collapses, says so and says why. A healthy one is quiet."""
+"""A run that turns uniform, or collapses, warns and gives the cause. A healthy run is quiet."""
 
 import warnings
 
@@ -15,15 +15,20 @@ def staged(strategy):
 
 
 def train(run, result, rounds=30):
-    """Returns the warnings that were raised, and each round's levels. None abandons an episode."""
-    worker, drawn = run.worker(0, 8), []
+    """Return the warnings that were raised, and each round's level indices.
+
+    `result` gives an assignment's outcome, or None to abandon the episode.
+    """
+    worker = run.worker(0, 8)
+    drawn = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(rounds):
             with worker.rollout():
                 played = [worker.next_level(i % 8) for i in range(64)]
                 for assignment in played:
-                    if outcome := result(assignment):
+                    outcome = result(assignment)
+                    if outcome is not None:
                         worker.report(assignment, **outcome)
                     else:
                         worker.abandon(assignment)
@@ -44,16 +49,20 @@ def first_ten_abandoned(assignment):
 @pytest.mark.parametrize("strategy", [*ADAPTIVE, "round_robin", staged("plr")], ids=str)
 def test_levels_that_are_always_abandoned_keep_their_share_and_are_named(strategy, updates):
     run = seedsched.Scheduler(config(200, strategy, updates=updates))
-    said, drawn = train(run, first_ten_abandoned, 80)
-    late = [level for round in drawn[-40:] for level in round]
+    warned, drawn = train(run, first_ten_abandoned, rounds=80)
+    late_draws = [level for round in drawn[-40:] for level in round]
     share = run.probabilities()[:10].sum()
+    drawn_share = sum(level < 10 for level in late_draws) / len(late_draws)
     assert 0.02 < share < 0.1
-    assert sum(level < 10 for level in late) / len(late) == pytest.approx(share, rel=0.35)
-    assert any("10 level(s) was abandoned" in text and "easy 9." in text for text in said)
+    assert drawn_share == pytest.approx(share, rel=0.35)
+    assert any("10 level(s) was abandoned" in text and "easy 9." in text for text in warned)
     assert any("abandoned" in text for text in run.status().warnings)
 
+    # Once those episodes are reported, the warning goes. A restored run recovers in the same way.
     restored = seedsched.Scheduler.restore(run.snapshot())
-    assert train(restored, result_of, 40)[1] == train(run, result_of, 40)[1]
+    _, drawn_after_restore = train(restored, result_of, rounds=40)
+    _, drawn = train(run, result_of, rounds=40)
+    assert drawn_after_restore == drawn
     assert not any("abandoned" in text for text in run.status().warnings)
 
 
@@ -78,44 +87,51 @@ class AllZero(seedsched.Strategy):
 )
 def test_a_strategy_without_a_signal_says_that_it_is_uniform(wrap, strategy, result, cause):
     run = seedsched.Scheduler(config(20, wrap(strategy)))
-    said, _ = train(run, result)
-    assert 1 <= len(said) <= 2
-    assert all("acts like uniform" in text and cause in text for text in said)
+    warned, _ = train(run, result)
+    assert 1 <= len(warned) <= 2
+    assert all("acts like uniform" in text and cause in text for text in warned)
     assert any(cause in text for text in run.status().warnings)
 
 
 def test_one_outlying_score_is_named(backend):
     def result(assignment):
-        return result_of(assignment) | ({"score": 500.0} if assignment.level_index == 7 else {})
+        outcome = result_of(assignment)
+        if assignment.level_index == 7:
+            outcome["score"] = 500.0
+        return outcome
 
-    said, _ = train(backend.open(config()), result)
-    assert "one outlying score holds the run: coinrun easy 7" in said[0]
+    warned, _ = train(backend.open(config()), result)
+    assert "one outlying score holds the run: coinrun easy 7" in warned[0]
 
 
 def test_one_step_levels_that_take_a_large_share_are_named():
     def result(assignment):
-        short = assignment.level_index in (4, 9)
-        return result_of(assignment) | ({"length": 1, "score": 2.0} if short else {"length": 30})
+        if assignment.level_index in (4, 9):
+            return result_of(assignment) | {"length": 1, "score": 2.0}
+        return result_of(assignment) | {"length": 30}
 
-    said, _ = train(seedsched.Scheduler(config()), result)
-    assert "2 level(s) that end on their first step" in said[0]
-    assert "coinrun easy 4" in said[0] and "coinrun easy 9" in said[0]
+    warned, _ = train(seedsched.Scheduler(config()), result)
+    assert "2 level(s) that end on their first step" in warned[0]
+    assert "coinrun easy 4" in warned[0] and "coinrun easy 9" in warned[0]
 
 
 @pytest.mark.parametrize("strategy", ["uniform", "round_robin", *ADAPTIVE])
 def test_a_healthy_run_is_quiet(strategy):
-    assert train(seedsched.Scheduler(config(200, strategy)), result_of, 70)[0] == []
+    warned, _ = train(seedsched.Scheduler(config(200, strategy)), result_of, rounds=70)
+    assert warned == []
 
 
 def test_stages_show_what_the_strategy_inside_them_shows():
-    alone, inside = (seedsched.Scheduler(config(20, s)) for s in ("plr", staged("plr")))
-    train(alone, result_of, 5), train(inside, result_of, 5)
+    alone = seedsched.Scheduler(config(20, "plr"))
+    inside = seedsched.Scheduler(config(20, staged("plr")))
+    train(alone, result_of, rounds=5)
+    train(inside, result_of, rounds=5)
     assert inside.levels() == alone.levels()
     assert len(set(probabilities(alone))) > 10
 
 
 @pytest.mark.parametrize("dropped", [5, 40])
-def test_levels_that_are_dropped_without_a_word_are_named(dropped):
+def test_levels_that_are_never_reported_are_named(dropped):
     run = seedsched.Scheduler(config(50))
     worker = run.worker(0)
     with pytest.warns(seedsched.SeedschedWarning, match=f"{dropped} level.* ever been reported"):
