@@ -1,4 +1,4 @@
-"""The built-in strategies, and `base.Strategy` for users' own. Importing one registers it."""
+"""The built-in strategies, which importing registers, and `base.Strategy` for users' own."""
 
 from seedsched.strategies import (  # noqa: F401
     baselines,

@@ -1,9 +1,9 @@
-"""What the strategies that learn from episodes share: how they split the draws, and a cap."""
+"""The base class of the strategies that learn from episodes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pydantic
@@ -23,8 +23,8 @@ from seedsched.core.strategies import Batch, LevelHistory, StrategyOptions
 from seedsched.core.validation import Float
 from seedsched.strategies.base import Strategy, carry_over
 
-SMALL_BUDGET = 1000  # levels, which are all played before any is favoured
-NEW_SHARE = 0.4  # of the draws go to new levels, in a larger budget
+SMALL_BUDGET = 1000  # up to this many levels, all are played before any is favoured
+UNSEEN_SHARE = 0.4  # with more levels, the largest share of the draws that unseen levels get
 
 
 class AdaptiveOptions(StrategyOptions):
@@ -33,21 +33,22 @@ class AdaptiveOptions(StrategyOptions):
     )
 
     def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
-        size, most = sum(pool.size for pool in pools), CAPPED_LEVELS_LIVE if live else CAPPED_LEVELS
-        if self.max_probability is None or size <= most:
+        size = sum(pool.size for pool in pools)
+        limit = CAPPED_LEVELS_LIVE if live else CAPPED_LEVELS
+        if self.max_probability is None or size <= limit:
             return None
         return (
             f"max_probability recomputes all {size:,} levels' shares after each "
-            f"{'report' if live else 'round'}, and its limit is {most:,} levels. Remove it, and "
+            f"{'report' if live else 'round'}, and its limit is {limit:,} levels. Remove it, and "
             "flatten the weights by the strategy's other options; or use fewer levels"
         )
 
 
 class Adaptive(Strategy):
-    """Gives a share of the draws to new levels, and the rest to those that have been played.
+    """Splits the draws among unseen, seen and stuck levels, and applies `max_probability`.
 
-    A level is new until an episode on it has ended. A subclass defines `learn`, and `among_seen`
-    for its own priorities among the others.
+    A level is unseen until an episode on it has ended, and stuck while its episodes keep being
+    abandoned. A subclass defines `learn` and `among_seen`.
     """
 
     derived: ClassVar[tuple[str, ...]] = ("unseen",)
@@ -59,59 +60,70 @@ class Adaptive(Strategy):
     def rebuild(self) -> None:
         self.unseen = Unseen(self.seen, self.context.seed)
 
-    def estimate(self, past: LevelHistory) -> dict[str, Any]:
+    def estimate(self, past: LevelHistory) -> dict[str, np.ndarray]:
         """Return the parts of the state that follow from the run's statistics."""
         return {"seen": past.episodes > 0}
 
     def inherit(self, past: LevelHistory) -> None:
         state = self.state_dict() | self.estimate(past)
-        self.load_state_dict(carry_over(past.previous, state) if past.previous else state)
+        if past.previous is not None:
+            state = carry_over(past.previous, state)
+        self.load_state_dict(state)
 
     def update(self, batch: Batch) -> None:
-        first_time = batch.played[~self.seen[batch.played]]
-        self.seen[first_time] = True
-        self.unseen.remove(first_time)
-        self.learn(batch, first_time)
+        newly_seen = batch.played[~self.seen[batch.played]]
+        self.seen[newly_seen] = True
+        self.unseen.remove(newly_seen)
+        self.learn(batch, newly_seen)
 
-    def learn(self, batch: Batch, first_time: np.ndarray) -> None:
+    def learn(self, batch: Batch, newly_seen: np.ndarray) -> None:
+        """Update the priorities. `newly_seen` has the levels that were unseen before the batch."""
         raise NotImplementedError
 
     def among_seen(self) -> Distribution:
+        """Return the distribution of the draws that are not set aside for unseen levels."""
         raise NotImplementedError
 
     def distribution(self) -> Distribution:
         if len(self.unseen) == self.context.size:
             return self.unseen
-        share = self.unseen_share(self.context.draws_per_round)
-        chosen = self.unstuck(self.unseen)
-        if share < 1:
-            chosen = Mixture([(share, chosen), (1 - share, self.unstuck(self.among_seen()))])
-        return self.cap(self.with_stuck(chosen))
+        unseen_share = self.unseen_share(self.context.draws_per_round)
+        distribution = self.without_stuck(self.unseen)
+        if unseen_share < 1:
+            among_seen = self.without_stuck(self.among_seen())
+            distribution = Mixture([(unseen_share, distribution), (1 - unseen_share, among_seen)])
+        return self.cap(self.with_stuck(distribution))
 
     def unseen_share(self, draws: float) -> float:
-        """Return the share of `draws` that goes to new levels.
+        """Return the share of `draws` that goes to unseen levels.
 
-        It is at most two draws for each. Few are then missed, and the last of them do not take a
-        whole round.
+        An unseen level gets at most two draws. With two, few levels are missed, and the last unseen
+        levels do not take a whole round.
         """
         stuck_unseen = int(np.count_nonzero(~self.seen[self.context.stuck]))
-        twice_each = 2 * (len(self.unseen) - stuck_unseen) / max(1, draws)
-        return min(twice_each, 1.0 if self.context.size <= SMALL_BUDGET else NEW_SHARE)
+        two_draws_each = 2 * (len(self.unseen) - stuck_unseen) / max(1, draws)
+        largest_share = 1.0 if self.context.size <= SMALL_BUDGET else UNSEEN_SHARE
+        return min(two_draws_each, largest_share)
 
-    # A level that is always abandoned stays unseen, or keeps its last score and grows stale, so
-    # it would come to take every draw. It gets the share that uniform sampling would give it.
+    def without_stuck(self, distribution: Distribution) -> Distribution:
+        """Leave the stuck levels out, unless every level is stuck.
 
-    def unstuck(self, distribution: Distribution) -> Distribution:
+        A stuck level stays unseen, or keeps its last score and grows stale, so it would come to
+        take every draw.
+        """
         stuck = self.context.stuck
-        return (
-            Excluding(distribution, stuck) if 0 < len(stuck) < self.context.size else distribution
-        )
+        if 0 < len(stuck) < self.context.size:
+            return Excluding(distribution, stuck)
+        return distribution
 
-    def with_stuck(self, others: Distribution) -> Distribution:
-        stuck, size = self.context.stuck, self.context.size
+    def with_stuck(self, distribution: Distribution) -> Distribution:
+        """Mix the stuck levels back in, with the share that uniform sampling would give them."""
+        stuck = self.context.stuck
         if not len(stuck):
-            return others
-        return Mixture([(1 - len(stuck) / size, others), (len(stuck) / size, Listed(stuck, size))])
+            return distribution
+        size = self.context.size
+        stuck_share = len(stuck) / size
+        return Mixture([(1 - stuck_share, distribution), (stuck_share, Listed(stuck, size))])
 
     def cap(self, distribution: Distribution) -> Distribution:
         if self.options.max_probability is None:
@@ -121,10 +133,17 @@ class Adaptive(Strategy):
 
 def why_successes_are_no_guide(rates: np.ndarray) -> str | None:
     """Return `Sampler.why_uniform` for a strategy that ranks levels by these success rates."""
-    if not len(rates) or not (rates.max() == 0 or rates.min() == 1):
+    if not len(rates):
         return None
-    which, change = ("no", "lower") if rates.max() == 0 else ("every", "higher")
+    if rates.max() == 0:
+        cause = "no episode has succeeded"
+        direction = "lower"
+    elif rates.min() == 1:
+        cause = "every episode has succeeded"
+        direction = "higher"
+    else:
+        return None
     return (
-        f"{which} episode has succeeded. Set a {change} success_return on the pool, or choose a "
-        "strategy that needs no successes, such as frontier"
+        f"{cause}. Set a {direction} success_return on the pool, or choose a strategy that needs "
+        "no successes, such as frontier"
     )

@@ -23,7 +23,7 @@ from seedsched.pickling import pickled_as
 
 
 class _AllZero(Uniform):
-    """What weights become when none is above 0."""
+    """The uniform distribution that a strategy falls back on when all its weights are 0."""
 
 
 @pickled_as("seedsched")
@@ -44,23 +44,24 @@ class Strategy(Sampler):
             def weights(self):
                 return 1 / (1 + self.plays)
 
-    For a resume to be exact, it must use no clock, random generator or file, and only `update`
-    may change its attributes. Those go into snapshots, so they must be numeric arrays, numbers,
-    text, lists, or dicts with text keys. If it raises, gives bad weights or cannot be saved, the
-    call fails and the run stays as it was.
+    For a resume to be exact, the strategy must use no clock, random generator or file, and only
+    `update` may change its attributes. The attributes go into snapshots, so they must be numeric
+    arrays, numbers, text, lists, or dicts with text keys. If the strategy raises, gives bad weights
+    or cannot be saved, the call fails and the run stays as it was.
 
     Attributes:
         Options: Set this to a subclass of `StrategyOptions` to take options from the config.
         needs: Set this to "score" or "success", and the run warns when none arrives.
         options: The config's options, as an instance of `Options`.
-        context: Facts about the run. `context.size` is its number of levels, `context.levels` has
-            them, and `context.columns` and `context.features` have what their pools say of them.
+        context: Facts about the run. `context.size` is the number of levels, `context.levels` lists
+            them, and `context.columns` and `context.features` have the pools' data on each level.
     """
 
     Options: ClassVar[type[StrategyOptions]] = StrategyOptions
     needs: Literal["score", "success"] | None = None
+    # The attributes that `rebuild` computes. Snapshots leave them out.
     derived: ClassVar[tuple[str, ...]] = ()
-    # Whether its state keeps the shapes that `setup` gave it, so that a load can check them.
+    # Whether the state keeps the shapes that `setup` gave it, so that a load can check the shapes.
     keeps_shapes: ClassVar[bool] = False
     stage = 0
 
@@ -85,7 +86,7 @@ class Strategy(Sampler):
         """Recompute the attributes that are named in `derived`, which snapshots leave out."""
 
     def distribution(self) -> Distribution:
-        """Override this in place of `weights` to avoid its cost of O(levels) an update."""
+        """Override this in place of `weights`, which costs O(levels) for each update."""
         source = f"{type(self).__name__}.weights()"
         weights = checked_weights(self.weights(), self.context.levels, source)
         return Weighted(weights) if weights.any() else _AllZero(len(weights))
@@ -101,7 +102,8 @@ class Strategy(Sampler):
         self._current = None
 
     def set_conditions(self, conditions: Conditions) -> None:
-        vars(self.context).update(conditions._asdict())
+        self.context.draws_per_round = conditions.draws_per_round
+        self.context.stuck = conditions.stuck
         self.invalidate()
 
     def begin_round(self, round: int) -> None:
@@ -116,7 +118,7 @@ class Strategy(Sampler):
     def draw_probabilities(self) -> np.ndarray | None:
         cls = type(self)
         if cls.weights is Strategy.weights and cls.distribution is Strategy.distribution:
-            return None  # it overrides `draw` alone
+            return None  # the subclass overrides only `draw`
         return self.current().probabilities()
 
     def probabilities_of(self, levels: np.ndarray) -> np.ndarray | None:
@@ -131,14 +133,16 @@ class Strategy(Sampler):
     def why_uniform(self) -> str | None:
         if not isinstance(self._current, _AllZero):
             return None
-        return f"{type(self).__name__}.weights() is 0 for every level. Give some a weight above 0"
+        name = type(self).__name__
+        return f"{name}.weights() is 0 for every level. Give some levels a weight above 0"
 
     def stage_number(self) -> int:
         return self.stage
 
     def state_dict(self) -> dict[str, Any]:
         skipped = {"options", "context", "_current"}
-        skipped.update(*(vars(cls).get("derived", ()) for cls in type(self).__mro__))
+        for cls in type(self).__mro__:  # a subclass lists only the derived attributes that it adds
+            skipped.update(vars(cls).get("derived", ()))
         state = {name: value for name, value in vars(self).items() if name not in skipped}
         _check_plain(state, type(self).__name__)
         return state
@@ -147,12 +151,13 @@ class Strategy(Sampler):
         if self.keeps_shapes:
             fresh = self.state_dict()
             state = {name: snapshot.like(state[name], fresh[name], name) for name in fresh}
-        vars(self).update(state | _refilled_views(vars(self), state))
+        views = _refilled_views(vars(self), state)
+        vars(self).update(state | views)
         self.invalidate()
         self.rebuild()
 
     def inherit(self, past: LevelHistory) -> None:
-        """Take over after `reconfigure` or `train --from`. It is called after `setup`.
+        """Take over a run after `reconfigure` or `train --from`. `setup` is called first.
 
         By default, what the same strategy had learned is kept, and arrays and lists with an entry
         for each level follow their levels. Override this if you keep level indices, or to start
@@ -165,7 +170,8 @@ class Strategy(Sampler):
 def _refilled_views(fresh: dict[str, Any], saved: dict[str, Any]) -> dict[str, np.ndarray]:
     """Return the arrays that `setup` made as views of each other, with the saved values.
 
-    Loading replaces the others. If it replaced these too, they would stop being views.
+    A load replaces every other array. These are filled in place, or they would stop being views.
+    If they cannot hold the saved values as views, the result is empty.
     """
     arrays = {
         name: array
@@ -182,11 +188,13 @@ def _refilled_views(fresh: dict[str, Any], saved: dict[str, Any]) -> dict[str, n
     for name, array in views.items():
         if array.flags.writeable:
             array[...] = saved[name]
-    still_views = all(np.array_equal(a, saved[name], equal_nan=True) for name, a in views.items())
-    return views if still_views else {}
+    for name, array in views.items():
+        if not np.array_equal(array, saved[name], equal_nan=True):
+            return {}
+    return views
 
 
-def _check_plain(value: Any, path: str) -> None:
+def _check_plain(value: object, path: str) -> None:
     """Refuse tuples and keys that are not text: JSON would restore them as something else."""
     if isinstance(value, dict | list | tuple) and type(value) not in (dict, list):
         raise ConfigError(f"{path} is a {type(value).__name__}; a snapshot needs a dict or a list")
@@ -200,56 +208,81 @@ def _check_plain(value: Any, path: str) -> None:
             _check_plain(item, path)
 
 
-def carry_over(before: PreviousStrategy, fresh: dict[str, Any]) -> dict[str, Any]:
-    """Return `fresh` with all that the previous strategy had learned, each level's at its index.
+def carry_over(previous: PreviousStrategy, fresh: dict[str, Any]) -> dict[str, Any]:
+    """Return `fresh` with all that the previous strategy had learned, at the levels' new indices.
 
-    An array or list is by level if `setup` sizes it by the levels, or if it was made later and has
-    an entry for each.
+    An array or list is "by level" if `setup` sizes it by the number of levels, or if it was made
+    later and has an entry for each level. The helpers below compare four versions of each value:
+
+        learned: The previous strategy's value.
+        blank: The previous strategy's value before it had learned anything.
+        new: The value in `fresh`.
+        larger: A blank value for more levels, or None. It shows what is by level when the number
+            of levels stays the same.
     """
-    now = np.flatnonzero(before.places >= 0)
-    then, sizes = before.places[now], (len(before.levels), len(before.places))
+    new_indices = np.flatnonzero(previous.places >= 0)  # of the levels that stay
+    old_indices = previous.places[new_indices]
+    old_size, new_size = len(previous.levels), len(previous.places)
 
-    def moved(old: np.ndarray, new: np.ndarray | None, axis: int) -> np.ndarray:
-        old = np.moveaxis(old, axis, 0)
-        result = np.zeros((sizes[1], *old.shape[1:]), old.dtype)
-        if new is not None and (start := np.moveaxis(new, axis, 0)).shape == result.shape:
-            result[:] = start
-        result[now] = old[then]
+    def reindexed(learned: np.ndarray, new: np.ndarray | None, axis: int) -> np.ndarray:
+        """Move each level's entry along `axis`. An added level gets its entry in `new`, or 0."""
+        learned = np.moveaxis(learned, axis, 0)
+        result = np.zeros((new_size, *learned.shape[1:]), learned.dtype)
+        if new is not None:
+            new = np.moveaxis(new, axis, 0)
+            if new.shape == result.shape:
+                result[:] = new
+        result[new_indices] = learned[old_indices]
         return np.ascontiguousarray(np.moveaxis(result, 0, axis))
 
-    def array(old: np.ndarray, blank: np.ndarray, new: np.ndarray, larger: object) -> np.ndarray:
-        axes = [a for a in range(old.ndim) if (blank.shape[a], new.shape[a]) == sizes]
+    def carry_array(
+        learned: np.ndarray, blank: np.ndarray, new: np.ndarray, larger: object
+    ) -> np.ndarray:
+        level_axes = [
+            axis
+            for axis in range(learned.ndim)
+            if blank.shape[axis] == old_size and new.shape[axis] == new_size
+        ]
         if isinstance(larger, np.ndarray):
-            axes = [a for a in axes if larger.shape[a] != blank.shape[a]]
-        if not axes:
-            return old if blank.shape == new.shape else new
-        axis = axes[0]
-        alike = np.array_equal(np.delete(blank.shape, axis), np.delete(new.shape, axis))
-        return moved(old, new, axis) if alike and old.shape[axis] == sizes[0] else new
+            level_axes = [axis for axis in level_axes if larger.shape[axis] != blank.shape[axis]]
+        if not level_axes:
+            return learned if blank.shape == new.shape else new
+        axis = level_axes[0]
+        other_axes_match = np.array_equal(np.delete(blank.shape, axis), np.delete(new.shape, axis))
+        if other_axes_match and learned.shape[axis] == old_size:
+            return reindexed(learned, new, axis)
+        return new
 
-    def value(old: Any, blank: Any, new: Any, larger: Any) -> Any:
-        if _same(old, blank):  # it came from the options or the levels, and was never learned
+    def carry(learned: Any, blank: Any, new: Any, larger: Any) -> Any:
+        if _same(learned, blank):  # the value came from the options or the levels, not from play
             return new
-        three = (old, blank, new)
-        if all(isinstance(x, dict) for x in three):
-            others = (blank, new, larger or {})
-            return new | {key: value(old[key], *(x.get(key) for x in others)) for key in old}
-        if all(isinstance(x, np.ndarray) and x.ndim == old.ndim for x in three):
-            return array(old, blank, new, larger)
-        if isinstance(old, np.ndarray) and blank is None and old.shape[:1] == sizes[:1]:
-            return moved(old, None, 0)
-        lists = all(isinstance(x, list) for x in three) and (*map(len, three),) == (
-            sizes[0],
-            *sizes,
-        )
-        if lists and (larger is None or len(larger) != len(blank)):
-            return [old[p] if p >= 0 else x for p, x in zip(before.places, new, strict=True)]
-        return old
+        versions = (learned, blank, new)
+        if all(isinstance(version, dict) for version in versions):
+            larger = larger or {}
+            return new | {
+                key: carry(learned[key], blank.get(key), new.get(key), larger.get(key))
+                for key in learned
+            }
+        if isinstance(learned, np.ndarray):
+            if all(isinstance(x, np.ndarray) and x.ndim == learned.ndim for x in (blank, new)):
+                return carry_array(learned, blank, new, larger)
+            made_after_setup = blank is None
+            if made_after_setup and learned.shape[:1] == (old_size,):
+                return reindexed(learned, None, 0)
+        elif all(isinstance(version, list) for version in versions):
+            sized_by_level = len(learned) == len(blank) == old_size and len(new) == new_size
+            if sized_by_level and (larger is None or len(larger) != len(blank)):
+                return [
+                    learned[old_index] if old_index >= 0 else new_entry
+                    for old_index, new_entry in zip(previous.places, new, strict=True)
+                ]
+        return learned
 
-    return value(before.state, before.blank, fresh, before.larger)
+    return carry(previous.state, previous.blank, fresh, previous.larger)
 
 
 def _same(a: object, b: object) -> bool:
+    """Compare two values of a state in depth. In arrays, NaN equals NaN."""
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list):

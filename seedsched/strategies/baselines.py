@@ -16,7 +16,8 @@ from seedsched.core.validation import Float
 from seedsched.errors import ConfigError
 from seedsched.strategies.base import Strategy
 
-_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples are evenly spaced, however many there are
+# The fractional parts of its multiples are evenly spaced, however many multiples there are.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @register_strategy("uniform")
@@ -39,10 +40,10 @@ class FixedWeights(Strategy):
         )
 
         def check_pools(self, pools: Sequence[Pool]) -> None:
-            levels = sum(pool.size for pool in pools)
-            if len(self.weights) not in (len(pools), levels):
+            level_count = sum(pool.size for pool in pools)
+            if len(self.weights) not in (len(pools), level_count):
                 raise ConfigError(
-                    f"give a weight for each pool ({len(pools)}) or each level ({levels}), "
+                    f"give a weight for each pool ({len(pools)}) or each level ({level_count}), "
                     f"got {len(self.weights)}"
                 )
             if not any(self.weights):
@@ -54,8 +55,8 @@ class FixedWeights(Strategy):
         weights = np.array(self.options.weights)
         if len(weights) == self.context.size:
             return weights
-        sizes = np.diff(self.context.levels.offsets)
-        return np.repeat(weights / sizes, sizes)
+        pool_sizes = np.diff(self.context.levels.offsets)
+        return np.repeat(weights / pool_sizes, pool_sizes)
 
     def invalidate(self) -> None:
         """Do nothing: the distribution never changes."""
@@ -76,19 +77,23 @@ class RoundRobin(Strategy):
         self.plays = np.zeros(self.context.size, np.int64)
 
     def rebuild(self) -> None:
-        self.queue = Ranked(-1.0 * self.plays, np.ones(len(self.plays), bool), np.ones_like)
+        every_level = np.ones(len(self.plays), bool)
+        self.queue = Ranked(-1.0 * self.plays, every_level, np.ones_like)  # fewest plays first
 
     def inherit(self, past: LevelHistory) -> None:
-        """Put a new level among the least played, or it would take every turn to catch up."""
+        """Start an added level at the fewest plays, or it would take every turn to catch up."""
         super().inherit(past)
-        if past.previous and (kept := past.previous.places >= 0).any():
+        if past.previous is None:
+            return
+        kept = past.previous.places >= 0
+        if kept.any():
             self.plays[~kept] = self.plays[kept].min()
             self.rebuild()
 
     def update(self, batch: Batch) -> None:
         batch = batch.without_probes()
         self.plays[batch.played] += batch.counts
-        # Or levels that are always abandoned would stay at the head of the queue.
+        # A stuck level's abandoned episodes count as plays, or it would head the queue for good.
         stuck = batch.abandoned[np.isin(batch.abandoned, self.context.stuck)]
         np.add.at(self.plays, stuck, 1)
         changed = np.union1d(batch.played, stuck)
@@ -99,8 +104,11 @@ class RoundRobin(Strategy):
 
     def draw(self, draws: Draws) -> np.ndarray:
         size = self.context.size
-        # Until it is known how many lanes there are, only each worker's first goes in order.
-        in_order = int(draws.worker * _GOLDEN_RATIO % 1 * size) + draws.turns
-        places = np.where(draws.lanes == 0, in_order, (draws.u * size).astype(np.int64))
-        places = np.where(draws.ranks < 0, places, draws.turns * draws.known_lanes + draws.ranks)
-        return self.queue.at(places % size)
+        # A lane has no rank among the run's lanes until it has reported. Until then, a worker's
+        # first lane goes through the queue from the worker's own start, and the others at random.
+        worker_start = int(draws.worker * _GOLDEN_RATIO % 1 * size)
+        at_random = (draws.u * size).astype(np.int64)
+        unranked = np.where(draws.lanes == 0, worker_start + draws.turns, at_random)
+        dealt = draws.turns * draws.known_lanes + draws.ranks
+        positions = np.where(draws.ranks < 0, unranked, dealt)
+        return self.queue.at(positions % size)

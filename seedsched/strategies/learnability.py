@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pydantic
 
@@ -37,35 +35,39 @@ class Learnability(Adaptive):
         super().rebuild()
         # A tenth of a large budget would be more levels than have been played.
         k = self.options.k or min(max(1, self.context.size // 10), 200)
-        self.top = Ranked(self._priorities(slice(None)), self.seen, lambda rank: (rank <= k) * 1.0)
+        priorities = self._priorities(slice(None))
+        self.top = Ranked(priorities, self.seen, lambda ranks: (ranks <= k).astype(float))
 
-    def estimate(self, past: LevelHistory) -> dict[str, Any]:
-        tries = np.minimum(past.episodes, self.options.window) * np.isfinite(past.success_rates)
-        known = {"tries": tries * 1.0, "wins": tries * np.nan_to_num(past.success_rates)}
-        return super().estimate(past) | known
+    def estimate(self, past: LevelHistory) -> dict[str, np.ndarray]:
+        has_rate = np.isfinite(past.success_rates)
+        tries = np.where(has_rate, np.minimum(past.episodes, self.options.window), 0.0)
+        wins = tries * np.nan_to_num(past.success_rates)
+        return super().estimate(past) | {"tries": tries, "wins": wins}
 
     def _priorities(self, levels: np.ndarray | slice) -> np.ndarray:
-        p = self.wins[levels] / np.maximum(self.tries[levels], 1e-300)
-        return p * (1 - p)
+        success_rate = self.wins[levels] / np.maximum(self.tries[levels], 1e-300)
+        return success_rate * (1 - success_rate)
 
-    def learn(self, batch: Batch, first_time: np.ndarray) -> None:
-        levels, tries = batch.played, batch.total(batch.successes >= 0)
-        kept = (1 - 1 / self.options.window) ** tries
-        self.wins[levels] = kept * self.wins[levels] + batch.total(batch.successes > 0)
-        self.tries[levels] = kept * self.tries[levels] + tries
+    def learn(self, batch: Batch, newly_seen: np.ndarray) -> None:
+        levels = batch.played
+        tries = batch.total(batch.successes >= 0)  # an unknown success is -1
+        wins = batch.total(batch.successes > 0)
+        decay = (1 - 1 / self.options.window) ** tries
+        self.wins[levels] = decay * self.wins[levels] + wins
+        self.tries[levels] = decay * self.tries[levels] + tries
         self.top.set(levels, self._priorities(levels))
 
     def among_seen(self) -> Distribution:
-        # The draws for unseen levels are uniform too, so they count toward that share.
-        new = self.unseen_share(self.context.draws_per_round)
-        share = max(0.0, (self.options.uniform_share - new) / (1 - new))
-        return Mixture([(1 - share, self.top), (share, Uniform(self.context.size))])
+        # The draws for unseen levels are uniform too, so they count toward `uniform_share`.
+        unseen_share = self.unseen_share(self.context.draws_per_round)
+        uniform_share = max(0.0, (self.options.uniform_share - unseen_share) / (1 - unseen_share))
+        return Mixture([(1 - uniform_share, self.top), (uniform_share, Uniform(self.context.size))])
 
     def why_uniform(self) -> str | None:
-        judged = np.flatnonzero(self.tries)
-        if reason := why_successes_are_no_guide(self.wins[judged] / self.tries[judged]):
+        tried = np.flatnonzero(self.tries)
+        if reason := why_successes_are_no_guide(self.wins[tried] / self.tries[tried]):
             return reason
-        retried = len(judged) and self.tries[judged].min() > 1
-        if retried and not self._priorities(judged).any():
-            return "each level is either always or never solved. Add levels of a difficulty between"
+        all_retried = len(tried) > 0 and self.tries[tried].min() > 1
+        if all_retried and not self._priorities(tried).any():
+            return "each level is either always or never solved. Add levels of medium difficulty"
         return None

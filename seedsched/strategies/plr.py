@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import pydantic
@@ -23,7 +23,7 @@ from seedsched.strategies.adaptive import Adaptive, AdaptiveOptions
 Transform = Literal["rank", "power", "softmax", "greedy", "epsilon_greedy", "top_k"]
 
 
-# Our defaults were measured together, and so were the paper's.
+# A preset's options were measured together. The default preset's values are those of `PLROptions`.
 PRESETS: dict[str, dict[str, str | float]] = {
     "default": {},
     "paper": {"transform": "rank", "temperature": 0.1, "smoothing": 1.0},
@@ -68,10 +68,11 @@ class PLROptions(AdaptiveOptions):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _apply_preset(cls, data: Any) -> Any:
+    def _apply_preset(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        return {**PRESETS.get(str(data.get("preset")), {}), **data}
+        preset = PRESETS.get(str(data.get("preset")), {})  # the field refuses an unknown preset
+        return {**preset, **data}
 
     def learner_score(self) -> str:
         return self.score
@@ -104,46 +105,55 @@ class PLR(Adaptive):
         else:
             self.by_score = Ranked(priorities, self.seen, self._rank_weights)
 
-    def estimate(self, past: LevelHistory) -> dict[str, Any]:
-        equally_stale = (past.episodes > 0).astype(np.int64)
-        known = {"scores": np.nan_to_num(past.scores), "last_played": equally_stale}
-        return super().estimate(past) | known
+    def estimate(self, past: LevelHistory) -> dict[str, np.ndarray]:
+        scores = np.nan_to_num(past.scores)
+        last_played = (past.episodes > 0).astype(np.int64)  # all seen levels are equally stale
+        return super().estimate(past) | {"scores": scores, "last_played": last_played}
 
     def update(self, batch: Batch) -> None:
-        super().update(batch.without_probes())  # one with no score would only hide its level
+        # A probe with no score would make its level seen with a score of 0, and so hide the level.
+        super().update(batch.without_probes())
 
     def _priorities(self, levels: np.ndarray) -> np.ndarray:
-        options, scores = self.options, self.scores[levels]
+        """Return log weights for power and softmax, and scores to rank for the other transforms."""
+        options = self.options
+        scores = self.scores[levels]
         if options.score not in POLICY_SCORES:
             scores = self.context.common_scale(levels, scores)
         if options.transform == "power":  # the floor makes all-zero scores a tie, not 0 / 0
             return np.log(np.maximum(scores, 1e-300)) / options.temperature
-        return scores / options.temperature if options.transform == "softmax" else scores
+        if options.transform == "softmax":
+            return scores / options.temperature
+        return scores
 
     def _rank_weights(self, ranks: np.ndarray) -> np.ndarray:
         if self.options.transform == "rank":
             return ranks ** (-1 / self.options.temperature)
-        return (ranks <= (self.options.k if self.options.transform == "top_k" else 1)) * 1.0
+        k = self.options.k if self.options.transform == "top_k" else 1  # greedy keeps one level
+        return (ranks <= k).astype(float)
 
-    def learn(self, batch: Batch, first_time: np.ndarray) -> None:
-        last = np.zeros(len(batch.played), np.int64)
-        np.maximum.at(last, batch.groups, np.arange(1, len(batch.levels) + 1))
-        self.by_staleness.update(batch.played, self.by_staleness.clock + last, first_time)
+    def learn(self, batch: Batch, newly_seen: np.ndarray) -> None:
+        # For each played level, the position of its last episode in the batch, counted from 1.
+        last_episode = np.zeros(len(batch.played), np.int64)
+        np.maximum.at(last_episode, batch.groups, np.arange(1, len(batch.levels) + 1))
+        self.by_staleness.update(batch.played, self.by_staleness.clock + last_episode, newly_seen)
+
         alpha = self.options.smoothing
         self.scores[batch.scored] = (1 - alpha) * self.scores[batch.scored] + alpha * batch.scores
         changed = batch.scored[self.seen[batch.scored]]
-        if len(first_time):
-            changed = np.union1d(changed, first_time)
+        if len(newly_seen):
+            changed = np.union1d(changed, newly_seen)
         self.by_score.set(changed, self._priorities(changed))
 
     def among_seen(self) -> Distribution:
-        rho = self.options.staleness if self.by_staleness.total else 0.0
+        stale_share = self.options.staleness if self.by_staleness.total else 0.0
         epsilon = self.options.epsilon if self.options.transform == "epsilon_greedy" else 0.0
+        uniform_over_seen = self.by_staleness.seen
         return Mixture(
             [
-                ((1 - rho) * (1 - epsilon), self.by_score),
-                ((1 - rho) * epsilon, self.by_staleness.seen),
-                (rho, self.by_staleness),
+                ((1 - stale_share) * (1 - epsilon), self.by_score),
+                ((1 - stale_share) * epsilon, uniform_over_seen),
+                (stale_share, self.by_staleness),
             ]
         )
 
@@ -152,9 +162,11 @@ class PLR(Adaptive):
 
     def why_uniform(self) -> str | None:
         scores = self.scores[self.seen]
-        if len(scores) and not scores.any():
+        if not len(scores):
+            return None
+        if not scores.any():
             return "every score is 0. Check the scores that you report, or choose another `score`"
-        if len(scores) and self.options.transform == "power" and scores.max() <= 0:
+        if self.options.transform == "power" and scores.max() <= 0:
             return (
                 "all scores are negative or 0, and the power transform counts those as 0. Set "
                 "`transform: rank`, or use a score that cannot be negative, such as value_l1"
@@ -172,21 +184,25 @@ class RobustOptions(PLROptions):
 
 @register_strategy("robust_plr")
 class RobustPLR(PLR):
-    """Explores to score levels, and trains on replays alone, which `max_probability` caps."""
+    """Explores to score levels, and trains only on replays. `max_probability` caps the replays."""
 
     Options = RobustOptions
 
     def _replay_share(self) -> float:
-        return self.options.replay_probability if len(self.unseen) < self.context.size else 0.0
+        any_seen = len(self.unseen) < self.context.size
+        return self.options.replay_probability if any_seen else 0.0
 
     def distribution(self) -> Distribution:
-        share = self._replay_share()
-        if not share:
+        replay_share = self._replay_share()
+        if not replay_share:
             return self.unseen
-        new = self.unseen_share((1 - share) * self.context.draws_per_round)
-        anywhere = self.unstuck(Uniform(self.context.size))
-        explore = self.with_stuck(Mixture([(new, self.unstuck(self.unseen)), (1 - new, anywhere)]))
-        return Mixture([(share, self.cap(self.unstuck(self.among_seen()))), (1 - share, explore)])
+        unseen_share = self.unseen_share((1 - replay_share) * self.context.draws_per_round)
+        any_level = self.without_stuck(Uniform(self.context.size))
+        unseen = self.without_stuck(self.unseen)
+        explore = self.with_stuck(Mixture([(unseen_share, unseen), (1 - unseen_share, any_level)]))
+        replay = self.cap(self.without_stuck(self.among_seen()))
+        # Replays come first, so they take the lowest quantiles, as `replays` assumes.
+        return Mixture([(replay_share, replay), (1 - replay_share, explore)])
 
     def replays(self, draws: Draws) -> np.ndarray:
         return draws.u < self._replay_share()

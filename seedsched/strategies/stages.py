@@ -38,11 +38,13 @@ class Until(Model):
     episodes: Int = pydantic.Field(100, ge=1, le=100_000, description="How many those are.")
 
     def is_over_after(self, earlier: Until) -> bool:
-        """Return whether this holds already, whichever way a stage with `earlier` has ended."""
+        """Return whether this condition must hold already when a stage ends by `earlier`."""
         if earlier.success_rate is not None:
             return False
-        totals = ((earlier.round, self.round), (earlier.steps, self.steps))
-        return all(own is not None and own <= total for total, own in totals if total is not None)
+        for earlier_limit, limit in ((earlier.round, self.round), (earlier.steps, self.steps)):
+            if earlier_limit is not None and (limit is None or limit > earlier_limit):
+                return False
+        return True
 
 
 class Stage(Model):
@@ -52,102 +54,129 @@ class Stage(Model):
     )
     until: Until | None = None
 
-    def places(self, pools: Sequence[Pool]) -> list[int]:
-        names = {pool.name: i for i, pool in enumerate(pools) if pool.name is not None}
+    def pool_indices(self, pools: Sequence[Pool]) -> list[int]:
+        """Return the sorted positions of the stage's pools among the run's `pools`."""
+        by_name = {pool.name: index for index, pool in enumerate(pools) if pool.name is not None}
+        indices = set()
         for pool in self.pools:
-            if isinstance(pool, str) and pool not in names:
-                raise ConfigError(f"no pool is named {pool!r}; {suggest(pool, names)}")
-            if isinstance(pool, int) and not 0 <= pool < len(pools):
-                raise ConfigError(f"there is no pool {pool}; they count from 0 to {len(pools) - 1}")
-        return sorted({names[pool] if isinstance(pool, str) else pool for pool in self.pools})
+            if isinstance(pool, str):
+                if pool not in by_name:
+                    raise ConfigError(f"no pool is named {pool!r}; {suggest(pool, by_name)}")
+                indices.add(by_name[pool])
+            elif 0 <= pool < len(pools):
+                indices.add(pool)
+            else:
+                raise ConfigError(
+                    f"there is no pool {pool}; pools count from 0 to {len(pools) - 1}"
+                )
+        return sorted(indices)
 
-    def levels(self, levels: LevelSet) -> tuple[LevelSet, np.ndarray]:
-        """Return its own pools, and the indices that their levels have in the run."""
-        places, offsets = self.places(levels.pools), levels.offsets
-        indices = np.concatenate([np.arange(offsets[i], offsets[i + 1]) for i in places])
-        return LevelSet([levels.pools[i] for i in places]), indices
+    def pools_among(self, pools: Sequence[Pool]) -> list[Pool]:
+        return [pools[index] for index in self.pool_indices(pools)]
+
+    def levels(self, run_levels: LevelSet) -> tuple[LevelSet, np.ndarray]:
+        """Return the stage's levels, and the indices that they have in the run."""
+        offsets = run_levels.offsets
+        ranges = [
+            np.arange(offsets[i], offsets[i + 1]) for i in self.pool_indices(run_levels.pools)
+        ]
+        return LevelSet(self.pools_among(run_levels.pools)), np.concatenate(ranges)
 
 
 class StagesOptions(StrategyOptions):
     stages: tuple[Stage, ...] = pydantic.Field(min_length=1, max_length=64)
 
     def check_pools(self, pools: Sequence[Pool]) -> None:
-        for number, stage in enumerate(self.stages):
-            ends = stage.until and stage.until.model_dump(exclude={"episodes"}, exclude_none=True)
-            if bool(ends) == (number == len(self.stages) - 1):
+        for index, stage in enumerate(self.stages):
+            until = stage.until
+            has_end = until is not None and any(
+                limit is not None for limit in (until.round, until.steps, until.success_rate)
+            )
+            needs_end = index < len(self.stages) - 1
+            if has_end != needs_end:
                 raise ConfigError(
-                    f"stages[{number}]: every stage but the last needs `until` with round, steps "
-                    "or success_rate, and the last has none"
+                    f"stages[{index}]: every stage but the last needs `until` with round, steps "
+                    "or success_rate, and the last stage must have no `until`"
                 )
             if stage.strategy.name == "stages":
-                raise ConfigError(f"stages[{number}]: stages cannot be nested")
-            if stage.strategy.parsed().scores_unfinished():  # other stages would hear its probes
-                raise ConfigError(f"stages[{number}]: a stage cannot have score_unfinished")
-            stage.strategy.check_pools([pools[i] for i in stage.places(pools)])
-        if len({stage.strategy.learner_score() for stage in self.stages} - {None}) > 1:
+                raise ConfigError(f"stages[{index}]: stages cannot be nested")
+            # Unfinished episodes are scored as probes, which would reach the other stages too.
+            if stage.strategy.parsed().scores_unfinished():
+                raise ConfigError(f"stages[{index}]: a stage cannot have score_unfinished")
+            stage.strategy.check_pools(stage.pools_among(pools))
+        scores = {stage.strategy.learner_score() for stage in self.stages} - {None}
+        if len(scores) > 1:
             raise ConfigError("the stages must all use the same score")
 
     def check_playable(self) -> None:
         ends = [stage.until for stage in self.stages if stage.until]
-        for (first, earlier), (second, later) in itertools.combinations(enumerate(ends), 2):
-            if later.is_over_after(earlier):
+        for earlier, later in itertools.combinations(range(len(ends)), 2):
+            if ends[later].is_over_after(ends[earlier]):
                 raise ConfigError(
-                    f"stages[{second}] would never be played, because its `until` already holds "
-                    f"when stages[{first}] ends. `round` and `steps` count from the start of the "
+                    f"stages[{later}] would never be played, because its `until` already holds "
+                    f"when stages[{earlier}] ends. `round` and `steps` count from the start of the "
                     "run, so three stages of 500 steps each end at 500, 1000 and 1500",
-                    path=f"stages[{second}].until",
+                    path=f"stages[{later}].until",
                 )
 
     def learner_score(self) -> str | None:
-        return next(filter(None, (stage.strategy.learner_score() for stage in self.stages)), None)
+        for stage in self.stages:
+            if score := stage.strategy.learner_score():
+                return score
+        return None
 
     def replays_only(self) -> bool:
         return any(stage.strategy.parsed().replays_only() for stage in self.stages)
 
     def why_slow(self, pools: Sequence[Pool], live: bool) -> str | None:
-        reasons = (
-            stage.strategy.parsed().why_slow([pools[i] for i in stage.places(pools)], live)
-            for stage in self.stages
-        )
-        return next(filter(None, reasons), None)
+        for stage in self.stages:
+            if reason := stage.strategy.parsed().why_slow(stage.pools_among(pools), live):
+                return reason
+        return None
 
     def inner_strategies(self) -> list[str]:
         return [stage.strategy.name for stage in self.stages]
 
 
 class _Part:
-    """One stage's strategy, which numbers only its own levels."""
+    """One stage's strategy, which knows only the stage's levels and indexes them from 0."""
 
     def __init__(self, stage: Stage, context: Context) -> None:
-        pools, self.levels = stage.levels(context.levels)
-        self.numbers = np.full(context.size, -1)
-        self.numbers[self.levels] = np.arange(len(self.levels))
-        self.strategy = stage.strategy.build(Context(pools, context.seed, context.live))
+        # `run_indices` maps the stage's level indices to the run's. `stage_indices` maps them back,
+        # and has -1 for a level that is not in the stage.
+        levels, self.run_indices = stage.levels(context.levels)
+        self.stage_indices = np.full(context.size, -1)
+        self.stage_indices[self.run_indices] = np.arange(len(self.run_indices))
+        self.strategy = stage.strategy.build(Context(levels, context.seed, context.live))
 
     def spread(self, values: np.ndarray | None, elsewhere: float) -> np.ndarray | None:
-        """Turn one value for each of the stage's levels into one for each of the run's."""
+        """Turn a value for each of the stage's levels into a value for each of the run's levels."""
         if values is None:
             return None
-        result = np.full(len(self.numbers), elsewhere)
-        result[self.levels] = values
+        result = np.full(len(self.stage_indices), elsewhere)
+        result[self.run_indices] = values
         return result
 
 
 @register_strategy("stages")
 class Stages(Sampler):
-    """One strategy after another. Later ones learn from the start, so they begin informed.
+    """One strategy after another. Later stages learn from the start, so they begin informed.
 
-    It inherits no defaults, so it cannot be built unless it forwards every method of `Sampler`.
+    This class does not inherit the defaults of `Strategy`, so it cannot be built unless it forwards
+    every method of `Sampler`.
     """
 
     Options = StagesOptions
 
     def __init__(self, options: StagesOptions, context: Context) -> None:
-        self.options, self.context = options, context
+        self.options = options
+        self.context = context
         self.parts = [_Part(stage, context) for stage in options.stages]
         self.replays_only = options.replays_only()
-        self.stage = self.steps = self.round = 0
-        self.successes = np.empty(0, np.int8)
+        self.stage = 0
+        self.steps = 0
+        self.round = 0
+        self.successes = np.empty(0, np.int8)  # of the active stage's last episodes
 
     @property
     def _active(self) -> _Part:
@@ -155,66 +184,78 @@ class Stages(Sampler):
 
     def set_conditions(self, conditions: Conditions) -> None:
         for part in self.parts[self.stage :]:
-            part.strategy.set_conditions(conditions.renumbered(part.numbers))
+            part.strategy.set_conditions(conditions.renumbered(part.stage_indices))
 
     def update(self, batch: Batch) -> None:
         for part in self.parts[self.stage :]:
-            part.strategy.update(batch.renumbered(part.numbers))
+            part.strategy.update(batch.renumbered(part.stage_indices))
         batch = batch.without_probes()
         self.steps += int(batch.lengths.sum(dtype=np.int64))
-        if until := self.options.stages[self.stage].until:
-            judged = (self._active.numbers[batch.levels] >= 0) & (batch.successes >= 0)
+        until = self.options.stages[self.stage].until
+        if until is not None:
+            in_stage = self._active.stage_indices[batch.levels] >= 0
+            new_successes = batch.successes[in_stage & (batch.successes >= 0)]
             # The whole batch counts: its end alone would be the last workers' episodes.
-            keep = max(until.episodes, int(judged.sum()))
-            self.successes = np.concatenate([self.successes, batch.successes[judged]])[-keep:]
+            keep = max(until.episodes, len(new_successes))
+            self.successes = np.concatenate([self.successes, new_successes])[-keep:]
         if self.context.live:
-            self._unlock()
+            self._leave_ended_stages()
 
     def begin_round(self, round: int) -> None:
         self.round = round
-        self._unlock()
+        self._leave_ended_stages()
         for part in self.parts[self.stage :]:
             part.strategy.begin_round(round)
 
-    def _unlock(self) -> None:
-        while (until := self.options.stages[self.stage].until) and (
-            self.round >= (until.round or np.inf)
-            or self.steps >= (until.steps or np.inf)
-            or (
-                until.success_rate is not None
-                and len(self.successes) >= until.episodes
-                and self.successes.mean() >= until.success_rate
-            )
-        ):
+    def _leave_ended_stages(self) -> None:
+        while self._stage_has_ended():
             self.stage += 1
             self.successes = self.successes[:0]
 
+    def _stage_has_ended(self) -> bool:
+        until = self.options.stages[self.stage].until
+        if until is None:
+            return False
+        if until.round is not None and self.round >= until.round:
+            return True
+        if until.steps is not None and self.steps >= until.steps:
+            return True
+        if until.success_rate is None or len(self.successes) < until.episodes:
+            return False
+        return self.successes.mean() >= until.success_rate
+
     def draw(self, draws: Draws) -> np.ndarray:
         part = self._active
-        return part.levels[
-            checked_draws(part.strategy.draw(draws), draws, len(part.levels), "stages")
-        ]
+        drawn = checked_draws(part.strategy.draw(draws), draws, len(part.run_indices), "stages")
+        return part.run_indices[drawn]
 
     def replays(self, draws: Draws) -> np.ndarray | None:
         replays = self._active.strategy.replays(draws)
-        # Beside a robust stage, the learner skips what is no replay; other stages train on all.
-        return np.ones(len(draws.u), bool) if replays is None and self.replays_only else replays
+        # If any stage is robust_plr, the learner trains only on replays, in every stage. The other
+        # stages therefore flag all their draws as replays.
+        if replays is None and self.replays_only:
+            return np.ones(len(draws.u), bool)
+        return replays
 
     def draw_probabilities(self) -> np.ndarray | None:
         return self._active.spread(self._active.strategy.draw_probabilities(), 0.0)
 
     def probabilities_of(self, levels: np.ndarray) -> np.ndarray | None:
-        numbers = self._active.numbers[levels]
-        found = self._active.strategy.probabilities_of(numbers.clip(0))
-        return None if found is None else np.where(numbers >= 0, found, np.nan)
+        stage_indices = self._active.stage_indices[levels]
+        probabilities = self._active.strategy.probabilities_of(stage_indices.clip(0))
+        if probabilities is None:
+            return None
+        return np.where(stage_indices >= 0, probabilities, np.nan)
 
     def level_scores(self) -> np.ndarray | None:
         return self._active.spread(self._active.strategy.level_scores(), np.nan)
 
     def signals(self) -> set[str]:
+        signals = self._active.strategy.signals()
         until = self.options.stages[self.stage].until
-        gated = until is not None and until.success_rate is not None
-        return self._active.strategy.signals() | ({"success"} if gated else set())
+        if until is not None and until.success_rate is not None:
+            return signals | {"success"}
+        return signals
 
     def why_uniform(self) -> str | None:
         return self._active.strategy.why_uniform()
@@ -223,36 +264,50 @@ class Stages(Sampler):
         return self.stage
 
     def state_dict(self) -> dict[str, Any]:
-        state = {key: getattr(self, key) for key in ("stage", "steps", "round", "successes")}
-        return state | {"parts": [part.strategy.state_dict() for part in self.parts]}
+        return {
+            "stage": self.stage,
+            "steps": self.steps,
+            "round": self.round,
+            "successes": self.successes,
+            "parts": [part.strategy.state_dict() for part in self.parts],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key in ("stage", "steps", "round"):
-            setattr(self, key, snapshot.like(state[key], 0, key))
+        self.stage = snapshot.like(state["stage"], 0, "stage")
+        self.steps = snapshot.like(state["steps"], 0, "steps")
+        self.round = snapshot.like(state["round"], 0, "round")
         self.successes = state["successes"].astype(np.int8, casting="equiv").reshape(-1)
         for part, saved in zip(self.parts, state["parts"], strict=True):
             part.strategy.load_state_dict(saved)
 
     def inherit(self, past: LevelHistory) -> None:
-        self.round, self.steps = past.round, past.steps
-        for number, part in enumerate(self.parts):
-            part.strategy.inherit(past.among(part.levels, self._previous(past, number)))
-        if before := past.previous:
-            self.stage = min(before.state["stage"], len(self.parts) - 1)
-            self.successes = before.state["successes"]
-        self._unlock()
+        self.round = past.round
+        self.steps = past.steps
+        for index, part in enumerate(self.parts):
+            previous = self._previous_of_stage(index, past.previous)
+            part.strategy.inherit(past.among(part.run_indices, previous))
+        if past.previous is not None:
+            self.stage = min(past.previous.state["stage"], len(self.parts) - 1)
+            self.successes = past.previous.state["successes"]
+        self._leave_ended_stages()
 
-    def _previous(self, past: LevelHistory, number: int) -> PreviousStrategy | None:
-        """Return a stage's previous: the stage of its number before, if of the same strategy."""
-        before = past.previous
-        if before is None or number >= len(before.options["stages"]):
+    def _previous_of_stage(
+        self, index: int, previous: PreviousStrategy | None
+    ) -> PreviousStrategy | None:
+        """Return the strategy of the previous stage at this index, if its name is the same."""
+        if previous is None or index >= len(previous.options["stages"]):
             return None
-        saved = before.options["stages"][number]
-        if saved["strategy"]["name"] != self.options.stages[number].strategy.name:
+        old_stage = previous.options["stages"][index]
+        if old_stage["strategy"]["name"] != self.options.stages[index].strategy.name:
             return None
-        pools, indices = Stage(pools=saved["pools"]).levels(before.levels)
-        inside = np.full(len(before.levels) + 1, -1)  # the last entry is for a new level's -1
-        inside[indices] = np.arange(len(indices))
-        state, blank = before.state["parts"][number], before.blank["parts"][number]
-        places = inside[before.places[self.parts[number].levels]]
-        return PreviousStrategy(saved["strategy"], pools, state, blank, places)
+        old_levels, old_run_indices = Stage(pools=old_stage["pools"]).levels(previous.levels)
+        # An added level's old index is -1, which reads the extra entry at the end.
+        old_stage_indices = np.full(len(previous.levels) + 1, -1)
+        old_stage_indices[old_run_indices] = np.arange(len(old_run_indices))
+        return PreviousStrategy(
+            options=old_stage["strategy"],
+            levels=old_levels,
+            state=previous.state["parts"][index],
+            blank=previous.blank["parts"][index],
+            places=old_stage_indices[previous.places[self.parts[index].run_indices]],
+        )

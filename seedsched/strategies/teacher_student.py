@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pydantic
 
@@ -26,43 +24,50 @@ class TeacherStudent(Adaptive):
 
     def setup(self) -> None:
         super().setup()
-        self.recent = np.zeros((self.context.size, self.options.window))  # a ring for each level
+        # Each level has a ring buffer of its last returns, and a count of all its returns.
+        self.recent = np.zeros((self.context.size, self.options.window))
         self.count = np.zeros(self.context.size, np.int64)
 
     def rebuild(self) -> None:
         super().rebuild()
         slopes = np.zeros(self.context.size)
         slopes[self.seen] = self._slopes(np.flatnonzero(self.seen))
-        self.steepest = Ranked(slopes, self.seen, lambda rank: (rank == 1) * 1.0)
+        self.steepest = Ranked(slopes, self.seen, lambda ranks: (ranks == 1).astype(float))
 
-    def estimate(self, past: LevelHistory) -> dict[str, Any]:
+    def estimate(self, past: LevelHistory) -> dict[str, np.ndarray]:
         recent = np.zeros_like(self.recent)
         recent[:, 0] = np.nan_to_num(past.mean_returns)
         return super().estimate(past) | {"recent": recent, "count": past.episodes.clip(max=1)}
 
     def inherit(self, past: LevelHistory) -> None:
-        fits = past.previous and past.previous.options["window"] == self.options.window
-        super().inherit(past if fits else past.alone())
+        if past.previous is not None and past.previous.options["window"] != self.options.window:
+            past = past.alone()  # the ring buffers have another length, so start from statistics
+        super().inherit(past)
 
     def _slopes(self, levels: np.ndarray) -> np.ndarray:
-        window, count = self.options.window, self.count[levels, None]
+        """Return the absolute least-squares slope of each level's recent returns against time."""
+        window = self.options.window
+        count = self.count[levels, None]
         filled = np.minimum(count, window)
-        age = (count - 1 - np.arange(window)) % window
-        x = np.where(age < filled, (filled - 1) / 2 - age, 0.0)
+        age = (count - 1 - np.arange(window)) % window  # of each entry; the newest has age 0
+        times = np.where(age < filled, (filled - 1) / 2 - age, 0.0)  # centred; 0 for an empty entry
         # Measuring from one of the returns makes a constant series exactly flat.
-        y = self.recent[levels] - self.recent[levels, :1]
-        slopes = (x * y).cumsum(axis=1)[:, -1] / np.maximum((x * x).sum(axis=1), 0.5)
-        return self.context.common_scale(levels, np.abs(slopes))
+        returns = self.recent[levels] - self.recent[levels, :1]
+        sum_of_products = (times * returns).cumsum(axis=1)[:, -1]  # added strictly in order
+        sum_of_squares = np.maximum((times * times).sum(axis=1), 0.5)  # 0 for a single return
+        return self.context.common_scale(levels, np.abs(sum_of_products / sum_of_squares))
 
-    def learn(self, batch: Batch, first_time: np.ndarray) -> None:
+    def learn(self, batch: Batch, newly_seen: np.ndarray) -> None:
+        window = self.options.window
+        # With the episodes sorted by level, `nth` counts each level's episodes from 0.
         order = np.argsort(batch.groups, kind="stable")
-        levels, counts = batch.levels[order], np.repeat(batch.counts, batch.counts)
-        nth = np.arange(len(order)) - np.repeat(
-            np.cumsum(batch.counts) - batch.counts, batch.counts
-        )
-        kept = nth >= counts - self.options.window
-        slots = (self.count[levels] + nth) % self.options.window
-        self.recent[levels[kept], slots[kept]] = batch.returns[order][kept]
+        levels = batch.levels[order]
+        level_starts = np.cumsum(batch.counts) - batch.counts
+        nth = np.arange(len(order)) - np.repeat(level_starts, batch.counts)
+        # Only a level's last `window` episodes fit in its ring buffer.
+        kept = nth >= np.repeat(batch.counts, batch.counts) - window
+        positions = (self.count[levels] + nth) % window
+        self.recent[levels[kept], positions[kept]] = batch.returns[order][kept]
         self.count[batch.played] += batch.counts
         self.steepest.set(batch.played, self._slopes(batch.played))
 
@@ -72,6 +77,7 @@ class TeacherStudent(Adaptive):
 
     def why_uniform(self) -> str | None:
         seen = self.seen
-        if not seen.any() or self.count[seen].min() < 2 or self.steepest.scores[seen].any():
+        all_have_a_slope = seen.any() and self.count[seen].min() >= 2
+        if not all_have_a_slope or self.steepest.scores[seen].any():
             return None
         return "no level's return is changing. Check that the returns you report are the real ones"

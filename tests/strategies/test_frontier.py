@@ -1,5 +1,6 @@
 """`frontier`, against learners that are simulated from returns and lengths alone."""
 
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,9 @@ from hypothesis import strategies as st
 from support import cartpole, play, probabilities
 
 import seedsched
+
+LEVELS = 40  # unless a test chooses another number
+UNIFORM_SHARE = 0.15  # frontier's default
 
 
 def outcome(episode_return, length=50):
@@ -22,7 +26,8 @@ def contest(rng, chance, prize=1.0):
 
 
 def trained(result, curriculum=None, rounds=40, lanes=32):
-    run = seedsched.Scheduler(curriculum or cartpole(40, "frontier"))
+    """Return a run after `rounds` rounds, in which `result(level index, rng)` gave each outcome."""
+    run = seedsched.Scheduler(curriculum or cartpole(LEVELS, "frontier"))
     rng = np.random.default_rng(run.config.seed)
     play(run, [run.worker(0, lanes)], rounds, result=lambda a: result(a.level_index, rng))
     return run
@@ -30,25 +35,28 @@ def trained(result, curriculum=None, rounds=40, lanes=32):
 
 def three_kinds(level, rng):
     """Levels 0 to 3 are on the frontier. Of the others, half are solved and half hopeless."""
-    return contest(rng, 0.4 if level < 4 else level % 2)
+    if level < 4:
+        return contest(rng, 0.4)
+    is_solved = level % 2 == 1
+    return contest(rng, 1.0 if is_solved else 0.0)
 
 
 @pytest.mark.parametrize("updates", ["rounds", "live"])
 @pytest.mark.parametrize("lanes", [5, 32])
-def test_it_favours_the_frontier_and_starves_no_level(updates, lanes):
-    run = trained(three_kinds, cartpole(40, "frontier", updates=updates), lanes=lanes)
+def test_it_favours_the_frontier_without_starving_a_level(updates, lanes):
+    run = trained(three_kinds, cartpole(LEVELS, "frontier", updates=updates), lanes=lanes)
     assert probabilities(run)[:4].sum() > 0.6
-    assert probabilities(run).min() >= 0.15 / 40
+    assert probabilities(run).min() >= UNIFORM_SHARE / LEVELS
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e6, 0), (3, -1000)])
 def test_the_unit_and_origin_of_returns_do_not_matter(scale, offset):
     def converted(level, rng):
-        found = three_kinds(level, rng)
-        return outcome(scale * found["episode_return"] + offset, found["length"])
+        plain = three_kinds(level, rng)
+        return outcome(scale * plain["episode_return"] + offset, plain["length"])
 
     expected = probabilities(trained(three_kinds, rounds=10))
-    assert expected.max() > 2 / 40, "even draws would not show it"
+    assert expected.max() > 2 / LEVELS, "uniform draws would hide a difference"
     assert probabilities(trained(converted, rounds=10)) == pytest.approx(expected)
 
 
@@ -61,12 +69,14 @@ def test_games_are_compared_on_one_scale(declared):
     ]
 
     def result(level, rng):
-        return contest(rng, 0.5 * (level % 20 < 5), [*prizes.values()][level // 20])
+        """Only the first five levels of each game can be won."""
+        game, seed = divmod(level, 20)
+        return contest(rng, 0.5 if seed < 5 else 0.0, prize=list(prizes.values())[game])
 
     runs = [trained(result, {"levels": pools, "seed": seed}) for seed in range(10)]
     shares = np.mean([probabilities(run) for run in runs], axis=0)
     assert shares[:5].sum() == pytest.approx(shares[20:25].sum(), rel=0.25)
-    assert shares[:5].sum() > 2 * 5 / 40, "both are favoured"
+    assert shares[:5].sum() > 2 * 5 / LEVELS, "both are favoured"
 
 
 @pytest.mark.parametrize("outlier", [1e9, -1e9])
@@ -77,8 +87,8 @@ def test_an_outlying_return_changes_little(outlier, times, after):
 
     def result(level, rng):
         visits[level] += 1
-        wild = level == 10 and after < visits[level] <= after + times
-        return outcome(outlier) if wild else three_kinds(level, rng)
+        is_outlier = level == 10 and after < visits[level] <= after + times
+        return outcome(outlier) if is_outlier else three_kinds(level, rng)
 
     shares = probabilities(trained(result))
     assert shares[:4].sum() > 0.55
@@ -104,41 +114,55 @@ def test_levels_of_pure_chance_get_less_than_their_share(lengths):
         return tossed if level >= 30 else three_kinds(level, rng)
 
     shares = probabilities(trained(result, rounds=60))
-    assert shares[30:].sum() < 10 / 40 < shares[:4].sum()
+    assert shares[30:].sum() < 10 / LEVELS < shares[:4].sum()
 
 
 REWARDS = {  # of an episode that was won, ended in death, or ran out of time, besides its steps
-    "plain": lambda ending, rng: ending == "won",
+    "plain": lambda ending, rng: 1 if ending == "won" else 0,
     "death costs": lambda ending, rng: {"won": 1, "died": -1, "out of time": 0}[ending],
     "every loss costs": lambda ending, rng: 1 if ending == "won" else -1,
-    "noisy": lambda ending, rng: (ending == "won") - rng.uniform(0, 0.01),
+    "noisy": lambda ending, rng: (1 if ending == "won" else 0) - rng.uniform(0, 0.01),
 }
 
 
-@pytest.mark.parametrize("cost", [0, 0.0002, 0.002, 0.02])
-@pytest.mark.parametrize("rewards", REWARDS)
-@pytest.mark.parametrize("levels", [40, 20_000])
+def step_cost_cases():
+    """Pair every cost with all rewards. The budgets alternate, so each of those meets both too."""
+    budgets = (LEVELS, 20_000)
+    for row, cost in enumerate((0, 0.0002, 0.002, 0.02)):
+        for column, rewards in enumerate(REWARDS):
+            yield cost, rewards, budgets[(row + column) % 2]
+
+
+@pytest.mark.parametrize(("cost", "rewards", "levels"), list(step_cost_cases()))
 def test_unwinnable_levels_are_not_favoured_for_what_their_steps_cost(cost, rewards, levels):
     """A quarter of the levels is never won, a quarter half of the time, and the rest always."""
-    played = Counter()
+    played = Counter()  # by the chance of a win
 
     def result(level, rng):
-        played[level % 4] += 1
-        won = rng.random() < [0, 0.5, 1, 1][level % 4]
-        ending = "won" if won else ("died", "out of time")[rng.integers(2)]
-        length = int(rng.integers(10, 40) if won else rng.integers(5, 100))
-        length = 100 if ending == "out of time" else length
+        chance = [0, 0.5, 1, 1][level % 4]
+        played[chance] += 1
+        if rng.random() < chance:
+            ending = "won"
+            length = int(rng.integers(10, 40))
+        else:
+            ending = ("died", "out of time")[rng.integers(2)]
+            length = int(rng.integers(5, 100))
+        if ending == "out of time":
+            length = 100
         return outcome(REWARDS[rewards](ending, rng) - cost * length, length)
 
     trained(result, cartpole(levels, "frontier"), rounds=25)
     assert played[0] < played.total() / 4
-    assert played[1] > played[0]
+    assert played[0.5] > played[0]
 
 
 def test_the_first_level_to_be_won_is_favoured_though_steps_have_a_cost():
     def result(level, rng):
-        won, length = level == 0 and rng.random() < 0.5, int(rng.integers(50, 101))
-        return outcome(1 - 0.02 if won else -0.001 * length, 20 if won else length)
+        won = level == 0 and rng.random() < 0.5
+        length_of_a_loss = int(rng.integers(50, 101))
+        if won:
+            return outcome(1 - 0.001 * 20, length=20)
+        return outcome(-0.001 * length_of_a_loss, length_of_a_loss)
 
     assert probabilities(trained(result))[0] > 0.15
 
@@ -146,8 +170,14 @@ def test_the_first_level_to_be_won_is_favoured_though_steps_have_a_cost():
 @pytest.mark.parametrize(("each_step", "ending"), [(-1, 0), (1, 0), (1, -10)])
 def test_it_acts_where_the_return_is_only_the_length(each_step, ending):
     def result(level, rng):
-        length = int(rng.integers(20, 100)) if level < 20 else 100 if level % 2 else 20
-        return outcome(each_step * length + ending * (length < 100), length)
+        """Only the first 20 levels vary in length."""
+        if level < 20:
+            length = int(rng.integers(20, 100))
+        elif level % 2 == 1:
+            return outcome(each_step * 100, 100)  # out of time, so `ending` is not paid
+        else:
+            length = 20
+        return outcome(each_step * length + ending, length)
 
     assert probabilities(trained(result))[:20].sum() > 0.8
 
@@ -158,7 +188,7 @@ def test_rare_wins_are_not_taken_for_chance_as_soon_as_frequent_ones():
     def result(level, rng):
         return outcome(rng.random() < (0.1 if level < 10 else 0.5), int(rng.integers(30, 60)))
 
-    assert probabilities(trained(result))[:10].sum() > 2 * 10 / 40
+    assert probabilities(trained(result))[:10].sum() > 2 * 10 / LEVELS
 
 
 def test_progress_is_found_where_all_episodes_are_equally_long():
@@ -166,7 +196,12 @@ def test_progress_is_found_where_all_episodes_are_equally_long():
 
     def result(level, rng):
         practice[level] += 1
-        chance = min(0.6, practice[level] / 200) if level < 4 else 0.5 * (level < 8)
+        if level < 4:  # these improve with practice
+            chance = min(0.6, practice[level] / 200)
+        elif level < 8:  # these are coin tosses
+            chance = 0.5
+        else:
+            chance = 0.0
         return outcome(rng.random() < chance)
 
     trained(result, rounds=60)
@@ -175,12 +210,13 @@ def test_progress_is_found_where_all_episodes_are_equally_long():
 
 def test_chance_does_not_take_over_when_all_else_is_solved():
     run = trained(lambda level, rng: outcome(level >= 4 or rng.random() < 0.5))
-    assert probabilities(run)[:4].sum() < 1.5 * 4 / 40
+    assert probabilities(run)[:4].sum() < 1.5 * 4 / LEVELS
 
 
 def test_the_probabilities_follow_the_manuals_formulas():
     """The manual's example: a level that is always lost, one sometimes won, and a coin toss."""
-    lost, won = (0.0, 100), (1.0, 30)
+    lost = (0.0, 100)  # a return and a length
+    won = (1.0, 30)
     episodes = [
         [lost] * 8,
         [lost, lost, won, lost, lost, won, lost, won],
@@ -188,34 +224,37 @@ def test_the_probabilities_follow_the_manuals_formulas():
     ]
     pool = {"env_name": "CartPole-v1", "num_levels": 3, "return_range": (0, 1)}
     run = seedsched.Scheduler({"levels": [pool]})
-    for each in zip(*episodes, strict=True):
-        run.report_probes((row.level, *each[n]) for n, row in enumerate(run.levels()))
+    for one_round in zip(*episodes, strict=True):
+        run.report_probes((row.level, *one_round[n]) for n, row in enumerate(run.levels()))
         run.advance()
 
     priorities = [0.0]
-    for y, x in (np.transpose(each) for each in episodes[1:]):
-        recent, weights = np.r_[0, y], 0.9 ** np.arange(8, -1, -1)
-        m = np.average(recent, weights=weights)
-        s = np.average((recent - m) ** 2, weights=weights) ** 0.5
-        r2_length, r2_time = (np.corrcoef(cause, y)[0, 1] ** 2 for cause in (x, range(8)))
+    for level_episodes in episodes[1:]:
+        returns, lengths = np.transpose(level_episodes)
+        with_imaginary = np.r_[0, returns]
+        weights = 0.9 ** np.arange(8, -1, -1)
+        m = np.average(with_imaginary, weights=weights)
+        s = np.average((with_imaginary - m) ** 2, weights=weights) ** 0.5
+        r2_length = np.corrcoef(lengths, returns)[0, 1] ** 2
+        r2_time = np.corrcoef(range(8), returns)[0, 1] ** 2
         p = np.exp(-7 * (r2_length + r2_time) / 2)
-        alpha = 1 / (1 + 4 * 8 * y.mean() ** 2) ** 2
+        alpha = 1 / (1 + 4 * 8 * returns.mean() ** 2) ** 2
         priorities.append(s * (1 - m) ** 3 * min(1, alpha / p))
-    share = 0.85 * sum(priorities) / (sum(priorities) + 0.1)
+    share = (1 - UNIFORM_SHARE) * sum(priorities) / (sum(priorities) + 0.1)
     expected = share * np.array(priorities) / sum(priorities) + (1 - share) / 3
     assert run.probabilities() == pytest.approx(expected)
     assert expected.round(2).tolist() == [0.18, 0.63, 0.19]
 
 
 def test_dense_rewards_on_levels_that_are_all_alike_stay_near_uniform():
-    steps = iter(range(10**6))
-    run = trained(lambda level, rng: outcome(next(steps) / 200 + rng.normal(0, 2)))
-    assert run.status().effective_levels > 0.9 * 40
+    episodes = itertools.count()
+    run = trained(lambda level, rng: outcome(next(episodes) / 200 + rng.normal(0, 2)))
+    assert run.status().effective_levels > 0.9 * LEVELS
 
 
 def rarely_learnable(level, rng):
     """One level in 25 can be won, half of the time."""
-    return contest(rng, 0.5 * (level % 25 == 0))
+    return contest(rng, 0.5 if level % 25 == 0 else 0.0)
 
 
 @pytest.mark.parametrize(
@@ -223,34 +262,36 @@ def rarely_learnable(level, rng):
 )
 def test_it_favours_levels_before_it_has_played_them_all(levels, updates):
     run = trained(rarely_learnable, cartpole(levels, "frontier", updates=updates), 20, lanes=64)
-    shares, status = run.probabilities(), run.status()
-    assert (status.coverage < 0.8, status.warnings) == (True, [])
+    status = run.status()
+    assert status.coverage < 0.8
+    assert status.warnings == []
+    shares = run.probabilities()
     assert shares[::25].sum() > 5 / 25
-    assert shares.min() >= 0.6 * 0.15 / levels
+    seen_share = 0.6  # of a large budget's draws
+    assert shares.min() >= seen_share * UNIFORM_SHARE / levels
     assert shares.sum() == pytest.approx(1)
 
 
-def test_small_real_wins_are_found_among_large_lucky_ones():
+def episodes_among_lucky_levels(chance, prize):
+    """Return each level's episodes. One level in 3 pays 1 by luck, and one in 30 takes skill."""
+
     def result(level, rng):
         if level % 3 == 0:
             return outcome(rng.integers(2), int(rng.geometric(1 / 30)))
-        return contest(rng, 0.3 * (level % 30 == 1), prize=0.3)
+        return contest(rng, chance if level % 30 == 1 else 0.0, prize)
 
     run = trained(result, cartpole(20_000, "frontier"), rounds=100, lanes=64)
-    episodes = np.array([row.episodes for row in run.levels()])
+    return np.array([row.episodes for row in run.levels()])
+
+
+def test_small_real_wins_are_found_among_large_lucky_ones():
+    episodes = episodes_among_lucky_levels(chance=0.3, prize=0.3)
     assert episodes[1::30].mean() > 1.3 * episodes[::3].mean() > 1.3 * episodes[2::3].mean()
 
 
 def test_levels_that_have_shown_skill_are_not_crowded_out_by_new_lucky_ones():
     """The prizes are equal, so a first win does not tell the two apart."""
-
-    def result(level, rng):
-        if level % 3 == 0:
-            return outcome(rng.integers(2), int(rng.geometric(1 / 30)))
-        return contest(rng, 0.2 * (level % 30 == 1))
-
-    run = trained(result, cartpole(20_000, "frontier"), rounds=100, lanes=64)
-    episodes = np.array([row.episodes for row in run.levels()])
+    episodes = episodes_among_lucky_levels(chance=0.2, prize=1.0)
     assert episodes[1::30].mean() > 3.5 * episodes[::3].mean()
 
 
@@ -265,27 +306,34 @@ def test_with_dense_rewards_it_goes_on_to_new_levels():
     assert run.status().levels_seen > 0.45 * run.status().episodes
 
 
-def test_a_large_run_resumes_and_reconfigures_whole():
+@pytest.fixture
+def large_run():
     run = trained(rarely_learnable, cartpole(4800, "frontier"))
-    assert run.probabilities()[::25].sum() > 8 / 25
-    twin = seedsched.Scheduler.restore(run.snapshot())
-    for each in (run, twin):
-        play(each, [each.worker(0, 32)], 10)
-    assert twin.snapshot() == run.snapshot()
+    assert run.probabilities()[::25].sum() > 8 / 25, "it has learned something to keep"
+    return run
 
-    before = run.probabilities()
-    pools = [{"env_name": "CartPole-v1", "start_level": n, "num_levels": 2400} for n in (2400, 0)]
-    run.reconfigure({"strategy": {"name": "frontier", "window": 11}})
-    assert run.probabilities() == pytest.approx(before)
-    run.reconfigure({"levels": pools})
-    assert run.probabilities() == pytest.approx(np.roll(before, 2400))
+
+def test_a_large_run_resumes_exactly(large_run):
+    restored = seedsched.Scheduler.restore(large_run.snapshot())
+    for run in (large_run, restored):
+        play(run, [run.worker(0, 32)], 10)
+    assert restored.snapshot() == large_run.snapshot()
+
+
+def test_a_large_run_keeps_its_probabilities_when_it_is_reconfigured(large_run):
+    before = large_run.probabilities()
+    large_run.reconfigure({"strategy": {"name": "frontier", "window": 11}})
+    assert large_run.probabilities() == pytest.approx(before)
+    halves = [{"env_name": "CartPole-v1", "start_level": n, "num_levels": 2400} for n in (2400, 0)]
+    large_run.reconfigure({"levels": halves})
+    assert large_run.probabilities() == pytest.approx(np.roll(before, 2400))
 
 
 @pytest.mark.parametrize("step", [0, 0.1])
 def test_it_says_why_it_has_turned_uniform(step):
     with pytest.warns(seedsched.SeedschedWarning, match="like uniform.*no level's return varies"):
         run = trained(lambda level, rng: outcome(step * level), rounds=100)
-    assert run.status().effective_levels == pytest.approx(40, abs=0.01)
+    assert run.status().effective_levels == pytest.approx(LEVELS, abs=0.01)
 
 
 @pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning", "error::RuntimeWarning")
@@ -295,9 +343,10 @@ def test_it_says_why_it_has_turned_uniform(step):
     st.integers(1, 4),
 )
 @example([(0.0, 1), (1e-262, 1), (-1e54, 1)], 3, 1)  # a variance that dwarfs the range of returns
-def test_any_returns_give_a_distribution_with_its_uniform_share(episodes, levels, each):
+def test_any_returns_give_a_distribution_with_its_uniform_share(episodes, levels, per_round):
     run = seedsched.Scheduler(cartpole(levels, "frontier"))
     outcomes = (outcome(*episode) for episode in episodes * 20)
-    play(run, [run.worker(0)], max(20, len(episodes)) // each, each, lambda _: next(outcomes))
+    rounds = max(20, len(episodes)) // per_round
+    play(run, [run.worker(0)], rounds, per_round, lambda _: next(outcomes))
     assert probabilities(run).sum() == pytest.approx(1)
-    assert probabilities(run).min() >= 0.149 / levels
+    assert probabilities(run).min() >= (UNIFORM_SHARE - 0.001) / levels

@@ -1,3 +1,5 @@
+"""`plr`, against a dense implementation of the paper's formulas, and its options."""
+
 from collections import Counter
 
 import numpy as np
@@ -27,11 +29,9 @@ OPTIONS = st.fixed_dictionaries(
 @given(OPTIONS, st.integers(1, 300), st.integers(1, 40), st.integers(0, 99), st.booleans())
 def test_probabilities_and_draws_follow_the_dense_formula(options, size, lanes, seed, ties):
     run = seedsched.Scheduler(config(size, {"name": "plr", **options}, seed=seed))
-    worker, oracle, rng = (
-        run.worker(0, lanes),
-        DensePLR(size, **options),
-        np.random.default_rng(seed),
-    )
+    worker = run.worker(0, lanes)
+    oracle = DensePLR(size, **options)
+    rng = np.random.default_rng(seed)
     for _ in range(6):
         drawn = [worker.next_level(lane) for lane in range(lanes) for _ in range(3)]
         scores = (rng.integers(0, 3, len(drawn)) if ties else rng.random(len(drawn))).tolist()
@@ -42,15 +42,15 @@ def test_probabilities_and_draws_follow_the_dense_formula(options, size, lanes, 
         oracle.update([(a.level.start_level, s) for a, s in zip(drawn, scores, strict=True)])
 
         unseen = oracle.last_played == 0
-        share = min(1, 2 * unseen.sum() / len(drawn))
-        expected = (1 - share) * oracle.replay_probabilities() + share * unseen / max(
-            1, unseen.sum()
-        )
+        unseen_share = min(1, 2 * unseen.sum() / len(drawn))
+        among_unseen = unseen / max(1, unseen.sum())
+        expected = (1 - unseen_share) * oracle.replay_probabilities() + unseen_share * among_unseen
         np.testing.assert_allclose(probabilities(run), expected, atol=1e-12)
         np.testing.assert_allclose([row.score for row in run.levels()], oracle.scores)
 
-    counts = np.bincount(run.worker(1, 2048).next_levels().level_indices, minlength=size)
-    assert np.abs(counts - 2048 * expected).max() <= 4  # one for each part of the mixture
+    draws = 2048
+    counts = np.bincount(run.worker(1, draws).next_levels().level_indices, minlength=size)
+    assert np.abs(counts - draws * expected).max() <= 4  # one for each part of the mixture
 
 
 def test_unseen_levels_come_first_in_an_order_set_by_the_seed():
@@ -84,7 +84,7 @@ def test_tied_levels_share_their_draws(transform):
 
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=30).filter(any), st.floats(0.01, 1))
-def test_a_cap_holds_and_keeps_the_order(weights, cap):
+def test_a_cap_holds_without_changing_the_order(weights, cap):
     before = np.array(weights) / max(weights)
     before /= before.sum()
     after = capped(before, cap)
@@ -114,13 +114,14 @@ def test_scores_of_different_games_are_compared_on_one_scale():
 
     play(run, [run.worker(0, 4)], result=result)
     starpilot, coinrun = run.levels()
-    assert (starpilot.score, coinrun.score) == (0.4 * 4.0, 0.4 * 1.0)
+    smoothing = 0.4  # the default
+    assert (starpilot.score, coinrun.score) == (smoothing * 4.0, smoothing * 1.0)
     odds = coinrun.probability / starpilot.probability
     assert odds == pytest.approx(((1 / 5) / (4 / 61.5)) ** 2)
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"),
+    ("options", "expected"),
     [
         ({}, ("power", 0.5, 0.4)),
         ({"transform": "power"}, ("power", 0.5, 0.4)),
@@ -132,7 +133,8 @@ def test_scores_of_different_games_are_compared_on_one_scale():
         ({"preset": "default", "temperature": 0.3}, ("power", 0.3, 0.4)),
     ],
 )
-def test_only_preset_selects_a_preset(given, expected):
-    made = config(strategy={"name": "plr", **given})
-    assert (made.strategy.transform, made.strategy.temperature, made.strategy.smoothing) == expected
-    assert seedsched.Config(**made.to_dict()) == made
+def test_only_preset_selects_a_preset(options, expected):
+    curriculum = config(strategy={"name": "plr", **options})
+    strategy = curriculum.strategy
+    assert (strategy.transform, strategy.temperature, strategy.smoothing) == expected
+    assert seedsched.Config(**curriculum.to_dict()) == curriculum

@@ -94,7 +94,9 @@ def test_draws_stay_in_the_budget(case, updates):
 
 @each_strategy
 def test_the_order_of_workers_and_reports_does_not_matter(case):
-    orderly, shuffled, rng = scheduler(case), scheduler(case), random.Random(0)
+    orderly = scheduler(case)
+    shuffled = scheduler(case)
+    rng = random.Random(0)
     play(orderly, [orderly.worker(w, 3) for w in range(3)], rounds=10)
     workers = [shuffled.worker(w, 3) for w in (2, 0, 1)]
     for _ in range(10):
@@ -108,8 +110,10 @@ def test_the_order_of_workers_and_reports_does_not_matter(case):
 @each_strategy
 @pytest.mark.parametrize("updates", ["rounds", "live"])
 def test_a_restore_at_every_round_changes_nothing(case, updates):
-    unbroken, restored = scheduler(case, updates=updates), scheduler(case, updates=updates)
-    expected, played = play(unbroken, [unbroken.worker(0, 9)], rounds=12), []
+    unbroken = scheduler(case, updates=updates)
+    expected = play(unbroken, [unbroken.worker(0, 9)], rounds=12)
+    restored = scheduler(case, updates=updates)
+    played = []
     for _ in range(12):
         restored = seedsched.Scheduler.restore(restored.snapshot())
         played += play(restored, [restored.worker(0, 9)])
@@ -121,8 +125,10 @@ def test_a_restore_at_every_round_changes_nothing(case, updates):
 @each_strategy
 @pytest.mark.filterwarnings("ignore:.*stages acts like uniform")  # one stage is always solved
 def test_a_simulated_learner_gets_the_levels_it_should(case):
-    """It always solves one pool, never another, and slowly gets better on the edge between."""
-    run, rng, practice = scheduler(case), np.random.default_rng(0), Counter()
+    """The learner always solves one pool, never another, and slowly improves on the third."""
+    run = scheduler(case)
+    rng = np.random.default_rng(0)
+    practice = Counter()
 
     def result(assignment):
         practice[assignment.level] += 1
@@ -130,20 +136,21 @@ def test_a_simulated_learner_gets_the_levels_it_should(case):
         chance = {"solved": 1.0, "edge": edge, "hopeless": 0.0}[pool_of(assignment.level)]
         won = bool(rng.random() < chance)
         return {
-            "episode_return": 10.0 * won,
+            "episode_return": 10.0 if won else 0.0,
             "length": 5 if won else 9,
             "score": abs(won - chance),
             "success": won,
         }
 
-    played = play(run, [run.worker(0, 32)], rounds=60, result=result)[20 * 64 :]
-    shares = Counter(pool_of(a.level) for a in played)
-    favoured = CASES[case][1]
+    played = play(run, [run.worker(0, 32)], rounds=60, result=result)
+    played = played[len(played) // 3 :]  # after the strategy has settled
+    counts = Counter(pool_of(a.level) for a in played)
+    uniform_shares = {"edge": 4 / 40, "hopeless": 26 / 40}
+    _, favoured = CASES[case]
     if favoured is None:
-        assert shares["edge"] / len(played) == pytest.approx(0.1, abs=0.01)
+        assert counts["edge"] / len(played) == pytest.approx(uniform_shares["edge"], abs=0.01)
     else:
-        fair = {"edge": 0.1, "hopeless": 0.65}[favoured]
-        assert shares[favoured] / len(played) > 1.4 * fair
+        assert counts[favoured] / len(played) > 1.4 * uniform_shares[favoured]
 
 
 @pytest.mark.parametrize(
@@ -153,24 +160,31 @@ def test_a_simulated_learner_gets_the_levels_it_should(case):
 def test_a_strategy_acts_long_before_it_has_played_every_level(case, size):
     pools = [{"env_name": "Game-v0", "num_levels": size}]
     run = seedsched.Scheduler({"levels": pools, "strategy": CASES[case][0]})
-    worker, rng, played = run.worker(0, 100), np.random.default_rng(0), []
-    for _ in range(50):
+    lanes = 100
+    rounds = 50
+    worker = run.worker(0, lanes)
+    rng = np.random.default_rng(0)
+    played = []
+    for _ in range(rounds):
         seeds = worker.next_levels().start_levels
-        chances = np.where(seeds % 10, seeds % 2, 0.5)  # a tenth are won half of the time
-        won = rng.random(100) < chances
-        worker.report_lanes(None, 1.0 * won, np.full(100, 9), won, scores=abs(won - chances) + 0.01)
+        # A tenth are won half of the time. Odd seeds are always won, and the rest never.
+        chances = np.where(seeds % 10 == 0, 0.5, seeds % 2)
+        won = rng.random(lanes) < chances
+        scores = abs(won - chances) + 0.01
+        worker.report_lanes(None, won.astype(float), np.full(lanes, 9), won, scores=scores)
         run.advance()
         played.append(seeds)
-    assert np.mean(np.array(played[25:]) % 10 == 0) > 0.17
-    assert len(np.unique(played)) > 0.35 * 5000, "it goes on to new levels too"
+    second_half = np.array(played[rounds // 2 :])
+    assert np.mean(second_half % 10 == 0) > 0.17
+    assert len(np.unique(played)) > 0.35 * rounds * lanes, "it goes on to unseen levels too"
 
 
 @pytest.mark.parametrize("case", ["plr", "learning_progress"])
 @pytest.mark.parametrize(("size", "share"), [(500, 1.0), (1000, 1.0), (1001, 0.4), (100_000, 0.4)])
-def test_the_share_of_new_levels(case, size, share):
+def test_the_share_of_unseen_levels(case, size, share):
     run = seedsched.Scheduler(config(size, case))
     seen = [assignment.level_index for assignment in play(run, [run.worker(0, 10)])]
-    assert 1 - probabilities(run)[np.unique(seen)].sum() == pytest.approx(share)
+    assert 1 - run.probabilities()[np.unique(seen)].sum() == pytest.approx(share)
 
 
 def test_round_robin_plays_in_order():
@@ -185,7 +199,7 @@ def test_robust_plr_marks_half_the_draws_as_replays_of_seen_levels():
     first = play(run, [worker])
     second = play(run, [worker])
     assert not any(a.replay for a in first)
-    assert sum(a.replay for a in second) == 32
+    assert sum(a.replay for a in second) == len(second) / 2
     assert all(a.replay == (a.level in {b.level for b in first}) for a in second)
 
 
@@ -201,9 +215,10 @@ def test_stages_unlock_by_success_rate():
         outcome = {"episode_return": 0.0, "length": 1, "success": success}
         return {pool_of(a.level) for a in play(run, [worker], result=lambda _: outcome)}
 
-    assert [pools_played(s) for s in (False, False, True, True)] == [{"solved"}] * 3 + [
-        {"hopeless"}
-    ]
+    assert pools_played(success=False) == {"solved"}
+    assert pools_played(success=False) == {"solved"}
+    assert pools_played(success=True) == {"solved"}  # this round's 16 successes end the stage
+    assert pools_played(success=True) == {"hopeless"}
     assert run.status().stage == 1
 
 
@@ -282,9 +297,8 @@ def test_a_stage_that_may_play_is_accepted(ends):
 
 
 def test_a_stored_run_with_a_stage_that_never_played_still_opens():
-    tree = snapshot.decode(
-        seedsched.Scheduler(config(4, stages_until({"round": 1}, {"round": 2}))).snapshot()
-    )
+    playable = seedsched.Scheduler(config(4, stages_until({"round": 1}, {"round": 2})))
+    tree = snapshot.decode(playable.snapshot())
     tree["config"]["strategy"]["stages"][1]["until"]["round"] = 1
     run = seedsched.Scheduler.restore(snapshot.encode(tree))
     run.advance()
