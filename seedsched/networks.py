@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -13,14 +13,16 @@ from seedsched.pickling import pickled_as
 
 # On a CPU, this many bytes of pixels are turned into floats at a time. A whole minibatch of floats
 # would not fit the cache, and the system would clear new memory for it at every step.
-_SLICE_BYTES = 3 << 18
+_SLICE_BYTES = 64 * (64 * 64 * 3)  # 64 Procgen frames
 
 
 def scaled(pixels: torch.Tensor) -> torch.Tensor:
+    """Return the pixels as floats. Only uint8 pixels are divided by 255."""
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
 
 
 def orthogonal(network: nn.Module, gain: float) -> nn.Module:
+    """Give the network's layers orthogonal weights and zero biases, in place."""
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
             nn.init.orthogonal_(layer.weight, gain)
@@ -48,14 +50,15 @@ class PixelNetwork(nn.Module):
         channels *= math.prod(stack)
         self.convolutions = nn.Sequential(*self._layers(channels, min(height, width)), _relu())
         with torch.no_grad():
-            size = self.convolutions(torch.zeros(1, channels, height, width)).numel()
-        self.dense = nn.Sequential(nn.Linear(size, self.features), nn.ReLU())
+            convolved_size = self.convolutions(torch.zeros(1, channels, height, width)).numel()
+        self.dense = nn.Sequential(nn.Linear(convolved_size, self.features), nn.ReLU())
 
     def _layers(self, channels: int, side: int) -> list[nn.Module]:
+        """Return the convolutional layers, for pictures whose shorter side has `side` pixels."""
         raise NotImplementedError
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        if pixels.ndim == 5:
+        if pixels.ndim == 5:  # stacked frames become more channels
             pixels = pixels.permute(0, 2, 3, 1, 4).flatten(3)
         return self.dense(self._convolved(pixels))
 
@@ -63,12 +66,21 @@ class PixelNetwork(nn.Module):
         return self.convolutions(scaled(pixels).permute(0, 3, 1, 2)).flatten(1)
 
 
+class _ConvolutionContext(Protocol):
+    """What autograd carries from `_ConvolvePixels.forward` to `backward`."""
+
+    stride: tuple[int, int]
+    saved_tensors: tuple[torch.Tensor, ...]
+
+    def save_for_backward(self, *tensors: torch.Tensor) -> None: ...
+
+
 class _ConvolvePixels(torch.autograd.Function):
-    """A convolution of uint8 pixels that keeps them, and not their floats, for the gradient."""
+    """A convolution that keeps its uint8 pixels for the backward pass, and not their floats."""
 
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: _ConvolutionContext,
         pixels: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor,
@@ -79,7 +91,9 @@ class _ConvolvePixels(torch.autograd.Function):
         return torch.conv2d(pixels.float().permute(0, 3, 1, 2), weight, bias, stride)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(
+        ctx: _ConvolutionContext, gradient: torch.Tensor
+    ) -> tuple[torch.Tensor | None, ...]:
         pixels, weight = ctx.saved_tensors
         gradients = torch.ops.aten.convolution_backward(
             gradient,
@@ -94,7 +108,7 @@ class _ConvolvePixels(torch.autograd.Function):
             groups=1,
             output_mask=[False, True, True],  # of the pixels, the weight and the bias
         )
-        return (*gradients, None)
+        return (*gradients, None)  # the stride has no gradient
 
 
 @pickled_as("seedsched.rllib")
@@ -116,11 +130,14 @@ class SmallCNN(PixelNetwork):
         # Mixed precision would give `_ConvolvePixels` a gradient of another type than its weight.
         if not is_large or not pixels.is_cpu or torch.is_autocast_enabled("cpu"):
             return super()._convolved(pixels)
-        first, others = self.convolutions[0], self.convolutions[1:]
+        first = self.convolutions[0]
+        later_layers = self.convolutions[1:]
         weight = first.weight / 255  # in place of dividing every pixel
-        slices = pixels.chunk(math.ceil(pixels.nbytes / _SLICE_BYTES))
-        outputs = (_ConvolvePixels.apply(part, weight, first.bias, first.stride) for part in slices)
-        return torch.cat([others(output).flatten(1) for output in outputs])
+        outputs = []
+        for pixel_slice in pixels.chunk(math.ceil(pixels.nbytes / _SLICE_BYTES)):
+            convolved = _ConvolvePixels.apply(pixel_slice, weight, first.bias, first.stride)
+            outputs.append(later_layers(convolved).flatten(1))
+        return torch.cat(outputs)
 
 
 class TinyCNN(PixelNetwork):
@@ -172,7 +189,7 @@ class ImpalaCNN(PixelNetwork):
 
 
 class PaperImpalaCNN(ImpalaCNN):
-    """The IMPALA network, with the first weights of the Prioritized Level Replay paper."""
+    """The IMPALA network, initialised as in the Prioritized Level Replay paper."""
 
     def __init__(self, shape: tuple[int, ...] = (64, 64, 3)) -> None:
         super().__init__(shape)

@@ -1,4 +1,4 @@
-"""Makes an environment for the PPO out of a world whose lanes all step in one array operation."""
+"""The PPO's agent for worlds whose lanes all step together, in NumPy."""
 
 from __future__ import annotations
 
@@ -11,77 +11,97 @@ from seedsched.core.levels import HELD_OUT_START, Level
 from seedsched.evaluation.results import Played
 from seedsched.run.worker import Worker
 from seedsched.suite.mlp import MLP
-from seedsched.suite.ppo import AgentStep, PPOSettings, sample
+from seedsched.suite.ppo import AgentStep, PPOSettings, sample_actions
 
 
 class World(Protocol):
-    features: int
-    actions: int
-    limit: int  # steps in an episode
+    """The rules of a task, with the state of each lane."""
+
+    observation_size: int
+    action_count: int
+    time_limit: int  # in steps
 
     def begin(self, lane: int, level: Level) -> None: ...
 
     def observe(self) -> np.ndarray: ...
 
-    def step(self, actions: np.ndarray, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rewards, and where episodes end before their limit. Ages count this step."""
+    def step(self, actions: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rewards, and which episodes have terminated. The caller applies `time_limit`.
+
+        `lengths` has the steps of each lane's episode so far, this step included.
+        """
 
 
-MakeWorld = Callable[[int, np.random.Generator], World]  # given its lanes
+MakeWorld = Callable[[int, np.random.Generator], World]  # the int is the number of lanes
 
 
 def spoiled(level: Level, every: int) -> bool:
-    """Spoiled levels share their pools with sound ones, so a strategy must find them one by one."""
+    """Return whether a task makes this level useless to train on. No held-out level is spoiled.
+
+    Spoiled levels share their pools with normal levels, so a strategy must find them one by one.
+    """
     return level.start_level < HELD_OUT_START and level.start_level % every == 0
 
 
 class ArrayAgent:
+    """An MLP that plays a worker's levels in a `World`."""
+
     def __init__(self, make_world: MakeWorld, worker: Worker, ppo: PPOSettings, seed: int) -> None:
-        self._make_world, self._worker = make_world, worker
-        self._world = world = make_world(worker.lanes, np.random.default_rng([seed, 1]))
-        self.network = MLP([world.features, 128, 128, world.actions + 1], ppo, seed)
-        self._draws = np.zeros((worker.lanes, 3), np.int64)
-        self._ages, self._returns = np.zeros(worker.lanes, int), np.zeros(worker.lanes)
+        self._make_world = make_world
+        self._worker = worker
+        self._world = make_world(worker.lanes, np.random.default_rng([seed, 1]))
+        outputs = self._world.action_count + 1  # the logits, and the value
+        self.network = MLP([self._world.observation_size, 128, 128, outputs], ppo, seed)
+        self._assignments = np.zeros((worker.lanes, 3), np.int64)
+        self._lengths = np.zeros(worker.lanes, int)
+        self._returns = np.zeros(worker.lanes)
         for lane in range(worker.lanes):
             self._begin(lane)
 
     def _begin(self, lane: int) -> None:
-        drawn = self._worker.next_level(lane)
-        self._draws[lane] = drawn.ticket, drawn.level_index, drawn.replay
-        self._ages[lane] = self._returns[lane] = 0
-        self._world.begin(lane, drawn.level)
+        assignment = self._worker.next_level(lane)
+        self._assignments[lane] = assignment.ticket, assignment.level_index, assignment.replay
+        self._lengths[lane] = 0
+        self._returns[lane] = 0
+        self._world.begin(lane, assignment.level)
 
     def observe(self) -> np.ndarray:
         return self._world.observe()
 
-    def drawn(self) -> np.ndarray:
-        return self._draws.copy()
+    def assignments(self) -> np.ndarray:
+        return self._assignments.copy()
 
     def step(self, actions: np.ndarray) -> AgentStep:
-        self._ages += 1
-        rewards, ended = self._world.step(actions, self._ages)
+        self._lengths += 1
+        rewards, terminated = self._world.step(actions, self._lengths)
         self._returns += rewards
-        cut = ~ended & (self._ages == self._world.limit)
-        finals = self._world.observe()[cut] if cut.any() else None
-        for lane in np.flatnonzero(dones := ended | cut).tolist():
-            outcome = self._returns.item(lane), self._ages.item(lane)
-            self._worker.report(self._worker.running(lane), *outcome)
+        truncated = ~terminated & (self._lengths == self._world.time_limit)
+        final_observations = self._world.observe()[truncated] if truncated.any() else None
+        dones = terminated | truncated
+        for lane in np.flatnonzero(dones).tolist():
+            assignment = self._worker.running(lane)
+            self._worker.report(assignment, self._returns.item(lane), self._lengths.item(lane))
             self._begin(lane)
-        return AgentStep(rewards, dones, cut, finals)
+        return AgentStep(rewards, dones, truncated, final_observations)
 
     def play(self, levels: list[Level], rng: np.random.Generator) -> list[Played]:
-        world, playing = self._make_world(len(levels), rng), np.ones(len(levels), bool)
+        lanes = len(levels)
+        world = self._make_world(lanes, rng)
         for lane, level in enumerate(levels):
             world.begin(lane, level)
-        returns, lengths = np.zeros(len(levels)), np.zeros(len(levels), int)
-        for age in range(1, world.limit + 1):
-            actions = sample(self.network(world.observe()), rng)
-            rewards, ended = world.step(actions, np.full(len(levels), age))
-            returns += rewards * playing
+        playing = np.ones(lanes, bool)
+        returns = np.zeros(lanes)
+        lengths = np.zeros(lanes, int)
+        for step in range(1, world.time_limit + 1):
+            actions = sample_actions(self.network(world.observe()), rng)
+            rewards, terminated = world.step(actions, np.full(lanes, step))
+            returns += rewards * playing  # a lane whose episode has ended adds nothing more
             lengths += playing
-            playing &= ~ended
-        episodes = zip(levels, returns.tolist(), lengths.tolist(), strict=True)
-        return [Played(number, *each, None) for number, each in enumerate(episodes)]
+            playing &= ~terminated
+        return [
+            Played(lane, level, returns.item(lane), lengths.item(lane), success=None)
+            for lane, level in enumerate(levels)
+        ]
 
     def close(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Procgen, as an environment for the PPO."""
+"""The PPO's agents for Procgen."""
 
 from __future__ import annotations
 
@@ -16,60 +16,69 @@ from seedsched.evaluation.results import Played
 from seedsched.run.worker import Worker
 from seedsched.suite.centred import Centred, Sight
 from seedsched.suite.mlp import MLP
-from seedsched.suite.ppo import AgentStep, Network, PPOSettings, sample
-
-_AUTORESET: dict[str, Any] = {"autoreset_mode": "same_step", "terminate_on_time_limit": True}
+from seedsched.suite.ppo import AgentStep, Network, PPOSettings, sample_actions
 
 
 class ProcgenAgent:
+    """A network that plays a worker's Procgen levels.
+
+    `make_envs` takes the keywords of `ProcgenVectorEnv`. `prepared` turns the environments'
+    observations into the network's inputs.
+    """
+
     def __init__(
         self,
         worker: Worker,
-        make_envs: Callable[..., ProcgenVectorEnv | Centred],  # with ProcgenVectorEnv's keywords
+        make_envs: Callable[..., ProcgenVectorEnv | Centred],
         network: Network,
-        prepared: Callable[[np.ndarray], np.ndarray] = np.asarray,  # for the network
+        prepared: Callable[[np.ndarray], np.ndarray] = np.asarray,
     ) -> None:
-        self.network, self._prepared = network, prepared
-        self._make_envs = partial(make_envs, **_AUTORESET)
+        self.network = network
+        self._prepared = prepared
+        self._make_envs = partial(
+            make_envs, autoreset_mode="same_step", terminate_on_time_limit=True
+        )
         self.envs = self._make_envs(worker=worker)
         self.reset()
 
     def reset(self) -> None:
-        """Start the episodes; or, after the environments have loaded a state, go on with those."""
-        self._seen: np.ndarray
-        self._seen, self._info = self.envs.reset()
+        """Start new episodes. If the environments have just loaded a state, resume its episodes."""
+        self._observations: np.ndarray
+        self._observations, self._info = self.envs.reset()
 
     def observe(self) -> np.ndarray:
-        return self._prepared(self._seen)
+        return self._prepared(self._observations)
 
-    def drawn(self) -> np.ndarray:
+    def assignments(self) -> np.ndarray:
         return np.column_stack([self._info[key] for key in ("ticket", "level_index", "replay")])
 
     def step(self, actions: np.ndarray) -> AgentStep:
-        self._seen, rewards, dones, cut, self._info = self.envs.step(actions)
-        return AgentStep(rewards, dones, cut, None)
+        self._observations, rewards, dones, truncated, self._info = self.envs.step(actions)
+        return AgentStep(rewards, dones, truncated, final_observations=None)
 
     def play(self, levels: list[Level], rng: np.random.Generator) -> list[Played]:
-        """Lane i plays the levels i, i + lanes, and so on. What it plays after those is ignored."""
+        """Lane i plays the levels i, i + lanes, and so on. Its later episodes are ignored."""
         lanes = self.envs.num_envs
         played: list[Played] = []
-        numbers, returns, lengths = np.arange(lanes), np.zeros(lanes), np.zeros(lanes, int)
+        positions = np.arange(lanes)  # in `levels`, of the level that each lane is playing
+        returns = np.zeros(lanes)
+        lengths = np.zeros(lanes, int)
         envs = self._make_envs(levels=levels, num_envs=lanes)
         with contextlib.closing(envs):
-            seen, _ = envs.reset(seed=0)
+            observations, _ = envs.reset(seed=0)
             while len(played) < len(levels):
-                actions = sample(self.network(self._prepared(seen)), rng)
-                seen, rewards, dones, _, info = envs.step(actions)
-                returns, lengths = returns + rewards, lengths + 1
-                for lane in np.flatnonzero(dones & (numbers < len(levels))).tolist():
-                    number, success = numbers.item(lane), bool(info["final_info"]["success"][lane])
+                actions = sample_actions(self.network(self._prepared(observations)), rng)
+                observations, rewards, dones, _, info = envs.step(actions)
+                returns += rewards
+                lengths += 1
+                for lane in np.flatnonzero(dones & (positions < len(levels))).tolist():
+                    position = positions.item(lane)
+                    success = bool(info["final_info"]["success"][lane])
                     outcome = returns.item(lane), lengths.item(lane), success
-                    played.append(Played(number, levels[number], *outcome))
-                numbers, returns, lengths = (
-                    numbers + lanes * dones,
-                    returns * ~dones,
-                    lengths * ~dones,
-                )
+                    played.append(Played(position, levels[position], *outcome))
+                positions[dones] += lanes
+                returns[dones] = 0
+                lengths[dones] = 0
         return sorted(played, key=lambda episode: episode.number)
 
     def close(self) -> None:
@@ -79,6 +88,7 @@ class ProcgenAgent:
 def pixel_agent(
     model: str, options: Mapping[str, Any], worker: Worker, ppo: PPOSettings, seed: int
 ) -> ProcgenAgent:
+    """Return an agent that sees whole frames. `options` are keywords of `ProcgenVectorEnv`."""
     try:  # the other tasks need no torch
         from seedsched.suite.pixel_networks import build_network
     except ImportError:
@@ -90,8 +100,11 @@ def pixel_agent(
 def centred_agent(
     sight: Sight, options: Mapping[str, Any], worker: Worker, ppo: PPOSettings, seed: int
 ) -> ProcgenAgent:
+    """Return an agent with the centred view. `options` are keywords of `ProcgenVectorEnv`."""
+
     def make_envs(**arguments: Any) -> Centred:
         return Centred(ProcgenVectorEnv(**arguments, **options), sight)
 
-    network = MLP([sight.features, 64, 64, len(sight.actions) + 1], ppo, seed)
+    outputs = len(sight.actions) + 1  # the logits, and the value
+    network = MLP([sight.observation_size, 64, 64, outputs], ppo, seed)
     return ProcgenAgent(worker, make_envs, network)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import math
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
@@ -28,32 +29,41 @@ from seedsched.run.scheduler import Scheduler
 from seedsched.suite import tasks
 from seedsched.suite.ppo import PPO
 
-_EVALUATIONS = 8  # before the last one
-_FEW_EPISODES = 200  # on training levels, and in each evaluation but the last
+_EVALUATIONS_BEFORE_FINAL = 8
+_FEW_EPISODES = 200  # on training levels, and in each evaluation before the final one
 
 
-def _own_files(config: Config) -> list[str]:
+def _user_strategy_files(config: Config) -> list[str]:
     return [inspect.getfile(registry.find(name)) for name in config.strategy.custom_names()]
 
 
 def _settings(task: tasks.SuiteTask, config: Config) -> dict[str, object]:
-    """Return a run's settings. `strategy` tells one edit of a user's class from another."""
-    code = fingerprint([Path(file).read_bytes() for file in _own_files(config)])
-    return dataclasses.asdict(task.ppo) | {"strategy": code}
+    """Return a run's settings. `strategy` is a hash of a user's source files, to detect edits."""
+    code_hash = fingerprint([Path(file).read_bytes() for file in _user_strategy_files(config)])
+    return dataclasses.asdict(task.ppo) | {"strategy": code_hash}
 
 
 class TaskTraining(contextlib.AbstractContextManager["TaskTraining"]):
+    """A run, with the agent and the PPO that train on it, and its log."""
+
     def __init__(
         self, task: tasks.SuiteTask, strategy: Mapping[str, object], seed: int, folder: Path | None
     ) -> None:
-        self.task, self._seed = task, seed
+        self.task = task
+        self._seed = seed
         self.run = Scheduler(Config(levels=task.pools, strategy=strategy, seed=seed))
         worker = self.run.worker(0, task.ppo.lanes)
         self.agent = task.agent(worker, task.ppo, seed)
         self.ppo = PPO(self.run, worker, self.agent, task.ppo)
-        self._has_folder, self._logged = folder is not None, list[dict[str, float]]()
-        settings, keep = _settings(task, self.run.config), self._logged.append
-        self._log = RunLog(folder, self.run, settings=settings, on_scalars=keep, start_again=True)
+        self._has_folder = folder is not None
+        self._logged_rows: list[dict[str, float]] = []
+        self._log = RunLog(
+            folder,
+            self.run,
+            settings=_settings(task, self.run.config),
+            on_scalars=self._logged_rows.append,
+            start_again=True,
+        )
 
     def __exit__(self, *exception: object) -> None:
         self.agent.close()
@@ -65,15 +75,17 @@ class TaskTraining(contextlib.AbstractContextManager["TaskTraining"]):
 
     def curve(self, *names: str) -> Curve:
         """Return the figures that were logged under any of these names."""
-        rows = self._logged
-        return Curve.through([(x["env_steps"], x[n]) for x in rows for n in names if n in x])
+        points = []
+        for row in self._logged_rows:
+            points += [(row["env_steps"], row[name]) for name in names if name in row]
+        return Curve.through(points)
 
     def evaluate(self, final: bool = True) -> Evaluation:
         """Play held-out levels. Only a final evaluation in a folder plays training levels too."""
-        levels, rng = self.run.config.level_set(), np.random.default_rng([self._seed, 2])
-        held_out = self.run.config.held_out(
-            self.task.episodes if final else min(_FEW_EPISODES, self.task.episodes)
-        )
+        levels = self.run.config.level_set()
+        rng = np.random.default_rng([self._seed, 2])
+        episodes = self.task.episodes if final else min(_FEW_EPISODES, self.task.episodes)
+        held_out = self.run.config.held_out(episodes)
         shares = equal_shares(held_out)
         result = Evaluation.of(self.agent.play(held_out, rng), levels, shares)
         if self._has_folder and final:
@@ -84,6 +96,8 @@ class TaskTraining(contextlib.AbstractContextManager["TaskTraining"]):
 
 
 class Trial(NamedTuple):
+    """One strategy on one task with one seed."""
+
     task: str
     strategy: str  # a name, then any :option=value
     seed: int
@@ -101,42 +115,52 @@ class Trial(NamedTuple):
 
     @property
     def folder(self) -> Path | None:
-        return self.out and self.out / self.task / folder_name(self.strategy) / f"seed_{self.seed}"
+        if self.out is None:
+            return None
+        return self.out / self.task / folder_name(self.strategy) / f"seed_{self.seed}"
 
     def stored_result(self) -> Result | None:
-        """Return the result in its folder, unless the strategy is a user's, which may change."""
-        config, task = self.config(), self._task()
-        if not self.folder or config.strategy.custom_names():
+        """Return the result in the trial's folder, if the same trial was finished there.
+
+        A user's strategy may have changed since, so its results are never reused.
+        """
+        config = self.config()
+        if self.folder is None or config.strategy.custom_names():
             return None
         folder = RunFolder(self.folder)
         if not folder.holds_run() or folder.record()["config"]["curriculum"] != config.to_dict():
             return None
-        last, same = folder.evaluations.last(), folder.settings() == _settings(task, config)
-        if same and last and last.iteration == task.ppo.iterations:
+        task = self._task()
+        last = folder.evaluations.last()
+        same_settings = folder.settings() == _settings(task, config)
+        if same_settings and last and last.iteration == task.ppo.iterations:
             return Result.read(folder, self.seed, last.figures)
         return None
 
     def train(self) -> Result:
+        """Train and evaluate. An error in a user's strategy becomes a message with its line."""
         try:
             return self._train()
         except Exception as error:  # the user's class may raise anything
-            files = _own_files(self.config())
-            places = [x for x in traceback.extract_tb(error.__traceback__) if x.filename in files]
-            if not places:
+            user_files = _user_strategy_files(self.config())
+            frames = traceback.extract_tb(error.__traceback__)
+            user_frames = [frame for frame in frames if frame.filename in user_files]
+            if not user_frames:
                 raise
+            frame = user_frames[-1]
             raise ConfigError(
                 f"{self.strategy} raised {type(error).__name__}: {error} "
-                f"({places[-1].filename}, line {places[-1].lineno}: {places[-1].line})"
+                f"({frame.filename}, line {frame.lineno}: {frame.line})"
             ) from None
 
     def _train(self) -> Result:
         task = self._task()
-        every = -(-task.ppo.iterations // _EVALUATIONS)
+        evaluate_every = math.ceil(task.ppo.iterations / _EVALUATIONS_BEFORE_FINAL)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SeedschedWarning)  # the tasks are meant to be awkward
             with TaskTraining(task, strategy_of(self.strategy), self.seed, self.folder) as training:
                 for iteration in range(task.ppo.iterations):
-                    if iteration % every == 0:
+                    if iteration % evaluate_every == 0:
                         training.evaluate(final=False)
                     training.iterate()
                 last = training.evaluate()
@@ -149,13 +173,15 @@ class Trial(NamedTuple):
 
 
 def check_no_older_code(trials: Sequence[Trial], out: Path) -> None:
-    """Refuse a folder in which runs of an earlier edit of a class would stay beside new ones."""
+    """Refuse `out` if runs from before a user's strategy was edited would stay beside new runs."""
     replaced = {trial.folder for trial in trials}
-    for trial in {trial.strategy: trial for trial in trials}.values():
-        code = _settings(tasks.find(trial.task), trial.config())["strategy"]
-        for path in set(out.glob(f"*/{folder_name(trial.strategy)}/seed_*")) - replaced:
-            if RunFolder(path).settings().get("strategy", code) != code:
+    one_trial_by_strategy = {trial.strategy: trial for trial in trials}
+    for strategy, trial in one_trial_by_strategy.items():
+        code_hash = _settings(tasks.find(trial.task), trial.config())["strategy"]
+        staying = set(out.glob(f"*/{folder_name(strategy)}/seed_*")) - replaced
+        for path in staying:
+            if RunFolder(path).settings().get("strategy", code_hash) != code_hash:
                 raise RunExistsError(
-                    f"{path} was trained before {trial.strategy} was edited, and a report would "
-                    "pool it with the new runs. Delete it, or choose another --out"
+                    f"{path} was trained before {strategy} was edited, and a report would pool "
+                    "that run with the new runs. Delete its folder, or choose another --out"
                 )

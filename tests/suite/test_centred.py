@@ -1,4 +1,4 @@
-"""The suite's view from the player's place."""
+"""The suite's view that is centred on the player."""
 
 import contextlib
 import itertools
@@ -11,28 +11,35 @@ from seedsched.envs import ProcgenVectorEnv
 from seedsched.suite import centred, tasks
 from seedsched.suite.training import TaskTraining
 
-PLAYER, FISH = (127, 255, 127), (127, 127, 255)
+PLAYER_COLOUR = (127, 255, 127)
+FISH_COLOUR = (127, 127, 255)
+# A view has 12 x 12 cells for each plane, then the player's position, and then its velocity.
+CELLS = 12 * 12
+POSITION = 16
+VELOCITY = 2
 
 
 class Slides:
-    """Shows bigfish's player, 3 pixels wide, and a fish of one pixel, at the places it is given."""
+    """Shows bigfish's player, 3 pixels wide, and a fish of one pixel, at the given positions."""
 
     num_envs = 1
 
-    def __init__(self, *places):
-        self.places, self.close = iter(places), None
+    def __init__(self, *positions):
+        self.positions = iter(positions)
 
     def step(self, actions):
-        frames, (player, fish) = np.zeros((1, 64, 64, 3), np.uint8), next(self.places)
+        player, fish = next(self.positions)
+        frames = np.zeros((1, 64, 64, 3), np.uint8)
         if player:
-            frames[0, player[0] - 1 : player[0] + 2, player[1] - 1 : player[1] + 2] = PLAYER
-        frames[0, fish[0], fish[1]] = FISH
+            row, column = player
+            frames[0, row - 1 : row + 2, column - 1 : column + 2] = PLAYER_COLOUR
+        frames[0, fish[0], fish[1]] = FISH_COLOUR
         return frames, None, None, None, {}
 
 
-def views(*places):
-    envs = centred.Centred(Slides(*places), centred.SIGHTS["bigfish"])
-    return [envs.step([0])[0][0] for _ in places]
+def views(*positions):
+    envs = centred.Centred(Slides(*positions), centred.SIGHTS["bigfish"])
+    return [envs.step([0])[0][0] for _ in positions]
 
 
 @pytest.mark.parametrize("player", [(1, 1), (30, 40), (62, 5)])
@@ -43,32 +50,45 @@ def test_a_thing_is_in_the_same_cell_wherever_the_player_is(player, offset, cell
     [view] = views((player, np.add(player, offset) % 64))
     expected = np.zeros((12, 12))
     expected[cell] = area**-0.75
-    np.testing.assert_allclose(view[144:288].reshape(12, 12), expected, rtol=1e-6)
+    fish_plane = view[CELLS : 2 * CELLS].reshape(12, 12)
+    np.testing.assert_allclose(fish_plane, expected, rtol=1e-6)
 
 
-def test_it_gives_the_players_speed_and_keeps_its_place_while_it_is_covered():
-    _, moved, covered = views(((20, 20), (9, 9)), ((21, 18), (9, 9)), (None, (9, 9)))
-    assert (moved[-2:].tolist(), covered[-2:].tolist()) == ([0.5, -1], [0, 0])
-    np.testing.assert_array_equal(moved[144:-2], covered[144:-2])
+def test_the_view_has_the_players_velocity():
+    fish = (9, 9)
+    _, moved = views(((20, 20), fish), ((21, 18), fish))
+    assert moved[-VELOCITY:].tolist() == [0.5, -1]
+
+
+def test_a_hidden_player_stays_where_it_was_last_seen():
+    fish = (9, 9)
+    _, visible, hidden = views(((20, 20), fish), ((21, 18), fish), (None, fish))
+    assert hidden[-VELOCITY:].tolist() == [0, 0]
+    np.testing.assert_array_equal(visible[CELLS:-VELOCITY], hidden[CELLS:-VELOCITY])
 
 
 @pytest.mark.parametrize(("game", "mode"), [*itertools.product(centred.SIGHTS, ("easy", "hard"))])
-def test_in_the_real_games_it_finds_the_player_and_tells_things_apart(game, mode):
-    task, sight = tasks.find(f"{game}_{mode}"), centred.SIGHTS[game]
-    with TaskTraining(task, {"name": "uniform"}, 0, None) as training:
+def test_the_planes_fit_the_real_games(game, mode):
+    sight = centred.SIGHTS[game]
+    with TaskTraining(tasks.find(f"{game}_{mode}"), {"name": "uniform"}, 0, None) as training:
         levels = training.run.config.held_out(16)
     plain = ProcgenVectorEnv(levels=levels, num_envs=16, **tasks._PLAIN_SHAPES)
     with contextlib.closing(centred.Centred(plain, sight)) as envs:
         envs.reset(seed=0)
         moves = np.random.default_rng(0).integers(len(sight.actions), size=(150, 16))
-        seen = np.concatenate([envs.step(actions)[0] for actions in moves])
-    pixels = seen[:, :-18].reshape(len(seen), -1, 12, 12) / centred._SCALE
-    player = pixels[:, 0].sum((1, 2))
-    near = pixels[:, 0, :, 3:9] if sight.ahead else pixels[:, 0, 3:9, 3:9]
-    assert (player > 0).mean() > 0.98
-    assert math.isclose(near.sum(), player.sum(), rel_tol=1e-4)
-    # A random agent does not open dodgeball's door.
-    assert pixels.any((0, 2, 3)).sum() == len(sight.planes) - (game == "dodgeball")
+        observations = np.concatenate([envs.step(actions)[0] for actions in moves])
+    cells = observations[:, : -(POSITION + VELOCITY)].reshape(len(observations), -1, 12, 12)
+    pixels = cells / centred._CELL_SCALES  # step, plane, row, column
+
+    player_area = pixels[:, 0].sum((1, 2))
+    assert (player_area > 0).mean() > 0.98, "the player is found"
+    middle = pixels[:, 0, :, 3:9] if sight.ahead else pixels[:, 0, 3:9, 3:9]
+    assert math.isclose(middle.sum(), player_area.sum(), rel_tol=1e-4), "and is in the middle"
+
+    expected_planes = len(sight.planes)
+    if game == "dodgeball":  # a random agent does not open the door
+        expected_planes -= 1
+    assert pixels.any((0, 2, 3)).sum() == expected_planes, "each plane shows something"
 
 
 @pytest.mark.training
