@@ -1,7 +1,8 @@
 """Lets stored pickles load, though the classes that they name have moved or changed.
 
 RLlib, torch and Stable-Baselines3 call `pickle.load` themselves, so no unpickler of ours can help.
-A finder instead makes an old module when a pickle imports it, with only the names that it needs.
+Instead, when a pickle imports an old module, an import finder makes a stand-in for the module, with
+only the names that pickles need.
 """
 
 from __future__ import annotations
@@ -23,18 +24,22 @@ def _upgrading(name: str, upgrade: Callable[[State], State]) -> type:
     """Return a class whose pickles load as instances of `name`, with their state upgraded."""
     cls = pkgutil.resolve_name(name)
 
-    def set_state(instance: Any, state: State) -> None:
+    def set_state(instance: object, state: State) -> None:
         object.__setattr__(instance, "__class__", cls)
-        getattr(instance, "__setstate__", vars(instance).update)(upgrade(state))
+        if hasattr(instance, "__setstate__"):
+            instance.__setstate__(upgrade(state))
+        else:
+            vars(instance).update(upgrade(state))
 
-    return type(cls)(cls.__name__, (cls,), {"__setstate__": set_state, "__module__": __name__})
+    metaclass = type(cls)  # pydantic's models have their own
+    return metaclass(cls.__name__, (cls,), {"__setstate__": set_state, "__module__": __name__})
 
 
-def _config(state: State) -> State:
+def _upgrade_config(state: State) -> State:
     return state | {"__pydantic_private__": {"_training": None}}
 
 
-def _strategy_config(state: State) -> State:
+def _upgrade_strategy_config(state: State) -> State:
     from seedsched.migrations.snapshots import upgrade_strategy
 
     options = upgrade_strategy(state["__dict__"] | state["__pydantic_extra__"])
@@ -42,7 +47,7 @@ def _strategy_config(state: State) -> State:
     return state | {"__pydantic_extra__": options}
 
 
-def _connection(state: State) -> State:
+def _upgrade_connection(state: State) -> State:
     credentials_class = pkgutil.resolve_name("seedsched.daemon.credentials:Credentials")
     credentials = credentials_class(state["_token"], state["_token_file"])
     credentials.trusted = state["_roots"]
@@ -53,7 +58,11 @@ _LINK_KEYS = ("_connection", "name", "epoch")
 
 
 def _remote_link() -> type:
-    """Return a class that fetches the rest on first use, since the daemon may be gone for good."""
+    """Return a class for old pickles of `RemoteLink`, which lack some of today's attributes.
+
+    An instance fetches them from the daemon on first use, and then becomes a `RemoteLink`. It
+    cannot do so while it loads, since the daemon may be gone for good.
+    """
     link_class = pkgutil.resolve_name("seedsched.daemon.client:RemoteLink")
 
     class Unopened(link_class):  # type: ignore[misc,valid-type]
@@ -61,7 +70,8 @@ def _remote_link() -> type:
             self._stored = [state[key] for key in _LINK_KEYS]
 
         def __getattr__(self, name: str) -> object:
-            self.__dict__.update(vars(link_class(*self._stored)))
+            opened = link_class(*self._stored)
+            self.__dict__.update(vars(opened))
             del self._stored
             self.__class__ = link_class
             return getattr(self, name)
@@ -73,13 +83,14 @@ def _remote_link() -> type:
 
 
 def _unopened_link() -> object:
+    """Pickles of a link that was never opened name this function, so it must keep its name."""
     return object.__new__(_remote_link())
 
 
 _CATALOGS = "SmallCatalog ImpalaCatalog PaperImpalaCatalog ImpoolaCatalog TinyCatalog"
 _NETWORK_PARTS = "TinyCNN PaperImpalaCNN ImpoolaCNN _Residual _EverySecondPixel _GlobalMean"
 _SUBCLASSES = "CurriculumAlgorithm CurriculumCallback CurriculumLearner CurriculumRunner"
-# An old module, the module that now has these of its names, and the names.
+# Each row has an old module, a new module, and the names that moved from the old to the new.
 _MOVED = [
     ("client.client", "daemon.client", "Client RunInfo"),
     ("config.named_function", "config.imports", "NamedFunction"),
@@ -104,30 +115,34 @@ _MOVED = [
     ("run.handle", "run.run", "Run"),
     ("run.local", "run.scheduler", "Scheduler"),
 ]
-_options = functools.partial(pkgutil.resolve_name, "seedsched.rllib:CurriculumOptions")
-_connectors = functools.partial(pkgutil.resolve_name, "seedsched.rllib:preprocessing_connectors")
-_convolution = functools.partial(pkgutil.resolve_name, "torch.nn:Conv2d")
-# An old name, and a function that returns what stands for it.
-_CHANGED: dict[str, Callable[[], object]] = {
+_Loader = Callable[[], object]  # returns what an old name stands for, and imports it only then
+
+
+def _loader(name: str) -> _Loader:
+    return functools.partial(pkgutil.resolve_name, name)
+
+
+# The old names that were renamed, whose state has changed, or that are gone.
+_CHANGED: dict[str, _Loader] = {
     "client.connection:Connection": lambda: _upgrading(
-        "seedsched.daemon.connection:Connection", _connection
+        "seedsched.daemon.connection:Connection", _upgrade_connection
     ),
     "client.remote:RemoteLink": _remote_link,
-    "config.curriculum:Config": lambda: _upgrading("seedsched:Config", _config),
-    "config.strategy_classes:Packed": lambda: pkgutil.resolve_name(
-        "seedsched.config.imports:PackedStrategy"
-    ),
-    "core.catalog:Catalog": lambda: Discarded,  # only a link holds one
+    "config.curriculum:Config": lambda: _upgrading("seedsched:Config", _upgrade_config),
+    "config.strategy_classes:Packed": _loader("seedsched.config.imports:PackedStrategy"),
+    "core.catalog:Catalog": lambda: Discarded,  # only a link holds a catalog
     "core.strategies.registry:StrategyConfig": lambda: _upgrading(
-        "seedsched.core.registry:StrategyConfig", _strategy_config
+        "seedsched.core.registry:StrategyConfig", _upgrade_strategy_config
     ),
-    "rllib.configure:_preprocessing": _connectors,
-    "rllib.integration.configure:_preprocessing": _connectors,
-    "rllib.integration.convolutions:Halving": _convolution,
-    "rllib.integration.convolutions:Patches": _convolution,
-    "rllib.integration.convolutions:PixelPatches": _convolution,
-    "rllib.integration.plan:Options": _options,
-    "rllib.settings:Options": _options,
+    "rllib.configure:_preprocessing": _loader("seedsched.rllib:preprocessing_connectors"),
+    "rllib.integration.configure:_preprocessing": _loader(
+        "seedsched.rllib:preprocessing_connectors"
+    ),
+    "rllib.integration.convolutions:Halving": _loader("torch.nn:Conv2d"),
+    "rllib.integration.convolutions:Patches": _loader("torch.nn:Conv2d"),
+    "rllib.integration.convolutions:PixelPatches": _loader("torch.nn:Conv2d"),
+    "rllib.integration.plan:Options": _loader("seedsched.rllib:CurriculumOptions"),
+    "rllib.settings:Options": _loader("seedsched.rllib:CurriculumOptions"),
     "training.scores:RolloutScorer": lambda: Discarded,  # in the files of `VecNormalize.save`
     "training.signals:ChunkScorer": lambda: Discarded,
 }
@@ -135,24 +150,21 @@ _REMOVED_PACKAGES = ("client", "rllib.integration", "training")
 
 
 @functools.cache
-def old_modules() -> dict[str, dict[str, Callable[[], object]]]:
-    """Return, by each old module's name, a function for each name that it held."""
-    finders = dict(_CHANGED)
-    for old, new, names in _MOVED:
+def old_modules() -> dict[str, dict[str, _Loader]]:
+    """Return, by each old module's name, a loader for each name that the module held."""
+    loaders = dict(_CHANGED)
+    for old_module, new_module, names in _MOVED:
         for name in names.split():
-            target = f"seedsched.{new}:{name}"
-            finders[f"{old}:{name}"] = functools.partial(pkgutil.resolve_name, target)
-    modules: dict[str, dict[str, Callable[[], object]]] = {
-        f"seedsched.{name}": {} for name in _REMOVED_PACKAGES
-    }
-    for path, finder in finders.items():
-        old, name = path.split(":")
-        modules.setdefault(f"seedsched.{old}", {})[name] = finder
+            loaders[f"{old_module}:{name}"] = _loader(f"seedsched.{new_module}:{name}")
+    modules: dict[str, dict[str, _Loader]] = {f"seedsched.{name}": {} for name in _REMOVED_PACKAGES}
+    for path, loader in loaders.items():
+        old_module, name = path.split(":")
+        modules.setdefault(f"seedsched.{old_module}", {})[name] = loader
     return modules
 
 
 class OldModuleFinder:
-    """It comes last in `sys.meta_path`, so it is asked only for modules that have no file."""
+    """Makes the old modules. It is last in `sys.meta_path`, so it never hides a real module."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -162,17 +174,20 @@ class OldModuleFinder:
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Leave it to Python."""
+        """Return None, so that Python creates an ordinary module."""
 
     def exec_module(self, module: ModuleType) -> None:
-        finders = old_modules()[module.__name__]
+        loaders = old_modules()[module.__name__]
 
-        def find(name: str) -> object:
-            if name not in finders:
-                raise AttributeError(f"{module.__name__} is gone, and holds only what pickles name")
-            return vars(module).setdefault(name, finders[name]())
+        def load(name: str) -> object:
+            if name not in loaders:
+                raise AttributeError(
+                    f"{module.__name__} has no attribute {name!r}. The module was removed, and "
+                    "keeps only the names that stored pickles need"
+                )
+            return vars(module).setdefault(name, loaders[name]())
 
-        vars(module)["__getattr__"] = find
+        vars(module)["__getattr__"] = load
 
 
 def let_old_pickles_load() -> None:

@@ -1,4 +1,4 @@
-"""The keys that RLlib has renamed. Stored configs get the new names, and new ones are refused."""
+"""The keys that RLlib has renamed. Stored configs get the new keys; new configs must use them."""
 
 from __future__ import annotations
 
@@ -53,15 +53,29 @@ SUCCESSORS = {
 }
 
 
+# RLlib itself applied these obsolete keys, even when seedsched ignored the others.
+_APPLIED_BY_RLLIB = ("num_workers", "num_cpus_for_driver", "create_env_on_driver")
+
+
 def renamed(settings: dict[str, object], were_applied: bool) -> dict[str, object]:
-    """Return a stored `train.config`, with the settings that took effect under today's names."""
-    applied_by_rllib = ("num_workers", "num_cpus_for_driver", "create_env_on_driver")
+    """Return a stored `train.config`, with the settings that took effect under today's names.
+
+    `were_applied` says whether the release that stored the config applied obsolete keys.
+    """
     upgraded = {key: value for key, value in settings.items() if key not in SUCCESSORS}
     for key in settings.keys() & SUCCESSORS.keys():
-        is_unset = settings[key] is None or (key, settings[key]) == ("num_gpus", 0)
-        if not is_unset and (were_applied or key in applied_by_rllib):
-            section, _, inner = SUCCESSORS[key].partition(".")
-            others = upgraded.get(section)
-            others = others if isinstance(others, dict) else {}
-            upgraded[section] = others | {inner: settings[key]} if inner else settings[key]
+        value = settings[key]
+        is_unset = value is None or (key == "num_gpus" and value == 0)
+        took_effect = were_applied or key in _APPLIED_BY_RLLIB
+        if is_unset or not took_effect:
+            continue
+        successor = SUCCESSORS[key]
+        if "." in successor:
+            section_name, inner_key = successor.split(".")
+            section = upgraded.get(section_name)
+            if not isinstance(section, dict):
+                section = {}
+            upgraded[section_name] = section | {inner_key: value}
+        else:
+            upgraded[successor] = value
     return upgraded

@@ -6,10 +6,10 @@ Snapshot versions:
     6 has every key at the top, and spells out every option of the config. It adds each level's
       recent return, `environments`, `begun` and `logged`, and keeps `frontier`'s levels in slots.
     7 has one key for each part of the run. It has `steps` and `histories` in place of `logged`, and
-      lets each of `environments` say what training put around it. `frontier` has a row for each
-      level that it has seen.
+      lets each of `environments` list the wrappers that training used. `frontier` has a row for
+      each level that it has seen.
 
-Daemon state has the same tables in every version. Its version rises with that of its contents.
+Daemon state has the same tables in every version. Its version rises when their contents change.
 """
 
 from __future__ import annotations
@@ -26,7 +26,9 @@ from seedsched.core.reports import OUTCOME, from_bytes, with_metrics
 from seedsched.migrations import refuse_unreleased
 
 Tree = dict[str, Any]
-_PRIORITY_OF_A_GRANT = 0.1  # about what version 7 gives a level that had a grant of 1
+# Before version 7, `frontier` stored a "grant" for each level in place of a priority. This is about
+# the priority of a level that had a grant of 1.
+_PRIORITY_OF_A_GRANT = 0.1
 
 
 def upgrade_strategy(strategy: Tree) -> Tree:
@@ -55,7 +57,8 @@ def origin_without_columns(config: Tree) -> str:
 
     An origin ignores columns, so the run's own config goes on fitting it.
     """
-    return origin_of(config) if any("seeds" in pool for pool in config["levels"]) else ""
+    may_have_had_level_files = any("seeds" in pool for pool in config["levels"])
+    return origin_of(config) if may_have_had_level_files else ""
 
 
 def upgrade_outline(tree: Tree, version: int) -> Tree:
@@ -79,39 +82,57 @@ def upgrade_outline(tree: Tree, version: int) -> Tree:
 def upgrade_snapshot(tree: Tree, version: int) -> Tree:
     """Upgrade a whole snapshot: its JSON values, and then its arrays."""
     tree = upgrade_outline(tree, version)
-    statistics, strategy = tree["statistics"], tree["config"]["strategy"]
-    episodes = statistics["episodes"]
     if version < 6:
-        # Each level starts from its mean over the whole run.
-        statistics["recent_return"] = statistics["return_sum"] / episodes.clip(1)
-        statistics["last_played"] = np.zeros_like(episodes)
-        statistics["waited"] = np.zeros(len(episodes), np.float32)
-        none = np.empty(0, np.int64)
-        unsteered = {"pins": none.reshape(0, 3), "pinned": none, "weighted": none}
-        added: Tree = {
-            "abandons": none,
-            "begun": np.packbits(np.zeros(len(episodes), bool)),
-            "probes": np.empty(0, np.uint8),
-            "spent": none,
-            "steering": unsteered | {"weights": np.empty(0)},
-        }
-        tree = added | tree
+        tree = _with_arrays_of_version_6(tree)
     if version < 7:
-        _, steps, history = json.loads(str(tree.pop("logged") or '[0, 0, ""]'))
-        tree["steps"] = steps if steps or history else _steps_of_ended_rounds(tree)
+        logged = tree.pop("logged")  # the log's position, as JSON
+        steps = 0
+        history = ""
+        if logged:
+            _, steps, history = json.loads(str(logged))
+        has_position = steps or history
+        tree["steps"] = steps if has_position else _steps_of_ended_rounds(tree)
         tree["histories"] = [history] if history else []
         _group_by_part(tree)
-        _upgrade_frontiers(strategy, tree["strategy"], version)
+        _upgrade_frontiers(tree["config"]["strategy"], tree["strategy"], version)
     return tree
 
 
+def _with_arrays_of_version_6(tree: Tree) -> Tree:
+    statistics = tree["statistics"]
+    episodes = statistics["episodes"]
+    # Each level's recent return starts from its mean over the whole run.
+    statistics["recent_return"] = statistics["return_sum"] / episodes.clip(1)
+    statistics["last_played"] = np.zeros_like(episodes)
+    statistics["waited"] = np.zeros(len(episodes), np.float32)
+    empty = np.empty(0, np.int64)
+    added: Tree = {
+        "abandons": empty,
+        "begun": np.packbits(np.zeros(len(episodes), bool)),
+        "probes": np.empty(0, np.uint8),
+        "spent": empty,
+        "steering": {
+            "pins": empty.reshape(0, 3),
+            "pinned": empty,
+            "weighted": empty,
+            "weights": np.empty(0),
+        },
+    }
+    return added | tree
+
+
 def _group_by_part(tree: Tree) -> None:
-    """`begun` left out the levels that the other keys showed to have been trained on."""
-    episodes, metrics = tree["statistics"]["episodes"], len(tree["config"]["metrics"])
-    started = np.unpackbits(tree.pop("begun"), count=len(episodes)).astype(bool) | (episodes > 0)
+    """Move the keys of version 6 under version 7's key for each part of the run."""
+    episodes = tree["statistics"]["episodes"]
+    metric_count = len(tree["config"]["metrics"])
+    waiting_outcomes = from_bytes(tree["outcomes"], with_metrics(OUTCOME, metric_count))
+    abandoned_levels = tree["abandons"].reshape(-1, 2)[:, 0]
+    # `begun` left out the levels that the other keys showed to have been trained on.
+    started = np.unpackbits(tree.pop("begun"), count=len(episodes)).astype(bool)
+    started |= episodes > 0
     started[tree.pop("spent")] = True
-    started[tree["abandons"].reshape(-1, 2)[:, 0]] = True
-    started[from_bytes(tree["outcomes"], with_metrics(OUTCOME, metrics))["level"]] = True
+    started[abandoned_levels] = True
+    started[waiting_outcomes["level"]] = True
     tree["budget"] = {"started": np.packbits(started)}
     tree["waiting"] = {key: tree.pop(key) for key in ("outcomes", "fragments", "probes")}
     tree["abandons"] = {"streaks": tree["abandons"]}
@@ -119,14 +140,15 @@ def _group_by_part(tree: Tree) -> None:
 
 
 def _steps_of_ended_rounds(tree: Tree) -> int:
-    steps, config = int(tree["statistics"]["steps"].sum()), tree["config"]
-    if config["updates"] == "live":  # its statistics also have the episodes of this round
+    steps = int(tree["statistics"]["steps"].sum())
+    config = tree["config"]
+    if config["updates"] == "live":  # a live run's statistics include the current round
         steps -= _steps_in(tree["outcomes"], len(config["metrics"]))
     return max(0, steps)
 
 
-def _steps_in(outcomes: np.ndarray, metrics: int) -> int:
-    return int(from_bytes(outcomes, with_metrics(OUTCOME, metrics))["length"].sum())
+def _steps_in(outcomes: np.ndarray, metric_count: int) -> int:
+    return int(from_bytes(outcomes, with_metrics(OUTCOME, metric_count))["length"].sum())
 
 
 def _upgrade_frontiers(strategy: Tree, state: Tree, version: int) -> None:
@@ -138,17 +160,23 @@ def _upgrade_frontiers(strategy: Tree, state: Tree, version: int) -> None:
 
 
 def _upgrade_frontier(state: Tree, version: int) -> None:
-    """Keep each level's sums. Its grant stands for its priority until it is played again."""
+    """Keep each level's sums. A level's grant stands for its priority until it is played again."""
     kept = {name: state[name] for name in ("seen", "records", "holders")}
     kept["longest"] = np.zeros((len(state["records"]), 2))
-    slots = np.flatnonzero(state["history"][0])
-    levels, grants = slots, state["grants"][slots]
-    if version == 6:  # levels shared slots, and grants were stored as multiples of `now`
-        levels, grants = state["owners"][slots], grants / state["now"]
+    episode_counts = state["history"][0]
+    columns = np.flatnonzero(episode_counts)  # the columns of the old tables that are in use
+    if version == 6:  # levels shared the columns, and grants were stored as multiples of `now`
+        levels = state["owners"][columns]
+        grants = state["grants"][columns] / state["now"]
+    else:
+        levels = columns
+        grants = state["grants"][columns]
     seen = np.flatnonzero(state["seen"])
     rows = seen.searchsorted(levels)
-    returns, priorities = np.zeros((len(seen), 9)), np.zeros(len(seen))
-    returns[rows] = _frontier_returns(state["recent"][:, slots], state["history"][:, slots])
+    played_returns = _frontier_returns(state["recent"][:, columns], state["history"][:, columns])
+    returns = np.zeros((len(seen), played_returns.shape[1]))
+    returns[rows] = played_returns
+    priorities = np.zeros(len(seen))
     priorities[rows] = _PRIORITY_OF_A_GRANT * grants
     state.clear()
     state.update(kept, returns=returns, priorities=priorities)
@@ -157,49 +185,73 @@ def _upgrade_frontier(state: Tree, version: int) -> None:
 def _frontier_returns(recent: np.ndarray, history: np.ndarray) -> np.ndarray:
     """Return rows of `frontier.Returns`, with the same means, variances and correlations.
 
-    `recent` has a decayed count, Σy and Σy². `history` has the count, Σy and Σy², and then Σx, Σx²
-    and Σxy twice: for log(1 + length), and for log(1 + episodes before).
+    y is an episode's return. `recent` has a decayed count, Σy and Σy². `history` has the count, Σy
+    and Σy², and then three sums each for u = log(1 + length) and for v = log(1 + episodes before).
+    Today's sums are of the length and the episodes before themselves, so they are estimated.
     """
-    mean = recent[1] / recent[0]
-    variance = np.maximum(recent[2] / recent[0] - mean**2, 0)
-    count, y, yy = history[:3]
-    means = history[3::3] / count
-    length_scatter, time_scatter = np.maximum(history[4::3] - count * means**2, 0)
-    with_length, with_time = history[5::3] - means * y
+    recent_count, recent_y, recent_yy = recent[:3]
+    mean = recent_y / recent_count
+    variance = np.maximum(recent_yy / recent_count - mean**2, 0)
+    count, y, yy, u, uu, uy, v, vv, vy = history
 
-    length = np.expm1(means[0])
-    slope = 1 + length  # of the length against its logarithm
-    x, xx = count * length, count * length**2 + slope**2 * length_scatter
-    xy = length * y + slope * with_length
-    stretch = np.sqrt(count * (count**2 - 1) / 12 / np.maximum(time_scatter, 1e-6))
-    ty = y * (count - 1) / 2 + stretch * with_time
+    # A scatter is a sum of squared deviations from the mean.
+    mean_u = u / count
+    u_scatter = np.maximum(uu - count * mean_u**2, 0)
+    length = np.expm1(mean_u)
+    slope = 1 + length  # of the length against u
+    x = count * length
+    xx = count * length**2 + slope**2 * u_scatter
+    xy = length * y + slope * (uy - mean_u * y)
+
+    mean_v = v / count
+    v_scatter = np.maximum(vv - count * mean_v**2, 0)
+    time_scatter = count * (count**2 - 1) / 12
+    stretch = np.sqrt(time_scatter / np.maximum(v_scatter, 1e-6))
+    ty = y * (count - 1) / 2 + stretch * (vy - mean_v * y)
     return np.transpose([mean, variance, count, y, yy, x, xx, xy, ty])
 
 
 def upgrade_handles(saved: Tree, steps: int, was_logged: bool) -> Tree:
     """Upgrade what a daemon stores of a run beside its snapshot: a `RunHost.state_dict()`.
 
-    `steps` are the snapshot's. If a log had stored them, they came before the rounds in `unlogged`.
+    `steps` is the snapshot's count. If a log stored that count, the count leaves out the rounds in
+    `unlogged`; otherwise it includes them.
     """
     if "recent" in saved:
         return saved
-    last, outcomes, warnings = saved["last"]
-    unlogged, recent = saved.get("unlogged", []), []
+    last_round, last_outcomes, warnings = saved["last"]
+    unlogged = saved.get("unlogged", [])
     if not was_logged:
-        steps -= sum(_steps_in(data, metrics) for _, data, metrics in unlogged)
-    for round, data, metrics in unlogged or [(last, outcomes, saved.get("last_metrics", 0))]:
-        ended = {"round": round, "iteration": round, "outcomes": data, "warnings": warnings}
-        before, steps = steps, steps + _steps_in(data, metrics) * bool(unlogged)
-        recent.append((ended | {"steps_before": before, "steps": steps, "exact": False}, metrics))
+        steps -= sum(_steps_in(outcomes, metric_count) for _, outcomes, metric_count in unlogged)
+    rounds = unlogged
+    if not unlogged:  # keep the last round, whose steps are counted already
+        rounds = [(last_round, last_outcomes, saved.get("last_metrics", 0))]
+    recent = []
+    for round, outcomes, metric_count in rounds:
+        steps_before = steps
+        if unlogged:
+            steps += _steps_in(outcomes, metric_count)
+        ended_round = {
+            "round": round,
+            "iteration": round,
+            "outcomes": outcomes,
+            "warnings": warnings,
+            "steps_before": steps_before,
+            "steps": steps,
+            "exact": False,
+        }
+        recent.append((ended_round, metric_count))
     return {"answered": [], "reserved": [], "recent": recent} | saved
 
 
 def upgrade_entry(kind: str, payload: bytes) -> tuple[str, bytes]:
-    """Upgrade an entry of a journal. Before version 6, a log stored its position there."""
+    """Upgrade an entry of a journal. Before version 6, a log's position was an entry too."""
     if kind == "advance":
         return "round", json.dumps({"request_id": payload.decode()}).encode()
     if kind == "log":
         iteration, steps, history = json.loads(snapshot.decode(payload)["position"])
-        known = {"iteration": iteration if steps or history else -1, "steps": steps}
-        return "recount", json.dumps(known | {"history": history}).encode()
+        if not steps and not history:  # the log had no position yet
+            iteration = -1
+        position = {"iteration": iteration, "steps": steps, "history": history}
+        return "recount", json.dumps(position).encode()
     return kind, payload

@@ -7,6 +7,7 @@ import pickle
 import random
 import shutil
 import sqlite3
+import stat
 import warnings
 from pathlib import Path
 
@@ -24,27 +25,37 @@ def release(request):
     return request.param
 
 
+def table(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
 def check_contents(run):
+    """Check what fixtures/make.py put in the run, down to the score of an unfinished episode."""
     status = run.status()
     assert (status.round, status.episodes, status.pending) == (2, 4, 2)
     assert all(row.score == row.level.start_level / 1000 for row in run.levels() if row.episodes)
     worker = run.worker(0, 2)
     second_draw = tickets.pack(round=2, worker=0, lane=0, ordinal=1)
-    open_ticket = worker.next_level(0)._replace(ticket=second_draw)
-    worker.report(open_ticket, 0.0, 4, success=True)
-    assert {e.ticket: e.score for e in run.advance(episodes=True).episodes}[
-        open_ticket.ticket
-    ] == 0.5
+    unfinished = worker.next_level(0)._replace(ticket=second_draw)
+    worker.report(unfinished, 0.0, 4, success=True)
+    scores = {episode.ticket: episode.score for episode in run.advance(episodes=True).episodes}
+    assert scores[second_draw] == 0.5
+
+
+SNAPSHOT_VERSION_OFFSET = 10  # in bytes
+SQLITE_USER_VERSION_OFFSET = 60
 
 
 def stored_versions(folder, manifest):
-    def field(name, start, order):
-        return int.from_bytes((folder / name).read_bytes()[start : start + 4], order)
+    """Return the versions of a fixture's snapshot, daemon state, run folder and checkpoint."""
+
+    def integer_at(name, offset, byte_order):
+        return int.from_bytes((folder / name).read_bytes()[offset : offset + 4], byte_order)
 
     checkpoint = folder / "run/checkpoints/checkpoint_000002"
     return (
-        field("scheduler.snapshot", 10, "little"),
-        field("daemon/seedsched.db", 60, "big"),  # SQLite's user_version
+        integer_at("scheduler.snapshot", SNAPSHOT_VERSION_OFFSET, "little"),
+        integer_at("daemon/seedsched.db", SQLITE_USER_VERSION_OFFSET, "big"),
         json.loads((folder / "run/run.json").read_text())["version"],
         json.loads((checkpoint / manifest).read_text())["version"],
     )
@@ -54,12 +65,13 @@ def test_todays_formats_have_a_fixture():
     pytest.importorskip("tensorboardX")
     from seedsched.logs import checkpoints, run_folder
 
-    found = [
+    stored = [
         stored_versions(folder, checkpoints.MANIFEST) for folder in sorted(FIXTURES.glob("v*"))
     ]
-    assert found[-1] == tuple(x.VERSION for x in (snapshot, database, run_folder, checkpoints))
-    # Otherwise a daemon would write new snapshots into a folder without keeping its original.
-    pairs = {versions[:2] for versions in found}
+    assert stored[-1] == tuple(x.VERSION for x in (snapshot, database, run_folder, checkpoints))
+    # A new snapshot version needs a new daemon version. Otherwise a daemon would write new
+    # snapshots into a folder without keeping its original.
+    pairs = {versions[:2] for versions in stored}
     assert len({daemon for _, daemon in pairs}) == len(pairs)
 
 
@@ -73,9 +85,8 @@ def test_a_version_2_snapshot_with_its_journal(backend):
 
 
 def test_a_state_folder(release, tmp_path):
-    with seedsched.serve(
-        state_dir=shutil.copytree(release / "daemon", tmp_path / "state")
-    ) as daemon:
+    state = shutil.copytree(release / "daemon", tmp_path / "state")
+    with seedsched.serve(state_dir=state) as daemon:
         check_contents(seedsched.Client(daemon.address).open_run("fixture"))
 
 
@@ -89,7 +100,7 @@ def test_the_upgrade_of_a_state_folder_keeps_the_original(tmp_path):
     with seedsched.serve(state_dir=state) as daemon:
         seedsched.Client(daemon.address).open_run("fixture").advance()
     assert dump(state / "seedsched.db.v2") == before != dump(state / "seedsched.db")
-    assert (state / "seedsched.db.v2").stat().st_mode & 0o077 == 0
+    assert stat.filemode((state / "seedsched.db.v2").stat().st_mode).endswith("------"), "private"
 
 
 @pytest.mark.parametrize("commit", ["20a4c54", "4ef8b64", "7b6de83"])
@@ -100,30 +111,37 @@ def test_pickled_handles_of_a_daemons_run(commit, tmp_path, monkeypatch):
     assert saved["status"].pins == []
     assert saved["summary"].episodes[0].metrics == saved["status"].top_levels[0].metrics == {}
     with seedsched.serve("unix:daemon.sock", state_dir="daemon"), saved["client"] as client:
-        worker, run = saved["worker"], saved["run"]
+        worker = saved["worker"]
+        run = saved["run"]
         worker.report(saved["running"], 2.0, 5, 0.5)
         worker.report(worker.next_level(), 3.0, 5, 0.5)
         assert [episode.episode_return for episode in run.advance(episodes=True).episodes] == [2, 3]
-        assert [each.episodes for each in (*saved["runs"], *client.list_runs())] == [1, 3]
+        assert [info.episodes for info in saved["runs"]] == [1]
+        assert [info.episodes for info in client.list_runs()] == [3]
 
 
-def test_only_a_run_that_could_keep_no_columns_fits_a_config_with_some():
-    def config(**pool):
-        saved = seedsched.Scheduler.restore(old["snapshot"]).config.to_dict()
-        return saved | {"levels": [saved["levels"][0] | pool]}
+def version_1_config(**pool_keys):
+    """Return the config of the version 1 fixture, with these keys added to its pool."""
+    run = seedsched.Scheduler.restore((FIXTURES / "v1/scheduler.snapshot").read_bytes())
+    config = run.config.to_dict()
+    return config | {"levels": [config["levels"][0] | pool_keys]}
 
+
+def test_a_run_that_could_keep_no_columns_fits_a_config_with_some():
     blob = (FIXTURES / "v1/scheduler.snapshot").read_bytes()
-    old = {"kind": "run", "version": 1, "snapshot": blob}
-    with_columns = config(columns={"prior": [1, 2, 3]})
+    state = {"kind": "run", "version": 1, "snapshot": blob}
     for _ in range(2):  # the second time from its own state
-        run = seedsched.Scheduler(with_columns)
-        run.load_state_dict(old)
-        old = run.state_dict()
+        run = seedsched.Scheduler(version_1_config(columns={"prior": [1, 2, 3]}))
+        run.load_state_dict(state)
+        state = run.state_dict()
     check_contents(run)
+
+
+def test_a_new_run_without_columns_does_not_fit_a_config_with_some():
+    state = seedsched.Scheduler(version_1_config()).state_dict()
+    run = seedsched.Scheduler(version_1_config(columns={"prior": [1, 2, 3]}))
     with pytest.raises(seedsched.SnapshotError, match="columns"):
-        seedsched.Scheduler(with_columns).load_state_dict(
-            seedsched.Scheduler(config()).state_dict()
-        )
+        run.load_state_dict(state)
 
 
 def test_state_dicts(release):
@@ -142,18 +160,20 @@ def test_state_dicts(release):
     assert seedsched.fingerprint(env.step(7)[0]) == states["next_frame"]
     assert random.getstate() == states["generators"]["python"]
 
-    running = next(slot["ticket"] for slot in states["env"]["slots"])
-    while not any(env.step(4)[2:4]):
-        pass
-    [ended] = (each for each in run.advance(episodes=True).episodes if each.ticket == running)
-    assert (ended.level.start_level, ended.lane) == (states["env"]["slots"][0]["start_level"], 1)
+    running = states["env"]["slots"][0]
+    terminated = truncated = False
+    while not (terminated or truncated):
+        _, _, terminated, truncated, _ = env.step(4)
+    episodes = run.advance(episodes=True).episodes
+    [ended] = [episode for episode in episodes if episode.ticket == running["ticket"]]
+    assert (ended.level.start_level, ended.lane) == (running["start_level"], 1)
 
 
 @pytest.mark.ray
 def test_a_run_folder_with_its_checkpoint(release, tmp_path):
     pytest.importorskip("ray")
     out = shutil.copytree(release / "run", tmp_path / "run")
-    [logged] = csv.DictReader((out / "evaluations.csv").read_text().splitlines())
+    [logged] = table(out / "evaluations.csv")
     assert seedsched.evaluate(out, 2).mean == float(logged["mean"])
 
     resume = ("train", release / "run.yaml", "--out", out, "--resume", "--iterations", 3)
@@ -164,9 +184,9 @@ def test_a_run_folder_with_its_checkpoint(release, tmp_path):
 
     assert (out / "episodes.csv").read_text().startswith((release / "run/episodes.csv").read_text())
     assert "equal over 2 iterations" in cli("diff", release / "run", out, check=False).stdout
-    trained = [*csv.DictReader((out / "episodes.csv").read_text().splitlines())]
-    lengths = [int(row["length"]) for row in trained]
-    assert 384 - max(lengths) * 2 < sum(lengths) <= 384  # the running episode went on
+    lengths = [int(row["length"]) for row in table(out / "episodes.csv")]
+    steps = 384  # of three iterations
+    assert steps - max(lengths) * 2 < sum(lengths) <= steps  # the running episode went on
     before, after = (
         seedsched.load_policy(out / f"checkpoints/checkpoint_00000{n}") for n in (2, 3)
     )
@@ -192,9 +212,10 @@ def test_a_run_that_had_an_obsolete_key_resumes_with_its_successor(tmp_path):
 
 @pytest.mark.parametrize("version", [4, 5])
 def test_a_format_that_no_release_wrote_is_refused(version):
-    blob = (FIXTURES / "v6/scheduler.snapshot").read_bytes()
+    blob = bytearray((FIXTURES / "v6/scheduler.snapshot").read_bytes())
+    blob[SNAPSHOT_VERSION_OFFSET] = version
     with pytest.raises(seedsched.SnapshotError, match="no release wrote"):
-        seedsched.Scheduler.restore(blob[:10] + bytes([version]) + blob[11:])
+        seedsched.Scheduler.restore(bytes(blob))
 
 
 def test_a_drop_ins_state_with_its_unscored_steps():
@@ -321,7 +342,7 @@ def test_a_run_that_knows_its_log_and_its_episodes_in_flight(source, tmp_path):
         with seedsched.RunLog(saved / "run", run) as log, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "rounds ended without the log")
             log.advance(new_steps=20)
-    rows = [*csv.DictReader((saved / "run/progress.csv").read_text().splitlines())]
+    rows = table(saved / "run/progress.csv")
     # Only the daemon has the round that the log missed.
     expected = ["100", "105", "125"] if source == "daemon" else ["100", "120"]
     assert [row["env_steps"] for row in rows] == expected
@@ -348,7 +369,8 @@ def test_a_worker_with_running_episodes_on_high_lanes():
     saved = json.loads((FIXTURES / "arrays_7b6de83/worker.json").read_text())
     run = seedsched.Scheduler.restore((FIXTURES / "arrays_7b6de83/scheduler.snapshot").read_bytes())
     assert run.config.level_set().features().tolist() == [[0.5, 1], [2, 4]]
-    worker, lanes = run.worker(3, 65_536), [0, 4096, 65_535]
+    worker = run.worker(3, 65_536)
+    lanes = [0, 4096, 65_535]
     worker.load_state_dict(saved["state"])
     worker.report_lanes(lanes, saved["seeds"], [1, 2, 3])
     episodes = run.advance(episodes=True).episodes

@@ -1,6 +1,6 @@
-"""What commit 4ef8b64 stored opens whole, and goes on with the strategy and options that it had.
+"""What was stored before 0.1.0 opens whole, and goes on with the strategy and options that it had.
 
-fixtures/make_runs.py and make_pickles.py wrote the files.
+fixtures/make_runs.py and make_pickles.py wrote the files, most of them at commit 4ef8b64.
 """
 
 import csv
@@ -43,11 +43,14 @@ def table(path):
 def test_snapshots_keep_their_statistics_and_probabilities(stored):
     for name, rows in json.loads((stored / "snapshots.json").read_text()).items():
         run = seedsched.Scheduler.restore((stored / f"{name}.snapshot").read_bytes())
-        found = [[row.episodes, row.mean_return, row.probability] for row in run.levels()]
-        found, expected = np.array(found), np.array(rows)
-        if name == "frontier":  # it favours the same levels, by another rule
-            found[:, 2], expected[:, 2] = found[:, 2].argsort(), expected[:, 2].argsort()
-        assert found == pytest.approx(expected), name
+        actual = np.array(
+            [[row.episodes, row.mean_return, row.probability] for row in run.levels()]
+        )
+        expected = np.array(rows)
+        if name == "frontier":  # its rule has changed, so compare only the probabilities' order
+            actual[:, 2] = actual[:, 2].argsort()
+            expected[:, 2] = expected[:, 2].argsort()
+        assert actual == pytest.approx(expected), name
         assert run.status().train_return == pytest.approx(np.mean([row[1] for row in rows]))
 
 
@@ -81,15 +84,22 @@ def test_a_drop_in_that_named_no_strategy(stored, name, levels):
         venv.load_state_dict(state)
         state = venv.state_dict()
     assert seedsched.fingerprint(venv.step([7])[0]) == saved["next"]
-    assert not levels or (venv.run.config.strategy.name, venv.run.round) == ("frontier", 3)
+    if levels > 0:  # unlimited levels have no run
+        assert (venv.run.config.strategy.name, venv.run.round) == ("frontier", 3)
 
 
-def test_a_script_that_was_reconfigured_and_steered(stored):
-    saved, folder = pickle.loads((stored / "script.pkl").read_bytes()), stored / "script"
-    settings, before = {"levels": [TASKS], "metrics": ["tilt"]}, table(folder / "episodes.csv")
-    assert compare_folders([folder])["plr, then steered"]["mean"] == saved["evaluation"].mean
+def test_the_report_of_a_script_that_was_steered(stored):
+    saved = pickle.loads((stored / "script.pkl").read_bytes())
+    summary = compare_folders([stored / "script"])
+    assert summary["plr, then steered"]["mean"] == saved["evaluation"].mean
 
-    run = seedsched.Scheduler(settings | {"strategy": "plr"})
+
+def test_a_script_that_was_reconfigured_and_steered_goes_on(stored):
+    saved = pickle.loads((stored / "script.pkl").read_bytes())
+    folder = stored / "script"
+    before = table(folder / "episodes.csv")
+
+    run = seedsched.Scheduler({"levels": [TASKS], "metrics": ["tilt"], "strategy": "plr"})
     envs = LevelVectorEnv(run.worker(0, 2), max_episode_steps=5)
     run.load_state_dict(saved["run"])
     envs.load_state_dict(saved["envs"])
@@ -102,7 +112,8 @@ def test_a_script_that_was_reconfigured_and_steered(stored):
     assert result.returns == saved["evaluation"].returns
     assert table(folder / "episodes.csv")[: len(before)] == before
     assert [row["env_steps"] for row in table(folder / "evaluations.csv")] == ["84", "86"]
-    assert [bool(row["train_return"]) for row in table(folder / "progress.csv")] == [0, 0, 0, 1]
+    has_train_return = [row["train_return"] != "" for row in table(folder / "progress.csv")]
+    assert has_train_return == [False, False, False, True]
     assert data.load(folder, "", "").curve["train_return"].notna().all()
 
 
@@ -138,8 +149,10 @@ def test_a_studys_result_counts_where_no_row_has_it(stored):
     expected = json.loads((stored / "study/summary.json").read_text())
     for path in stored.glob("study/*/seed_0/evaluations.csv"):
         path.write_text(path.read_text().splitlines(keepends=True)[0])
-    found = compare_folders([stored / "study"])
-    assert {name: {key: found[name][key] for key in expected[name]} for name in found} == expected
+    summary = compare_folders([stored / "study"])
+    assert summary.keys() == expected.keys()
+    for strategy, figures in expected.items():
+        assert {key: summary[strategy][key] for key in figures} == figures
 
 
 def test_a_row_of_training_levels_is_not_shown_as_held_out(stored):
@@ -157,15 +170,16 @@ def test_a_raw_mean_of_several_games_gives_way_to_the_normalised_one(stored):
 
     rewrite(stored / "tiny/run.json", two_games)
     path = stored / "tiny/evaluations.csv"
-    path.write_text(path.read_text().rstrip() + "0.25\n")
-    [found] = compare_folders([stored / "tiny"]).values()
-    assert (found["mean"], found["normalized"], found["worst_tenth"]) == (0.25, True, None)
+    path.write_text(path.read_text().rstrip() + "0.25\n")  # the last column is normalized_return
+    [summary] = compare_folders([stored / "tiny"]).values()
+    assert (summary["mean"], summary["normalized"], summary["worst_tenth"]) == (0.25, True, None)
 
 
 @pytest.mark.training
 @pytest.mark.parametrize("name", ["own_code", "tiny", "fine_tuned"])
 def test_a_job_evaluates_as_it_did_and_trains_on(stored, name):
-    out, [logged] = stored / name, table(stored / name / "evaluations.csv")
+    out = stored / name
+    [logged] = table(out / "evaluations.csv")
     before = shutil.copytree(out, stored / "before")
     result = json.loads(cli("evaluate", out, "--episodes", 2, "--json", cwd=stored).stdout)
     assert result["mean"] == float(logged["mean"])

@@ -1,4 +1,7 @@
-"""What commit 7b6de83 stored opens whole. fixtures/make_environments.py wrote the files."""
+"""What release 0.1.0 stored opens whole.
+
+fixtures/make_environments.py wrote the files, at commit 7b6de83.
+"""
 
 import csv
 import pickle
@@ -33,14 +36,18 @@ def test_an_environment_goes_on_with_its_episodes(stored, name):
     assert seedsched.fingerprint(env.step(action)[:2]) == saved["next"]
 
 
-def test_a_script_repeats_its_evaluation_and_trains_on(stored):
-    saved, folder = pickle.loads((stored / "script.pkl").read_bytes()), stored / "script"
+def test_a_script_repeats_its_evaluation(stored):
+    saved = pickle.loads((stored / "script.pkl").read_bytes())
     expected = saved["evaluation"]
-    for config in (folder, saved["config"]):
+    for config in (stored / "script", saved["config"]):
         result = seedsched.evaluate(SCRIPT["lean"], 4, config=config)
         assert (result.returns, result.gap) == (expected.returns, expected.gap)
     assert saved["held_out"] == saved["config"].held_out(2)
 
+
+def test_a_script_trains_on(stored):
+    saved = pickle.loads((stored / "script.pkl").read_bytes())
+    folder = stored / "script"
     before = (folder / "episodes.csv").read_text()
     run = seedsched.Scheduler(saved["config"])
     envs = LevelVectorEnv(run.worker(0, 2), max_episode_steps=40)
@@ -68,12 +75,16 @@ def test_frontier_on_a_large_budget(stored):
     run = seedsched.Scheduler.restore(saved["snapshot"])
     assert run.status().episodes == 640
     seen = np.array([row.episodes > 0 for row in run.levels()])
-    before, now = saved["probabilities"][seen], run.probabilities()[seen]
+    before = saved["probabilities"][seen]
+    now = run.probabilities()[seen]
     assert np.corrcoef(before, now)[0, 1] == pytest.approx(1), "the same levels are favoured"
 
 
-def test_the_folders_of_a_trial_and_of_fingerprints(stored):
+def test_the_folder_of_a_trial(stored):
     runs = seedsched.load_study(stored / "trial").runs
     means = dict(zip(runs["strategy"], runs["mean"], strict=True))
     assert means == pytest.approx({"uniform": 0.756, "frontier": 0.751}, abs=1e-3)
+
+
+def test_a_folder_of_fingerprints(stored):
     assert "equal over 1" in cli("diff", stored / "fingerprints", stored / "fingerprints").stdout
