@@ -37,7 +37,9 @@ if TYPE_CHECKING:
 
     from seedsched.rllib.policy import Policy
 
-_Trained = tuple[EvaluationSetup, Training, RunStatus | None]
+_TrainedRun = tuple[EvaluationSetup, Training, RunStatus | None]
+_MAX_SEED = 2**63 - 1
+_MAX_EPISODES = 10**7
 
 
 def load_policy(path: str | os.PathLike[str], *, greedy: bool = False, seed: int = 0) -> Policy:
@@ -48,8 +50,8 @@ def load_policy(path: str | os.PathLike[str], *, greedy: bool = False, seed: int
         policy.reset()  # between episodes
 
     The policy applies the checkpoint's preprocessing, frozen, and keeps its recurrent state.
-    One that learned on a GPU runs on a GPU, if there is one. Checkpoints hold pickles, so load only
-    those that you trust.
+    If it was trained on a GPU, it runs on a GPU where the machine has one. Checkpoints hold
+    pickles, so load only checkpoints that you trust.
 
     Args:
         path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken. It may
@@ -63,7 +65,7 @@ def load_policy(path: str | os.PathLike[str], *, greedy: bool = False, seed: int
     from seedsched.rllib.checkpoints import local_copy
     from seedsched.rllib.policy import Policy
 
-    seed = arguments.whole("seed", seed, 0, 2**63 - 1)
+    seed = arguments.whole("seed", seed, 0, _MAX_SEED)
     with local_copy(path, None) as folder:
         return Policy.load(folder, greedy=greedy, seed=seed)
 
@@ -90,21 +92,22 @@ def evaluate(
         result = seedsched.evaluate(lambda frames: agent.act(frames), config=run.config)
         print(result.mean, result.interval, result.gap)
 
-    It cannot see wrappers around seedsched's environment, apart from a Stable-Baselines3 model's.
-    If you have some, use a test environment's `evaluation()`.
+    `evaluate` cannot see wrappers that you put around seedsched's environment, apart from those of
+    a Stable-Baselines3 model. If you have such wrappers, use a test environment's `evaluation()`.
 
-    With a run folder, as `path` or as `config`, whatever you leave out is as in that run's last
-    evaluation, so the same policy repeats it. The defaults below are for other cases.
+    If `path` or `config` is a run folder, the arguments that you leave out are taken from that
+    run's last evaluation, so the same policy gives the same result. The defaults below apply in
+    other cases.
 
     The same arguments always give the same returns. The global random generators are seeded for
-    the evaluation and put back after it, so evaluating does not change a training run.
+    the evaluation and restored afterwards, so evaluating does not change a training run.
 
     Args:
         path: A checkpoint, or a run folder or Tune trial, whose last checkpoint is taken. It may
             be a URI, such as s3://bucket/checkpoint. Or a function from a NumPy batch of 16
             observations to 16 actions. An episode keeps its row; idle rows' actions are ignored.
             Or a Stable-Baselines3 model or its `predict`, which plays behind its own wrappers.
-        episodes: How many to play. The default is 100, or one for each level that you list.
+        episodes: How many episodes to play. The default is 100, or one for each listed level.
             Each level counts once in the mean, however often it is played.
         levels: "held_out" (the default), "train", a level file, ranges such as "0-9, 17", or a list
             of seeds, `Level`s or pools.
@@ -115,8 +118,8 @@ def evaluate(
             function that samples, which random numbers an episode gets.
         gap: With held-out levels, play as many episodes on training levels too, to fill in
             `train_mean` and `gap`.
-        config: For a function or model: `run.config`, or the run's folder. It then plays the
-            environment that the run was trained in. Any other config needs `env_config` or
+        config: For a function or model: `run.config`, or the run's folder. The policy then plays
+            the environment that the run was trained in. Any other config needs `env_config` or
             `make_env`.
         recurrent: The function is `(observations, state, starts) -> (actions, state)`. `state` is
             None at first, and `starts` marks the rows in which an episode begins.
@@ -124,23 +127,24 @@ def evaluate(
             does not know of. `{}` says that there are none.
         make_env: Your own environment, as for `seedsched.envs.LevelEnv`. It is needed only if the
             run's environments were built in another process.
-        wrap: Your wrappers, likewise. They replace the run's own `wrap`.
+        wrap: Your wrappers, which are needed in the same case. They replace the run's own `wrap`.
         max_episode_steps: Cut longer episodes, as a `TimeLimit` does. It is required if a wrapper
-            or a loop cut those of training.
+            or a loop cut the training episodes.
     """
     model = _model_in(path)
     is_checkpoint = isinstance(path, str | os.PathLike)
-    is_function = callable(path) and not hasattr(path, "evaluation_setup")  # as a `Policy` has
+    is_loaded_policy = hasattr(path, "evaluation_setup")  # callable, but not with a batch
+    is_function = callable(path) and not is_loaded_policy
     if not (is_checkpoint or is_function or model):
         raise InvalidArgumentError(
             "evaluate takes the path of a checkpoint, a Stable-Baselines3 model, or a function "
             f"from a batch of observations to actions; got {path!r:.60}"
         )
-    for_functions = (config, env_config, make_env, wrap, recurrent or None, max_episode_steps)
-    if is_checkpoint and any(each is not None for each in for_functions):
+    for_functions = (config, env_config, make_env, wrap, max_episode_steps)
+    if is_checkpoint and (recurrent or any(argument is not None for argument in for_functions)):
         raise InvalidArgumentError(
             "config, recurrent, env_config, make_env, wrap and max_episode_steps are for a "
-            "function or a model; a checkpoint has its own"
+            "function or a model; a checkpoint has its own settings, so leave these out"
         )
     if not is_checkpoint and config is None:
         raise InvalidArgumentError("pass config=run.config, which says what is held out")
@@ -151,40 +155,41 @@ def evaluate(
     if model and isinstance(path, functools.partial):
         greedy = path.keywords["deterministic"]
     folder = _folder_of_checkpoint(path) if is_checkpoint else _run_folder(config)
-    own = folder.evaluations.repeat() if folder else Repeat()
-    options = _options(own.options, seed, greedy, num_envs, recurrent)
+    last_evaluation = folder.evaluations.repeat() if folder else Repeat()
+    options = _options(last_evaluation.options, seed, greedy, num_envs, recurrent)
     if episodes is not None:
-        episodes = arguments.whole("episodes", episodes, 1, 10**7)
+        episodes = arguments.whole("episodes", episodes, 1, _MAX_EPISODES)
     elif levels is None or (isinstance(levels, str) and levels in (HELD_OUT, TRAIN)):
-        episodes = own.episodes
+        episodes = last_evaluation.episodes
 
     def play(player: Player, setup: EvaluationSetup) -> Evaluation:
         chosen = HELD_OUT if levels is None else levels
-        if levels is None and folder and own.listed_at is not None:
-            chosen = folder.evaluations.levels_at(*own.listed_at, setup.training)
+        if levels is None and folder and last_evaluation.listed_at is not None:
+            chosen = folder.evaluations.levels_at(*last_evaluation.listed_at, setup.training)
         return evaluate_player(player, setup, episodes, levels=chosen, options=options, gap=gap)
 
     if isinstance(path, str | os.PathLike):
         policy = load_policy(path, greedy=options.greedy, seed=options.seed)
-        if own.episodes is None:  # or else the run's own evaluation is repeated
+        if last_evaluation.episodes is None:  # there is no evaluation to repeat
             policy.follow_evaluation_config(greedy)
             options = dataclasses.replace(options, greedy=policy.greedy)
         return play(policy.player(), policy.evaluation_setup)
 
     assert config is not None
     setup, training, status = _of_folder(folder) if folder else _of_config(config)
-    # A run with a log is one that trains. Until it has played, no environment can be unlike its.
+    # A log shows that this is the run that trains. Before its first episode, it has no environment
+    # from which the evaluation's could differ.
     is_unplayed = training.has_log and status and not (status.episodes or status.pending)
-    is_known = training.environments or own.environment or is_unplayed
-    if not is_known and env_config is None and make_env is None:
+    environment_is_known = training.environments or last_evaluation.environment or is_unplayed
+    if not environment_is_known and env_config is None and make_env is None:
         raise InvalidArgumentError(
             "this config does not say how training's environment was built. Pass config=run.config "
-            "once the run has one of seedsched's environments, or pass its folder. Or say it with "
-            "make_env= or env_config=, which is {} for no options"
+            "once the run has one of seedsched's environments, or pass the run's folder. Or "
+            "describe the environment with make_env= or env_config=, which is {} for no options"
         )
     given = EnvFactory(dict(env_config or {}), make_env, wrap, cut_at=max_episode_steps)
     given = _with_surroundings(given, model, training, options.recurrent)
-    setup = dataclasses.replace(setup, factory=_as_trained(given, training, own))
+    setup = dataclasses.replace(setup, factory=_as_trained(given, training, last_evaluation))
     if model:
         from seedsched.sb3.player import ModelPlayer
 
@@ -192,9 +197,10 @@ def evaluate(
     else:
         player = FunctionPlayer(path, setup, recurrent=options.recurrent, seed=options.seed)
     result = play(player, setup)
-    trained = result if isinstance(levels, str) and levels == TRAIN else result.on_training
-    if trained and status and not options.greedy:  # training samples its actions
-        warn_of_contradiction(trained, setup.training, status)
+    on_training = result if isinstance(levels, str) and levels == TRAIN else result.on_training
+    # Training samples its actions, so a greedy policy's return may rightly differ.
+    if on_training and status and not options.greedy:
+        warn_of_contradiction(on_training, setup.training, status)
     return result
 
 
@@ -216,16 +222,16 @@ def _model_in(policy: object) -> BaseAlgorithm | None:
 def _with_surroundings(
     given: EnvFactory, model: BaseAlgorithm | None, training: Training, recurrent: bool
 ) -> EnvFactory:
-    """Add a model's time limit. Refuse a policy with less around it than training's model had."""
-    has = Surroundings(recurrent=recurrent)
+    """Add a model's time limit. Refuse a policy that lacks the wrappers or memory of training."""
+    around_policy = Surroundings(recurrent=recurrent)
     if model:
         from seedsched.sb3.player import check_wrappers, surroundings
 
         check_wrappers(model, training, wrap_is_given=given.wrap is not None)
-        has = surroundings(model)
+        around_policy = surroundings(model)
     for spec in training.specs:
-        lacking = [name for name in spec.wrappers or () if name not in has.wrappers]
-        if spec.recurrent and not has.recurrent:
+        lacking = [name for name in spec.wrappers or () if name not in around_policy.wrappers]
+        if spec.recurrent and not around_policy.recurrent:
             lacking.append("the memory of its LSTM")
         if lacking and given.wrap is None:
             raise InvalidArgumentError(
@@ -233,21 +239,22 @@ def _with_surroundings(
                 "would play without. Pass the model itself, with its environment, as in "
                 f"evaluate(model, config=run.config). Or: {OWN_EVALUATOR}"
             )
-    return dataclasses.replace(given, cut_at=given.cut_at or has.cut_at)
+    return dataclasses.replace(given, cut_at=given.cut_at or around_policy.cut_at)
 
 
 def _options(
-    own: PlayOptions,
+    defaults: PlayOptions,
     seed: int | None,
     greedy: bool | None,
     num_envs: int | None,
     recurrent: bool | None,
 ) -> PlayOptions:
+    """Check the options that the caller gave, and take the rest from `defaults`."""
     return PlayOptions(
-        own.seed if seed is None else arguments.whole("seed", seed, 0, 2**63 - 1),
-        own.greedy if greedy is None else bool(greedy),
-        own.num_envs if num_envs is None else arguments.whole("num_envs", num_envs, 1),
-        own.recurrent if recurrent is None else bool(recurrent),
+        defaults.seed if seed is None else arguments.whole("seed", seed, 0, _MAX_SEED),
+        defaults.greedy if greedy is None else bool(greedy),
+        defaults.num_envs if num_envs is None else arguments.whole("num_envs", num_envs, 1),
+        defaults.recurrent if recurrent is None else bool(recurrent),
     )
 
 
@@ -258,36 +265,38 @@ def _run_folder(config: ConfigLike | None) -> RunFolder | None:
 
 
 def _folder_of_checkpoint(path: object) -> RunFolder | None:
-    """Return the run folder that `path` is, or that has it among its checkpoints."""
+    """Return the run folder that `path` is, or that has `path` among its checkpoints."""
     folder = Path(str(path)).absolute()
     if folder.parent.name == "checkpoints":
         folder = folder.parents[1]
     return RunFolder(folder) if RunFolder(folder).has_own_record() else None
 
 
-def _of_config(config: ConfigLike) -> _Trained:
+def _of_config(config: ConfigLike) -> _TrainedRun:
     curriculum = Config.of(config)
     training = training_of(curriculum)
     status = training.status(LEVELS_READ)
     return EvaluationSetup(EnvFactory(), curriculum.level_set(), training.ever), training, status
 
 
-def _of_folder(folder: RunFolder) -> _Trained:
+def _of_folder(folder: RunFolder) -> _TrainedRun:
     levels, training = folder.training()
     status = None
-    with contextlib.suppress(InvalidArgumentError):  # it has no checkpoint yet
-        status = open_to_read(checkpoints.snapshot_in(folder.path).read_bytes()).status(LEVELS_READ)
-    wanted = folder.record()["config"]["train"].get("evaluation") or {}
-    listed = EvaluationConfig(**wanted).level_set()
-    return EvaluationSetup(EnvFactory(), levels, training.ever, listed), training, status
+    with contextlib.suppress(InvalidArgumentError):  # the run has no checkpoint yet
+        snapshot = checkpoints.snapshot_in(folder.path).read_bytes()
+        status = open_to_read(snapshot).status(LEVELS_READ)
+    evaluation_settings = folder.record()["config"]["train"].get("evaluation") or {}
+    held_out = EvaluationConfig(**evaluation_settings).level_set()
+    return EvaluationSetup(EnvFactory(), levels, training.ever, held_out), training, status
 
 
-def _as_trained(given: EnvFactory, training: Training, own: Repeat) -> EnvFactory:
+def _as_trained(given: EnvFactory, training: Training, last_evaluation: Repeat) -> EnvFactory:
     """Complete `given` as in the folder's last evaluation, or else as in training."""
-    if own.environment:
-        cut_at = given.cut_at or EnvironmentSpec.from_json(own.environment).cut_at
-        last = Training(training.ever, (own.environment,))
-        factory = dataclasses.replace(given, cut_at=cut_at).as_in(last)
+    environment = last_evaluation.environment
+    if environment:
+        cut_at = given.cut_at or EnvironmentSpec.from_json(environment).cut_at
+        as_evaluated = Training(training.ever, (environment,))
+        factory = dataclasses.replace(given, cut_at=cut_at).as_in(as_evaluated)
     else:
         factory = given.as_in(training)
     training.check_length(math.inf, factory.spec(training.ever.pools[0].env_name))

@@ -42,12 +42,15 @@ OWN_EVALUATOR = (
 
 OnFrame = Callable[[np.ndarray | None], None]
 
-_SIDE = 256
-_MILLISECONDS = 70  # Procgen runs at 15 frames a second
+_GIF_WIDTH = 256  # pixels; narrower frames are enlarged by a whole factor
+_GIF_FRAME_MILLISECONDS = 70  # Procgen runs at 15 frames a second
 
 
 class EpisodeSlot(NamedTuple):
-    """Where one evaluation episode is played. No two running episodes share a lane or a row."""
+    """Where one evaluation episode is played: a lane of the engine, and a row of the batch.
+
+    No two running episodes share a lane or a row.
+    """
 
     number: int  # the episode's place in the evaluation
     lane: int
@@ -65,7 +68,8 @@ class Timestep(NamedTuple):
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
-    env: gym.Env[Any, Any] | None = None  # at a reset, unless the engine has none for each lane
+    # Given at a reset, if the engine has a separate environment for each lane.
+    env: gym.Env[Any, Any] | None = None
 
 
 class Player(Protocol):
@@ -75,13 +79,13 @@ class Player(Protocol):
         """Put the policy in evaluation mode for the length of the block."""
 
     def begin(self, slot: EpisodeSlot, timestep: Timestep) -> None:
-        """Start an episode, and forget what was remembered of the slot's last one."""
+        """Start an episode, and forget the episode that was last played in its slot."""
 
     def act(self, slots: Sequence[EpisodeSlot]) -> Sequence[Any]:
         """Return one action for each of the running episodes."""
 
     def observe(self, slot: EpisodeSlot, timestep: Timestep) -> None:
-        """Take the result of the slot's last action, the episode's final one included."""
+        """Take the result of the episode's last action. It is called for the final step too."""
 
 
 def evaluate_player(
@@ -98,38 +102,45 @@ def evaluate_player(
     options = options or PlayOptions()
     environment = setup.environment
 
-    def on(
+    def evaluate_on(
         chosen: list[Level], pools: Sequence[Pool] = (), shares: Mapping[Kind, float] | None = None
     ) -> Evaluation:
         played = play(player, setup.factory, dict(enumerate(chosen)), options.num_envs)
         result = Evaluation.of(played, LevelSet([*pools, *setup.pools]), shares)
         return dataclasses.replace(result, environment=environment, options=options)
 
-    named = levels.lower().replace("-", "_") if isinstance(levels, str) else None
-    if named in ("train", "training"):
-        return on(spread(setup.training, episodes or _DEFAULT_EPISODES), setup.training.pools)
-    if named != "held_out":
-        given, pools = setup.chosen(levels)
-        result = on(spread(given, episodes or len(given)), pools)
-        return dataclasses.replace(result, listed=list_fingerprint(given))
+    split = levels.lower().replace("-", "_") if isinstance(levels, str) else None
+    if split in ("train", "training"):
+        training_levels = spread(setup.training, episodes or _DEFAULT_EPISODES)
+        return evaluate_on(training_levels, setup.training.pools)
+    if split != "held_out":
+        listed, pools = setup.chosen(levels)
+        result = evaluate_on(spread(listed, episodes or len(listed)), pools)
+        return dataclasses.replace(result, listed=list_fingerprint(listed))
 
-    chosen = setup.held_out(episodes or len(setup.evaluation or ()) or _DEFAULT_EPISODES)
-    shares = setup.held_out_shares(chosen)
-    result = on(chosen, shares=shares)
+    if not episodes:
+        episodes = len(setup.evaluation) if setup.evaluation else _DEFAULT_EPISODES
+    held_out = setup.held_out(episodes)
+    shares = setup.held_out_shares(held_out)
+    result = evaluate_on(held_out, shares=shares)
     if look_alikes:
         count = setup.factory.look_alikes(result.levels, setup.training)
         result = dataclasses.replace(result, look_alikes=count)
-    if gap and (trained := counterparts(chosen, setup.training)):
-        result = result.with_training(on(trained, setup.training.pools, shares))
+    if gap:
+        training_levels = counterparts(held_out, setup.training)
+        if training_levels:
+            on_training = evaluate_on(training_levels, setup.training.pools, shares)
+            result = result.with_training(on_training)
     return result
 
 
 def counterparts(held_out: list[Level], training: LevelSet) -> list[Level]:
-    """Return as many training levels of each game and mode.
+    """Return as many training levels of each game and mode as `held_out` has.
 
-    None at all if one of those has none.
+    The list is empty if any of those games and modes has no training levels.
     """
-    kinds, chosen = list(map(kind_of, held_out)), []
+    kinds = [kind_of(level) for level in held_out]
+    chosen = []
     for kind in dict.fromkeys(kinds):
         pools = [pool for pool in training.pools if (*pool.game, bool(pool.tasks)) == kind]
         if not pools:
@@ -145,7 +156,10 @@ def play(
     num_envs: int = ROWS,
     watch: OnFrame | None = None,
 ) -> list[Played]:
-    """Play each numbered level to its end. `watch` is given a picture of every step."""
+    """Play one episode on each of `levels`, whose keys are the episodes' numbers.
+
+    `watch` is given a picture of every step.
+    """
     lanes = min(num_envs, ROWS, len(levels))
     if not lanes:
         return []
@@ -162,7 +176,7 @@ def play(
 
 
 class _EpisodeLoop:
-    """Seats the episodes on an engine's lanes, and steps them together."""
+    """Starts the episodes on an engine's lanes, and steps them together."""
 
     def __init__(
         self,
@@ -172,56 +186,71 @@ class _EpisodeLoop:
         levels: Mapping[int, Level],
         watch: OnFrame | None,
     ) -> None:
-        self.player, self.engine, self.levels, self.watch = player, engine, levels, watch
+        self.player = player
+        self.engine = engine
         self.lanes = lanes
+        self.levels = levels
+        self.watch = watch
+        # For each row, the numbers of the episodes that have not started.
         self.queues = [deque(n for n in levels if n % ROWS == row) for row in range(ROWS)]
-        self.slots: dict[int, EpisodeSlot] = {}  # by lane
-        self.actions: list[Any] = [None] * lanes
-        self.returns, self.lengths = [0.0] * lanes, [0] * lanes
+        self.running: dict[int, EpisodeSlot] = {}  # by lane
+        self.actions: list[object] = [None] * lanes
+        self.returns = [0.0] * lanes
+        self.lengths = [0] * lanes
 
     def play(self) -> Iterator[Played]:
-        while self._fill_slots():
-            actions = self.player.act(list(self.slots.values()))
-            for lane, action in zip(self.slots, actions, strict=True):
+        while True:
+            if len(self.running) < self.lanes:
+                self._start_episodes()
+            if not self.running:
+                return
+            actions = self.player.act(list(self.running.values()))
+            for lane, action in zip(self.running, actions, strict=True):
                 self.actions[lane] = action
             yield from self._step()
 
-    def _fill_slots(self) -> bool:
-        """Start episodes on idle lanes, in rows that are free. False when all were played."""
-        if len(self.slots) < self.lanes:
-            taken = {slot.row for slot in self.slots.values()}
-            queues = [queue for row, queue in enumerate(self.queues) if queue and row not in taken]
-            idle = [lane for lane in range(self.lanes) if lane not in self.slots]
-            for lane, queue in zip(idle, queues, strict=False):
-                slot = self.slots[lane] = EpisodeSlot(queue.popleft(), lane)
-                self.returns[lane], self.lengths[lane] = 0.0, 0
-                info = self.engine.start(lane, self.levels[slot.number])
-                info, env = info | self._facts(slot), self.engine.env(lane)
-                self.player.begin(slot, Timestep(self._look(lane), info, env=env))
-        return bool(self.slots)
+    def _start_episodes(self) -> None:
+        """Start waiting episodes on the idle lanes, in the rows that are free."""
+        busy_rows = {slot.row for slot in self.running.values()}
+        queues = [queue for row, queue in enumerate(self.queues) if queue and row not in busy_rows]
+        idle_lanes = [lane for lane in range(self.lanes) if lane not in self.running]
+        for lane, queue in zip(idle_lanes, queues, strict=False):
+            slot = EpisodeSlot(queue.popleft(), lane)
+            self.running[lane] = slot
+            self.returns[lane] = 0.0
+            self.lengths[lane] = 0
+            info = self.engine.start(lane, self.levels[slot.number]) | self._level_info(slot)
+            env = self.engine.env(lane)
+            self.player.begin(slot, Timestep(self._observe(lane), info, env=env))
 
-    def _look(self, lane: int) -> Any:
+    def _observe(self, lane: int) -> object:
         if self.watch:
             self.watch(self.engine.render(lane))
         return self.engine.observe_lane(lane)
 
-    def _facts(self, slot: EpisodeSlot) -> dict[str, str | int | None]:
+    def _level_info(self, slot: EpisodeSlot) -> dict[str, str | int | None]:
         level = self.levels[slot.number]
-        keys = ("env_name", "distribution_mode", "start_level")
-        return {key: getattr(level, key) for key in keys} | (
-            {"task": level.name} if level.name else {}
-        )
+        info: dict[str, str | int | None] = {
+            "env_name": level.env_name,
+            "distribution_mode": level.distribution_mode,
+            "start_level": level.start_level,
+        }
+        if level.name:
+            info["task"] = level.name
+        return info
 
     def _step(self) -> Iterator[Played]:
-        space, filler = self.engine.action_space, self.actions[next(iter(self.slots))]
+        space = self.engine.action_space
+        # The batch needs a valid action even for a lane that has never played.
+        filler = self.actions[next(iter(self.running))]
         actions = [filler if action is None else action for action in self.actions]
-        active = np.array([lane in self.slots for lane in range(self.lanes)])
+        active = np.array([lane in self.running for lane in range(self.lanes)])
         batch = concatenate(space, actions, create_empty_array(space, self.lanes))
         step = self.engine.step(self.engine.checked(batch), active, {})
-        for lane, slot in list(self.slots.items()):
+        for lane, slot in list(self.running.items()):
             timestep = Timestep(
-                self._look(lane),
-                step.infos.get(lane, {}) | self._facts(slot),
+                self._observe(lane),
+                step.infos.get(lane, {}) | self._level_info(slot),
                 float(step.rewards[lane]),
                 bool(step.terminated[lane]),
                 bool(step.truncated[lane]),
@@ -230,14 +259,17 @@ class _EpisodeLoop:
             self.lengths[lane] += 1
             self.player.observe(slot, timestep)
             if timestep.terminated or timestep.truncated:
-                del self.slots[lane]
-                total, success, _ = self.engine.outcome(lane, self.returns[lane])
-                level, length = self.levels[slot.number], self.lengths[lane]
-                yield Played(slot.number, level, total, length, success, timestep.info)
+                del self.running[lane]
+                episode_return, success, _ = self.engine.outcome(lane, self.returns[lane])
+                level = self.levels[slot.number]
+                length = self.lengths[lane]
+                yield Played(slot.number, level, episode_return, length, success, timestep.info)
 
 
 class FunctionPlayer:
-    """A `Player`. The function always gets `ROWS` rows, and an episode keeps its row.
+    """A `Player` for a function from a batch of observations to a batch of actions.
+
+    The batch always has `ROWS` rows, and an episode keeps its row.
 
     Attributes:
         envs: By row, the environments of the running episodes.
@@ -246,25 +278,31 @@ class FunctionPlayer:
     def __init__(
         self, function: Callable[..., Any], setup: EvaluationSetup, *, recurrent: bool, seed: int
     ) -> None:
-        self._function, self.recurrent, self._seed = function, recurrent, seed
+        self._function = function
+        self.recurrent = recurrent
+        self._seed = seed
         self.envs: dict[int, gym.Env[Any, Any] | None] = {}
         samples = setup.training.samples()
         with generators.preserved(), contextlib.closing(setup.factory.engine(samples, 1)) as engine:
             refuse_running_statistics(engine)
-            self._space, self._action_space = engine.observation_space, engine.action_space
+            self._observation_space = engine.observation_space
+            self._action_space = engine.action_space
             engine.start(0, samples[0])
             self._filler = engine.observe_lane(0)  # for rows with no episode; zeros may be invalid
-        self._batch_actions = batch_space(self._action_space, ROWS)
+        self._batch_action_space = batch_space(self._action_space, ROWS)
 
     @contextlib.contextmanager
     def playing(self) -> Iterator[None]:
-        self._observations, self._starts = [self._filler] * ROWS, np.ones(ROWS, bool)
+        self._observations = [self._filler] * ROWS
+        self._starts = np.ones(ROWS, bool)
         self._state = None
-        generators.seed_for_now(derive_seed(self._seed, "evaluation"))  # `play` puts them back
+        # `play` restores the global random generators afterwards.
+        generators.seed_for_now(derive_seed(self._seed, "evaluation"))
         yield
 
     def begin(self, slot: EpisodeSlot, timestep: Timestep) -> None:
-        self._observations[slot.row], self._starts[slot.row] = timestep.observation, True
+        self._observations[slot.row] = timestep.observation
+        self._starts[slot.row] = True
         self.envs[slot.row] = timestep.env
 
     def observe(self, slot: EpisodeSlot, timestep: Timestep) -> None:
@@ -273,15 +311,17 @@ class FunctionPlayer:
             del self.envs[slot.row]
 
     def act(self, slots: Sequence[EpisodeSlot]) -> list[Any]:
-        batch = concatenate(self._space, self._observations, create_empty_array(self._space, ROWS))
+        space = self._observation_space
+        batch = concatenate(space, self._observations, create_empty_array(space, ROWS))
         if self.recurrent:
             result = self._function(batch, self._state, self._starts)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise InvalidArgumentError("a recurrent policy must return (actions, state)")
-            (actions, self._state), self._starts = result, np.zeros(ROWS, bool)
+            actions, self._state = result
+            self._starts = np.zeros(ROWS, bool)
         else:
             actions = self._function(batch)
-        rows = list(iterate(self._batch_actions, _as_arrays(actions, self._action_space)))
+        rows = list(iterate(self._batch_action_space, _as_arrays(actions, self._action_space)))
         return [rows[slot.row] for slot in slots]
 
 
@@ -293,22 +333,23 @@ def _as_arrays(actions: Any, space: gym.Space[Any]) -> Any:
         return tuple(_as_arrays(*pair) for pair in zip(actions, space, strict=True))
     if isinstance(actions, tuple) and len(actions) != ROWS:
         raise InvalidArgumentError(
-            f"the policy returned a tuple of {len(actions)}, where only the actions are wanted. "
-            "If it is (observations, state, starts) -> (actions, state), pass recurrent=True"
+            f"the policy returned a tuple of {len(actions)}, but must return only the actions. If "
+            "the policy is (observations, state, starts) -> (actions, state), pass recurrent=True"
         )
-    found = np.asarray(actions.detach().cpu() if hasattr(actions, "detach") else actions)
+    array = np.asarray(actions.detach().cpu() if hasattr(actions, "detach") else actions)
     shape = (ROWS, *(space.shape or ()))
-    if found.shape not in (shape, (*shape, 1)):
+    if array.shape not in (shape, (*shape, 1)):
         raise InvalidArgumentError(
             f"the policy gets a batch of {ROWS} observations, and must return actions of shape "
-            f"{shape}, but it returned {found.shape}"
+            f"{shape}, but it returned {array.shape}"
         )
-    if isinstance(space, gym.spaces.Discrete) and found.dtype.kind not in "iub":
-        raise InvalidArgumentError(f"the policy must return whole numbers, not {found.dtype}")
-    return found.reshape(shape)
+    if isinstance(space, gym.spaces.Discrete) and array.dtype.kind not in "iub":
+        raise InvalidArgumentError(f"the policy must return whole numbers, not {array.dtype}")
+    return array.reshape(shape)
 
 
 def save_gif(player: Player, factory: EnvFactory, level: Level, output: Path) -> Played:
+    """Play one episode on the level, and write its frames to `output`."""
     try:
         from PIL import Image
     except ImportError:
@@ -319,7 +360,7 @@ def save_gif(player: Player, factory: EnvFactory, level: Level, output: Path) ->
         if frame is None:
             raise InvalidArgumentError("the environment must be made with render_mode='rgb_array'")
         image = Image.fromarray(frame).quantize()
-        zoom = max(1, _SIDE // image.width)
+        zoom = max(1, _GIF_WIDTH // image.width)
         frames.append(
             image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
         )
@@ -327,7 +368,12 @@ def save_gif(player: Player, factory: EnvFactory, level: Level, output: Path) ->
     [played] = play(player, factory, {0: level}, watch=watch)
     gif = io.BytesIO()
     frames[0].save(
-        gif, "GIF", save_all=True, append_images=frames[1:], duration=_MILLISECONDS, loop=0
+        gif,
+        "GIF",
+        save_all=True,
+        append_images=frames[1:],
+        duration=_GIF_FRAME_MILLISECONDS,
+        loop=0,
     )
     output.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(output, gif.getvalue())

@@ -1,4 +1,4 @@
-"""What an evaluation found."""
+"""The results of an evaluation: its episodes, and their statistics."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from seedsched.evaluation.statistics import mean_interval
 T = TypeVar("T")
 Kind = tuple[str, str | None, bool]  # a game, its mode, and whether its levels are tasks
 
-# Episode i always takes row i % ROWS of a batch of ROWS, so that its arithmetic is the same
-# however many others play beside it.
+# A policy always gets a batch of ROWS observations, and episode i takes row i % ROWS. So an
+# episode's floating-point arithmetic is the same, however many episodes are played at once.
 ROWS = 16
 
 
 class Played(NamedTuple):
     """One evaluation episode."""
 
-    number: int
+    number: int  # the episode's place in the evaluation
     level: Level
     episode_return: float
     length: int
@@ -46,12 +46,14 @@ class PoolResult:
 
     @classmethod
     def of(cls, played: list[Played]) -> PoolResult:
-        weights = _weights([p.level for p in played])
-        mean = float(np.average([p.episode_return for p in played], weights=weights))
-        judged = [p.success for p in played if p.success is not None]
-        known = [p.success is not None for p in played]
-        rate = float(np.average(judged, weights=weights[known])) if judged else None
-        return cls(len(played), mean, _worst_tenth(played), rate)
+        weights = _weights([episode.level for episode in played])
+        mean = float(np.average([episode.episode_return for episode in played], weights=weights))
+        successes = [episode.success for episode in played if episode.success is not None]
+        success_rate = None
+        if successes:
+            is_known = [episode.success is not None for episode in played]
+            success_rate = float(np.average(successes, weights=weights[is_known]))
+        return cls(len(played), mean, _worst_tenth(played), success_rate)
 
 
 class Figures(NamedTuple):
@@ -90,8 +92,8 @@ class Evaluation:
         train_mean: The mean return on training levels, with each game and mode weighed as in
             `mean`. None unless those were played.
         gap: `train_mean - mean`.
-        look_alikes: How many of the held-out levels start with the very observation of a training
-            level. None for other levels, and for a run of over 10,000.
+        look_alikes: How many of the held-out levels start with exactly the same observation as a
+            training level. None for other levels, and for a run of over 10,000 levels.
         worst_tenth: The mean return of the tenth of the levels that did worst, rounded up to a
             whole level. A level that was played more than once counts once, with its mean.
         pools: `episodes`, `mean`, `worst_tenth` and `success_rate` for each pool, by its name or
@@ -100,7 +102,7 @@ class Evaluation:
         environment: JSON that says how the environment was built.
         listed: A fingerprint of the levels, if you listed them.
         on_training: The `Evaluation` on training levels that `train_mean` comes from, or None.
-        options: Its `seed`, `greedy`, `num_envs` and `recurrent`.
+        options: The evaluation's `seed`, `greedy`, `num_envs` and `recurrent`.
     """
 
     returns: list[float] = dataclasses.field(repr=False)
@@ -125,40 +127,48 @@ class Evaluation:
     def of(
         cls, played: list[Played], training: LevelSet, shares: Mapping[Kind, float] | None = None
     ) -> Evaluation:
-        """Sum up the episodes, by the `success_return` and `return_range` of these pools.
+        """Summarise the episodes, with the `success_return` and `return_range` of these pools.
 
         `shares` weighs the games and modes. By default, all levels weigh the same.
         """
-        levels, returns = [p.level for p in played], np.array([p.episode_return for p in played])
+        levels = [episode.level for episode in played]
+        returns = np.array([episode.episode_return for episode in played])
         weights = _weights(levels, shares)
-        pools = [_pools_for(p.level, training) for p in played]
-        bars = [_first(pool.success_return for pool in each) for each in pools]
+        pools_by_episode = [_pools_for(level, training) for level in levels]
         played = [
-            p if bar is None else p._replace(success=p.episode_return >= bar)
-            for p, bar in zip(played, bars, strict=True)
+            _with_success(episode, pools)
+            for episode, pools in zip(played, pools_by_episode, strict=True)
         ]
-        mixed = len({level.env_name for level in levels}) > 1
-        bounds = [_bounds(level, each, mixed) for level, each in zip(levels, pools, strict=True)]
-        low, high = np.array([each or (0.0, 1.0) for each in bounds]).T
-        scaled, normalized = (returns - low) / (high - low), mixed and all(bounds)
+
+        mixes_games = len({level.env_name for level in levels}) > 1
+        ranges = [
+            _return_range(level, pools, mixes_games)
+            for level, pools in zip(levels, pools_by_episode, strict=True)
+        ]
+        has_ranges = all(ranges)
+        low, high = np.array([bounds or (0.0, 1.0) for bounds in ranges]).T
+        scaled = (returns - low) / (high - low)
+        normalized = mixes_games and has_ranges
         values = scaled if normalized else returns
+        on_common_scale = [
+            episode._replace(episode_return=value)
+            for episode, value in zip(played, values, strict=True)
+        ]
         return cls(
-            returns.tolist(),
-            [p.length for p in played],
-            [p.success for p in played],
-            levels,
-            float(np.average(values, weights=weights)),
-            mean_interval(values, weights=weights),
-            float(np.average(scaled, weights=weights)) if all(bounds) else None,
-            worst_tenth=_worst_tenth(
-                [p._replace(episode_return=x) for p, x in zip(played, values, strict=True)]
-            ),
-            pools=_by_pool(played, pools),
+            returns=returns.tolist(),
+            lengths=[episode.length for episode in played],
+            successes=[episode.success for episode in played],
+            levels=levels,
+            mean=float(np.average(values, weights=weights)),
+            interval=mean_interval(values, weights=weights),
+            normalized_return=float(np.average(scaled, weights=weights)) if has_ranges else None,
+            worst_tenth=_worst_tenth(on_common_scale),
+            pools=_by_pool(played, pools_by_episode),
             normalized=normalized,
         )
 
     def with_training(self, trained: Evaluation) -> Evaluation:
-        """Return this evaluation with the gap to one on training levels."""
+        """Return a copy that has the gap to `trained`, an evaluation on training levels."""
         gap = trained.mean - self.mean
         return dataclasses.replace(self, train_mean=trained.mean, gap=gap, on_training=trained)
 
@@ -185,54 +195,84 @@ def shares_of(levels: Iterable[Level]) -> dict[Kind, float]:
 
 
 def _weights(levels: Sequence[Level], shares: Mapping[Kind, float] | None = None) -> np.ndarray:
-    """Split each kind's share evenly among its levels, and a level's among its episodes."""
-    episodes, sizes = Counter(levels), shares_of(levels)
-    per_level = {kind: (shares or sizes)[kind] / size for kind, size in sizes.items()}
-    weights = np.array([per_level[kind_of(level)] / episodes[level] for level in levels])
+    """Return a weight for each episode, given the level of each.
+
+    Each kind's share is split evenly among its levels, and each level's among its episodes.
+    """
+    episode_counts = Counter(levels)
+    level_counts = shares_of(levels)
+    if not shares:
+        shares = level_counts
+    per_level = {kind: shares[kind] / count for kind, count in level_counts.items()}
+    weights = np.array([per_level[kind_of(level)] / episode_counts[level] for level in levels])
     return weights / weights.max()
 
 
-def _bounds(level: Level, pools: list[Pool], mixed: bool) -> tuple[float, float] | None:
-    """Return the range of returns. Among other games, extreme and memory borrow hard's."""
-    mode = "hard" if mixed and level.distribution_mode != "easy" else level.distribution_mode
-    return _first(pool.return_range for pool in pools) or published_returns(level.env_name, mode)
+def _with_success(episode: Played, pools: list[Pool]) -> Played:
+    """Judge the episode by the first `success_return` of these pools, if any has one."""
+    threshold = _first_given(pool.success_return for pool in pools)
+    if threshold is None:
+        return episode
+    return episode._replace(success=episode.episode_return >= threshold)
+
+
+def _return_range(level: Level, pools: list[Pool], mixes_games: bool) -> tuple[float, float] | None:
+    """Return the range of returns that a pool gives, or else the published range.
+
+    In a mix of games, the modes extreme and memory take the range of hard.
+    """
+    given = _first_given(pool.return_range for pool in pools)
+    if given:
+        return given
+    mode = level.distribution_mode
+    if mixes_games and mode != "easy":
+        mode = "hard"
+    return published_returns(level.env_name, mode)
 
 
 def _worst_tenth(played: list[Played]) -> float:
-    returns = defaultdict(list)
+    by_level = defaultdict(list)
     for episode in played:
-        returns[episode.level].append(episode.episode_return)
-    means = sorted(sum(each) / len(each) for each in returns.values())
+        by_level[episode.level].append(episode.episode_return)
+    means = sorted(sum(returns) / len(returns) for returns in by_level.values())
     return float(np.mean(means[: math.ceil(len(means) / 10)]))
 
 
-def _by_pool(played: list[Played], pools: list[list[Pool]]) -> dict[str, PoolResult]:
-    """Sum the episodes up by pool. `pools` has what `_pools_for` gives for each."""
+def _by_pool(played: list[Played], pools_by_episode: list[list[Pool]]) -> dict[str, PoolResult]:
+    """Summarise the episodes by pool. Each episode's pools are those from `_pools_for`."""
+    # By label, and by the pool's first seed, which tells apart pools that share a label.
     groups: dict[tuple[str, int | None], list[Played]] = defaultdict(list)
-    for episode, candidates in zip(played, pools, strict=True):
+    for episode, pools in zip(played, pools_by_episode, strict=True):
         level = episode.level
         if level.name is not None:
             groups[level.name, None].append(episode)
-            continue
-        held = bool(candidates) and candidates[0].holds(level)
-        names = dict.fromkeys(pool.name for pool in (candidates[:1] if held else candidates))
-        label = " + ".join(filter(None, names)) if all(names) else ""
-        label = label or game_label(level.env_name, level.distribution_mode)
-        groups[label, candidates[0].first_seed if held else None].append(episode)
+        elif pools and pools[0].holds(level):
+            groups[_label(level, pools[:1]), pools[0].first_seed].append(episode)
+        else:
+            groups[_label(level, pools), None].append(episode)
+
     labels = [label for label, _ in groups]
-    return {
-        label if seed is None or labels.count(label) == 1 else f"{label} from {seed}": (
-            PoolResult.of(episodes)
-        )
-        for (label, seed), episodes in groups.items()
-    }
+    results = {}
+    for (label, first_seed), episodes in groups.items():
+        if first_seed is not None and labels.count(label) > 1:
+            label = f"{label} from {first_seed}"
+        results[label] = PoolResult.of(episodes)
+    return results
+
+
+def _label(level: Level, pools: list[Pool]) -> str:
+    """Return the pools' names if all of them are named, or else the level's game and mode."""
+    names = [pool.name for pool in pools if pool.name]
+    if names and len(names) == len(pools):
+        return " + ".join(dict.fromkeys(names))
+    return game_label(level.env_name, level.distribution_mode)
 
 
 def _pools_for(level: Level, levels: LevelSet) -> list[Pool]:
-    """Return the pools of the level's game and mode, with any that hold the level itself first."""
+    """Return the pools of the level's game and mode. Pools that hold the level come first."""
     of_game = [p for p in levels.pools if p.game == (level.env_name, level.distribution_mode)]
     return sorted(of_game, key=lambda pool: not pool.holds(level))
 
 
-def _first(values: Iterable[T | None]) -> T | None:
+def _first_given(values: Iterable[T | None]) -> T | None:
     return next((value for value in values if value is not None), None)

@@ -21,12 +21,16 @@ Levels = str | os.PathLike[str] | Iterable[int | str | Level | Pool | Mapping[st
 
 
 def spread(levels: LevelSet | list[Level], count: int) -> list[Level]:
-    """Return `count` levels: evenly spaced if there are more, in turn if there are fewer."""
+    """Return `count` levels: evenly spaced if `levels` has more, or else repeated in turn."""
     size = len(levels)
-    chosen = [levels[i % size if count >= size else i * size // count] for i in range(count)]
-    for i, level in enumerate(chosen):
-        if isinstance(level, Task) and (i >= size or not level.start_level):
-            chosen[i] = level.seeded(level.start_level + i)  # each episode starts elsewhere
+    if count >= size:
+        chosen = [levels[episode % size] for episode in range(count)]
+    else:
+        chosen = [levels[episode * size // count] for episode in range(count)]
+    for episode, level in enumerate(chosen):
+        # A task that is repeated, or has no seed, gets a different seed in each episode.
+        if isinstance(level, Task) and (episode >= size or not level.start_level):
+            chosen[episode] = level.seeded(level.start_level + episode)
     return chosen
 
 
@@ -36,7 +40,7 @@ class EvaluationSetup:
 
     factory: EnvFactory
     training: LevelSet
-    ever: LevelSet  # with the levels that have left the pools
+    ever: LevelSet  # every level that the run ever had, even if it has left the pools
     evaluation: LevelSet | None = None  # if the user chose the held-out levels
 
     @property
@@ -45,7 +49,7 @@ class EvaluationSetup:
         return self.factory.spec(self.training.pools[0].env_name).to_json()
 
     def held_out_shares(self, played: list[Level]) -> dict[Kind, float]:
-        """Return how much each game and mode counts: alike, unless the user chose the levels."""
+        """Return the weight of each game and mode: equal, unless the user chose the levels."""
         return equal_shares(played) if self.evaluation is None else shares_of(played)
 
     def held_out(self, count: int) -> list[Level]:
@@ -56,7 +60,10 @@ class EvaluationSetup:
 
     @property
     def pools(self) -> list[Pool]:
-        return [*(self.evaluation.pools if self.evaluation else ()), *self.training.pools]
+        """The pools of the held-out levels, if the user chose any, and then those of training."""
+        if self.evaluation:
+            return [*self.evaluation.pools, *self.training.pools]
+        return list(self.training.pools)
 
     def chosen(self, levels: Levels) -> tuple[list[Level], list[Pool]]:
         """Return the levels that a user listed, and the pools among them.
@@ -66,69 +73,80 @@ class EvaluationSetup:
         tasks = self._tasks()
         if isinstance(levels, str) and tasks and not os.path.exists(levels):
             names = [levels] if levels in tasks else levels.split(",")
+            # Text that starts with a digit is ranges of seeds, unless it names a task.
             if not levels[:1].isdecimal() or names[0].strip() in tasks:
                 levels = [self._task(name.strip()) for name in names]
         if isinstance(levels, str | os.PathLike):
-            ranges = isinstance(levels, str) and levels[:1].isdecimal()
-            key = "seeds" if ranges and not os.path.exists(levels) else "file"
+            starts_with_digit = isinstance(levels, str) and levels[:1].isdecimal()
+            key = "seeds" if starts_with_digit and not os.path.exists(levels) else "file"
             levels = [
                 {"env_name": name, "distribution_mode": mode, key: levels}
                 for name, mode in self._seeded_games()
             ]
         chosen: list[Level] = []
-        listed: list[Pool] = []
+        listed_pools: list[Pool] = []
         for item in levels:
-            if isinstance(item, Task) or (isinstance(item, str) and tasks):
-                chosen.append(item if isinstance(item, Task) else self._task(item))
+            if isinstance(item, Task):
+                chosen.append(item)
+            elif isinstance(item, str) and tasks:
+                chosen.append(self._task(item))
             elif isinstance(item, Level):
                 game = games.resolve(item.env_name, item.distribution_mode)
                 chosen.append(Level(*game, arguments.start_level(item.start_level)))
             elif isinstance(item, Pool | Mapping):
-                pools = EvaluationConfig(levels=expand_pools([item], Path())).levels
-                chosen += LevelSet(pools or ())
-                listed += pools or ()
+                pools = EvaluationConfig(levels=expand_pools([item], Path())).levels or ()
+                chosen += LevelSet(pools)
+                listed_pools += pools
             else:
                 seed = arguments.start_level(item)
                 chosen += [Level(*game, seed) for game in self._seeded_games()]
         if not chosen:
-            raise InvalidArgumentError("levels is empty; give at least one")
-        return chosen, listed
+            raise InvalidArgumentError("levels is empty; give at least one level")
+        return chosen, listed_pools
 
     def _tasks(self) -> dict[str, Task]:
         levels = LevelSet(self.pools)
         return {task.name: task for task in (*levels.tasks(), *levels.held_out_tasks())}
 
     def _task(self, name: str) -> Task:
-        if name not in (tasks := self._tasks()):
-            hint = suggest(name, tasks) if tasks else "it has none"
+        tasks = self._tasks()
+        if name not in tasks:
+            hint = suggest(name, tasks) if tasks else "it has no tasks at all"
             raise InvalidArgumentError(f"the run has no task named {name!r:.100}; {hint}")
         return tasks[name]
 
     def _seeded_games(self) -> list[tuple[str, str | None]]:
-        if found := dict.fromkeys(pool.game for pool in self.training.pools if not pool.tasks):
-            return list(found)
-        raise InvalidArgumentError("this run's levels are tasks, so give their names, not seeds")
+        """Return the games and modes whose training levels are seeds rather than tasks."""
+        seeded = [pool.game for pool in self.training.pools if not pool.tasks]
+        if not seeded:
+            raise InvalidArgumentError(
+                "this run's levels are tasks, so give their names, not seeds"
+            )
+        return list(dict.fromkeys(seeded))
 
     def level(self, start_level: int | str, env_name: str | None, mode: str | None) -> Level:
         """Return one level, or a task by name.
 
-        Game and mode may be left out where the run has one.
+        The game or the mode may be left out if the run has only one.
         """
         if isinstance(start_level, str):
             if start_level in self._tasks() or not start_level.isdecimal():
                 return self._task(start_level)
             start_level = int(start_level)
-        fitting = [
-            game
-            for game in self._seeded_games()
-            if (env_name or game[0]).lower() == game[0].lower()
+        matching = [
+            (name, trained_mode)
+            for name, trained_mode in self._seeded_games()
+            if not env_name or env_name.lower() == name.lower()
         ]
-        options = {games.resolve(name, mode or its_mode) for name, its_mode in fitting}
-        if not fitting:
-            options = {games.resolve(env_name or "", mode)}
-        if len(options) > 1:
-            listed = ", ".join(sorted(game_label(*game) for game in options))
+        if matching:
+            candidates = {
+                games.resolve(name, mode or trained_mode) for name, trained_mode in matching
+            }
+        else:  # a game that the run does not train on
+            candidates = {games.resolve(env_name or "", mode)}
+        if len(candidates) > 1:
+            labels = ", ".join(sorted(game_label(*game) for game in candidates))
             raise InvalidArgumentError(
-                f"the run mixes {listed}; choose with --env-name and --distribution-mode"
+                f"the run mixes {labels}; choose with --env-name and --distribution-mode"
             )
-        return Level(*options.pop(), arguments.start_level(start_level))
+        return Level(*candidates.pop(), arguments.start_level(start_level))

@@ -1,3 +1,5 @@
+"""`evaluate_player`, and the figures of an `Evaluation`."""
+
 import contextlib
 
 import pytest
@@ -17,13 +19,13 @@ class Still:
 
     playing = contextlib.nullcontext
 
-    def begin(self, seat, timestep):
+    def begin(self, slot, timestep):
         pass
 
     observe = begin
 
-    def act(self, seats):
-        return [0] * len(seats)
+    def act(self, slots):
+        return [0] * len(slots)
 
 
 def evaluation_setup(curriculum, evaluation=None):
@@ -50,7 +52,8 @@ def test_an_evaluation_pools_own_success_return_comes_first():
 
 
 def test_held_out_mazes_that_equal_a_training_maze_are_counted():
-    curriculum, env = config(200, game="maze"), ProcgenEnv(env_name="maze")
+    curriculum = config(200, game="maze")
+    env = ProcgenEnv(env_name="maze")
 
     def first_frame(level):
         return env.reset(options={"level": level})[0].tobytes()
@@ -59,13 +62,15 @@ def test_held_out_mazes_that_equal_a_training_maze_are_counted():
     held_out = curriculum.held_out(400)
     expected = sum(first_frame(level) in training for level in held_out)
     assert EnvFactory().look_alikes(held_out, curriculum.level_set()) == expected > 0
-    assert (
-        evaluate_player(Still(), evaluation_setup(config(5, game="starpilot")), 3).look_alikes == 0
-    )
+
+
+def test_levels_that_start_differently_are_not_look_alikes():
+    result = evaluate_player(Still(), evaluation_setup(config(5, game="starpilot")), 3)
+    assert result.look_alikes == 0
 
 
 def summed_up(returns, *pools):
-    """`returns` maps each episode's game and seed to its return."""
+    """`returns` has a game, a seed and a return for each episode."""
     played = [
         Played(number, seedsched.Level(game, "hard", seed), value, 1, None)
         for number, (game, seed, value) in enumerate(returns)

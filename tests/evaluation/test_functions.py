@@ -13,11 +13,15 @@ STOCK = {"config": CONFIG, "env_config": {}}
 
 
 def by_hand(level, act):
-    env, total, done = gym.make("CartPole-v1"), 0, False
+    """Return the level's return. `act` takes an observation, and the steps taken so far."""
+    env = gym.make("CartPole-v1")
+    total = 0  # CartPole pays 1 for each step
+    done = False
     observation, _ = env.reset(seed=level.start_level)
     while not done:
         observation, reward, terminated, truncated, _ = env.step(act(observation, total))
-        total, done = total + reward, terminated or truncated
+        total += reward
+        done = terminated or truncated
     return total
 
 
@@ -27,7 +31,8 @@ def test_the_returns_are_those_of_playing_the_held_out_levels_by_hand(num_envs):
         lambda batch: torch.as_tensor(batch[:, 2] > 0).long(), 20, **STOCK, num_envs=num_envs
     )
     assert list(result.levels) == CONFIG.held_out(20)
-    assert list(result.returns) == [by_hand(x, lambda o, _: int(o[2] > 0)) for x in result.levels]
+    expected = [by_hand(level, lambda state, _: int(state[2] > 0)) for level in result.levels]
+    assert list(result.returns) == expected
     assert result.gap == result.train_mean - result.mean
 
 
@@ -37,15 +42,21 @@ def test_a_recurrent_policy_is_told_where_episodes_begin():
         return steps // 3 % 2, steps
 
     result = seedsched.evaluate(counting, 40, **STOCK, recurrent=True)
-    assert list(result.returns) == [by_hand(x, lambda _, t: int(t) // 3 % 2) for x in result.levels]
+    expected = [by_hand(level, lambda _, steps: int(steps) // 3 % 2) for level in result.levels]
+    assert list(result.returns) == expected
 
 
-def test_a_policy_that_samples_repeats_and_leaves_training_as_it_was():
-    def returns(seed):
-        return seedsched.evaluate(lambda _: torch.randint(2, (16,)), 8, **STOCK, seed=seed)
+def evaluate_at_random(seed):
+    return seedsched.evaluate(lambda _: torch.randint(2, (16,)), 8, **STOCK, seed=seed)
 
+
+def test_a_policy_that_samples_repeats_with_the_same_seed():
+    assert evaluate_at_random(0) == evaluate_at_random(0) != evaluate_at_random(1)
+
+
+def test_a_policy_that_samples_leaves_the_global_generator_as_it_was():
     before = torch.get_rng_state()
-    assert returns(0) == returns(0) != returns(1)
+    evaluate_at_random(0)
     assert torch.equal(torch.get_rng_state(), before)
 
 

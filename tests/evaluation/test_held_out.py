@@ -18,7 +18,8 @@ from seedsched.envs.engines.libenv import ProcgenOptions
 class Pays(gym.Env):
     """One step, which pays `pay` or else the level's seed."""
 
-    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
 
     def __init__(self, pay=None):
         self.pay = pay
@@ -36,6 +37,7 @@ gym.register("Pays-v0", Pays)
 gym.register("Easy-v0", Pays, kwargs={"pay": 10})
 gym.register("Hard-v0", Pays, kwargs={"pay": 0})
 PAYS = config(4, "uniform", "Pays-v0", None)
+DO_NOTHING, RIGHT, JUMP_RIGHT = 4, 7, 8  # actions of Procgen
 
 
 def still(observations):
@@ -70,16 +72,16 @@ def test_a_function_plays_the_environment_of_training(backend, built_with, mean)
     assert evaluate(run.config).mean == evaluate(taken_early).train_mean == mean
 
 
-def test_procgen_keeps_its_options_and_the_log_takes_the_result(tmp_path):
+def test_the_drop_in_logs_an_evaluation_that_was_played_with_its_options(tmp_path):
     venv = compat.ProcgenEnv(1, "starpilot", num_levels=2, use_backgrounds=False, out=tmp_path)
-    black = []
+    black_shares = []
 
     def policy(frames):
-        black.append((frames.sum(-1) == 0).mean())
-        return np.full(len(frames), 4)
+        black_shares.append((frames.sum(-1) == 0).mean())
+        return np.full(len(frames), DO_NOTHING)
 
     venv.log.evaluation(seedsched.evaluate(policy, 1, config=venv.run.config, gap=False))
-    assert black[0] > 0.9
+    assert black_shares[0] > 0.9
     venv.close()
 
 
@@ -89,22 +91,35 @@ def test_options_that_are_given_change_only_themselves():
     assert evaluate(run.config, env_config={"pay": 5}).mean == 10
 
 
-@pytest.mark.parametrize("reopen", ["snapshot", "pickle"])
-def test_elsewhere_options_are_still_known_and_missing_code_is_refused(backend, reopen):
-    def elsewhere(**built_with):
+@pytest.fixture(params=["snapshot", "pickle"])
+def config_elsewhere(request, backend):
+    """Builds a run's environment, and returns the run's config as another process would get it."""
+
+    def reopened(**built_with):
         run = backend.open(PAYS)
         LevelVectorEnv(run.worker(0), **built_with)
-        if reopen == "pickle":
+        if request.param == "pickle":
             return pickle.loads(pickle.dumps(run.config))
         return backend.restore(run.snapshot()).config
 
-    assert evaluate(elsewhere(pay=3)).mean == 3
+    return reopened
+
+
+def test_another_process_knows_the_plain_options(config_elsewhere):
+    assert evaluate(config_elsewhere(pay=3)).mean == 3
+
+
+def test_another_process_asks_for_an_option_that_could_not_be_stored(config_elsewhere):
     with pytest.raises(seedsched.InvalidArgumentError, match="pass the option 'pay'"):
-        evaluate(elsewhere(pay=(1, 2)))
-    own = elsewhere(make_env=lambda level: Pays(7), wrap=doubled)
+        evaluate(config_elsewhere(pay=(1, 2)))
+
+
+def test_another_process_asks_for_the_users_code(config_elsewhere):
+    user_code = {"make_env": lambda level: Pays(7), "wrap": doubled}
+    reopened = config_elsewhere(**user_code)
     with pytest.raises(seedsched.InvalidArgumentError, match="pass make_env= and wrap="):
-        evaluate(own)
-    assert evaluate(own, make_env=lambda level: Pays(7), wrap=doubled).mean == 14
+        evaluate(reopened)
+    assert evaluate(reopened, make_env=lambda level: Pays(7), wrap=doubled).mean == 14
 
 
 def test_a_daemon_remembers_the_environment_after_a_kill(tmp_path):
@@ -117,8 +132,8 @@ def test_a_daemon_remembers_the_environment_after_a_kill(tmp_path):
 
 def test_environments_that_differ_leave_the_choice_to_the_user():
     run = seedsched.Scheduler(PAYS)
-    for number in range(2):
-        LevelVectorEnv(run.worker(number), pay=number)
+    LevelVectorEnv(run.worker(0), pay=0)
+    LevelVectorEnv(run.worker(1), pay=1)
     with pytest.raises(seedsched.InvalidArgumentError, match="pay=0; pay=1"):
         evaluate(run.config)
     assert evaluate(run.config, env_config={"pay": 1}).mean == 1
@@ -129,14 +144,24 @@ def test_procgens_defaults_and_its_speed_make_no_other_environment():
     assert EnvironmentSpec.of(config().level_set(), defaults) == EnvironmentSpec()
 
 
-def test_the_log_refuses_another_environment_or_a_single_training_level(tmp_path):
+def test_the_log_refuses_an_evaluation_in_another_environment(tmp_path):
     run = seedsched.Scheduler(PAYS)
     LevelVectorEnv(run.worker(0), pay=3)
-    with seedsched.RunLog(tmp_path, run) as log:
-        with pytest.raises(seedsched.InvalidArgumentError, match="the run's has pay=3"):
-            log.evaluation(evaluate_stock(PAYS))
-        with pytest.raises(seedsched.InvalidArgumentError, match="1 training levels"):
-            log.evaluation(evaluate(run.config, None, levels=range(3, 20)))
+    with (
+        seedsched.RunLog(tmp_path, run) as log,
+        pytest.raises(seedsched.InvalidArgumentError, match="the run's has pay=3"),
+    ):
+        log.evaluation(evaluate_stock(PAYS))
+
+
+def test_the_log_refuses_an_evaluation_with_a_single_training_level(tmp_path):
+    run = seedsched.Scheduler(PAYS)
+    LevelVectorEnv(run.worker(0), pay=3)
+    with (
+        seedsched.RunLog(tmp_path, run) as log,
+        pytest.raises(seedsched.InvalidArgumentError, match="1 training levels"),
+    ):
+        log.evaluation(evaluate(run.config, None, levels=range(3, 20)))
 
 
 def test_a_wrapper_with_running_statistics_is_refused():
@@ -166,9 +191,11 @@ def test_a_config_file_cannot_call_training_levels_held_out(tmp_path):
         assert "such as CartPole-v1 19, are or were" in refused(*command, file, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("episodes", [None, 3, 4, 100])
-def test_each_listed_level_counts_once(episodes):
-    levels = [10, 20, 60, 10][: 4 if episodes is None else 3]
+@pytest.mark.parametrize(
+    ("levels", "episodes"),
+    [([10, 20, 60, 10], None), ([10, 20, 60], 3), ([10, 20, 60], 4), ([10, 20, 60], 100)],
+)
+def test_each_listed_level_counts_once(levels, episodes):
     result = evaluate_stock(PAYS, episodes, levels=levels)
     assert result.mean == result.pools["Pays-v0"].mean == pytest.approx(30)
 
@@ -198,6 +225,7 @@ def test_procgens_games_are_normalised_by_the_papers_ranges():
     pools = [{"env_name": name, "num_levels": 1} for name in ("starpilot", "leaper")]
     result = evaluate_stock({"levels": pools}, 2, gap=False)
     starpilot, leaper = result.returns
+    # On hard, the published range is 1.5 to 35 for starpilot, and 1.5 to 10 for leaper.
     assert result.mean == pytest.approx(((starpilot - 1.5) / 33.5 + (leaper - 1.5) / 8.5) / 2)
 
 
@@ -227,7 +255,8 @@ def test_nothing_is_normalised_unless_every_environment_has_a_range():
     envs.reset()
     envs.step([0] * 4)
     run.advance()
-    result, status = evaluate(run.config), run.status()
+    result = evaluate(run.config)
+    status = run.status()
     assert (result.mean, result.normalized, result.normalized_return) == (5, False, None)
     assert (status.train_return, status.normalized) == (5, False)
 
@@ -236,20 +265,23 @@ def test_nothing_is_normalised_unless_every_environment_has_a_range():
 def test_procgens_return_is_measured_beneath_wrappers(own_function):
     def returns(**options):
         run = seedsched.Scheduler(config(5, "uniform"))
-        envs, rng = LevelVectorEnv(run.worker(0, 2), **options), np.random.default_rng(0)
+        envs = LevelVectorEnv(run.worker(0, 2), **options)
+        rng = np.random.default_rng(0)
         envs.reset()
-        rewards = [envs.step(rng.choice([7, 8], 2))[1] for _ in range(150)]
+        rewards = [envs.step(rng.choice([RIGHT, JUMP_RIGHT], 2))[1] for _ in range(150)]
         trained = [episode.episode_return for episode in run.advance(episodes=True).episodes]
-        result = seedsched.evaluate(lambda _: np.full(16, 8), 2, config=run.config, gap=False)
+        result = seedsched.evaluate(
+            lambda _: np.full(16, JUMP_RIGHT), 2, config=run.config, gap=False
+        )
         return trained, result.returns, np.max(rewards)
 
     def make_env(level):
         return doubled(ProcgenEnv())
 
-    *expected, _ = returns()
-    assert 10 in expected[0] and 10 in expected[1]
+    in_training, in_evaluation, _ = returns()
+    assert 10 in in_training and 10 in in_evaluation
     options = {"make_env": make_env} if own_function else {"wrap": doubled}
-    assert returns(**options) == (*expected, 20)
+    assert returns(**options) == (in_training, in_evaluation, 20)
 
 
 def trained_for(rewards):
@@ -277,7 +309,7 @@ def test_a_return_that_contradicts_the_runs_own_is_warned_of(pay, tmp_path):
     [([10] * 40, 9), ([10] * 40, 25), ([10] * 12, 60), ([10] * 3, 0), ([0] * 39 + [10], 0)],
     ids=["close", "has learned", "early", "few episodes", "rare reward"],
 )
-def test_a_return_that_chance_or_learning_explains_is_not(rewards, pay):
+def test_a_return_that_chance_or_learning_explains_gets_no_warning(rewards, pay):
     run = trained_for(rewards)
     assert evaluate(run.config, 16, env_config={"pay": pay}).train_mean == pay
 

@@ -18,7 +18,8 @@ from seedsched.envs.legacy import GymProcgenEnv
 class Lasts(gym.Env):
     """An episode lasts as many steps as its seed says, and each pays the action."""
 
-    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(9)
+    observation_space = gym.spaces.Discrete(1)
+    action_space = gym.spaces.Discrete(9)
 
     def reset(self, *, seed=None, options=None):
         self.left = seed
@@ -30,6 +31,7 @@ class Lasts(gym.Env):
 
 
 LASTS = {"make_env": lambda level: Lasts(), "env_name": "Lasts-v0"}
+FIRE = 9  # an action of starpilot
 
 
 def lean(observations):
@@ -46,20 +48,30 @@ def figures(result):
 
 
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
-def test_it_equals_evaluate_beneath_any_wrappers_and_reaches_the_report(mode, tmp_path):
+def test_the_result_equals_that_of_evaluate_beneath_any_wrappers(mode):
     run, _ = trained(max_episode_steps=45)
     test = LevelVectorEnv(levels=run.config.held_out(10), num_envs=4, autoreset_mode=mode)
     wrapped = gym.wrappers.vector.TransformReward(test, lambda rewards: -rewards)
     observations, _ = wrapped.reset()
     for _ in range(140):
         observations, *_ = wrapped.step(lean(observations))
-    result, expected = test.evaluation(), seedsched.evaluate(lean, 10, config=run.config)
+    result = test.evaluation()
+    expected = seedsched.evaluate(lean, 10, config=run.config)
     assert figures(result) == figures(expected) == figures(test.evaluation())
     assert max(result.lengths) == 45
+
+
+def test_a_logged_result_reaches_the_study(tmp_path):
+    run, _ = trained(max_episode_steps=45)
+    test = LevelVectorEnv(levels=run.config.held_out(4), num_envs=4)
+    observations, _ = test.reset()
+    for _ in range(45):
+        observations, *_ = test.step(lean(observations))
+    result = test.evaluation()
     with seedsched.RunLog(tmp_path, run) as log:
         log.advance(10)
         log.evaluation(result)
-    assert seedsched.load_study(tmp_path).runs["mean"].tolist() == [expected.mean]
+    assert seedsched.load_study(tmp_path).runs["mean"].tolist() == [result.mean]
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, unique=True), st.integers(1, 5), st.integers(0, 30))
@@ -83,7 +95,7 @@ def test_before_the_list_is_through_each_lane_counts_alike():
     assert test.evaluation().returns == [1, 6]
 
 
-def test_an_evaluation_has_none_of_the_one_before():
+def test_an_evaluation_has_no_episodes_of_the_previous_evaluation():
     single = LevelEnv(levels=[2, 3], **LASTS)
     vector = LevelVectorEnv(levels=[2, 3, 4], num_envs=2, autoreset_mode="same_step", **LASTS)
     for action in (1, 2, 3):
@@ -133,7 +145,8 @@ def is_interrupted(test):
     ],
 )
 def test_resets_that_leave_it_unclear_what_counts_are_refused(script, message):
-    script(test := LevelEnv(levels=[3, 9, 2, 8], **LASTS))
+    test = LevelEnv(levels=[3, 9, 2, 8], **LASTS)
+    script(test)
     with pytest.raises(seedsched.InvalidArgumentError, match=message):
         test.evaluation()
 
@@ -147,7 +160,8 @@ def test_a_step_that_only_tries_the_environment_does_not_count():
 
 def test_a_time_limit_that_training_lacked_is_not_logged(tmp_path):
     run, _ = trained()
-    play_episodes(test := LevelEnv(levels=run.config.held_out(3)), 3, lean, horizon=5)
+    test = LevelEnv(levels=run.config.held_out(3))
+    play_episodes(test, 3, lean, horizon=5)
     with (
         seedsched.RunLog(tmp_path, run) as log,
         pytest.raises(seedsched.InvalidArgumentError, match="cuts episodes at 5"),
@@ -192,18 +206,23 @@ def test_held_out_levels_are_played_as_the_runs_environment_was_built(backend):
         early.reset()
 
 
-def test_a_mean_is_never_logged_for_another_environment_or_for_training_levels(tmp_path):
-    run, env = trained(max_episode_steps=9)
+def test_a_training_environment_has_no_evaluation():
+    _, env = trained()
     with pytest.raises(seedsched.InvalidArgumentError, match="no evaluation"):
         env.evaluation()
-    mistakes = {
-        "has no options": {"levels": list(run.config.held_out(2))},
-        "training levels": {"env_name": "CartPole-v1", "levels": [3, 70], "max_episode_steps": 9},
-        "does not train on": {"env_name": "CartPole-v0", "max_episode_steps": 9},
-    }
+
+
+def test_a_mean_is_never_logged_for_another_environment_or_for_training_levels(tmp_path):
+    run, _ = trained(max_episode_steps=9)
+    mistakes = [
+        ({"levels": list(run.config.held_out(2))}, "has no options"),
+        ({"env_name": "CartPole-v1", "levels": [3, 70], "max_episode_steps": 9}, "training levels"),
+        ({"env_name": "CartPole-v0", "max_episode_steps": 9}, "does not train on"),
+    ]
     with seedsched.RunLog(tmp_path, run) as log:
-        for message, options in mistakes.items():
-            play_episodes(test := LevelEnv(**options), 2, lean)
+        for options, message in mistakes:
+            test = LevelEnv(**options)
+            play_episodes(test, 2, lean)
             with pytest.raises(seedsched.InvalidArgumentError, match=message):
                 log.evaluation(test.evaluation())
 
@@ -211,16 +230,19 @@ def test_a_mean_is_never_logged_for_another_environment_or_for_training_levels(t
 @pytest.mark.parametrize("levels", [{}, {"num_levels": 50, "start_level": 1000}])
 def test_the_drop_in_has_each_lanes_first_episodes(levels, tmp_path):
     venv = compat.ProcgenEnv(1, "starpilot", num_levels=5, out=tmp_path)
-    test, totals, finished = compat.ProcgenEnv(2, "starpilot", rand_seed=1, **levels), 0, ([], [])
+    test = compat.ProcgenEnv(2, "starpilot", rand_seed=1, **levels)
+    totals = 0  # becomes an array at the first step
+    finished = ([], [])  # for each lane, the seed and the return of each episode
     while min(map(len, finished)) < 2:
-        _, rewards, dones, infos = test.step([9, 9])
+        _, rewards, dones, infos = test.step([FIRE, FIRE])
         totals += rewards
         for lane in np.flatnonzero(dones):
             finished[lane].append((infos[lane]["prev_level_seed"], totals[lane]))
             totals[lane] = 0
     result = test.evaluation()
     played = [
-        (x.start_level, total) for x, total in zip(result.levels, result.returns, strict=True)
+        (level.start_level, total)
+        for level, total in zip(result.levels, result.returns, strict=True)
     ]
     assert played == [finished[lane][turn] for turn in (0, 1) for lane in (0, 1)]
     venv.log.evaluation(result)
@@ -233,13 +255,15 @@ def test_the_drop_in_has_each_lanes_first_episodes(levels, tmp_path):
     "make",
     [lambda: compat.make("procgen-starpilot-v0"), lambda: GymProcgenEnv(env_name="starpilot")],
 )
-def test_the_old_gym_api_has_it_too(make):
-    env, returns = make(), []
+def test_the_old_gym_api_has_an_evaluation_too(make):
+    env = make()
+    returns = []
     for _ in range(2):
         env.reset()
-        total, done = 0, False
+        total = 0
+        done = False
         while not done:
-            _, reward, done, _ = env.step(9)
+            _, reward, done, _ = env.step(FIRE)
             total += reward
         returns.append(total)
     assert env.evaluation().returns == returns

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import seedsched
+from seedsched.core.levels import HELD_OUT_START
 from seedsched.envs import LevelVectorEnv
 
 SEEDS = {"env_name": "CartPole-v1", "num_levels": 5}
@@ -12,7 +13,8 @@ TASKS["held_out_tasks"] = [{"name": "=b", "g": 9}, {"name": "c", "g": 12}]
 
 
 def at_random(observations):
-    shape = (16,) if observations.shape[1] == 4 else (16, 1)
+    is_cartpole = observations.shape[1] == 4
+    shape = (len(observations),) if is_cartpole else (len(observations), 1)
     return np.random.randint(2, size=shape)
 
 
@@ -41,17 +43,21 @@ def test_the_folder_alone_repeats_the_evaluation(tmp_path, pool, arguments):
     assert len(seedsched.evaluate(at_random, 2, config=str(tmp_path)).returns) == 2
 
     study = seedsched.load_study(tmp_path)
-    assert study.runs["gap"].tolist() == pytest.approx([result.gap or np.nan], nan_ok=True)
+    gap = np.nan if result.gap is None else result.gap
+    assert study.runs["gap"].tolist() == pytest.approx([gap], nan_ok=True)
     held_out = study.levels[study.levels["split"] == "held_out"]
     assert held_out["mean_return"].mean() == pytest.approx(result.mean)
 
 
 def test_a_level_that_has_left_the_pools_is_still_not_held_out(tmp_path):
-    run, log = trained(tmp_path, SEEDS | {"start_level": 10**9})
+    run, log = trained(tmp_path, SEEDS | {"start_level": HELD_OUT_START})
     run.reconfigure({"levels": [SEEDS]})
     log.advance(20)
     result = seedsched.evaluate(at_random, 2, config=tmp_path)
-    assert [level.start_level for level in result.levels] == [10**9 + 5, 10**9 + 6]
+    assert [level.start_level for level in result.levels] == [
+        HELD_OUT_START + 5,
+        HELD_OUT_START + 6,
+    ]
     assert max(result.lengths) <= 15
 
 
