@@ -13,15 +13,21 @@ from seedsched.logs.csv_log import CsvLog, text_of
 from seedsched.logs.evaluation_log import LastEvaluation
 from seedsched.logs.run_folder import RunFolder
 
-_OF_EVALUATIONS = (
-    *("iteration", "env_steps", "episodes", "mean", "low", "high"),
-    *("train_mean", "gap", "normalized_return", "normalized_gap"),
+_COUNT_COLUMNS = ("iteration", "env_steps", "episodes")
+_RETURN_COLUMNS = (
+    "mean",
+    "low",
+    "high",
+    "train_mean",
+    "gap",
+    "normalized_return",
+    "normalized_gap",
 )
-_TEXTS = ("split", "env_name", "distribution_mode", "task")
+_TEXT_COLUMNS = ("split", "env_name", "distribution_mode", "task")
 
 
 def read(log: CsvLog, key: int | None = None, **dtypes: str) -> pd.DataFrame:
-    """Return all rows, or those that start with `key`. Columns without a dtype are floats."""
+    """Return all rows, or the rows whose first cell is `key`. The default dtype is float."""
     try:
         data = log.content(key)
         if key is not None and not data:  # an earlier release's folder has no such table
@@ -44,26 +50,30 @@ def progress(folder: RunFolder) -> pd.DataFrame:
 
 def evaluations(folder: RunFolder) -> pd.DataFrame:
     log = folder.evaluations
+    columns = (*_COUNT_COLUMNS, *_RETURN_COLUMNS)
     rows = [(name, row) for name in ["", *sorted(log.names())] for row in log.rows(name)]
     with log.means.reading():
-        numbers = [[float(row[key] or "nan") for key in _OF_EVALUATIONS] for _, row in rows]
-    table = pd.DataFrame(numbers, columns=_OF_EVALUATIONS, dtype=float)
+        values = [[float(row[column] or "nan") for column in columns] for _, row in rows]
+    table = pd.DataFrame(values, columns=columns, dtype=float)
     table["name"] = pd.Series([name for name, _ in rows], dtype=object)
-    return table.astype(dict.fromkeys(_OF_EVALUATIONS[:3], "int64"))
+    return table.astype(dict.fromkeys(_COUNT_COLUMNS, "int64"))
 
 
 def evaluation_episodes(folder: RunFolder, last: LastEvaluation | None) -> pd.DataFrame:
-    types = dict.fromkeys(_TEXTS, "object") | {"start_level": "int64"}
-    table = read(folder.evaluations.episodes, last.iteration if last else -1, **types)
-    own = table["number"].fillna(0) == (last.number if last else 0)
-    return table[own].drop(columns=["iteration", "number"])
+    """Return the episodes of the evaluation `last`. The table is empty if that is None."""
+    iteration = last.iteration if last else -1
+    number = last.number if last else 0  # tells apart the evaluations of one iteration
+    types = dict.fromkeys(_TEXT_COLUMNS, "object") | {"start_level": "int64"}
+    table = read(folder.evaluations.episodes, iteration, **types)
+    is_of_last = table["number"].fillna(0) == number
+    return table[is_of_last].drop(columns=["iteration", "number"])
 
 
 def by_level(episodes: pd.DataFrame) -> pd.DataFrame:
-    """Sum up the rows of `evaluation_episodes`, after any columns that label them."""
-    keys = [*episodes.columns[: episodes.columns.get_loc("episode_return")]]
-    one_seed = episodes["start_level"].where(episodes["task"].isna(), 0)  # a task is one level
-    groups = episodes.assign(start_level=one_seed).groupby(keys, dropna=False, sort=False)
+    """Summarise rows of `evaluation_episodes`, grouped by the columns before `episode_return`."""
+    keys = list(episodes.columns[: episodes.columns.get_loc("episode_return")])
+    seeds = episodes["start_level"].where(episodes["task"].isna(), 0)  # a task is one level
+    groups = episodes.assign(start_level=seeds).groupby(keys, dropna=False, sort=False)
     levels = groups.agg(
         episodes=("episode_return", "size"),
         mean_return=("episode_return", "mean"),

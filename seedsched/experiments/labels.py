@@ -14,12 +14,11 @@ from seedsched.evaluation.statistics import BASELINE
 from seedsched.logs.run_folder import releases_of
 
 NOT_ADAPTIVE = ("uniform", "fixed_weights", "round_robin")
-_LONGEST = 40  # characters
-# Grey is uniform's. Okabe and Ito's colours follow, and then three of Tol's.
-_COLOURS = (
-    *("#555555", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
-    *("#882255", "#999933", "#332288"),
-)
+_LONGEST_LABEL = 40  # characters
+_UNIFORM_GREY = "#555555"
+_OKABE_ITO_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_TOL_COLOURS = ("#882255", "#999933", "#332288")
+_COLOURS = _OKABE_ITO_COLOURS + _TOL_COLOURS
 
 
 def spelled_out(strategy: Mapping[str, object]) -> str:
@@ -35,17 +34,25 @@ def _spelled_out(strategy: str) -> str:
 
 
 def short_labels(strategies: Iterable[Mapping[str, object]]) -> dict[str, str]:
-    """Return a label for each `spelled_out` strategy. A long one gets its name and a number."""
-    names = {spelled_out(each): str(each["name"]).rpartition(":")[2] for each in strategies}
-    labels = {full: full for full in names if len(full) <= _LONGEST}
-    namesakes = defaultdict(list)
-    for full in sorted(names.keys() - labels.keys()):
-        namesakes[names[full]].append(full)
-    for name, long in namesakes.items():
-        # A bare name would stand for a strategy's defaults, which a schedule does not have.
-        is_plain = name == "stages" or long[0].endswith(f":{name}")
-        is_alone = is_plain and [*names.values()].count(name) == 1
-        labels |= {full: name if is_alone else f"{name} #{n}" for n, full in enumerate(long, 1)}
+    """Return a label for each strategy, by its `spelled_out` form.
+
+    A form that is too long is replaced by the strategy's name and a number, as in "plr #2".
+    """
+    # Of "module:Class", the name is "Class".
+    names = {
+        spelled_out(strategy): str(strategy["name"]).rpartition(":")[2] for strategy in strategies
+    }
+    labels = {form: form for form in names if len(form) <= _LONGEST_LABEL}
+    long_forms_by_name = defaultdict(list)
+    for form in sorted(names.keys() - labels.keys()):
+        long_forms_by_name[names[form]].append(form)
+    for name, long_forms in long_forms_by_name.items():
+        # A bare name means a strategy with its default options. That cannot mislead if no option
+        # is given, or for `stages`, which has no default schedule.
+        bare_name_fits = name == "stages" or long_forms[0].endswith(f":{name}")
+        is_unique = list(names.values()).count(name) == 1
+        for number, form in enumerate(long_forms, 1):
+            labels[form] = name if bare_name_fits and is_unique else f"{name} #{number}"
     return labels
 
 
@@ -56,24 +63,26 @@ def split_by_release(runs: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]
     so such runs are never pooled.
     """
     releases = [" then ".join(releases_of(record)) for _, record in runs]
-    by_label = defaultdict(set)
+    releases_by_label = defaultdict(set)
     for (label, record), release in zip(runs, releases, strict=True):
         if record["config"]["curriculum"]["strategy"]["name"] not in NOT_ADAPTIVE:
-            by_label[label].add(release)
+            releases_by_label[label].add(release)
     return [
-        f"{label} in {release}" if len(by_label[label]) > 1 else label
+        f"{label} in {release}" if len(releases_by_label[label]) > 1 else label
         for (label, _), release in zip(runs, releases, strict=True)
     ]
 
 
 def places(labels: Iterable[str]) -> dict[str, int]:
     """Number a study's strategies for their colours and dashes. Uniform is always 0."""
-    return {label: n for n, label in enumerate([BASELINE, *sorted({*labels} - {BASELINE})])}
+    curricula = sorted(set(labels) - {BASELINE})
+    return {label: place for place, label in enumerate([BASELINE, *curricula])}
 
 
 def colour(place: int) -> str:
-    uniform, *others = _COLOURS
-    return others[(place - 1) % len(others)] if place else uniform
+    if place == 0:
+        return _UNIFORM_GREY
+    return _COLOURS[(place - 1) % len(_COLOURS)]
 
 
 def levels_label(levels: LevelSet) -> str:

@@ -9,14 +9,14 @@ from typing import Any
 from seedsched.core.levels import Pool, game_label
 from seedsched.experiments.labels import NOT_ADAPTIVE
 from seedsched.experiments.logged_run import LoggedRun
-from seedsched.experiments.speedup import NEARLY
+from seedsched.experiments.speedup import TARGET_SHARE
 from seedsched.logs.run_folder import releases_of
 
 _PLR = (
     "favours levels with a high score, which is {score} over an episode's steps, and mixes in "
     "levels that have not been played for long"
 )
-# By name: what follows "the strategy", and the rule's source.
+# For each strategy: the words that follow "The strategy <label>", and the rule's source.
 _RULES = {
     "uniform": ("draws every level with the same chance", ""),
     "round_robin": ("plays each level in turn", ""),
@@ -57,7 +57,8 @@ _SCORES = {
     "least_confidence": "the mean of one less the top action's probability",
     "min_margin": "the mean of one less the gap between the top two actions' probabilities",
 }
-_OF_TRANSFORMS = {  # the options of `plr` that only these transforms read
+# Options of `plr` that only some transforms read, with those transforms.
+_TRANSFORMS_OF_OPTION = {
     "temperature": ("power", "rank", "softmax"),
     "epsilon": ("epsilon_greedy",),
     "k": ("top_k",),
@@ -66,55 +67,67 @@ _MOST_LISTED = 12  # values of one option
 
 
 def paragraph(games: Mapping[str, Mapping[str, Sequence[LoggedRun]]], has_speedup: bool) -> str:
-    """Describe the runs, which are by game and strategy."""
-    arms = [(label, runs) for each in games.values() for label, runs in each.items()]
-    runs = [run for _, each in arms for run in each]
+    """Describe the runs, which are given by game and then by strategy."""
+    arms = [(label, runs) for by_label in games.values() for label, runs in by_label.items()]
+    runs = [run for _, arm_runs in arms for run in arm_runs]
+    one_of_each_game = [next(iter(by_label.values()))[0] for by_label in games.values()]
+    one_of_each_strategy = {label: arm_runs[0] for label, arm_runs in arms}
     versions = {version for run in runs for version in releases_of(run.record)}
-    count = _span(len(each) for _, each in arms)
+
+    count = _span(len(arm_runs) for _, arm_runs in arms)
+    run_count = "1 run" if count == "1" else f"{count} runs"
+    on_each_game = " on each game" if len(games) > 1 else ""
     sentences = [
-        _training([next(iter(each.values()))[0] for each in games.values()], runs),
-        f"Each strategy had {count} run{'s' * (count != '1')}{' on each game' * (len(games) > 1)}, "
+        _training(one_of_each_game, runs),
+        f"Each strategy had {run_count}{on_each_game}, "
         f"and seedsched {_and(sorted(versions))} chose each episode's level.",
-        *(_rule(label, each[0]) for label, each in dict(arms).items()),
+        *(_rule(label, run) for label, run in one_of_each_strategy.items()),
         *_updates(runs),
-        *_evaluation(runs),
+        _evaluation(runs),
     ]
     if has_speedup:
+        over_games = ", as a geometric mean over games" if len(games) > 1 else ""
         sentences.append(
             "The speed-up is the steps of uniform over those of a strategy, for the running "
-            f"maximum of the mean curve to climb {NEARLY:.0%} of the way to the lower of their two "
-            f"highest returns{', as a geometric mean over games' * (len(games) > 1)}."
+            f"maximum of the mean curve to climb {TARGET_SHARE:.0%} of the way to the lower of "
+            f"their two highest returns{over_games}."
         )
     return " ".join(sentences)
 
 
-def _training(firsts: Sequence[LoggedRun], runs: Sequence[LoggedRun]) -> str:
-    sets = [_and(map(_pool, run.levels.pools)) for run in firsts]
-    described = [_pool(run.levels.pools[0], "{}") for run in firsts]
-    if len(firsts) == 1:
-        levels = sets[0]
-    elif len({*described}) == 1 and all(len(run.levels.pools) == 1 for run in firsts):
-        names = _and(game_label(*run.levels.pools[0].game) for run in firsts)
-        levels = described[0].format(f"each of {names}")
-    else:
-        levels = f"one of these sets each: {'; '.join(sets)}"
-    options = {str(run.conditions["environment"]) for run in runs} - {"no options"}
-    counted = "" if all(run.counts_steps for run in runs) else " in finished episodes"
+def _training(one_of_each_game: Sequence[LoggedRun], runs: Sequence[LoggedRun]) -> str:
     steps = _span(run.trained_steps for run in runs)
-    return (
-        f"We trained agents for {steps} environment steps{counted} on "
-        f"{levels}{f', with {_and(sorted(options))}' if options else ''}."
-    )
+    counted = "" if all(run.counts_steps for run in runs) else " in finished episodes"
+    levels = _training_levels([run.levels.pools for run in one_of_each_game])
+    options = {str(run.conditions["environment"]) for run in runs} - {"no options"}
+    with_options = f", with {_and(sorted(options))}" if options else ""
+    return f"We trained agents for {steps} environment steps{counted} on {levels}{with_options}."
 
 
-def _pool(pool: Pool, game: str = "") -> str:
-    game = game or game_label(*pool.game)
+def _training_levels(pools_by_game: Sequence[Sequence[Pool]]) -> str:
+    sets = [_and(map(_pool, pools)) for pools in pools_by_game]
+    if len(sets) == 1:
+        return sets[0]
+    first_pools = [pools[0] for pools in pools_by_game]
+    contents = {_contents(pool) for pool in first_pools}
+    if len(contents) == 1 and all(len(pools) == 1 for pools in pools_by_game):
+        names = _and(game_label(*pool.game) for pool in first_pools)
+        return f"{contents.pop()} of each of {names}"
+    return f"one of these sets each: {'; '.join(sets)}"
+
+
+def _pool(pool: Pool) -> str:
+    return f"{_contents(pool)} of {game_label(*pool.game)}"
+
+
+def _contents(pool: Pool) -> str:
+    """Describe a pool's levels, without their game."""
     if pool.tasks:
-        return f"{pool.size:,} tasks of {game}"
+        return f"{pool.size:,} tasks"
     seeds = pool.start_levels()
     is_range = seeds.max() - seeds.min() + 1 == len(seeds)
     which = f"seeds {seeds.min()} to {seeds.max()}" if is_range else "listed seeds"
-    return f"{pool.size:,} levels ({which}) of {game}"
+    return f"{pool.size:,} levels ({which})"
 
 
 def _rule(label: str, run: LoggedRun) -> str:
@@ -127,28 +140,34 @@ def _rule(label: str, run: LoggedRun) -> str:
 
 
 def _described(strategy: Mapping[str, Any]) -> str:
-    name, options = strategy["name"], {k: v for k, v in strategy.items() if k != "name"}
+    """Return the words that follow a stored strategy's name: its source, rule and options."""
+    name = strategy["name"]
+    options = {key: value for key, value in strategy.items() if key != "name"}
     rule, source = _RULES.get(name, ("is a rule of our own", ""))
     rule = rule.format(score=_SCORES.get(str(options.get("score"))))
     text = f" ({source}) {rule}" if source else f" {rule}"
     if name == "stages":
         return f"{text}: " + "; then ".join(map(_stage, options["stages"]))
     if "transform" in options and name in _RULES:
-        unused = {
-            key for key, used_by in _OF_TRANSFORMS.items() if options["transform"] not in used_by
-        }
-        options = {key: x for key, x in options.items() if key not in unused}
-    given = [f"{key}={_value(x)}" for key, x in options.items() if x is not None]
-    return text + f" ({', '.join(given)})" * bool(given)
+        for option, transforms in _TRANSFORMS_OF_OPTION.items():
+            if options["transform"] not in transforms:
+                options.pop(option, None)
+    given = [f"{key}={_value(value)}" for key, value in options.items() if value is not None]
+    if given:
+        text += f" ({', '.join(given)})"
+    return text
 
 
 def _stage(stage: Mapping[str, Any]) -> str:
-    until = {key: x for key, x in (stage.get("until") or {}).items() if x is not None}
+    text = f"on the pools {_and(map(str, stage['pools']))},"
+    until = {key: value for key, value in (stage.get("until") or {}).items() if value is not None}
     if "success_rate" not in until:
-        until.pop("episodes", None)
-    ends = f" until {', '.join(f'{key}={x}' for key, x in until.items())}," * bool(until)
-    own = stage["strategy"]
-    return f"on the pools {_and(map(str, stage['pools']))},{ends} {own['name']}{_described(own)}"
+        until.pop("episodes", None)  # it only says over how many episodes the rate is measured
+    if until:
+        conditions = ", ".join(f"{key}={value}" for key, value in until.items())
+        text += f" until {conditions},"
+    strategy = stage["strategy"]
+    return f"{text} {strategy['name']}{_described(strategy)}"
 
 
 def _value(value: object) -> str:
@@ -166,30 +185,35 @@ def _updates(runs: Sequence[LoggedRun]) -> Iterator[str]:
         yield f"The chances were updated every {steps} steps, and fixed in between."
 
 
-def _evaluation(runs: Sequence[LoggedRun]) -> Iterator[str]:
-    lasts = [run.last for run in runs if run.last]
-    if not lasts:
-        yield "We report the training return, in which every training level weighs the same."
-        return
-    policy = "final policy"
-    steps = _span(last.env_steps for last in lasts)
-    if name := runs[0].evaluation_name:
+def _evaluation(runs: Sequence[LoggedRun]) -> str:
+    evaluations = [run.last for run in runs if run.last]
+    if not evaluations:
+        return "We report the training return, in which every training level weighs the same."
+    steps = _span(last.env_steps for last in evaluations)
+    name = runs[0].evaluation_name
+    if name:
         policy = f'policy that we logged as "{name}", after {steps} steps,'
     elif any(run.last and run.trained_steps > run.last.env_steps for run in runs):
         policy = f"checkpoint after {steps} steps"
-    levels = "listed levels" if any(last.listed for last in lasts) else "levels"
-    yield (
-        f"Each run's {policy} was evaluated{' greedily' * all(last.greedy for last in lasts)} for "
-        f"{_span(last.episodes for last in lasts)} episodes on {levels} that it was never trained "
-        "on, with every level weighed equally."
+    else:
+        policy = "final policy"
+    greedily = " greedily" if all(last.greedy for last in evaluations) else ""
+    episodes = _span(last.episodes for last in evaluations)
+    levels = "listed levels" if any(last.listed for last in evaluations) else "levels"
+    return (
+        f"Each run's {policy} was evaluated{greedily} for {episodes} episodes on {levels} that it "
+        "was never trained on, with every level weighed equally."
     )
 
 
 def _span(values: Iterable[int]) -> str:
-    low, *others = sorted(set(values))
-    return f"{low:,} to {others[-1]:,}" if others else f"{low:,}"
+    """Return "3 to 5", or "3" if all the values are equal."""
+    distinct = set(values)
+    low, high = min(distinct), max(distinct)
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
 
 
 def _and(items: Iterable[str]) -> str:
+    """Return "a, b and c"."""
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ class Result(NamedTuple):
     """What a run is compared by."""
 
     seed: int
-    figures: Figures  # of its last evaluation
+    figures: Figures  # of the run's last evaluation
     held_out: Curve
     training: Curve
 
@@ -36,20 +36,28 @@ class Result(NamedTuple):
 
 
 class Ratio(NamedTuple):
+    """A strategy's mean return divided by uniform's. NaN unless uniform's is above 0."""
+
     value: float
     error: float  # the standard error over seeds
 
     @classmethod
     def of(cls, returns: Sequence[float], baseline: Sequence[float]) -> Ratio:
-        if not baseline or not (theirs := float(np.mean(baseline))) > 0:
+        baseline_mean = float(np.mean(baseline)) if baseline else math.nan
+        if math.isnan(baseline_mean) or baseline_mean <= 0:
             return cls(math.nan, math.nan)
-        value = float(np.mean(returns)) / theirs
-        return cls(value, math.hypot(_error(returns), value * _error(baseline)) / theirs)
+        value = float(np.mean(returns)) / baseline_mean
+        error = math.hypot(_standard_error(returns), value * _standard_error(baseline))
+        return cls(value, error / baseline_mean)
 
     @classmethod
     def geometric_mean(cls, ratios: Sequence[Ratio]) -> Ratio:
-        """Leave out the games on which uniform got nothing, since no strategy has a ratio there."""
-        if not (known := [ratio for ratio in ratios if not math.isnan(ratio.value)]):
+        """Return the mean over games.
+
+        Games on which uniform got nothing are left out, since no strategy has a ratio there.
+        """
+        known = [ratio for ratio in ratios if not math.isnan(ratio.value)]
+        if not known:
             return cls(math.nan, math.nan)
         values, errors = np.array(known).T
         if values.min() <= 0:
@@ -60,7 +68,9 @@ class Ratio(NamedTuple):
     def __str__(self) -> str:
         if math.isnan(self.value):
             return "-"
-        return f"{self.value:.2f}" + ("" if math.isnan(self.error) else f" ± {self.error:.2f}")
+        if math.isnan(self.error):
+            return f"{self.value:.2f}"
+        return f"{self.value:.2f} ± {self.error:.2f}"
 
 
 class Against(NamedTuple):
@@ -77,8 +87,10 @@ class Standing(NamedTuple):
     games: dict[str, Against]
 
 
-def _error(values: Sequence[float]) -> float:
-    return float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+def _standard_error(values: Sequence[float]) -> float:
+    if len(values) < 2:
+        return math.nan
+    return float(np.std(values, ddof=1)) / math.sqrt(len(values))
 
 
 def _returns(runs: Sequence[Result]) -> list[float]:
@@ -86,40 +98,54 @@ def _returns(runs: Sequence[Result]) -> list[float]:
 
 
 def _against_uniform(strategy: str, arms: Mapping[str, Sequence[Result]]) -> Against:
-    own, uniform = arms[strategy], arms.get(BASELINE, ())
-    ratio = Ratio.of(_returns(own), _returns(uniform))
+    runs = arms[strategy]
+    uniform_runs = arms.get(BASELINE, ())
+    ratio = Ratio.of(_returns(runs), _returns(uniform_runs))
     if strategy == BASELINE:
         return Against(ratio._replace(error=math.nan))
     return Against(
         ratio,
-        Speedup.of([x.held_out for x in own], [x.held_out for x in uniform]),
-        Speedup.of([x.training for x in own], [x.training for x in uniform]),
+        Speedup.of([run.held_out for run in runs], [run.held_out for run in uniform_runs]),
+        Speedup.of([run.training for run in runs], [run.training for run in uniform_runs]),
+    )
+
+
+def _across(games: Collection[Against]) -> Against:
+    return Against(
+        Ratio.geometric_mean([game.ratio for game in games]),
+        Speedup.across([game.speedup for game in games]),
+        Speedup.across([game.train_speedup for game in games]),
     )
 
 
 def rank(results: Mapping[str, Mapping[str, Sequence[Result]]]) -> dict[str, Standing]:
     """Rank the strategies, given their runs by game and strategy. The best comes first.
 
-    They go by the geometric mean of their returns over uniform's. Where that is unknown, they go
-    by how many others they beat on each game, and then by `train_speedup`.
+    The order is by the geometric mean of a strategy's returns over uniform's. Where that is
+    unknown, it is by how many strategies it beats on each game, and then by `train_speedup`.
     """
-    found, keys = {}, {}
+    by_game = {}
+    overall = {}
+    sort_keys = {}
     for name in dict.fromkeys(name for arms in results.values() for name in arms):
-        games = {game: _against_uniform(name, x) for game, x in results.items() if name in x}
-        overall = Against(Ratio(math.nan, math.nan))
+        games = {
+            game: _against_uniform(name, arms) for game, arms in results.items() if name in arms
+        }
+        by_game[name] = games
         if len(games) == len(results):
-            overall = Against(
-                Ratio.geometric_mean([each.ratio for each in games.values()]),
-                Speedup.across([each.speedup for each in games.values()]),
-                Speedup.across([each.train_speedup for each in games.values()]),
-            )
+            overall[name] = _across(games.values())
+        else:
+            overall[name] = Against(Ratio(math.nan, math.nan))
+        ratio = np.nan_to_num(overall[name].ratio.value, nan=-np.inf)
         beaten = sum(
             np.mean(_returns(results[game][name])) > np.mean(_returns(runs))
             for game in games
             for runs in results[game].values()
         )
-        faster = np.nan_to_num(overall.train_speedup.value, nan=1)
-        found[name] = overall, games
-        keys[name] = np.nan_to_num(overall.ratio.value, nan=-np.inf), beaten, faster
-    best_first = sorted(found, key=keys.__getitem__, reverse=True)
-    return {name: Standing(place, *found[name]) for place, name in enumerate(best_first, 1)}
+        train_speedup = np.nan_to_num(overall[name].train_speedup.value, nan=1)
+        sort_keys[name] = (ratio, beaten, train_speedup)
+    best_first = sorted(sort_keys, key=lambda name: sort_keys[name], reverse=True)
+    return {
+        name: Standing(place, overall[name], by_game[name])
+        for place, name in enumerate(best_first, 1)
+    }

@@ -37,7 +37,13 @@ except ImportError as error:
     raise missing_extra(f"{error.name}, which studies need,", "report") from None
 
 PathLike = str | os.PathLike[str]
-_NAMED = 6  # experiments in a refusal
+_MOST_NAMED = 6  # experiments in an error message
+# The columns of `Study.games()` that are plain means over the runs.
+_AVERAGED = ("env_steps", "mean", "train_mean", "gap", "normalized_return", "normalized_gap")
+_AGAINST_UNIFORM = {
+    "probability_of_improvement": aggregates.probability_of_improvement,
+    "share_of_uniform": aggregates.share_of_baseline,
+}
 
 
 def load_study(
@@ -58,50 +64,58 @@ def load_study(
         ignore: Settings in which runs may differ and still be compared, such as a host's name.
             With "seed", runs of one strategy and seed all count.
         evaluation: The name of the evaluations to compare, such as "best". By default, each run's
-            last one that has no name.
+            last unnamed evaluation is compared.
     """
     given = [path] if isinstance(path, str | os.PathLike) else path
-    folders = (run for each in map(Path, given) for run in runs_in(each) or [each])
-    if not (found := dict.fromkeys(folder.resolve() for folder in folders)):
+    folders: list[Path] = []
+    for top in map(Path, given):
+        # A folder with no runs is kept, so that reading it gives the error that names it.
+        folders += runs_in(top) or [top]
+    if not folders:
         raise InvalidArgumentError("give at least one run folder")
-    return Study(list(found), [ignore] if isinstance(ignore, str) else ignore, evaluation or "")
+    if isinstance(ignore, str):
+        ignore = [ignore]
+    distinct_folders = list(dict.fromkeys(folder.resolve() for folder in folders))
+    return Study(distinct_folders, ignore, evaluation or "")
 
 
 class Study:
     """Runs of some strategies on some games, from `seedsched.load_study`.
 
     Each DataFrame of runs begins with the columns `run`, `game`, `strategy` and `seed`. A figure
-    that was not measured is NaN. Others are named as in `Evaluation`.
+    that was not measured is NaN. The figures are named as in `Evaluation`.
     """
 
     def __init__(
         self, paths: Sequence[Path], ignore: Sequence[str] = (), evaluation: str = ""
     ) -> None:
         self.experiments = experiments(paths, ignore, evaluation)
-        self.all_runs = [run for x in self.experiments.values() for run in (*x.runs, *x.copies)]
+        self.all_runs = [
+            run
+            for experiment in self.experiments.values()
+            for run in (*experiment.runs, *experiment.copies)
+        ]
         self.places = labels.places(run.strategy for run in self.all_runs)
         self.evaluation = evaluation
         if evaluation and not any(run.last for run in self.all_runs):
-            hint = (
-                suggest(evaluation, names)
-                if (names := self.evaluation_names())
-                else "none has a name"
-            )
+            names = self.evaluation_names()
+            hint = suggest(evaluation, names) if names else "no evaluation has a name"
             raise InvalidArgumentError(f"no run has an evaluation named {evaluation!r}; {hint}")
-        self._base = os.path.commonpath([path.parent for path in paths])
-        self._one_mode = len({mode for run in self.all_runs for _, mode in run.levels.games}) == 1
+        self._common_folder = os.path.commonpath([path.parent for path in paths])
+        modes = {mode for run in self.all_runs for _, mode in run.levels.games}
+        self._one_mode = len(modes) == 1
 
     def evaluation_names(self) -> set[str]:
         """Return the names that `load_study` takes as `evaluation`."""
         return {name for run in self.all_runs for name in RunFolder(run.path).evaluations.names()}
 
     def __repr__(self) -> str:
-        games = {*map(self.game_of, self.all_runs)}
+        games = {self.game_of(run) for run in self.all_runs}
         return f"<seedsched study of {len(self.all_runs)} run(s) on {len(games)} game(s)>"
 
     def name_of(self, run: LoggedRun) -> str:
         """Name a run by its path within the study."""
-        return os.path.relpath(run.path, self._base)
+        return os.path.relpath(run.path, self._common_folder)
 
     def game_of(self, run: LoggedRun) -> str:
         """Name a run's game or games, with the mode if the study has several."""
@@ -109,15 +123,23 @@ class Study:
         return ", ".join(name if self._one_mode else game_label(name, mode) for name, mode in games)
 
     def _labels(self, run: LoggedRun) -> dict[str, object]:
-        named = {"run": self.name_of(run), "game": self.game_of(run), "strategy": run.strategy}
-        return named | {"seed": run.seed}
+        return {
+            "run": self.name_of(run),
+            "game": self.game_of(run),
+            "strategy": run.strategy,
+            "seed": run.seed,
+        }
 
     def _of_each_run(self, read: Callable[[RunFolder], pd.DataFrame]) -> pd.DataFrame:
+        """Read a table from each run's folder, and stack the tables behind their runs' labels."""
         tables = [read(RunFolder(run.path)) for run in self.all_runs]
-        labels = pd.DataFrame([*map(self._labels, self.all_runs)])
-        repeated = labels.loc[labels.index.repeat([*map(len, tables)])].reset_index(drop=True)
-        filled = [table for table in tables if len(table)] or tables[:1]
-        return repeated.join(pd.concat(filled, ignore_index=True))
+        run_labels = pd.DataFrame([self._labels(run) for run in self.all_runs])
+        run_of_row = run_labels.index.repeat([len(table) for table in tables])
+        row_labels = run_labels.loc[run_of_row].reset_index(drop=True)
+        stacked = [table for table in tables if len(table)]
+        if not stacked:
+            stacked = tables[:1]  # an empty table still gives the columns
+        return row_labels.join(pd.concat(stacked, ignore_index=True))
 
     @functools.cached_property
     def runs(self) -> pd.DataFrame:
@@ -127,18 +149,22 @@ class Study:
         another folder, and counts in no table. `options` is the strategy with all its options.
         """
         return pd.DataFrame(
-            self._labels(run)
-            | _figures(run.last)
-            | {"experiment": name, "repeat": repeat, "path": str(run.path)}
-            | {"options": run.spelled_out, "id": run.record.get("id")}
+            {
+                **self._labels(run),
+                **_figures(run.last),
+                "experiment": name,
+                "repeat": run in experiment.copies,
+                "path": str(run.path),
+                "options": run.spelled_out,
+                "id": run.record.get("id"),
+            }
             for name, experiment in self.experiments.items()
-            for repeat, runs in ((False, experiment.runs), (True, experiment.copies))
-            for run in runs
+            for run in (*experiment.runs, *experiment.copies)
         )
 
     @functools.cached_property
     def evaluations(self) -> pd.DataFrame:
-        """A row for each evaluation of each run. Those whose `name` is "" make the curves."""
+        """A row for each evaluation of each run. The curves use the rows whose `name` is ""."""
         return self._of_each_run(frames.evaluations)
 
     @functools.cached_property
@@ -150,7 +176,9 @@ class Study:
     def levels(self) -> pd.DataFrame:
         """A row for each level of each run's last evaluation. `split` is "held_out" or "train"."""
         last = {run.path: run.last for run in self.all_runs}
-        episodes = self._of_each_run(lambda x: frames.evaluation_episodes(x, last[x.path]))
+        episodes = self._of_each_run(
+            lambda folder: frames.evaluation_episodes(folder, last[folder.path])
+        )
         return frames.by_level(episodes)
 
     @functools.cached_property
@@ -162,19 +190,20 @@ class Study:
                 by_game[self.game_of(experiment.runs[0])][name] = experiment
         if not by_game:
             raise InvalidArgumentError(". ".join(notes.left_out_runs(self, set())))
-        found = {game: _finished(game, by_game[game]).arms for game in sorted(by_game)}
-        if not any(run.last for run in self.all_runs) and max(map(len, found.values())) < 2:
+        compared = {game: _finished(game, by_game[game]).arms for game in sorted(by_game)}
+        # With no evaluation, the only figure is a training speed-up, which needs two strategies.
+        most_strategies = max(len(arms) for arms in compared.values())
+        if not any(run.last for run in self.all_runs) and most_strategies < 2:
             raise InvalidArgumentError(f"no evaluation was logged. {HOW_TO_EVALUATE}")
-        return found
+        return compared
 
     @functools.cached_property
     def _standings(self) -> dict[str, Standing]:
-        return rank(
-            {
-                game: {name: [x.result for x in runs] for name, runs in self.compared[game].items()}
-                for game in self.aggregated
-            }
-        )
+        results = {}
+        for game in self.aggregated:
+            arms = self.compared[game]
+            results[game] = {name: [run.result for run in runs] for name, runs in arms.items()}
+        return rank(results)
 
     @property
     def strategies(self) -> list[str]:
@@ -184,8 +213,9 @@ class Study:
 
     @property
     def aggregated(self) -> list[str]:
-        """The games of `table()`: those on which strategies can be compared, if there are any."""
-        return [game for game, arms in self.compared.items() if len(arms) > 1] or [*self.compared]
+        """The games of `table()`: those on which several strategies ran, or else all games."""
+        with_several = [game for game, arms in self.compared.items() if len(arms) > 1]
+        return with_several or list(self.compared)
 
     def scores(self, strategy: str, figure: str, games: Sequence[str] = ()) -> list[np.ndarray]:
         """Return, for each game of `table()`, a column of `runs` over this strategy's seeds."""
@@ -209,33 +239,40 @@ class Study:
 
     def _game_row(self, game: str, strategy: str) -> dict[str, object]:
         runs = self.compared[game][strategy]
-        averaged = ("env_steps", "mean", "train_mean", "gap", "normalized_return", "normalized_gap")
-        own, uniform = (self.scores(name, "mean", [game]) for name in (strategy, BASELINE))
-        low, high = mean_interval(own[0], runs[0].bounds) or (math.nan, math.nan)
-        row = {"game": game, "strategy": strategy, "runs": len(runs)}
-        row |= {name: self.scores(strategy, name, [game])[0].mean() for name in averaged}
+        [returns] = self.scores(strategy, "mean", [game])
+        [uniform_returns] = self.scores(BASELINE, "mean", [game])
+
+        row: dict[str, object] = {"game": game, "strategy": strategy, "runs": len(runs)}
+        for column in _AVERAGED:
+            [values] = self.scores(strategy, column, [game])
+            row[column] = values.mean()
         if runs[0].last is None:
             row["env_steps"] = np.mean([run.steps for run in runs])
-        row |= {"std": pd.Series(own[0]).std(), "low": low, "high": high}
+        row["std"] = pd.Series(returns).std()
+        row["low"], row["high"] = mean_interval(returns, runs[0].bounds) or (math.nan, math.nan)
         row["normalized"] = _figures(runs[0].last)["normalized"]
-        for name, statistic in _AGAINST_UNIFORM.items():
-            known = len(uniform[0]) and strategy != BASELINE and runs[0].last
-            row[name] = float(statistic(own, uniform)) if known else math.nan
+
+        is_comparable = len(uniform_returns) and strategy != BASELINE and runs[0].last
+        for column, statistic in _AGAINST_UNIFORM.items():
+            row[column] = math.nan
+            if is_comparable:
+                row[column] = float(statistic([returns], [uniform_returns]))
         standing = self._standings.get(strategy)
-        return row | _columns(_speedups(standing and standing.games.get(game)))
+        against = standing.games.get(game) if standing else None
+        return row | _columns(_speedups(against))
 
     def table(self) -> pd.DataFrame:
         """Return a row for each strategy, with figures across games. Each game weighs the same.
 
         `normalized_mean`, `normalized_iqm`, `gap` and `gain` (over uniform) are of normalised
-        returns. `probability_of_improvement` is the chance that a run beats one of uniform on a
+        returns. `probability_of_improvement` is the chance that a run beats a run of uniform on a
         random game, and `share_of_uniform` the mean ratio to uniform's return. `speedup` is
-        uniform's steps over the strategy's, to the same held-out return; `train_speedup` is that
-        for the training return, and needs no evaluation. Each has a 95% stratified bootstrap
-        interval, as in `gap_low` and `gap_high`.
+        uniform's steps divided by the strategy's, to reach the same held-out return.
+        `train_speedup` is the same ratio for the training return, and needs no evaluation. Each
+        figure has a 95% stratified bootstrap interval, as in `gap_low` and `gap_high`.
 
-        `runs` is the fewest on any game, and `rank` is from 1. Each of `notes()` is given as a
-        warning.
+        `runs` is the fewest runs on any game, and `rank` starts at 1. Each of `notes()` is given as
+        a warning.
 
         Raises:
             InvalidArgumentError: Runs of one game differ in their levels or settings, or two
@@ -251,55 +288,73 @@ class Study:
         return pd.DataFrame(map(self._aggregate_row, self.strategies))
 
     def _aggregate_row(self, strategy: str) -> dict[str, object]:
-        scaled, raw = (self.scores(strategy, name) for name in ("normalized_return", "mean"))
-        uniform_scaled, uniform = (self.scores(BASELINE, x) for x in ("normalized_return", "mean"))
+        returns = self.scores(strategy, "mean")
+        normalized = self.scores(strategy, "normalized_return")
         estimates = {
-            "normalized_mean": aggregates.estimate(aggregates.mean, scaled),
-            "normalized_iqm": aggregates.estimate(aggregates.interquartile_mean, scaled),
+            "normalized_mean": aggregates.estimate(aggregates.mean, normalized),
+            "normalized_iqm": aggregates.estimate(aggregates.interquartile_mean, normalized),
             "gap": aggregates.estimate(aggregates.mean, self.scores(strategy, "normalized_gap")),
-            **dict.fromkeys(("gain", *_AGAINST_UNIFORM), Estimate()),
         }
-        if strategy != BASELINE:
-            estimates["gain"] = aggregates.estimate(aggregates.gain, scaled, uniform_scaled)
-            for name, statistic in _AGAINST_UNIFORM.items():
-                estimates[name] = aggregates.estimate(statistic, raw, uniform)
-        counts = [*map(len, raw)]
-        row = {"strategy": strategy, "games": np.count_nonzero(counts), "runs": min(counts)}
+        if strategy == BASELINE:
+            estimates |= dict.fromkeys(("gain", *_AGAINST_UNIFORM), Estimate())
+        else:
+            uniform_returns = self.scores(BASELINE, "mean")
+            uniform_normalized = self.scores(BASELINE, "normalized_return")
+            estimates["gain"] = aggregates.estimate(aggregates.gain, normalized, uniform_normalized)
+            for column, statistic in _AGAINST_UNIFORM.items():
+                estimates[column] = aggregates.estimate(statistic, returns, uniform_returns)
         standing = self._standings.get(strategy)
-        row |= _columns(estimates | _speedups(standing and standing.overall))
-        row["rank"] = standing.rank if standing and min(counts) else math.nan
-        return row | {"too_few_runs": min(counts) < ENOUGH_RUNS}
+        estimates |= _speedups(standing.overall if standing else None)
+
+        runs_by_game = [len(runs) for runs in returns]
+        fewest_runs = min(runs_by_game)
+        return {
+            "strategy": strategy,
+            "games": np.count_nonzero(runs_by_game),
+            "runs": fewest_runs,
+            **_columns(estimates),
+            "rank": standing.rank if standing and fewest_runs else math.nan,
+            "too_few_runs": fewest_runs < ENOUGH_RUNS,
+        }
 
     def methods(self) -> str:
         """Return a paragraph for a paper: the levels, rules, options, evaluation and version."""
-        return methods.paragraph(self.compared, self.aggregate[[*SPEEDUPS]].notna().any(axis=None))
+        has_speedup = self.aggregate[list(SPEEDUPS)].notna().any(axis=None)
+        return methods.paragraph(self.compared, has_speedup)
 
     def notes(self) -> list[str]:
         """Return what the table leaves out, and whether its intervals hold."""
         return notes.of(self)
 
 
-_AGAINST_UNIFORM = {
-    "probability_of_improvement": aggregates.probability_of_improvement,
-    "share_of_uniform": aggregates.share_of_baseline,
-}
-
-
 def _speedups(against: Against | None) -> dict[str, Estimate]:
-    return {name: getattr(against, name).estimate() if against else Estimate() for name in SPEEDUPS}
+    if against is None:
+        return dict.fromkeys(SPEEDUPS, Estimate())
+    return {
+        "speedup": against.speedup.estimate(),
+        "train_speedup": against.train_speedup.estimate(),
+    }
 
 
 def _columns(estimates: dict[str, Estimate]) -> dict[str, float]:
-    return {
-        name + end: value
-        for name, estimate in estimates.items()
-        for end, value in zip(("", "_low", "_high"), estimate, strict=True)
-    }
+    columns = {}
+    for name, estimate in estimates.items():
+        columns[name] = estimate.value
+        columns[f"{name}_low"] = estimate.low
+        columns[f"{name}_high"] = estimate.high
+    return columns
 
 
 def _figures(last: LastEvaluation | None) -> dict[str, float]:
     if last is None:
-        last = LastEvaluation(0, 0, None, 0, UNEVALUATED, math.nan)
+        last = LastEvaluation(
+            iteration=0,
+            env_steps=0,
+            listed=None,
+            episodes=0,
+            figures=UNEVALUATED,
+            normalized_return=math.nan,
+        )
     return {
         "env_steps": last.env_steps,
         "episodes": last.episodes,
@@ -313,27 +368,37 @@ def _figures(last: LastEvaluation | None) -> dict[str, float]:
     }
 
 
-def _finished(game: str, found: dict[str, Experiment]) -> Experiment:
-    """Return the longest experiment, of those lengths that most strategies have reached."""
+def _finished(game: str, candidates: dict[str, Experiment]) -> Experiment:
+    """Choose which of a game's experiments the tables compare.
 
-    def as_long_as(one: Experiment) -> dict[str, Experiment]:
-        return {name: x for name, x in found.items() if x.runs[0].as_long_as(one.runs[0])}
+    It has the length that the most strategies have reached, and the longest if lengths tie.
+    """
 
-    def reach(one: Experiment) -> tuple[int, int]:
-        strategies = {name for each in as_long_as(one).values() for name in each.arms}
-        return len(strategies), one.runs[0].steps
+    def of_same_length(experiment: Experiment) -> dict[str, Experiment]:
+        return {
+            name: candidate
+            for name, candidate in candidates.items()
+            if candidate.runs[0].as_long_as(experiment.runs[0])
+        }
 
-    longest = max(found.values(), key=reach)
-    if len(rivals := as_long_as(longest)) > 1:
-        differing = differing_settings([each.runs[0] for each in rivals.values()])
-        fix = (
-            f", or if that changes no result, pass --ignore {shlex.quote(','.join(differing))}, "
-            f"or ignore={differing}"
+    def strategies_and_steps(experiment: Experiment) -> tuple[int, int]:
+        strategies = {name for peer in of_same_length(experiment).values() for name in peer.arms}
+        return len(strategies), experiment.runs[0].steps
+
+    chosen = max(candidates.values(), key=strategies_and_steps)
+    peers = of_same_length(chosen)
+    if len(peers) > 1:
+        message = (
+            f"the runs of {game} differ in more than their strategy and seed, so they cannot share "
+            f"a table: {first_few(peers, len(peers), _MOST_NAMED, '; ')}. Name only the folders of "
+            "one setting"
         )
-        raise InvalidArgumentError(
-            f"the runs of {game} differ in more than their strategy and seed, so they make no one "
-            f"table: {first_few(rivals, len(rivals), _NAMED, '; ')}. Name only the folders of "
-            f"one setting{fix if differing else ''}"
-        )
-    longest.check()
-    return longest
+        differing = differing_settings([peer.runs[0] for peer in peers.values()])
+        if differing:
+            message += (
+                ", or if the difference changes no result, pass "
+                f"--ignore {shlex.quote(','.join(differing))}, or ignore={differing}"
+            )
+        raise InvalidArgumentError(message)
+    chosen.check()
+    return chosen

@@ -31,17 +31,22 @@ AGGREGATES = {
     "speedup": ("Speed-up", ".2f"),
     "train_speedup": ("Training speed-up", ".2f"),
 }
-_NONE = "–"
-_LATEX = str.maketrans(
+_MISSING = "–"
+_LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
     | {"±": r"$\pm$", "−": "$-$", "–": "--", "`": ""}
 )
+_MARKDOWN_SYNTAX = re.compile(
+    r"[\\|*<`$&~]"
+    r"|(?<![^\W_])_|_(?![^\W_])"  # an underscore, unless it is between two letters or digits
+    r"|\](?=\()"  # the middle of a link
+)
 
 
 class TextTable(NamedTuple):
-    """Cells of plain text."""
+    """A study's table in plain text, with a column for each strategy."""
 
     header: list[str]
     games: list[list[str]]
@@ -51,91 +56,115 @@ class TextTable(NamedTuple):
 
     @classmethod
     def of(cls, study: Study) -> TextTable:
-        games, names = study.games(), study.strategies
-        rows = []
+        games = study.games()
+        names = study.strategies
+        game_rows = []
         for game, arms in games.dropna(subset="mean").groupby("game"):
-            cells = {arm["strategy"]: _with_spread(arm) for arm in arms.to_dict("records")}
+            cells = {arm["strategy"]: _with_deviation(arm) for arm in arms.to_dict("records")}
             title = f"{game} (normalised)" if arms["normalized"].any() else game
-            rows.append([title, *(cells.get(name, _NONE) for name in names)])
-        aggregates = [
-            [title, *(_with_interval(arm, key, form) for arm in study.aggregate.to_dict("records"))]
-            for key, (title, form) in AGGREGATES.items()
+            game_rows.append([title, *(cells.get(name, _MISSING) for name in names)])
+        strategies = study.aggregate.to_dict("records")
+        aggregate_rows = [
+            [title, *(_with_interval(arm, key, format_spec) for arm in strategies)]
+            for key, (title, format_spec) in AGGREGATES.items()
             if study.aggregate[key].notna().any()
         ]
-        runs = _span(games["runs"].min(), games["runs"].max())
-        steps = _span(games["env_steps"].min(), games["env_steps"].max())
-        caption = f"{'Held-out return after' if rows else 'Training for'} {steps} steps"
-        if runs == "1":
-            caption += ", of one run each."
-        else:
-            caption += f"{': mean ± standard deviation' if rows else ','} over {runs} runs."
-            caption += " Brackets are 95% stratified bootstrap intervals."
-        if study.aggregate[[*SPEEDUPS]].notna().any(axis=None):
-            caption += " A speed-up is uniform's steps over a strategy's, to reach the same return."
-        if study.aggregate["gap"].notna().any():
-            caption += " The gap is the return on training levels less that on held-out ones."
-        return cls(["Game", *names], rows, aggregates, caption, [f"{x}." for x in study.notes()])
+        caption = _caption(games, study.aggregate, has_returns=bool(game_rows))
+        notes = [f"{note}." for note in study.notes()]
+        return cls(["Game", *names], game_rows, aggregate_rows, caption, notes)
+
+
+def _caption(games: pd.DataFrame, aggregate: pd.DataFrame, has_returns: bool) -> str:
+    runs = _span(games["runs"].min(), games["runs"].max())
+    steps = _span(games["env_steps"].min(), games["env_steps"].max())
+    if has_returns:
+        caption = f"Held-out return after {steps} steps"
+        over_runs = f": mean ± standard deviation over {runs} runs."
+    else:
+        caption = f"Training for {steps} steps"
+        over_runs = f", over {runs} runs."
+    if runs == "1":
+        caption += ", of one run each."
+    else:
+        caption += f"{over_runs} Brackets are 95% stratified bootstrap intervals."
+    if aggregate[list(SPEEDUPS)].notna().any(axis=None):
+        caption += " A speed-up is uniform's steps over a strategy's, to reach the same return."
+    if aggregate["gap"].notna().any():
+        caption += " The gap is the return on training levels less that on held-out ones."
+    return caption
 
 
 def _span(low: float, high: float) -> str:
     return f"{low:,.0f}" if low == high else f"{low:,.0f} to {high:,.0f}"
 
 
-def _text(value: float, form: str) -> str:
-    text = format(value, form)
-    return text.replace("-", "−" if re.search("[1-9]", text) else "")
+def _formatted(value: float, format_spec: str) -> str:
+    """Format a number with a true minus sign, or with no minus sign if it rounds to zero."""
+    text = format(value, format_spec)
+    rounds_to_zero = not re.search("[1-9]", text)
+    return text.replace("-", "" if rounds_to_zero else "−")
 
 
-def _with_spread(arm: dict[str, float]) -> str:
-    spread = "" if math.isnan(arm["std"]) else f" ± {arm['std']:.2f}"
-    return _text(arm["mean"], ".2f") + spread
+def _with_deviation(arm: dict[str, float]) -> str:
+    mean = _formatted(arm["mean"], ".2f")
+    return mean if math.isnan(arm["std"]) else f"{mean} ± {arm['std']:.2f}"
 
 
-def _with_interval(arm: dict[str, float], key: str, form: str) -> str:
+def _with_interval(arm: dict[str, float], key: str, format_spec: str) -> str:
     if math.isnan(arm[key]):
-        return _NONE
-    value, low, high = (_text(arm[key + end], form) for end in ("", "_low", "_high"))
-    return value if math.isnan(arm[f"{key}_low"]) else f"{value} [{low}, {high}]"
+        return _MISSING
+    value = _formatted(arm[key], format_spec)
+    if math.isnan(arm[f"{key}_low"]):
+        return value
+    low = _formatted(arm[f"{key}_low"], format_spec)
+    high = _formatted(arm[f"{key}_high"], format_spec)
+    return f"{value} [{low}, {high}]"
 
 
 def _markdown_rows(rows: list[list[str]]) -> str:
-    """Return a table of a header and its rows, with all columns but the first to the right."""
-    rows = [[*map(_for_markdown, row)] for row in rows]
-    first, *widths = (max(3, *map(len, column)) for column in zip(*rows, strict=True))
-    rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
-    padded = ([row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in rows)
-    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+    """Return a table whose header is the first row. All columns but the first align right."""
+    rows = [[_escape_markdown(cell) for cell in row] for row in rows]
+    first_width, *widths = (max(3, *map(len, column)) for column in zip(*rows, strict=True))
+    rule = ["-" * first_width, *("-" * (width - 1) + ":" for width in widths)]
+    rows.insert(1, rule)
+    lines = []
+    for title, *cells in rows:
+        padded = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+        lines.append("| " + " | ".join([title.ljust(first_width), *padded]) + " |")
+    return "\n".join(lines)
 
 
-def _for_markdown(text: str) -> str:
-    return re.sub(r"[\\|*<`$&~]|(?<![^\W_])_|_(?![^\W_])|\](?=\()", r"\\\g<0>", text)
+def _escape_markdown(text: str) -> str:
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text)
 
 
 def markdown(study: Study) -> str:
     table = TextTable.of(study)
-    texts = map(_for_markdown, (table.caption, *table.notes))
-    return (
-        "\n\n".join([_markdown_rows([table.header, *table.games, *table.aggregates]), *texts])
-        + "\n"
-    )
+    grid = _markdown_rows([table.header, *table.games, *table.aggregates])
+    paragraphs = [_escape_markdown(text) for text in (table.caption, *table.notes)]
+    return "\n\n".join([grid, *paragraphs]) + "\n"
 
 
 def latex(study: Study) -> str:
     table = TextTable.of(study)
 
     def lines(rows: list[list[str]]) -> list[str]:
-        return [" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in rows]
+        return [" & ".join(cell.translate(_LATEX_ESCAPES) for cell in row) + r" \\" for row in rows]
 
-    caption = " ".join([table.caption, *table.notes]).translate(_LATEX)
+    caption = " ".join([table.caption, *table.notes]).translate(_LATEX_ESCAPES)
+    alignment = "l" + "r" * (len(table.header) - 1)
     return "\n".join(
         [
             r"\begin{table}  % needs \usepackage{booktabs}",
             r"\centering\small",
             rf"\caption{{{caption}}}",
-            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
-            *(r"\toprule", *lines([table.header])),
-            *(r"\midrule", *lines(table.games)),
-            *(r"\midrule", *lines(table.aggregates)),
+            rf"\begin{{tabular}}{{{alignment}}}",
+            r"\toprule",
+            *lines([table.header]),
+            r"\midrule",
+            *lines(table.games),
+            r"\midrule",
+            *lines(table.aggregates),
             r"\bottomrule",
             r"\end{tabular}",
             "\\end{table}\n",
@@ -144,11 +173,13 @@ def latex(study: Study) -> str:
 
 
 def csv(study: Study) -> str:
-    """Return the rows of `games()`, and then those of `table()` with "all" for their game."""
+    """Return the rows of `games()`, and then the rows of `table()` with "all" for their game."""
+    # In `games()` the column `gap` is raw, but in `table()` it is normalised.
     aggregate = study.aggregate.rename(columns=lambda key: re.sub("^gap", "normalized_gap", key))
-    rows = pd.concat([study.games().astype(object), aggregate.assign(game="all").astype(object)])
+    table = pd.concat([study.games().astype(object), aggregate.assign(game="all").astype(object)])
+    rows = table.where(table.notna(), None).to_numpy().tolist()
     text = io.StringIO()
-    write_rows(text, [[*rows.columns], *rows.where(rows.notna(), None).to_numpy().tolist()])
+    write_rows(text, [list(table.columns), *rows])
     return text.getvalue()
 
 
@@ -157,12 +188,14 @@ def compare_folders(
 ) -> dict[str, dict[str, object]]:
     """Return, by strategy, the figures that `seedsched report --json` prints.
 
-    Each entry has the strategy's row of `Study.table()` as `aggregate`, or None if the runs make no
-    one table; and as `experiments`, the figures of `summary.json` for each set of runs that differ
-    only in strategy and seed. If there is just one set, the entry has those too, and else None.
+    In each entry, `aggregate` is the strategy's row of `Study.table()`, or None if the runs cannot
+    share a table. `experiments` has the figures of `summary.json` for each set of runs that differ
+    only in strategy and seed. The entry also has the keys of `summary.json` itself: with their
+    figures if there is just one such set, and with None if there are several.
     """
     study = load_study(paths, ignore=ignore, evaluation=evaluation)
-    if unevaluated := [str(run.path) for run in study.all_runs if run.last is None]:
+    unevaluated = [str(run.path) for run in study.all_runs if run.last is None]
+    if unevaluated:
         message = f"no evaluation was logged in {', '.join(unevaluated)}. {HOW_TO_EVALUATE}"
         if len(unevaluated) == len(study.all_runs):
             raise InvalidArgumentError(message)
@@ -171,25 +204,28 @@ def compare_folders(
         if run.last and run.why_idle:
             message = f"{run.path} and runs like it are left out, because {run.why_idle}"
             warnings.warn(message, SeedschedWarning, stacklevel=2)
+
     aggregates = {}
-    with contextlib.suppress(InvalidArgumentError):
-        known = study.aggregate.astype(object).where(study.aggregate.notna(), None)
-        aggregates = known.set_index("strategy").to_dict("index")
-    evaluated = {name: each for name, each in study.experiments.items() if each.evaluated}
-    experiments = defaultdict(list)
+    with contextlib.suppress(InvalidArgumentError):  # the runs cannot share a table
+        table = study.aggregate.astype(object).where(study.aggregate.notna(), None)
+        aggregates = table.set_index("strategy").to_dict("index")
+
+    evaluated = {
+        name: experiment for name, experiment in study.experiments.items() if experiment.evaluated
+    }
+    summaries_by_strategy = defaultdict(list)
     for name, experiment in evaluated.items():
         run = experiment.runs[0]
-        facts = {"game": study.game_of(run), "levels": len(run.levels), "env_steps": run.steps}
+        labels = {"game": study.game_of(run), "levels": len(run.levels), "env_steps": run.steps}
         for strategy, figures in experiment.summary().items():
-            experiments[strategy].append({**facts, "description": name, **figures})
-    return {
-        strategy: {
-            **{
-                key: own[0][key] if len(evaluated) == 1 else None
-                for key in Comparison.__annotations__
-            },
-            "aggregate": aggregates.get(strategy),
-            "experiments": own,
-        }
-        for strategy, own in experiments.items()
-    }
+            summaries_by_strategy[strategy].append({**labels, "description": name, **figures})
+
+    entries = {}
+    for strategy, summaries in summaries_by_strategy.items():
+        entry: dict[str, object] = {}
+        for key in Comparison.__annotations__:
+            entry[key] = summaries[0][key] if len(evaluated) == 1 else None
+        entry["aggregate"] = aggregates.get(strategy)
+        entry["experiments"] = summaries
+        entries[strategy] = entry
+    return entries

@@ -14,6 +14,12 @@ from seedsched.experiments.report import compare_folders
 POOL = {"env_name": "CartPole-v1", "num_levels": 20}
 
 
+def evaluation_of(run, mean):
+    """An evaluation of one held-out episode, with this return."""
+    played = [Played(0, run.config.held_out(1)[0], mean, length=5, success=None)]
+    return Evaluation.of(played, run.config.level_set())
+
+
 def write_run(
     folder, strategy, seed, pool=POOL, rounds=4, steps=100, listed=None, grow=False, **log
 ):
@@ -25,14 +31,14 @@ def write_run(
             if grow:
                 run.reconfigure({"levels": [pool | {"num_levels": 40}]})
             writer.advance(new_steps=steps)
-        mean = seed + 100.0 * (strategy != "uniform")
-        played = [Played(0, run.config.held_out(1)[0], mean, 5, None)]
-        result = Evaluation.of(played, run.config.level_set())
+        gain = 0.0 if strategy == "uniform" else 100.0
+        result = evaluation_of(run, seed + gain)
         writer.evaluation(dataclasses.replace(result, listed=listed))
     return folder
 
 
 def study(top, uniform=lambda seed: {}, frontier=lambda seed: {}):
+    """Group three seeds of two strategies. Each function gives a seed's options of `write_run`."""
     arms = {"uniform": uniform, "frontier": frontier}
     return experiments(
         [
@@ -43,8 +49,8 @@ def study(top, uniform=lambda seed: {}, frontier=lambda seed: {}):
     )
 
 
-def answers(found):
-    return [verdict.answer for each in found.values() for verdict in each.verdicts()]
+def answers(groups):
+    return [verdict.answer for experiment in groups.values() for verdict in experiment.verdicts()]
 
 
 @pytest.mark.parametrize(
@@ -66,9 +72,9 @@ def answers(found):
     ids=str,
 )
 def test_runs_that_differ_otherwise_are_separate_experiments(tmp_path, difference, named):
-    found = study(tmp_path, frontier=lambda seed: difference)
-    assert answers(found) == ["Unknown.", "Unknown."]
-    assert named in list(found)[1]
+    groups = study(tmp_path, frontier=lambda seed: difference)
+    assert answers(groups) == ["Unknown.", "Unknown."]
+    assert named in list(groups)[1]
     assert [figures["gain"] for figures in compare_folders([tmp_path]).values()] == [None, None]
 
 
@@ -100,65 +106,65 @@ def arguments(strategy, **more):
     ],
     ids=["names", "spelling", "same steps", "steps not counted", "asynchronous"],
 )
-def test_what_changes_no_result_does_not_part_them(tmp_path, uniform, frontier):
+def test_a_difference_that_changes_no_result_keeps_runs_in_one_experiment(
+    tmp_path, uniform, frontier
+):
     assert answers(study(tmp_path, uniform, frontier)) == ["Yes, frontier helps."]
 
 
-@pytest.mark.parametrize("seed", [{}, {"seed": 0}])
-def test_runs_that_were_given_no_seed_all_count(tmp_path, seed):
-    for number in range(3):
+@pytest.mark.parametrize(("seed", "collides"), [({}, False), ({"seed": 0}, True)])
+def test_runs_that_were_given_no_seed_all_count(tmp_path, seed, collides):
+    for index in range(3):
         run = seedsched.Scheduler({"levels": [POOL], **seed})
-        played = [Played(0, run.config.held_out(1)[0], number, 5, None)]
-        with seedsched.RunLog(tmp_path / str(number), run) as log:
+        with seedsched.RunLog(tmp_path / str(index), run) as log:
             log.advance(new_steps=1)
-            log.evaluation(Evaluation.of(played, run.config.level_set()))
-    [found] = seedsched.load_study(tmp_path).experiments.values()
-    assert (len(found.arms["frontier"]), bool(found.collision)) == (3, bool(seed))
+            log.evaluation(evaluation_of(run, mean=index))
+    [experiment] = seedsched.load_study(tmp_path).experiments.values()
+    assert len(experiment.arms["frontier"]) == 3
+    assert bool(experiment.collision) == collides
 
 
 def test_the_best_evaluations_all_count_whenever_they_were_logged(tmp_path):
-    for seed, best in enumerate((2, 5, 9)):
+    for seed, best_round in enumerate((2, 5, 9)):
         run = seedsched.Scheduler({"levels": [POOL], "seed": seed})
-        played = [Played(0, run.config.held_out(1)[0], best, 5, None)]
         with seedsched.RunLog(tmp_path / str(seed), run) as log:
             for round in range(10):
                 log.advance(new_steps=100 if round < 9 else 30)
-                if round == best:
-                    log.evaluation(Evaluation.of(played, run.config.level_set()), name="best")
-    found = seedsched.load_study(tmp_path, evaluation="best")
-    assert found.games()["runs"].tolist() == [3]
+                if round == best_round:
+                    log.evaluation(evaluation_of(run, mean=best_round), name="best")
+    loaded = seedsched.load_study(tmp_path, evaluation="best")
+    assert loaded.games()["runs"].tolist() == [3]
     expected = ("for 930 environment steps", 'as "best", after 300 to 930', "every 100 steps")
-    assert all(words in found.methods() for words in expected)
+    assert all(words in loaded.methods() for words in expected)
 
 
 def test_a_trainers_seed_tells_runs_apart(tmp_path):
-    found = study(tmp_path, frontier=lambda seed: {"seed": 7, "settings": {"seed": seed}})
-    assert answers(found) == ["Yes, frontier helps."]
+    groups = study(tmp_path, frontier=lambda seed: {"seed": 7, "settings": {"seed": seed}})
+    assert answers(groups) == ["Yes, frontier helps."]
 
 
 def test_two_runs_of_one_seed_are_refused_unless_both_are_to_count(tmp_path):
-    [found] = study(tmp_path, frontier=lambda seed: {"seed": max(seed, 1)}).values()
-    assert found.verdicts()[0].answer == "Unknown."
+    [experiment] = study(tmp_path, frontier=lambda seed: {"seed": max(seed, 1)}).values()
+    assert experiment.verdicts()[0].answer == "Unknown."
     with pytest.raises(seedsched.InvalidArgumentError, match=r"frontier_0 and .*--ignore seed"):
         seedsched.load_study(tmp_path).games()
     assert seedsched.load_study(tmp_path, ignore=["seed"]).games()["runs"].tolist() == [3, 3]
 
 
-def test_a_copy_counts_once_and_one_that_went_another_way_is_refused(tmp_path):
-    run, (first, copy) = seedsched.Scheduler({"levels": [POOL]}), (tmp_path / x for x in "ab")
-    with seedsched.RunLog(first, run) as log:
+def test_a_copy_counts_once(tmp_path):
+    original = write_run(tmp_path / "original", "frontier", 0)
+    shutil.copytree(original, tmp_path / "copy")
+    assert seedsched.load_study(tmp_path).games()["runs"].tolist() == [1]
+
+
+def test_a_copy_that_went_another_way_is_refused(tmp_path):
+    run = seedsched.Scheduler({"levels": [POOL]})
+    with seedsched.RunLog(tmp_path / "original", run) as log:
         log.advance(new_steps=100)
-
-    def evaluate(folder, mean):
-        played = [Played(0, run.config.held_out(1)[0], mean, 5, None)]
-        with seedsched.RunLog(folder, run) as log:
-            log.evaluation(Evaluation.of(played, run.config.level_set()))
-
-    shutil.copytree(first, copy)
-    evaluate(first, 1.0)
-    shutil.copytree(first, tmp_path / "c")
-    assert seedsched.load_study([first, tmp_path / "c"]).games()["runs"].tolist() == [1]
-    evaluate(copy, 2.0)
+    shutil.copytree(tmp_path / "original", tmp_path / "copy")
+    for name, mean in (("original", 1.0), ("copy", 2.0)):
+        with seedsched.RunLog(tmp_path / name, run) as log:
+            log.evaluation(evaluation_of(run, mean))
     with pytest.raises(seedsched.InvalidArgumentError, match="different runs"):
         seedsched.load_study(tmp_path).games()
 
@@ -170,38 +176,38 @@ def test_a_setting_that_differs_in_every_run_is_refused_with_what_to_pass(tmp_pa
     study(tmp_path, options, options)
     with pytest.raises(seedsched.InvalidArgumentError, match=r"--ignore arch,wandb\.id"):
         seedsched.load_study(tmp_path).games()
-    found = seedsched.load_study(tmp_path, ignore=["arch", "wandb"])
-    assert found.games()["runs"].tolist() == [3, 3]
+    loaded = seedsched.load_study(tmp_path, ignore=["arch", "wandb"])
+    assert loaded.games()["runs"].tolist() == [3, 3]
 
 
 @pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")
 @pytest.mark.parametrize(
     ("strategy", "rounds", "reason"), [("frontier", 0, "no round"), ("plr", 4, "the scores")]
 )
-def test_a_strategy_that_never_acted_is_not_tabled(tmp_path, strategy, rounds, reason):
+def test_a_strategy_that_never_acted_is_left_out_of_the_table(tmp_path, strategy, rounds, reason):
     write_run(tmp_path / "idle", strategy, 0, rounds=rounds)
     with pytest.raises(seedsched.InvalidArgumentError, match=reason):
         seedsched.load_study(tmp_path).games()
     write_run(tmp_path / "uniform", "uniform", 0, rounds=rounds)
-    found = seedsched.load_study(tmp_path)
-    assert found.strategies == ["uniform"]
-    assert reason in found.notes()[0]
+    loaded = seedsched.load_study(tmp_path)
+    assert loaded.strategies == ["uniform"]
+    assert reason in loaded.notes()[0]
 
 
 def test_runs_are_as_long_as_their_training_whichever_checkpoint_was_evaluated(tmp_path):
-    for seed, best in enumerate((2, 5, 9)):
-        run, states = seedsched.Scheduler({"levels": [POOL], "seed": seed}), []
-        played = [Played(0, run.config.held_out(1)[0], best, 5, None)]
+    for seed, best_round in enumerate((2, 5, 9)):
+        run = seedsched.Scheduler({"levels": [POOL], "seed": seed})
+        states = []
         with seedsched.RunLog(tmp_path / str(seed), run) as log:
             for _ in range(10):
                 log.advance(new_steps=100)
                 states.append(run.state_dict())
-            run.load_state_dict(states[best])
-            log.evaluation(Evaluation.of(played, run.config.level_set()))
-    found = seedsched.load_study(tmp_path)
-    assert found.games()["runs"].tolist() == [3]
-    assert any("2 run(s) count with a checkpoint before" in note for note in found.notes())
-    assert "checkpoint after 300 to 1,000 steps" in found.methods()
+            run.load_state_dict(states[best_round])
+            log.evaluation(evaluation_of(run, mean=best_round))
+    loaded = seedsched.load_study(tmp_path)
+    assert loaded.games()["runs"].tolist() == [3]
+    assert any("2 run(s) count with a checkpoint before" in note for note in loaded.notes())
+    assert "checkpoint after 300 to 1,000 steps" in loaded.methods()
 
 
 def test_runs_are_found_beneath_another_tools_folders(tmp_path):
@@ -211,7 +217,8 @@ def test_runs_are_found_beneath_another_tools_folders(tmp_path):
 
 
 def test_runs_of_an_adaptive_strategy_from_two_releases_are_not_pooled(tmp_path, monkeypatch):
-    today, folders = seedsched.__version__, []
+    today = seedsched.__version__
+    folders = []
     for seed, release in enumerate(["0.1.0", today, today]):
         monkeypatch.setattr(seedsched, "__version__", release)
         for name in ("uniform", "frontier"):

@@ -24,6 +24,10 @@ from seedsched.logs.sinks import round_metrics
 from seedsched.run.run import end_round
 
 HOSTILE = "<img src=x onerror=document.title=1>&<"
+LANES = 16
+ROUNDS = 12
+# Columns of the table of levels, counted from 1 as CSS does.
+LEVEL_COLUMN, EPISODES_COLUMN, MEAN_RETURN_COLUMN, SCORE_COLUMN = 2, 3, 4, 9
 
 
 @pytest.fixture(scope="module")
@@ -45,27 +49,34 @@ def browser():
 
 
 def simulated_run(
-    path, curriculum, rounds=12, resumed=(), make_env=None, beside=None, result=result_of, gain=0
+    path,
+    curriculum,
+    rounds=ROUNDS,
+    resumed=(),
+    make_env=None,
+    beside=None,
+    result=result_of,
+    gain=0,
 ):
     """A run folder written by the product's own logs, with no learner behind it."""
-    folder, run = RunFolder(path), seedsched.Scheduler(curriculum)
-    file, worker = ConfigFile(curriculum, TrainConfig(make_env=make_env), beside), run.worker(0, 16)
+    folder = RunFolder(path)
+    run = seedsched.Scheduler(curriculum)
+    file = ConfigFile(curriculum, TrainConfig(make_env=make_env), beside)
+    worker = run.worker(0, LANES)
     with folder.locked():
         folder.begin(file.to_dict(), "run", 0, {})
         for round in range(rounds):
-            for lane in range(16):
+            for lane in range(LANES):
                 assignment = worker.next_level(lane)
                 worker.report(assignment, **result(assignment))
-            steps, outcomes, status = (
-                1000 * (round + 1),
-                end_round(run, None).outcomes,
-                run.status(),
-            )
+            steps = 1000 * (round + 1)
+            outcomes = end_round(run, None).outcomes
+            status = run.status()
             folder.log_episodes(round, steps, outcomes, run.view.catalog)
             folder.log_progress(
                 round + 1, steps, round_metrics(outcomes, status, status.normalized)
             )
-            mean = round / 11 + curriculum.seed + gain
+            mean = round / (ROUNDS - 1) + curriculum.seed + gain
             row = (round + 1, steps, 10, mean, mean - 2, mean + 2, None, 0, None)
             folder.evaluations.means.append([row + (None,) * 14])
             if round + 1 in resumed:
@@ -74,26 +85,36 @@ def simulated_run(
     return path
 
 
-def opened(browser, *folders):
+def written(*folders):
     page = folders[0].parent / "report.html"
     cli("report", *folders, "-o", page)
+    return page
+
+
+def show(browser, page):
+    """Open the page, which must raise no error and fetch nothing."""
     browser.get(page.as_uri())
     assert [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"] == []
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+
+
+def opened(browser, *folders):
+    page = written(*folders)
+    show(browser, page)
     return page
 
 
 def texts(browser, selector):
-    found = browser.find_elements(By.CSS_SELECTOR, selector)
-    return [element.get_attribute("textContent").strip() for element in found]
+    elements = browser.find_elements(By.CSS_SELECTOR, selector)
+    return [element.get_attribute("textContent").strip() for element in elements]
 
 
-def column(browser, number):
-    return texts(browser, f"details[open] .levels tbody td:nth-child({number})")
+def column(browser, position):
+    return texts(browser, f"details[open] .levels tbody td:nth-child({position})")
 
 
 def traces(browser, heading):
-    """Those of the chart under that heading."""
+    """The traces of the chart under that heading."""
     plot = browser.find_element(By.XPATH, f"//h3[.='{heading}']/../div")
     return browser.execute_script(
         "return arguments[0]._fullData.map(t => ({name: t.name, x: [...t.x], y: [...t.y], "
@@ -102,9 +123,15 @@ def traces(browser, heading):
     )
 
 
-def test_one_run_has_charts_pictures_and_a_table_that_sorts(browser, tmp_path):
-    opened(browser, simulated_run(tmp_path / HOSTILE, config(12), resumed=[5]))
+@pytest.fixture(scope="module")
+def page_of_one_run(tmp_path_factory):
+    """The report of a run of plr on 12 levels, in a folder named `HOSTILE` beside the page."""
+    folder = tmp_path_factory.mktemp("one_run") / HOSTILE
+    return written(simulated_run(folder, config(12), resumed=[5]))
 
+
+def test_one_run_gets_every_section_but_no_verdict(browser, page_of_one_run):
+    show(browser, page_of_one_run)
     assert texts(browser, "h2") == [
         "1. Is the curriculum helping?",
         "2. What does the agent find hard?",
@@ -113,29 +140,36 @@ def test_one_run_has_charts_pictures_and_a_table_that_sorts(browser, tmp_path):
     ]
     assert "there is no run of uniform" in texts(browser, ".verdict")[0]
     assert "compare run.yaml --strategies uniform,plr --seeds 5" in texts(browser, "pre")[0]
+    assert browser.find_element(By.TAG_NAME, "summary").text.startswith(HOSTILE)
+    assert browser.title == "seedsched report"
+
+
+def test_the_charts_show_what_the_run_logged(browser, page_of_one_run):
+    show(browser, page_of_one_run)
     held_out, resumed = traces(browser, "Held-out return")
     assert (resumed["name"], resumed["x"]) == ("resumed", [5000])
     assert held_out["below"] == held_out["y"], "its interval stops at coinrun's lowest return"
+    assert sum(traces(browser, "Spread of scores")[0]["y"]) == 12
+
+
+def test_the_table_of_levels_has_each_levels_figures_in_any_order(browser, page_of_one_run):
+    show(browser, page_of_one_run)
     images = browser.find_elements(By.CSS_SELECTOR, "td img")
     assert len({image.get_property("src") for image in images}) == 12
     assert all(image.get_property("naturalWidth") for image in images)
-    assert browser.find_element(By.TAG_NAME, "summary").text.startswith(HOSTILE)
-    assert browser.title == "seedsched report"
-    assert sum(map(int, column(browser, 3))) == 12 * 16
+    assert sum(map(int, column(browser, EPISODES_COLUMN))) == ROUNDS * LANES
 
-    for expected_order in (False, True):
+    for descending in (False, True):
         browser.find_element(By.XPATH, "//button[.='mean return']").click()
-        returns = list(map(float, column(browser, 4)))
-        assert returns == sorted(returns, reverse=expected_order)
+        returns = list(map(float, column(browser, MEAN_RETURN_COLUMN)))
+        assert returns == sorted(returns, reverse=descending)
     browser.find_element(By.XPATH, "//button[.='level']").click()
-    assert column(browser, 2) == [f"coinrun easy {n}" for n in range(12)]
+    assert column(browser, LEVEL_COLUMN) == [f"coinrun easy {n}" for n in range(12)]
 
-    # The strategy smooths its scores, so they are not those of the last episodes.
-    run = seedsched.Scheduler.restore(
-        (tmp_path / HOSTILE / checkpoints.LOOSE_SNAPSHOT).read_bytes()
-    )
-    assert column(browser, 9) == [f"{row.score:.3g}" for row in run.levels()]
-    assert sum(traces(browser, "Spread of scores")[0]["y"]) == 12
+    # The strategy smooths its scores, so they differ from the scores of the last episodes.
+    snapshot = page_of_one_run.parent / HOSTILE / checkpoints.LOOSE_SNAPSHOT
+    run = seedsched.Scheduler.restore(snapshot.read_bytes())
+    assert column(browser, SCORE_COLUMN) == [f"{row.score:.3g}" for row in run.levels()]
 
 
 def test_seeds_are_grouped_by_strategy_and_judged_against_uniform(browser, tmp_path):
@@ -170,7 +204,7 @@ def test_a_study_opens_with_its_aggregate_and_shows_the_levels_that_were_hard(br
     for game, strategy, seed in itertools.product(
         ("leaper", "maze"), ("uniform", "frontier"), range(4)
     ):
-        mean = 5 + seed / 4 + 3 * (strategy == "frontier")
+        mean = (8 if strategy == "frontier" else 5) + seed / 4
         logged_run(tmp_path / "runs" / f"{game}_{strategy}_{seed}", game, strategy, seed, mean)
     opened(browser, tmp_path / "runs")
 
@@ -180,7 +214,7 @@ def test_a_study_opens_with_its_aggregate_and_shows_the_levels_that_were_hard(br
     assert "Too few runs" in browser.find_element(By.ID, "study").text
     assert browser.find_element(By.CSS_SELECTOR, "img.aggregate").get_property("naturalWidth")
     assert texts(browser, "#helping summary") == [
-        f"{x} Yes, frontier helps." for x in ("leaper", "maze")
+        f"{game} Yes, frontier helps." for game in ("leaper", "maze")
     ]
     hardest = browser.find_element(By.CSS_SELECTOR, ".across figure")
     assert hardest.text.splitlines() == [
@@ -193,50 +227,73 @@ def test_a_study_opens_with_its_aggregate_and_shows_the_levels_that_were_hard(br
     assert "Only 12 of the 16 runs" in browser.find_element(By.ID, "hard").text
 
 
-def test_unlike_runs_get_no_common_verdict_and_the_chart_has_train_return(browser, tmp_path):
-    long = simulated_run(tmp_path / "runs/long", config(12, "uniform"))
-    shutil.copytree(long, tmp_path / "runs/long_again")
-    simulated_run(tmp_path / "runs/short", config(12), rounds=6)
-    opened(browser, tmp_path / "runs")
+@pytest.fixture(scope="module")
+def page_of_unlike_runs(tmp_path_factory):
+    """The report of runs/long, a copy of it, and a run of half the length."""
+    runs = tmp_path_factory.mktemp("unlike") / "runs"
+    long = simulated_run(runs / "long", config(12, "uniform"))
+    shutil.copytree(long, runs / "long_again")
+    simulated_run(runs / "short", config(12), rounds=ROUNDS // 2)
+    return written(runs)
 
+
+def test_unlike_runs_get_no_common_verdict(browser, page_of_unlike_runs):
+    show(browser, page_of_unlike_runs)
     assert texts(browser, "#helping > h3") == [
         f"On 12 levels of coinrun easy, {steps},000 steps" for steps in (12, 6)
     ]
     assert texts(browser, ".verdict strong") == ["Unknown.", "Unknown."]
     assert "left out: runs/long_again" in browser.find_element(By.ID, "helping").text
-    logged = [float(row["train_return"]) for row in RunFolder(long).progress.read()]
+
+
+def test_the_chart_has_the_training_return_that_was_logged(browser, page_of_unlike_runs):
+    show(browser, page_of_unlike_runs)
+    progress = RunFolder(page_of_unlike_runs.parent / "runs/long").progress.read()
+    logged = [float(row["train_return"]) for row in progress]
     assert traces(browser, "Training return")[0]["y"] == pytest.approx(logged)
 
 
-def test_levels_and_pools_are_grouped_over_time_and_fit_a_phone(browser, tmp_path):
+@pytest.fixture(scope="module")
+def page_of_two_pools(tmp_path_factory):
+    """The easy levels are won from round 4 on, and hard level 0 only in round 0."""
+
     def result(assignment):
-        """Easy levels are won from round 4 on, and hard level 0 only in round 0."""
-        round, level = tickets.round_bits(assignment.ticket), assignment.level
-        won = round >= 4 if level.distribution_mode == "easy" else round == level.start_level == 0
-        return {"episode_return": 10.0 * won, "length": 9, "success": won}
+        round = tickets.round_bits(assignment.ticket)
+        if assignment.level.distribution_mode == "easy":
+            won = round >= 4
+        else:
+            won = round == 0 and assignment.level.start_level == 0
+        return {"episode_return": 10.0 if won else 0.0, "length": 9, "success": won}
 
     pools = [
         {"env_name": "starpilot", "distribution_mode": mode, "num_levels": 4, "name": name}
         for mode, name in (("easy", "gentle"), ("hard", HOSTILE))
     ]
     curriculum = seedsched.Config(levels=pools, strategy="uniform")
-    opened(browser, simulated_run(tmp_path / "run", curriculum, result=result))
+    folder = tmp_path_factory.mktemp("two_pools") / "run"
+    return written(simulated_run(folder, curriculum, result=result))
 
+
+def test_each_pools_levels_are_grouped_over_time(browser, page_of_two_pools):
+    show(browser, page_of_two_pools)
     [finding] = texts(browser, ".finding")
     assert "has mastered 4, is learning 1, and has never solved 3" in finding
-    assert finding.endswith(f"largest share never solved is {HOSTILE}.")
+    assert finding.endswith(f"largest share of never solved levels is {HOSTILE}.")
     assert texts(browser, ".pools td")[:5] == ["gentle", "4", "0", "0", "4"]
     groups = {t["name"]: [t["y"][round] for round in (3, 4, 7)] for t in traces(browser, "gentle")}
     assert groups == {"never solved": [4, 0, 0], "being learned": [0, 4, 0], "mastered": [0, 0, 4]}
     assert texts(browser, "figcaption")[-1].endswith("won 5 of the last 5")
     assert "has no scores to show" in texts(browser, ".spread")[0]
 
+
+def test_the_page_fits_a_phone(browser, page_of_two_pools):
+    show(browser, page_of_two_pools)
     phone = {"width": 380, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
     browser.refresh()
     width = browser.execute_script("return document.documentElement.scrollWidth")
     browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
-    assert width <= 380
+    assert width <= phone["width"]
 
 
 @pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")
@@ -251,7 +308,7 @@ def test_levels_and_pools_are_grouped_over_time_and_fit_a_phone(browser, tmp_pat
         ("plr", lambda seed: {"score": 1.0 + seed}, "Nothing stands out"),
     ],
 )
-def test_it_says_what_to_change(tmp_path, strategy, outcome, expected):
+def test_the_advice_says_what_to_change(tmp_path, strategy, outcome, expected):
     def result(assignment):
         return {"episode_return": 1.0, "length": 9} | outcome(assignment.level.start_level)
 
@@ -261,7 +318,7 @@ def test_it_says_what_to_change(tmp_path, strategy, outcome, expected):
     assert expected in page.partition('<ul class="advice">')[2].partition("</ul>")[0]
 
 
-def test_it_says_when_the_agent_is_still_learning(tmp_path):
+def test_the_advice_says_when_the_agent_is_still_learning(tmp_path):
     def result(assignment):
         won = tickets.round_bits(assignment.ticket) >= 9
         return {"episode_return": 1.0, "length": 9, "success": won}
@@ -278,8 +335,9 @@ def test_a_million_episodes_make_a_small_page(browser, tmp_path):
     with open(path / "episodes.csv", "a") as log:
         for i, level in enumerate(rng.integers(10**6, size=10**6).tolist()):
             log.write(f"{i // 500},1,0,maze,easy,{level},{level % 11},9,0,0.5,{i // 500 * 4500}\n")
-    assert opened(browser, path).stat().st_size < 9 << 20
-    assert 75 <= len(column(browser, 3)) <= 300
+    megabytes = opened(browser, path).stat().st_size / 2**20
+    assert megabytes < 9
+    assert 75 <= len(column(browser, EPISODES_COLUMN)) <= 300
 
 
 def test_runs_are_found_at_any_depth_but_not_inside_a_run(tmp_path):
@@ -296,9 +354,12 @@ def test_an_evaluation_before_training_is_not_taken_for_its_result(tmp_path):
     assert "no evaluation was logged" in refused("report", tmp_path / "run", "--json")
 
 
-def test_a_run_with_no_episodes_and_a_folder_with_no_run(browser, tmp_path):
+def test_a_run_with_no_episodes_gets_a_page(browser, tmp_path):
     opened(browser, simulated_run(tmp_path / "new", config(), rounds=0))
     assert "No episode has ended yet" in browser.find_element(By.TAG_NAME, "body").text
+
+
+def test_a_folder_with_no_run_is_refused(tmp_path):
     assert "not a run folder" in refused("report", tmp_path / "nothing")
 
 

@@ -22,17 +22,21 @@ def test_the_summary_figures():
 
 
 def test_the_interval_of_a_gain_is_welchs():
-    ours, theirs = [5.0, 9.0, 6.5], [1.0, 2.0, 2.5, 1.5, 3.0]
-    expected = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval()
-    assert gain_interval(ours, theirs) == pytest.approx(tuple(expected))
+    returns_of_plr = [5.0, 9.0, 6.5]
+    returns_of_uniform = [1.0, 2.0, 2.5, 1.5, 3.0]
+    expected = stats.ttest_ind(
+        returns_of_plr, returns_of_uniform, equal_var=False
+    ).confidence_interval()
+    assert gain_interval(returns_of_plr, returns_of_uniform) == pytest.approx(tuple(expected))
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5, 8])
 def test_every_interval_holds_the_truth_about_95_times_in_100_even_on_few_seeds(seeds):
     trials = np.random.default_rng(seeds).normal(size=(400, 2, seeds))
-    found = [summarize({"uniform": a, "plr": b})["plr"] for a, b in trials]
+    summaries = [summarize({"uniform": uniform, "plr": plr})["plr"] for uniform, plr in trials]
     for key in ("mean_interval", "iqm_interval", "gain_interval"):
-        assert np.mean([each[key][0] <= 0 <= each[key][1] for each in found]) > 0.91, key
+        intervals = [summary[key] for summary in summaries]
+        assert np.mean([low <= 0 <= high for low, high in intervals]) > 0.91, key
 
 
 def test_one_seed_has_no_interval():
@@ -52,10 +56,13 @@ def test_one_seed_has_no_interval():
     ],
 )
 def test_the_verdict(returns, answer):
-    flat = Curve.through([])
+    def result(seed, mean):
+        no_curve = Curve.through([])
+        return Result(seed, Figures(mean, worst_tenth=mean / 2, pools={}), no_curve, no_curve)
+
     runs = {
-        name: [Result(n, Figures(x, x / 2, {}), flat, flat) for n, x in enumerate(xs)]
-        for name, xs in returns.items()
+        name: [result(seed, mean) for seed, mean in enumerate(means)]
+        for name, means in returns.items()
     }
     [verdict] = verdicts(compare(runs))
     assert verdict.answer == answer
@@ -65,4 +72,7 @@ def test_the_verdict(returns, answer):
 @given(st.integers(1, 10**6), st.integers(1, 10**6), st.integers(0, 1))
 def test_some_is_never_shown_as_all_or_nothing(some, others, decimals):
     assert percent(some / (some + others), decimals) not in ("0%", "0.0%", "100%", "100.0%")
+
+
+def test_a_share_is_shown_as_a_whole_percentage():
     assert [percent(share) for share in (0, 0.5, 199 / 200, 1)] == ["0%", "50%", ">99%", "100%"]

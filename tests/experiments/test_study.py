@@ -16,6 +16,7 @@ from support import cli, logged_run, refused
 
 import seedsched
 from seedsched.core import registry
+from seedsched.core.levels import HELD_OUT_START
 from seedsched.evaluation.statistics import beats
 from seedsched.experiments import aggregates, methods, tables
 
@@ -26,10 +27,13 @@ RETURNS = {
     ("maze", "uniform"): [5, 6, 7],
     ("maze", "frontier"): [5.5, 8, 10],
 }
+RUNS = 12
+MAZE_SETTINGS = {"env_id": "maze", "lr": 0.1}
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
+    """The study of `RETURNS`. A test that changes the study takes `folder`, which is a copy."""
     top = tmp_path_factory.mktemp("study")
     for (game, strategy), means in RETURNS.items():
         for seed, mean in enumerate(means):
@@ -52,7 +56,7 @@ def table_of(folder):
 
 def test_the_table_has_the_figures_of_a_paper(folder):
     for path in folder.glob("*/*/episodes.csv"):
-        path.unlink()  # they are large, and it must not need them
+        path.unlink()  # these files are large, so the table must not need them
     table, notes = table_of(folder)
     expected = {
         "normalized_mean": (0.5 + 1.7 / 3) / 2,
@@ -64,40 +68,50 @@ def test_the_table_has_the_figures_of_a_paper(folder):
     }
     frontier = table.loc["frontier"]
     assert {key: frontier[key] for key in expected} == pytest.approx(expected)
-    assert all(
-        frontier[f"{k}_low"] - 1e-9 <= x <= frontier[f"{k}_high"] + 1e-9
-        for k, x in expected.items()
-    )
+    for key, value in expected.items():
+        assert frontier[f"{key}_low"] - 1e-9 <= value <= frontier[f"{key}_high"] + 1e-9
     assert [*table.index] == ["uniform", "frontier"]
     assert table["too_few_runs"].all()
     assert "Too few runs" in notes
 
 
-def test_the_dataframes_are_tidy(folder):
-    study = seedsched.load_study(folder)
-    means = study.runs.groupby(["game", "strategy"])["mean"].agg(list).to_dict()
+def test_the_dataframe_of_runs_has_each_runs_last_evaluation(original):
+    runs = seedsched.load_study(original).runs
+    means = runs.groupby(["game", "strategy"])["mean"].agg(list).to_dict()
     assert means == {key: pytest.approx(values) for key, values in RETURNS.items()}
-    assert study.runs["gap"].tolist() == pytest.approx([1] * 12)
-    assert study.evaluations["env_steps"].tolist() == [100, 200] * 12
-    assert len(study.progress) == 24
-    levels = study.levels[study.levels["run"] == "maze/uniform_1"]
-    assert levels[["split", "start_level", "episodes", "mean_return"]].values.tolist() == [
-        ["held_out", 10**9, 1, 5],
-        ["held_out", 10**9 + 1, 1, 7],
+    assert runs["gap"].tolist() == pytest.approx([1] * RUNS)
+
+
+def test_the_dataframes_over_time_have_a_row_for_each_round(original):
+    study = seedsched.load_study(original)
+    assert study.evaluations["env_steps"].tolist() == [100, 200] * RUNS
+    assert len(study.progress) == 2 * RUNS
+
+
+def test_the_dataframe_of_levels_has_both_splits(original):
+    levels = seedsched.load_study(original).levels
+    of_one_run = levels[levels["run"] == "maze/uniform_1"]
+    assert of_one_run[["split", "start_level", "episodes", "mean_return"]].values.tolist() == [
+        ["held_out", HELD_OUT_START, 1, 5],
+        ["held_out", HELD_OUT_START + 1, 1, 7],
         ["train", 0, 1, 6],
         ["train", 1, 1, 8],
     ]
-    maze = study.games().set_index(["game", "strategy"]).loc["maze", "uniform"]
+
+
+def test_the_dataframe_of_games_has_means_over_the_runs(original):
+    games = seedsched.load_study(original).games()
+    maze = games.set_index(["game", "strategy"]).loc["maze", "uniform"]
     assert (maze["mean"], maze["std"], maze["train_mean"], maze["runs"]) == (6, 1, 7, 3)
 
 
-def test_unfinished_and_repeated_runs_are_left_out_and_named(folder):
+def test_the_notes_name_each_kind_of_run_that_the_table_leaves_out(folder):
     before, _ = table_of(folder)
-    settings = {"env_id": "maze", "lr": 0.1}
-    for seed in range(7, 15):  # they outnumber the finished ones
-        strategy = ("uniform", "frontier")[seed % 2]
-        logged_run(folder / f"half_{seed}", "maze", strategy, seed, 0, rounds=1, settings=settings)
-    logged_run(folder / "a_longer", "maze", "frontier", 7, 0, rounds=3, settings=settings)
+    for seed in range(7, 15):  # these unfinished runs outnumber the finished runs
+        strategy = "frontier" if seed % 2 else "uniform"
+        path = folder / f"half_{seed}"
+        logged_run(path, "maze", strategy, seed, 0, rounds=1, settings=MAZE_SETTINGS)
+    logged_run(folder / "a_longer", "maze", "frontier", 7, 0, rounds=3, settings=MAZE_SETTINGS)
     shutil.copytree(folder / "maze/uniform_0", folder / "z_copy")
     logged_run(folder / "alone", "ninja", "uniform", 0, 5)
     table, notes = table_of(folder)
@@ -106,23 +120,36 @@ def test_unfinished_and_repeated_runs_are_left_out_and_named(folder):
 
 
 def test_a_strategy_is_not_averaged_over_fewer_games_than_the_others(folder):
-    logged_run(folder / "plr", "maze", "plr", 0, 9, settings={"env_id": "maze", "lr": 0.1})
+    logged_run(folder / "plr", "maze", "plr", 0, 9, settings=MAZE_SETTINGS)
     table, notes = table_of(folder)
     assert table.loc["plr", ["normalized_mean", "share_of_uniform"]].isna().all()
     assert "plr has no aggregates, because it has no run on leaper" in notes
     assert "fewer than 3 runs: plr on maze (1)" in notes
 
 
-def test_other_settings_on_one_game_are_refused(folder):
-    logged_run(folder / "other", "maze", "frontier", 0, 9, settings={"env_id": "maze", "lr": 0.5})
-    assert "lr=0.5" in refused("report", folder, "--table", "csv")
-    assert len(seedsched.load_study(folder).runs) == 13
-    assert "--ignore seed" in refused("report", folder, "--table", "csv", "--ignore", "lr")
-    both = cli("report", folder, "--table", "csv", "--ignore", "lr,seed")
-    assert "fewer than 4 runs" in both.stderr
-    assert "did you mean 'env_id'" in refused("report", folder, "--ignore", "envid")
-    found = json.loads(cli("report", folder, "--json").stdout)
-    assert (found["frontier"]["aggregate"], len(found["frontier"]["experiments"])) == (None, 3)
+@pytest.fixture
+def with_another_lr(folder):
+    """The study, with a second run of frontier's seed 0 on maze, at another learning rate."""
+    logged_run(folder / "other", "maze", "frontier", 0, 9, settings=MAZE_SETTINGS | {"lr": 0.5})
+    return folder
+
+
+def test_other_settings_on_one_game_are_refused_unless_they_are_ignored(with_another_lr):
+    table = ("report", with_another_lr, "--table", "csv")
+    assert "lr=0.5" in refused(*table)
+    assert "--ignore seed" in refused(*table, "--ignore", "lr")
+    assert "fewer than 4 runs" in cli(*table, "--ignore", "lr,seed").stderr
+
+
+def test_runs_that_cannot_share_a_table_can_still_be_read(with_another_lr):
+    assert len(seedsched.load_study(with_another_lr).runs) == RUNS + 1
+    frontier = json.loads(cli("report", with_another_lr, "--json").stdout)["frontier"]
+    assert frontier["aggregate"] is None
+    assert len(frontier["experiments"]) == 3
+
+
+def test_a_misspelt_setting_to_ignore_gets_a_suggestion(original):
+    assert "did you mean 'env_id'" in refused("report", original, "--ignore", "envid")
 
 
 def test_what_has_no_scale_is_not_made_up(tmp_path):
@@ -139,24 +166,35 @@ def test_what_has_no_scale_is_not_made_up(tmp_path):
     assert all(words in notes for words in ("return_range", "not above 0", "two runs"))
 
 
-def test_each_format_has_the_same_figures(folder):
-    shown = {
-        kind: cli("report", folder, "--table", kind).stdout for kind in ("markdown", "latex", "csv")
-    }
-    assert ["|", "maze", "6.00", "±", "1.00", "7.83", "±", "2.25", "|"][1:-1] == shown[
-        "markdown"
-    ].splitlines()[3].replace("|", "").split()
-    assert r"maze & 6.00 $\pm$ 1.00 & 7.83 $\pm$ 2.25 \\" in shown["latex"]
-    assert r"Share of uniform's return & -- & 139\%" in shown["latex"]
-    assert all("Too few runs" in shown[kind] for kind in ("markdown", "latex"))
-    *games, _, frontier = csv.DictReader(io.StringIO(shown["csv"]))
-    assert [float(row["mean"]) for row in games] == pytest.approx([*map(np.mean, RETURNS.values())])
-    found = json.loads(cli("report", folder, "--json").stdout)
-    assert [*found] == ["uniform", "frontier"]
-    assert found["frontier"]["aggregate"]["normalized_iqm"] == float(frontier["normalized_iqm"])
-    assert [each["game"] for each in found["uniform"]["experiments"]] == ["leaper", "maze"]
-    one_game = json.loads(cli("report", folder / "maze", "--json").stdout)
-    assert (one_game["uniform"].keys(), one_game["uniform"]["mean"]) == (found["uniform"].keys(), 6)
+def test_the_markdown_table(original):
+    text = cli("report", original, "--table", "markdown").stdout
+    maze_row = text.splitlines()[3]
+    assert maze_row.replace("|", "").split() == ["maze", "6.00", "±", "1.00", "7.83", "±", "2.25"]
+    assert "Too few runs" in text
+
+
+def test_the_latex_table(original):
+    text = cli("report", original, "--table", "latex").stdout
+    assert r"maze & 6.00 $\pm$ 1.00 & 7.83 $\pm$ 2.25 \\" in text
+    assert r"Share of uniform's return & -- & 139\%" in text
+    assert "Too few runs" in text
+
+
+def test_the_csv_table_has_the_figures_of_the_json(original):
+    text = cli("report", original, "--table", "csv").stdout
+    *games, _, frontier = csv.DictReader(io.StringIO(text))
+    expected_means = [np.mean(returns) for returns in RETURNS.values()]
+    assert [float(row["mean"]) for row in games] == pytest.approx(expected_means)
+    figures = json.loads(cli("report", original, "--json").stdout)
+    assert list(figures) == ["uniform", "frontier"]
+    assert figures["frontier"]["aggregate"]["normalized_iqm"] == float(frontier["normalized_iqm"])
+    assert [entry["game"] for entry in figures["uniform"]["experiments"]] == ["leaper", "maze"]
+
+
+def test_the_json_of_one_game_has_the_keys_of_several_games(original):
+    one_game = json.loads(cli("report", original / "maze", "--json").stdout)["uniform"]
+    assert one_game.keys() == tables.compare_folders([original])["uniform"].keys()
+    assert one_game["mean"] == 6
 
 
 def test_a_users_names_stay_text(tmp_path):
@@ -172,9 +210,9 @@ def test_a_users_names_stay_text(tmp_path):
     assert (tmp_path / "held_out_return.pdf").exists()
 
 
-def test_figures_are_vectors_that_repeat(folder, tmp_path):
+def test_figures_are_vectors_that_repeat(original, tmp_path):
     for out in ("first", "again"):
-        cli("report", folder, "--figures", out, cwd=tmp_path)
+        cli("report", original, "--figures", out, cwd=tmp_path)
     first = {path.name: path.read_bytes() for path in (tmp_path / "first").iterdir()}
     assert first == {path.name: path.read_bytes() for path in (tmp_path / "again").iterdir()}
     for name in ("aggregate", "performance_profile", "held_out_return", "train_return"):
@@ -216,21 +254,21 @@ def test_the_stated_coverage_is_what_a_simulation_finds(monkeypatch):
 
 
 def test_the_chance_of_beating_is_that_of_all_pairs():
-    own, other = np.random.default_rng(0).integers(4, size=(2, 50, 7))
-    pairs = np.sign(own[:, :, None] - other[:, None, :5]).mean((1, 2)) / 2 + 0.5
-    assert beats(own, other[:, :5]) == pytest.approx(pairs)
+    returns, baseline = np.random.default_rng(0).integers(4, size=(2, 50, 7))
+    baseline = baseline[:, :5]  # so that the two have different numbers of runs
+    pairs = np.sign(returns[:, :, None] - baseline[:, None, :]).mean((1, 2)) / 2 + 0.5
+    assert beats(returns, baseline) == pytest.approx(pairs)
 
 
-def test_the_methods_paragraph_says_what_was_run(folder):
-    text = seedsched.load_study(folder).methods()
+def test_the_methods_paragraph_says_what_was_run(original):
+    text = seedsched.load_study(original).methods()
     assert text.startswith(
         "We trained agents for 200 environment steps on 2 levels (seeds 0 to 1) of each of leaper "
         "easy and maze easy. Each strategy had 3 runs on each game, and seedsched "
         + seedsched.__version__
     )
-    assert all(
-        x in text for x in ("uniform_share=0.15, window=10", "every 100 steps", "2 episodes")
-    )
+    for words in ("uniform_share=0.15, window=10", "every 100 steps", "2 episodes"):
+        assert words in text
 
 
 @pytest.mark.parametrize("name", sorted(registry.built_in_names()))
@@ -238,22 +276,34 @@ def test_every_shipped_rule_has_its_words(name):
     assert name in methods._RULES
 
 
-def test_a_long_strategy_gets_a_short_label_and_is_spelled_out(tmp_path):
+@pytest.fixture(scope="module")
+def staged_runs(tmp_path_factory):
+    """Folders of a run of uniform, and of two runs whose stages differ."""
+
     def staged(round):
         stages = [{"pools": [0], "until": {"round": round}}, {"pools": [0], "strategy": "plr"}]
         return {"name": "stages", "stages": stages}
 
-    for number, strategy in enumerate(("uniform", staged(5), staged(9))):
-        logged_run(tmp_path / str(number), "maze", strategy, 0, 6)
-    assert seedsched.load_study([tmp_path / "0", tmp_path / "1"]).strategies[1] == "stages"
-    study = seedsched.load_study(tmp_path)
-    assert study.strategies == ["uniform", "stages #1", "stages #2"]
-    assert all(words in study.methods() for words in ("until round=9", "Jiang", "staleness=0.1"))
+    top = tmp_path_factory.mktemp("staged")
+    folders = [top / name for name in ("uniform", "early", "late")]
+    for path, strategy in zip(folders, ("uniform", staged(5), staged(9)), strict=True):
+        logged_run(path, "maze", strategy, 0, 6)
+    return folders
+
+
+def test_a_long_strategy_gets_a_short_label(staged_runs):
+    assert seedsched.load_study(staged_runs[:2]).strategies == ["uniform", "stages"]
+    assert seedsched.load_study(staged_runs).strategies == ["uniform", "stages #1", "stages #2"]
+
+
+def test_the_methods_spell_out_a_long_strategy(staged_runs):
+    text = seedsched.load_study(staged_runs).methods()
+    assert all(words in text for words in ("until round=9", "Jiang", "staleness=0.1"))
 
 
 def test_a_note_counts_the_held_out_levels_that_start_as_training_levels_do(tmp_path):
     run = seedsched.Scheduler({"levels": [{"env_name": "FrozenLake-v1", "num_levels": 2}]})
-    with seedsched.RunLog(tmp_path, run) as log:  # it has one start
+    with seedsched.RunLog(tmp_path, run) as log:  # every level of FrozenLake starts alike
         log.advance(new_steps=1)
         log.evaluation(seedsched.evaluate(lambda x: np.ones(len(x), int), 5, config=run.config))
     assert any("5 of the 5 held-out" in note for note in seedsched.load_study(tmp_path).notes())

@@ -12,18 +12,20 @@ from seedsched.experiments.logged_run import LoggedRun
 from seedsched.experiments.study import Study
 from seedsched.logs.evaluation_log import HELD_OUT, TRAIN
 
-_SHOWN = 6
+_LEVELS_SHOWN = 6
 _TITLES = {TRAIN: "Training levels", HELD_OUT: "Held-out levels"}
-_LEVEL = ["env_name", "distribution_mode", "start_level", "task"]
+_LEVEL_COLUMNS = ["env_name", "distribution_mode", "start_level", "task"]
 
 
 class HardLevel(NamedTuple):
     level: Level
     returns: dict[str, float]  # the mean over seeds, by strategy
-    solved_by: int | None  # runs; None if the episodes do not tell
+    solved_by: int | None  # a number of runs; None if the episodes do not say if they succeeded
 
 
 class HardLevels(NamedTuple):
+    """The hardest levels of one split: the training levels, or the held-out levels."""
+
     title: str
     runs: int
     levels: int
@@ -34,23 +36,28 @@ class HardLevels(NamedTuple):
 def hard_levels(study: Study) -> dict[str, list[HardLevels]]:
     """Return the hardest levels of each split, for each game that has several runs."""
     by_game = dict(iter(study.levels.groupby("game")))
-    found = {}
+    splits = {}
     for game, arms in study.compared.items():
-        runs = [run for each in arms.values() for run in each]
+        runs = [run for arm in arms.values() for run in arm]
         if len(runs) > 1 and game in by_game:
-            rows = by_game[game][by_game[game]["run"].isin(map(study.name_of, runs))]
-            found[game] = [*_of_each_split(rows, runs[0])]
-    return found
+            rows = by_game[game]
+            is_compared = rows["run"].isin([study.name_of(run) for run in runs])
+            splits[game] = list(_of_each_split(rows[is_compared], runs[0]))
+    return splits
 
 
 def _of_each_split(rows: pd.DataFrame, run: LoggedRun) -> Iterator[HardLevels]:
     rows = rows.fillna(dict.fromkeys(("distribution_mode", "task"), ""))
     rows = rows.assign(solved=rows["success_rate"] > 0)
-    for split, played in sorted(rows.groupby("split"), key=lambda each: each[0] != TRAIN):
+    by_split = dict(iter(rows.groupby("split")))
+    for split in sorted(by_split, key=lambda split: split != TRAIN):
+        played = by_split[split]
         judged = played["success_rate"].notna().any()
-        levels = played.groupby(_LEVEL).agg(mean=("mean_return", "mean"), solved=("solved", "sum"))
-        by_strategy = played.groupby([*_LEVEL, "strategy"])["mean_return"].mean().unstack()
-        # Ranked within each game, since the returns of several have no common scale.
+        levels = played.groupby(_LEVEL_COLUMNS).agg(
+            mean=("mean_return", "mean"), solved=("solved", "sum")
+        )
+        by_strategy = played.groupby([*_LEVEL_COLUMNS, "strategy"])["mean_return"].mean().unstack()
+        # Ranked within each game, since the returns of different games have no common scale.
         ranks = levels["mean"].groupby("env_name").rank(method="first", pct=True)
         hardest = [
             HardLevel(
@@ -58,14 +65,19 @@ def _of_each_split(rows: pd.DataFrame, run: LoggedRun) -> Iterator[HardLevels]:
                 by_strategy.loc[key].to_dict(),
                 int(levels["solved"][key]) if judged else None,
             )
-            for key in ranks.nsmallest(_SHOWN).index
+            for key in ranks.nsmallest(_LEVELS_SHOWN).index
         ]
-        never = int((levels["solved"] == 0).sum()) if judged else None
-        yield HardLevels(_TITLES[split], played["run"].nunique(), len(levels), never, hardest)
+        never_solved = int((levels["solved"] == 0).sum()) if judged else None
+        yield HardLevels(
+            _TITLES[split], played["run"].nunique(), len(levels), never_solved, hardest
+        )
 
 
 def _level(known: LevelSet, env_name: str, mode: str, start_level: int, task: str) -> Level:
     if not task:
         return Level(env_name, mode or None, int(start_level))
-    tasks = (each for each in (*known.tasks(), *known.held_out_tasks()) if each.name == task)
-    return next(tasks, Task(env_name, None, 0, task))
+    tasks = (*known.tasks(), *known.held_out_tasks())
+    for candidate in tasks:
+        if candidate.name == task:
+            return candidate
+    return Task(env_name, None, 0, task)

@@ -1,8 +1,13 @@
-// A part's charts and pictures are drawn when it is opened, so a report of many runs loads quickly.
+// Returns the matching elements that are not inside a closed section.
+function shown(selector) {
+  return [...document.querySelectorAll(selector)].filter(element => !element.closest("details:not([open])"));
+}
+
+// A section's charts and pictures are drawn when it is opened, so a report of many runs loads quickly.
 function draw() {
-  const shown = selector => [...document.querySelectorAll(selector)].filter(x => !x.closest("details:not([open])"));
   for (const data of shown(".plot > script")) {
-    const plot = data.parentElement, figure = JSON.parse(data.textContent);
+    const plot = data.parentElement;
+    const figure = JSON.parse(data.textContent);
     data.remove();
     // Plotly's full toolbar covers the legend, and offers to upload the chart.
     const modeBarButtons = [["toImage", "resetScale2d"]];
@@ -13,7 +18,20 @@ function draw() {
   }
 }
 draw();
-for (const part of document.querySelectorAll("details")) part.addEventListener("toggle", draw);
+for (const section of document.querySelectorAll("details")) section.addEventListener("toggle", draw);
+
+// Orders two cells of a column. `sign` is 1 for ascending order, and -1 for descending.
+function compareCells(first, second, sign) {
+  if (!first.dataset.value) {
+    return sign * first.textContent.localeCompare(second.textContent, undefined, {numeric: true});
+  }
+  const firstValue = Number(first.dataset.value);
+  const secondValue = Number(second.dataset.value);
+  // Unknown values go last, in either order.
+  if (isNaN(firstValue)) return isNaN(secondValue) ? 0 : 1;
+  if (isNaN(secondValue)) return -1;
+  return sign * (firstValue - secondValue);
+}
 
 for (const heading of document.querySelectorAll(".levels th:has(button)")) {
   heading.addEventListener("click", () => {
@@ -21,11 +39,8 @@ for (const heading of document.querySelectorAll(".levels th:has(button)")) {
     for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
     heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
     const body = heading.closest("table").tBodies[0];
-    body.append(...[...body.rows].sort((...rows) => {
-      const [a, b] = rows.map(row => row.cells[heading.cellIndex]);
-      if (!a.dataset.value) return sign * a.textContent.localeCompare(b.textContent, undefined, {numeric: true});
-      const [x, y] = [a, b].map(cell => Number(cell.dataset.value));
-      return isNaN(x) - isNaN(y) || sign * (x - y) || 0;  // unknown values go last
-    }));
+    const column = heading.cellIndex;
+    const rows = [...body.rows].sort((a, b) => compareCells(a.cells[column], b.cells[column], sign));
+    body.append(...rows);
   });
 }

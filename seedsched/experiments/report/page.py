@@ -30,25 +30,31 @@ from seedsched.experiments.study import Study, load_study
 from seedsched.experiments.summary import interval_text
 from seedsched.experiments.tables import TextTable
 
-_EXAMPLES = 4  # levels of each group
-_DETAILED = 12  # runs whose episodes are read
+_EXAMPLES_PER_GROUP = 4
+_MOST_DETAILED_RUNS = 12  # only these runs have their episodes read
 
-_MOST_LEVELS, _STILL_LEARNING = 0.8, 0.03  # of the levels
-_FEW_EPISODES = 3  # for each level
-_NARROW, _EVEN = 0.05, 0.97  # effective levels, as a share of all
+# The thresholds of the advice.
+_LARGE_GROUP = 0.8  # the share of the levels that are mastered, or never solved
+_STILL_LEARNING = 0.03  # the share of the levels that were mastered in the run's last quarter
+_FEW_EPISODES_PER_LEVEL = 3
+_NARROW_DRAWS = 0.05  # the effective number of levels, as a share of all levels
+_EVEN_DRAWS = 0.97  # likewise
+_RECENT_POINTS = 10  # of the progress curve, over which the effective number of levels is averaged
 
 
 class _Row(NamedTuple):
-    cells: Any  # of a run's table
-    picture: int | None
+    cells: Any  # a row of `RunData.table`, as the named tuple that pandas makes
+    picture: int | None  # an index into `Pictures.urls`
 
 
 def _examples(run: RunData, rows: list[_Row]) -> dict[str, list[_Row]]:
+    """Return, by heading, the levels that the page shows in large pictures."""
     if not run.judged:
-        return {"lowest returns": sorted(rows, key=lambda row: row.cells.mean_return)[:_EXAMPLES]}
+        lowest_first = sorted(rows, key=lambda row: row.cells.mean_return)
+        return {"lowest returns": lowest_first[:_EXAMPLES_PER_GROUP]}
     return {
-        name: [row for row in rows if row.cells.group == place][:_EXAMPLES]
-        for place, name in enumerate(GROUPS)
+        name: [row for row in rows if row.cells.group == group][:_EXAMPLES_PER_GROUP]
+        for group, name in enumerate(GROUPS)
     }
 
 
@@ -71,40 +77,52 @@ def _games(study: Study, runs: Mapping[Path, RunCurves]) -> dict[str, _Game]:
         game = games.setdefault(study.game_of(experiment.runs[0]), _Game({}, {}))
         game.experiments[name] = experiment
     for experiments, strategies in games.values():
-        for number, (name, experiment) in enumerate(experiments.items()):
+        for experiment_index, (name, experiment) in enumerate(experiments.items()):
             for run in sorted(experiment.runs, key=lambda run: run.strategy != BASELINE):
                 label = f"{run.strategy} on {name}" if len(experiments) > 1 else run.strategy
-                arm = figures.Arm(colour(study.places[run.strategy]), number, [])
+                arm = figures.Arm(colour(study.places[run.strategy]), experiment_index, [])
                 strategies.setdefault(label, arm).runs.append(runs[run.path])
     return games
 
 
 def _detailed(study: Study) -> set[Path]:
-    """Choose the runs to show one by one: first seeds first, and of those the curricula."""
-    seen: Counter[tuple[str, str]] = Counter()
-    order = {}
+    """Choose the runs to show one by one.
+
+    Every arm's first run comes before any arm's second run, and curricula come before uniform.
+    """
+    runs_so_far: Counter[tuple[str, str]] = Counter()
+    sort_keys = {}
     for run in study.all_runs:
-        arm = study.game_of(run), run.strategy
-        order[run.path] = seen[arm], run.strategy == BASELINE
-        seen[arm] += 1
-    return set(sorted(order, key=order.__getitem__)[:_DETAILED])
+        arm = (study.game_of(run), run.strategy)
+        sort_keys[run.path] = (runs_so_far[arm], run.strategy == BASELINE)
+        runs_so_far[arm] += 1
+    return set(sorted(sort_keys, key=lambda path: sort_keys[path])[:_MOST_DETAILED_RUNS])
 
 
 def _across_runs(
     study: Study, runs: Mapping[Path, RunCurves], pictures: Pictures
 ) -> dict[str, object]:
-    """Return the table, its picture and the hardest levels. Raises if the runs make no table."""
+    """Return the template's variables for the table, its picture, the hard levels and the methods.
+
+    Raises:
+        InvalidArgumentError: The runs cannot share a table.
+    """
     hard = {}
     for game, splits in hard_levels(study).items():
-        run = runs[next(iter(study.compared[game].values()))[0].path]
+        first_run = next(iter(study.compared[game].values()))[0]
+        run = runs[first_run.path]
         hard[game] = [
-            (split, pictures.numbers(run, [each.level for each in split.hardest]))
+            (split, pictures.indices(run, [entry.level for entry in split.hardest]))
             for split in splits
         ]
     svg = aggregate_svg(study)
-    picture = svg and f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-    table, methods = TextTable.of(study), study.methods()
-    return {"table": table, "aggregate_picture": picture, "hard": hard, "methods": methods}
+    picture = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}" if svg else None
+    return {
+        "table": TextTable.of(study),
+        "aggregate_picture": picture,
+        "hard": hard,
+        "methods": study.methods(),
+    }
 
 
 def write_report(
@@ -118,15 +136,20 @@ def write_report(
     study = load_study(folders, ignore=ignore, evaluation=evaluation)
     detailed = _detailed(study)
     runs: dict[Path, RunCurves] = {}
-    pictures, shown = Pictures(), []
+    pictures = Pictures()
+    shown = []
     for logged in study.all_runs:
-        which = logged.path, study.name_of(logged), logged.strategy
+        name = study.name_of(logged)
         if logged.path not in detailed:
-            runs[logged.path] = data.load_curves(*which)
+            runs[logged.path] = data.load_curves(logged.path, name, logged.strategy)
             continue
-        runs[logged.path] = run = data.load(*which)
-        numbers = pictures.numbers(run, [*run.table["level"]])
-        rows = [*map(_Row, run.table.itertuples(), numbers)]
+        run = data.load(logged.path, name, logged.strategy)
+        runs[logged.path] = run
+        picture_indices = pictures.indices(run, list(run.table["level"]))
+        rows = [
+            _Row(cells, picture)
+            for cells, picture in zip(run.table.itertuples(), picture_indices, strict=True)
+        ]
         shown.append((run, rows, _examples(run, rows)))
     try:
         across = _across_runs(study, runs, pictures)
@@ -153,32 +176,36 @@ def write_report(
 
 
 def advice(run: RunData) -> list[str]:
+    """Return the run's warnings, and then the advice that its history suggests, as sentences."""
     return [f"{text[0].upper()}{text[1:]}." for text in (*run.warnings, *_advice_from_history(run))]
 
 
 def _advice_from_history(run: RunData) -> Iterator[str]:
-    size, name = len(run.levels), run.config["curriculum"]["strategy"]["name"]
+    level_count = len(run.levels)
+    strategy = run.config["curriculum"]["strategy"]["name"]
     if run.held_out.empty:
         yield (
             "nothing measures held-out return. Set train.evaluation, or in your own script call "
             "log.evaluation()"
         )
-    if run.episodes < _FEW_EPISODES * size:
+    if run.episodes < _FEW_EPISODES_PER_LEVEL * level_count:
         yield (
-            f"only {run.episodes:,} episodes have ended on {size:,} levels, which is too few to "
-            "tell the levels apart. Train for longer, or use fewer levels"
+            f"only {run.episodes:,} episodes have ended on {level_count:,} levels, which is too "
+            "few to tell the levels apart. Train for longer, or use fewer levels"
         )
         return
     if run.judged:
         yield from _advice_from_groups(run)
-    effective = run.progress["effective_levels"].tail(10).mean()
-    if name not in (*NOT_ADAPTIVE, "stages") and not run.steering:
-        if effective < _NARROW * size:
+    effective = run.progress["effective_levels"].tail(_RECENT_POINTS).mean()
+    already_warned = any("like uniform" in warning for warning in run.warnings)
+    if strategy not in (*NOT_ADAPTIVE, "stages") and not run.steering:
+        if effective < _NARROW_DRAWS * level_count:
             yield (
-                f"the draws lately amount to only {effective:.3g} of {size:,} levels, so the agent "
-                "may overfit. Set the strategy's max_probability, or raise plr's temperature"
+                f"the draws lately amount to only {effective:.3g} of {level_count:,} levels, so "
+                "the agent may overfit. Set the strategy's max_probability, or raise plr's "
+                "temperature"
             )
-        elif effective > _EVEN * size and not any("like uniform" in w for w in run.warnings):
+        elif effective > _EVEN_DRAWS * level_count and not already_warned:
             yield (
                 "the draws are nearly even, so expect uniform's result. A curriculum gains most "
                 "where levels differ: try mixing easy and hard pools"
@@ -187,20 +214,20 @@ def _advice_from_history(run: RunData) -> Iterator[str]:
 
 def _advice_from_groups(run: RunData) -> Iterator[str]:
     shares = run.pools[[NEVER_SOLVED, MASTERED]].sum() / run.pools["levels"].sum()
-    if shares[NEVER_SOLVED] > _MOST_LEVELS:
+    if shares[NEVER_SOLVED] > _LARGE_GROUP:
         yield (
             f"{percent(shares[NEVER_SOLVED])} of the levels were never solved. Train for longer, "
             "or add easier levels. If the return matters more than finishing a level, set the "
             "pool's success_return"
         )
     mastered = run.groups[MASTERED].groupby("bin").sum()
-    lately = mastered.iloc[-1] - mastered.iloc[len(mastered) * 3 // 4]
-    if lately > _STILL_LEARNING * run.pools["levels"].sum():
+    newly_mastered = mastered.iloc[-1] - mastered.iloc[len(mastered) * 3 // 4]
+    if newly_mastered > _STILL_LEARNING * run.pools["levels"].sum():
         yield (
-            f"the agent is still learning: it mastered {lately:,} more levels in the last quarter "
-            "of the run. Train for longer before you judge the curriculum"
+            f"the agent is still learning: it mastered {newly_mastered:,} more levels in the last "
+            "quarter of the run. Train for longer before you judge the curriculum"
         )
-    if shares[MASTERED] > _MOST_LEVELS:
+    if shares[MASTERED] > _LARGE_GROUP:
         yield (
             f"{percent(shares[MASTERED])} of the levels are mastered, and have little left to "
             "teach. Add more levels, or harder ones"

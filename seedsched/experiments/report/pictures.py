@@ -6,6 +6,7 @@ import base64
 import contextlib
 import io
 import json
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,11 +26,16 @@ from seedsched.logs.run_folder import PICTURES
 if TYPE_CHECKING:
     from seedsched.envs.engines.base import Engine
 
-_LARGEST = (480, 200)  # pixels
-_TILES, _SAME_COLOUR = 64, 8  # across the world of coinrun and ninja; of 255
-_NO_MAP = ("bigfish", "bossfight", "plunder", "starpilot")  # what they hold appears as time passes
-_STRIP_STEPS, _STRIP_FRAMES, _WAIT = 90, 3, 4  # the last is Procgen's action of doing nothing
-# These change how a level is drawn, but not what is in it.
+_LARGEST = (480, 200)  # a picture's width and height, in pixels
+_TILES = 64  # across the world of coinrun and ninja
+_COLOUR_TOLERANCE = 8  # of 255; tiles whose mean colours differ by no more are taken as equal
+# These games have no map, because a level's objects appear as time passes.
+_NO_MAP = ("bigfish", "bossfight", "plunder", "starpilot")
+_STRIP_STEPS = 90
+_STRIP_FRAMES = 3
+_STRIP_GAP = 8  # white pixels after each frame
+_DO_NOTHING = 4  # an action of Procgen
+# These options change how a level is drawn, but not what is in the level.
 _CLEAREST = {
     "center_agent": False,
     "use_backgrounds": True,
@@ -43,31 +49,37 @@ class Pictures:
 
     def __init__(self) -> None:
         self.urls: list[str] = []
-        self._numbers: dict[tuple[str, Level], int] = {}
+        self._indices: dict[tuple[str, Level], int] = {}
         self._has_warned = False
 
-    def numbers(self, run: RunCurves, levels: list[Level]) -> list[int | None]:
-        """Return each level's place in `urls`, or None where it cannot be drawn."""
-        drawable = run.drawable and not pictures.imports_a_module(x.env_name for x in levels)
+    def indices(self, run: RunCurves, levels: list[Level]) -> list[int | None]:
+        """Return the index in `urls` of each level's picture, or None if it cannot be drawn."""
+        env_names = (level.env_name for level in levels)
+        drawable = run.drawable and not pictures.imports_a_module(env_names)
         options = run.config["train"]["config"].get("env_config", {})
-        look = json.dumps(options if drawable else str(run.path), sort_keys=True)
-        missing = [level for level in levels if (look, level) not in self._numbers]
+        # Runs with the same options share drawn pictures. Stored pictures belong to one folder.
+        source = json.dumps(options if drawable else str(run.path), sort_keys=True)
+        missing = [level for level in levels if (source, level) not in self._indices]
         try:
             frames = _drawn(missing, options) if drawable else _stored(missing, run.path)
             for level, frame in frames:
                 self.urls.append(_data_url(ImageOps.contain(Image.fromarray(frame), _LARGEST)))
-                self._numbers[look, level] = len(self.urls) - 1
+                self._indices[source, level] = len(self.urls) - 1
         except Exception as error:  # the rest of the report is still of use
             if not self._has_warned:
                 message = f"the report has no pictures of levels: {error}"
                 warnings.warn(message, SeedschedWarning, stacklevel=2)
             self._has_warned = True
-        return [self._numbers.get((look, level)) for level in levels]
+        return [self._indices.get((source, level)) for level in levels]
 
 
 def _stored(levels: list[Level], folder: Path) -> Iterator[tuple[Level, np.ndarray]]:
+    """Yield the pictures of these levels that training stored in the run folder."""
     frames = pictures.read(folder / PICTURES)
-    return ((level, frames[key]) for level in levels if (key := pictures.key_of(level)) in frames)
+    for level in levels:
+        key = pictures.key_of(level)
+        if key in frames:
+            yield level, frames[key]
 
 
 def _drawn(levels: list[Level], options: dict[str, Any]) -> Iterator[tuple[Level, np.ndarray]]:
@@ -86,7 +98,8 @@ def _drawn(levels: list[Level], options: dict[str, Any]) -> Iterator[tuple[Level
     with contextlib.closing(factory.engine(one_of_each_game(levels), 1)) as engine:
         for level in levels:
             engine.start(0, level)
-            yield level, _of_procgen(engine, level) if procgen else _frame(engine)
+            frame = _of_procgen(engine, level) if procgen else _frame(engine)
+            yield level, frame
 
 
 def _of_procgen(engine: Engine, level: Level) -> np.ndarray:
@@ -94,15 +107,19 @@ def _of_procgen(engine: Engine, level: Level) -> np.ndarray:
         return _strip(engine, level)
     frame = _frame(engine)
     if level.env_name == "coinrun":
-        return _without_rock(frame[-len(frame) * 3 // 8 :])  # above that is only sky
-    return _without_rock(frame) if level.env_name == "ninja" else frame
+        lowest_rows = math.ceil(len(frame) * 3 / 8)  # above these is only sky
+        return _without_rock(frame[-lowest_rows:])
+    if level.env_name == "ninja":
+        return _without_rock(frame)
+    return frame
 
 
 def _without_rock(frame: np.ndarray) -> np.ndarray:
-    """Crop a map. These games cut a small level into a large world of one kind of tile."""
+    """Crop a map of coinrun or ninja, which carve a small level out of a large world of rock."""
     side = frame.shape[1] // _TILES
-    tiles = frame.reshape(-1, side, _TILES, side, 3).mean((1, 3))
-    rows, columns = np.nonzero(np.abs(tiles - tiles[1, -2]).max(2) > _SAME_COLOUR)
+    tile_colours = frame.reshape(-1, side, _TILES, side, 3).mean((1, 3))
+    rock_colour = tile_colours[1, -2]  # near the top right corner
+    rows, columns = np.nonzero(np.abs(tile_colours - rock_colour).max(2) > _COLOUR_TOLERANCE)
     if not len(rows):
         return frame
     return frame[
@@ -119,19 +136,23 @@ def _frame(engine: Engine) -> np.ndarray:
 
 
 def _strip(engine: Engine, level: Level) -> np.ndarray:
-    """Return frames from the time that an agent who does nothing survives."""
+    """Return a few frames side by side, spread over the life of an agent that does nothing."""
 
-    def ended() -> bool:
-        step = engine.step(np.array([_WAIT]), np.array([True]), {})
+    def wait_a_step() -> bool:
+        """Return whether the episode ended."""
+        step = engine.step(np.array([_DO_NOTHING]), np.array([True]), {})
         return bool(step.terminated[0] or step.truncated[0])
 
-    survived = next((steps for steps in range(_STRIP_STEPS) if ended()), _STRIP_STEPS)
+    survived = 0
+    while survived < _STRIP_STEPS and not wait_a_step():
+        survived += 1
     engine.start(0, level)
     frames = []
     for _ in range(_STRIP_FRAMES):
         for _ in range(survived // _STRIP_FRAMES):
-            ended()
-        frames.append(np.pad(_frame(engine), ((0, 0), (0, 8), (0, 0)), constant_values=255))
+            wait_a_step()
+        padding = ((0, 0), (0, _STRIP_GAP), (0, 0))
+        frames.append(np.pad(_frame(engine), padding, constant_values=255))
     return np.hstack(frames)
 
 
