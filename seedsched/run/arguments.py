@@ -15,13 +15,19 @@ from seedsched.errors import InvalidArgumentError, SnapshotError, suggest
 
 Outcome = tuple[int, float, float, int]  # length, return, score and success, as in a record
 
+MAX_ROUND = 2**62
+# Values of NumPy's `dtype.kind`.
+_INTEGER_KINDS = "iu"
+_TEXT_OR_COMPLEX_KINDS = "USc"
+
 
 def finite(name: str, value: Any) -> float:
+    """Return the argument `name` as a float, or raise if it is not a finite number."""
     try:
-        number = float(value) if not isinstance(value, str | bytes) else None
+        number = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError):
-        number = None
-    if number is None or not abs(number) <= MAX_MAGNITUDE:
+        number = math.nan
+    if not abs(number) <= MAX_MAGNITUDE:  # written this way so that NaN fails too
         raise InvalidArgumentError(
             f"{name} must be a finite number (not NaN, and within ±{MAX_MAGNITUDE:g}), "
             f"got {value!r:.60}"
@@ -30,6 +36,7 @@ def finite(name: str, value: Any) -> float:
 
 
 def whole(name: str, value: Any, low: int = 0, high: int = MAX_STEPS) -> int:
+    """Return the argument `name` as an int, or raise if it is not a whole number in the range."""
     try:
         number = int(value)
         valid = number == value and low <= number <= high and not isinstance(value, bool)
@@ -42,8 +49,8 @@ def whole(name: str, value: Any, low: int = 0, high: int = MAX_STEPS) -> int:
     return number
 
 
-def saved_state(state: Any, kind: str, version: int) -> None:
-    """Raise unless `state` is what `state_dict()` of a `kind` returned."""
+def saved_state(state: object, kind: str, version: int) -> None:
+    """Raise unless `state` is the `state_dict()` of a `kind`, in format `version` or older."""
     if not isinstance(state, dict) or state.get("kind") != kind:
         raise SnapshotError(f"this is not the state_dict() of a seedsched {kind}")
     if not isinstance(state.get("version"), int) or state["version"] > version:
@@ -53,13 +60,18 @@ def saved_state(state: Any, kind: str, version: int) -> None:
         )
 
 
-def start_level(value: Any) -> int:
+def start_level(value: object) -> int:
     return whole("start_level", value, 0, MAX_START_LEVEL)
+
+
+def round_number(value: object) -> int:
+    return whole("round", value, 0, MAX_ROUND)
 
 
 def checked_outcome(
     episode_return: float, length: int, score: float | None, success: bool | None
 ) -> Outcome:
+    # This runs for every episode, so plain floats and ints skip the calls of the general checks.
     if type(episode_return) is not float or not abs(episode_return) <= MAX_MAGNITUDE:
         episode_return = finite("episode_return", episode_return)
     if type(length) is not int or not 0 <= length <= MAX_STEPS:
@@ -70,11 +82,12 @@ def checked_outcome(
         score = finite("score", score)
     if success is not None and success not in (True, False):
         raise InvalidArgumentError(f"success must be True, False or None, got {success!r:.60}")
-    return length, episode_return, score, UNKNOWN if success is None else int(success)
+    success_flag = UNKNOWN if success is None else int(success)
+    return length, episode_return, score, success_flag
 
 
 def checked_metrics(given: Mapping[str, float], declared: Sequence[str]) -> list[float]:
-    """Return a value for each declared metric; NaN for one that is missing or None."""
+    """Return a value for each declared metric; NaN if the metric is missing or None."""
     _check_declared(given, declared)
     return [
         math.nan if given.get(name) is None else finite(f"metric {name!r}", given[name])
@@ -100,9 +113,9 @@ def as_array(
     dtype: DTypeLike | None,
     shape: tuple[int, ...] | None = None,
 ) -> np.ndarray:
-    """Return a NumPy array for one of NumPy, torch or JAX, on any device.
+    """Convert a NumPy, torch or JAX array, on any device, to a NumPy array.
 
-    A last axis of length 1 may follow `shape`. With no `dtype`, it keeps its own.
+    A last axis of length 1 may follow `shape`, and is dropped. With no `dtype`, the type is kept.
     """
     if value is None:
         raise InvalidArgumentError(f"`{name}` is needed, but was left out")
@@ -110,72 +123,77 @@ def as_array(
         return value
     if hasattr(value, "detach"):
         tensor = value.detach().cpu()
-        value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+        if tensor.is_floating_point():
+            tensor = tensor.double()  # NumPy has no bfloat16
+        value = tensor.numpy()
     elif isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
         value = [as_array(name, row, None) for row in value]
-    found = np.asarray(value)
+    array = np.asarray(value)
     if shape is not None:
-        if found.shape not in (shape, (*shape, 1)):
-            raise InvalidArgumentError(f"{name} should have the shape {shape}, got {found.shape}")
-        found = found.reshape(shape)
-    return found if dtype is None else found.astype(dtype)
+        if array.shape not in (shape, (*shape, 1)):
+            raise InvalidArgumentError(f"{name} should have the shape {shape}, got {array.shape}")
+        array = array.reshape(shape)
+    return array if dtype is None else array.astype(dtype)
 
 
 class LaneChoice:
-    """The lanes that a call is about, given as their numbers or as a mask.
+    """The lanes that a call is about, given as a list of lanes or as a mask.
 
     Attributes:
-        lanes: Their numbers, none of which is repeated.
+        lanes: The chosen lanes, none of which is repeated.
     """
 
-    def __init__(self, given: ArrayLike | None, count: int) -> None:
-        lanes = np.arange(count) if given is None else as_array("lanes", given, None)
+    def __init__(self, given: ArrayLike | None, lane_count: int) -> None:
+        lanes = np.arange(lane_count) if given is None else as_array("lanes", given, None)
         self._mask = None
         if lanes.dtype == bool:
-            self._mask = as_array("a mask of lanes", lanes, None, (count,))
+            self._mask = as_array("a mask of lanes", lanes, None, (lane_count,))
             self.lanes = self._mask.nonzero()[0]
             return
         if lanes.ndim == 2 and 1 in lanes.shape:  # from `np.where`, or torch's `nonzero`
             lanes = lanes.reshape(-1)
-        if lanes.ndim != 1 or (len(lanes) and lanes.dtype.kind not in "iu"):
+        if lanes.ndim != 1 or (len(lanes) and lanes.dtype.kind not in _INTEGER_KINDS):
             raise InvalidArgumentError(
-                f"lanes should list whole numbers, or be a mask of {count:,} booleans, "
+                f"lanes should list whole numbers, or be a mask of {lane_count:,} booleans, "
                 f"got {given!r:.60}"
             )
         self.lanes = lanes.astype(np.int64)
         ordered = np.sort(self.lanes, kind="stable")
-        if len(lanes) and not 0 <= ordered[0] <= ordered[-1] < count:
+        if len(lanes) and not 0 <= ordered[0] <= ordered[-1] < lane_count:
             raise InvalidArgumentError(
-                f"this worker's lanes are 0 to {count - 1}, got {given!r:.60}"
+                f"this worker's lanes are 0 to {lane_count - 1}, got {given!r:.60}"
             )
-        if np.count_nonzero(repeated := ordered[1:] == ordered[:-1]):
+        repeated = ordered[1:] == ordered[:-1]
+        if np.count_nonzero(repeated):
             raise InvalidArgumentError(
                 f"lane {ordered[1:][repeated][0]} is listed twice, but plays one episode at a "
                 "time. If you meant a mask, give it the type bool"
             )
 
-    def column(self, name: str, given: ArrayLike, blanks: bool = False) -> np.ndarray:
-        """Return a finite float for each lane; with `blanks`, or NaN.
+    def column(self, name: str, given: ArrayLike, allow_nan: bool = False) -> np.ndarray:
+        """Return a finite float for each chosen lane. With `allow_nan`, NaN is accepted too.
 
-        Beside a mask, `given` may have an entry for the other lanes too.
+        If the lanes were given as a mask, `given` may have an entry for the other lanes too.
         """
         try:
             values = as_array(name, given, None)
             if self._mask is not None and values.shape[:1] == self._mask.shape:
                 values = values[self.lanes]  # several times as fast as by the mask
-            if values.dtype.kind in "USc":
+            if values.dtype.kind in _TEXT_OR_COMPLEX_KINDS:
                 raise TypeError
             values = as_array(name, values, float, self.lanes.shape)
         except InvalidArgumentError:
             raise
         except (TypeError, ValueError):
             raise InvalidArgumentError(f"{name} should be numbers, got {given!r:.60}") from None
-        sizes = abs(values)
-        wrong = sizes > MAX_MAGNITUDE if blanks else ~(sizes <= MAX_MAGNITUDE)
+        magnitudes = abs(values)
+        # Every comparison with NaN is false.
+        wrong = magnitudes > MAX_MAGNITUDE if allow_nan else ~(magnitudes <= MAX_MAGNITUDE)
         self.refuse(name, values, wrong, f"finite numbers within ±{MAX_MAGNITUDE:g}")
         return values
 
     def refuse(self, name: str, values: np.ndarray, wrong: np.ndarray, expected: str) -> None:
+        """Raise if any of the values is marked as `wrong`, and name the first such lane."""
         if np.count_nonzero(wrong):
             first = wrong.argmax()
             raise InvalidArgumentError(
@@ -192,8 +210,9 @@ def checked_outcomes(
     metrics: Mapping[str, ArrayLike] | None,
     declared: Sequence[str],
 ) -> np.ndarray:
-    """Return records with all but their tickets and levels."""
-    outcomes = np.empty(len(chosen.lanes), with_metrics(OUTCOME, len(declared) if metrics else 0))
+    """Return an `OUTCOME` record for each chosen lane. The caller fills in tickets and levels."""
+    metric_columns = len(declared) if metrics else 0
+    outcomes = np.empty(len(chosen.lanes), with_metrics(OUTCOME, metric_columns))
     outcomes["episode_return"] = chosen.column("returns", returns)
     steps = chosen.column("lengths", lengths)
     wrong = (steps < 0) | (steps > MAX_STEPS) | (steps != np.floor(steps))
@@ -202,13 +221,14 @@ def checked_outcomes(
     outcomes["score"] = np.nan if scores is None else chosen.column("scores", scores)
     outcomes["success"] = UNKNOWN
     if successes is not None:
-        flags = chosen.column("successes", successes, blanks=True)
-        chosen.refuse("successes", flags, abs(flags * (flags - 1)) > 0, "true, false or NaN")
-        outcomes["success"] = np.fmax(flags, UNKNOWN)
+        flags = chosen.column("successes", successes, allow_nan=True)
+        not_a_flag = abs(flags * (flags - 1)) > 0  # false for 0, 1 and NaN
+        chosen.refuse("successes", flags, not_a_flag, "true, false or NaN")
+        outcomes["success"] = np.fmax(flags, UNKNOWN)  # NaN becomes UNKNOWN
     if metrics:
         _check_declared(metrics, declared)
         outcomes["metrics"] = np.nan
         for name, values in metrics.items():
-            column = chosen.column(f"metric {name!r}", values, blanks=True)
+            column = chosen.column(f"metric {name!r}", values, allow_nan=True)
             outcomes["metrics"][:, declared.index(name)] = column
     return outcomes

@@ -23,7 +23,7 @@ from seedsched.errors import SeedschedWarning, WorkersMissingError
 from seedsched.run.rows import RunStatus
 
 _LENGTHS_KEPT = 1 << 14
-WAIT_SECONDS = 1.0  # in one call of `finish_round`, which Ctrl-C waits for
+WAIT_SECONDS = 1.0  # the longest that `Link.finish_round` blocks, and so delays a Ctrl-C
 
 
 class ReportedLengths:
@@ -31,8 +31,8 @@ class ReportedLengths:
 
     def __init__(self) -> None:
         self.single: deque[tuple[int, int]] = deque(maxlen=_LENGTHS_KEPT)
-        self._arrays: deque[np.ndarray] = deque()
-        self._in_arrays = 0
+        self._arrays: deque[np.ndarray] = deque()  # the outcomes of calls of `report_lanes`
+        self._in_arrays = 0  # how many episodes those arrays hold
 
     def extend(self, outcomes: np.ndarray) -> None:
         if len(outcomes):
@@ -43,28 +43,30 @@ class ReportedLengths:
 
     def clear(self) -> None:
         self.single.clear()
-        self._arrays, self._in_arrays = deque(), 0
+        self._arrays = deque()
+        self._in_arrays = 0
 
     def by_ticket(self) -> dict[int, int]:
-        found = dict(self.single.copy())
+        lengths = dict(self.single.copy())
         for outcomes in self._arrays.copy():
-            found.update(outcomes[["ticket", "length"]].tolist())
-        return found
+            lengths.update(outcomes[["ticket", "length"]].tolist())
+        return lengths
 
 
 class StepCount:
     """The environment steps that seedsched's environments have taken through one link.
 
     Attributes:
-        in_round: By an environment's worker and first lane, its steps since the count's round.
+        in_round: The steps of each environment in the current round, by its worker and first lane.
         at_load: The steps so far of the state that was last loaded.
     """
 
     def __init__(self) -> None:
         self.in_round: dict[tuple[int, int], int] = {}
         self.at_load = 0
-        self._lanes: set[tuple[int, int]] = set()
-        self._round = self._before = 0
+        self._lanes: set[tuple[int, int]] = set()  # the worker and lane of each counted lane
+        self._round = 0
+        self._before = 0  # the run's steps when that round began
         self._is_whole = True  # or else some of this round's steps are missing
 
     def __reduce__(self) -> tuple[object, ...]:  # another process has other environments
@@ -86,30 +88,35 @@ class StepCount:
 
     def _restart(self, round: int, steps: int) -> None:
         self.in_round.update(dict.fromkeys(self.in_round, 0))
-        self._round, self._before, self._is_whole = round, steps, True
+        self._before = steps
+        self._is_whole = True
+        self._round = round
 
     def recount(self, round: int, steps: int) -> None:
+        """Correct the steps that the run had taken when `round` began."""
         if round == self._round:
             self._before = steps
 
     def so_far(self, round: int | None = None) -> Steps:
         """Return the steps at the end of `round`, if they were counted here and not yet sent."""
-        new = sum(self.in_round.values())
-        if not (new and self._is_whole) or (round is not None and round < self._round):
+        new_steps = sum(self.in_round.values())
+        already_sent = round is not None and round < self._round
+        if not new_steps or not self._is_whole or already_sent:
             return Steps()
-        return Steps(self._before + new, len(self._lanes))
+        return Steps(self._before + new_steps, len(self._lanes))
 
     def of_worker(self, worker: int, lanes: int, round: int) -> int | None:
-        """Return a worker's steps in `round`, if those of all its lanes were counted here."""
-        counted = sum(number == worker for number, _ in self._lanes.copy())
-        if counted < lanes or round != self._round or not self._is_whole:
+        """Return a worker's steps in `round`, if the steps of all its lanes were counted here."""
+        # The copies let other threads add environments meanwhile.
+        counted_lanes = [lane for owner, lane in self._lanes.copy() if owner == worker]
+        if len(counted_lanes) < lanes or round != self._round or not self._is_whole:
             return None
-        return sum(new for (number, _), new in self.in_round.copy().items() if number == worker)
+        return sum(steps for (owner, _), steps in self.in_round.copy().items() if owner == worker)
 
     def state_dict(self, key: tuple[int, int]) -> dict[str, int] | None:
         """Return one environment's part. The run may be saved after it has ended another round."""
-        own = {"round": self._round, "before": self._before, "new": self.in_round[key]}
-        return own if self._is_whole else None
+        state = {"round": self._round, "before": self._before, "new": self.in_round[key]}
+        return state if self._is_whole else None
 
     def load_state_dict(self, key: tuple[int, int], saved: Mapping[str, int] | None) -> None:
         if saved is None:
@@ -122,7 +129,7 @@ class StepCount:
 
 
 class EarlierJob(NamedTuple):
-    """What `open_run` found in a run that it was asked to create, but that had been trained."""
+    """The epoch and workers of a trained run that `open_run` found when asked to create it."""
 
     epoch: str
     workers: frozenset[int]
@@ -133,11 +140,11 @@ class Link(Protocol):
 
     name: str
     epoch: str
-    catalog: Catalog  # it knows every level that an answer has mentioned
+    catalog: Catalog  # has every level that an answer from the run has mentioned
     training: Training
     steps: StepCount
     loaded: bool  # whether a state was loaded through this link
-    finishes_rounds: bool  # whether a worker of this link has ended one with `finish_round`
+    finishes_rounds: bool  # whether a worker of this link has ended a round with `finish_round`
     live: bool
     in_process: bool
     reported_lengths: ReportedLengths
@@ -170,7 +177,7 @@ class Link(Protocol):
         counts: np.ndarray,
         ahead: bool,
     ) -> Assigned:
-        """Draw levels. Those fetched `ahead` count toward the budget only once they begin."""
+        """Draw levels. Levels fetched `ahead` count toward the budget only once they start."""
 
     def begin(self, epoch: str, levels: Iterable[int], unsent: set[int]) -> None:
         """Note that episodes start on these levels; or add them to `unsent`, for a later report."""
@@ -183,7 +190,10 @@ class Link(Protocol):
         started: Collection[int] = (),
         idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
-        """Send reports, and return their round and any warnings. The rest is as in `Begin`."""
+        """Send reports, and return their round and any warnings.
+
+        `started` has level ids to count toward the budget. `idle_lanes` give up reserved levels.
+        """
 
     def advance(self, episodes: bool, round: int | None, steps: Steps) -> Advanced: ...
 
@@ -210,12 +220,16 @@ def wait_for_round(
     link: Link, epoch: str, arrival: Arrival, episodes: bool, timeout: float
 ) -> Advanced:
     """Ask until the round has ended. Warn of a long wait at doubling intervals."""
-    began, warn_after = time.monotonic(), LONG_WAIT
-    while isinstance(answer := link.finish_round(epoch, arrival, episodes), Missing):
+    began = time.monotonic()
+    warn_after = LONG_WAIT
+    while True:
+        answer = link.finish_round(epoch, arrival, episodes)
+        if not isinstance(answer, Missing):
+            break
         waited = time.monotonic() - began
-        if waited < min(timeout, warn_after):
-            continue
         seconds = min(timeout, warn_after)
+        if waited < seconds:
+            continue
         problem = (
             f"worker {arrival.worker} has waited {seconds:g} s in "
             f"finish_round(workers={arrival.workers}) for {answer}"

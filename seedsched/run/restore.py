@@ -63,17 +63,19 @@ def load(
     with _as_damage():
         host = RunHost(name, _without_strategy(config, tree, build), epoch)
         if handles is not None:
-            host.load_state_dict(
-                upgrade_handles(handles, host.state.steps, bool(host.state.histories))
-            )
-            host.state.steps = max(host.state.steps, host.ended(host.state.round - 1).steps)
-        carried = [Entry(kind, data.tobytes()) for kind, data in tree["journal"]]
-        commands = [Entry(*upgrade_entry(*entry)).command() for entry in (*carried, *journal)]
+            has_histories = bool(host.state.histories)
+            host.load_state_dict(upgrade_handles(handles, host.state.steps, has_histories))
+            last_round = host.ended(host.state.round - 1)
+            host.state.steps = max(host.state.steps, last_round.steps)
+        in_snapshot = [Entry(kind, payload.tobytes()) for kind, payload in tree["journal"]]
+        entries = [Entry(*upgrade_entry(*entry)) for entry in (*in_snapshot, *journal)]
+        commands = [entry.command() for entry in entries]
         for command in commands:
             if isinstance(command, Report):
                 command.reports.check(len(host.state.catalog.ever), len(config.metrics))
         strategy_state = tree["strategy"]
-    with _as_strategy_fault(config) if host.state.custom else _as_damage():
+    explain_errors = _as_strategy_fault(config) if host.state.custom else _as_damage()
+    with explain_errors:
         host.state.start_strategy(strategy_state)
         for command in commands:
             command.apply(host)
@@ -87,7 +89,8 @@ def load_to_read(blob: bytes) -> RunState:
         return load(blob).state
     except SnapshotError as error:
         tree = read(blob)
-        if not isinstance(error.__cause__, ConfigError) or tree["journal"]:
+        lacks_strategy = isinstance(error.__cause__, ConfigError)
+        if not lacks_strategy or tree["journal"]:  # only the strategy could replay a journal
             raise
     with _as_damage():
         config = Curriculum(**tree["config"] | {"strategy": "uniform"})
@@ -116,16 +119,17 @@ def _without_strategy(config: Curriculum, tree: dict[str, Any], build: Builder) 
 
 
 def with_journal(blob: bytes, journal: Sequence[Entry]) -> bytes:
-    """Return one snapshot that stands for both, made without running the strategy."""
+    """Return a snapshot that also holds the journal, made without running the strategy."""
     changes = [entry for entry in journal if entry.kind != OpenWorker.kind]
     if not changes:
         return blob
-    carried = [[kind, np.frombuffer(payload, np.uint8)] for kind, payload in changes]
-    return snapshot.encode(read(blob) | {"journal": carried})
+    entries = [[kind, np.frombuffer(payload, np.uint8)] for kind, payload in changes]
+    return snapshot.encode(read(blob) | {"journal": entries})
 
 
 @contextlib.contextmanager
 def _as_damage() -> Iterator[None]:
+    """Report any error in this block as damage to the snapshot."""
     try:
         yield
     except (SnapshotError, MemoryError):
@@ -140,6 +144,7 @@ class StrategyFault(SnapshotError):
 
 @contextlib.contextmanager
 def _as_strategy_fault(config: Curriculum) -> Iterator[None]:
+    """Report any error in this block as a fault of the user's strategy."""
     try:
         yield
     except MemoryError:

@@ -23,9 +23,10 @@ from seedsched.core.statistics import LEVEL_ROW
 from seedsched.core.steering import ALL_LANES
 from seedsched.pickling import set_fields, set_slots
 
-_PINS_DESCRIBED, _STUCK_NAMED = 16, 8
-_PINNED_SHOWN = 64  # levels of one pin
-_SMALL_POOL = 0.01  # of the levels; a sample often misses a smaller one
+_MOST_PINS_DESCRIBED = 16
+_MOST_STUCK_WORKERS_NAMED = 8
+_MOST_LEVELS_LISTED_PER_PIN = 64
+_SMALL_POOL = 0.01  # as a fraction of all levels; a sample often misses a smaller pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,28 +64,35 @@ class Episode:
     metrics: dict[str, float | None] = field(default_factory=dict, hash=False)
 
 
-for _row in (LevelRow, Episode):  # `dataclass` would replace such a method in the class
-    _row.__setstate__ = set_slots  # type: ignore[union-attr]
+# Set here, since `dataclass` would replace a `__setstate__` that the class defined.
+for _class in (LevelRow, Episode):
+    _class.__setstate__ = set_slots  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True)
 class RoundSummary:
     """What `run.advance()` returns."""
 
-    round: int  # the one that now begins
-    episodes: list[Episode] = field(repr=False)  # those of the last round, if asked for
+    round: int  # the round that now begins
+    episodes: list[Episode] = field(repr=False)  # of the round that ended, if asked for
     warnings: list[str]
 
 
 class LazySummary(RoundSummary):
-    """Makes the `episodes` when they are read. That costs far more than logging them."""
+    """Builds `episodes` only when read, because the objects cost far more than logging does."""
+
+    _ended: Advanced
+    _catalog: Catalog
 
     def __init__(self, ended: Advanced, catalog: Catalog) -> None:
-        vars(self).update(round=ended.round, warnings=ended.warnings, source=(ended, catalog))
+        # The base class is frozen, so plain assignments would raise.
+        vars(self).update(
+            round=ended.round, warnings=ended.warnings, _ended=ended, _catalog=catalog
+        )
 
     @functools.cached_property
     def episodes(self) -> list[Episode]:
-        return episode_rows(*vars(self)["source"])
+        return episode_rows(self._ended, self._catalog)
 
     def __reduce__(self) -> tuple[object, ...]:
         return RoundSummary, (self.round, self.episodes, self.warnings)
@@ -95,7 +103,7 @@ class WorkerStatus:
     worker: int
     lanes: int
     last_heard_seconds: float | None  # None in process, and after a daemon restart
-    stuck_lanes: tuple[int, ...] = ()  # those that have been silent far longer than the others
+    stuck_lanes: tuple[int, ...] = ()  # lanes that have been silent far longer than the others
 
 
 @dataclass(frozen=True)
@@ -119,17 +127,17 @@ class RunStatus:
         name, round, strategy: The run's name, the rounds that have ended, and its strategy's name.
         train_return: The agent's recent return on the training levels, with every level weighed
             equally, however often the curriculum draws it. None until an episode has counted.
-        normalized: Whether that is a normalised return, because the run mixes games.
-        levels, levels_seen, coverage: The levels in the pools; those on which an episode has
-            ended; and their share.
+        normalized: Whether `train_return` is a normalised return, because the run mixes games.
+        levels, levels_seen, coverage: The number of levels in the pools; the number on which an
+            episode has ended; and the fraction that those are of all.
         episodes, pending: The episodes that have counted, and those that wait for `advance()`.
         episodes_per_second: Over the last minute. None without a daemon.
-        effective_levels: exp(entropy). As many levels, equally likely, would be as varied.
+        effective_levels: exp(entropy): the number of equally likely levels with the same entropy.
         top_probability, top_levels: The highest probability, and the likeliest levels.
-        stage: The current one of `stages`, from 0.
+        stage: The current stage of the `stages` strategy, from 0.
         workers, warnings: The open workers, and the warnings that hold now.
-        budget, retired: The most levels that the run may train on, and those that have left the
-            pools but still count.
+        budget, retired: The most levels that the run may train on, and the number of levels that
+            have left the pools but still count.
         probes: The episodes that were reported only to measure.
         pins, weighted_levels: What `pin` has set, and how many levels `set_weights` favours.
         reconfigured: The number of times that the run was reconfigured.
@@ -164,18 +172,22 @@ class RunStatus:
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> RunStatus:
         """Rebuild a status from what `dataclasses.asdict` gave."""
-        rows = [LevelRow(**x | {"level": level_from(x["level"])}) for x in fields["top_levels"]]
-        pins = [
-            PinStatus(**x | {"levels": [*map(level_from, x["levels"])]}) for x in fields["pins"]
-        ]
-        workers = [WorkerStatus(**each) for each in fields["workers"]]
+        rows = []
+        for row in fields["top_levels"]:
+            level = level_from(row["level"])
+            rows.append(LevelRow(**row | {"level": level}))
+        pins = []
+        for pin in fields["pins"]:
+            levels = [level_from(level) for level in pin["levels"]]
+            pins.append(PinStatus(**pin | {"levels": levels}))
+        workers = [WorkerStatus(**worker) for worker in fields["workers"]]
         return cls(**{**fields, "top_levels": rows, "pins": pins, "workers": workers})
 
     def steering(self) -> list[str]:
         """Say in words what is pinned, overridden, reconfigured or retired."""
-        lines = list(map(str, self.pins[:_PINS_DESCRIBED]))
-        if len(self.pins) > _PINS_DESCRIBED:
-            lines.append(f"{len(self.pins) - _PINS_DESCRIBED:,} more pins")
+        lines = [str(pin) for pin in self.pins[:_MOST_PINS_DESCRIBED]]
+        if len(self.pins) > _MOST_PINS_DESCRIBED:
+            lines.append(f"{len(self.pins) - _MOST_PINS_DESCRIBED:,} more pins")
         if self.weighted_levels:
             lines.append(
                 f"the strategy is overridden by set_weights, on {self.weighted_levels:,} level(s)"
@@ -194,7 +206,7 @@ def none_if_nan(value: float) -> float | None:
 
 
 def _metrics_of(records: np.ndarray, names: Sequence[str]) -> list[dict[str, float | None]]:
-    """Return each record's metrics by name. Those that were declared later are None."""
+    """Return each record's metrics by name. A metric that was declared later is None."""
     if not metric_count(records):
         return [dict.fromkeys(names) for _ in range(len(records))]
     return [
@@ -206,12 +218,13 @@ def _metrics_of(records: np.ndarray, names: Sequence[str]) -> list[dict[str, flo
 def level_rows(records: np.ndarray, catalog: Catalog) -> list[LevelRow]:
     """Turn `statistics.LEVEL_ROW` records into the rows that users get."""
     levels = catalog.current
-    facts = records[list(LEVEL_ROW.names or ())].tolist()
-    indices = catalog.indices(records["level"]).tolist()
-    metrics = _metrics_of(records, catalog.metrics)
+    all_fields = records[list(LEVEL_ROW.names or ())].tolist()  # without the metrics
+    level_indices = catalog.indices(records["level"]).tolist()
+    all_metrics = _metrics_of(records, catalog.metrics)
     rows = []
-    for fact, index, own_metrics in zip(facts, indices, metrics, strict=True):
-        level_id, episodes, score, probability, mean_return, mean_length, success, probes = fact
+    for fields, level_index, metrics in zip(all_fields, level_indices, all_metrics, strict=True):
+        level_id, episodes, score, probability, mean_return, mean_length, success, probes = fields
+        retired = level_index < 0
         row = LevelRow(
             level=catalog.ever[level_id],
             episodes=episodes,
@@ -221,10 +234,10 @@ def level_rows(records: np.ndarray, catalog: Catalog) -> list[LevelRow]:
             mean_return=none_if_nan(mean_return),
             mean_length=none_if_nan(mean_length),
             success_rate=none_if_nan(success),
-            metrics=own_metrics,
-            columns=levels.columns_of(index) if levels.column_names and index >= 0 else {},
+            metrics=metrics,
+            columns=levels.columns_of(level_index) if levels.column_names and not retired else {},
             probes=probes,
-            retired=index < 0,
+            retired=retired,
         )
         rows.append(row)
     return rows
@@ -232,8 +245,9 @@ def level_rows(records: np.ndarray, catalog: Catalog) -> list[LevelRow]:
 
 def episode_rows(ended: Advanced, catalog: Catalog) -> list[Episode]:
     """Turn a round's `reports.OUTCOME` records into the episodes that users get."""
-    round, outcomes = ended.iteration - 1, ended.outcomes
-    facts = outcomes[list(OUTCOME.names or ())].tolist()
+    round = ended.iteration - 1
+    all_fields = ended.outcomes[list(OUTCOME.names or ())].tolist()  # without the metrics
+    all_metrics = _metrics_of(ended.outcomes, catalog.metrics)
     return [
         Episode(
             round,
@@ -248,24 +262,38 @@ def episode_rows(ended: Advanced, catalog: Catalog) -> list[Episode]:
             metrics,
         )
         for (ticket, level_id, length, episode_return, score, success), metrics in zip(
-            facts, _metrics_of(outcomes, catalog.metrics), strict=True
+            all_fields, all_metrics, strict=True
         )
     ]
 
 
 def status_of(host: RunHost, top: int, known: Sequence[Finding] = ()) -> RunStatus:
-    """Compute a run's status, with its `top` likeliest levels, and findings that are `known`."""
-    state, catalog = host.state, host.state.catalog
+    """Compute a run's status, with its `top` likeliest levels.
+
+    `known` are findings that the caller has made, which come first among the warnings.
+    """
+    state = host.state
+    catalog = state.catalog
     probabilities = np.nan_to_num(state.probabilities())  # unknown without the strategy
-    likely = probabilities[probabilities > 0]
-    best = _likeliest(probabilities, max(top, 1))
-    peak = float(probabilities[best[0]])
+    positive = probabilities[probabilities > 0]
+    entropy = -(positive * np.log(positive)).sum()
+    likeliest = _likeliest(probabilities, max(top, 1))
+    top_probability = float(probabilities[likeliest[0]])
+
     findings = [*known, *state.findings()]
     if not state.steering.overrides:
-        findings += check_concentration(state.levels, int(best[0]), peak)
+        findings += check_concentration(state.levels, int(likeliest[0]), top_probability)
     stuck = host.stuck_lanes()
-    findings += [stuck[n].finding(n, host.sessions[n].lanes) for n in sorted(stuck)[:_STUCK_NAMED]]
-    episodes, retired = state.statistics.episodes, state.retired()
+    for worker in sorted(stuck)[:_MOST_STUCK_WORKERS_NAMED]:
+        findings.append(stuck[worker].finding(worker, host.sessions[worker].lanes))
+
+    workers = []
+    for worker, lanes, _ in sorted(host.sessions.values()):
+        stuck_lanes = tuple(stuck[worker].lanes) if worker in stuck else ()
+        workers.append(WorkerStatus(worker, lanes, None, stuck_lanes))
+
+    episodes = state.statistics.episodes
+    retired = state.retired()
     seen = int(np.count_nonzero(episodes) - np.count_nonzero(episodes[retired]))
     return RunStatus(
         name=host.name,
@@ -276,28 +304,17 @@ def status_of(host: RunHost, top: int, known: Sequence[Finding] = ()) -> RunStat
         episodes=state.episodes,
         pending=state.pending,
         episodes_per_second=None,
-        effective_levels=float(np.exp(-(likely * np.log(likely)).sum())),
-        top_probability=peak,
+        effective_levels=float(np.exp(entropy)),
+        top_probability=top_probability,
         stage=state.strategy.stage_number(),
-        top_levels=level_rows(state.level_rows(catalog.ids(best[:top])), catalog),
-        workers=[
-            WorkerStatus(n, lanes, None, tuple(stuck[n].lanes if n in stuck else ()))
-            for n, lanes, _ in sorted(host.sessions.values())
-        ],
+        top_levels=level_rows(state.level_rows(catalog.ids(likeliest[:top])), catalog),
+        workers=workers,
         warnings=texts(findings),
         budget=state.config.budget or 0,
         retired=len(retired),
         probes=int(state.statistics.probes.sum()) + len(state.waiting.probes),
         weighted_levels=len(state.steering.weighted),
-        pins=[
-            PinStatus(
-                pin.worker,
-                None if pin.lane == ALL_LANES else pin.lane,
-                [state.levels[index] for index in pin.levels.tolist()],
-                pin.total,
-            )
-            for pin in state.steering.listed(_PINNED_SHOWN)
-        ],
+        pins=_pins_of(state),
         strategy=state.config.strategy.name,
         reconfigured=catalog.generation,
         train_return=_train_return(state),
@@ -305,23 +322,39 @@ def status_of(host: RunHost, top: int, known: Sequence[Finding] = ()) -> RunStat
     )
 
 
+def _pins_of(state: RunState) -> list[PinStatus]:
+    pins = []
+    for pin in state.steering.listed(_MOST_LEVELS_LISTED_PER_PIN):
+        lane = None if pin.lane == ALL_LANES else pin.lane
+        levels = [state.levels[level_index] for level_index in pin.levels.tolist()]
+        pins.append(PinStatus(pin.worker, lane, levels, pin.total))
+    return pins
+
+
 def _likeliest(probabilities: np.ndarray, count: int) -> np.ndarray:
-    """Return the indices of the `count` highest, without sorting them all."""
+    """Return the level indices of the `count` highest probabilities, without sorting them all."""
     count = min(count, len(probabilities))
-    lowest = np.partition(probabilities, -count)[-count]
-    above, tied = np.flatnonzero(probabilities > lowest), np.flatnonzero(probabilities == lowest)
-    return np.r_[above[np.argsort(-probabilities[above], kind="stable")], tied][:count]
+    cutoff = np.partition(probabilities, -count)[-count]
+    above = np.flatnonzero(probabilities > cutoff)
+    tied = np.flatnonzero(probabilities == cutoff)
+    descending = above[np.argsort(-probabilities[above], kind="stable")]
+    return np.concatenate([descending, tied])[:count]
 
 
 def _train_return(state: RunState) -> float | None:
-    ids = state.catalog.ids(np.arange(len(state.levels)))
-    indices, weights = state.statistics.recent_sample(ids, state.episodes)
-    if not len(indices):
+    """Estimate the mean return over all levels, from a sample of recently played levels."""
+    level_ids = state.catalog.ids(np.arange(len(state.levels)))
+    sampled, weights = state.statistics.recent_sample(level_ids, state.episodes)  # level indices
+    if not len(sampled):
         return None
-    returns = state.levels.comparable(indices, state.statistics.recent_return[ids[indices]])
-    # Each pool counts by its size, however it is drawn. The small ones count as one.
-    sizes = np.diff(state.levels.offsets)
-    strata = np.where(sizes >= _SMALL_POOL * sizes.sum(), np.arange(len(sizes)), len(sizes))
-    of = strata[state.levels.pool_of(indices)]
-    weights = weights * np.bincount(strata, sizes)[of] / np.bincount(of, weights)[of]
+    returns = state.levels.comparable(sampled, state.statistics.recent_return[level_ids[sampled]])
+    # Each pool is a stratum that counts by its size, however often it is drawn. The small pools
+    # share one more stratum.
+    pool_sizes = np.diff(state.levels.offsets)
+    is_large = pool_sizes >= _SMALL_POOL * pool_sizes.sum()
+    stratum_of_pool = np.where(is_large, np.arange(len(pool_sizes)), len(pool_sizes))
+    strata = stratum_of_pool[state.levels.pool_of(sampled)]
+    stratum_sizes = np.bincount(stratum_of_pool, pool_sizes)
+    stratum_weights = np.bincount(strata, weights)
+    weights = weights * stratum_sizes[strata] / stratum_weights[strata]
     return float(np.average(returns, weights=weights))

@@ -40,14 +40,17 @@ from seedsched.run.worker import (
     in_rollout,
 )
 
-_ADVANCED_TWICE = (
-    "another handle has advanced this run since this one last did, so a training iteration takes "
-    "more than one round. With several ranks, call run.advance(round=iteration) on each"
-)
-_ROWS_AT_ONCE = 1024  # made into objects, of which a caller may want only the first
+STATE_VERSION = 1  # of `Run.state_dict()`
+_MAX_TICKET = 2**63 - 1
+_ROWS_AT_ONCE = 1024  # rows are built in batches, since a caller may want only the first few
 
-LevelLike = Level | int | str  # a bare seed, or a task's name
-_IN_ROLLOUT = (
+LevelLike = Level | int | str  # an int is a bare seed, and a string is a task's name
+
+_ADVANCED_TWICE = (
+    "another handle has advanced this run since this handle last did, so a training iteration "
+    "takes more than one round. With several ranks, call run.advance(round=iteration) on each"
+)
+_STEERED_IN_ROLLOUT = (
     "the run was steered while a rollout was open, so levels that were fetched ahead may still be "
     "played. Leave every `with worker.rollout()` block first"
 )
@@ -65,12 +68,12 @@ class Run:
             worker.report(assignment, episode_return=10.0, length=57, score=0.4)
             run.advance()
 
-    A call that changes the run applies whole or not at all. If one raises, it can be made again.
+    A call that changes the run applies whole or not at all. A call that raises can be repeated.
     Steering holds from the next draw, and goes into snapshots and checkpoints.
     """
 
-    _began: tuple[str, int] | None = None  # the epoch and round that its last `advance` began
-    _own_workers: frozenset[int] = frozenset()  # the numbers that it has opened
+    _began: tuple[str, int] | None = None  # the epoch and round that this handle last advanced to
+    _own_workers: frozenset[int] = frozenset()  # the worker numbers that this handle has opened
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -107,9 +110,9 @@ class Run:
         """Return the handle through which one rollout process draws levels and reports episodes.
 
         Args:
-            worker: Its number, from 0. Give each process its own: opening a number again makes
-                the earlier handle raise `FencedError`.
-            lanes: How many environments it plays side by side.
+            worker: The worker number, from 0. Give each process its own: opening a number again
+                makes the earlier handle raise `FencedError`.
+            lanes: How many environments the worker plays side by side.
         """
         opened = Worker(self._link, worker, lanes)
         self._own_workers |= {opened.number}
@@ -155,19 +158,16 @@ class Run:
 
     def report_scores(self, fragments: Iterable[tuple[int | Assignment, float, int, int]]) -> None:
         """Do `report_score` for many `(ticket, total, steps, first_step)` at once."""
-        records = np.array(
-            [
-                (
-                    arguments.whole("ticket", getattr(ticket, "ticket", ticket), 0, 2**63 - 1),
-                    arguments.whole("first_step", first_step),
-                    arguments.whole("steps", steps, 1),
-                    arguments.finite("a score's total", total),
-                )
-                for ticket, total, steps, first_step in fragments
-            ],
-            FRAGMENT,
-        )
-        self.view.report_scores(Reports(fragments=records))
+        checked = [
+            (
+                arguments.whole("ticket", getattr(ticket, "ticket", ticket), 0, _MAX_TICKET),
+                arguments.whole("first_step", first_step),
+                arguments.whole("steps", steps, 1),
+                arguments.finite("a score's total", total),
+            )
+            for ticket, total, steps, first_step in fragments
+        ]
+        self.view.report_scores(Reports(fragments=np.array(checked, FRAGMENT)))
 
     def pin(
         self, worker: int, levels: Iterable[LevelLike] | LevelLike | None, lane: int | None = None
@@ -179,28 +179,33 @@ class Run:
         Running episodes go on. The strategy still learns from what pinned lanes play.
 
         Args:
-            worker: Its number. It need not be open yet.
-            levels: `Level`s, bare seeds or names of tasks. None lifts the pin; for a whole worker,
-                those of its lanes too.
+            worker: The worker number. The worker need not be open yet.
+            levels: `Level`s, bare seeds or names of tasks. None lifts the pin. Lifting a whole
+                worker's pin also lifts the pins of its lanes.
             lane: Only this lane. Its pin wins over its worker's, and both win over `set_weights`.
 
         Raises:
             InvalidArgumentError: A level is outside the pools, or a bare seed is in several games.
         """
         worker = arguments.whole("worker", worker, 0, limits.MAX_WORKERS - 1)
-        place = (
-            ALL_LANES if lane is None else arguments.whole("lane", lane, 0, limits.MAX_LANES - 1)
-        )
+        lane = ALL_LANES if lane is None else arguments.whole("lane", lane, 0, limits.MAX_LANES - 1)
         if isinstance(levels, Mapping):
-            raise InvalidArgumentError("pinned levels are equally likely; for weights, set_weights")
-        single = isinstance(levels, str) or not isinstance(levels, Iterable)
-        listed: Any = [] if levels is None else [levels] if single else levels
-        ids = _level_ids(self._link.synced(), listed)
-        if levels is not None and not len(ids):
+            raise InvalidArgumentError(
+                "pinned levels are equally likely; to give them weights, call set_weights"
+            )
+        listed: Iterable[LevelLike]
+        if levels is None:
+            listed = []
+        elif isinstance(levels, str) or not isinstance(levels, Iterable):
+            listed = [levels]
+        else:
+            listed = levels
+        level_ids = _level_ids(self._link.synced(), listed)
+        if levels is not None and not len(level_ids):
             raise InvalidArgumentError(
                 "levels is empty; give at least one, or None to lift the pin"
             )
-        self._steer(Pin(worker, place, ids))
+        self._steer(Pin(worker, lane, level_ids))
 
     def set_weights(self, weights: Mapping[Any, float] | ArrayLike | None) -> None:
         """Draw levels in proportion to these weights, in place of the strategy's.
@@ -219,16 +224,18 @@ class Run:
         """
         catalog = self._link.synced()
         if weights is None:
-            ids, values = np.empty(0, np.int64), np.empty(0)
+            level_ids = np.empty(0, np.int64)
+            values = np.empty(0)
         elif isinstance(weights, Mapping):
-            ids = _level_ids(catalog, weights)
-            values = np.array([arguments.finite("a weight", x) for x in weights.values()])
+            level_ids = _level_ids(catalog, weights)
+            values = np.array([arguments.finite("a weight", weight) for weight in weights.values()])
         else:
-            values = _weights_by_index(weights, catalog.current)
-            ids, values = catalog.ids(np.flatnonzero(values)), values[values > 0]
+            by_index = _weights_by_index(weights, catalog.current)
+            level_ids = catalog.ids(np.flatnonzero(by_index))
+            values = by_index[by_index > 0]
         if weights is not None and not values.any():
             raise InvalidArgumentError("give some level a weight above 0, or pass None")
-        self._steer(SetWeights(ids, values))
+        self._steer(SetWeights(level_ids, values))
 
     def reconfigure(self, config: ConfigLike) -> None:
         """Change the strategy, its options or the pools, and keep what the run has learned.
@@ -239,7 +246,7 @@ class Run:
         leaves is *retired*: if it was trained on, it counts toward the budget for good.
 
         Args:
-            config: A `Config`, a mapping of its keys, or a file. Keys that it leaves out keep their
+            config: A `Config`, a mapping of its keys, or a file. Keys that are left out keep their
                 values, so the budget rises only if you say so. `seed`, `updates` and
                 `ticket_rounds` cannot change, and `metrics` can only grow.
 
@@ -262,44 +269,49 @@ class Run:
     ) -> None:
         """Tell the strategy of an episode that was played only to measure, and not trained on.
 
-        It applies with the round's other reports. It counts in no episode total, mean, coverage or
-        budget. The arguments are those of `Worker.report`, but for `level`, which must be in the
-        pools. `plr` takes only a probe's `score`.
+        A probe applies with the round's other reports. It counts in no episode total, mean,
+        coverage or budget. `level` must be in the pools, and the other arguments are as for
+        `Worker.report`. `plr` takes only a probe's `score`.
         """
         self.report_probes([(level, episode_return, length, score, success, metrics)])
 
     def report_probes(self, probes: Iterable[tuple[Any, ...]]) -> None:
-        """Do `report_probe` for many at once. Each tuple has its arguments, in order."""
+        """Do `report_probe` for many at once. Each tuple has that method's arguments, in order."""
         catalog = self._link.synced()
-        given: list[Any] = [(*probe, None, None, None)[:6] for probe in probes]
-        rows = [
-            (0, number, *arguments.checked_outcome(*probe[1:5]))
-            for number, probe in zip(_level_ids(catalog, [p[0] for p in given]), given, strict=True)
-        ]
-        records = widened(np.array(rows, OUTCOME), len(catalog.metrics))
-        for row, (*_, metrics) in enumerate(given):
+        # Score, success and metrics, the last three of the six arguments, may be left out.
+        padded: list[tuple[Any, ...]] = [(*probe, None, None, None)[:6] for probe in probes]
+        level_ids = _level_ids(catalog, [probe[0] for probe in padded])
+        outcomes = []
+        for level_id, probe in zip(level_ids, padded, strict=True):
+            _, episode_return, length, score, success, _ = probe
+            outcome = arguments.checked_outcome(episode_return, length, score, success)
+            outcomes.append((0, level_id, *outcome))  # a probe has no ticket
+        records = widened(np.array(outcomes, OUTCOME), len(catalog.metrics))
+        for row, (*_, metrics) in enumerate(padded):
             values = arguments.checked_metrics(metrics or {}, catalog.metrics)
             if not all(map(math.isnan, values)):
                 records["metrics"][row] = values
-        if rows:
+        if outcomes:
             warn(self._link.name, self._link.steer(Probe(records)))
 
     def _steer(self, command: Steer) -> None:
-        warnings = self._link.steer(command)
-        early = in_rollout(self._link) and not self._link.live
-        warn(self._link.name, [*warnings, *([_IN_ROLLOUT] if early else [])])
+        warnings = list(self._link.steer(command))
+        if in_rollout(self._link) and not self._link.live:
+            warnings.append(_STEERED_IN_ROLLOUT)
+        warn(self._link.name, warnings)
 
     def levels(self, *, retired: bool = False) -> list[rows.LevelRow]:
         """Return every level with its statistics, in the order of the config.
 
-        With `retired`, those follow that were trained on before `reconfigure` took them out.
+        With `retired`, the list ends with the levels that were trained on before `reconfigure`
+        took them out.
         """
         return list(self.iter_levels(retired=retired))
 
     def iter_levels(self, *, retired: bool = False) -> Iterator[rows.LevelRow]:
         """Yield `levels()` a page at a time, for runs too large to hold as objects."""
         for page in self._link.level_rows(retired):
-            catalog = self._link.catalog  # the page's own, if the caller reconfigures meanwhile
+            catalog = self._link.catalog  # kept, since the caller may reconfigure within the page
             for start in range(0, len(page), _ROWS_AT_ONCE):
                 yield from rows.level_rows(page[start : start + _ROWS_AT_ONCE], catalog)
 
@@ -322,7 +334,7 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """Return `snapshot()` in a dict, to put in your checkpoint. Save the environments first."""
-        return {"kind": "run", "version": 1, "snapshot": self.snapshot()}
+        return {"kind": "run", "version": STATE_VERSION, "snapshot": self.snapshot()}
 
     def load_state_dict(
         self, state: dict[str, Any], *, any_seed: bool = False, any_strategy: bool = False
@@ -331,25 +343,27 @@ class Run:
 
         If either run was reconfigured, it is the configs that they began with that must match.
 
-        Its workers raise `FencedError` until they, or their environments, load their own state.
+        The workers raise `FencedError` until they, or their environments, load their own state.
         Other handles of the run must be opened again, or else load the same state: several ranks
         may each make this call, if all have opened the run and its workers before the first does.
 
         Args:
             state: What `state_dict()` returned.
             any_seed: Accept a state whose config has another seed, and take that seed.
-            any_strategy: Do the same for the strategy and its options.
+            any_strategy: Accept a state with another strategy or other options, and take those.
 
         Raises:
             SnapshotError: The state is damaged, or its config differs from this run's.
         """
-        arguments.saved_state(state, "run", 1)
+        arguments.saved_state(state, "run", STATE_VERSION)
         if "snapshot" not in state:
             raise SnapshotError("this run state is damaged: it has no snapshot")
         tree = restore.read_outline(state["snapshot"])
-        origin, current = self._link.catalog.origin, self._link.config().to_dict()
+        origin = self._link.catalog.origin
+        current = self._link.config().to_dict()
         try:
-            saved, saved_origin = tree["config"], tree["catalog"]["origin"]
+            saved = tree["config"]
+            saved_origin = tree["catalog"]["origin"]
             if any_seed:
                 current["seed"] = saved["seed"]
             if any_strategy:
@@ -368,10 +382,10 @@ class Run:
 def end_round(
     run: Run, round: int | None, env_steps: int | None = None, episodes: bool = True
 ) -> Advanced:
-    """Do `run.advance`. `env_steps` stand in for those that the environments have counted."""
+    """Do `run.advance`. If given, `env_steps` replaces the count of the environments."""
     link = run._link
     if round is not None:
-        round = arguments.whole("round", round, 0, 2**62)
+        round = arguments.round_number(round)
     elif link.finishes_rounds:
         raise InvalidArgumentError(
             "finish_round() already ends this run's rounds, so this would end one more while other "
@@ -382,22 +396,32 @@ def end_round(
     refuse_inherited_run(run)
     steps = link.steps.so_far(round) if env_steps is None else Steps(env_steps)
     ended = link.advance(episodes, round, steps)
-    if round is not None and ended.iteration != round + 1:  # it is an earlier one
+    if round is not None and ended.iteration != round + 1:  # the run has no record of that round
         return Advanced(ended.round, ended.outcomes[:0], [])
     link.steps.follow(ended)
-    before, run._began = run._began, (link.epoch, ended.round)
-    if round is None and before and before[0] == link.epoch and not link.live:
-        warn(link.name, [_ADVANCED_TWICE] if ended.round > before[1] + 1 else [])
-    if before != run._began:  # or else this handle has been told of that round
+    previous = run._began
+    run._began = (link.epoch, ended.round)
+    if round is None and previous is not None and not link.live:
+        previous_epoch, previous_round = previous
+        if previous_epoch == link.epoch and ended.round > previous_round + 1:
+            warn(link.name, [_ADVANCED_TWICE])
+    if previous != run._began:  # otherwise this handle has already issued that round's warnings
         warn(link.name, ended.warnings)
     return ended
 
 
 def refuse_inherited_run(run: Run) -> None:
-    """Raise unless this is the run's own job, or a late rank with worker numbers of its own."""
-    earlier, problem = run._link.earlier_job, run.view.already_trained_message()
-    if earlier and problem and (not run._own_workers or run._own_workers & earlier.workers):
-        raise RunExistsError(problem)
+    """Raise if this job has found a run that an earlier job trained.
+
+    A handle that opened only new worker numbers is taken for a late rank of the same job.
+    """
+    earlier_job = run._link.earlier_job
+    message = run.view.already_trained_message()
+    if earlier_job is None or message is None:
+        return
+    is_late_rank = bool(run._own_workers) and run._own_workers.isdisjoint(earlier_job.workers)
+    if not is_late_rank:
+        raise RunExistsError(message)
 
 
 def run_of(worker: Worker) -> Run:
@@ -405,8 +429,9 @@ def run_of(worker: Worker) -> Run:
     return Run(worker._link)
 
 
-def _weights_by_index(weights: Any, levels: LevelSet) -> np.ndarray:
-    weights = weights.detach().cpu() if hasattr(weights, "detach") else weights
+def _weights_by_index(weights: ArrayLike, levels: LevelSet) -> np.ndarray:
+    if hasattr(weights, "detach"):  # a torch tensor
+        weights = weights.detach().cpu()
     try:
         return checked_weights(weights, levels, "the call of set_weights")
     except ConfigError as error:
@@ -414,10 +439,11 @@ def _weights_by_index(weights: Any, levels: LevelSet) -> np.ndarray:
 
 
 def _level_ids(catalog: Catalog, levels: Iterable[object]) -> np.ndarray:
-    return catalog.ids(np.array([_index_of(catalog.current, x) for x in levels], np.int64))
+    level_indices = [_level_index(catalog.current, level) for level in levels]
+    return catalog.ids(np.array(level_indices, np.int64))
 
 
-def _index_of(levels: LevelSet, given: Any) -> int:
+def _level_index(levels: LevelSet, given: object) -> int:
     given = getattr(given, "level", given)  # a row, or an assignment
     if isinstance(given, str):
         if given not in levels.task_indices:
@@ -431,13 +457,13 @@ def _index_of(levels: LevelSet, given: Any) -> int:
         candidates = [Level(*game, given.start_level)]
     else:
         candidates = [given]
-    found = [index for index in map(levels.index_of, candidates) if index >= 0]
-    if not found:
+    matches = [index for index in map(levels.index_of, candidates) if index >= 0]
+    if not matches:
         hint = "; name a task by its name" if levels.has_tasks else ""
         raise InvalidArgumentError(f"level {given} is outside the run's pools{hint}")
-    if len(found) > 1:
+    if len(matches) > 1:
         raise InvalidArgumentError(
-            f"seed {given} is ambiguous: it is {levels[found[0]]} and {levels[found[1]]}. "
+            f"seed {given} is ambiguous: it is {levels[matches[0]]} and {levels[matches[1]]}. "
             "Pass a seedsched.Level"
         )
-    return found[0]
+    return matches[0]

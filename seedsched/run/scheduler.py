@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -32,9 +32,9 @@ from seedsched.errors import InvalidArgumentError
 from seedsched.run import arguments, restore
 from seedsched.run.link import WAIT_SECONDS, EarlierJob, ReportedLengths, StepCount
 from seedsched.run.rows import RunStatus, status_of
-from seedsched.run.run import Run
+from seedsched.run.run import STATE_VERSION, Run
 
-_PAGE = 1 << 16
+_ROWS_PER_PAGE = 1 << 16
 _ONE_PROCESS = (
     "an in-process Scheduler and its workers cannot be used in another process, where reports "
     "would be lost; use seedsched.serve() and Client.open_run()"
@@ -60,7 +60,7 @@ class Scheduler(Run):
         ConfigError: The config, or the strategy that it names, is not valid.
     """
 
-    _rank = 0  # of this process, if that stands in for a seed
+    _rank = 0  # this process's rank, if the config has no seed
 
     def __init__(self, config: ConfigLike) -> None:
         config = Config.of(config)
@@ -72,11 +72,11 @@ class Scheduler(Run):
     def load_state_dict(
         self, state: dict[str, Any], *, any_seed: bool = False, any_strategy: bool = False
     ) -> None:
-        """Do as `Run.load_state_dict`. A rank that was given no seed keeps its own."""
+        """Do as `Run.load_state_dict`. A rank that was given no seed keeps its rank as seed."""
         if self._rank:
-            arguments.saved_state(state, "run", 1)
+            arguments.saved_state(state, "run", STATE_VERSION)
             tree = restore.read(state.get("snapshot", b""))
-            if tree["config"]["seed"] == 0:  # often only rank 0 saves, and all ranks load that
+            if tree["config"]["seed"] == 0:  # often only rank 0 saves, and all ranks load its state
                 tree["config"]["seed"] = self._rank
                 state = state | {"snapshot": snapshot.encode(tree)}
         super().load_state_dict(state, any_seed=any_seed, any_strategy=any_strategy)
@@ -90,27 +90,28 @@ class Scheduler(Run):
         """
         config = snapshot.outline(blob).get("config")
         adopt_imported(config.get("strategy") if isinstance(config, dict) else None)
-        return cls._of(restore.load(blob).state)
+        return cls._from_state(restore.load(blob).state)
 
     @classmethod
-    def _of(cls, state: RunState) -> Scheduler:
+    def _from_state(cls, state: RunState) -> Scheduler:
         scheduler = cls.__new__(cls)
-        Run.__init__(scheduler, link := LocalLink(state))
+        link = LocalLink(state)
         link.loaded = True
+        Run.__init__(scheduler, link)
         return scheduler
 
-    def __reduce__(self) -> Any:
-        if get_spawning_popen() is not None:  # inside a function that a child is to call
+    def __reduce__(self) -> tuple[object, ...]:
+        if get_spawning_popen() is not None:  # it is being pickled for a child process
             raise InvalidArgumentError(_ONE_PROCESS)
         return type(self).restore, (self.snapshot(),)
 
 
 def open_to_read(blob: bytes) -> Run:
     """Return a saved run to list and show, even if its strategy's class is missing here."""
-    return Scheduler._of(restore.load_to_read(blob))
+    return Scheduler._from_state(restore.load_to_read(blob))
 
 
-def _refuse_to_send(scheduler: Scheduler) -> Any:
+def _refuse_to_send(scheduler: Scheduler) -> NoReturn:
     raise InvalidArgumentError(_ONE_PROCESS)
 
 
@@ -119,6 +120,8 @@ ForkingPickler.register(Scheduler, _refuse_to_send)
 
 
 class LocalLink:
+    """The `Link` to a run in this process."""
+
     name = "local"
     in_process = True
     loaded = False
@@ -136,25 +139,28 @@ class LocalLink:
 
     def _adopt(self, state: RunState) -> None:
         self.epoch = secrets.token_hex(16)
-        self._started: set[int] = set()
+        self._started: set[int] = set()  # ids of started levels that the budget has yet to count
         self._barrier = Barrier()
         self._transactions = Transactions(RunHost(self.name, state, self.epoch))
         self.steps.start_from(self._host.progress())
         self._follow(state)
 
     def _follow(self, state: RunState) -> None:
-        self.catalog, self.live = state.catalog, state.live
-        self.training.ever, self.training.environments = state.catalog.ever, state.environments
+        """Copy the parts of the state that callers read without the lock."""
+        self.catalog = state.catalog
+        self.live = state.live
+        self.training.ever = state.catalog.ever
+        self.training.environments = state.environments
         self._needs = state.learner_needs
 
     @property
     def _host(self) -> RunHost:
         return self._transactions.host
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise InvalidArgumentError(_ONE_PROCESS)
 
-    def _held(self) -> contextlib.AbstractContextManager[Any]:
+    def _locked(self) -> contextlib.AbstractContextManager[object]:
         if os.getpid() != self._process:
             raise InvalidArgumentError(_ONE_PROCESS)
         return self._lock
@@ -166,20 +172,20 @@ class LocalLink:
         return self.catalog
 
     def config(self) -> Curriculum:
-        with self._held():
+        with self._locked():
             return self._host.state.config
 
     def learner_needs(self) -> LearnerNeeds:
         return self._needs
 
     def revision(self, epoch: str, session: Session) -> int:
-        with self._held():
+        with self._locked():
             self._host.check_epoch(epoch)
             self._host.check_session(session.worker, session.session_id)
             return self._host.state.revision
 
     def open_worker(self, session: Session) -> tuple[int, list[int]]:
-        with self._held():
+        with self._locked():
             return self._transactions.transact([OpenWorker(session)])[0]
 
     def assign(
@@ -192,13 +198,13 @@ class LocalLink:
         counts: np.ndarray,
         ahead: bool,
     ) -> Assigned:
-        with self._held():
+        with self._locked():
             self._host.check_epoch(epoch)
             self._host.check_session(session.worker, session.session_id)
             return self._host.assign(session, round, lanes, firsts, counts)
 
     def begin(self, epoch: str, levels: Iterable[int], unsent: set[int]) -> None:
-        with self._held():
+        with self._locked():
             if epoch == self.epoch:
                 self._started.update(levels)
 
@@ -216,26 +222,28 @@ class LocalLink:
         started: Collection[int] = (),
         idle_lanes: Collection[int] = (),
     ) -> tuple[int, list[str]]:
-        worker, session_id = (session.worker, session.session_id) if session else (0, "")
-        with self._held():
+        worker = session.worker if session else 0
+        session_id = session.session_id if session else ""
+        with self._locked():
             return self._transactions.transact([Report(reports, epoch, worker, session_id)])[0]
 
     def steer(self, command: Steer) -> list[str]:
-        with self._held():
+        with self._locked():
             self._count_started()
             [warnings] = self._transactions.transact([command])
             self._follow(self._host.state)
             return warnings
 
     def advance(self, episodes: bool, round: int | None, steps: Steps) -> Advanced:
-        with self._held():
+        with self._locked():
             self._count_started()
-            if command := command_to_end(self._host, round, steps):
+            command = command_to_end(self._host, round, steps)
+            if command is not None:
                 return self._transactions.transact([command])[0]
             return self._host.ended(round or 0)
 
     def finish_round(self, epoch: str, arrival: Arrival, episodes: bool) -> Advanced | Missing:
-        with self._held():
+        with self._locked():
             answer = self._arrive(epoch, arrival)
             if isinstance(answer, Missing) and self._round_ended.wait(WAIT_SECONDS):
                 answer = self._arrive(epoch, arrival)
@@ -244,39 +252,41 @@ class LocalLink:
     def _arrive(self, epoch: str, arrival: Arrival) -> Advanced | Missing:
         self._host.check_epoch(epoch)
         answer = self._barrier.arrive(self._host, arrival)
-        if isinstance(answer, Advance):
+        if isinstance(answer, Advance):  # this worker is the last to arrive
             self._count_started()
             [answer] = self._transactions.transact([answer])
             self._round_ended.notify_all()
         return answer
 
     def progress(self) -> Progress:
-        with self._held():
+        with self._locked():
             return self._host.progress()
 
     def status(self, top: int) -> RunStatus:
-        with self._held():
+        with self._locked():
             return status_of(self._host, top)
 
     def level_rows(self, retired: bool) -> Iterator[np.ndarray]:
-        start, total = 0, 1
-        while start < total:
-            with self._held():
-                page, total = self._host.state.listing(start, _PAGE, retired)
+        start = 0
+        while True:
+            with self._locked():
+                page, total = self._host.state.listing(start, _ROWS_PER_PAGE, retired)
             yield page
-            start += _PAGE
+            start += _ROWS_PER_PAGE
+            if start >= total:
+                return
 
     def probabilities(self) -> np.ndarray:
-        with self._held():
+        with self._locked():
             return self._host.state.probabilities().astype(float)
 
     def snapshot(self) -> bytes:
-        with self._held():
+        with self._locked():
             self._count_started()
             return self._transactions.snapshot()
 
     def restore(self, blob: bytes) -> None:
         state = restore.load(blob).state
-        with self._held(), processes.defer_interrupts():
+        with self._locked(), processes.defer_interrupts():
             self._adopt(state)
             self.loaded = True

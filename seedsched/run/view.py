@@ -77,8 +77,9 @@ class RunView:
 
     def describe_environment(self, spec: EnvironmentSpec) -> None:
         """Record how the run's environments are built, so that an evaluation plays the same."""
-        self.refresh()  # or it could replace the surroundings that another process has recorded
-        if spec.to_json() not in (x.without_surroundings().to_json() for x in self.training.specs):
+        self.refresh()  # or this could replace the surroundings that another process has recorded
+        recorded = [known.without_surroundings().to_json() for known in self.training.specs]
+        if spec.to_json() not in recorded:
             self._link.steer(DescribeEnvironment(spec.to_json()))
             self.refresh()
 
@@ -92,39 +93,42 @@ class RunView:
         self.refresh()
 
     def report_scores(self, scores: Reports) -> None:
-        """Send a learner's fragments, and its `outcomes` as probes."""
-        link, probes = self._link, scores.outcomes
+        """Send a learner's fragments of scores. The `outcomes` of `scores` are sent as probes."""
+        link = self._link
+        probes = scores.outcomes
         if len(probes):
-            probes = probes[self.refresh().indices(probes["level"]) >= 0]  # less the retired
-            warn(link.name, link.steer(Probe(probes)))
+            in_pools = self.refresh().indices(probes["level"]) >= 0  # false for a retired level
+            warn(link.name, link.steer(Probe(probes[in_pools])))
         for start in range(0, len(scores.fragments), _FRAGMENTS_PER_CALL):
             reports = Reports(fragments=scores.fragments[start : start + _FRAGMENTS_PER_CALL])
-            warn(link.name, link.report(link.epoch, None, reports)[1])
+            _, warnings = link.report(link.epoch, None, reports)
+            warn(link.name, warnings)
 
     def reported_lengths(self) -> dict[int, int]:
         """Return, by ticket, the lengths of the last episodes that this process reported."""
         return self._link.reported_lengths.by_ticket()
 
     def rounds_between(self, first: int, last: int) -> list[Advanced]:
-        """Return those of these iterations that the run still remembers, oldest first."""
-        found = []
+        """Return the iterations from `first` to `last` that the run remembers, oldest first."""
+        newest_first = []
         while last >= first:
-            ended = self._link.advance(True, last - 1, Steps())
+            # That round has ended, so this only reads it.
+            ended = self._link.advance(episodes=True, round=last - 1, steps=Steps())
             if ended.iteration < first:
                 break
-            found.append(ended)
+            newest_first.append(ended)
             last = ended.iteration - 1
-        return found[::-1]
+        return newest_first[::-1]
 
     def recount(self, iteration: int, env_steps: int) -> None:
         """Correct the steps at the end of the last round, which is `iteration`."""
-        self._link.advance(False, iteration - 1, Steps(env_steps))
+        self._link.advance(episodes=False, round=iteration - 1, steps=Steps(env_steps))
         self._link.steps.recount(iteration, env_steps)
 
     def already_trained_message(self) -> str | None:
-        """Return the cause and the fix, if this may be a new job that found an old one's run.
+        """Return an error message if the run had been trained before this job opened it.
 
-        Loading a state settles that it is not.
+        Once a state is loaded, the job is known to be a resume, and this returns None.
         """
         earlier = self._link.earlier_job
         if earlier is None or earlier.epoch != self.epoch:

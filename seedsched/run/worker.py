@@ -47,9 +47,10 @@ ADVANCED_IN_ROLLOUT = (
     "Leave every `with worker.rollout()` block first"
 )
 VERSION = 2
-_LEVELS_KEPT = 1 << 14
+_LEVEL_CACHE_SIZE = 1 << 14
 _NO_OUTCOME = (ABANDONED, 0.0, math.nan, UNKNOWN)
 
+# Every worker of this process, by `id`. A forked child must reset them all, whatever their link.
 _workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
 
 
@@ -59,11 +60,11 @@ class Assignment(NamedTuple):
     Attributes:
         level: What to play.
         ticket: A number that identifies this episode within the run. It fits an int64.
-        lane: The lane that asked for it.
+        lane: The lane that asked for the level.
         replay: Whether the level was played before. Under `robust_plr`, whether to train on it.
         level_index: The level's place in `run.levels()`, when it was drawn.
-        level_id: A number that the level keeps even if the run is reconfigured. Until then it is
-            the `level_index`.
+        level_id: The level's index among all levels that the run has ever had. It never changes,
+            and equals `level_index` until the run is reconfigured.
     """
 
     level: Level
@@ -93,8 +94,8 @@ class Assignments:
         return len(self.tickets)
 
 
-class _Depth(threading.local):
-    rollouts = 0
+class _ThreadState(threading.local):
+    open_rollouts = 0  # how many `with worker.rollout()` blocks this thread is in
 
 
 class Worker:
@@ -109,18 +110,19 @@ class Worker:
 
     `next_levels` and `report_lanes` do the same for many lanes at once.
 
-    The environments of `seedsched.envs` make these calls for you. Threads may share a worker. One
-    of a daemon's run can also be pickled or forked; each copy must then keep to lanes of its own.
+    The environments of `seedsched.envs` make these calls for you. Threads may share a worker.
+    A worker of a daemon's run can also be pickled or forked; each copy must then keep to lanes of
+    its own.
 
     Attributes:
-        number: The number that it was opened with.
+        number: The worker number that it was opened with.
         lanes: How many lanes it has.
     """
 
-    _shown: Shown | None = None  # by `upcoming`
-    _finishing: int | None = None  # the round of a `finish_round` that has not returned
-    _loaded_round: int | None = None  # that of a state, until the next `finish_round`
-    _drawn_in = -1  # the round of its last draws
+    _shown: Shown | None = None  # the draws that `upcoming` last showed
+    _finishing_round: int | None = None  # the round of a `finish_round` that has not returned
+    _loaded_round: int | None = None  # the round of a loaded state, until `finish_round` returns
+    _drawn_round = -1  # the round of the last draws
 
     def __init__(self, link: Link, number: int, lanes: int) -> None:
         self._link = link
@@ -155,44 +157,54 @@ class Worker:
     def _open(self) -> None:
         session = Session(self.number, self.lanes, secrets.token_hex(16))
         self._round, ordinals = self._link.open_worker(session)
-        self._session, self._epoch = session, self._link.epoch
+        self._session = session
+        self._epoch = self._link.epoch
         self._ordinals = np.array(ordinals)  # of each lane's next draw
         self._usual = np.zeros_like(self._ordinals)  # each lane's draws in the round before
         self._running = Running(self.lanes)
-        self._link.reported_lengths.clear()  # after a load, their tickets come again
+        self._link.reported_lengths.clear()  # after a load, the same tickets are drawn again
 
     def _start_process(self, copied: bool = True) -> None:
         """Make the state that belongs to one process."""
         self._lock = threading.RLock()
-        self._depth = _Depth()
+        self._thread = _ThreadState()
         self._prefetched = Prefetched(self.lanes)
         self._most_draws = tickets.most_draws(np.arange(self.lanes))
-        self._copied = copied  # another copy may have reported on these lanes since
+        self._is_new_copy = copied  # another copy may have reported on these lanes since
         self._start_session()
         _workers[id(self)] = self
 
     def _start_session(self) -> None:
         self._outbox = Outbox()
-        self._started = np.zeros(0, bool)  # by id, the levels that `next_levels` has announced
-        self._known: dict[int, tuple[Level, int]] = {}  # by id, each level and its index
-        self._known_from: Catalog | None = None
+        self._announced = np.zeros(0, bool)  # by level id, whether `draw_for` has told the run
+        self._level_cache: dict[int, tuple[Level, int]] = {}  # level id -> level and level index
+        self._fetched_catalog: Catalog | None = None  # the catalog as of the last fetch
         self._drop_prefetched()
 
     def _drop_prefetched(self) -> None:
         self._prefetched.clear()
         self._revision: int | None = None
-        self._confirmed = False  # whether this rollout has learned the round
+        self._round_confirmed = False  # whether this rollout has learned the round
 
-    def __getstate__(self) -> dict[str, Any]:
-        shared = ("_link", "number", "lanes", "_session", "_epoch", "_round")
+    def __getstate__(self) -> dict[str, object]:
         with self._lock:
-            counts = {"_ordinals": self._ordinals.tolist(), "_usual": self._usual.tolist()}
-            running = {"_running": self._running.unfinished(range(self.lanes))}
-            return {key: getattr(self, key) for key in shared} | counts | running
+            return {
+                "_link": self._link,
+                "number": self.number,
+                "lanes": self.lanes,
+                "_session": self._session,
+                "_epoch": self._epoch,
+                "_round": self._round,
+                "_ordinals": self._ordinals.tolist(),
+                "_usual": self._usual.tolist(),
+                "_running": self._running.unfinished(range(self.lanes)),
+            }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state := upgrade_pickled_worker(state))
-        self._ordinals, self._usual = np.array(self._ordinals), np.array(self._usual)
+        state = upgrade_pickled_worker(state)
+        vars(self).update(state)
+        self._ordinals = np.array(state["_ordinals"])
+        self._usual = np.array(state["_usual"])
         self._running = Running(self.lanes)
         self._running.load(range(self.lanes), np.array(state["_running"], DRAW))
         self._start_process()
@@ -209,13 +221,16 @@ class Worker:
         if type(lane) is not int or not 0 <= lane < self.lanes:
             lane = arguments.whole("lane", lane, 0, self.lanes - 1)
         with self._lock:
-            if not (self._confirmed and self._depth.rollouts):
+            if not (self._round_confirmed and self._thread.open_rollouts):
                 self._check_prefetched()
-            ahead, ordinal = self._prefetched, self._ordinals.item(lane)
-            if ordinal >= ahead.stops.item(lane):
+            prefetched = self._prefetched
+            ordinal = self._ordinals.item(lane)
+            if ordinal >= prefetched.stops.item(lane):
                 self._fetch(np.array([lane]), 1)
                 ordinal = self._ordinals.item(lane)
-            draw: Any = ahead.draws.item(lane * ahead.depth + ordinal % ahead.depth)
+            # As `prefetched.take` does, but without arrays, since this runs for every episode.
+            position = lane * prefetched.depth + ordinal % prefetched.depth
+            draw: Any = prefetched.draws.item(position)  # a `Draw`; NumPy's stubs cannot tell
             if self._shown:
                 self._shown.check(np.array([lane]), np.array([ordinal]), np.array([draw], DRAW))
             self._ordinals[lane] = ordinal + 1
@@ -223,16 +238,19 @@ class Worker:
             return self._assignment(lane, *draw)
 
     def _assignment(self, lane: int, ticket: int, level_id: int, replay: bool) -> Assignment:
-        level, index = self._known.get(level_id) or self._level(level_id)
+        cached = self._level_cache.get(level_id)
+        if cached is None:
+            cached = self._announce_and_cache(level_id)
+        level, level_index = cached
         if type(level) is Task:
             level = self._link.catalog.played(level, ticket)
-        return Assignment(level, ticket, lane, replay, index, level_id)
+        return Assignment(level, ticket, lane, replay, level_index, level_id)
 
     def next_levels(self, lanes: ArrayLike | None = None) -> Assignments:
         """Draw the levels that these lanes play next, as `next_level` would one by one.
 
         Args:
-            lanes: Their numbers, or a mask with a boolean for each lane. By default, all.
+            lanes: A list of lanes, or a mask with a boolean for each lane. By default, all.
 
         Raises:
             InvalidArgumentError: A lane's last episode was neither reported nor abandoned. Or the
@@ -240,17 +258,17 @@ class Worker:
         """
         chosen = arguments.LaneChoice(lanes, self.lanes).lanes
         with self._lock:
-            if len(unreported := self._running.among(chosen)):
+            unreported = self._running.playing(chosen)
+            if len(unreported):
                 raise InvalidArgumentError(
                     f"lane {unreported[0]} is still playing an episode, whose report would count "
                     "for the new level. Call report_lanes() or abandon_lanes() before you draw. "
                     "After a resume, go on with the episodes that were running"
                 )
-            drawn, ids, replays = self.draw_for(chosen)
-            catalog = self._known_from or self._link.catalog
-            return Assignments(
-                catalog.start_levels(ids, drawn), catalog.indices(ids), drawn, replays
-            )
+            new_tickets, level_ids, replays = self.draw_for(chosen)
+            catalog = self._fetched_catalog or self._link.catalog
+            start_levels = catalog.start_levels(level_ids, new_tickets)
+            return Assignments(start_levels, catalog.indices(level_ids), new_tickets, replays)
 
     def draw_for(self, lanes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return new tickets, level ids and replay flags, even for lanes that are still playing.
@@ -258,27 +276,28 @@ class Worker:
         The environments call this, since they keep each episode's assignment themselves.
         """
         with self._lock:
-            self._have_ahead(lanes, 1)
+            self._ensure_prefetched(lanes, 1)
             ordinals = self._ordinals[lanes]
             draws = self._prefetched.take(lanes, ordinals)
             if self._shown:
                 self._shown.check(lanes, ordinals, draws)
             self._ordinals[lanes] = ordinals + 1
-            drawn, replays = draws["ticket"].copy(), draws["replay"].copy()
-            ids = draws["level"].astype(np.int64)
-            self._running.begin(lanes, drawn, ids, replays)
-            self._begin(ids)
-            return drawn, ids, replays
+            new_tickets = draws["ticket"].copy()
+            level_ids = draws["level"].astype(np.int64)
+            replays = draws["replay"].copy()
+            self._running.begin(lanes, new_tickets, level_ids, replays)
+            self._announce_new(level_ids)
+            return new_tickets, level_ids, replays
 
     def upcoming(self, count: int, *, indices: bool | None = None) -> np.ndarray:
         """Return the `count` levels that come next on each lane, shaped (lanes, count).
 
-        This draws nothing: `next_levels` then gives these, in order. They hold until the round
-        ends. Steering changes them too, but not within one `with worker.rollout()` block. From
-        now on, this worker refuses a draw that its latest `upcoming` did not show.
+        This draws nothing: `next_levels` then gives these levels, in order. They hold until the
+        round ends. Steering changes them too, but not within one `with worker.rollout()` block.
+        From now on, this worker refuses a draw that its latest `upcoming` did not show.
 
         Args:
-            count: How many for each lane.
+            count: How many levels for each lane.
             indices: True for each level's place in `run.levels()`, and false for its seed. Seeds
                 are the default, unless the run has tasks or several games: then you must choose.
         """
@@ -295,7 +314,7 @@ class Worker:
             )
         with self._lock:
             draws = self.peek(count)
-            catalog, ids = self._known_from or self._link.catalog, draws["level"].astype(np.int64)
+            catalog = self._fetched_catalog or self._link.catalog
             if indices is None and (catalog.current.has_tasks or len(catalog.current.games) > 1):
                 raise InvalidArgumentError(
                     "this run has tasks or several games, so a seed does not say which level it "
@@ -303,10 +322,13 @@ class Worker:
                     "seeds"
                 )
             self._shown = Shown(self._ordinals.copy(), draws)
-        return catalog.indices(ids) if indices else catalog.start_levels(ids, draws["ticket"])
+        level_ids = draws["level"].astype(np.int64)
+        if indices:
+            return catalog.indices(level_ids)
+        return catalog.start_levels(level_ids, draws["ticket"])
 
     def peek(self, count: int) -> np.ndarray:
-        """Return each lane's next draws as records, and bind no later draw to them.
+        """Return each lane's next draws as records. Unlike `upcoming`, this restricts no draw.
 
         The environments call this, to prepare levels that they may play.
         """
@@ -314,53 +336,61 @@ class Worker:
         with self._lock, self.rollout():
             if count > self._prefetched.depth:
                 self._prefetched = Prefetched(self.lanes, count)
-            self._have_ahead(lanes, count)
-            self._confirmed = True
-            return self._prefetched.take(lanes[:, None], self._ordinals[:, None] + np.arange(count))
+            self._ensure_prefetched(lanes, count)
+            self._round_confirmed = True
+            ordinals = self._ordinals[:, None] + np.arange(count)
+            return self._prefetched.take(lanes[:, None], ordinals)
 
     def running(self, lane: int = 0) -> Assignment:
         """Return the episode that `lane` drew last: for its `level`, or to `abandon` it."""
         lane = arguments.whole("lane", lane, 0, self.lanes - 1)
         with self._lock:
-            draw = self._running.get(lane)
-            if draw[0] == NOT_DRAWN:
+            ticket, level_id, replay = self._running.get(lane)
+            if ticket == NOT_DRAWN:
                 raise no_episode(lane)
-            return self._assignment(lane, *draw)
+            return self._assignment(lane, ticket, level_id, replay)
 
-    def _begin(self, ids: np.ndarray) -> None:
-        """Tell the run of those of these levels that this handle has not started before."""
-        if len(self._started) < (size := len(self._link.catalog.ever)):
-            self._started = np.zeros(size, bool)
-        if len(new := ids[~self._started[ids]]):
-            self._link.begin(self._epoch, new.tolist(), self._outbox.started)
-            self._started[new] = True
+    def _announce_new(self, level_ids: np.ndarray) -> None:
+        """Tell the run which of these levels this worker starts for the first time."""
+        levels_ever = len(self._link.catalog.ever)
+        if len(self._announced) < levels_ever:
+            self._announced = np.zeros(levels_ever, bool)
+        new_ids = level_ids[~self._announced[level_ids]]
+        if len(new_ids):
+            self._link.begin(self._epoch, new_ids.tolist(), self._outbox.started)
+            self._announced[new_ids] = True
 
-    def _level(self, number: int) -> tuple[Level, int]:
-        """Look up a level that this handle has not started lately, and note that it starts."""
-        self._link.begin(self._epoch, [number], self._outbox.started)
-        if len(self._known) >= _LEVELS_KEPT:
-            self._known.clear()
-        catalog = self._known_from or self._link.catalog
-        place = int(catalog.indices(np.array(number))) if catalog.renumbered else number
-        found = self._known[number] = catalog.ever[number], place
-        return found
+    def _announce_and_cache(self, level_id: int) -> tuple[Level, int]:
+        """Tell the run that a level starts. Cache and return the level and its level index."""
+        self._link.begin(self._epoch, [level_id], self._outbox.started)
+        if len(self._level_cache) >= _LEVEL_CACHE_SIZE:
+            self._level_cache.clear()
+        catalog = self._fetched_catalog or self._link.catalog
+        level_index = int(catalog.indices(np.array(level_id))) if catalog.renumbered else level_id
+        entry = catalog.ever[level_id], level_index
+        self._level_cache[level_id] = entry
+        return entry
 
     def checked_id(self, assignment: Assignment) -> int:
         """Return the id of the assignment's level, or raise if the run has never had that level."""
-        level, level_id = assignment.level, assignment.level_id
-        known = self._known.get(level_id)
-        if known is not None and (known[0] is level or known[0] == level):
-            return level_id
-        found = self._link.catalog.ever.index_of(level)
-        if found < 0:  # another handle may just have added it
-            found = self._link.synced().ever.index_of(level)
-        if found < 0:
+        level = assignment.level
+        level_id = assignment.level_id
+        cached = self._level_cache.get(level_id)
+        if cached is not None:
+            cached_level, _ = cached
+            if cached_level is level or cached_level == level:  # `is` is the faster test
+                return level_id
+        level_id = self._link.catalog.ever.index_of(level)
+        if level_id < 0:  # another handle may just have added the level
+            level_id = self._link.synced().ever.index_of(level)
+        if level_id < 0:
             raise InvalidArgumentError(f"the assignment of {level} is not from this run")
-        return found
+        return level_id
 
     def resume(self, assignment: Assignment) -> None:
-        """Make an episode its lane's running one again. The environments call this."""
-        ticket, lane = assignment.ticket, assignment.lane
+        """Make this the running episode of its lane again. The environments call this."""
+        ticket = assignment.ticket
+        lane = assignment.lane
         with self._lock:
             level_id = self.checked_id(assignment)
             self._link.begin(self._epoch, [level_id], self._outbox.started)
@@ -368,48 +398,58 @@ class Worker:
             self._skip_past(ticket, lane)
 
     def _catch_up(self) -> None:
+        """Skip the ordinals that other copies of this worker have reported since the copying."""
         if self._epoch == self._link.epoch:  # otherwise the next call says why it is refused
             round, ordinals = self._link.open_worker(self._session)
-            mine = self._ordinals if round == self._round else ordinals
-            self._round, self._ordinals = round, np.maximum(mine, ordinals)
-        self._copied = False
+            own_ordinals = self._ordinals if round == self._round else ordinals
+            self._round, self._ordinals = round, np.maximum(own_ordinals, ordinals)
+        self._is_new_copy = False
 
     def _check_prefetched(self) -> None:
-        if self._copied:
+        """Drop the prefetched draws, unless the run is known not to have changed since."""
+        if self._is_new_copy:
             self._catch_up()
         revision = self._link.revision(self._epoch, self._session)
         if revision is None or revision != self._revision:
             self._prefetched.clear()
         self._revision = revision
 
-    def _have_ahead(self, lanes: np.ndarray, count: int) -> None:
+    def _ensure_prefetched(self, lanes: np.ndarray, count: int) -> None:
         """Fetch until each of these lanes has its next `count` draws."""
-        if not (self._confirmed and self._depth.rollouts):
+        if not (self._round_confirmed and self._thread.open_rollouts):
             self._check_prefetched()
-        while len(short := lanes[self._prefetched.stops[lanes] - self._ordinals[lanes] < count]):
-            self._fetch(short, count)
+        while True:
+            short_lanes = lanes[self._prefetched.stops[lanes] - self._ordinals[lanes] < count]
+            if not len(short_lanes):
+                return
+            self._fetch(short_lanes, count)
 
-    def _fetch(self, short: np.ndarray, count: int) -> None:
-        """Make one call for the lanes that are `short` of `count` draws, and any that run low."""
-        ahead = self._prefetched
-        keeps = not self._link.live and bool(self._depth.rollouts or self._revision is not None)
-        firsts = np.maximum(self._ordinals, ahead.stops)
-        lanes, counts = self._wants(short, count, firsts) if keeps else (short, np.ones_like(short))
+    def _fetch(self, short_lanes: np.ndarray, count: int) -> None:
+        """Make one call for the lanes that have fewer than `count` draws, and any that run low."""
+        prefetched = self._prefetched
+        # Spare draws are of use only in a rollout, or if a revision tells when they go stale.
+        can_keep = self._thread.open_rollouts > 0 or self._revision is not None
+        fetch_ahead = can_keep and not self._link.live
+        firsts = np.maximum(self._ordinals, prefetched.stops)
+        if fetch_ahead:
+            lanes, counts = self._plan_fetch(short_lanes, count, firsts)
+        else:
+            lanes, counts = short_lanes, np.ones_like(short_lanes)
         firsts = firsts[lanes]
-        got = self._link.assign(
-            self._epoch, self._session, self._round, lanes, firsts, counts, keeps
+        assigned = self._link.assign(
+            self._epoch, self._session, self._round, lanes, firsts, counts, fetch_ahead
         )
-        if got.reserved:
+        if assigned.reserved:
             self._outbox.reserving.update(lanes.tolist())
-        if self._known_from is not self._link.catalog:
-            self._known_from = self._link.catalog
-            self._known.clear()
-        if got.round != self._round:  # the draws are then from ordinal 0 of the new round
-            self._enter_round(got.round)
+        if self._fetched_catalog is not self._link.catalog:
+            self._fetched_catalog = self._link.catalog
+            self._level_cache.clear()
+        if assigned.round != self._round:  # the draws are then from ordinal 0 of the new round
+            self._enter_round(assigned.round)
             firsts[:] = 0
-        self._drawn_in = got.round
-        ahead.add(got, lanes, firsts, counts)
-        self._confirmed = self._depth.rollouts > 0
+        self._drawn_round = assigned.round
+        prefetched.add(assigned, lanes, firsts, counts)
+        self._round_confirmed = self._thread.open_rollouts > 0
 
     def _enter_round(self, round: int) -> None:
         self._round = round
@@ -417,21 +457,27 @@ class Worker:
         self._ordinals = np.zeros_like(self._ordinals)
         self._prefetched.clear()
 
-    def _wants(
-        self, short: np.ndarray, count: int, firsts: np.ndarray
+    def _plan_fetch(
+        self, short_lanes: np.ndarray, count: int, firsts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the lanes to fetch for, starting with `short`, and how many draws for each."""
-        used, ahead = self._ordinals, self._prefetched
+        """Return the lanes to fetch for, `short_lanes` first, and how many draws for each.
+
+        `firsts` has each lane's first ordinal that is not yet fetched.
+        """
+        used = self._ordinals
+        prefetched = self._prefetched
         # After a pause the round may be over, and then these draws are the first of the next.
-        more = used + 1 if ahead.stops.any() else expected_draws(used)
-        most = np.minimum(self._most_draws - used, ahead.depth)
-        targets, held = np.minimum(np.maximum(more, self._usual - used), most), firsts - used
-        low = 2 * held < targets
-        low[short], targets[short] = False, np.maximum(targets[short], count)
-        lanes = np.concatenate([short, low.nonzero()[0]])
+        guesses = used + 1 if prefetched.stops.any() else expected_draws(used)
+        limits = np.minimum(self._most_draws - used, prefetched.depth)
+        targets = np.minimum(np.maximum(guesses, self._usual - used), limits)
+        held = firsts - used
+        runs_low = 2 * held < targets
+        runs_low[short_lanes] = False  # or they would be listed twice
+        targets[short_lanes] = np.maximum(targets[short_lanes], count)
+        lanes = np.concatenate([short_lanes, runs_low.nonzero()[0]])
         counts = np.minimum((targets - held)[lanes], MAX_DRAWS_PER_CALL)
-        fit = counts.cumsum().searchsorted(MAX_DRAWS_PER_CALL, "right")
-        return lanes[:fit], counts[:fit]
+        lanes_that_fit = counts.cumsum().searchsorted(MAX_DRAWS_PER_CALL, "right")
+        return lanes[:lanes_that_fit], counts[:lanes_that_fit]
 
     def report(
         self,
@@ -445,7 +491,7 @@ class Worker:
         """Report how an episode ended. Reporting one assignment twice counts once.
 
         Args:
-            assignment: What `next_level` returned for it.
+            assignment: What `next_level` returned for the episode.
             episode_return: The sum of its rewards, before any scaling.
             length: Its number of steps.
             score: How much there is to learn on the level, for `plr`. Leave it out if
@@ -457,9 +503,12 @@ class Worker:
             InvalidArgumentError: A number is not finite, or the assignment is of another run.
         """
         outcome = arguments.checked_outcome(episode_return, length, score, success)
-        values = arguments.checked_metrics(metrics, self._declared(metrics)) if metrics else ()
-        self._send(assignment, outcome, values)
-        self._link.reported_lengths.single.append((assignment.ticket, outcome[0]))
+        metric_values: Sequence[float] = ()
+        if metrics:
+            metric_values = arguments.checked_metrics(metrics, self._declared_metrics(metrics))
+        self._send(assignment, outcome, metric_values)
+        length = outcome[0]  # now an int
+        self._link.reported_lengths.single.append((assignment.ticket, length))
 
     def report_lanes(
         self,
@@ -474,13 +523,14 @@ class Worker:
     ) -> None:
         """Report how the running episodes of these lanes ended, as `report` would one by one.
 
-        Arrays are NumPy, torch or JAX. They have an entry for each of `lanes` or, beside a mask,
-        for each lane of the worker. Either all the episodes are taken, or none.
+        Arrays are NumPy, torch or JAX. They have an entry for each of `lanes`. If `lanes` is a
+        mask, they may have an entry for each lane of the worker instead. Either all the episodes
+        are taken, or none.
 
         Args:
-            lanes: Their numbers, or a mask with a boolean for each lane. None stands for all.
+            lanes: A list of lanes, or a mask with a boolean for each lane. None stands for all.
             returns: Each episode's sum of rewards, before any scaling.
-            lengths: Their numbers of steps.
+            lengths: Each episode's number of steps.
             successes: Whether each level was solved. NaN stands for not known.
             scores: As for `report`.
             metrics: Arrays by the names that the config declares. NaN stands for a missing value.
@@ -490,25 +540,26 @@ class Worker:
             InvalidArgumentError: A number is not finite, or a lane has no running episode.
         """
         chosen = arguments.LaneChoice(lanes, self.lanes)
+        declared = self._declared_metrics(metrics or ())
         outcomes = arguments.checked_outcomes(
-            chosen, returns, lengths, successes, scores, metrics, self._declared(metrics or ())
+            chosen, returns, lengths, successes, scores, metrics, declared
         )
         with self._lock:
-            self._running.check_single(chosen.lanes)
+            self._running.check_unambiguous(chosen.lanes)
             if start_levels is not None:
-                played, running = chosen.column("start_levels", start_levels), self._running
+                played = chosen.column("start_levels", start_levels)
                 drawn = self._link.catalog.start_levels(
-                    running.levels[chosen.lanes], running.tickets[chosen.lanes]
+                    self._running.levels[chosen.lanes], self._running.tickets[chosen.lanes]
                 )
                 chosen.refuse("start_levels", played, played != drawn, "the lanes' last draws")
-            warn(self._link.name, self._running.finish(chosen.lanes, outcomes))
+            warnings = self._running.finish(chosen.lanes, outcomes)
+            warn(self._link.name, warnings)
             self._outbox.extend(outcomes)
             self._link.reported_lengths.extend(outcomes)
             self._deliver_if_due()
 
-    def _declared(self, reported: Iterable[str]) -> tuple[str, ...]:
-        """Return the run's metrics. Another handle may just have declared a reported one."""
-        if not set(reported) <= set(self.metrics):
+    def _declared_metrics(self, reported: Iterable[str]) -> tuple[str, ...]:
+        if not set(reported) <= set(self.metrics):  # another handle may just have declared more
             self._link.synced()
         return self.metrics
 
@@ -520,7 +571,7 @@ class Worker:
         """Give up the running episodes of these lanes, or of all. A lane with none is skipped."""
         chosen = arguments.LaneChoice(lanes, self.lanes).lanes
         with self._lock:
-            playing = self._running.among(chosen)
+            playing = self._running.playing(chosen)
             outcomes = np.repeat(np.array([(0, 0, *_NO_OUTCOME)], OUTCOME), len(playing))
             self._running.finish(playing, outcomes)
             self._outbox.extend(outcomes)
@@ -531,23 +582,26 @@ class Worker:
     ) -> None:
         if type(assignment) is not Assignment:
             raise InvalidArgumentError(f"pass what next_level() returned, got {assignment!r:.60}")
-        ticket, lane = assignment.ticket, assignment.lane
+        ticket = assignment.ticket
+        lane = assignment.lane
         level_id = self.checked_id(assignment)
         with self._lock:
-            # A ticket from before a restore must not be handed out again.
-            if lane < self.lanes and not self._running.end(lane, ticket, outcome):
-                self._skip_past(ticket, lane)
+            if lane < self.lanes:
+                is_last_draw = self._running.end(lane, ticket, outcome)
+                if not is_last_draw:
+                    self._skip_past(ticket, lane)
             self._outbox.add(ticket, level_id, outcome, metrics)
             self._deliver_if_due()
 
     def _skip_past(self, ticket: int, lane: int) -> None:
+        """Make sure that a ticket from before a restore is not handed out again."""
         ordinal = tickets.ordinal(ticket)
         is_ahead = ordinal >= self._ordinals.item(lane)
         if is_ahead and ticket == tickets.pack(self._round, self.number, lane, ordinal):
             self._ordinals[lane] = ordinal + 1
 
     def _deliver_if_due(self) -> None:
-        if not self._depth.rollouts:
+        if not self._thread.open_rollouts:
             self.flush()
         elif self._outbox.size >= REPORTS_PER_CALL:
             self._outbox.deliver(self._report)
@@ -558,9 +612,9 @@ class Worker:
             try:
                 if self._outbox.size:
                     self._outbox.deliver(functools.partial(self._report, last=True))
-                self._announce_started()
+                self._send_started()
             finally:
-                self._confirmed = False
+                self._round_confirmed = False
 
     def finish_round(
         self,
@@ -578,7 +632,7 @@ class Worker:
         Args:
             workers: How many workers take part, this one included.
             round: The round that this worker has finished, counted from 0; by default, the current
-                one. If it has just ended, the call returns at once, as a resumed worker needs.
+                round. If it has just ended, the call returns at once, as a resumed worker needs.
             episodes: Whether to list the episodes of all workers in the result.
             timeout: The most seconds to wait. By default there is no limit.
 
@@ -595,56 +649,55 @@ class Worker:
         workers = arguments.whole("workers", workers, 1, MAX_WORKERS)
         seconds = math.inf if timeout is None else arguments.finite("timeout", timeout)
         if round is None:
-            if self._finishing is None or self._finishing < self._drawn_in:
-                self._finishing = link.progress().round
-            round = self._finishing
-        round = arguments.whole("round", round, 0, 2**62)
-        if self._drawn_in > round:
+            if self._finishing_round is None or self._finishing_round < self._drawn_round:
+                self._finishing_round = link.progress().round
+            round = self._finishing_round
+        round = arguments.round_number(round)
+        if self._drawn_round > round:
             raise InvalidArgumentError(
                 f"worker {self.number} finishes round {round}, but has been playing round "
-                f"{self._drawn_in}. If it was resumed, it has played one rollout twice: save its "
-                "state after each rollout, and before finish_round()"
+                f"{self._drawn_round}. If it was resumed, it has played one rollout twice: save "
+                "its state after each rollout, and before finish_round()"
             )
         self.flush()
-        arrival = Arrival(
-            self.number,
-            self.session_id,
-            round,
-            workers,
-            link.steps.of_worker(self.number, self.lanes, round),
-            found_trained=self._loaded_round is None
-            and self.view.already_trained_message() is not None,
-        )
+        new_steps = link.steps.of_worker(self.number, self.lanes, round)
+        has_loaded = self._loaded_round is not None
+        found_trained = not has_loaded and self.view.already_trained_message() is not None
+        arrival = Arrival(self.number, self.session_id, round, workers, new_steps, found_trained)
         ended = wait_for_round(link, self._epoch, arrival, episodes, seconds)
         with self._lock:
             # A resumed worker starts the round again from its first draws. So it repeats any
             # tickets that it had reported before it stopped, and those count once.
             if ended.round > self._round or self._loaded_round == round:
                 self._enter_round(ended.round)
-            self._finishing = self._loaded_round = None
+            self._finishing_round = None
+            self._loaded_round = None
         warn(link.name, ended.warnings)
         played = episode_rows(ended, link.catalog) if episodes else []
         return RoundSummary(ended.round, played, ended.warnings)
 
-    def _announce_started(self) -> None:
+    def _send_started(self) -> None:
+        """Tell the run of started levels and idle lanes that no report has carried."""
         outbox = self._outbox
         if outbox.started or outbox.reserving:
-            with contextlib.suppress(FencedError):  # no report is lost by that
+            with contextlib.suppress(FencedError):  # this call holds no report that could be lost
                 self._link.report(
                     self._epoch, self._session, Reports(), outbox.started, outbox.reserving
                 )
-            outbox.started, outbox.reserving = set(), set()
+            outbox.started = set()
+            outbox.reserving = set()
 
     def _report(self, reports: Reports, last: bool = False) -> None:
-        """Send reports. After a rollout's `last`, no level that was fetched ahead is played."""
+        """Send reports. With the `last` of a rollout, give up the levels held in reserve."""
         outbox = self._outbox
+        idle_lanes = outbox.reserving if last else ()
         round, warnings = self._link.report(
-            self._epoch, self._session, reports, outbox.started, outbox.reserving if last else ()
+            self._epoch, self._session, reports, outbox.started, idle_lanes
         )
         outbox.started.clear()
         if last:
             outbox.reserving.clear()
-        if self._confirmed and round != self._round and not self._link.live:
+        if self._round_confirmed and round != self._round and not self._link.live:
             self._drop_prefetched()
             warnings = [*warnings, ADVANCED_IN_ROLLOUT]
         warn(self._link.name, warnings)
@@ -652,13 +705,12 @@ class Worker:
     def state_dict(self, lanes: list[int] | None = None) -> dict[str, Any]:
         """Send waiting reports, and return each lane's place in this round and running episode.
 
-        `lanes` limits it to those lanes. Save the run after this, so that it holds the reports.
+        `lanes` limits the state to those lanes. Save the run after this call, so that the run's
+        state holds the reports.
         """
         with self._lock:
             self.flush()
-            chosen = [
-                arguments.whole("lane", i, 0, self.lanes - 1) for i in lanes or range(self.lanes)
-            ]
+            chosen = [self._checked_lane(lane) for lane in lanes or range(self.lanes)]
             ordinals = [[lane, self._ordinals.item(lane)] for lane in chosen]
             return {
                 "kind": "worker",
@@ -669,6 +721,9 @@ class Worker:
                 "running": self._running.unfinished(chosen),
             }
 
+    def _checked_lane(self, lane: object) -> int:
+        return arguments.whole("lane", lane, 0, self.lanes - 1)
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a `state_dict()`. Load the run's state first."""
         round, ordinals, running = self.read_state(state)
@@ -677,11 +732,11 @@ class Worker:
                 self._open()
                 self._start_session()
             self._drop_prefetched()
-            self._copied = False
+            self._is_new_copy = False
             self._loaded_round = round
-            self._finishing = None
-            self._drawn_in = -1
-            self._running.load([*ordinals], running)
+            self._finishing_round = None
+            self._drawn_round = -1
+            self._running.load(list(ordinals), running)
             if round > self._round:
                 self._round, self._ordinals = round, np.zeros_like(self._ordinals)
             if round == self._round:  # otherwise that round is over, and its ordinals with it
@@ -689,22 +744,24 @@ class Worker:
                     self._ordinals[lane] = ordinal
 
     def read_state(self, state: dict[str, Any]) -> tuple[int, dict[int, int], np.ndarray]:
-        """Return a state's round, ordinals and running draws, or raise if it does not fit."""
+        """Return a state's round, ordinals by lane and running draws. Raise if it does not fit."""
         arguments.saved_state(state, "worker", VERSION)
         try:
             state = upgrade_worker(state)
-            number, round = state["number"], arguments.whole("round", state["round"], 0, 2**62)
+            saved_worker = state["number"]
+            round = arguments.round_number(state["round"])
             ordinals = {
-                arguments.whole("lane", lane, 0, self.lanes - 1): arguments.whole(
-                    "ordinal", ordinal
-                )
+                self._checked_lane(lane): arguments.whole("ordinal", ordinal)
                 for lane, ordinal in state["ordinals"]
             }
-            running = np.array([*map(tuple, state["running"])], DRAW).reshape(len(ordinals))
+            draws = [tuple(draw) for draw in state["running"]]
+            running = np.array(draws, DRAW).reshape(len(ordinals))  # raises unless one for each
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise SnapshotError(f"this state does not fit {self!r}: {error}") from None
-        if number != self.number:
-            raise SnapshotError(f"this state is of worker {number}, not of worker {self.number}")
+        if saved_worker != self.number:
+            raise SnapshotError(
+                f"this state is of worker {saved_worker}, not of worker {self.number}"
+            )
         return round, ordinals, running
 
 
@@ -713,34 +770,40 @@ class _Rollout:
         self._worker = worker
 
     def __enter__(self) -> Worker:
-        self._worker._depth.rollouts += 1
+        self._worker._thread.open_rollouts += 1
         return self._worker
 
     def __exit__(self, *exception: object) -> None:
-        depth = self._worker._depth
-        depth.rollouts -= 1
-        if not depth.rollouts:
+        thread = self._worker._thread
+        thread.open_rollouts -= 1
+        if not thread.open_rollouts:
             self._worker.flush()
 
 
 def holds_reports(link: Link) -> bool:
-    """Return whether this thread is in a rollout of that run, with unsent reports."""
-    return any(w._link is link and w._depth.rollouts and w._outbox.size for w in _all_workers())
+    """Return whether this thread is in a rollout of the link's run, with unsent reports."""
+    return any(worker._thread.open_rollouts and worker._outbox.size for worker in _workers_of(link))
 
 
 def in_rollout(link: Link) -> bool:
-    """Return whether this thread is in a rollout of that run."""
-    return any(worker._link is link and worker._depth.rollouts for worker in _all_workers())
+    """Return whether this thread is in a rollout of the link's run."""
+    return any(worker._thread.open_rollouts for worker in _workers_of(link))
 
 
 def flush_workers(link: Link) -> None:
-    for worker in _all_workers():
-        if worker._link is link and worker._epoch == link.epoch:
+    for worker in _workers_of(link):
+        if worker._epoch == link.epoch:
             worker.flush()
 
 
+def _workers_of(link: Link) -> list[Worker]:
+    return [worker for worker in _all_workers() if worker._link is link]
+
+
 def _all_workers() -> list[Worker]:
-    return [worker for reference in _workers.valuerefs() if (worker := reference())]
+    # `valuerefs` makes a copy, so another thread may open a worker meanwhile.
+    workers = [reference() for reference in _workers.valuerefs()]
+    return [worker for worker in workers if worker is not None]
 
 
 def _after_fork() -> None:

@@ -11,7 +11,13 @@ from support import cartpole, config, probabilities, result_of
 
 import seedsched
 from seedsched.core import distributions, tickets
-from seedsched.core.limits import MAX_DRAWS_PER_LANE, MAX_LANES, MAX_PENDING
+from seedsched.core.limits import (
+    MAX_DRAWS_PER_HIGH_LANE,
+    MAX_DRAWS_PER_LANE,
+    MAX_LANES,
+    MAX_PENDING,
+    MAX_WORKERS,
+)
 
 LANES = 6
 STRATEGIES = ["frontier", "plr", "robust_plr", "round_robin", "learning_progress", "uniform"]
@@ -19,6 +25,8 @@ MIXED = [
     {"env_name": "CartPole-v1", "seeds": [912, 3, 17]},
     {"env_name": "CartPole-v1", "tasks": ["a", "b"]},
 ]
+LOW_LANES = 1 << tickets.LANE_BITS  # the higher lanes have fewer tickets in a round
+# For each step of a round, the lanes whose episodes end.
 steps = st.lists(st.lists(st.integers(0, LANES - 1), unique=True), max_size=5)
 
 
@@ -32,7 +40,7 @@ def listed(drawn):
 
 
 def report_as_arrays(worker, lanes, assignments):
-    results = [result_of(each) for each in assignments]
+    results = [result_of(assignment) for assignment in assignments]
     keys = ("episode_return", "length", "success", "score")
     worker.report_lanes(lanes, *([result[key] for result in results] for key in keys))
 
@@ -41,7 +49,7 @@ def report_as_arrays(worker, lanes, assignments):
 @given(
     st.sampled_from(STRATEGIES), st.sampled_from(["rounds", "live"]), st.lists(steps, max_size=4)
 )
-def test_they_give_the_same_run_as_single_calls(backend, strategy, updates, rounds):
+def test_array_calls_give_the_same_run_as_single_calls(backend, strategy, updates, rounds):
     curriculum = {"levels": MIXED, "strategy": strategy, "updates": updates}
     singly, run = seedsched.Scheduler(curriculum), backend.open(curriculum)
     single, worker = singly.worker(0, LANES), run.worker(0, LANES)
@@ -62,21 +70,24 @@ def test_they_give_the_same_run_as_single_calls(backend, strategy, updates, roun
 
 
 def test_thousands_of_lanes_draw_what_each_draws_alone(backend):
-    singly, run = (
-        seedsched.Scheduler(config(900, "frontier")),
-        backend.open(config(900, "frontier")),
-    )
-    single, worker, rng = singly.worker(0, 5000), run.worker(0, 5000), np.random.default_rng(0)
+    lane_count = 5000  # more than LOW_LANES
+    singly = seedsched.Scheduler(config(900, "frontier"))
+    run = backend.open(config(900, "frontier"))
+    single = singly.worker(0, lane_count)
+    worker = run.worker(0, lane_count)
+    rng = np.random.default_rng(0)
     for _ in range(4):
         with worker.rollout():
-            for lanes in rng.random((2, 5000)) < 0.3:
-                drawn, returns = worker.next_levels(lanes), rng.integers(3, size=5000)
+            for lanes in rng.random((2, lane_count)) < 0.3:
+                drawn = worker.next_levels(lanes)
+                returns = rng.integers(3, size=lane_count)
                 alone = [single.next_level(lane) for lane in lanes.nonzero()[0].tolist()]
                 assert listed(drawn) == facts(alone)
                 worker.report_lanes(lanes, returns, returns + 1)
                 with single.rollout():
-                    for each in alone:
-                        single.report(each, returns[each.lane], returns[each.lane] + 1)
+                    for assignment in alone:
+                        episode_return = returns[assignment.lane]
+                        single.report(assignment, episode_return, episode_return + 1)
         assert run.advance(episodes=True).episodes == singly.advance(episodes=True).episodes
     assert run.snapshot() == singly.snapshot()
 
@@ -88,21 +99,31 @@ def test_a_tree_gives_many_draws_the_bits_that_it_gives_few(weights, logarithms)
     tree = distributions.SumTree(np.array(weights))
     if logarithms:
         tree = distributions.LogSumTree(np.array(weights))
-    u = np.r_[np.linspace(0, distributions.BELOW_ONE, 300), np.random.default_rng(0).random(300)]
-    assert tree.find(u).tolist() == np.concatenate([*map(tree.find, np.split(u, 6))]).tolist()
+    quantiles = np.r_[
+        np.linspace(0, distributions.BELOW_ONE, 300), np.random.default_rng(0).random(300)
+    ]
+    few_at_a_time = [tree.find(part) for part in np.split(quantiles, 6)]
+    assert tree.find(quantiles).tolist() == np.concatenate(few_at_a_time).tolist()
 
 
-@given(st.integers(0, 2**17), st.integers(0, 8191), st.integers(0, MAX_LANES - 1), st.data())
+@given(
+    st.integers(0, 2**17), st.integers(0, MAX_WORKERS - 1), st.integers(0, MAX_LANES - 1), st.data()
+)
 def test_a_ticket_names_its_draw(round, worker, lane, data):
     ordinal = data.draw(st.integers(0, int(tickets.most_draws(np.array(lane))) - 1))
     ticket = tickets.pack(round, worker, lane, ordinal)
     assert 0 <= ticket < 2**63
-    for t in (ticket, np.array([ticket])):
-        found = tickets.age(t, round), tickets.worker(t), tickets.lane(t), tickets.ordinal(t)
-        assert found == (0, worker, lane, ordinal)
-        assert tickets.lane_id(t) == tickets.id_of_lane(worker, lane)
-    if lane < 4096:  # as every release has stored them
+    for form in (ticket, np.array([ticket])):
+        assert tickets.age(form, round) == 0
+        assert tickets.worker(form) == worker
+        assert tickets.lane(form) == lane
+        assert tickets.ordinal(form) == ordinal
+        assert tickets.lane_id(form) == tickets.id_of_lane(worker, lane)
+    if lane < 4096:  # literal numbers, since every release has stored tickets in this layout
         assert ticket == round % 2**16 << 47 | worker << 34 | lane << 22 | ordinal
+
+
+def test_a_low_lane_has_more_tickets_than_a_round_can_hold_reports():
     assert MAX_DRAWS_PER_LANE > MAX_PENDING
 
 
@@ -122,16 +143,22 @@ def test_workers_may_have_65536_lanes(backend):
     episodes = run.advance(episodes=True).episodes
     assert len({(episode.worker, episode.lane) for episode in episodes}) == 2 * 65_536
     assert all(episode.lane == episode.episode_return for episode in episodes)
+
+
+def test_a_worker_may_not_have_more_than_65536_lanes(backend):
+    run = backend.open(config(64, "uniform"))
     with pytest.raises(seedsched.LimitError, match="65536"):
         run.worker(0, 65_537)
 
 
 def test_a_high_lane_that_runs_out_of_tickets_says_so():
-    worker = seedsched.Scheduler(config(4, "uniform")).worker(0, 4097)
-    assert len({worker.next_level(4096).ticket for _ in range(8192)}) == 8192
+    high_lane = LOW_LANES
+    worker = seedsched.Scheduler(config(4, "uniform")).worker(0, high_lane + 1)
+    drawn = {worker.next_level(high_lane).ticket for _ in range(MAX_DRAWS_PER_HIGH_LANE)}
+    assert len(drawn) == MAX_DRAWS_PER_HIGH_LANE
     worker.abandon_lanes()
     with pytest.raises(seedsched.LimitError, match=r"lane 4096 .* 8,192 .* run.advance"):
-        worker.next_levels([0, 4096])
+        worker.next_levels([0, high_lane])
 
 
 @pytest.mark.parametrize("count", [1, 5, 2000])
@@ -140,7 +167,8 @@ def test_upcoming_shows_the_next_draws_and_changes_nothing(backend, count):
     worker = run.worker(0, 3)
     worker.next_levels([1])
     worker.abandon_lanes()
-    before, ahead = run.snapshot(), worker.upcoming(count)
+    before = run.snapshot()
+    ahead = worker.upcoming(count)
     assert run.snapshot() == before
     with worker.rollout():
         drawn = []
@@ -160,15 +188,24 @@ def test_what_upcoming_showed_in_a_rollout_outlasts_steering(backend):
         assert np.array_equal(worker.next_levels().start_levels, ahead[:, 0])
 
 
-def test_upcoming_refuses_what_is_ambiguous_or_unknown():
+def test_upcoming_needs_a_choice_where_a_seed_is_ambiguous():
     worker = seedsched.Scheduler({"levels": MIXED}).worker(0, 8)
     with pytest.raises(seedsched.InvalidArgumentError, match="indices=True"):
         worker.upcoming(1)
-    places, seeds = (worker.upcoming(1, indices=choice)[:, 0] for choice in (True, False))
+    level_indices = worker.upcoming(1, indices=True)[:, 0]
+    seeds = worker.upcoming(1, indices=False)[:, 0]
     drawn = worker.next_levels()
-    assert (places.tolist(), seeds.tolist()) == ([*drawn.level_indices], [*drawn.start_levels])
+    assert level_indices.tolist() == drawn.level_indices.tolist()
+    assert seeds.tolist() == drawn.start_levels.tolist()
+
+
+def test_upcoming_shows_no_more_levels_than_a_round_can_hold():
+    worker = seedsched.Scheduler({"levels": MIXED}).worker(0, 8)
     with pytest.raises(seedsched.LimitError, match="500,000 levels ahead"):
-        worker.upcoming(500_001)
+        worker.upcoming(MAX_PENDING // 8 + 1)
+
+
+def test_upcoming_is_refused_in_a_live_run():
     with pytest.raises(seedsched.InvalidArgumentError, match="updates: rounds"):
         seedsched.Scheduler(config(updates="live")).worker(0).upcoming(1)
 
@@ -227,12 +264,20 @@ def test_single_and_array_calls_mix(backend):
     ]
 
 
-def test_a_retry_counts_once_and_a_forgotten_draw_is_refused(backend):
+def test_a_report_for_a_lane_that_never_drew_is_refused_whole(backend):
     run = backend.open(config(20, "uniform"))
     worker = run.worker(0, 2)
     worker.next_levels([0])
     with pytest.raises(seedsched.InvalidArgumentError, match="lane 1 has no running episode"):
         worker.report_lanes([0, 1], [0, 0], [0, 0])
+    worker.report_lanes([0], [1], [5])
+    assert [episode.episode_return for episode in run.advance(episodes=True).episodes] == [1]
+
+
+def test_a_repeated_report_counts_once_unless_it_differs(backend):
+    run = backend.open(config(20, "uniform"))
+    worker = run.worker(0, 2)
+    worker.next_levels([0])
     for _ in range(2):
         worker.report_lanes([0], [1], [5])
     with pytest.raises(seedsched.InvalidArgumentError, match="next_levels"):
@@ -276,12 +321,13 @@ def test_a_bad_array_is_refused_whole(change, message):
 def test_beside_a_mask_the_other_lanes_entries_are_ignored():
     torch = pytest.importorskip("torch")
     run = seedsched.Scheduler(config(20, "uniform"))
-    worker, done = run.worker(0, 3), torch.tensor([True, False, True])
+    worker = run.worker(0, 3)
+    done = torch.tensor([True, False, True])
     worker.next_levels(torch.arange(3))
     returns = torch.tensor([[1.5], [np.nan], [2.5]], dtype=torch.bfloat16, requires_grad=True)
     worker.report_lanes(done, returns, torch.tensor([4, 6]), done)
-    found = [(e.lane, e.episode_return, e.length) for e in run.advance(episodes=True).episodes]
-    assert found == [(0, 1.5, 4), (2, 2.5, 6)]
+    reported = [(e.lane, e.episode_return, e.length) for e in run.advance(episodes=True).episodes]
+    assert reported == [(0, 1.5, 4), (2, 2.5, 6)]
 
 
 def test_running_episodes_survive_a_resume(backend):
@@ -295,24 +341,23 @@ def test_running_episodes_survive_a_resume(backend):
     run.advance()
     worker.abandon_lanes([2])
     worker.next_levels([2])
-    saved, saved_run = json.dumps(worker.state_dict()), run.state_dict()
+    saved_worker = json.dumps(worker.state_dict())
+    saved_run = run.state_dict()
     expected = go_on(run, worker)
-    for again, twin in (
-        (run, worker),
-        (other := backend.open(config(20, "uniform")), other.worker(0, 4)),
-    ):
-        again.load_state_dict(saved_run)
-        twin.load_state_dict(json.loads(saved))
-        assert go_on(again, twin) == expected
+    new_run = backend.open(config(20, "uniform"))
+    for resumed_run, resumed_worker in ((run, worker), (new_run, new_run.worker(0, 4))):
+        resumed_run.load_state_dict(saved_run)
+        resumed_worker.load_state_dict(json.loads(saved_worker))
+        assert go_on(resumed_run, resumed_worker) == expected
 
 
-def test_a_pickled_worker_keeps_its_running_episodes():
-    with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
-        run = client.open_run("copied", config(20, "uniform"))
-        worker = run.worker(0, 2)
-        drawn = worker.next_levels()
-        pickle.loads(pickle.dumps(worker)).report_lanes([1], [1], [1])
-        assert [e.ticket for e in run.advance(episodes=True).episodes] == [drawn.tickets[1]]
+def test_a_pickled_worker_keeps_its_running_episodes(client):
+    run = client.open_run("copied", config(20, "uniform"))
+    worker = run.worker(0, 2)
+    drawn = worker.next_levels()
+    pickle.loads(pickle.dumps(worker)).report_lanes([1], [1], [1])
+    assert [e.ticket for e in run.advance(episodes=True).episodes] == [drawn.tickets[1]]
+    client.delete_run("copied")
 
 
 def test_an_array_draw_over_a_running_episode_is_refused_and_changes_nothing(backend):
@@ -333,7 +378,8 @@ def test_an_array_draw_over_a_running_episode_is_refused_and_changes_nothing(bac
 
 def test_a_report_by_lane_is_refused_while_it_could_mean_two_episodes():
     worker = seedsched.Scheduler(config(20, "uniform")).worker(0)
-    first, _ = worker.next_level(), worker.next_level()
+    first = worker.next_level()
+    worker.next_level()
     with pytest.raises(seedsched.InvalidArgumentError, match="could mean either"):
         worker.report_lanes(None, [1], [1])
     worker.report(first, 1.0, 1)
@@ -368,7 +414,8 @@ def replay_rollout(worker, coming, seeds, episodes):
 def test_a_draw_that_upcoming_did_not_show_is_refused(backend, between, episodes, cause):
     run = backend.open(config(100, "uniform"))
     worker = run.worker(0, 8)
-    seeds, coming = worker.next_levels().start_levels, worker.upcoming(2)
+    seeds = worker.next_levels().start_levels
+    coming = worker.upcoming(2)
     between(run)
     with pytest.raises(seedsched.InvalidArgumentError, match=cause):
         replay_rollout(worker, coming, seeds, episodes)
@@ -390,7 +437,8 @@ def test_a_forgotten_draw_gets_a_warning_if_the_outcomes_repeat():
 
 def test_a_run_that_is_saved_within_a_rollout_has_its_reports(backend):
     run = backend.open(config(20, "uniform"))
-    worker, done = run.worker(0, 3), np.array([True, False, True])
+    worker = run.worker(0, 3)
+    done = np.array([True, False, True])
     with worker.rollout():
         worker.next_levels(np.where(done))
         worker.report_lanes(np.argwhere(done), [1, 2], [1, 2])

@@ -19,11 +19,13 @@ def short_calls(monkeypatch):
     monkeypatch.setattr("seedsched.daemon.client.WAIT_SECONDS", 0.05)
 
 
-def roll_out(worker):
-    with worker.rollout():
-        for lane in [*range(worker.lanes)] * 2:
-            assignment = worker.next_level(lane)
-            worker.report(assignment, **result_of(assignment))
+def roll_out(*workers):
+    """Play two episodes on each lane of each worker."""
+    for worker in workers:
+        with worker.rollout():
+            for lane in [*range(worker.lanes)] * 2:
+                assignment = worker.next_level(lane)
+                worker.report(assignment, **result_of(assignment))
 
 
 def arrive(worker, workers, **options):
@@ -35,7 +37,8 @@ def arrive(worker, workers, **options):
 
 def test_workers_at_their_own_pace_play_the_run_of_a_single_loop(backend):
     def work(number):
-        worker, summaries = run.worker(number, 2), []
+        worker = run.worker(number, 2)
+        summaries = []
         for round in range(6):
             time.sleep(0.03 * ((number + round) % 3))
             roll_out(worker)
@@ -47,7 +50,8 @@ def test_workers_at_their_own_pace_play_the_run_of_a_single_loop(backend):
         first, second, third = pool.map(work, [0, 1, 5])
     play(alone, [alone.worker(number, 2) for number in (0, 1, 5)], rounds=6)
     assert first == second == third
-    assert [(each.round, len(each.episodes)) for each in first] == [(n, 12) for n in range(1, 7)]
+    assert [summary.round for summary in first] == [1, 2, 3, 4, 5, 6]
+    assert {len(summary.episodes) for summary in first} == {3 * 2 * 2}  # workers, lanes, episodes
     assert run.snapshot() == alone.snapshot()
 
 
@@ -57,13 +61,14 @@ def test_a_wait_names_who_is_missing_and_can_be_taken_up_again(backend):
     assert arrive(first, 3).startswith("worker 4 and 1 worker(s) that nobody has opened")
     third = run.worker(2)
     assert arrive(second, 3) == "worker 2"
-    assert [each.finish_round(3).round for each in (third, first, second)] == [1, 1, 1]
+    assert [worker.finish_round(3).round for worker in (third, first, second)] == [1, 1, 1]
 
 
 def test_a_long_wait_is_a_warning(backend, monkeypatch):
     monkeypatch.setattr(link, "LONG_WAIT", 0.01)
     run = backend.open(config())
-    first, _ = run.worker(0), run.worker(1)
+    first = run.worker(0)
+    run.worker(1)
     with (
         pytest.warns(seedsched.SeedschedWarning, match="finish_round.workers=2. for worker 1"),
         pytest.raises(seedsched.WorkersMissingError),
@@ -86,7 +91,7 @@ def test_a_worker_that_is_opened_again_must_finish_again(backend):
 def test_a_worker_that_restarts_from_its_own_state_leaves_the_run_exact(backend, dies):
     run, alone = backend.open(config()), seedsched.Scheduler(config())
     steady, frail = run.worker(0), run.worker(1)
-    roll_out(steady), roll_out(frail)
+    roll_out(steady, frail)
     saved = frail.state_dict()
     arrive(frail, 2)
     if dies != "waiting":
@@ -101,7 +106,7 @@ def test_a_worker_that_restarts_from_its_own_state_leaves_the_run_exact(backend,
         arrive(steady, 2)
     frail.finish_round(2, round=0)
     steady.finish_round(2, round=0)
-    roll_out(steady), roll_out(frail)
+    roll_out(steady, frail)
     arrive(steady, 2)
     frail.finish_round(2)
     play(alone, [alone.worker(0), alone.worker(1)], rounds=2)
@@ -124,7 +129,8 @@ def test_a_round_that_was_given_up_is_not_finished_later(backend):
     run = backend.open(config())
     worker = run.worker(0)
     arrive(worker, 2)
-    run.advance(), run.advance()
+    run.advance()
+    run.advance()
     roll_out(worker)
     assert worker.finish_round(1).round == 3
 
@@ -162,7 +168,8 @@ def test_one_worker_too_many_is_refused(backend):
 @pytest.mark.parametrize(("round", "cause"), [(0, "already in round 2"), (3, "only in round 2")])
 def test_a_worker_that_is_out_of_step_is_refused(backend, round, cause):
     worker = backend.open(config()).worker(0)
-    worker.finish_round(1), worker.finish_round(1)
+    worker.finish_round(1)
+    worker.finish_round(1)
     with pytest.raises(seedsched.InvalidArgumentError, match=cause):
         worker.finish_round(1, round=round)
     assert worker.finish_round(1).round == 3
@@ -181,21 +188,36 @@ def test_a_live_run_has_no_round_to_finish(backend):
         backend.open(config(updates="live")).worker(0).finish_round(1)
 
 
-def test_a_restarted_worker_joins_its_job_but_a_new_job_is_refused(daemon):
-    def open_worker(number):
-        return seedsched.Client(daemon.address).open_run("used twice", config()).worker(number)
+@pytest.fixture
+def open_worker(daemon, client):
+    """Opens a worker as a new process would: with a client of its own, and the run's config."""
+    yield (
+        lambda number: (
+            seedsched.Client(daemon.address).open_run("used twice", config()).worker(number)
+        )
+    )
+    client.delete_run("used twice")
 
-    first, second = open_worker(0), open_worker(1)
+
+def finish_together(first, second):
     arrive(first, 2)
-    second.finish_round(2), first.finish_round(2)
+    second.finish_round(2)
+    first.finish_round(2)
+
+
+def test_a_restarted_worker_joins_its_job(open_worker):
+    first, second = open_worker(0), open_worker(1)
+    finish_together(first, second)
     arrive(open_worker(0), 2)
     assert second.finish_round(2).round == 2
 
+
+def test_the_workers_of_a_new_job_are_refused_a_trained_run(open_worker):
+    finish_together(open_worker(0), open_worker(1))
     first, second = open_worker(0), open_worker(1)
     arrive(first, 2)
     with pytest.raises(seedsched.RunExistsError, match="choose another name"):
         second.finish_round(2)
-    seedsched.Client(daemon.address).delete_run("used twice")
 
 
 DRAW = """
@@ -217,6 +239,5 @@ print(run.config.seed, run.worker(0).next_level().level == seeded.worker(0).next
 )
 def test_a_rank_with_no_seed_draws_its_own_levels(variables, printed):
     command = [sys.executable, "-c", DRAW]
-    assert (
-        subprocess.check_output(command, env=os.environ | variables, text=True).strip() == printed
-    )
+    output = subprocess.check_output(command, env=os.environ | variables, text=True)
+    assert output.strip() == printed

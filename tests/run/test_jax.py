@@ -20,7 +20,8 @@ def train(folder, iterations):
         [*command, "--iterations", str(iterations), "--lanes", "2048"]
     )
     saved = pickle.loads((folder / "checkpoint.pkl").read_bytes())
-    return [float(line.split()[-1]) for line in printed.splitlines()], seedsched.fingerprint(saved)
+    returns = [float(line.split()[-1]) for line in printed.splitlines()]
+    return returns, seedsched.fingerprint(saved)
 
 
 @pytest.mark.training

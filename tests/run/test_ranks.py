@@ -26,6 +26,12 @@ def test_a_round_that_is_named_ends_once(backend):
         assert first == again
         assert (first.round, len(first.episodes), run.round) == (round + 1, 1, round + 1)
     assert run.advance(round=0).round == run.round == 3
+
+
+def test_a_round_that_has_not_started_cannot_be_ended(backend):
+    run = backend.open(config(strategy="uniform"))
+    for _ in range(3):
+        run.advance()
     with pytest.raises(seedsched.InvalidArgumentError, match="only in round 3"):
         run.advance(round=4)
 
@@ -40,7 +46,8 @@ def test_ranks_that_name_no_round_are_warned(ranks):
 def test_every_rank_may_load_the_runs_state(ranks):
     workers = [run.worker(number, 2) for number, run in enumerate(ranks)]
     play(ranks[0], workers, rounds=2)
-    states, saved = [worker.state_dict() for worker in workers], ranks[0].state_dict()
+    states = [worker.state_dict() for worker in workers]
+    saved = ranks[0].state_dict()
     expected = play(ranks[0], workers, rounds=2)
 
     for run, worker, state in zip(ranks, workers, states, strict=True):

@@ -1,4 +1,8 @@
+"""`reconfigure`: what a run keeps when its strategy or its levels change."""
+
 import contextlib
+import uuid
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -31,21 +35,25 @@ def chances(run):
     return {row.level.start_level: row.probability for row in run.levels()}
 
 
-@pytest.mark.parametrize("strategy", LEARNING, ids=lambda x: str(x)[:16])
+@pytest.mark.parametrize("strategy", LEARNING, ids=lambda strategy: str(strategy)[:16])
 def test_what_a_strategy_learned_follows_its_levels(strategy):
     run = seedsched.Scheduler(config(9, strategy))
     play(run, [run.worker(0, 4)], rounds=12)
-    before, shares = facts(run), chances(run)
+    facts_before = facts(run)
+    chances_before = chances(run)
     run.reconfigure({"levels": pools(*reversed(range(9)))})
-    assert facts(run) == before
-    assert chances(run) == pytest.approx(shares)
+    assert facts(run) == facts_before
+    assert chances(run) == pytest.approx(chances_before)
     assert np.ptp(probabilities(run)) > 0.001
 
 
 def test_another_strategy_starts_from_the_statistics(backend):
+    def high_score_on_level_2(assignment):
+        score = 10.0 if assignment.level.start_level == 2 else 1.0
+        return result_of(assignment) | {"score": score}
+
     run = backend.open(config(4, "uniform"))
-    favourite = lambda a: result_of(a) | {"score": 1.0 + 9 * (a.level.start_level == 2)}  # noqa: E731
-    play(run, [run.worker(0, 4)], result=favourite)
+    play(run, [run.worker(0, 4)], result=high_score_on_level_2)
     run.reconfigure({"strategy": "plr"})
     assert probabilities(run).argmax() == 2
     assert run.config == config(4, "plr")
@@ -109,7 +117,8 @@ def test_swapping_cannot_skirt_the_budget(backend, ending):
 
 
 def test_a_snapshot_knows_the_episodes_in_flight(backend):
-    worker = (run := backend.open(config(4, "uniform"))).worker(0, 2)
+    run = backend.open(config(4, "uniform"))
+    worker = run.worker(0, 2)
     for lane in range(2):
         worker.next_level(lane)
     worker.flush()
@@ -118,7 +127,8 @@ def test_a_snapshot_knows_the_episodes_in_flight(backend):
 
 
 def test_what_robust_plr_is_steered_to_train_on_counts(backend):
-    worker = (run := backend.open(config(4, "robust_plr"))).worker(0, 2)
+    run = backend.open(config(4, "robust_plr"))
+    worker = run.worker(0, 2)
     run.set_weights({0: 1, 1: 1})
     run.advance()
     drawn = [worker.next_level(lane) for lane in range(2)]
@@ -157,7 +167,7 @@ def test_a_refusal_leaves_the_run_as_it_was(backend, changes, message):
 
 
 def test_other_handles_follow(client):
-    run, other = (client.open_run("followed", config(4, budget=6)) for _ in "ab")
+    run, other = (client.open_run("followed", config(4, budget=6)) for _ in range(2))
     worker = other.worker(0, 2)
     run.reconfigure({"levels": pools(7, 8, game="maze")})
     assert {str(a.level) for a in play(other, [worker])} == {"maze easy 7", "maze easy 8"}
@@ -177,12 +187,15 @@ def test_environments_follow_to_another_game_and_resume_there():
         actions = np.random.default_rng(0).integers(15, size=(count, 4))
         return [envs.step(action) for action in actions]
 
-    (run, envs), (twin, twins_envs) = start(), start()
+    run, envs = start()
+    twin, twins_envs = start()
     envs.reset()
     steps(envs, 20)
     run.reconfigure({"levels": pools(1, 2, game="bossfight")})
-    while "bossfight" not in (games := steps(envs, 1)[0][-1]["env_name"]):
-        pass
+    games = []
+    while "bossfight" not in games:
+        [(*_, info)] = steps(envs, 1)
+        games = info["env_name"]
     assert "starpilot" in games
     saved = envs.state_dict()
     twin.load_state_dict(run.state_dict())
@@ -197,8 +210,10 @@ class Tally(seedsched.Strategy):
         floor: float = 1.0
 
     def setup(self):
-        self.floor, self.rounds = self.options.floor, 0
-        self.plays, self.best = np.zeros(self.context.size), [0.0] * self.context.size
+        self.floor = self.options.floor
+        self.rounds = 0
+        self.plays = np.zeros(self.context.size)
+        self.best = [0.0] * self.context.size
 
     def update(self, batch):
         self.rounds += 1
@@ -216,33 +231,51 @@ class Breaks(Tally):
         raise ZeroDivisionError
 
 
-def test_a_users_strategy_keeps_what_it_learned_and_takes_its_new_options():
-    with seedsched.serve() as daemon:
-        first = config(3, "uniform", budget=4)
-        for run in (
-            seedsched.Scheduler(first),
-            seedsched.Client(daemon.address).open_run("a", first),
-        ):
-            run.reconfigure({"strategy": "tally"})
-            run.pin(0, [2])
-            play(run, [run.worker(0)], result=lambda _: {"episode_return": 5.0, "length": 1})
-            before = run.snapshot()
-            with pytest.raises((ZeroDivisionError, seedsched.DaemonError)):
-                run.reconfigure({"strategy": "breaks_on_takeover", "levels": pools(2)})
-            assert run.snapshot() == before
+@pytest.fixture(scope="module")
+def knowing_client():
+    """A daemon that started after this module's strategies were registered."""
+    with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
+        yield client
 
-            run.reconfigure({"strategy": {"name": "tally", "floor": 2}, "levels": pools(2, 7)})
 
-            assert probabilities(run).tolist() == pytest.approx([10 / 13, 3 / 13])
+@pytest.fixture(params=["in_process", "remote"])
+def tallied_run(request):
+    """A run under `Tally` whose one round had two episodes on level 2, each with a return of 5."""
+    first = config(3, "uniform", budget=4)
+    if request.param == "in_process":
+        run = seedsched.Scheduler(first)
+    else:
+        run = request.getfixturevalue("knowing_client").open_run(uuid.uuid4().hex, first)
+    run.reconfigure({"strategy": "tally"})
+    run.pin(0, [2])
+    play(run, [run.worker(0)], result=lambda _: {"episode_return": 5.0, "length": 1})
+    return run
+
+
+def test_a_users_strategy_keeps_what_it_learned_under_new_options(tallied_run):
+    tallied_run.reconfigure({"strategy": {"name": "tally", "floor": 2}, "levels": pools(2, 7)})
+    # The floor of 2 and 1 round; and for level 2, also 2 plays and a best return of 5.
+    assert probabilities(tallied_run).tolist() == pytest.approx([10 / 13, 3 / 13])
+
+
+def test_a_strategy_that_fails_to_take_over_changes_nothing(tallied_run):
+    before = tallied_run.snapshot()
+    with pytest.raises((ZeroDivisionError, seedsched.DaemonError)):
+        tallied_run.reconfigure({"strategy": "breaks_on_takeover", "levels": pools(2)})
+    assert tallied_run.snapshot() == before
+    tallied_run.reconfigure({"strategy": {"name": "tally", "floor": 2}, "levels": pools(2, 7)})
+    assert probabilities(tallied_run).tolist() == pytest.approx([10 / 13, 3 / 13])
 
 
 @seedsched.register_strategy("look_alikes")
 class LookAlikes(seedsched.Strategy):
     def setup(self):
-        self.bins, self.late = np.zeros(3), None
+        self.bins = np.zeros(3)  # as long as the levels only by chance
+        self.late = None
 
     def update(self, batch):
-        self.bins, self.late = np.array([1.0, 2, 3]), np.array([10.0, 20, 30])
+        self.bins = np.array([1.0, 2, 3])
+        self.late = np.array([10.0, 20, 30])
 
     def weights(self):
         return np.ones(self.context.size)
@@ -261,11 +294,13 @@ changes = st.tuples(st.sampled_from(ALL), st.lists(st.integers(0, 11), min_size=
 
 @given(st.lists(changes, min_size=1, max_size=5), st.sampled_from(["rounds", "live"]))
 def test_any_series_of_changes_keeps_the_promises(series, updates):
-    run = seedsched.Scheduler(config(3, budget=8, updates=updates))
-    worker, played = run.worker(0, 2), []
+    budget = 8
+    run = seedsched.Scheduler(config(3, budget=budget, updates=updates))
+    worker = run.worker(0, 2)
+    played = []
     for strategy, seeds in series:
         flying = worker.next_level(1)
-        fits = len({a.level.start_level for a in (*played, flying)} | set(seeds)) <= 8
+        fits = len({a.level.start_level for a in (*played, flying)} | set(seeds)) <= budget
         try:
             run.reconfigure({"strategy": strategy, "levels": pools(*seeds)})
         except seedsched.ConfigError:
@@ -280,4 +315,4 @@ def test_any_series_of_changes_keeps_the_promises(series, updates):
         assert {a.level for a in new} <= {row.level for row in run.levels()}
         played += [flying, *new]
     counts = {row.level: row.episodes for row in run.levels(retired=True) if row.episodes}
-    assert counts == {a.level: sum(b.level == a.level for b in played) for a in played}
+    assert counts == dict(Counter(assignment.level for assignment in played))

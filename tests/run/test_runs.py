@@ -18,14 +18,19 @@ from seedsched.core.ledger import Ledger
 from seedsched.core.reports import OUTCOME, Reports
 
 
+def ticket_of_round(round):
+    return tickets.pack(round, 0, 0, 0)
+
+
 def total_episodes(run):
     return sum(row.episodes for row in run.levels())
 
 
 def test_a_daemon_and_a_scheduler_give_the_same_run(client):
     local, remote = seedsched.Scheduler(config()), client.open_run("same", config())
-    played = [play(run, [run.worker(w, 3) for w in (0, 5)], rounds=5) for run in (local, remote)]
-    assert played[0] == played[1]
+    played_locally = play(local, [local.worker(0, 3), local.worker(5, 3)], rounds=5)
+    played_remotely = play(remote, [remote.worker(0, 3), remote.worker(5, 3)], rounds=5)
+    assert played_locally == played_remotely
     assert local.levels() == remote.levels()
     assert local.snapshot() == remote.snapshot()
     assert local.config == remote.config == config()
@@ -55,16 +60,20 @@ def test_statistics_describe_what_was_reported(backend):
 @given(seed=st.integers(0, 1000))
 def test_order_and_batching_change_nothing(backend, seed):
     orderly, shuffled = backend.open(config()), backend.open(config())
-    expected = play(orderly, [orderly.worker(w, 2) for w in range(3)], rounds=2)
+    expected = play(orderly, [orderly.worker(number, 2) for number in range(3)], rounds=2)
 
-    rng, played = random.Random(seed), []
-    workers = {w: shuffled.worker(w, 2) for w in rng.sample(range(3), 3)}
+    rng = random.Random(seed)
+    played = []
+    workers = {number: shuffled.worker(number, 2) for number in rng.sample(range(3), 3)}
     for _ in range(2):
-        slots = [(w, lane) for w in range(3) for lane in range(2)] * 2
-        drawn = [(w, workers[w].next_level(lane)) for w, lane in rng.sample(slots, len(slots))]
+        turns = [(number, lane) for number in range(3) for lane in range(2)] * 2
+        drawn = [
+            (number, workers[number].next_level(lane))
+            for number, lane in rng.sample(turns, len(turns))
+        ]
         with workers[rng.randrange(3)].rollout():
-            for w, assignment in rng.sample(drawn * 2, 2 * len(drawn)):
-                workers[w].report(assignment, **result_of(assignment))
+            for number, assignment in rng.sample(drawn * 2, 2 * len(drawn)):
+                workers[number].report(assignment, **result_of(assignment))
         played += [assignment for _, assignment in drawn]
         shuffled.advance()
 
@@ -75,7 +84,8 @@ def test_order_and_batching_change_nothing(backend, seed):
 def test_a_worker_learns_each_round_without_a_rollout(backend):
     batched, plain = backend.open(config()), backend.open(config())
     expected = play(batched, [batched.worker(0)], rounds=6, each=3)
-    worker, played = plain.worker(0), []
+    worker = plain.worker(0)
+    played = []
     for _ in range(6):
         for _ in range(3):
             played.append(worker.next_level())
@@ -128,13 +138,18 @@ def test_a_running_episode_never_expires_and_keeps_its_score(backend, updates):
         run.advance()
     worker.report(assignment, 1.0, 40)
     run.advance()
-    assert (run.levels()[0].episodes, run.levels()[0].score) == (1, 19.5)
+    assert (run.levels()[0].episodes, run.levels()[0].score) == (1, np.mean(range(40)))
 
 
 def test_a_running_episode_outlasts_the_rounds_that_a_ticket_can_count():
-    ledger, outcome = Ledger(ticket_rounds=1000), np.zeros(1, OUTCOME)
-    outcome["ticket"], outcome["length"] = tickets.pack(7, 0, 0, 0), 100_000
-    counted = [len(ledger.settle(Reports(outcome), 100_007).outcomes) for _ in range(2)]
+    first_round = 7
+    rounds = 100_000  # more than the 16 bits of a ticket's round can count
+    ledger = Ledger(ticket_rounds=1000)
+    outcome = np.zeros(1, OUTCOME)
+    outcome["ticket"] = ticket_of_round(first_round)
+    outcome["length"] = rounds
+    last_round = first_round + rounds
+    counted = [len(ledger.settle(Reports(outcome), last_round).outcomes) for _ in range(2)]
     assert counted == [1, 0]
 
 
@@ -153,7 +168,7 @@ def test_fragments_wait_until_they_cover_the_episode(backend):
     run = backend.restore(run.snapshot())
     run.report_score(assignment.ticket, 6.0, 3, 4)
     run.advance()
-    assert (run.levels()[0].episodes, run.levels()[0].score) == (1, 1.9)
+    assert (run.levels()[0].episodes, run.levels()[0].score) == (1, (4 + 6 + 9) / 10)
 
 
 def test_an_abandoned_ticket_has_no_outcome_and_no_score(backend):
@@ -170,7 +185,8 @@ def test_an_abandoned_ticket_has_no_outcome_and_no_score(backend):
 
 def test_unreported_assignments_and_fragments_do_not_accumulate(backend):
     run = backend.open(config(ticket_rounds=5))
-    worker, sizes = run.worker(0, 8), []
+    worker = run.worker(0, 8)
+    sizes = []
     for _ in range(60):
         run.report_scores((worker.next_level(lane), 1.0, 4, 0) for lane in range(8))
         run.advance()
@@ -187,7 +203,7 @@ def test_plr_without_scores_says_so(backend):
     assert any("no scores" in warning for warning in run.status().warnings)
 
 
-def test_reports_that_pile_up_name_the_cure(backend):
+def test_reports_that_pile_up_get_a_warning_that_names_advance(backend):
     run = backend.open(config())
     worker = run.worker(0)
     with pytest.warns(seedsched.SeedschedWarning, match=r"run\.advance\(\)"), worker.rollout():
@@ -219,8 +235,10 @@ def test_advancing_inside_a_rollout_is_noticed(backend):
 def test_a_bad_report_is_refused_and_changes_nothing(backend, bad):
     run = backend.open(config())
     worker = run.worker(0)
-    assignment, before = worker.next_level(), run.snapshot()
-    with pytest.raises(seedsched.InvalidArgumentError, match=next(iter(bad))), worker.rollout():
+    assignment = worker.next_level()
+    before = run.snapshot()
+    [argument] = bad
+    with pytest.raises(seedsched.InvalidArgumentError, match=argument), worker.rollout():
         worker.report(assignment, **({"episode_return": 1.0, "length": 5} | bad))
     assert run.snapshot() == before
 
@@ -237,10 +255,14 @@ def test_other_bad_arguments_are_refused(backend):
         lambda: run.worker(1, lanes=0),
         lambda: run.report_score(0, math.nan, 4),
         lambda: run.report_score(0, 1.0, 0),
-        lambda: run.report_score(5 << 47, 1.0, 1),
+        lambda: run.report_score(ticket_of_round(5), 1.0, 1),
     ):
         with pytest.raises(seedsched.InvalidArgumentError):
             call()
+
+
+def test_too_many_lanes_are_refused(backend):
+    run = backend.open(config())
     with pytest.raises(seedsched.LimitError, match="65536 lanes"):
         run.worker(1, lanes=10**6)
 
@@ -251,29 +273,36 @@ def test_a_snapshot_taken_mid_round_continues_the_same(backend):
     play(run, [worker], rounds=2)
     finished, running = worker.next_level(0), worker.next_level(1)
     worker.report(finished, **result_of(finished))
-    worker_state, copy = worker.state_dict(), backend.restore(run.snapshot())
+    worker_state = worker.state_dict()
+    copy = backend.restore(run.snapshot())
     twin = copy.worker(0, 3)
     twin.load_state_dict(worker_state)
 
-    for each in (worker, twin):
-        each.report(running, **result_of(running))
+    worker.report(running, **result_of(running))
+    twin.report(running, **result_of(running))
     assert play(copy, [twin], rounds=3) == play(run, [worker], rounds=3)
     assert copy.snapshot() == run.snapshot()
 
 
-def test_a_reopened_worker_fences_off_the_old_one_and_continues(backend):
+def test_a_reopened_worker_continues_after_the_last_reported_draw(backend):
     run = backend.open(config())
     old = run.worker(0)
     first, second = old.next_level(), old.next_level()
     old.report(first, **result_of(first))
+    assert run.worker(0).next_level() == second
 
-    new = run.worker(0)
 
-    assert new.next_level() == second
+def test_a_reopened_worker_fences_off_the_old_handle(backend):
+    run = backend.open(config())
+    old = run.worker(0)
+    running = old.next_level()
+
+    run.worker(0)
+
     with pytest.raises(seedsched.FencedError, match="opened again"):
         old.next_level()
     with pytest.raises(seedsched.FencedError):
-        old.report(second, 1.0, 5)
+        old.report(running, 1.0, 5)
 
 
 def test_loading_a_state_rolls_back_and_fences_until_workers_load_theirs(backend):
@@ -323,13 +352,15 @@ def test_threads_may_share_a_worker(backend):
 
 def test_live_reports_apply_on_arrival_and_count_once(backend):
     run = backend.open(config(5, updates="live"))
-    worker, played = run.worker(0), []
+    worker = run.worker(0)
+    played = []
     for _ in range(60):
         assignment = worker.next_level()
         played.append(assignment.level.start_level)
         worker.report(assignment, 0.0, 4)
         worker.report(assignment, 0.0, 4)
-        run.report_score(assignment, 4.0 * (played[-1] == 3), 4)
+        total = 4.0 if assignment.level.start_level == 3 else 0.0
+        run.report_score(assignment, total, 4)
     assert sorted(played[:5]) == [0, 1, 2, 3, 4]
     assert played.count(3) > 40
     assert total_episodes(run) == 60
@@ -360,11 +391,11 @@ def test_one_refused_report_does_not_take_its_rollout_with_it(backend):
     run = backend.open(config())
     worker = run.worker(0)
     with pytest.raises(seedsched.InvalidArgumentError, match="later round"), worker.rollout():
-        for number in range(9):
+        for episode in range(9):
             assignment = worker.next_level()
-            worker.report(
-                assignment._replace(ticket=7 << 47) if number == 4 else assignment, 1, 1, 1
-            )
+            if episode == 4:
+                assignment = assignment._replace(ticket=ticket_of_round(7))
+            worker.report(assignment, 1, 1, 1)
     assert run.status().pending == 8
 
 
@@ -398,7 +429,8 @@ class Second(seedsched.Strategy):
 def test_a_class_may_stand_for_a_strategys_name(strategy, level):
     run = seedsched.Scheduler(config(3, strategy))
     assert seedsched.Scheduler.restore(run.snapshot()).worker(0).next_level().level_index == level
-    (run := seedsched.Scheduler(config(3, "uniform"))).reconfigure({"strategy": strategy})
+    run = seedsched.Scheduler(config(3, "uniform"))
+    run.reconfigure({"strategy": strategy})
     assert run.probabilities()[level] == 1
 
 

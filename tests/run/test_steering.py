@@ -1,5 +1,6 @@
 """`pin`, `set_weights`, `report_probe` and metrics, in process and through a daemon."""
 
+import uuid
 from collections import Counter
 
 import numpy as np
@@ -7,39 +8,60 @@ import pytest
 from support import Served, cli, config, play, probabilities
 
 import seedsched
+from seedsched.v1 import scheduler_pb2 as pb
 
 
 def seeds(run, worker, each=8):
     return [a.level.start_level for a in play(run, [worker], each=each)]
 
 
-def test_a_pin_holds_from_the_next_draw_and_only_for_its_worker_or_lane(backend):
-    run = backend.open(config())
-    pinned, free = run.worker(2, 2), run.worker(0, 2)
-    pinned.report(pinned.next_level(), 1.0, 5, 0.5)  # it has now fetched ahead
+def pin_worker_2(run):
+    """Pin worker 2 to levels 3 and 17, but its lane 1 to level 5."""
     run.pin(worker=2, levels=[17, 3])
     run.pin(worker=2, lane=1, levels=[seedsched.Level("coinrun", "easy", 5)])
 
-    played = play(run, [pinned], each=9)
+
+def test_a_pin_holds_from_the_next_draw(backend):
+    run = backend.open(config())
+    worker = run.worker(2, 2)
+    worker.report(worker.next_level(), 1.0, 5, 0.5)  # it has now fetched ahead
+    pin_worker_2(run)
+
+    played = play(run, [worker], each=9)
 
     assert Counter(a.level.start_level for a in played if a.lane == 1) == {5: 9}
-    assert sorted(Counter(a.level.start_level for a in played if a.lane == 0).items()) in (
-        [(3, 4), (17, 5)],
-        [(3, 5), (17, 4)],
-    )
-    assert len(set(seeds(run, free))) > 3
+    on_lane_0 = Counter(a.level.start_level for a in played if a.lane == 0)
+    assert on_lane_0 in ({3: 4, 17: 5}, {3: 5, 17: 4})
+
+
+def test_a_pin_leaves_other_workers_free(backend):
+    run = backend.open(config())
+    pin_worker_2(run)
+    assert len(set(seeds(run, run.worker(0, 2)))) > 3
+
+
+def test_the_status_describes_the_pins(backend):
+    run = backend.open(config())
+    pin_worker_2(run)
     assert run.status().steering() == [
         "worker 2 is pinned to coinrun easy 3, coinrun easy 17",
         "worker 2 lane 1 is pinned to coinrun easy 5",
     ]
+
+
+def test_lifting_a_workers_pin_frees_its_lanes_too(backend):
+    run = backend.open(config())
+    worker = run.worker(2, 2)
+    pin_worker_2(run)
+    play(run, [worker])
     run.pin(worker=2, levels=None)
-    assert len(set(seeds(run, pinned))) > 3
+    assert len(set(seeds(run, worker))) > 3
     assert run.status().pins == []
 
 
 @pytest.mark.parametrize("updates", ["rounds", "live"])
 def test_weights_rule_until_they_are_handed_back(backend, updates):
-    run, plain = (backend.open(config(strategy="uniform", updates=updates)) for _ in "ab")
+    run, plain = (backend.open(config(strategy="uniform", updates=updates)) for _ in range(2))
     worker = run.worker(0, 4)
     run.set_weights({17: 3.0, 4: 1.0})
     assert Counter(seeds(run, worker)) == {17: 24, 4: 8}
@@ -48,7 +70,8 @@ def test_weights_rule_until_they_are_handed_back(backend, updates):
     run.set_weights(np.arange(20) == 9)
     assert set(seeds(run, worker)) == {9}
     run.set_weights(None)
-    plain.advance(), plain.advance()
+    plain.advance()
+    plain.advance()
     assert seeds(run, worker) == seeds(plain, plain.worker(0, 4))
 
 
@@ -96,24 +119,38 @@ def test_steering_in_an_open_rollout_warns():
         run.pin(0, [1])
 
 
-@pytest.mark.parametrize("strategy", ["learnability", "frontier"])
-def test_probes_inform_the_strategy_and_are_not_training(backend, strategy):
+def probes_of_every_level():
+    """Six probes of each of 20 levels. Only level 7 is sometimes won and sometimes lost."""
     wins = {seed: [seed < 5] * 6 for seed in range(20)} | {7: [True, False] * 3}
-    probes = [(seed, won, 10 if won else 50, None, won) for seed in wins for won in wins[seed]]
-    run, reversed_ = (backend.open(config(strategy=strategy)) for _ in "ab")
-    run.report_probes(probes)
-    for probe in reversed(probes):
-        reversed_.report_probe(*probe)
-    assert run.snapshot() == reversed_.snapshot()
-    assert np.ptp(probabilities(run)) == 0  # until the round ends
+    return [(seed, won, 10 if won else 50, None, won) for seed in wins for won in wins[seed]]
 
-    assert run.advance(episodes=True).episodes == []
 
-    assert probabilities(run).argmax() == 7
-    status, row = run.status(), run.levels()[7]
-    assert (status.episodes, status.levels_seen, status.probes) == (0, 0, len(probes))
-    assert (row.episodes, row.mean_return, row.probes) == (0, None, 6)
-    run.reconfigure(config(5, strategy, budget=5))  # probed levels spent no budget
+@pytest.mark.parametrize("strategy", ["learnability", "frontier"])
+class TestProbes:
+    def test_their_order_changes_nothing(self, backend, strategy):
+        together, backwards = (backend.open(config(strategy=strategy)) for _ in range(2))
+        together.report_probes(probes_of_every_level())
+        for probe in reversed(probes_of_every_level()):
+            backwards.report_probe(*probe)
+        assert together.snapshot() == backwards.snapshot()
+
+    def test_they_inform_the_strategy_when_the_round_ends(self, backend, strategy):
+        run = backend.open(config(strategy=strategy))
+        run.report_probes(probes_of_every_level())
+        assert np.ptp(probabilities(run)) == 0
+        run.advance()
+        assert probabilities(run).argmax() == 7
+
+    def test_they_do_not_count_as_training(self, backend, strategy):
+        run = backend.open(config(strategy=strategy))
+        probes = probes_of_every_level()
+        run.report_probes(probes)
+        assert run.advance(episodes=True).episodes == []
+        status = run.status()
+        assert (status.episodes, status.levels_seen, status.probes) == (0, 0, len(probes))
+        row = run.levels()[7]
+        assert (row.episodes, row.mean_return, row.probes) == (0, None, 6)
+        run.reconfigure(config(5, strategy, budget=5))  # probed levels spent no budget
 
 
 @seedsched.register_strategy("most_coins")
@@ -128,29 +165,45 @@ class MostCoins(seedsched.Strategy):
         return self.coins
 
 
+@pytest.fixture(scope="module")
+def knowing_client():
+    """A daemon that started after `most_coins` was registered."""
+    with seedsched.serve() as daemon, seedsched.Client(daemon.address) as client:
+        yield client
+
+
 @pytest.mark.parametrize("updates", ["rounds", "live"])
-def test_metrics_reach_the_strategy_the_rows_and_the_episodes(updates):
+@pytest.mark.parametrize("where", ["in_process", "remote"])
+def test_metrics_reach_the_strategy_the_rows_and_the_episodes(request, where, updates):
     settings = config(3, "most_coins", metrics=["coins", "keys"], updates=updates)
-    with seedsched.serve() as daemon:
-        remote = seedsched.Client(daemon.address).open_run("coins", settings)
-        for run in (seedsched.Scheduler(settings), remote):
-            worker = run.worker(0)
-            run.pin(0, [1])
-            with worker.rollout():
-                for metrics in ({"coins": 3}, None, {"coins": np.float32(5), "keys": True}):
-                    worker.report(worker.next_level(), 1.0, 20, metrics=metrics)
-            with pytest.raises(seedsched.InvalidArgumentError, match="did you mean 'coins'"):
-                worker.report(worker.next_level(), 1.0, 20, metrics={"coin": 1})
-            run = seedsched.Scheduler.restore(run.snapshot()) if run is not remote else run
+    if where == "in_process":
+        run = seedsched.Scheduler(settings)
+    else:
+        run = request.getfixturevalue("knowing_client").open_run(uuid.uuid4().hex, settings)
+    worker = run.worker(0)
+    run.pin(0, [1])
+    with worker.rollout():
+        for metrics in ({"coins": 3}, None, {"coins": np.float32(5), "keys": True}):
+            worker.report(worker.next_level(), 1.0, 20, metrics=metrics)
+    if where == "in_process":  # the waiting metrics survive a snapshot too
+        run = seedsched.Scheduler.restore(run.snapshot())
 
-            episodes = run.advance(episodes=True).episodes
+    episodes = run.advance(episodes=True).episodes
 
-            assert [episode.metrics["coins"] for episode in episodes] == [3, None, 5]
-            assert [row.metrics for row in run.levels()[:2]] == [
-                {"coins": None, "keys": None},
-                {"coins": 4, "keys": 1},
-            ]
-            assert probabilities(run)[1] > 0.99
+    assert [episode.metrics["coins"] for episode in episodes] == [3, None, 5]
+    assert [row.metrics for row in run.levels()[:2]] == [
+        {"coins": None, "keys": None},
+        {"coins": 4, "keys": 1},
+    ]
+    assert probabilities(run)[1] > 0.99
+
+
+def test_a_misspelt_metric_is_refused_with_a_suggestion(backend):
+    run = backend.open(config(metrics=["coins", "keys"]))
+    worker = run.worker(0)
+    with pytest.raises(seedsched.InvalidArgumentError, match="did you mean 'coins'"):
+        worker.report(worker.next_level(), 1.0, 20, metrics={"coin": 1})
+    assert run.status().pending == 0
 
 
 def test_a_metric_that_never_arrives_is_named():
@@ -171,7 +224,7 @@ def steer(run):
     worker.report(worker.next_level(), 1.0, 5, metrics={"coins": 1})
 
 
-def test_all_of_it_survives_a_snapshot_and_a_crash(tmp_path):
+def test_all_steering_survives_a_snapshot_and_a_crash(tmp_path):
     local = seedsched.Scheduler(config(budget=21))
     steer(local)
     with Served("--state-dir", tmp_path) as daemon:
@@ -190,8 +243,6 @@ def test_all_of_it_survives_a_snapshot_and_a_crash(tmp_path):
 
 
 def test_a_retried_call_applies_once(client):
-    from seedsched.v1 import scheduler_pb2 as pb
-
     run = client.open_run("retried", config())
     outcomes = pb.Outcomes(levels=[3], returns=[1], lengths=[5])
     probe = pb.ReportProbesRequest(run="retried", request_id="a", outcomes=outcomes)
@@ -201,8 +252,12 @@ def test_a_retried_call_applies_once(client):
         client._connection.call(lambda stub: stub.ReportProbes, probe)
         client._connection.call(lambda stub: stub.PinLevels, pin)
     assert (run.status().probes, run.status().pins) == (1, [])
-    with pytest.raises(seedsched.InvalidArgumentError, match="not in this run"):
-        client._connection.call(
-            lambda stub: stub.PinLevels, pb.PinLevelsRequest(run="retried", levels=[20])
-        )
     client.delete_run("retried")
+
+
+def test_the_daemon_refuses_a_pin_of_an_unknown_level_id(client):
+    client.open_run("unknown id", config(levels=20))
+    pin = pb.PinLevelsRequest(run="unknown id", levels=[20])
+    with pytest.raises(seedsched.InvalidArgumentError, match="not in this run"):
+        client._connection.call(lambda stub: stub.PinLevels, pin)
+    client.delete_run("unknown id")

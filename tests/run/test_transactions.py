@@ -38,15 +38,17 @@ def open_run(request):
     if request.param == "in_process":
         yield seedsched.Scheduler
         return
-    client, name = request.getfixturevalue("knowing_client"), uuid.uuid4().hex
+    client = request.getfixturevalue("knowing_client")
+    name = uuid.uuid4().hex
     yield lambda config: client.open_run(name, config)
     client.delete_run(name)
 
 
-def report_five(worker):
-    for _ in range(5):
-        assignment = worker.next_level()
-        worker.report(assignment, **result_of(assignment))
+def report_five(*workers):
+    for worker in workers:
+        for _ in range(5):
+            assignment = worker.next_level()
+            worker.report(assignment, **result_of(assignment))
 
 
 @pytest.mark.parametrize("staged", [False, True], ids=["alone", "in stages"])
@@ -54,7 +56,7 @@ def test_a_failed_advance_changes_nothing_and_names_the_fault(open_run, staged, 
     switch = Switch(tmp_path)
     run, unharmed = open_run(switch.config(staged)), seedsched.Scheduler(switch.config(staged))
     worker, twin = run.worker(0), unharmed.worker(0)
-    report_five(worker), report_five(twin)
+    report_five(worker, twin)
     before = run.snapshot()
     for fault, message in FAULTS.items():
         switch.set(fault)
@@ -73,7 +75,8 @@ def test_a_live_report_that_the_strategy_fails_on_is_kept_for_the_next_flush(ope
     switch = Switch(tmp_path)
     run = open_run(switch.config(updates="live"))
     worker = run.worker(0)
-    assignment, before = worker.next_level(), run.snapshot()
+    assignment = worker.next_level()
+    before = run.snapshot()
     switch.set("nan")
     with pytest.raises(seedsched.ConfigError, match="gave nan"):
         worker.report(assignment, 1.0, 3)
@@ -133,7 +136,7 @@ def test_ctrl_c_at_any_moment_leaves_the_round_ended_or_untouched(strategy, call
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(transactions, "_MOST_WORK", savepoint_work)
         for round, call in enumerate(calls):
-            report_five(worker), report_five(twin)
+            report_five(worker, twin)
             with interrupt_at(call):
                 run.advance()
             if run.round == round:
@@ -149,7 +152,8 @@ class Idiomatic(seedsched.Strategy):
 
     def setup(self):
         self.table = np.zeros((2, self.context.size), np.float32)
-        self.plays, self.mean = self.table[0], np.float64(0)
+        self.plays = self.table[0]
+        self.mean = np.float64(0)
 
     def update(self, batch):
         self.plays[batch.played] += batch.counts
@@ -168,5 +172,10 @@ def test_usual_numpy_habits_survive_a_restore(open_run):
     twin = restored.worker(0)
     assert play(restored, [twin], 9) == play(unbroken, [worker], 9)
     assert restored.snapshot() == unbroken.snapshot()
+
+
+def test_a_strategy_that_edits_its_batch_does_not_change_the_episodes(open_run):
+    run = open_run(config(strategy="idiomatic"))
+    worker = run.worker(0)
     worker.report(worker.next_level(), 4.5, 1)
-    assert unbroken.advance(episodes=True).episodes[0].episode_return == 4.5
+    assert run.advance(episodes=True).episodes[0].episode_return == 4.5
