@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +26,19 @@ TRIAL_LOG = "seedsched"  # the run folder inside a Tune trial, which has a progr
 TRAINER = f"{FOLDER}/trainer.pkl"
 POLICY = f"{FOLDER}/policy.pkl"
 
-_ANEW = "or start a new run, which `seedsched train --from` can begin with these weights"
+_BLOCK_BYTES = 1 << 20
+_OR_START_ANEW = "or start a new run, which `seedsched train --from` can begin with these weights"
 
 
 def _checksum(path: Path) -> str:
     digest = hashlib.sha256()
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
+        while block := file.read(_BLOCK_BYTES):
             digest.update(block)
     return digest.hexdigest()
 
 
-def write_manifest(checkpoint: Path, facts: dict[str, Any]) -> None:
+def write_manifest(checkpoint: Path, facts: Mapping[str, object]) -> None:
     paths = sorted(path for path in checkpoint.rglob("*") if path.is_file())
     files = {path.relative_to(checkpoint).as_posix(): _checksum(path) for path in paths}
     manifest = {"version": VERSION, **facts, "files": files}
@@ -44,12 +46,12 @@ def write_manifest(checkpoint: Path, facts: dict[str, Any]) -> None:
 
 
 def read_manifest(checkpoint: Path) -> dict[str, Any]:
-    """Return the manifest, once every file that it lists has been found whole."""
+    """Return the manifest, after checking every file that it lists against its checksum."""
     if not (checkpoint / FOLDER).is_dir():
         raise SnapshotError(
             f"{checkpoint} holds no curriculum: it is not a whole checkpoint of an algorithm "
-            "that was built with with_curriculum(). Load one of curriculum_callback() with RLlib's "
-            "Algorithm.from_checkpoint()"
+            "that was built with with_curriculum(). If the algorithm used curriculum_callback(), "
+            "load it with RLlib's Algorithm.from_checkpoint()"
         )
     try:
         manifest = json.loads((checkpoint / MANIFEST).read_text())
@@ -64,7 +66,7 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SnapshotError(
             f"the checkpoint {checkpoint} is damaged ({error}). Use another copy, or move it out "
-            "of its folder to go on from the one before"
+            "of its folder to go on from the checkpoint before"
         ) from None
     return upgrade_manifest(manifest)
 
@@ -72,8 +74,12 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
 def in_folder(folder: Path) -> dict[int, Path]:
     """Return the finished checkpoints of a run folder or a Tune trial, oldest first."""
     paths = [*folder.glob("checkpoint_*"), *folder.glob("checkpoints/checkpoint_*")]
-    numbered = (path for path in paths if re.fullmatch(r"checkpoint_\d+", path.name))
-    return dict(sorted((int(path.name.partition("_")[2]), path) for path in numbered))
+    numbered = []
+    for path in paths:
+        match = re.fullmatch(r"checkpoint_(\d+)", path.name)
+        if match:
+            numbered.append((int(match[1]), path))
+    return dict(sorted(numbered))
 
 
 def locate(path: Path) -> Path:
@@ -82,8 +88,9 @@ def locate(path: Path) -> Path:
         raise InvalidArgumentError(f"{path} is not a folder; give a run folder or a checkpoint")
     if (path / FOLDER).is_dir() or (path / "class_and_ctor_args.pkl").exists():
         return path
-    if found := in_folder(path):
-        return found[max(found)]
+    checkpoints = in_folder(path)
+    if checkpoints:
+        return checkpoints[max(checkpoints)]
     if (path / LOOSE_SNAPSHOT).exists():
         raise InvalidArgumentError(
             f"{path} is the log of a script of your own, so it holds no policy. In that script, "
@@ -94,28 +101,31 @@ def locate(path: Path) -> Path:
 
 def snapshot_in(path: Path) -> Path:
     """Return the file with a run's latest state, given a snapshot, checkpoint or run folder."""
-    files = (path, path / LOOSE_SNAPSHOT, path / TRIAL_LOG / LOOSE_SNAPSHOT)
-    return next(filter(Path.is_file, files), None) or locate(path) / SNAPSHOT
+    for candidate in (path, path / LOOSE_SNAPSHOT, path / TRIAL_LOG / LOOSE_SNAPSHOT):
+        if candidate.is_file():
+            return candidate
+    return locate(path) / SNAPSHOT
 
 
 def check_curriculum(saved: dict[str, Any], current: dict[str, Any], origin: str = "") -> None:
-    """Raise if the curriculum has changed. `origin` is that of the saved run's catalog."""
-    if not (changes := mismatches(saved, current, origin)):
+    """Raise if the curriculum has changed. `origin` is the saved run's `Catalog.origin`."""
+    changes = mismatches(saved, current, origin)
+    if not changes:
         return
-    of_levels = differences(saved["levels"], current["levels"], "levels")
-    if of_levels and of_levels[0] in changes:  # a reconfigured run's levels may differ
+    level_changes = differences(saved["levels"], current["levels"], "levels")
+    if level_changes and level_changes[0] in changes:  # a reconfigured run's levels may differ
         raise SnapshotError(
-            f"the level set changed since the checkpoint ({'; '.join(of_levels)}), so its "
-            f"priorities and budget no longer hold. Restore the levels, {_ANEW}"
+            f"the level set changed since the checkpoint ({'; '.join(level_changes)}), so its "
+            f"priorities and budget no longer hold. Restore the levels, {_OR_START_ANEW}"
         )
     raise SnapshotError(
         f"the curriculum changed since the checkpoint ({'; '.join(changes)}). "
-        f"Restore those settings, {_ANEW}"
+        f"Restore those settings, {_OR_START_ANEW}"
     )
 
 
 def refuse_or_warn(reasons: list[str], choice: Inexact | None, *, refuse_by_default: bool) -> None:
-    """Refuse or warn, as the user chose."""
+    """Refuse or warn, as the user chose, if there are reasons why a resume cannot be exact."""
     if not reasons:
         return
     text = f"the run cannot equal the unbroken one: {'; '.join(reasons)}"
@@ -127,8 +137,9 @@ def refuse_or_warn(reasons: list[str], choice: Inexact | None, *, refuse_by_defa
     warnings.warn(f"{text}. Carrying on", SeedschedWarning, stacklevel=2)
 
 
-def warn_of_system(saved: dict[str, Any], current: dict[str, Any]) -> None:
-    if changes := system_differences(saved, current):
+def warn_of_system(saved: Mapping[str, object], current: Mapping[str, object]) -> None:
+    changes = system_differences(saved, current)
+    if changes:
         warnings.warn(
             "versions or hardware differ from the checkpoint's, so the results may not be equal "
             f"bit for bit: {'; '.join(changes)}",

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 
@@ -17,9 +17,10 @@ from seedsched import files
 from seedsched.errors import SnapshotError
 
 _LONGEST_ROW = 1 << 14  # bytes
+_HEADER_START = 64  # bytes, enough for the first three columns of any table
 
 
-def escaped(value: Any) -> Any:
+def escaped(value: object) -> object:
     # A spreadsheet would run text that starts like a formula.
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return "'" + value
@@ -27,16 +28,16 @@ def escaped(value: Any) -> Any:
 
 
 def text_of(cell: str) -> str:
-    """Return the text that was written as `cell`."""
+    """Return a cell's text, without the quote that `escaped` may have added."""
     return cell[1:] if escaped(cell[1:]) == cell else cell
 
 
 def heading(name: str, kind: str, taken: Sequence[str]) -> str:
-    """Return the heading of a user's column, with a prefix only if it would repeat another."""
+    """Return the heading of a user's column, with a prefix only if its name is `taken`."""
     return f"{kind}_{name}" if name in taken else name
 
 
-def write_rows(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
+def write_rows(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
     csv.writer(file, lineterminator="\n").writerows(map(escaped, row) for row in rows)
 
 
@@ -49,34 +50,45 @@ def cell_text(value: str | None) -> str:
 
 def number_cells(values: np.ndarray, blank: np.ndarray | None = None) -> list[str]:
     """Return numbers as they stand in the file. NaN is blank, and so is what `blank` marks."""
-    distinct, places = np.unique(values, return_inverse=True)  # most columns have few
-    cells = np.array([*map(repr, distinct.tolist())], object)[places]
-    cells[np.isnan(values) if blank is None else blank] = ""
+    # Most columns have few distinct values, so each is formatted once.
+    distinct, positions = np.unique(values, return_inverse=True)
+    cells = np.array(list(map(repr, distinct.tolist())), object)[positions]
+    if blank is None:
+        blank = np.isnan(values)
+    cells[blank] = ""
     return cells.tolist()
 
 
+def _first_cell(line: bytes) -> bytes:
+    return line.partition(b",")[0]
+
+
 class CsvLog:
-    """An append-only table whose first column is a whole number that never falls."""
+    """An append-only table. A row's first cell is its *key*: a whole number that never falls."""
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
-        self.path, self.columns = path, columns
+        self.path = path
+        self.columns = columns
 
     def rewind(self, last: int) -> None:
-        """Drop the rows after `last`, and a row that a crash cut short."""
+        """Drop the rows whose key is above `last`, and a row that a crash cut short."""
         with open(self.path, "a+b") as file:
             file.seek(0)
-            end = 0
-            for number, line in enumerate(file):
-                key = line.partition(b",")[0]
+            kept_bytes = 0
+            for line_number, line in enumerate(file, start=1):
                 if not line.endswith(b"\n") or b"\0" in line:
                     break
-                if number and not key.isdigit():
-                    raise SnapshotError(f"{self.path}, line {number + 1}, was edited or damaged")
-                if number and int(key) > last:
-                    break
-                end += len(line)
-            file.truncate(end)
-        if not end:
+                if line_number > 1:  # the header has no key
+                    key = _first_cell(line)
+                    if not key.isdigit():
+                        raise SnapshotError(
+                            f"{self.path}, line {line_number}, was edited or damaged"
+                        )
+                    if int(key) > last:
+                        break
+                kept_bytes += len(line)
+            file.truncate(kept_bytes)
+        if not kept_bytes:
             self.append([self.columns])
 
     def is_foreign(self) -> bool:
@@ -84,53 +96,70 @@ class CsvLog:
         if not self.path.exists():
             return False
         with open(self.path, "rb") as file:
-            start, header = file.read(64), ",".join(self.columns[:3]).encode()
-        return not (start.startswith(header) or header.startswith(start.rstrip(b"\0")))
+            start = file.read(_HEADER_START)
+        header = ",".join(self.columns[:3]).encode()
+        cut_short = header.startswith(start.rstrip(b"\0"))  # by a crash
+        return not (start.startswith(header) or cut_short)
 
     def last_key(self) -> int:
-        """Return the first cell of the last whole row; -1 if there is none."""
+        """Return the key of the last whole row; -1 if there is none."""
         if not self.path.exists():
             return -1
+        lines = self._last_bytes(_LONGEST_ROW).split(b"\n")
+        # The first line is the header or part of a row. The last is empty or unfinished.
+        for line in reversed(lines[1:-1]):
+            key = _first_cell(line)
+            if key.isdigit():
+                return int(key)
+        return -1
+
+    def _last_bytes(self, count: int) -> bytes:
         with open(self.path, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_ROW))
-            keys = [line.partition(b",")[0] for line in file.read().split(b"\n")[1:-1]]
-        return next((int(key) for key in reversed(keys) if key.isdigit()), -1)
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - count))
+            return file.read()
 
     def put(
-        self, key: int, rows: Iterable[Sequence[Any]], keeps: Callable[[bytes], bool] | None = None
+        self,
+        key: int,
+        rows: Iterable[Sequence[object]],
+        keeps: Callable[[bytes], bool] | None = None,
     ) -> None:
-        """Write the rows of `key`, in place of its lines but for those that it `keeps`."""
-        if self.path.exists() and self.last_key() < key and self._ends_whole():
+        """Write the rows of `key`. Old lines with that key stay only if `keeps` accepts them."""
+        if self.path.exists() and self.last_key() < key and self._last_bytes(1) == b"\n":
             self.append(rows)
             return
-        self.rewind(sys.maxsize)
+        self.rewind(sys.maxsize)  # to drop an unfinished row, or write a missing header
         header, *lines = self.path.read_bytes().splitlines(keepends=True)
-        keyed = [(int(line.partition(b",")[0]), line) for line in lines]
+        before = []
+        after = []
+        for line in lines:
+            line_key = int(_first_cell(line))
+            if line_key > key:
+                after.append(line)
+            elif line_key < key or (keeps is not None and keeps(line)):
+                before.append(line)
         text = io.StringIO()
         write_rows(text, rows)
-        before = [x for k, x in keyed if k < key or (k == key and keeps and keeps(x))]
-        after = [x for k, x in keyed if k > key]
         files.write_atomically(
             self.path, b"".join([header, *before, text.getvalue().encode(), *after])
         )
 
-    def _ends_whole(self) -> bool:
-        with open(self.path, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
-            return file.read() == b"\n"
-
     def widen(self, columns: Sequence[str]) -> list[str]:
-        """Add any of these columns that the file lacks, and return all that it then has."""
+        """Add any of these columns that the file lacks, and return its whole header."""
         with open(self.path, encoding="utf-8", newline="") as file:
             table = csv.reader(file)
-            header = list(map(text_of, next(table)))
-            if new := [column for column in dict.fromkeys(columns) if column not in header]:
-                header += new
-                text = io.StringIO()
-                write_rows(text, [header])
-                csv.writer(text, lineterminator="\n").writerows(r + [""] * len(new) for r in table)
-        if new:
-            files.write_atomically(self.path, text.getvalue().encode())
+            header = [text_of(cell) for cell in next(table)]
+            missing = [column for column in dict.fromkeys(columns) if column not in header]
+            if not missing:
+                return header
+            header += missing
+            blanks = [""] * len(missing)
+            text = io.StringIO()
+            write_rows(text, [header])
+            # The old cells are already escaped, so they do not go through `write_rows`.
+            csv.writer(text, lineterminator="\n").writerows(row + blanks for row in table)
+        files.write_atomically(self.path, text.getvalue().encode())
         return header
 
     @contextlib.contextmanager
@@ -150,29 +179,36 @@ class CsvLog:
         files.write_atomically(self.path, text.getvalue().encode())
 
     def read(self, key: int | None = None) -> list[dict[str, str]]:
-        """Return all rows, or those that start with `key`; none if there is no file."""
+        """Return all rows, or the rows of `key`; none if there is no file."""
         return list(csv.DictReader(self.content(key).decode().split("\n")[:-1]))
 
     def points(self, x: str, y: str) -> list[tuple[float, float]]:
-        """Return two columns of numbers, less the rows in which `y` is blank."""
+        """Return the numbers of the columns `x` and `y`, from each row whose `y` is not blank."""
         with self.reading():
-            header, *rows = [*csv.reader(self.content().decode().splitlines())] or [[]]
+            table = csv.reader(self.content().decode().splitlines())
+            header = next(table, [])
             if y not in header:
                 return []
-            first, second = header.index(x), header.index(y)
-            return [(float(row[first]), float(row[second])) for row in rows if row[second]]
+            x_column = header.index(x)
+            y_column = header.index(y)
+            return [(float(row[x_column]), float(row[y_column])) for row in table if row[y_column]]
 
     def content(self, key: int | None = None) -> bytes:
-        """Return the header and those rows, without a last one that is still being written."""
+        """Return the header, with all rows or the rows of `key`."""
         data = self.path.read_bytes() if self.path.exists() else b""
-        data = data[: data.rfind(b"\n") + 1]
+        data = data[: data.rfind(b"\n") + 1]  # a last row may still be being written
         if key is None:
             return data
-        header, start = data[: data.find(b"\n") + 1], b"\n%d," % key
-        first, last = data.find(start), data.rfind(start)
-        return header if first < 0 else header + data[first + 1 : data.index(b"\n", last + 1) + 1]
+        header = data[: data.find(b"\n") + 1]
+        row_start = b"\n%d," % key
+        before_first_row = data.find(row_start)
+        if before_first_row < 0:
+            return header
+        before_last_row = data.rfind(row_start)
+        after_last_row = data.index(b"\n", before_last_row + 1)
+        return header + data[before_first_row + 1 : after_last_row + 1]
 
-    def append(self, rows: Iterable[Sequence[Any]]) -> None:
+    def append(self, rows: Iterable[Sequence[object]]) -> None:
         with open(self.path, "a", encoding="utf-8", newline="") as file:
             write_rows(file, rows)
 
@@ -181,6 +217,8 @@ class CsvLog:
 
         It is several times as fast as `append`. A column may be endless, to repeat one cell.
         """
-        if lines := "\n".join(map(",".join, zip(*columns, strict=False))):
+        rows = zip(*columns, strict=False)
+        lines = "\n".join(map(",".join, rows))
+        if lines:
             with open(self.path, "a", encoding="utf-8", newline="") as file:
                 file.write(lines + "\n")

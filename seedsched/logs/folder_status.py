@@ -23,7 +23,8 @@ class StatusWriter:
     def __init__(self, folder: Path) -> None:
         self._path = folder / STATUS
         self._record: dict[str, object] = {}
-        self._written_at, self._longest_round = time.monotonic(), 0.0
+        self._written_at = time.monotonic()
+        self._longest_round = 0.0  # seconds
 
     def round(self, status: RunStatus) -> None:
         now = time.monotonic()
@@ -40,7 +41,7 @@ class StatusWriter:
     def _write(self, closed: bool) -> None:
         draft = self._path.with_name(f".{STATUS}.draft")
         draft.write_text(json.dumps(self._record | {"closed": closed}))
-        draft.replace(self._path)  # with no wait for the disk: the next round writes another
+        draft.replace(self._path)  # with no wait for the disk, since every round rewrites the file
 
 
 class FolderStatus(NamedTuple):
@@ -53,25 +54,31 @@ class FolderStatus(NamedTuple):
     @classmethod
     def read(cls, path: Path, top: int) -> FolderStatus:
         folder = RunFolder(path)
-        folder.record()
-        if not (steps := folder.steps_logged()):
+        folder.record()  # raises unless this is a run folder
+        steps = folder.steps_logged()
+        if not steps:
             raise InvalidArgumentError(f"no round has ended in {path} yet")
         idle = max(0.0, time.time() - folder.progress.path.stat().st_mtime)
         try:
             record = json.loads((path / STATUS).read_bytes())
-            status, closed = RunStatus.from_dict(record["status"]), bool(record["closed"])
+            status = RunStatus.from_dict(record["status"])
+            closed = bool(record["closed"])
             if not closed:
                 status.warnings.extend(texts(silent_trainer(idle, record["longest_round"])))
-        except (OSError, ValueError, LookupError, TypeError):  # none was written, or a crash
+        except (OSError, ValueError, LookupError, TypeError):  # it is missing or damaged
             try:
                 blob = checkpoints.snapshot_in(path).read_bytes()
             except InvalidArgumentError:
                 raise SnapshotError(f"{path} has no status and no checkpoint") from None
-            status, closed = open_to_read(blob).status(top), False
+            status = open_to_read(blob).status(top)
+            closed = False
         status = dataclasses.replace(status, name=str(path), top_levels=status.top_levels[:top])
         last = folder.evaluations.last()
-        return cls(status, steps[-1], last.figures.mean if last else None, idle, closed)
+        held_out_return = last.figures.mean if last else None
+        return cls(status, steps[-1], held_out_return, idle, closed)
 
     def to_dict(self) -> dict[str, object]:
-        own = self._asdict()
-        return dataclasses.asdict(own.pop("status")) | own
+        """Return the fields of the status, followed by the other fields."""
+        fields = self._asdict()
+        status = fields.pop("status")
+        return dataclasses.asdict(status) | fields

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 
 from seedsched.core.run_state import Advanced
-from seedsched.errors import (
-    FencedError,
-    RunNotFoundError,
-)
+from seedsched.errors import FencedError, RunNotFoundError
 from seedsched.evaluation.results import Evaluation
 from seedsched.logs.folder_status import TOP_LEVELS
-from seedsched.logs.sinks import (
-    Position,
-    Round,
-    Sink,
-    round_metrics,
-)
+from seedsched.logs.sinks import Position, Round, Sink, round_metrics
 from seedsched.processes import defer_interrupts
 from seedsched.run.rows import RunStatus
 from seedsched.run.run import Run
 
-# A status takes a pass over the levels, so a run with more has one only every few rounds.
+# A status takes a pass over the levels, so a run with more levels gets a status every few rounds.
 _LEVELS_PER_ROUND = 1 << 16
 
 
@@ -30,7 +23,9 @@ class LogWriter:
     """Hands rounds that have ended to a list of sinks. `seedsched train` needs no more of a log."""
 
     def __init__(self, sinks: Sequence[Sink], run: Run, start: Position) -> None:
-        self._sinks, self._run, self._view = sinks, run, run.view
+        self._sinks = sinks
+        self._run = run
+        self._view = run.view
         self._position = start  # of the last round that led to the run's state
         self._rounds_to_status = 0
 
@@ -47,7 +42,7 @@ class LogWriter:
         scalars: Mapping[str, float] = {},
         iteration: int | None = None,
     ) -> None:
-        """Write these rounds. `fingerprints` and `scalars` are those of the last.
+        """Write these rounds. `fingerprints` and `scalars` belong to the last round.
 
         `iteration` is a trainer's own number for a round, where the run may count otherwise.
         """
@@ -55,27 +50,34 @@ class LogWriter:
             return
         several_games = self._view.catalog.current.return_bounds is not None
         rounds = []
-        for each, steps in zip(ended, self._ends(ended)[1:], strict=True):
-            is_last = each is ended[-1]
+        for round, env_steps in zip(ended, self._steps_after(ended)[1:], strict=True):
+            is_last = round is ended[-1]
             status = self._status_if_due(ended) if is_last else None
-            metrics = round_metrics(each.outcomes, status, several_games)
-            own = (fingerprints, scalars) if is_last else ({}, {})
-            end = Position(iteration or each.iteration, steps)
-            rounds.append(Round(end, each, status, metrics, *own))
+            rounds.append(
+                Round(
+                    end=Position(iteration or round.iteration, env_steps),
+                    ended=round,
+                    status=status,
+                    metrics=round_metrics(round.outcomes, status, several_games),
+                    fingerprints=fingerprints if is_last else {},
+                    scalars=scalars if is_last else {},
+                )
+            )
         start = self._position
         for sink in self._sinks:
             sink.rounds(start, rounds)
-            self._position = rounds[-1].end  # unless the first has failed, they are not sent again
+            # Once the first sink has the rounds, they are not sent again, even if another fails.
+            self._position = rounds[-1].end
 
     def _status_if_due(self, ended: Sequence[Advanced]) -> RunStatus | None:
         """Return the run's status, unless it is not due or the run has gone on since."""
         self._rounds_to_status -= 1
-        if self._rounds_to_status > 0 and not any(each.steered for each in ended):
+        if self._rounds_to_status > 0 and not any(round.steered for round in ended):
             return None
         status = self._run.status(top=TOP_LEVELS)
         if status.round > ended[-1].iteration and not self._view.live:
             return None
-        self._rounds_to_status = -(-status.levels // _LEVELS_PER_ROUND)
+        self._rounds_to_status = math.ceil(status.levels / _LEVELS_PER_ROUND)
         return status
 
     def write_evaluation(self, at: Position, result: Evaluation, name: str = "") -> None:
@@ -87,12 +89,15 @@ class LogWriter:
         for sink in self._sinks:
             sink.scalars(env_steps, scalars)
 
-    def _ends(self, rounds: Sequence[Advanced]) -> list[int]:
+    def _steps_after(self, rounds: Sequence[Advanced]) -> list[int]:
         """Return the steps at the log's position, and after each of these rounds."""
-        ends = [self._position.env_steps]
-        for each in rounds:
-            ends.append(each.steps if each.exact else ends[-1] + each.steps - each.steps_before)
-        return [min(end, ends[-1]) for end in ends]  # an estimate may pass a later count
+        totals = [self._position.env_steps]
+        for round in rounds:
+            if round.exact:
+                totals.append(round.steps)
+            else:
+                totals.append(totals[-1] + round.steps - round.steps_before)
+        return [min(total, totals[-1]) for total in totals]  # an estimate may pass a later count
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -103,5 +108,6 @@ class LogWriter:
                     self._finish()
 
     def _finish(self) -> None:
+        """Make the last writes, before the sinks close."""
         for sink in self._sinks:
             sink.catch_up()

@@ -1,7 +1,7 @@
 """Stores pictures of levels during training, where drawing them takes the user's own code.
 
-A report then runs none. They are drawn in a process of their own, so that a renderer that crashes,
-hangs or draws random numbers cannot touch the training.
+A report then need not run that code. The pictures are drawn in a process of their own, so that a
+renderer that crashes, hangs or draws random numbers cannot touch the training.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import math
 import pickle
 import subprocess
 import sys
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
     from seedsched.envs.factory import EnvFactory
 
-_MOST = 300  # as many as a report lists
+_MOST_PICTURES = 300  # as many as a report lists
 _LONGEST_SIDE = 480  # pixels
 _WAIT_SECONDS = 30
 
@@ -47,12 +48,15 @@ def key_of(level: Level) -> str:
 
 
 class PictureStore:
-    """Draws all the levels of a small run as it starts, and the most played of a large one."""
+    """Draws all the levels of a small run as it starts, and the most played of a large run."""
 
     def __init__(self, path: Path, run: Run, draws_make_env: bool) -> None:
-        self._path, self._view, self._draws_make_env = path, run.view, draws_make_env
+        self._path = path
+        self._view = run.view
+        self._draws_make_env = draws_make_env  # whether to draw levels of a user's `make_env`
         self._played: Counter[int] = Counter()  # episodes, by level id
-        self._rounds, self._asked = 0, set[str]()
+        self._rounds = 0
+        self._asked: set[str] = set()  # the keys of the levels that the last child was given
         self._child: subprocess.Popen[bytes] | None = None
 
     def _factory(self) -> EnvFactory | None:
@@ -60,14 +64,17 @@ class PictureStore:
         factory = next(iter(self._view.training.factories.values()), None)
         if factory is not None and factory.make_env is not None:
             return factory if self._draws_make_env else None
-        return factory if imports_a_module(n for n, _ in self._view.catalog.current.games) else None
+        env_names = (env_name for env_name, _ in self._view.catalog.current.games)
+        return factory if imports_a_module(env_names) else None
 
     def note(self, level_ids: np.ndarray) -> None:
+        """Count the episodes of a round. Draw after rounds 1, 2, 4, 8 and so on."""
         if self._factory() is None:
             return
         self._played.update(level_ids.tolist())
         self._rounds += 1
-        if self._rounds & self._rounds - 1 == 0 and not self._is_drawing():  # ever more seldom
+        is_power_of_two = self._rounds.bit_count() == 1
+        if is_power_of_two and not self._is_drawing():
             self._draw()
 
     def finish(self) -> None:
@@ -87,10 +94,14 @@ class PictureStore:
             self._child.wait()
 
     def _draw(self) -> None:
-        levels, ever = self._view.catalog.current, self._view.catalog.ever
-        most_played = (ever[number] for number, _ in self._played.most_common(_MOST))
-        wanted = [*(levels if len(levels) <= _MOST else most_played)]
-        if (keys := set(map(key_of, wanted))) <= self._asked:
+        catalog = self._view.catalog
+        if len(catalog.current) <= _MOST_PICTURES:
+            wanted = list(catalog.current)
+        else:
+            most_played = self._played.most_common(_MOST_PICTURES)
+            wanted = [catalog.ever[level_id] for level_id, _ in most_played]
+        keys = {key_of(level) for level in wanted}
+        if keys <= self._asked:
             return
         self._asked = keys
         with contextlib.suppress(pickle.PicklingError, TypeError), tempfile.TemporaryFile() as job:
@@ -116,7 +127,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
 def _first_frames(factory: EnvFactory, levels: Sequence[Level]) -> dict[str, np.ndarray]:
     make_env = factory.make_env
 
-    def rendering(level: Level) -> gym.Env[object, object]:
+    def make_rendering_env(level: Level) -> gym.Env[object, object]:
         assert make_env is not None
         env = make_env(level)  # written for training, so it seldom asks for pictures
         if "rgb_array" in env.metadata.get("render_modes", ()):
@@ -124,22 +135,27 @@ def _first_frames(factory: EnvFactory, levels: Sequence[Level]) -> dict[str, np.
         return env
 
     factory = dataclasses.replace(
-        factory, make_env=make_env and rendering, wrap=None, render_mode="rgb_array"
+        factory,
+        make_env=None if make_env is None else make_rendering_env,
+        wrap=None,
+        render_mode="rgb_array",
     )
     frames = {}
     with contextlib.closing(factory.engine(one_of_each_game(levels), 1)) as engine:
         for level in levels:
             engine.start(0, level)
             frame = np.asarray(engine.render(0), np.uint8)
-            stride = -(-max(frame.shape) // _LONGEST_SIDE)
+            stride = math.ceil(max(frame.shape) / _LONGEST_SIDE)
             frames[key_of(level)] = frame[::stride, ::stride]
     return frames
 
 
 def main() -> None:
+    """Draw the missing pictures, in the child process."""
     path, factory, levels = pickle.load(sys.stdin.buffer)  # from the parent, never from a folder
     frames = read(path)
-    if missing := [level for level in levels if key_of(level) not in frames]:
+    missing = [level for level in levels if key_of(level) not in frames]
+    if missing:
         frames |= _first_frames(factory, missing)
         archive = io.BytesIO()
         kept: dict[str, Any] = {key: frames[key] for key in map(key_of, levels)}

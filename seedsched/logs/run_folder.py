@@ -9,7 +9,7 @@ import math
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,17 +43,18 @@ from seedsched.repro.fingerprints import FingerprintLog
 from seedsched.run import restore
 
 VERSION = 6
-ASIDE = "earlier_"  # and a number: a subfolder with rows that were replaced
-PICTURES, STATUS = "pictures.npz", "run_status.json"
+ASIDE = "earlier_"  # with a number, the name of a subfolder for rows that were replaced
+PICTURES = "pictures.npz"
+STATUS = "run_status.json"
 
 # run.json has `origin`, `started_from`, `own_script` and `environments` only where they apply.
-_LASTING = (  # keys of run.json that a resume keeps
+_KEPT_ON_RESUME = (  # keys of run.json
     "id",
     "settings",  # an entry for the start, and one for each change
     "unseeded",  # the script gave its curriculum no seed
     "steps_from_episodes",  # some round's steps were not counted
     "starved",  # in some round, the strategy lacked what it needs reported
-    "fed",  # in some round, it had that
+    "fed",  # in some round, the strategy had what it needs
 )
 EPISODE_COLUMNS = (
     "round",
@@ -84,11 +85,12 @@ STEERING_COLUMNS = ("iteration", "env_steps", "in_force")  # a row for each chan
 SWEEP_COLUMNS = ("iteration", "episodes", "steps", "mean_return")
 
 TENSORBOARD = "tensorboard"
+_OUR_EVENT_FILE = re.compile(r"events\.out\.tfevents\.[^.]*\.\d{6}(\.|$)")  # seconds.microseconds
 
 
 def releases_of(record: Mapping[str, Any]) -> list[str]:
     """Return the versions of seedsched that trained a run, in order. `record` is its run.json."""
-    return record.get("releases", ["0.1.0"])  # which was the last that did not record them
+    return record.get("releases", ["0.1.0"])  # 0.1.0 is the last release that recorded none
 
 
 class RunFolder:
@@ -100,20 +102,21 @@ class RunFolder:
         self.progress = CsvLog(path / "progress.csv", PROGRESS_COLUMNS)
         self.evaluations = EvaluationLog(self)
         self._logs = (self.episodes, self.progress, *self.evaluations.tables)
-        # These two exist only in a run that has use for them.
+        # These two files exist only in a run that has use for them.
         self.steering = CsvLog(path / "steering.csv", STEERING_COLUMNS)
         self.sweeps = CsvLog(path / "sweeps.csv", SWEEP_COLUMNS)
-        self._in_force, self._swept = "", 0
+        self._in_force = ""  # the last text in steering.csv
+        self._swept = 0  # the steps of all sweeps so far
         self._record = path / "run.json"
         self._resumes = path / "resumes.json"
 
     def holds_run(self) -> bool:
-        """Return whether it was trained. A start that failed early leaves nothing worth keeping."""
+        """Return whether the folder holds a trained run. A start that failed early is no run."""
         self.check_own()
         return bool(checkpoints.in_folder(self.path)) or self.progress.last_key() > 0
 
     def check_own(self) -> None:
-        """Raise if a file that seedsched did not write has the name of one that it would."""
+        """Raise if seedsched would overwrite a file that it did not write."""
         if self.has_own_record():
             logs = (*self._logs, self.steering, self.sweeps)
             foreign = [log.path for log in logs if log.is_foreign()]
@@ -127,6 +130,7 @@ class RunFolder:
             )
 
     def has_own_record(self) -> bool:
+        """Return whether the folder has a run.json that seedsched wrote."""
         try:
             record = json.loads(self._record.read_bytes())
             return {"version", "system"} <= record.keys() and "curriculum" in record["config"]
@@ -134,9 +138,11 @@ class RunFolder:
             return False
 
     def record(self) -> dict[str, Any]:
+        """Return the contents of run.json, in today's format."""
         try:
             record = json.loads(self._record.read_text(encoding="utf-8"))
-            version, _ = int(record["version"]), record["config"]["curriculum"]
+            version = int(record["version"])
+            _ = record["config"]["curriculum"]  # a record without this key is damaged
         except (FileNotFoundError, NotADirectoryError):
             raise InvalidArgumentError(
                 f"{self.path} is not a run folder: it has no run.json"
@@ -153,8 +159,9 @@ class RunFolder:
     def amend(self, **facts: object) -> None:
         """Add to run.json what was not yet known when the run began."""
         record = self.record()
-        if record | facts != record:
-            self._write_record(record | facts)
+        amended = record | facts
+        if amended != record:
+            self._write_record(amended)
 
     def settings(self) -> dict[str, object]:
         """Return the trainer's settings as they last were."""
@@ -165,16 +172,18 @@ class RunFolder:
     ) -> None:
         """Record the settings of the rounds after `iteration`.
 
-        With `partial`, one that is left out is as it was, and a new one is as it has always been.
+        With `partial`, a setting that is left out keeps its last value, and a new setting is taken
+        to have had its value from the start.
         """
         record = self.record()
         history = settings_history(self.path, record)
-        last, kept = history[-1]["values"], [x for x in history if x["iteration"] < iteration]
-        if self.progress.last_key() < 1:  # nothing here was trained with the earlier ones
+        last_values = history[-1]["values"]
+        kept = [entry for entry in history if entry["iteration"] < iteration]
+        if self.progress.last_key() < 1:  # nothing here was trained with the earlier settings
             kept = []
         if partial:
-            kept = [each | {"values": dict(values) | each["values"]} for each in kept]
-            values = last | dict(values)
+            kept = [entry | {"values": dict(values) | entry["values"]} for entry in kept]
+            values = last_values | dict(values)
         if not kept or kept[-1]["values"] != values:
             kept.append({"iteration": iteration, "env_steps": env_steps, "values": values})
         self.amend(settings=kept)
@@ -184,7 +193,10 @@ class RunFolder:
     def _describe_for_diff(
         self, record: dict[str, Any], settings: Mapping[str, object]
     ) -> FingerprintLog:
-        described = record["config"] | ({"settings": settings} if settings else {})
+        """Open the log of fingerprints, with the config that `seedsched diff` compares."""
+        described = dict(record["config"])
+        if settings:
+            described["settings"] = settings
         self.fingerprints = FingerprintLog(self.path, described, system=record["system"])
         return self.fingerprints
 
@@ -194,8 +206,9 @@ class RunFolder:
         if self.steering.path.exists():
             with contextlib.suppress(SeedschedError, OSError):  # it may have no checkpoint yet
                 tree = restore.read_outline(checkpoints.snapshot_in(self.path).read_bytes())
-                if (history := tree["catalog"])["generation"]:
-                    pools = history["pools"] or tree["config"]["levels"]
+                catalog = tree["catalog"]
+                if catalog["generation"]:  # it counts the calls of `reconfigure`
+                    pools = catalog["pools"] or tree["config"]["levels"]
         return LevelSet([Pool(**pool) for pool in pools])
 
     def training(self) -> tuple[LevelSet, Training]:
@@ -204,14 +217,15 @@ class RunFolder:
         current = ever = self.levels()
         with contextlib.suppress(InvalidArgumentError):  # it has no checkpoint yet
             catalog = restore.catalog_in(checkpoints.snapshot_in(self.path).read_bytes())
-            current, ever = catalog.current, catalog.ever
-        train, environments = record["config"]["train"], record.get("environments") or []
+            current = catalog.current
+            ever = catalog.ever
+        train = record["config"]["train"]
+        environments = record.get("environments") or []
         options = train["config"].get("env_config", {})
         if not environments and (options or not record.get("own_script")):
-            described = EnvironmentSpec.of(ever, options)
-            environments = [
-                described.model_copy(update={"make_env": train.get("make_env")}).to_json()
-            ]
+            spec = EnvironmentSpec.of(ever, options)
+            spec = spec.model_copy(update={"make_env": train.get("make_env")})
+            environments = [spec.to_json()]
         return current, Training(ever, tuple(environments))
 
     def resumes(self) -> list[int]:
@@ -244,7 +258,7 @@ class RunFolder:
         return fingerprint(str(self.path.resolve()), self.path.stat().st_ino)
 
     def clear(self) -> None:
-        """Make room for a new run. The files of one that got anywhere move to a subfolder."""
+        """Make room for a new run. An old run that logged any row moves to a subfolder."""
         if not self._record.exists():
             return
         if self.progress.last_key() > 0 or self.evaluations.means.last_key() >= 0:
@@ -264,18 +278,18 @@ class RunFolder:
     ) -> None:
         """Make the folder as it was after `iteration`. Later rows are first copied to a subfolder.
 
-        `facts` go into run.json. The evaluations up to iteration
-        `evaluated` stay too: a live run turns rounds that have no row.
+        `facts` go into run.json. The evaluations up to iteration `evaluated` stay too, because a
+        live run ends rounds by itself, and those rounds have no row.
         """
         self.check_own()
         self.upgrade()
         evaluated = max(iteration, evaluated)
         if self.progress.last_key() > iteration or self.evaluations.means.last_key() > evaluated:
             self.set_aside(copy=True)
-        before = self.record() if self._record.exists() else {"id": secrets.token_hex(8)}
+        old_record = self.record() if self._record.exists() else {"id": secrets.token_hex(8)}
         record = {"version": VERSION, "run_name": run_name, "config": config, "system": system}
-        record |= {key: before[key] for key in _LASTING if key in before}
-        earlier_releases = releases_of(before) if iteration and "system" in before else []
+        record |= {key: old_record[key] for key in _KEPT_ON_RESUME if key in old_record}
+        earlier_releases = releases_of(old_record) if iteration and "system" in old_record else []
         record["releases"] = list(dict.fromkeys([*earlier_releases, seedsched.__version__]))
         self._write_record(record | {"place": self.place(), **facts})
         if iteration:
@@ -288,12 +302,16 @@ class RunFolder:
             log.rewind(iteration)
         for log in self.evaluations.tables:
             log.rewind(evaluated)
-        self._in_force = text_of(["", *(row["in_force"] for row in self.steering.read())][-1])
+        steering_rows = self.steering.read()
+        self._in_force = text_of(steering_rows[-1]["in_force"]) if steering_rows else ""
         self._swept = self.sweep_steps()
 
     def upgrade(self) -> None:
         """Bring the tables of an earlier version to today's, so that rows can be added."""
-        if self._record.exists() and (record := self.record())["version"] < VERSION:
+        if not self._record.exists():
+            return
+        record = self.record()
+        if record["version"] < VERSION:
             keep_original_tables(self.path, record["version"])
             self.evaluations.upgrade()
             self.progress.replace(self.progress.read())
@@ -307,26 +325,26 @@ class RunFolder:
 
     def set_aside(self, copy: bool = False) -> Path:
         """Move or copy the run's own files to a new subfolder, which is then a run folder too."""
-        names = (self.path / f"{ASIDE}{number}" for number in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
+        candidates = (self.path / f"{ASIDE}{number}" for number in itertools.count(1))
+        aside = next(path for path in candidates if not path.exists())
         self.transfer(aside, copy)
         return aside
 
     def transfer(self, target: Path, copy: bool = False) -> None:
-        """Move or copy the files.
+        """Move or copy the run's own files to the folder `target`.
 
-        The record arrives first and leaves last, so no table lacks one.
+        run.json arrives first and leaves last, so that no crash leaves a table without it.
         """
         target.mkdir(exist_ok=True)
         files.write_atomically(target / self._record.name, self._record.read_bytes())
         for path in self.own_files():
-            new = target / path.relative_to(self.path)
-            new.parent.mkdir(exist_ok=True)
+            destination = target / path.relative_to(self.path)
+            destination.parent.mkdir(exist_ok=True)
             if copy:
-                shutil.copyfile(path, new)
-                files.sync(new)
+                shutil.copyfile(path, destination)
+                files.sync(destination)
             else:
-                path.replace(new)
+                path.replace(destination)
 
     def _optional_logs(self) -> list[CsvLog]:
         return [log for log in (self.steering, self.sweeps) if log.path.exists()]
@@ -353,47 +371,39 @@ class RunFolder:
     def log_episodes(
         self, round: int, env_steps: int, outcomes: np.ndarray, catalog: Catalog
     ) -> None:
-        ids, drawn, levels = outcomes["level"], outcomes["ticket"], catalog.ever
-        own: dict[str, list[str]] = {}
-        if levels.has_tasks:
-            distinct, places = np.unique(ids, return_inverse=True)
-            names = [cell_text(levels[number].name) for number in distinct.tolist()]
-            if any(names):
-                own["task"] = [names[place] for place in places.tolist()]
-        for place, name in enumerate(catalog.metrics if len(outcomes) else ()):
-            known = place < metric_count(outcomes)
-            column = number_cells(outcomes["metrics"][:, place]) if known else []
-            own[heading(name, "metric", (*EPISODE_COLUMNS, "task"))] = column
-        extra = self.episodes.widen([*own])[len(EPISODE_COLUMNS) :]
-
-        pools, places = np.unique(levels.pool_of(ids), return_inverse=True)
-        firsts = [levels[levels.offsets[pool]] for pool in pools.tolist()]
-        games = [f"{cell_text(x.env_name)},{cell_text(x.distribution_mode)}" for x in firsts]
-        self.episodes.append_columns(
-            [
-                itertools.repeat(str(round)),
-                number_cells(tickets.worker(drawn)),
-                number_cells(tickets.lane(drawn)),
-                np.array(games, object)[places].tolist(),
-                number_cells(catalog.start_levels(ids, drawn)),
-                number_cells(outcomes["episode_return"]),
-                number_cells(outcomes["length"]),
-                number_cells(outcomes["success"], blank=outcomes["success"] < 0),
-                number_cells(outcomes["score"]),
-                itertools.repeat(str(env_steps)),
-                *(own.get(name) or itertools.repeat("") for name in extra),
-            ]
-        )
+        level_ids = outcomes["level"]
+        episode_tickets = outcomes["ticket"]
+        optional = _optional_columns(outcomes, catalog)
+        optional_headings = self.episodes.widen(list(optional))[len(EPISODE_COLUMNS) :]
+        columns: list[Iterable[str]] = [
+            itertools.repeat(str(round)),
+            number_cells(tickets.worker(episode_tickets)),
+            number_cells(tickets.lane(episode_tickets)),
+            _game_cells(level_ids, catalog.ever),
+            number_cells(catalog.start_levels(level_ids, episode_tickets)),
+            number_cells(outcomes["episode_return"]),
+            number_cells(outcomes["length"]),
+            number_cells(outcomes["success"], blank=outcomes["success"] < 0),
+            number_cells(outcomes["score"]),
+            itertools.repeat(str(env_steps)),
+        ]
+        for name in optional_headings:
+            if optional.get(name):
+                columns.append(optional[name])
+            else:
+                columns.append(itertools.repeat(""))
+        self.episodes.append_columns(columns)
 
     def log_steering(self, iteration: int, env_steps: int, lines: Sequence[str]) -> None:
-        if (text := "; ".join(lines)) != self._in_force:
+        text = "; ".join(lines)
+        if text != self._in_force:
             self.steering.put(iteration, [(iteration, env_steps, text)])
             self._in_force = text
 
     def log_sweep(self, iteration: int, played: Sequence[Played]) -> int:
         """Write a sweep's row, and return the steps of all sweeps so far."""
-        mean = sum(p.episode_return for p in played) / len(played)
-        steps = sum(p.length for p in played)
+        mean = sum(episode.episode_return for episode in played) / len(played)
+        steps = sum(episode.length for episode in played)
         self.sweeps.put(iteration, [(iteration, len(played), steps, mean)])
         self._swept += steps
         return self._swept
@@ -404,41 +414,73 @@ class RunFolder:
 
     def log_progress(self, iteration: int, env_steps: int, metrics: Mapping[str, float]) -> None:
         values = [metrics.get(column, math.nan) for column in PROGRESS_COLUMNS[2:]]
-        self.progress.append(
-            [(iteration, env_steps, *(None if math.isnan(v) else v for v in values))]
-        )
+        cells = [None if math.isnan(value) else value for value in values]
+        self.progress.append([(iteration, env_steps, *cells)])
 
     def next_checkpoint(self, iteration: int) -> Path:
-        """Return where to save.
-
-        The logs reach the disk first, so no checkpoint is ahead of them.
-        """
-        logs = (*self._logs, *self._optional_logs())
-        for path in (*(log.path for log in logs), self.fingerprints.path):
-            files.sync(path)
+        """Return where to save, after syncing the logs so that no checkpoint is ahead of them."""
+        for log in (*self._logs, *self._optional_logs()):
+            files.sync(log.path)
+        files.sync(self.fingerprints.path)
         return self.path / "checkpoints" / f"checkpoint_{iteration:06d}"
 
     def prune(self, keep: int | None) -> None:
         """Delete all but the last `keep` checkpoints, and any that a crash left unfinished."""
         for draft in self.path.glob("checkpoints/.checkpoint_*"):
             shutil.rmtree(draft)
-        for old in list(checkpoints.in_folder(self.path).values())[: -keep if keep else 0]:
+        if not keep:  # all are kept
+            return
+        oldest_first = list(checkpoints.in_folder(self.path).values())
+        for old in oldest_first[:-keep]:
             # Renamed first, so that a crash cannot leave half a checkpoint under its name.
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))
 
 
+def _optional_columns(outcomes: np.ndarray, catalog: Catalog) -> dict[str, list[str]]:
+    """Return the cells of the tasks' names and of the metrics, by heading.
+
+    A metric that was declared after these outcomes were reported has no cells.
+    """
+    columns: dict[str, list[str]] = {}
+    if not len(outcomes):
+        return columns
+    if catalog.ever.has_tasks:
+        level_ids, positions = np.unique(outcomes["level"], return_inverse=True)
+        names = [cell_text(catalog.ever[level_id].name) for level_id in level_ids.tolist()]
+        if any(names):
+            columns["task"] = [names[position] for position in positions.tolist()]
+    for index, name in enumerate(catalog.metrics):
+        is_reported = index < metric_count(outcomes)
+        cells = number_cells(outcomes["metrics"][:, index]) if is_reported else []
+        columns[heading(name, "metric", (*EPISODE_COLUMNS, "task"))] = cells
+    return columns
+
+
+def _game_cells(level_ids: np.ndarray, levels: LevelSet) -> list[str]:
+    """Return each level's `env_name` and `distribution_mode` cells, joined by their comma."""
+    pools, positions = np.unique(levels.pool_of(level_ids), return_inverse=True)
+    games = []
+    for pool in pools.tolist():
+        first_level = levels[levels.offsets[pool]]
+        games.append(
+            f"{cell_text(first_level.env_name)},{cell_text(first_level.distribution_mode)}"
+        )
+    return np.array(games, object)[positions].tolist()
+
+
 def runs_in(folder: Path) -> list[Path]:
     """Return the run folders at any depth, but none inside another run's or a hidden folder."""
-    own = RunFolder(folder)
-    # Other tools write a run.json too. Beside our tables, one that is not ours is damaged.
-    has_tables = own.episodes.path.exists() and not own.episodes.is_foreign()
-    if own.has_own_record() or (has_tables and (folder / "run.json").exists()):
+    candidate = RunFolder(folder)
+    # Other tools write a run.json too. But beside our tables, a run.json that does not look like
+    # ours is a damaged one.
+    has_tables = candidate.episodes.path.exists() and not candidate.episodes.is_foreign()
+    if candidate.has_own_record() or (has_tables and (folder / "run.json").exists()):
         return [folder]
-    inside = (path for path in sorted(folder.glob("[!.]*")) if path.is_dir())
-    return [run for path in inside for run in runs_in(path)]
+    subfolders = (path for path in sorted(folder.glob("[!.]*")) if path.is_dir())
+    return [run for path in subfolders for run in runs_in(path)]
 
 
 def _event_files(run_folder: Path) -> list[Path]:
-    """Return our event files. Those of a user's own writer have no fraction of a second."""
+    """Return our TensorBoard files. Other writers put no microseconds in a file's name."""
     paths = run_folder.glob(f"{TENSORBOARD}/events.out.tfevents.*")
-    return sorted(path for path in paths if re.fullmatch(r"\d{6}", [*path.name.split("."), ""][4]))
+    return sorted(path for path in paths if _OUR_EVENT_FILE.match(path.name))

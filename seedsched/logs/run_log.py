@@ -49,7 +49,7 @@ class RunLog(LogWriter):
 
     The log needs no place in your checkpoint: it finds the rows that led to the run's state.
     Training on from an older state replaces the later rows, which are kept in a subfolder. With
-    several processes, only one keeps a log.
+    several processes, only one process keeps a log.
 
     Args:
         folder: Where to write. It is made if it does not exist. With None, nothing is written,
@@ -57,8 +57,9 @@ class RunLog(LogWriter):
         run: The run to describe.
         env_config: The options of environments that are not seedsched's, such as
             `{"use_backgrounds": False}`. Evaluations and the report's pictures use them.
-        settings: Your hyperparameters, such as `vars(args)`. `diff` shows where two runs' differ,
-            and the report compares only runs in which they are the same. Credentials are left out.
+        settings: Your hyperparameters, such as `vars(args)`. `diff` shows where they differ
+            between two runs, and the report compares only runs with the same settings.
+            Credentials are left out.
         on_scalars: Your own logger. It is called with a dict for each round and each evaluation,
             which holds `env_steps` and the figures that TensorBoard gets.
         start_again: If the folder holds a run whose state was not loaded, move its files to a
@@ -86,19 +87,21 @@ class RunLog(LogWriter):
         sinks: list[Sink] = []
         if folder is not None:
             board = TensorBoardSink(Path(folder).absolute() / TENSORBOARD)
-            own = ScriptFolder(Path(folder), run, env_config or {}, settings or {}, start_again)
-            sinks += [own, board]
+            tables = ScriptFolder(Path(folder), run, env_config or {}, settings or {}, start_again)
+            sinks += [tables, board]
         elif on_scalars is None:
             raise InvalidArgumentError("a log needs a folder, on_scalars, or both")
-        elif env_config and not run.view.training.environments:  # they are not seedsched's
+        elif env_config and not run.view.training.environments:  # not seedsched's environments
             run.view.describe_environment(EnvironmentSpec.of(run.view.training.ever, env_config))
         if on_scalars is not None:
-            sinks.append(FunctionSink(on_scalars))  # last, so that one that raises costs no rows
-        now, run.view.training.has_log = run.view.progress(), True
+            sinks.append(FunctionSink(on_scalars))  # last, so that no row is lost if it raises
+        now = run.view.progress()
+        run.view.training.has_log = True
         super().__init__(sinks, run, Position(now.round, now.steps))
-        self._epoch, self._is_found = run.view.epoch, False  # a load changes the epoch
-        self._written_by_evaluation = 0  # an iteration
-        self._joined_at = now.round  # nobody could call this log for the rounds before that
+        self._epoch = run.view.epoch  # a load changes the epoch
+        self._is_found = False  # whether the sinks have found their position in this epoch
+        self._written_by_evaluation = 0  # the last iteration whose rows `evaluation` wrote
+        self._joined_at = now.round  # nobody could call this log for the earlier rounds
 
     def __enter__(self) -> RunLog:
         return self
@@ -116,8 +119,8 @@ class RunLog(LogWriter):
 
         Args:
             env_steps: The environment steps so far, of all workers. seedsched's environments in
-                this process count their own. Of any others, the log otherwise knows only the
-                lengths of the episodes that have ended.
+                this process count their own. For other environments, the log otherwise knows only
+                the lengths of the episodes that have ended.
             new_steps: Or the steps of this round alone.
             round: The round to end, as for `run.advance`.
             fingerprints: What `seedsched diff` compares besides the episodes, by name: arrays,
@@ -128,33 +131,38 @@ class RunLog(LogWriter):
         hashes = {name: fingerprint(value) for name, value in (fingerprints or {}).items()}
         numbers = {name: _number(name, value) for name, value in (scalars or {}).items()}
         with defer_interrupts():
-            now, written = self._follow_run(), self._position.iteration
-            if round is not None and arguments.whole("round", round, 0, 2**62) < written:
-                given = env_steps is not None or new_steps is not None or hashes or numbers
-                if given and round + 1 == self._written_by_evaluation:
+            now = self._follow_run()
+            written = self._position.iteration
+            if round is not None and arguments.round_number(round) < written:
+                has_steps = env_steps is not None or new_steps is not None
+                has_figures = has_steps or bool(hashes) or bool(numbers)
+                if has_figures and round + 1 == self._written_by_evaluation:
                     raise InvalidArgumentError(
                         f"round {round} had ended, so log.evaluation() has written it without "
                         "these figures. Call log.advance() before log.evaluation()"
                     )
                 return LazySummary(end_round(self._run, round), self._view.catalog)
-            before = now.round if round is None else min(round, now.round)
-            missed = self._view.rounds_between(written + 1, before)
-            total = self._total(env_steps, new_steps, missed)
+            ended_before = now.round if round is None else min(round, now.round)
+            missed = self._view.rounds_between(written + 1, ended_before)
+            total = self._total_steps(env_steps, new_steps, missed)
             ended = end_round(self._run, round, total)
             if total is not None:
                 ended = ended._replace(steps=total, exact=True)
-            self.write([*missed, ended] if ended.iteration else missed, hashes, numbers)
-            self._warn_of_gaps(written, missed, before, by_others=round is not None)
+            rounds = list(missed)
+            if ended.iteration:  # it is 0 if the run has forgotten the round
+                rounds.append(ended)
+            self.write(rounds, hashes, numbers)
+            self._warn_of_gaps(written, missed, ended_before, by_others=round is not None)
         return LazySummary(ended, self._view.catalog)
 
     def evaluation(self, result: Evaluation, *, name: str | None = None) -> None:
-        """Log an evaluation. None ever replaces another.
+        """Log an evaluation. No evaluation ever replaces another.
 
         Args:
             result: A test environment's `evaluation()`, or what `seedsched.evaluate` returned, on
                 held-out levels.
-            name: Such as "best", for one that stands apart. Those without a name make the
-                held-out curve, and the last of them is what `report` compares.
+            name: Such as "best", for an evaluation that stands apart. Evaluations without a name
+                make the held-out curve, and the last of them is what `report` compares.
         """
         if not isinstance(result, Evaluation):
             raise InvalidArgumentError(
@@ -166,10 +174,12 @@ class RunLog(LogWriter):
             raise InvalidArgumentError(f'name should be a short text, such as "best": {name!r:.60}')
         check_held_out(result, self._run)
         with defer_interrupts():
-            now, written = self._follow_run(), self._position.iteration
+            now = self._follow_run()
+            written = self._position.iteration
             missed = self._view.rounds_between(written + 1, now.round)
             self.write(missed)
-            self._written_by_evaluation = now.round if missed else self._written_by_evaluation
+            if missed:
+                self._written_by_evaluation = now.round
             self._warn_of_gaps(written, missed, now.round, by_others=now.workers > 1)
             self.write_evaluation(Position(now.round, self._steps_now(now)), result, name or "")
 
@@ -185,7 +195,8 @@ class RunLog(LogWriter):
     def _finish(self) -> None:
         round = self._view.progress().round
         written = self._position.iteration if self._epoch == self._view.epoch else 0
-        if self._view.rounds_between(max(written + 1, round), round):
+        has_unwritten_round = written < round and bool(self._view.rounds_between(round, round))
+        if has_unwritten_round:
             self._follow_run()
             self.write(self._view.rounds_between(self._position.iteration + 1, round))
         super()._finish()
@@ -193,45 +204,51 @@ class RunLog(LogWriter):
     def _follow_run(self) -> Progress:
         """Find the rows that led to the run's state, at the first write and after a load."""
         if not all(sink.is_open for sink in self._sinks):
-            raise StorageError("this log was closed, or replaced by a newer one of its folder")
+            raise StorageError("this log was closed, or replaced by a newer log of its folder")
         now = self._view.progress()
         if self._epoch != self._view.epoch:
             # Some rounds may have ended since the load.
             self._position = earliest_remembered(self._view, Position(now.round, now.steps))
-            self._epoch, self._is_found = self._view.epoch, False
+            self._is_found = False
+            self._epoch = self._view.epoch
         if not self._is_found:
-            self._joined_at, self._written_by_evaluation = self._position.iteration, 0
-            for sink in reversed(self._sinks):
+            self._joined_at = self._position.iteration
+            self._written_by_evaluation = 0
+            for sink in reversed(self._sinks):  # TensorBoard closes its file before files move
                 self._position = sink.find(self._position, now)
             iteration, env_steps = self._position
-            if iteration == now.round and env_steps != now.steps:  # saved before it was told
+            # The run may have been saved before a log told it the steps of its last round.
+            if iteration == now.round and env_steps != now.steps:
                 self._view.recount(iteration, env_steps)
-            self._is_found, self._rounds_to_status = True, 0
+            self._rounds_to_status = 0
+            self._is_found = True
         return now
 
-    def _total(
+    def _total_steps(
         self, env_steps: int | None, new_steps: int | None, missed: Sequence[Advanced]
     ) -> int | None:
+        """Return the steps so far as the caller gave them; None if the caller gave none."""
         if new_steps is not None:
             if env_steps is not None:
                 raise InvalidArgumentError("give either env_steps or new_steps, not both")
-            return (
-                arguments.whole("new_steps", new_steps, 0, MAX_RUN_STEPS) + self._ends(missed)[-1]
-            )
+            new_steps = arguments.whole("new_steps", new_steps, 0, MAX_RUN_STEPS)
+            return self._steps_after(missed)[-1] + new_steps
         if env_steps is None:
             return None
         steps = arguments.whole("env_steps", env_steps, 0, MAX_RUN_STEPS)
-        if steps <= self._position.env_steps > 0:
-            if already_trained_message := self._view.already_trained_message():
-                raise RunExistsError(f"env_steps fell, and {already_trained_message}")
+        last_steps = self._position.env_steps
+        if last_steps > 0 and steps <= last_steps:
+            already_trained = self._view.already_trained_message()
+            if already_trained:
+                raise RunExistsError(f"env_steps fell, and {already_trained}")
             raise InvalidArgumentError(
-                f"env_steps was {self._position.env_steps}, and is now {steps}. It counts all "
+                f"env_steps was {last_steps}, and is now {steps}. It counts all "
                 "steps so far, so it must rise; for the steps of one round, pass new_steps"
             )
         return steps
 
     def _steps_now(self, now: Progress) -> int:
-        """Return the steps so far, with those of this round if the environments count them all."""
+        """Return the steps so far, with this round's if the environments count them all."""
         counted = self._view.steps.so_far()
         if counted.total is None or counted.lanes < now.lanes:
             return self._position.env_steps
@@ -240,13 +257,17 @@ class RunLog(LogWriter):
     def _warn_of_gaps(
         self, written: int, missed: Sequence[Advanced], last: int, by_others: bool
     ) -> None:
-        """Warn of the rounds after `written`, up to `last`, which ended without this log."""
+        """Warn of the rounds after `written`, up to `last`, which ended without this log.
+
+        `missed` are those that the run still remembers. With `by_others`, other ranks are expected
+        to end rounds, so only a forgotten round is worth a warning.
+        """
         lost = len(missed) < last - written
-        bypassed = not by_others and any(each.iteration > self._joined_at for each in missed)
+        bypassed = not by_others and any(round.iteration > self._joined_at for round in missed)
         if not self._view.live and (lost or bypassed):
+            lacking = "episodes" if lost else "train_return"
             warnings.warn(
-                "rounds ended without the log, so it lacks their "
-                f"{'episodes' if lost else 'train_return'}. "
+                f"rounds ended without the log, so it lacks their {lacking}. "
                 "Call log.advance() in place of run.advance()",
                 SeedschedWarning,
                 stacklevel=3,
@@ -254,25 +275,29 @@ class RunLog(LogWriter):
 
 
 def check_held_out(result: Evaluation, run: Run) -> None:
+    """Raise unless the evaluation played held-out levels, in an environment like the run's."""
     run.view.refresh()
     training = run.view.training
     fix = "the report would take it for held-out return. Log it with log.scalars({...})"
-    if shared := held_out.trained_on(result.levels, training.ever):
+    shared = held_out.trained_on(result.levels, training.ever)
+    if shared:
         raise InvalidArgumentError(
             f"this evaluation played {len(shared):,} training levels, such as {shared[0]}, "
             f"and {fix}"
         )
-    others = {(x.env_name, x.distribution_mode) for x in result.levels} - {*training.ever.games}
-    if others and not result.listed:
+    played_games = {(level.env_name, level.distribution_mode) for level in result.levels}
+    other_games = played_games - set(training.ever.games)
+    if other_games and not result.listed:
         raise InvalidArgumentError(
-            f"this evaluation played {game_label(*others.pop())}, which the run does not train "
-            f"on, and {fix}"
+            f"this evaluation played {game_label(*other_games.pop())}, which the run does not "
+            f"train on, and {fix}"
         )
     if training.specs and result.environment:
-        played, longest = EnvironmentSpec.from_json(result.environment), max(result.lengths)
+        played = EnvironmentSpec.from_json(result.environment)
+        longest = max(result.lengths)
         training.check_length(longest, played)
         is_cut = played.cut_at == longest and not training.cut_at
-        if is_cut or not any(map(played.repeats, training.specs)):
+        if is_cut or not any(played.repeats(spec) for spec in training.specs):
             limit = f" and cuts episodes at {longest} steps" if is_cut else ""
             raise InvalidArgumentError(
                 f"this evaluation's environment has {played}{limit}, but the run's has "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from seedsched.config.config import BOOKKEEPING
 from seedsched.core.hashing import fingerprint
-from seedsched.core.levels import LevelSet, Pool
+from seedsched.core.levels import Level, LevelSet, Pool
 from seedsched.repro import fingerprints
 
 _FROM_THE_START = {"iteration": 0, "env_steps": 0}
@@ -31,8 +31,9 @@ def settings_of_job(record: Mapping[str, Any]) -> dict[str, object]:
     train = record["config"]["train"]
     evaluation = train["evaluation"] or {}
     listed = [Pool(**pool) for pool in evaluation.get("levels") or ()]
+    left_out = (*BOOKKEEPING, "threads", "sweep", "config")
     return {
-        **{k: v for k, v in train.items() if k not in (*BOOKKEEPING, "threads", "sweep", "config")},
+        **{key: value for key, value in train.items() if key not in left_out},
         **{key: value for key, value in train["config"].items() if key != "env_config"},
         "evaluation.greedy": evaluation.get("greedy", False),
         "evaluation.levels": levels_fingerprint(LevelSet(listed)) if listed else "held out",
@@ -42,14 +43,12 @@ def settings_of_job(record: Mapping[str, Any]) -> dict[str, object]:
 
 def levels_fingerprint(levels: LevelSet) -> str:
     """Return a hash that is the same for the same levels, however the pools list them."""
-    seeds = {
-        str(game): np.sort(
-            np.concatenate([p.start_levels() for p in levels.pools if p.game == game])
-        )
-        for game in levels.games
-    }
-    tasks = [
-        sorted(json.dumps([task.name, task.params], sort_keys=True) for task in each)
-        for each in (levels.tasks(), levels.held_out_tasks())
-    ]
-    return fingerprint(seeds, tasks)
+    seeds = {}
+    for game in levels.games:
+        seeds_by_pool = [pool.start_levels() for pool in levels.pools if pool.game == game]
+        seeds[str(game)] = np.sort(np.concatenate(seeds_by_pool))
+    return fingerprint(seeds, [_sorted_json(levels.tasks()), _sorted_json(levels.held_out_tasks())])
+
+
+def _sorted_json(tasks: Iterable[Level]) -> list[str]:
+    return sorted(json.dumps([task.name, task.params], sort_keys=True) for task in tasks)

@@ -1,4 +1,4 @@
-"""What a `RunLog` hands to the places that it writes to, and the two that take only figures."""
+"""Sinks, the places that a `RunLog` writes to: their interface, a function and TensorBoard."""
 
 from __future__ import annotations
 
@@ -31,10 +31,14 @@ class Position(NamedTuple):
 def earliest_remembered(run: RunView, position: Position) -> Position:
     """Return the start of the rounds up to `position` that the run still remembers."""
     rounds = run.rounds_between(1, position.iteration)
-    return Position(rounds[0].iteration - 1, rounds[0].steps_before) if rounds else position
+    if not rounds:
+        return position
+    return Position(rounds[0].iteration - 1, rounds[0].steps_before)
 
 
 class Round(NamedTuple):
+    """All that a log writes of one round."""
+
     end: Position
     ended: Advanced
     status: RunStatus | None  # None if it was not taken as this round ended
@@ -44,7 +48,7 @@ class Round(NamedTuple):
 
 
 class Sink:
-    """A place that a log writes to. By default, it takes everything as figures."""
+    """A place that a log writes to. By default, it passes everything on to `scalars`."""
 
     @property
     def is_open(self) -> bool:
@@ -55,23 +59,25 @@ class Sink:
         return position
 
     def rounds(self, start: Position, rounds: Sequence[Round]) -> None:
-        """Write the rounds that follow `start`, in place of any that did."""
-        for each in rounds:
-            own = {f"curriculum/{name}": value for name, value in each.metrics.items()}
-            self.scalars(each.end.env_steps, own | dict(each.scalars))
+        """Write the rounds that follow `start`, in place of any written there before."""
+        for round in rounds:
+            metrics = {f"curriculum/{name}": value for name, value in round.metrics.items()}
+            self.scalars(round.end.env_steps, metrics | dict(round.scalars))
 
     def evaluation(self, at: Position, result: Evaluation, name: str) -> None:
+        mean_key = "normalized_return" if result.normalized else "mean_return"
         figures = {
-            "normalized_return" if result.normalized else "mean_return": result.mean,
+            mean_key: result.mean,
             "worst_tenth": result.worst_tenth,
             "train_mean": result.train_mean,
             "gap": result.gap,
         }
         prefix = f"evaluation/{name}/" if name else "evaluation/"
-        self.scalars(at.env_steps, {prefix + key: x for key, x in figures.items() if x is not None})
+        measured = {prefix + key: value for key, value in figures.items() if value is not None}
+        self.scalars(at.env_steps, measured)
 
     def scalars(self, env_steps: int, scalars: Mapping[str, float]) -> None:
-        """Write figures. Those that are not known are NaN."""
+        """Write figures. A figure that is not known is NaN."""
 
     def catch_up(self) -> None:
         """Write what costs too much to write in every round."""
@@ -85,7 +91,7 @@ class FunctionSink(Sink):
         self._function = function
 
     def scalars(self, env_steps: int, scalars: Mapping[str, float]) -> None:
-        self._function(_known(scalars) | {"env_steps": env_steps})
+        self._function(_finite(scalars) | {"env_steps": env_steps})
 
 
 class TensorBoardSink(Sink):
@@ -93,7 +99,7 @@ class TensorBoardSink(Sink):
 
     tensorboardX's own writer has a thread, which prints a traceback and then blocks its caller.
     Its `RecordWriter` waits for the disk at each flush, which costs more than the rest of a call.
-    Its modules are imported late, because it imports torch if it can.
+    tensorboardX is imported late, because it imports torch if it can.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -120,7 +126,7 @@ class TensorBoardSink(Sink):
     def scalars(self, env_steps: int, scalars: Mapping[str, float]) -> None:
         from tensorboardX.summary import scalar
 
-        for tag, value in _known(scalars).items():
+        for tag, value in _finite(scalars).items():
             self._write(step=env_steps, summary=scalar(tag, value))
         if self._file is not None:
             self._file.flush()
@@ -141,19 +147,20 @@ class TensorBoardSink(Sink):
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
-        self._file = self._end = None
+        self._file = None
+        self._end = None
 
 
-def _known(scalars: Mapping[str, float]) -> dict[str, float]:
+def _finite(scalars: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in scalars.items() if math.isfinite(value)}
 
 
 def round_metrics(
     outcomes: np.ndarray, status: RunStatus | None, several_games: bool
 ) -> dict[str, float]:
-    """Return the figures of a round, with the run's own if there is a `status`."""
+    """Return the figures of a round, and of the whole run if there is a `status`."""
     scores = outcomes["score"][~np.isnan(outcomes["score"])]
-    has_mean = len(outcomes) and not several_games  # games have no common raw mean
+    has_mean = len(outcomes) > 0 and not several_games  # games have no common raw mean
     played = {
         "episodes": len(outcomes),
         "distinct_levels": len(np.unique(outcomes["level"])),

@@ -14,12 +14,19 @@ from tensorboardX.proto.event_pb2 import Event
 import seedsched
 from seedsched.envs import LevelVectorEnv
 
+# In a record of TensorBoard's files.
+LENGTH_BYTES = 8
+CHECKSUM_BYTES = 4
+
 
 def lean(observations):
+    """A policy for CartPole: push the way that the pole leans."""
     return (observations[:, 2] > 0).astype(int)
 
 
 class Script:
+    """A user's script. A round has 100 steps, and every second round has an evaluation."""
+
     def __init__(self, folder, run=None, start_again=False, **settings):
         self.run = run or seedsched.Scheduler(cartpole(5, **{"strategy": "frontier", **settings}))
         self.envs = LevelVectorEnv(self.run.worker(0, 2))
@@ -27,20 +34,30 @@ class Script:
         self.envs.reset()
 
     def train(self, until):
-        while (round := self.run.round) < until:
+        for round in range(self.run.round, until):
             for actions in np.random.default_rng(round).integers(2, size=(50, 2)):
                 self.envs.step(actions)
             self.log.advance(env_steps=100 * (round + 1), scalars={"loss": round})
             if round % 2:
-                self.log.evaluation(seedsched.evaluate(lean, 4, config=self.run.config, gap=False))
+                self.log.evaluation(self.evaluate(4))
         return self
+
+    def step(self, count):
+        """Step both lanes `count` times."""
+        for _ in range(count):
+            self.envs.step(np.ones(2, int))
+        return self
+
+    def evaluate(self, episodes):
+        return seedsched.evaluate(lean, episodes, config=self.run.config, gap=False)
 
     def save(self):
         return self.envs.state_dict(), self.run.state_dict()
 
     def load(self, saved):
-        self.run.load_state_dict(saved[1])
-        self.envs.load_state_dict(saved[0])
+        envs_state, run_state = saved
+        self.run.load_state_dict(run_state)
+        self.envs.load_state_dict(envs_state)
         return self
 
 
@@ -54,10 +71,12 @@ def on_the_board(folder, tag):
     for path in sorted((folder / "tensorboard").iterdir()):
         data = path.read_bytes()
         while data:  # a length, its checksum, the event, its checksum
-            length = int.from_bytes(data[:8], "little")
-            event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+            length = int.from_bytes(data[:LENGTH_BYTES], "little")
+            start = LENGTH_BYTES + CHECKSUM_BYTES
+            event = Event.FromString(data[start : start + length])
+            data = data[start + length + CHECKSUM_BYTES :]
             if event.HasField("session_log"):
-                points = [point for point in points if point[0] < event.step]
+                points = [(step, value) for step, value in points if step < event.step]
             points += [(event.step, v.simple_value) for v in event.summary.value if v.tag == tag]
     return points
 
@@ -100,23 +119,41 @@ def test_an_earlier_run_is_never_overwritten(tmp_path):
     assert column(tmp_path / "progress.csv", "iteration") == ["1"]
 
 
-def test_the_commands_read_and_compare_such_folders(tmp_path):
+@pytest.fixture(scope="module")
+def four_runs(tmp_path_factory):
+    """A folder with two seeds of two strategies, and the last of those runs: frontier1."""
+    folder = tmp_path_factory.mktemp("runs")
     for strategy in ("uniform", "frontier"):
         for seed in range(2):
-            script = Script(tmp_path / f"runs/{strategy}{seed}", strategy=strategy, seed=seed)
+            script = Script(folder / f"{strategy}{seed}", strategy=strategy, seed=seed)
             script.train(2).log.close()
-    last = tmp_path / "runs/frontier1"
+    return folder, script.run
 
-    done = cli("report", tmp_path / "runs", "--json", "-o", tmp_path / "report.html")
 
+def test_report_compares_scripts_folders(four_runs, tmp_path):
+    folder, _ = four_runs
+    done = cli("report", folder, "--json", "-o", tmp_path / "report.html")
     figures = json.loads(done.stdout)
     assert figures.keys() == {"uniform", "frontier"}
-    assert figures["frontier"]["returns"][1] == float(column(last / "evaluations.csv", "mean")[-1])
+    last_mean = column(folder / "frontier1/evaluations.csv", "mean")[-1]
+    assert figures["frontier"]["returns"][1] == float(last_mean)
     assert "CartPole-v1" in (tmp_path / "report.html").read_text()
-    listed = list(csv.DictReader(cli("levels", last).stdout.splitlines()))
-    assert [int(row["episodes"]) for row in listed] == [r.episodes for r in script.run.levels()]
-    assert "seed" in cli("diff", tmp_path / "runs/frontier0", last, check=False).stdout
-    assert "seedsched.evaluate" in refused("evaluate", last)
+
+
+def test_levels_reads_a_scripts_folder(four_runs):
+    folder, run = four_runs
+    listed = list(csv.DictReader(cli("levels", folder / "frontier1").stdout.splitlines()))
+    assert [int(row["episodes"]) for row in listed] == [row.episodes for row in run.levels()]
+
+
+def test_diff_names_the_seed_in_which_scripts_folders_differ(four_runs):
+    folder, _ = four_runs
+    assert "seed" in cli("diff", folder / "frontier0", folder / "frontier1", check=False).stdout
+
+
+def test_evaluate_refuses_a_scripts_folder(four_runs):
+    folder, _ = four_runs
+    assert "seedsched.evaluate" in refused("evaluate", folder / "frontier1")
 
 
 def test_a_comparison_needs_an_evaluation(tmp_path):
@@ -155,16 +192,15 @@ def test_a_steered_run_resumes_in_its_folder_and_the_report_says_what_was_in_for
 
     assert column(tmp_path / "steering.csv", "iteration") == ["2", "4"]
     assert list(json.loads(done.stdout)) == ["frontier, then steered"]
-    assert (
-        "pinned to CartPole-v1 3; reconfigured to uniform" in (tmp_path / "report.html").read_text()
-    )
+    report = (tmp_path / "report.html").read_text()
+    assert "pinned to CartPole-v1 3; reconfigured to uniform" in report
 
 
 def test_evaluating_the_best_checkpoint_keeps_the_later_rounds(tmp_path):
     script = Script(tmp_path).train(1)
     best = script.save()
     script.train(4).load(best)
-    script.log.evaluation(seedsched.evaluate(lean, 4, config=script.run.config, gap=False))
+    script.log.evaluation(script.evaluate(4))
     script.log.close()
     assert column(tmp_path / "progress.csv", "iteration") == ["1", "2", "3", "4"]
     assert column(tmp_path / "evaluations.csv", "env_steps") == ["100", "200", "400"]
@@ -202,11 +238,13 @@ def test_a_users_file_with_one_of_our_names_is_left_alone(tmp_path, name):
 
 def test_a_users_other_files_stay_where_they_are(tmp_path):
     Script(tmp_path).train(1).log.close()
-    own = [tmp_path / name for name in ("notes.csv", "tensorboard/events.out.tfevents.1.mine")]
-    for path in own:
+    users_files = [
+        tmp_path / name for name in ("notes.csv", "tensorboard/events.out.tfevents.1.mine")
+    ]
+    for path in users_files:
         path.write_text("mine")
     Script(tmp_path, start_again=True).train(1)
-    assert [path.read_text() for path in own] == ["mine", "mine"]
+    assert [path.read_text() for path in users_files] == ["mine", "mine"]
 
 
 def test_rounds_that_other_processes_ended_are_logged_too(client, tmp_path):
@@ -226,14 +264,15 @@ def test_a_resume_into_a_new_folder_goes_on_counting_steps(tmp_path):
 
 
 def test_steering_each_round_appends_to_its_table(tmp_path):
-    run, files = seedsched.Scheduler(cartpole(strategy="uniform")), set()
+    run = seedsched.Scheduler(cartpole(strategy="uniform"))
+    inodes = set()
     with seedsched.RunLog(tmp_path, run) as log, contextlib.ExitStack() as stack:
         for level in range(5):
             run.pin(0, [level])
             log.advance(new_steps=1)
             held = stack.enter_context(open(tmp_path / "steering.csv"))  # so no inode is reused
-            files.add(os.fstat(held.fileno()).st_ino)
-    assert (len(files), len(column(tmp_path / "steering.csv", "iteration"))) == (1, 5)
+            inodes.add(os.fstat(held.fileno()).st_ino)
+    assert (len(inodes), len(column(tmp_path / "steering.csv", "iteration"))) == (1, 5)
 
 
 def test_diff_compares_a_resume_in_a_new_folder_with_the_unbroken_run(tmp_path):
@@ -241,48 +280,63 @@ def test_diff_compares_a_resume_in_a_new_folder_with_the_unbroken_run(tmp_path):
     saved = whole.save()
     whole.train(4)
     resumed = Script(tmp_path / "resumed").load(saved)
-    resumed.log.evaluation(seedsched.evaluate(lean, 2, config=resumed.run.config, gap=False))
+    resumed.log.evaluation(resumed.evaluate(2))
     resumed.train(4)
     shown = cli("diff", tmp_path / "whole", tmp_path / "resumed", check=False).stdout
     assert "equal over 2 iterations, but only" in shown
 
 
-def test_a_new_job_is_refused_a_run_that_an_earlier_one_trained(client, tmp_path):
-    def opened(*config):
-        return seedsched.Client(client.address).open_run("taken", *config)
+class TestARunThatAnEarlierJobTrained:
+    CONFIG = cartpole(5, "frontier")
 
-    config = cartpole(5, "frontier")
-    saved = Script(tmp_path / "first", opened(config)).train(2).save()
-    for folder in ("first", "second"):
-        with pytest.raises(seedsched.RunExistsError, match="choose another name"):
-            Script(tmp_path / folder, opened(config)).log.advance(env_steps=100)
-    assert Script(tmp_path / "second", opened(config)).load(saved).train(3).run.round == 3
-    assert Script(tmp_path / "third", opened()).train(4).run.round == 4
+    @pytest.fixture(autouse=True)
+    def earlier_job(self, client, tmp_path):
+        """Trains two rounds with worker 0, and logs them in the folder `first`."""
+        self.address = client.address
+        self.saved = Script(tmp_path / "first", self.open(self.CONFIG)).train(2).save()
+        yield
+        client.delete_run("taken")
 
-    for workers in ([], [0], [0, 1]):
-        run = opened(config)
-        for number in workers:
-            run.worker(number)
-        with pytest.raises(seedsched.RunExistsError, match="trained before this job opened it"):
-            run.advance()
-    late_rank = opened(config)
-    late_rank.worker(2)
-    assert late_rank.advance(round=4).round == 5
-    client.delete_run("taken")
+    def open(self, config=None):
+        """Open the run as a new process would, with a client of its own."""
+        return seedsched.Client(self.address).open_run("taken", config)
+
+    def test_it_is_refused_to_a_new_jobs_log(self, tmp_path):
+        for folder in ("first", "second"):
+            with pytest.raises(seedsched.RunExistsError, match="choose another name"):
+                Script(tmp_path / folder, self.open(self.CONFIG)).log.advance(env_steps=100)
+        resumed = Script(tmp_path / "second", self.open(self.CONFIG)).load(self.saved)
+        assert resumed.train(3).run.round == 3
+
+    def test_it_may_be_opened_with_no_config(self, tmp_path):
+        assert Script(tmp_path / "second", self.open()).train(3).run.round == 3
+
+    def test_it_is_refused_to_a_new_jobs_advance(self):
+        for workers in ([], [0], [0, 1]):
+            run = self.open(self.CONFIG)
+            for number in workers:
+                run.worker(number)
+            with pytest.raises(seedsched.RunExistsError, match="trained before this job opened it"):
+                run.advance()
+
+    def test_a_late_rank_with_its_own_worker_number_may_join(self):
+        late_rank = self.open(self.CONFIG)
+        late_rank.worker(2)
+        assert late_rank.advance(round=2).round == 3
 
 
 @pytest.mark.parametrize("with_folder", [False, True])
 def test_the_users_logger_gets_rounds_and_evaluations(tmp_path, with_folder):
-    script, logged = Script(tmp_path / "unused"), []
+    script = Script(tmp_path / "unused")
+    logged = []
     folder = tmp_path / "run" if with_folder else None
     script.log = seedsched.RunLog(folder, script.run, on_scalars=logged.append)
     script.train(2)
     first, second, evaluation = logged
-    assert [each["env_steps"] for each in logged] == [100, 200, 200]
+    assert [figures["env_steps"] for figures in logged] == [100, 200, 200]
     assert (first["loss"], second["loss"]) == (0, 1)
     assert second["curriculum/train_return"] == script.run.status().train_return
-    result = seedsched.evaluate(lean, 4, config=script.run.config, gap=False)
-    assert evaluation["evaluation/mean_return"] == result.mean
+    assert evaluation["evaluation/mean_return"] == script.evaluate(4).mean
 
 
 def test_a_logger_that_raises_costs_no_rows(tmp_path):
@@ -291,7 +345,7 @@ def test_a_logger_that_raises_costs_no_rows(tmp_path):
     for until in (1, 2):
         with pytest.raises(ZeroDivisionError):
             script.train(until)
-    assert len((tmp_path / "progress.csv").read_text().splitlines()) == 1 + 2
+    assert column(tmp_path / "progress.csv", "iteration") == ["1", "2"]
 
 
 def files_in(folder):
@@ -302,8 +356,9 @@ def files_in(folder):
 @pytest.mark.parametrize("first_write", ["advance", "evaluation", "scalars"])
 def test_a_script_that_loads_no_state_is_refused_a_used_folder(tmp_path, seed, first_write):
     Script(tmp_path).train(2).log.close()
-    before, script = files_in(tmp_path), Script(tmp_path, seed=seed)
-    result = seedsched.evaluate(lean, 2, config=script.run.config, gap=False)
+    before = files_in(tmp_path)
+    script = Script(tmp_path, seed=seed)
+    result = script.evaluate(2)
     given = {"advance": (), "evaluation": (result,), "scalars": ({"loss": 1},)}[first_write]
     with pytest.raises(seedsched.RunExistsError, match="start_again=True"), script.log as log:
         getattr(log, first_write)(*given)
@@ -332,19 +387,14 @@ def test_a_state_from_before_its_round_was_logged_finds_its_folder(tmp_path):
 
 
 def test_the_steps_are_those_that_the_environments_counted(backend, tmp_path):
-    def step(script, count):
-        for _ in range(count):
-            script.envs.step(np.ones(2, int))
-        return script
-
-    script = step(Script(tmp_path, backend.open(cartpole(5, "frontier"))), 15)
+    script = Script(tmp_path, backend.open(cartpole(5, "frontier"))).step(15)
     script.log.advance()
-    saved = step(script, 4).save()
-    script = step(Script(tmp_path, backend.open(cartpole(5, "frontier"))).load(saved), 3)
-    script.log.evaluation(seedsched.evaluate(lean, 2, config=script.run.config, gap=False))
-    step(script, 8).run.advance()
+    saved = script.step(4).save()
+    script = Script(tmp_path, backend.open(cartpole(5, "frontier"))).load(saved).step(3)
+    script.log.evaluation(script.evaluate(2))
+    script.step(8).run.advance()
     with pytest.warns(seedsched.SeedschedWarning, match="in place of run.advance"):
-        step(script, 5).log.advance()
+        script.step(5).log.advance()
     assert column(tmp_path / "progress.csv", "env_steps") == ["30", "60", "70"]
     assert column(tmp_path / "evaluations.csv", "env_steps") == ["44"]
     assert "steps_from_episodes" not in record(tmp_path)
@@ -354,7 +404,7 @@ def test_one_environments_count_is_not_taken_for_that_of_all_workers(tmp_path):
     script = Script(tmp_path)
     other = script.run.worker(1)
     other.report(other.next_level(), 1.0, 500)
-    script.envs.step(np.ones(2, int))
+    script.step(1)
     script.log.advance()
     assert column(tmp_path / "progress.csv", "env_steps") == ["500"]
     assert record(tmp_path)["steps_from_episodes"]
@@ -396,9 +446,7 @@ def test_no_credential_reaches_the_folder(tmp_path):
 
 def test_no_evaluation_replaces_another(tmp_path):
     script = Script(tmp_path).train(1)
-    final, other, best = (
-        seedsched.evaluate(lean, n, config=script.run.config, gap=False) for n in (2, 3, 4)
-    )
+    final, other, best = (script.evaluate(episodes) for episodes in (2, 3, 4))
     for _ in range(2):  # as a resumed job would
         script.log.evaluation(final)
         script.log.evaluation(best, name="=best")
@@ -407,7 +455,8 @@ def test_no_evaluation_replaces_another(tmp_path):
     script.log.close()
 
     assert column(tmp_path / "evaluation_episodes.csv", "number") == [*"001111222"]
-    study, named = (seedsched.load_study(tmp_path, evaluation=x) for x in (None, "=best"))
+    study = seedsched.load_study(tmp_path)
+    named = seedsched.load_study(tmp_path, evaluation="=best")
     assert study.evaluations["name"].tolist() == ["", "=best", "number 3"]
     assert (study.runs["mean"][0], len(study.levels)) == (final.mean, 2)
     assert (named.runs["mean"][0], len(named.levels)) == (best.mean, 4)
@@ -416,19 +465,36 @@ def test_no_evaluation_replaces_another(tmp_path):
     assert "did you mean '=best'" in refused("report", tmp_path, "--evaluation", "best")
 
 
-def test_a_large_run_takes_a_status_seldom_and_ends_with_its_final_state(tmp_path):
+@pytest.fixture(scope="module")
+def large_run(tmp_path_factory):
+    """The folder, run and last summary of 7 rounds of 8 episodes on 200,000 levels."""
+    folder = tmp_path_factory.mktemp("large")
     run = seedsched.Scheduler(cartpole(200_000, "uniform"))
     worker = run.worker(0, 8)
-    with seedsched.RunLog(tmp_path, run) as log:
+    with seedsched.RunLog(folder, run) as log:
         for _ in range(7):
             worker.next_levels()
             worker.report_lanes(None, np.ones(8), np.full(8, 5))
             summary = log.advance()
-    known = [bool(cell) for cell in column(tmp_path / "progress.csv", "train_return")]
+    return folder, run, summary
+
+
+def test_a_large_run_takes_a_status_only_every_few_rounds(large_run):
+    folder, _, _ = large_run
+    known = [bool(cell) for cell in column(folder / "progress.csv", "train_return")]
     assert known == [True, False, False, False, True, False, False]
-    assert (tmp_path / "scheduler.snapshot").read_bytes() == run.snapshot()
-    assert json.loads((tmp_path / "run_status.json").read_text())["status"]["episodes"] == 56
-    assert [each.round for each in pickle.loads(pickle.dumps(summary)).episodes] == [6] * 8
+
+
+def test_a_large_runs_folder_ends_with_its_final_state(large_run):
+    folder, run, _ = large_run
+    assert (folder / "scheduler.snapshot").read_bytes() == run.snapshot()
+    assert json.loads((folder / "run_status.json").read_text())["status"]["episodes"] == 7 * 8
+
+
+def test_a_logs_summary_keeps_its_episodes_when_pickled(large_run):
+    _, _, summary = large_run
+    episodes = pickle.loads(pickle.dumps(summary)).episodes
+    assert [episode.round for episode in episodes] == [6] * 8
 
 
 def test_a_handle_that_was_pickled_beside_a_log_opens():
@@ -467,13 +533,10 @@ def test_a_log_that_restarts_finds_the_rounds_that_a_daemon_has_kept(client, tmp
 
 
 def test_environments_may_be_saved_before_the_round_ends_and_the_run_after(tmp_path):
-    script = Script(tmp_path)
-    for _ in range(5):
-        script.envs.step(np.ones(2, int))
-    envs = script.envs.state_dict()
+    script = Script(tmp_path).step(5)
+    envs_state = script.envs.state_dict()
     script.log.advance()
-    script = Script(tmp_path).load((envs, script.run.state_dict()))
-    script.envs.step(np.ones(2, int))
+    script = Script(tmp_path).load((envs_state, script.run.state_dict())).step(1)
     script.log.advance()
     assert column(tmp_path / "progress.csv", "env_steps") == ["10", "12"]
 
@@ -481,8 +544,7 @@ def test_environments_may_be_saved_before_the_round_ends_and_the_run_after(tmp_p
 def test_an_evaluation_of_weights_that_were_lost_leaves_the_curve(tmp_path):
     saved = Script(tmp_path).train(1).save()
     for episodes in (2, 3):
-        script = Script(tmp_path).load(saved)
-        script.envs.step(np.ones(2, int))
+        script = Script(tmp_path).load(saved).step(1)
         script.log.evaluation(seedsched.evaluate(lean, episodes, config=script.run.config))
     assert seedsched.load_study(tmp_path).evaluations["episodes"].tolist() == [3]
     assert column(tmp_path / "evaluations.csv", "episodes") == ["2", "3"]
@@ -495,12 +557,15 @@ def test_each_cell_of_an_episode_reads_back_as_it_was_reported(tmp_path):
         {"env_name": "maze", "distribution_mode": "easy", "start_level": 7, "num_levels": 1},
     ]
     run = seedsched.Scheduler({"levels": pools, "metrics": ["tilt"]})
-    worker, drawn = run.worker(3, 2), []
+    worker = run.worker(3, 2)
+    drawn = []
+    # Return, length, score and success.
     outcomes = [(0.1 + 0.2, 5, None, None), (-1e-30, 0, 2.5, False), (1e22, 2**31 - 1, None, True)]
     for outcome, row in zip(outcomes, run.levels(), strict=True):
         run.pin(3, row.level)
         drawn.append(worker.next_level(1).level)
-        metrics = {"tilt": -0.5} if outcome[3] else None
+        *_, success = outcome
+        metrics = {"tilt": -0.5} if success else None
         worker.report(worker.running(1), *outcome, metrics=metrics)
     with seedsched.RunLog(tmp_path, run) as log:
         log.advance(env_steps=9)
