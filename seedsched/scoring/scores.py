@@ -58,21 +58,21 @@ class Signals(NamedTuple):
         raw_rewards: ArrayLike | None,
     ) -> Signals:
         """Read the arrays that `score` needs, shaped (steps, lanes), and lay them out by lane."""
-        raw = (
-            None
-            if raw_rewards is None
-            else _by_lane(as_array("raw_rewards", raw_rewards, float, shape))
-        )
+        raw = None
+        if raw_rewards is not None:
+            raw = _by_lane(as_array("raw_rewards", raw_rewards, float, shape))
         if score not in POLICY_SCORES:
-            gains = as_array("rewards", rewards, float, shape)
-            return cls(_by_lane(gains), _values(values, last_values, shape).T.ravel(), None, raw)
-        policy = as_array("logits", logits, float)
-        if policy.ndim != 3 or policy.shape[:2] != shape:
+            rewards = _by_lane(as_array("rewards", rewards, float, shape))
+            # The last values fill the spare row that follows each lane.
+            values = _values_with_last(values, last_values, shape).T.ravel()
+            return cls(rewards, values, None, raw)
+        logits = as_array("logits", logits, float)
+        if logits.ndim != 3 or logits.shape[:2] != shape:
             raise InvalidArgumentError(
-                f"logits should have the shape {(*shape, 'actions')}, got {policy.shape}"
+                f"logits should have the shape {(*shape, 'actions')}, got {logits.shape}"
             )
         unused = _by_lane(np.zeros(shape))
-        return cls(unused, unused, _by_lane(policy), raw)
+        return cls(unused, unused, _by_lane(logits), raw)
 
 
 def _by_lane(array: np.ndarray) -> np.ndarray:
@@ -83,23 +83,26 @@ def _by_lane(array: np.ndarray) -> np.ndarray:
     return rows.reshape(lanes * (steps + 1), *rest)
 
 
-def _values(values: ArrayLike | None, last: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:
-    given = as_array("values", values, float)
-    if last is None:
-        if given.shape[:1] == shape[:1]:
+def _values_with_last(
+    values: ArrayLike | None, last_values: ArrayLike | None, shape: tuple[int, ...]
+) -> np.ndarray:
+    """Return the values of a rollout's steps and of the observations after it, as one array."""
+    steps, lanes = shape
+    values = as_array("values", values, float)
+    if last_values is None:
+        if values.shape[:1] == (steps,):
             raise InvalidArgumentError("pass last_values, or values with one row more than rewards")
-        return as_array("values", given, float, (shape[0] + 1, shape[1]))
-    last = as_array(
-        "last_values", as_array("last_values", last, float).reshape(-1), float, shape[1:]
-    )
-    return np.vstack([as_array("values", given, float, shape), last])
+        return as_array("values", values, float, (steps + 1, lanes))
+    flat = as_array("last_values", last_values, float).reshape(-1)
+    last_row = as_array("last_values", flat, float, (lanes,))
+    return np.vstack([as_array("values", values, float, shape), last_row])
 
 
 class EpisodePart(NamedTuple):
     """The steps of one episode that lie in one rollout. Its score is reported as a fragment."""
 
     ticket: int
-    level: int  # its id
+    level: int  # the level id
     first_step: int  # how many steps of the episode came before
     start: int  # its first row in the rollout's `Signals`
     steps: int
@@ -116,10 +119,11 @@ def split_episodes(steps: np.ndarray) -> list[EpisodePart]:
     rows = _by_lane(steps)
     lengths = rows["length"]
     played = lengths > 0
-    goes_on = np.r_[False, played[:-1]] & (lengths > 1)
-    starts = np.flatnonzero(played & ~goes_on)
-    lasts = np.flatnonzero(played & ~np.r_[goes_on[1:], False])
-    columns = (
+    continues_previous_row = np.r_[False, played[:-1]] & (lengths > 1)
+    continues_in_next_row = np.r_[continues_previous_row[1:], False]
+    starts = np.flatnonzero(played & ~continues_previous_row)
+    lasts = np.flatnonzero(played & ~continues_in_next_row)
+    columns = (  # in the order of the fields of `EpisodePart`
         rows["ticket"][starts],
         rows["level"][starts],
         lengths[starts] - 1,
@@ -132,27 +136,32 @@ def split_episodes(steps: np.ndarray) -> list[EpisodePart]:
 
 
 def td_errors(part: EpisodePart, signals: Signals, gamma: float) -> np.ndarray:
-    following = signals.values[part.start + 1 : part.start + part.steps + 1].copy()
+    next_values = signals.values[part.start + 1 : part.start + part.steps + 1].copy()
     if part.terminal:
-        following[-1] = 0.0
-    return signals.rewards[part.rows] + gamma * following - signals.values[part.rows]
+        next_values[-1] = 0.0
+    return signals.rewards[part.rows] + gamma * next_values - signals.values[part.rows]
 
 
 def advantages(errors: np.ndarray, decay: float) -> np.ndarray:
     """Return the GAE of these TD errors, not standardised. `decay` is γλ."""
-    running, result = 0.0, []
+    advantage = 0.0
+    backwards = []
     for error in errors[::-1].tolist():
-        running = error + decay * running
-        result.append(running)
-    return np.array(result[::-1])
+        advantage = error + decay * advantage
+        backwards.append(advantage)
+    return np.array(backwards[::-1])
 
 
-def _entropy(p: np.ndarray) -> np.ndarray:
-    return -(p * np.log(np.maximum(p, 1e-300))).sum(axis=-1)
+def _entropy(probabilities: np.ndarray) -> np.ndarray:
+    return -(probabilities * np.log(np.maximum(probabilities, 1e-300))).sum(axis=-1)
 
 
-def _margin(p: np.ndarray) -> np.ndarray:
-    ordered = np.sort(p, axis=-1)
+def _least_confidence(probabilities: np.ndarray) -> np.ndarray:
+    return 1 - probabilities.max(axis=-1)
+
+
+def _margin(probabilities: np.ndarray) -> np.ndarray:
+    ordered = np.sort(probabilities, axis=-1)
     return 1 - ordered[:, -1] + ordered[:, -2]
 
 
@@ -166,7 +175,7 @@ _FROM_ERRORS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
 # Or from the policy's probabilities, shaped (steps, actions). max_mc is in `PartScorer`.
 _FROM_PROBABILITIES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "policy_entropy": _entropy,
-    "least_confidence": lambda p: 1 - p.max(axis=-1),
+    "least_confidence": _least_confidence,
     "min_margin": _margin,
 }
 
@@ -174,18 +183,21 @@ _FROM_PROBABILITIES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 def learner_settings(
     score: str, gamma: float | None, gae_lambda: float | None
 ) -> tuple[float, float]:
-    """Return γ and λ, or raise if the score uses one that is missing."""
-    used = {"gamma": gamma, "gae_lambda": gae_lambda}
-    if score == "one_step_td_error":
-        used["gae_lambda"] = 1.0
-    elif score == "max_mc" or score in POLICY_SCORES:
+    """Return γ and λ, or raise if the score needs a setting that is missing."""
+    if score == "max_mc" or score in POLICY_SCORES:  # these scores use neither
         return 1.0, 1.0
-    if used["gamma"] is None or used["gae_lambda"] is None:
-        missing = " and ".join(f"{name}=" for name, value in used.items() if value is None)
-        raise InvalidArgumentError(
-            f"the {score} score depends on your learner's settings; pass its {missing}"
-        )
-    return used["gamma"], used["gae_lambda"]
+    if score == "one_step_td_error":
+        gae_lambda = 1.0  # not used
+    if gamma is not None and gae_lambda is not None:
+        return gamma, gae_lambda
+    missing = []
+    if gamma is None:
+        missing.append("gamma=")
+    if gae_lambda is None:
+        missing.append("gae_lambda=")
+    raise InvalidArgumentError(
+        f"the {score} score depends on your learner's settings; pass its {' and '.join(missing)}"
+    )
 
 
 class PartScorer:
@@ -194,11 +206,14 @@ class PartScorer:
     def __init__(self, score: str, gamma: float, gae_lambda: float) -> None:
         if score not in SCORES:
             raise ConfigError(f"unknown score {score!r}; {suggest(score, SCORES)}")
-        self.score, self.gamma, self.gae_lambda = score, gamma, gae_lambda
+        self.score = score
+        self.gamma = gamma
+        self.gae_lambda = gae_lambda
         # max_mc needs an episode's return, so its steps are held back until it ends. It keeps
         # returns and values in raw units, because a normaliser's scale drifts.
-        self._best: dict[int, float] = {}
-        self._running: dict[int, tuple[int, float, float]] = {}  # lane id -> ticket, return, values
+        self._best: dict[int, float] = {}  # level id -> best return
+        # lane id -> ticket, return so far, and sum of values so far
+        self._running: dict[int, tuple[int, float, float]] = {}
         self._scale: float | None = None  # of normalised rewards to raw ones, once it is known
 
     def scores(
@@ -206,18 +221,23 @@ class PartScorer:
     ) -> Reports:
         """Return the parts' fragments, whose totals are not finite where their signals are not.
 
-        With `unfinished`, an episode's last part stands for all of it. The others are probes of
-        their levels, and come as the `outcomes`.
+        With `unfinished`, an episode's last part stands for all of it. The earlier parts are
+        probes of their levels, and come as the `outcomes`.
         """
-        fragments, probes = [], []
+        fragments = []
+        probes = []
         with np.errstate(invalid="ignore", over="ignore"):
             if self.score == "max_mc":
                 self._update_scale(parts, signals)
-                fragments = [found for part in parts if (found := self._max_mc(part, signals))]
+                for part in parts:
+                    fragment = self._max_mc(part, signals)
+                    if fragment is not None:
+                        fragments.append(fragment)
                 return Reports(fragments=np.array(fragments, FRAGMENT))
             for part in parts:
                 total = float(self._per_step(part, signals).sum())
-                mean, length = total / part.steps, part.first_step + part.steps
+                mean = total / part.steps
+                length = part.first_step + part.steps
                 if not unfinished:
                     fragments.append((part.ticket, part.first_step, part.steps, total))
                 elif part.ends or not math.isfinite(mean):  # `check_finite` must see such a score
@@ -227,62 +247,70 @@ class PartScorer:
         return Reports(np.array(probes, OUTCOME), np.array(fragments, FRAGMENT))
 
     def _update_scale(self, parts: Sequence[EpisodePart], signals: Signals) -> None:
+        """Estimate the ratio of normalised to raw rewards from this rollout."""
         if signals.raw_rewards is None:
             return
-        both = np.abs(signals.rewards), np.abs(signals.raw_rewards)
-        sizes = np.array([[each[part.rows].sum() for each in both] for part in parts]).reshape(
-            -1, 2
-        )
-        scaled, raw = sizes[np.isfinite(sizes).all(axis=1)].sum(axis=0).tolist()
-        if scaled and raw:
-            if self._scale is None:  # all that is kept is 0, or in an unknown scale
-                self._best.clear()
-                self._running = {
-                    lane: (ticket, total * raw / scaled, values * raw / scaled)
-                    for lane, (ticket, total, values) in self._running.items()
-                }
-            self._scale = scaled / raw
+        scaled_sizes = np.abs(signals.rewards)
+        raw_sizes = np.abs(signals.raw_rewards)
+        sums_by_part = np.array(
+            [[scaled_sizes[part.rows].sum(), raw_sizes[part.rows].sum()] for part in parts]
+        ).reshape(-1, 2)
+        is_finite = np.isfinite(sums_by_part).all(axis=1)
+        scaled, raw = sums_by_part[is_finite].sum(axis=0).tolist()
+        if not scaled or not raw:
+            return
+        if self._scale is None:  # all that is kept is 0, or in an unknown scale
+            self._best.clear()
+            self._running = {
+                lane_id: (ticket, episode_return * raw / scaled, value_sum * raw / scaled)
+                for lane_id, (ticket, episode_return, value_sum) in self._running.items()
+            }
+        self._scale = scaled / raw
 
     def _per_step(self, part: EpisodePart, signals: Signals) -> np.ndarray:
         if self.score in POLICY_SCORES:
             assert signals.logits is not None
             logits = signals.logits[part.rows]
             weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-            return _FROM_PROBABILITIES[self.score](weights / weights.sum(axis=-1, keepdims=True))
+            probabilities = weights / weights.sum(axis=-1, keepdims=True)
+            return _FROM_PROBABILITIES[self.score](probabilities)
         errors = td_errors(part, signals, self.gamma)
         return _FROM_ERRORS[self.score](errors, self.gamma * self.gae_lambda)
 
     def _max_mc(self, part: EpisodePart, signals: Signals) -> tuple[int, int, int, float] | None:
         """Return the `FRAGMENT` of the whole episode, once it has ended."""
-        lane = tickets.lane_id(part.ticket)
-        ticket, total, values = self._running.pop(lane, (-1, 0.0, 0.0))
-        if ticket != part.ticket:
-            total = values = 0.0
+        lane_id = tickets.lane_id(part.ticket)
+        ticket, episode_return, value_sum = self._running.pop(lane_id, (-1, 0.0, 0.0))
+        if ticket != part.ticket:  # a new episode
+            episode_return = value_sum = 0.0
         scale = self._scale or 1.0
         rewards = signals.rewards if signals.raw_rewards is None else signals.raw_rewards
-        total += float(rewards[part.rows].sum())
-        values += float(signals.values[part.rows].sum()) / scale
+        episode_return += float(rewards[part.rows].sum())
+        value_sum += float(signals.values[part.rows].sum()) / scale
         steps = part.first_step + part.steps
         if not part.ends:
-            self._running[lane] = (part.ticket, total, values)
-        if not math.isfinite(total + values):
+            self._running[lane_id] = (part.ticket, episode_return, value_sum)
+        if not math.isfinite(episode_return + value_sum):
             return part.ticket, 0, steps, math.nan
         if not part.ends:
             return None
-        best = self._best[part.level] = max(total, self._best.get(part.level, total))
-        return part.ticket, 0, steps, scale * (steps * best - values)
+        best = max(episode_return, self._best.get(part.level, episode_return))
+        self._best[part.level] = best
+        return part.ticket, 0, steps, scale * (steps * best - value_sum)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": dict(self._best), "running": dict(self._running), "scale": self._scale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._running = dict(state["best"]), dict(state["running"])
+        self._best = dict(state["best"])
+        self._running = dict(state["running"])
         self._scale = state["scale"]
 
 
 def check_finite(score: str, fragments: np.ndarray) -> None:
-    faulty = fragments["ticket"][~np.isfinite(fragments["total"])]
-    if lanes := np.unique(tickets.lane(faulty)).tolist():
+    faulty_tickets = fragments["ticket"][~np.isfinite(fragments["total"])]
+    lanes = np.unique(tickets.lane(faulty_tickets)).tolist()
+    if lanes:
         raise InvalidArgumentError(
             f"the {score} score is NaN or infinite on lane(s) {lanes}: their rewards, values or "
             "logits are not finite, so training has probably diverged"
@@ -292,7 +320,7 @@ def check_finite(score: str, fragments: np.ndarray) -> None:
 def report_scores(
     run: RunView, scorer: PartScorer, parts: Sequence[EpisodePart], signals: Signals
 ) -> np.ndarray:
-    """Score the parts, and return all their fragments. The run gets those that are finite."""
+    """Score the parts, and return all their fragments. Only finite scores go to the run."""
     scores = scorer.scores(parts, signals, run.learner_needs().scores_unfinished)
     finite = scores.fragments[np.isfinite(scores.fragments["total"])]
     run.report_scores(Reports(scores.outcomes, finite))

@@ -12,7 +12,8 @@ import seedsched
 from seedsched.envs import LevelVectorEnv, step_memory
 from seedsched.scoring.scores import SCORES
 
-SETTINGS, LANES = {"gamma": 0.9, "gae_lambda": 0.8}, 3
+SETTINGS = {"gamma": 0.9, "gae_lambda": 0.8}
+LANES = 3
 
 
 def scores(run):
@@ -26,17 +27,22 @@ def scores(run):
     st.booleans(),
 )
 def test_the_scores_are_the_rollout_scorers(score, length, mode, scaled):
-    own, other = (seedsched.Scheduler(cartpole(3, {"name": "plr", "score": score})) for _ in "ab")
+    curriculum = cartpole(3, {"name": "plr", "score": score})
+    envs_run, scorers_run = seedsched.Scheduler(curriculum), seedsched.Scheduler(curriculum)
     envs, twin = (
         LevelVectorEnv(run.worker(0, LANES), autoreset_mode=mode, max_episode_steps=15)
-        for run in (own, other)
+        for run in (envs_run, scorers_run)
     )
-    scorer = seedsched.RolloutScorer(other, autoreset_mode=mode, **SETTINGS)
-    (_, info), _, rng, found = twin.reset(), envs.reset(), np.random.default_rng(length), []
+    scorer = seedsched.RolloutScorer(scorers_run, autoreset_mode=mode, **SETTINGS)
+    _, info = twin.reset()
+    envs.reset()
+    rng = np.random.default_rng(length)
+    all_scores = []
     for _ in range(60 // length):
         rows = []
         for step in range(length):
-            actions, before = rng.integers(2, size=LANES), info
+            actions = rng.integers(2, size=LANES)
+            before = info
             envs.step(actions)
             _, reward, terminated, cut, info = twin.step(actions)
             ends = (terminated | cut, cut & ~terminated)
@@ -45,27 +51,30 @@ def test_the_scores_are_the_rollout_scorers(score, length, mode, scaled):
                 envs.load_state_dict(envs.state_dict())
         names = ("tickets", "levels", "raw_rewards", "dones", "truncated")
         arrays = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
-        values, logits = rng.random((length + 1, LANES)), rng.normal(size=(length, LANES, 2))
+        values = rng.random((length + 1, LANES))
+        logits = rng.normal(size=(length, LANES, 2))
         rewards = arrays["raw_rewards"] / 4 if scaled else "raw"
 
         envs.report_values(values[:-1], values[-1], rewards=rewards, logits=logits, **SETTINGS)
         rewards = rewards if scaled else arrays.pop("raw_rewards")
         scorer.report(**arrays, rewards=rewards, values=values, logits=logits)
 
-        found += (new := scores(own))
-        assert new == scores(other)
-    assert len(found) > 3
-    assert None not in found
+        new_scores = scores(envs_run)
+        assert new_scores == scores(scorers_run)
+        all_scores += new_scores
+    assert len(all_scores) > 3
+    assert None not in all_scores
 
 
 def played(count, wrap=lambda envs: envs, run=None):
     run = run or seedsched.Scheduler(cartpole())
     envs = wrap(LevelVectorEnv(run.worker(0, LANES)))
     envs.reset()
-    return run, envs, np.array([envs.step(np.zeros(LANES, int))[1] for _ in range(count)])
+    rewards = np.array([envs.step(np.zeros(LANES, int))[1] for _ in range(count)])
+    return run, envs, rewards
 
 
-def test_it_works_under_gymnasiums_wrappers_with_tensors(backend):
+def test_report_values_takes_tensors_under_gymnasiums_wrappers(backend):
     wrappers = gym.wrappers.vector
     run, envs, rewards = played(
         30,
@@ -79,18 +88,21 @@ def test_it_works_under_gymnasiums_wrappers_with_tensors(backend):
     assert first.score != 1
 
 
-def test_values_of_another_length_are_refused_and_nothing_is_lost():
+@pytest.mark.parametrize(
+    ("rows", "arguments", "message"),
+    [
+        (20, {"last_values": np.zeros(LANES), "gamma": 0, "gae_lambda": 1}, "has taken 30 steps"),
+        (30, {"gamma": 0, "gae_lambda": 1, "rewards": "raw"}, "last_values"),
+        (31, {}, "gamma= and gae_lambda=$"),
+        (31, {"gamma": 0}, "its gae_lambda=$"),
+        (31, {"gamma": 0, "gae_lambda": 1, "rewards": None}, 'rewards="raw"'),
+        (31, {"gamma": 0, "gae_lambda": 1, "rewards": "scaled"}, 'rewards="raw"'),
+    ],
+)
+def test_a_refused_call_loses_no_steps(rows, arguments, message):
     run, envs, _ = played(30)
-    with pytest.raises(seedsched.InvalidArgumentError, match="has taken 30 steps"):
-        envs.report_values(np.zeros((20, LANES)), np.zeros(LANES), gamma=0, gae_lambda=1)
-    with pytest.raises(seedsched.InvalidArgumentError, match="last_values"):
-        envs.report_values(np.zeros((30, LANES)), gamma=0, gae_lambda=1, rewards="raw")
-    for named, missing in (({}, "gamma= and gae_lambda=$"), ({"gamma": 0}, "its gae_lambda=$")):
-        with pytest.raises(seedsched.InvalidArgumentError, match=missing):
-            envs.report_values(np.zeros((31, LANES)), **named)
-    for rewards in (None, "scaled"):
-        with pytest.raises(seedsched.InvalidArgumentError, match='rewards="raw"'):
-            envs.report_values(np.zeros((31, LANES)), gamma=0, gae_lambda=1, rewards=rewards)
+    with pytest.raises(seedsched.InvalidArgumentError, match=message):
+        envs.report_values(np.zeros((rows, LANES)), **arguments)
     envs.report_values(np.zeros((31, LANES)), gamma=0, gae_lambda=1, rewards="raw")
     assert set(scores(run)) == {1}
 

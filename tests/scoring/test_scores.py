@@ -1,3 +1,5 @@
+"""`RolloutScorer` against the definitions of the scores."""
+
 import numpy as np
 import pytest
 import torch
@@ -15,8 +17,8 @@ GAMMA, LAMBDA = 0.9, 0.8
 
 def expected_score(score, steps, best):
     """From the definitions, for an episode's (reward, value, next value, logits, rollout)."""
-    rewards, values, following, logits, rollouts = map(np.array, zip(*steps, strict=True))
-    errors = rewards + GAMMA * following - values
+    rewards, values, next_values, logits, rollouts = map(np.array, zip(*steps, strict=True))
+    errors = rewards + GAMMA * next_values - values
     gae = np.array(
         [
             sum(
@@ -49,31 +51,38 @@ def expected_score(score, steps, best):
 @pytest.mark.filterwarnings("ignore:.*ever been reported")  # an episode may last 40 rounds here
 def test_scores_follow_their_definitions_across_rollouts(score, length, autoreset, as_torch):
     run = seedsched.Scheduler(cartpole(3, {"name": "plr", "score": score}))
-    envs, rng = LevelVectorEnv(run.worker(0, 1), autoreset_mode=autoreset), np.random.default_rng(0)
+    envs = LevelVectorEnv(run.worker(0, 1), autoreset_mode=autoreset)
+    rng = np.random.default_rng(0)
     _, info = envs.reset()
-    value, skip, steps, best, state, checked = rng.random(1), False, [], {}, None, 0
+    value = rng.random(1)
+    only_resets = False
+    steps = []  # of the running episode
+    best = {}  # the best return on each level
+    state = None
+    checked = 0
     for rollout in range(100 // length):
-        rows, expected = [], []
+        rows = []
+        expected = []
         for _ in range(length):
-            logits, before = rng.normal(size=(1, 3)), info
+            logits = rng.normal(size=(1, 3))
+            before = info
             _, reward, done, _, info = envs.step(rng.integers(2, size=1))
             rows.append((before["ticket"], done, reward, value, logits, before["level_index"]))
-            following = rng.random(1)
-            if not skip:
-                steps.append(
-                    (reward[0], value[0], following[0] * (not done[0]), logits[0], rollout)
-                )
+            next_value = rng.random(1)
+            if not only_resets:
+                bootstrap = 0.0 if done[0] else next_value[0]
+                steps.append((reward[0], value[0], bootstrap, logits[0], rollout))
             if done[0]:
                 level = before["level_index"][0]
-                best[level] = max(best.get(level, 0), len(steps))
+                best[level] = max(best.get(level, 0), len(steps))  # each step's reward is 1
                 expected.append(expected_score(score, steps, best[level]))
                 steps = []
-            value, skip = following, done[0] and autoreset == "next_step"
+            value = next_value
+            only_resets = done[0] and autoreset == "next_step"
         convert = torch.as_tensor if as_torch else np.asarray
         names = ("tickets", "dones", "rewards", "values", "logits", "levels")
-        arrays = {
-            n: convert(np.array(c)) for n, c in zip(names, zip(*rows, strict=True), strict=True)
-        }
+        columns = [convert(np.array(column)) for column in zip(*rows, strict=True)]
+        arrays = dict(zip(names, columns, strict=True))
         # A new scorer each time: its state alone must carry the unfinished episode.
         scorer = seedsched.RolloutScorer(
             run, gamma=GAMMA, gae_lambda=LAMBDA, autoreset_mode=autoreset
@@ -140,23 +149,35 @@ def test_max_mc_of_a_mastered_level_stays_zero_as_the_reward_scale_drifts():
 
 
 def scored_rollouts(mode, mistake=None, told=None, steps=16):
-    """The scores of six rollouts that go to a RolloutScorer, perhaps with a porting mistake."""
+    """The scores of 96 steps, in rollouts of `steps`, perhaps with a porting mistake."""
     run = seedsched.Scheduler(cartpole())
     envs = LevelVectorEnv(run.worker(0, 3), autoreset_mode=mode)
     told = told or envs.metadata["autoreset_mode"]
     scorer = seedsched.RolloutScorer(run, gamma=GAMMA, gae_lambda=LAMBDA, autoreset_mode=told)
-    (_, info), rng, done, scores = envs.reset(), np.random.default_rng(0), np.zeros(3, bool), []
+    _, info = envs.reset()
+    rng = np.random.default_rng(0)
+    done = np.zeros(3, bool)
+    scores = []
     for _ in range(96 // steps):
         rows = []
         for _ in range(steps):
-            ticket, done_before = info["ticket"], done
+            ticket = info["ticket"]
+            done_before = done
             _, reward, done, _, info = envs.step(rng.integers(2, size=3))
-            ticket = info["ticket"] if mistake == "tickets after the step" else ticket
+            if mistake == "tickets after the step":
+                ticket = info["ticket"]
             rows.append((ticket, reward, done_before if mistake == "dones before it" else done))
         tickets, rewards, dones = map(np.array, zip(*rows, strict=True))
         scorer.report(tickets=tickets, rewards=rewards, dones=dones, values=np.ones((steps + 1, 3)))
         scores += [episode.score for episode in run.advance(episodes=True).episodes]
     return scores
+
+
+@pytest.mark.parametrize("steps", [5, 16, 96])
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")  # of rounds with no episode
+def test_arrays_that_are_in_step_give_every_episode_a_score(mode, steps):
+    assert None not in scored_rollouts(mode, steps=steps)
 
 
 @pytest.mark.parametrize("steps", [5, 16, 96])
@@ -172,7 +193,6 @@ def scored_rollouts(mode, mistake=None, told=None, steps=16):
 )
 @pytest.mark.filterwarnings("ignore::seedsched.SeedschedWarning")  # of rounds with no episode
 def test_arrays_that_are_a_step_off_are_refused(mode, mistake, told, steps):
-    assert None not in scored_rollouts(mode, steps=steps)
     with pytest.raises(seedsched.InvalidArgumentError, match=r"a step off.*report_values"):
         scored_rollouts(mode, mistake, told, steps)
 
@@ -183,11 +203,10 @@ def test_with_next_step_autoreset_tickets_may_be_read_after_the_step():
 
 def test_a_scorer_follows_the_strategy_unless_its_score_was_named():
     run = seedsched.Scheduler(cartpole())
-    own, named = (
-        seedsched.RolloutScorer(run, gamma=1, gae_lambda=1, score=s) for s in (None, "gae")
-    )
+    following = seedsched.RolloutScorer(run, gamma=1, gae_lambda=1)
+    named = seedsched.RolloutScorer(run, gamma=1, gae_lambda=1, score="gae")
     run.reconfigure({"strategy": {"name": "plr", "score": "max_mc"}})
-    assert (own.score, named.score) == ("max_mc", "gae")
+    assert (following.score, named.score) == ("max_mc", "gae")
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -196,7 +215,9 @@ def test_a_score_is_in_units_of_reward_or_has_none(score):
 
     def total(scale):
         signals = Signals(rewards * scale, values * scale, logits, None)
-        part = EpisodePart(0, 0, 0, 0, 5, ends=True, terminal=True)
+        part = EpisodePart(
+            ticket=0, level=0, first_step=0, start=0, steps=5, ends=True, terminal=True
+        )
         return PartScorer(score, GAMMA, LAMBDA).scores([part], signals).fragments["total"][0]
 
     rng = np.random.default_rng(0)
