@@ -33,6 +33,7 @@ def test_a_hand_written_loop_resumes_exactly(tmp_path, name, sizes):
     assert "equal over 4 iterations" in cli("diff", tmp_path / "whole", tmp_path / "parts").stdout
 
 
+@pytest.mark.training
 def test_minigrid_favours_the_levels_that_are_sometimes_solved():
     found = re.findall(r"solved (\d+)% .* gets (\S+) times", example("minigrid_env.py"))
     assert [0 < int(rate) < 100 and float(share) > 1.2 for rate, share in found] == [True] * 3

@@ -86,8 +86,15 @@ def test_all_that_is_imported_is_declared(extras, packages):
     declared = {name for extra in extras.split(" ") for name in requirements_of(extra)}
     paths = [p for name in packages.split() for p in ROOT.glob(f"seedsched/{name}/**/*.py")]
     imported = {name for path in paths for name in imports_of(path)}
+    # Only mypy imports _typeshed.
     # The old gym and gym3 are used only if the user has them, and only `replay` needs Pillow.
-    optional = {"seedsched", "gym", "gym3", *(["PIL"] if "evaluation" in packages else [])}
+    optional = {
+        "seedsched",
+        "_typeshed",
+        "gym",
+        "gym3",
+        *(["PIL"] if "evaluation" in packages else []),
+    }
     homes = metadata.packages_distributions() | {"envpool": ["envpool"]}
     undeclared = [
         name

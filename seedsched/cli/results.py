@@ -83,9 +83,7 @@ def report(
     if output or only_html:
         from seedsched.experiments.report import write_report
 
-        # Without these, pygame, which draws CartPole, complains of missing devices.
-        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        _render_without_a_screen()
         output = output or Path("report.html")
         write_report(folders, output, ignore=ignored, evaluation=evaluation)
         print(f"Wrote {output}", file=sys.stdout if only_html else sys.stderr)
@@ -407,6 +405,7 @@ def replay(
 ) -> None:
     """Save a GIF of a checkpoint playing one level."""
     common.prepare_checkpoint(path)
+    _render_without_a_screen()
     from seedsched.evaluation.loop import save_gif
     from seedsched.policies import load_policy
 
@@ -417,3 +416,9 @@ def replay(
     print(
         f"Wrote {output}: {played.level}, return {played.episode_return:g} in {played.length} steps"
     )
+
+
+def _render_without_a_screen() -> None:
+    """Keep pygame from looking for a display and a sound card, and from printing errors."""
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")

@@ -21,7 +21,7 @@ from seedsched.errors import SeedschedError
 from seedsched.processes import usable_cores
 
 if TYPE_CHECKING:
-    from seedsched.experiments.ranking import Against, Result, Standing
+    from seedsched.experiments.ranking import Result, Standing, VersusUniform
     from seedsched.experiments.speedup import Speedup
     from seedsched.suite.training import Trial
 
@@ -194,7 +194,7 @@ def _standing_json(strategy: str, standing: Standing, results: Results) -> dict[
     return {"strategy": strategy, **_figures_json(standing.overall), "tasks": tasks}
 
 
-def _figures_json(against: Against) -> dict[str, float | None]:
+def _figures_json(against: VersusUniform) -> dict[str, float | None]:
     figures = {"ratio": against.ratio.value, "standard_error": against.ratio.error}
     for name, speedup in (("speedup", against.speedup), ("train_speedup", against.train_speedup)):
         value, low, high = speedup.estimate()

@@ -158,7 +158,7 @@ BOOKKEEPING = (
 )
 
 
-def hears_sweeps(name: str) -> bool:
+def learns_from_sweeps(name: str) -> bool:
     """Return whether the strategy of this name can learn from a sweep."""
     return name not in _IGNORE_SWEEPS
 
@@ -166,7 +166,7 @@ def hears_sweeps(name: str) -> bool:
 def check_sweep(strategy: StrategyConfig) -> None:
     """Refuse a sweep if neither the strategy nor any of its stages can learn from a sweep."""
     names = set(registry.names_in(strategy.model_dump())) - {"stages"}
-    if not any(hears_sweeps(name) for name in names):
+    if not any(learns_from_sweeps(name) for name in names):
         raise ConfigError(
             f"train.sweep: {strategy.name} would learn nothing from a sweep. Remove train.sweep, "
             "or choose a strategy that reads returns or successes, such as frontier or learnability"

@@ -94,7 +94,7 @@ class Curriculum(Model):
         return self
 
     def _check_snapshot_size(self, levels: int) -> None:
-        saved = self.size(closely_above=MAX_SNAPSHOT_BYTES).saved
+        saved = self.size(refine_above=MAX_SNAPSHOT_BYTES).saved
         if saved > MAX_SNAPSHOT_BYTES:
             levels_that_fit = levels * MAX_SNAPSHOT_BYTES // saved
             advised = levels_that_fit * 9 // 10  # with a margin, since the size is an estimate
@@ -108,9 +108,9 @@ class Curriculum(Model):
     def _tasks(self) -> list[TaskEntry]:
         return [entry for pool in self.levels for entry in pool.all_task_entries()]
 
-    def size(self, closely_above: int) -> Size:
+    def size(self, refine_above: int) -> Size:
         """Return the bytes of a run's arrays, as `size_of_run` estimates them."""
-        return size_of_run(self.levels, self.strategy, len(self.metrics), closely_above)
+        return size_of_run(self.levels, self.strategy, len(self.metrics), refine_above)
 
     def check_playable(self) -> None:
         """Raise `ConfigError` if no new run should have this config. A stored run still opens."""

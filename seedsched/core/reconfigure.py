@@ -109,7 +109,9 @@ def warm_started_run(old: RunState, config: Curriculum) -> RunState:
     state.statistics.last_played = last_played.clip(0)
     history = _level_history(old, config, old_ids)
     if config.strategy.name == "stages":
-        history = history.alone()  # stages count rounds and steps, which start again from 0
+        history = (
+            history.without_previous()
+        )  # stages count rounds and steps, which start again from 0
     state.take_over(dataclasses.replace(history, round=0, steps=0))
     state.check_strategy()
     return state

@@ -22,16 +22,16 @@ class Size(NamedTuple):
 
 
 def size_of_run(
-    pools: Sequence[Pool], strategy: StrategyConfig, metrics: int, closely_above: int
+    pools: Sequence[Pool], strategy: StrategyConfig, metrics: int, refine_above: int
 ) -> Size:
     """Estimate the size of the statistics and a built-in strategy. A user's strategy is not built.
 
-    A quick, rough estimate is returned if it is at most `closely_above` bytes.
+    A quick, rough estimate is returned if it is at most `refine_above` bytes.
     """
     levels = sum(pool.size for pool in pools)
     small_levels, small = _measure(pools, strategy, metrics, SMALL_SAMPLE)
     rough = Size(small.saved * levels // small_levels, small.held * levels // small_levels)
-    if rough.held <= closely_above:
+    if rough.held <= refine_above:
         return rough
 
     # The rough estimate scales up the bytes that do not grow with the levels. It also gives tiny

@@ -410,6 +410,6 @@ class LevelHistory:
             previous=previous,
         )
 
-    def alone(self) -> LevelHistory:
+    def without_previous(self) -> LevelHistory:
         """Return this history without the previous strategy's state."""
         return dataclasses.replace(self, previous=None)

@@ -37,7 +37,7 @@ def of_run(config: Curriculum, retired: int, is_stored: bool = False) -> int:
         retired: The number of levels that have left its pools, whose statistics it still holds.
         is_stored: Whether an earlier daemon accepted the run, which then gets the lowest estimate.
     """
-    array_size = config.size(closely_above=_LARGE_RUN_BYTES).held
+    array_size = config.size(refine_above=_LARGE_RUN_BYTES).held
     array_size += retired * array_bytes(Statistics(1, len(config.metrics)))
     config_size = len(json.dumps(config.to_dict()))
     per_array_byte = _PER_STORED_ARRAY_BYTE if is_stored else _PER_ARRAY_BYTE

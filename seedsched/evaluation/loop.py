@@ -297,7 +297,7 @@ class FunctionPlayer:
         self._starts = np.ones(ROWS, bool)
         self._state = None
         # `play` restores the global random generators afterwards.
-        generators.seed_for_now(derive_seed(self._seed, "evaluation"))
+        generators.seed_reversibly(derive_seed(self._seed, "evaluation"))
         yield
 
     def begin(self, slot: EpisodeSlot, timestep: Timestep) -> None:

@@ -73,7 +73,7 @@ class Ratio(NamedTuple):
         return f"{self.value:.2f} ± {self.error:.2f}"
 
 
-class Against(NamedTuple):
+class VersusUniform(NamedTuple):
     """A strategy against uniform, on one game or across several."""
 
     ratio: Ratio  # of the held-out returns
@@ -83,8 +83,8 @@ class Against(NamedTuple):
 
 class Standing(NamedTuple):
     rank: int  # from 1
-    overall: Against
-    games: dict[str, Against]
+    overall: VersusUniform
+    games: dict[str, VersusUniform]
 
 
 def _standard_error(values: Sequence[float]) -> float:
@@ -97,21 +97,21 @@ def _returns(runs: Sequence[Result]) -> list[float]:
     return [run.figures.mean for run in runs]
 
 
-def _against_uniform(strategy: str, arms: Mapping[str, Sequence[Result]]) -> Against:
+def _against_uniform(strategy: str, arms: Mapping[str, Sequence[Result]]) -> VersusUniform:
     runs = arms[strategy]
     uniform_runs = arms.get(BASELINE, ())
     ratio = Ratio.of(_returns(runs), _returns(uniform_runs))
     if strategy == BASELINE:
-        return Against(ratio._replace(error=math.nan))
-    return Against(
+        return VersusUniform(ratio._replace(error=math.nan))
+    return VersusUniform(
         ratio,
         Speedup.of([run.held_out for run in runs], [run.held_out for run in uniform_runs]),
         Speedup.of([run.training for run in runs], [run.training for run in uniform_runs]),
     )
 
 
-def _across(games: Collection[Against]) -> Against:
-    return Against(
+def _across(games: Collection[VersusUniform]) -> VersusUniform:
+    return VersusUniform(
         Ratio.geometric_mean([game.ratio for game in games]),
         Speedup.across([game.speedup for game in games]),
         Speedup.across([game.train_speedup for game in games]),
@@ -135,7 +135,7 @@ def rank(results: Mapping[str, Mapping[str, Sequence[Result]]]) -> dict[str, Sta
         if len(games) == len(results):
             overall[name] = _across(games.values())
         else:
-            overall[name] = Against(Ratio(math.nan, math.nan))
+            overall[name] = VersusUniform(Ratio(math.nan, math.nan))
         ratio = np.nan_to_num(overall[name].ratio.value, nan=-np.inf)
         beaten = sum(
             np.mean(_returns(results[game][name])) > np.mean(_returns(runs))

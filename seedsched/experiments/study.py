@@ -25,7 +25,7 @@ from seedsched.experiments.grouping import (
     experiments,
 )
 from seedsched.experiments.logged_run import LoggedRun
-from seedsched.experiments.ranking import SPEEDUPS, UNEVALUATED, Against, Standing, rank
+from seedsched.experiments.ranking import SPEEDUPS, UNEVALUATED, Standing, VersusUniform, rank
 from seedsched.logs.evaluation_log import LastEvaluation
 from seedsched.logs.run_folder import RunFolder, runs_in
 
@@ -327,7 +327,7 @@ class Study:
         return notes.of(self)
 
 
-def _speedups(against: Against | None) -> dict[str, Estimate]:
+def _speedups(against: VersusUniform | None) -> dict[str, Estimate]:
     if against is None:
         return dict.fromkeys(SPEEDUPS, Estimate())
     return {

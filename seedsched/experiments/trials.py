@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seedsched import files
-from seedsched.config.config import ConfigFile, EvaluationConfig, hears_sweeps
+from seedsched.config.config import ConfigFile, EvaluationConfig, learns_from_sweeps
 from seedsched.config.yaml_file import Document
 from seedsched.core.games import GAMES
 from seedsched.errors import ConfigError, RunExistsError
@@ -90,7 +90,9 @@ def load_arm(path: Path, strategy: str, seed: int, overrides: Sequence[str] = ()
     if name != base.curriculum.strategy.name:
         changes.append(f"curriculum.strategy={json.dumps(name)}")
     changes += [f"curriculum.strategy.{option}" for option in options]
-    if base.train.sweep and not hears_sweeps(name):  # a sweep would change nothing in this arm
+    if base.train.sweep and not learns_from_sweeps(
+        name
+    ):  # a sweep would change nothing in this arm
         changes.append("train.sweep=null")
     if base.train.evaluation is None:
         changes.append(f"train.evaluation.every={EvaluationConfig().every}")

@@ -51,13 +51,13 @@ def set_generator_state(state: dict[str, Any]) -> None:
 
 def seed_generators(seed: int) -> None:
     """Seed the global generators of Python, NumPy and, if it is loaded, torch."""
-    seed_for_now(seed)
+    seed_reversibly(seed)
     torch = sys.modules.get("torch")
     if torch is not None:
         torch.manual_seed(seed)
 
 
-def seed_for_now(seed: int) -> None:
+def seed_reversibly(seed: int) -> None:
     """Seed the global generators in a way that `preserved` can undo.
 
     CUDA is seeded only if it has started. Before then torch only queues a seed, which would replace
@@ -106,7 +106,7 @@ class OwnGenerators:
     def __init__(self, seed: int) -> None:
         self._seed = seed
         with preserved():
-            seed_for_now(seed)
+            seed_reversibly(seed)
             self.state = generator_state()
         self.state.pop("cuda", None)
 

@@ -62,10 +62,13 @@ class Frontier(Adaptive):
 
     class Options(AdaptiveOptions):
         uniform_share: Probability = pydantic.Field(
-            0.15, description="The least that is drawn evenly, of what new levels do not take."
+            0.15, description="The least fraction of draws that is uniform."
         )
         window: Int = pydantic.Field(
-            10, ge=3, lt=2**31, description="Episodes that a level's mean and variance recall."
+            10,
+            ge=3,
+            lt=2**31,
+            description="A level's mean and variance cover about this many episodes.",
         )
 
     def setup(self) -> None:

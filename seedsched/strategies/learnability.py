@@ -21,7 +21,9 @@ class Learnability(Adaptive):
             None, ge=1, lt=2**31, description="Default: a tenth of the levels, up to 200."
         )
         uniform_share: Probability = 0.5
-        window: Int = pydantic.Field(20, ge=2, lt=2**31, description="Episodes that p recalls.")
+        window: Int = pydantic.Field(
+            20, ge=2, lt=2**31, description="The success rate covers about this many episodes."
+        )
 
     derived = ("top",)
     needs = "success"

@@ -34,7 +34,7 @@ class PLROptions(AdaptiveOptions):
     preset: Literal["default", "paper"] | None = pydantic.Field(
         None,
         exclude=True,  # a stored config spells every option out
-        description="Where the options that you leave out come from.",
+        description="The defaults for the options that you leave out.",
     )
     score: ScoreName = pydantic.Field("value_l1", description="What the learner measures.")
     transform: Transform = pydantic.Field(
@@ -43,7 +43,7 @@ class PLROptions(AdaptiveOptions):
     temperature: Float = pydantic.Field(
         0.5,
         ge=1e-6,
-        description="Lower favours the top more. The paper's is 0.1.",
+        description="A lower value favours the top levels more. The paper's is 0.1.",
     )
     staleness: Probability = pydantic.Field(
         0.1, description="Share of draws for long-unplayed levels."

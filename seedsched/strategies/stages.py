@@ -30,12 +30,21 @@ from seedsched.errors import ConfigError, suggest
 class Until(Model):
     """A stage ends with the first round after which any of these holds."""
 
-    round: Int | None = pydantic.Field(None, ge=1, description="The run's round.")
-    steps: Int | None = pydantic.Field(None, ge=1, description="Steps of the run's episodes.")
-    success_rate: Probability | None = pydantic.Field(
-        None, description="Over the stage's last episodes."
+    round: Int | None = pydantic.Field(
+        None, ge=1, description="The round, counted from the start of the run."
     )
-    episodes: Int = pydantic.Field(100, ge=1, le=100_000, description="How many those are.")
+    steps: Int | None = pydantic.Field(
+        None, ge=1, description="The total steps of the run's finished episodes."
+    )
+    success_rate: Probability | None = pydantic.Field(
+        None, description="The success rate over the stage's last episodes."
+    )
+    episodes: Int = pydantic.Field(
+        100,
+        ge=1,
+        le=100_000,
+        description="The number of episodes over which success_rate is measured.",
+    )
 
     def is_over_after(self, earlier: Until) -> bool:
         """Return whether this condition must hold already when a stage ends by `earlier`."""
@@ -48,7 +57,9 @@ class Until(Model):
 
 
 class Stage(Model):
-    pools: tuple[Int | str, ...] = pydantic.Field(min_length=1, description="Names or places.")
+    pools: tuple[Int | str, ...] = pydantic.Field(
+        min_length=1, description="The pools' names, or their positions from 0."
+    )
     strategy: StrategyConfig = pydantic.Field(
         default_factory=lambda: StrategyConfig(name="uniform")
     )

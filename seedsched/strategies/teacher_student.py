@@ -17,7 +17,9 @@ class TeacherStudent(Adaptive):
     """Epsilon-greedy on the absolute slope of a level's last returns. O(log levels) an episode."""
 
     class Options(AdaptiveOptions):
-        window: Int = pydantic.Field(10, ge=2, le=100, description="Returns in the slope.")
+        window: Int = pydantic.Field(
+            10, ge=2, le=100, description="The number of recent returns to fit a slope to."
+        )
         epsilon: Probability = 0.1
 
     derived = ("steepest",)
@@ -41,7 +43,9 @@ class TeacherStudent(Adaptive):
 
     def inherit(self, past: LevelHistory) -> None:
         if past.previous is not None and past.previous.options["window"] != self.options.window:
-            past = past.alone()  # the ring buffers have another length, so start from statistics
+            past = (
+                past.without_previous()
+            )  # the ring buffers have another length, so start from statistics
         super().inherit(past)
 
     def _slopes(self, levels: np.ndarray) -> np.ndarray:

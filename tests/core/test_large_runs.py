@@ -64,7 +64,7 @@ def test_tiny_pools_do_not_distort_the_close_estimate_of_a_runs_size():
         levels=[large, *tiny], strategy={"name": "stages", "stages": stages}
     )
     _, array_bytes = snapshot.sizes(seedsched.Scheduler(curriculum).snapshot())
-    assert curriculum.size(closely_above=0).saved == pytest.approx(array_bytes, rel=0.01)
+    assert curriculum.size(refine_above=0).saved == pytest.approx(array_bytes, rel=0.01)
 
 
 def test_a_run_past_the_limit_of_max_probability_plays_with_a_warning():

@@ -45,7 +45,7 @@ def first_ten_abandoned(assignment):
     return None if assignment.level_index < 10 else result_of(assignment)
 
 
-@pytest.mark.parametrize("updates", ["rounds", "live"])
+@pytest.mark.parametrize("updates", ["rounds", pytest.param("live", marks=pytest.mark.training)])
 @pytest.mark.parametrize("strategy", [*ADAPTIVE, "round_robin", staged("plr")], ids=str)
 def test_levels_that_are_always_abandoned_keep_their_share_and_are_named(strategy, updates):
     run = seedsched.Scheduler(config(200, strategy, updates=updates))

@@ -64,4 +64,4 @@ def test_the_estimate_covers_the_run_and_is_not_far_above_it(strategy):
 def test_the_saved_size_of_a_large_run_is_found_from_a_sample(strategy):
     curriculum = config(2_000_000, strategy)
     _, arrays = snapshot.sizes(seedsched.Scheduler(curriculum).snapshot())
-    assert curriculum.size(closely_above=0).saved == pytest.approx(arrays, rel=0.01)
+    assert curriculum.size(refine_above=0).saved == pytest.approx(arrays, rel=0.01)

@@ -57,6 +57,7 @@ class RunCurves:
     config: dict[str, Any]
     path: Path
     drawable: bool  # false if building the environment needs the user's own code
+    knows_environment: bool  # if false, the pools' env_name may be only a label
     levels: LevelSet
     levels_ever: int  # counts the retired levels too
     curve: pd.DataFrame  # env_steps, train_return, coverage, by time bin
@@ -108,6 +109,7 @@ def _curves(folder: RunFolder, progress: pd.DataFrame, name: str, strategy: str)
         config=config,
         path=folder.path,
         drawable=not (needs_user_code or config["train"].get("make_env")),
+        knows_environment=bool(record.get("environments")),
         levels=LevelSet([Pool(**pool) for pool in config["curriculum"]["levels"]]),
         levels_ever=len(folder.levels()),
         curve=thinned,

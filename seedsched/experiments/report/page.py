@@ -197,7 +197,6 @@ def _advice_from_history(run: RunData) -> Iterator[str]:
     if run.judged:
         yield from _advice_from_groups(run)
     effective = run.progress["effective_levels"].tail(_RECENT_POINTS).mean()
-    already_warned = any("like uniform" in warning for warning in run.warnings)
     if strategy not in (*NOT_ADAPTIVE, "stages") and not run.steering:
         if effective < _NARROW_DRAWS * level_count:
             yield (
@@ -205,7 +204,7 @@ def _advice_from_history(run: RunData) -> Iterator[str]:
                 "the agent may overfit. Set the strategy's max_probability, or raise plr's "
                 "temperature"
             )
-        elif effective > _EVEN_DRAWS * level_count and not already_warned:
+        elif effective > _EVEN_DRAWS * level_count and not run.warnings:  # which give the cause
             yield (
                 "the draws are nearly even, so expect uniform's result. A curriculum gains most "
                 "where levels differ: try mixing easy and hard pools"

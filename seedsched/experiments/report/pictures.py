@@ -66,10 +66,11 @@ class Pictures:
                 self.urls.append(_data_url(ImageOps.contain(Image.fromarray(frame), _LARGEST)))
                 self._indices[source, level] = len(self.urls) - 1
         except Exception as error:  # the rest of the report is still of use
-            if not self._has_warned:
+            is_procgen = any(level.env_name in GAMES for level in levels)
+            if (run.knows_environment or is_procgen) and not self._has_warned:
                 message = f"the report has no pictures of levels: {error}"
                 warnings.warn(message, SeedschedWarning, stacklevel=2)
-            self._has_warned = True
+                self._has_warned = True
         return [self._indices.get((source, level)) for level in levels]
 
 
