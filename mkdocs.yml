@@ -21,36 +21,36 @@ plugins:
             filters: ["!^_"]
 nav:
   - Contents: index.md
-  - Start: [tutorial.md, concepts.md]
-  - Recipes:
+  - Start: [tutorial.md, concepts.md, install.md]
+  - In your code:
+      - daemon.md
       - recipes/workers.md
+      - rllib.md
+      - drop-in.md
       - recipes/cleanrl.md
       - recipes/stable-baselines3.md
       - recipes/torchrl.md
+      - own-loop.md
+      - arrays.md
+      - migrating.md
+  - Results: [evaluation.md, report.md, study.md]
+  - Recipes:
       - recipes/subprocesses.md
-      - recipes/wandb.md
       - recipes/several-ranks.md
       - recipes/tune.md
-      - recipes/fine-tuning.md
+      - recipes/slurm.md
       - recipes/own-strategy.md
       - recipes/named-tasks.md
-      - recipes/slurm.md
-      - migrating.md
+      - recipes/fine-tuning.md
+      - recipes/wandb.md
   - Reference:
-      - install.md
       - configuration.md
       - level-files.md
       - commands.md
-      - report.md
-      - study.md
+      - environments.md
       - strategies.md
       - steering.md
-      - rllib.md
-      - drop-in.md
-      - own-loop.md
-      - arrays.md
-      - environments.md
-      - daemon.md
       - exactness.md
+      - operations.md
       - api.md
-  - Background: [evidence.md, performance.md, architecture.md]
+  - Background: [evidence.md, methods.md, performance.md, architecture.md]

@@ -4,6 +4,7 @@ import csv
 import importlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -91,39 +92,82 @@ def test_python_samples_run(page, folder):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def follow(name, folder, shorter=""):
-    """Do as a page says, and return all that its commands print."""
+def follow(name, folder):
+    """Do as a page says, with shorter training, and return all that its commands print."""
     page = ROOT / "docs" / name
     save_files(page, folder)
     run([sys.executable, "-c", "\n".join(snippets(page))], folder)
-    commands = "".join(samples(page, "sh")).replace("--iterations 60", "--iterations 3")
+    commands = "".join(samples(page, "sh")).replace("--iterations 6", "--iterations 3")
+    commands = commands.replace("--seeds 4", "--seeds 2")
+    shorter = "--set iterations=2 --set train.config.num_env_runners=0"
     commands = re.sub(r"^(seedsched (train|compare) \S+)", rf"\1 {shorter}", commands, flags=re.M)
     done = run([*NO_WAY_OUT, "sh", "-ec", commands], folder)
     return done.stdout + done.stderr
 
 
+needs_namespace = pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
+
+
+@pytest.fixture(scope="module")
+def tutorial(tmp_path_factory):
+    """The folder in which the tutorial was followed, and what its commands printed."""
+    folder = tmp_path_factory.mktemp("tutorial")
+    return folder, follow("tutorial.md", folder)
+
+
 @pytest.mark.training
-@pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
-def test_the_tutorial_and_the_recipes_can_be_followed_in_an_empty_folder(tmp_path, monkeypatch):
+@needs_namespace
+def test_the_tutorial_trains_and_films_an_agent(tutorial):
+    folder, printed = tutorial
+    assert "Trained 3 iterations" in printed
+    assert (folder / "level7.gif").exists()
+
+
+@pytest.mark.training
+@needs_namespace
+def test_the_tutorials_comparison_shows_the_curriculums_effect(tutorial):
+    folder, _ = tutorial
+    table = seedsched.load_study(folder / "runs/rooms").table()
+    assert table.loc["frontier", "share_of_uniform"] > 1.5
+
+
+@pytest.mark.training
+@needs_namespace
+def test_the_tutorial_prints_no_warning(tutorial):
+    _, printed = tutorial
+    assert not re.search("warning:|error:", printed)
+
+
+@pytest.mark.training
+@needs_namespace
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ("study", "Wrote paper.html"),
+        ("recipes/fine-tuning", "Trained 2 iterations"),
+        ("recipes/own-strategy", "Trained 2 iterations"),
+        ("recipes/workers", "run: round 5"),
+        ("recipes/cleanrl", "Wrote cleanrl.html"),
+        ("recipes/stable-baselines3", "| CartPole-v1"),
+        ("recipes/subprocesses", "resumed in round 2"),
+        ("recipes/several-ranks", "ended in round 2"),
+        ("recipes/tune", "temperature 0.1"),
+    ],
+)
+def test_a_page_can_be_followed_after_the_tutorial(page, words, tutorial, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    shorter = "--set iterations=2 --set train.evaluation.episodes=4"
-    shown = follow("tutorial.md", tmp_path, shorter)
-    assert "Held-out return before training" in shown
-    assert "Held-out return after iteration 2" in shown
-    assert "with a 95% interval of" in shown
-    assert (tmp_path / "level40.gif").exists()
-    expected = {
-        "fine-tuning": "ninja hard",
-        "own-strategy": "Trained 2 iterations",
-        "workers": "run: round 5",
-        "cleanrl": "Wrote cleanrl.html",
-        "subprocesses": "resumed in round 2",
-        "several-ranks": "ended in round 2",
-        "tune": "temperature 0.1",
-    }
-    assert "Wrote paper.html" in follow("study.md", tmp_path)
-    for recipe, words in expected.items():
-        assert words in follow(f"recipes/{recipe}.md", tmp_path, shorter)
+    shutil.copytree(tutorial[0], tmp_path, dirs_exist_ok=True)
+    assert words in follow(f"{page}.md", tmp_path)
+
+
+@pytest.mark.parametrize("page", [PAGES[0], ROOT / "docs/daemon.md"], ids=lambda page: page.name)
+def test_a_worker_plays_on_the_daemon_that_the_page_starts(page, tmp_path):
+    save_files(page, tmp_path)
+    with Served("--config", tmp_path / "run.yaml", "--in-memory") as daemon:
+        variables = os.environ | {"SEEDSCHED_ADDRESS": daemon.address}
+        subprocess.run([sys.executable, "worker.py"], cwd=tmp_path, env=variables, check=True)
+        status = seedsched.Client(daemon.address).status("run")
+    assert (status.round, status.episodes) == (1, 1)
 
 
 def job_of_workers(folder, victims):
@@ -173,7 +217,7 @@ def test_the_recipes_workers_play_the_same_run_whoever_is_killed(tmp_path):
 
 
 @pytest.mark.training
-@pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
+@needs_namespace
 def test_the_demo_learns_and_prints_no_warning(tmp_path):
     train = ["seedsched", "train", ROOT / "examples/demo.yaml", "--out", "demo"]
     done = run([*NO_WAY_OUT, *train], tmp_path)
