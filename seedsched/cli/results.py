@@ -184,6 +184,11 @@ def levels(
             source = client.open_run(names[0])
         elif run or address:
             raise seedsched.InvalidArgumentError("give either PATH, or --address and --run")
+        elif not path.exists():
+            raise seedsched.InvalidArgumentError(
+                f"{path} does not exist. Give a run folder, a checkpoint or a snapshot, or name a "
+                "daemon's run with --run"
+            )
         else:
             source = open_to_read(checkpoints.snapshot_in(path).read_bytes())
         as_json = json or (output is not None and output.suffix.lower() == ".json")

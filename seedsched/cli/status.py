@@ -108,7 +108,8 @@ def _read_daemon(client: seedsched.Client, name: str | None, top: int) -> Screen
         statuses = [client.status(name, top)]
     parts: list[RenderableType] = []
     for run in statuses:
-        progress = f"{run.pending:,} pending, {run.episodes_per_second or 0:,.1f} episodes a second"
+        rate = run.episodes_per_second or 0
+        progress = f"{run.pending:,} pending until the round ends, {rate:,.1f} episodes a second"
         parts += _describe_run(run, progress, _worker_table(run.workers))
     if not statuses and not faults:
         parts.append(f"The daemon at {client.address} has no runs.")

@@ -17,7 +17,8 @@ from seedsched.experiments.ranking import rank
 from seedsched.experiments.summary import Comparison, Verdict
 
 HOW_TO_EVALUATE = (
-    "Set train.evaluation, or in your own script call log.evaluation(seedsched.evaluate(...))"
+    "Set train.evaluation; or in your own script call log.evaluation(seedsched.evaluate(...)); or "
+    "in RLlib turn on evaluation, with the env_config of training"
 )
 _SUGGESTED_SEEDS = 5
 

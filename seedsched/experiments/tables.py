@@ -89,6 +89,8 @@ def _caption(games: pd.DataFrame, aggregate: pd.DataFrame, has_returns: bool) ->
         caption += f"{over_runs} Brackets are 95% stratified bootstrap intervals."
     if aggregate[list(SPEEDUPS)].notna().any(axis=None):
         caption += " A speed-up is uniform's steps over a strategy's, to reach the same return."
+    if aggregate["train_speedup"].notna().any():
+        caption += " The training speed-up uses the training return, which lags in short runs."
     if aggregate["gap"].notna().any():
         caption += " The gap is the return on training levels less that on held-out ones."
     return caption

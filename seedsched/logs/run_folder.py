@@ -145,7 +145,8 @@ class RunFolder:
             _ = record["config"]["curriculum"]  # a record without this key is damaged
         except (FileNotFoundError, NotADirectoryError):
             raise InvalidArgumentError(
-                f"{self.path} is not a run folder: it has no run.json"
+                f"{self.path} is not a run folder: it has no run.json. A script writes a run "
+                "folder only if it has a RunLog, or passes out="
             ) from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise SnapshotError(f"{self._record} is damaged: {error!r}") from None

@@ -268,7 +268,7 @@ class RunLog(LogWriter):
             lacking = "episodes" if lost else "train_return"
             warnings.warn(
                 f"rounds ended without the log, so it lacks their {lacking}. "
-                "Call log.advance() in place of run.advance()",
+                "Call log.advance() in place of run.advance(), or pass log= to CurriculumCallback",
                 SeedschedWarning,
                 stacklevel=3,
             )

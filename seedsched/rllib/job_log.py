@@ -69,9 +69,9 @@ class JobLog:
         if changes:
             if not self._has_warned:
                 _warn(
-                    f"evaluation_config changes {', '.join(changes)} in env_config, so its "
-                    "returns are only in RLlib's results. The run folder keeps held-out returns of "
-                    "the training environment"
+                    f"evaluation_config changes {', '.join(map(repr, changes))} in env_config, so "
+                    "its returns are only in RLlib's results. The run folder records an evaluation "
+                    "only if it plays the environment that training uses"
                 )
             self._has_warned = True
             return
