@@ -100,6 +100,7 @@ def follow(name, folder):
     commands = "".join(samples(page, "sh")).replace("--iterations 6", "--iterations 3")
     commands = commands.replace("--seeds 4", "--seeds 2")
     shorter = "--set iterations=2 --set train.config.num_env_runners=0"
+    shorter += " --set train.config.num_epochs=1"
     commands = re.sub(r"^(seedsched (train|compare) \S+)", rf"\1 {shorter}", commands, flags=re.M)
     done = run([*NO_WAY_OUT, "sh", "-ec", commands], folder)
     return done.stdout + done.stderr
@@ -127,8 +128,8 @@ def test_the_tutorial_trains_and_films_an_agent(tutorial):
 @needs_namespace
 def test_the_tutorials_comparison_shows_the_curriculums_effect(tutorial):
     folder, _ = tutorial
-    table = seedsched.load_study(folder / "runs/rooms").table()
-    assert table.loc["frontier", "share_of_uniform"] > 1.5
+    returns = seedsched.load_study(folder / "runs/rooms").runs.groupby("strategy")["mean"].mean()
+    assert returns["frontier"] > 1.5 * returns["uniform"]
 
 
 @pytest.mark.training

@@ -46,10 +46,10 @@ class _StackObservations(ConnectorV2):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device = device
+        self._module_device = device
 
     def __call__(self, *, obs: list[np.ndarray], **kwargs: object) -> dict[str, torch.Tensor]:
-        return {Columns.OBS: convert_to_torch_tensor(np.array(obs), device=self._device)}
+        return {Columns.OBS: convert_to_torch_tensor(np.array(obs), device=self._module_device)}
 
 
 class _AddFeatures(ConnectorV2):
@@ -73,13 +73,14 @@ def shortcuts(runner: SingleAgentEnvRunner) -> Iterator[None]:
     acts_discretely = isinstance(runner.env.single_action_space, spaces.Discrete)
     with contextlib.ExitStack() as stack:
         if runner.module is not None and not runner.module.is_stateful():
-            if observes_arrays and _kinds(inbound) == _DEFAULT_INBOUND:
-                stacking = _StackObservations(ray_internals.device(runner))
-                stack.enter_context(_using(inbound, stacking))
             if acts_discretely and _kinds(outbound) == _DEFAULT_OUTBOUND:
                 # The other connectors split the batch, rescale continuous actions, and rejoin it.
                 get_actions, to_numpy = outbound.connectors[:2]
                 stack.enter_context(_using(outbound, get_actions, to_numpy))
+                # Only now, because splitting needs a note that RLlib's own batching leaves.
+                if observes_arrays and _kinds(inbound) == _DEFAULT_INBOUND:
+                    stacking = _StackObservations(ray_internals.device(runner))
+                    stack.enter_context(_using(inbound, stacking))
             cnn = _shared_cnn(runner)
             if cnn:
                 add_features = _AddFeatures()

@@ -19,6 +19,11 @@ def starpilot(base):
     return with_curriculum(base, config(4, game="starpilot"), model="tiny")
 
 
+class Unchanged(ConnectorV2):
+    def __call__(self, *, batch, **kwargs):
+        return batch
+
+
 class Dim(ConnectorV2):
     def __call__(self, *, batch, episodes, **kwargs):
         for episode in episodes:
@@ -31,8 +36,12 @@ class Dim(ConnectorV2):
     [
         lambda: with_curriculum(ppo(), cartpole()),
         lambda: starpilot(ppo().rl_module(model_config={"vf_share_layers": False})),
+        lambda: with_curriculum(ppo(), {"levels": [{"env_name": "Pendulum-v1", "num_levels": 4}]}),
+        lambda: with_curriculum(
+            ppo().env_runners(module_to_env_connector=lambda *_: Unchanged()), cartpole()
+        ),
     ],
-    ids=["vectors", "pictures"],
+    ids=["vectors", "pictures", "continuous actions", "a user's connector for actions"],
 )
 def test_training_has_the_same_bits_without_the_shortcuts(monkeypatch, job):
     with built(job()) as algorithm:
