@@ -38,6 +38,9 @@ def prepare(address: str | None = None) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if not cluster_address(address):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # listens on loopback alone
+        # Under `uv run`, Ray would copy the working folder, with all its runs, and start each
+        # worker through uv. A local worker can simply use this process's Python.
+        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 
 
 def quiet_rllib() -> None:

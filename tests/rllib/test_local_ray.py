@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import NO_WAY_OUT, can_isolate, newcomer
+from support import NO_WAY_OUT, ROOT, can_isolate, newcomer
 
 TWICE = """
 from seedsched.rllib.local_ray import ray_session
@@ -77,3 +77,12 @@ def test_ray_starts_under_a_long_tmpdir_and_keeps_its_files_there(tmp_path):
     variables = {name: value for name, value in os.environ.items() if name != "RAY_TMPDIR"}
     assert output_of(UNDER_TMPDIR, env=variables | {"TMPDIR": str(scratch)}) == ["1"]
     assert list(scratch.glob("ray/session_*"))
+
+
+@pytest.mark.skipif(not (ROOT / ".tools/uv/bin/uv").exists(), reason="needs `make setup`")
+def test_under_uv_run_the_working_folder_is_not_copied(tmp_path, monkeypatch):
+    script = UNDER_TMPDIR.replace("lambda x: -x", "lambda x: __import__('os').getcwd()")
+    uv_run = [ROOT / ".tools/uv/bin/uv", "run", "--no-project", "--python", sys.executable]
+    monkeypatch.delenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", raising=False)
+    monkeypatch.chdir(tmp_path)
+    assert output_of(script, uv_run) == [str(tmp_path)]
