@@ -42,7 +42,8 @@ for size in (10**5, 10**6):
     warmed(run := seedsched.Scheduler(config(size)))
     restore = functools.partial(seedsched.Scheduler.restore, run.snapshot())
     report(f"snapshot of {size:,} levels", [len(run.snapshot()) / size], "bytes a level")
-    contenders["snapshot", size] = lambda run=run: bool(run.snapshot())
+    # A run that has not changed returns its last snapshot again, so end a round first.
+    contenders["snapshot", size] = lambda run=run: bool(run.advance() and run.snapshot())
     contenders["restore", size] = lambda restore=restore: bool(restore())
 rates = in_turns(contenders, 5)
 for name in ("snapshot", "restore"):

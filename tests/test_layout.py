@@ -131,3 +131,9 @@ def test_classes_that_pickle_by_a_public_name_keep_their_type_hints():
 
     assert typing.get_type_hints(seedsched.Task)["name"] is str
     assert "Options" in typing.get_type_hints(seedsched.Strategy)
+
+
+def test_the_command_line_loads_no_large_library_before_a_command_runs():
+    script = "import sys, seedsched.cli.main; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"numpy", "pydantic", "grpc"} & set(loaded)

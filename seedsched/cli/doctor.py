@@ -12,13 +12,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from packaging.requirements import Requirement
 
 import seedsched
 from seedsched.cli import common
 from seedsched.errors import MissingDependencyError, SeedschedError
 from seedsched.processes import usable_cores
-from seedsched.repro.determinism import processor
 
 _REPORTED_PACKAGES = (
     "numpy",
@@ -64,6 +62,8 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
+    from seedsched.repro.determinism import processor
+
     diagnosis = Diagnosis()
     diagnosis.facts |= {
         "seedsched": f"{seedsched.__version__}, in {Path(seedsched.__file__).parent}",
@@ -99,6 +99,8 @@ def _version(package: str) -> str | None:
 
 def _unmet_requirements(extra: str) -> list[str]:
     """Return the packages of an extra that are missing, or installed in a wrong version."""
+    from packaging.requirements import Requirement
+
     unmet = []
     declared = metadata.requires("seedsched") if _version("seedsched") else None
     for requirement in map(Requirement, declared or ()):

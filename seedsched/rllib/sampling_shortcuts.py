@@ -19,6 +19,7 @@ from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from seedsched.networks import PixelNetwork
@@ -48,7 +49,16 @@ class _StackObservations(ConnectorV2):
         super().__init__()
         self._module_device = device
 
-    def __call__(self, *, obs: list[np.ndarray], **kwargs: object) -> dict[str, torch.Tensor]:
+    def __call__(
+        self,
+        *,
+        obs: list[np.ndarray],
+        episodes: list[SingleAgentEpisode],
+        shared_data: dict[str, object],
+        **kwargs: object,
+    ) -> dict[str, torch.Tensor]:
+        # RLlib's connectors for actions split the batch by this list.
+        shared_data["memorized_map_structure"] = [episode.id_ for episode in episodes]
         return {Columns.OBS: convert_to_torch_tensor(np.array(obs), device=self._module_device)}
 
 
@@ -77,10 +87,9 @@ def shortcuts(runner: SingleAgentEnvRunner) -> Iterator[None]:
                 # The other connectors split the batch, rescale continuous actions, and rejoin it.
                 get_actions, to_numpy = outbound.connectors[:2]
                 stack.enter_context(_using(outbound, get_actions, to_numpy))
-                # Only now, because splitting needs a note that RLlib's own batching leaves.
-                if observes_arrays and _kinds(inbound) == _DEFAULT_INBOUND:
-                    stacking = _StackObservations(ray_internals.device(runner))
-                    stack.enter_context(_using(inbound, stacking))
+            if observes_arrays and _kinds(inbound) == _DEFAULT_INBOUND:
+                stacking = _StackObservations(ray_internals.device(runner))
+                stack.enter_context(_using(inbound, stacking))
             cnn = _shared_cnn(runner)
             if cnn:
                 add_features = _AddFeatures()
