@@ -2,6 +2,9 @@
 
 Whole iterations vary by more than most of these gain. So it samples and learns one minibatch at a
 time, in pairs, and scales the median difference up to an iteration.
+
+Converting pixels in slices is left out. It saves page faults, which depend on what the process has
+allocated before, so it can be timed only in separate processes.
 """
 
 import contextlib
@@ -18,7 +21,6 @@ PAIRS, STEPS = 150, 512
 
 
 def ways_to_turn_off():
-    from seedsched import networks
     from seedsched.rllib import learner_connectors, sampling_shortcuts
 
     def all_values(module, columns, features, rows):
@@ -32,7 +34,6 @@ def ways_to_turn_off():
         ),
         "fewer connectors after the module": patch(sampling_shortcuts, "_DEFAULT_OUTBOUND", []),
         "fewer connectors before it": patch(sampling_shortcuts, "_DEFAULT_INBOUND", []),
-        "pixels to floats in slices": patch(networks, "_SLICE_BYTES", 1 << 40),
         "values from the runners' features": patch(
             learner_connectors, "_values_from_features", all_values
         ),
