@@ -71,7 +71,7 @@ def test_evaluate_follows_the_evaluation_config(tmp_path):
     with_curriculum(config, levels("counter"), out=tmp_path / "run", evaluation_levels=HELD_OUT)
     with (
         built(config) as algorithm,
-        pytest.warns(seedsched.SeedschedWarning, match="changes scale"),
+        pytest.warns(seedsched.SeedschedWarning, match="changes 'scale'"),
     ):
         assert algorithm.train()["evaluation"]["env_runners"]["episode_return_mean"] == 25
         checkpoint = algorithm.save_to_path(tmp_path / "checkpoint")
