@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -36,7 +37,7 @@ class JobLog:
         self._start_again = options.start_again or trial is not None
         self._log: RunLog | None = None
         self._evaluation: Evaluation | None = None  # waiting to be written
-        self._evaluated_at = -1  # the environment steps at the last written evaluation
+        self._evaluations_at: Counter[int] = Counter()  # by environment steps
         self._has_warned = False
 
     def open(self, run: Run) -> None:
@@ -85,16 +86,19 @@ class JobLog:
 
     def write_evaluation(self, env_steps: int) -> None:
         evaluation, self._evaluation = self._evaluation, None
-        if self._log and evaluation and self._evaluated_at != env_steps:
-            self._evaluated_at = env_steps
+        if self._log and evaluation:
+            self._evaluations_at[env_steps] += 1
+            count = self._evaluations_at[env_steps]
+            # The first one stays in the curve. An RLlib script has no way to name the others.
+            name = f"number {count}" if count > 1 else None
             try:
-                self._log.evaluation(evaluation)
+                self._log.evaluation(evaluation, name=name)
             except InvalidArgumentError as error:  # no reason to stop training
                 _warn(f"not logged: {error}")
 
     def close(self) -> None:
         log, self._log = self._log, None
-        self._evaluated_at = -1
+        self._evaluations_at.clear()
         if log is not None:
             log.close()
 

@@ -285,6 +285,19 @@ def test_evaluation_plays_held_out_levels_and_leaves_the_run_alone(tmp_path, run
     assert [row["mean"] for row in table(tmp_path / "evaluations.csv")] == ["2.5", "2.5"]
 
 
+def test_a_second_evaluation_at_the_same_steps_is_kept_beside_the_curve(tmp_path):
+    config = ppo(curriculum_callback(levels(), out=tmp_path))
+    config.evaluation(evaluation_interval=1, evaluation_duration=4)
+    with built(config) as algorithm:
+        first = evaluated(algorithm.train()["evaluation"])
+        second = evaluated(algorithm.evaluate())
+    rows = table(tmp_path / "evaluations.csv")
+    assert [(row["name"], float(row["mean"])) for row in rows] == [
+        ("", first),
+        ("number 2", second),
+    ]
+
+
 def test_the_callback_evaluates_on_another_id(tmp_path):
     held_out = [{"env_name": "TenTimes-v0", "start_level": 1, "num_levels": 4}]
     callback = curriculum_callback(levels("Counter-v0"), out=tmp_path, evaluation_levels=held_out)
