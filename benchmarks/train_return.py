@@ -34,6 +34,8 @@ def errors(levels, rounds, strategy, improving, seed):
 print("strategy | levels | rounds | fixed: train_return, played | improving: train_return, played")
 for name, strategy, levels, rounds in (
     ("uniform", "uniform", 200, 60),
+    ("uniform", "uniform", 200, 20),
+    ("frontier", "frontier", 200, 20),
     ("frontier", "frontier", 200, 60),
     ("frontier", "frontier", 200, 300),
     ("frontier", "frontier", 2000, 300),

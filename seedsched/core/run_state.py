@@ -24,7 +24,7 @@ from seedsched.core.part import Part
 from seedsched.core.registry import StrategyConfig
 from seedsched.core.reports import PendingReports, Reports, to_bytes
 from seedsched.core.size import array_bytes
-from seedsched.core.statistics import Abandons, Statistics
+from seedsched.core.statistics import Abandons, Statistics, sample_episodes
 from seedsched.core.steering import Steering
 from seedsched.core.strategies import (
     Batch,
@@ -373,7 +373,8 @@ class RunState:
         )
         self.abandons.update(batch)
         now = self.episodes + len(outcomes)
-        self.statistics.update(batch, now, self._probabilities_of(batch.played))
+        recent = sample_episodes(now, len(self.levels.pools), self.config.strategy.name)
+        self.statistics.update(batch, now, recent, self._probabilities_of(batch.played))
         if len(probes):
             self.statistics.count_probes(probes["level"])
         if len(probes) or self.catalog.renumbered:

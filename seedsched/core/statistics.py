@@ -32,16 +32,30 @@ LEVEL_ROW = np.dtype(
 # Time is counted in the run's episodes. A level's recent return is a moving average, whose memory
 # is a fraction of the run so far, within bounds that are multiples of the count of levels. A
 # shorter memory would flatter a strategy that replays a level until it is won.
-_MEMORY_FRACTION = 0.03
+_RECENT_FRACTION = 0.03
 _LEAST_MEMORY_PER_LEVEL = 0.5
 _MOST_MEMORY_PER_LEVEL = 4
 
-# `recent_sample` has at least this many levels, and spans at least this many episodes.
-_SAMPLE_LEVELS = 250
-_SAMPLE_EPISODES = 1000
+# The size of `recent_sample`, which also grows as that fraction of the run.
+_FEWEST_EPISODES = 30  # for each pool
+_MOST_EPISODES = 1000
+_MOST_LEVELS = 250
+# These strategies play levels in an order, so their last few episodes are no fair sample.
+_ORDERED_STRATEGIES = ("round_robin", "stages")
 
 STUCK_AFTER = 8  # abandoned episodes on a level, with no finished episode between
 _COUNTED_PER_BATCH = 2  # one reset of a large vector abandons many episodes at once
+
+
+def sample_episodes(now: int, pools: int, strategy: str) -> int:
+    """Return how many of a run's `now` episodes are recent enough for its training return.
+
+    Early on, a large sample would be most of the run, and would describe the untrained agent.
+    """
+    if strategy in _ORDERED_STRATEGIES:
+        return _MOST_EPISODES
+    episodes = max(int(_RECENT_FRACTION * now), _FEWEST_EPISODES * pools)
+    return min(episodes, _MOST_EPISODES)
 
 
 class Statistics(Part):
@@ -88,10 +102,11 @@ class Statistics(Part):
             self.probes = np.zeros(len(self.episodes), np.int64)
         np.add.at(self.probes, levels, 1)
 
-    def update(self, batch: Batch, now: int, probabilities: np.ndarray | None) -> None:
+    def update(self, batch: Batch, now: int, recent: int, probabilities: np.ndarray | None) -> None:
         """Add a batch. `now` counts the run's episodes, these included.
 
-        `probabilities` are the played levels' chances in a draw, where those are known.
+        `recent` is from `sample_episodes`. `probabilities` are the played levels' chances in a
+        draw, where those are known.
         """
         levels = batch.played
         size = len(self.episodes)
@@ -99,7 +114,8 @@ class Statistics(Part):
         waited = now - self.last_played[levels]
 
         # The average decays by time and not by visits, so one visit updates a neglected level.
-        memory = max(_MEMORY_FRACTION * now, _LEAST_MEMORY_PER_LEVEL * size)
+        least_memory = min(_LEAST_MEMORY_PER_LEVEL * size, recent)
+        memory = max(_RECENT_FRACTION * now, least_memory)
         memory = min(memory, _MOST_MEMORY_PER_LEVEL * size)
         old_weight = np.where(first_visit, 0.0, np.exp(-waited / memory))
         newest = batch.total(batch.returns) / batch.counts
@@ -108,7 +124,7 @@ class Statistics(Part):
         # A level that is replayed while still in the sample keeps the unused part of its weight.
         # Otherwise a strategy that replays new winners at once would take them out of the mean.
         batch_size = max(1, len(batch.levels))
-        span = math.ceil(_SAMPLE_EPISODES / batch_size) * batch_size  # whole batches
+        span = math.ceil(recent / batch_size) * batch_size  # whole batches
         carried_over = self.waited[levels] * np.maximum(0, 1 - waited / span)
         if probabilities is not None:
             # A level that is seldom drawn would usually wait for longer than the run has lasted,
@@ -130,18 +146,21 @@ class Statistics(Part):
             self.metric_sums[levels, column] += batch.total(np.nan_to_num(values))
             self.metric_counts[levels, column] += batch.total(~np.isnan(values)).astype(np.int64)
 
-    def recent_sample(self, levels: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
+    def recent_sample(
+        self, levels: np.ndarray, now: int, recent: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return positions in `levels`, and weights, for a mean that counts levels equally.
 
-        In a large run, most levels were played long ago, so the sample has only the latest. A
-        level that had waited n times the sample's span also stands for n - 1 waiting levels.
+        Most levels were played by an earlier agent, so the sample has those of the last `recent`
+        episodes. A level that had waited n times the sample's span also stands for n - 1 others.
         """
         played = np.flatnonzero(self.episodes[levels])
-        if len(played) <= _SAMPLE_LEVELS:
+        fewest_levels = min(recent, _MOST_LEVELS)
+        if len(played) <= fewest_levels:
             return played, np.ones(len(played))
         times = self.last_played[levels[played]]
-        start_for_enough_levels = np.partition(times, -_SAMPLE_LEVELS)[-_SAMPLE_LEVELS]
-        start = min(start_for_enough_levels, now - _SAMPLE_EPISODES + 1)
+        start_for_enough_levels = np.partition(times, -fewest_levels)[-fewest_levels]
+        start = min(start_for_enough_levels, now - recent + 1)
         span = max(1, now - times[times < start].max(initial=0))
         latest = played[times >= start]
         return latest, np.maximum(1.0, self.waited[levels[latest]] / span)

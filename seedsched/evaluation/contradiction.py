@@ -11,6 +11,7 @@ import warnings
 import numpy as np
 
 from seedsched.core.levels import LevelSet
+from seedsched.core.statistics import sample_episodes
 from seedsched.errors import SeedschedWarning
 from seedsched.evaluation.loop import OWN_EVALUATOR
 from seedsched.evaluation.results import Evaluation
@@ -31,7 +32,8 @@ _MOST_AVERAGED = 30  # with more episodes, levels' means differ by the levels an
 def warn_of_contradiction(trained: Evaluation, levels: LevelSet, status: RunStatus) -> None:
     """Warn if `trained`, an evaluation on these training levels, is far from `train_return`."""
     train_return = status.train_return
-    episodes = min(status.episodes, len(trained.returns))
+    recent = sample_episodes(status.episodes, len(levels.pools), status.strategy)
+    episodes = min(status.episodes, recent, len(trained.returns))
     covers_all = status.strategy != "stages" and not status.pins and not status.weighted_levels
     if train_return is None or episodes < _FEWEST_EPISODES or not covers_all:
         return

@@ -19,7 +19,7 @@ from seedsched.core.phrases import first_few
 from seedsched.core.reports import OUTCOME, metric_count
 from seedsched.core.run_host import RunHost
 from seedsched.core.run_state import Advanced, RunState
-from seedsched.core.statistics import LEVEL_ROW
+from seedsched.core.statistics import LEVEL_ROW, sample_episodes
 from seedsched.core.steering import ALL_LANES
 from seedsched.pickling import set_fields, set_slots
 
@@ -344,7 +344,9 @@ def _likeliest(probabilities: np.ndarray, count: int) -> np.ndarray:
 def _train_return(state: RunState) -> float | None:
     """Estimate the mean return over all levels, from a sample of recently played levels."""
     level_ids = state.catalog.ids(np.arange(len(state.levels)))
-    sampled, weights = state.statistics.recent_sample(level_ids, state.episodes)  # level indices
+    recent = sample_episodes(state.episodes, len(state.levels.pools), state.config.strategy.name)
+    # `sampled` holds level indices.
+    sampled, weights = state.statistics.recent_sample(level_ids, state.episodes, recent)
     if not len(sampled):
         return None
     returns = state.levels.comparable(sampled, state.statistics.recent_return[level_ids[sampled]])

@@ -146,3 +146,30 @@ def test_a_favoured_pool_counts_by_its_size(few):
         [few, 100_000 - few], lambda level: np.where(level < few, 0.5, 0), 300
     )
     assert train_return == pytest.approx(few / 100_000 / 2, rel=0.1, abs=0.001)
+
+
+@pytest.mark.filterwarnings("ignore:.*most levels are still unplayed")
+@pytest.mark.parametrize("levels", [200, 2000])
+@pytest.mark.parametrize("strategy", ["uniform", "frontier"])
+def test_it_keeps_up_in_a_run_with_few_episodes_for_each_level(levels, strategy):
+    """As on CartPole: episodes lengthen, so most levels were last played by an untrained agent."""
+    run = seedsched.Scheduler(config(levels, strategy))
+    worker = run.worker(0)
+    rng = np.random.default_rng(0)
+    for true_return in (22, 45, 90, 160, 250, 350, 400, 400, 400, 400):
+        for _ in range(4000 // true_return):
+            length = round(true_return * rng.uniform(0.8, 1.2))
+            worker.report(worker.next_level(), length, length)
+        run.advance()
+    assert run.status().train_return == pytest.approx(400, rel=0.15)
+
+
+def test_round_robin_over_levels_sorted_by_difficulty_gives_their_mean():
+    run = seedsched.Scheduler(config(200, "round_robin"))
+    worker = run.worker(0)
+    for _ in range(30):
+        for _ in range(10):
+            assignment = worker.next_level()
+            worker.report(assignment, assignment.level_index, 5)
+        run.advance()
+    assert run.status().train_return == pytest.approx(99.5)
