@@ -32,8 +32,7 @@ _MOST_AVERAGED = 30  # with more episodes, levels' means differ by the levels an
 def warn_of_contradiction(trained: Evaluation, levels: LevelSet, status: RunStatus) -> None:
     """Warn if `trained`, an evaluation on these training levels, is far from `train_return`."""
     train_return = status.train_return
-    recent = sample_episodes(status.episodes, len(levels.pools), status.strategy)
-    episodes = min(status.episodes, recent, len(trained.returns))
+    episodes = min(status.episodes, len(trained.returns))
     covers_all = status.strategy != "stages" and not status.pins and not status.weighted_levels
     if train_return is None or episodes < _FEWEST_EPISODES or not covers_all:
         return
@@ -49,7 +48,9 @@ def warn_of_contradiction(trained: Evaluation, levels: LevelSet, status: RunStat
     deviation = returns.std(ddof=1)
     if deviation == 0:  # as when the evaluation never met a rare reward
         deviation = _deviation_in_training(status)
-    standard_error = deviation * math.sqrt(2 / episodes)
+    # Early in a run, `train_return` rests on fewer episodes than the evaluation does.
+    sample_size = sample_episodes(status.episodes, len(levels.pools), status.strategy)
+    standard_error = deviation * math.sqrt(1 / episodes + 1 / min(episodes, sample_size))
     share = _MARGIN_IF_WORSE if evaluated < train_return else _MARGIN_IF_BETTER
     margin = share * max(abs(evaluated), abs(train_return))
     if abs(evaluated - train_return) > max(margin, _STANDARD_ERRORS * standard_error):
