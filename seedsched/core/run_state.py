@@ -373,8 +373,8 @@ class RunState:
         )
         self.abandons.update(batch)
         now = self.episodes + len(outcomes)
-        recent = sample_episodes(now, len(self.levels.pools), self.config.strategy.name)
-        self.statistics.update(batch, now, recent, self._probabilities_of(batch.played))
+        sample_size = sample_episodes(now, len(self.levels.pools), self.config.strategy.name)
+        self.statistics.update(batch, now, sample_size, self._probabilities_of(batch.played))
         if len(probes):
             self.statistics.count_probes(probes["level"])
         if len(probes) or self.catalog.renumbered:

@@ -30,8 +30,8 @@ LEVEL_ROW = np.dtype(
 )
 
 # Time is counted in the run's episodes. A level's recent return is a moving average, whose memory
-# is a fraction of the run so far, within bounds that are multiples of the count of levels. A
-# shorter memory would flatter a strategy that replays a level until it is won.
+# is a fraction of the run so far. It has a floor, because a shorter memory would flatter a strategy
+# that replays a level until it is won.
 _RECENT_FRACTION = 0.03
 _LEAST_MEMORY_PER_LEVEL = 0.5
 _MOST_MEMORY_PER_LEVEL = 4
@@ -102,11 +102,13 @@ class Statistics(Part):
             self.probes = np.zeros(len(self.episodes), np.int64)
         np.add.at(self.probes, levels, 1)
 
-    def update(self, batch: Batch, now: int, recent: int, probabilities: np.ndarray | None) -> None:
+    def update(
+        self, batch: Batch, now: int, sample_size: int, probabilities: np.ndarray | None
+    ) -> None:
         """Add a batch. `now` counts the run's episodes, these included.
 
-        `recent` is from `sample_episodes`. `probabilities` are the played levels' chances in a
-        draw, where those are known.
+        `sample_size` is what `sample_episodes` returns. `probabilities` are the played levels'
+        chances in a draw, where those are known.
         """
         levels = batch.played
         size = len(self.episodes)
@@ -114,7 +116,7 @@ class Statistics(Part):
         waited = now - self.last_played[levels]
 
         # The average decays by time and not by visits, so one visit updates a neglected level.
-        least_memory = min(_LEAST_MEMORY_PER_LEVEL * size, recent)
+        least_memory = min(_LEAST_MEMORY_PER_LEVEL * size, sample_size)
         memory = max(_RECENT_FRACTION * now, least_memory)
         memory = min(memory, _MOST_MEMORY_PER_LEVEL * size)
         old_weight = np.where(first_visit, 0.0, np.exp(-waited / memory))
@@ -124,7 +126,7 @@ class Statistics(Part):
         # A level that is replayed while still in the sample keeps the unused part of its weight.
         # Otherwise a strategy that replays new winners at once would take them out of the mean.
         batch_size = max(1, len(batch.levels))
-        span = math.ceil(recent / batch_size) * batch_size  # whole batches
+        span = math.ceil(sample_size / batch_size) * batch_size  # whole batches
         carried_over = self.waited[levels] * np.maximum(0, 1 - waited / span)
         if probabilities is not None:
             # A level that is seldom drawn would usually wait for longer than the run has lasted,
@@ -147,20 +149,21 @@ class Statistics(Part):
             self.metric_counts[levels, column] += batch.total(~np.isnan(values)).astype(np.int64)
 
     def recent_sample(
-        self, levels: np.ndarray, now: int, recent: int
+        self, levels: np.ndarray, now: int, sample_size: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return positions in `levels`, and weights, for a mean that counts levels equally.
 
-        Most levels were played by an earlier agent, so the sample has those of the last `recent`
-        episodes. A level that had waited n times the sample's span also stands for n - 1 others.
+        Most levels were last played by an earlier agent, so the sample has only the levels of the
+        last `sample_size` episodes. A level that had waited n times the sample's span also stands
+        for n - 1 levels that are still waiting.
         """
         played = np.flatnonzero(self.episodes[levels])
-        fewest_levels = min(recent, _MOST_LEVELS)
+        fewest_levels = min(sample_size, _MOST_LEVELS)
         if len(played) <= fewest_levels:
             return played, np.ones(len(played))
         times = self.last_played[levels[played]]
         start_for_enough_levels = np.partition(times, -fewest_levels)[-fewest_levels]
-        start = min(start_for_enough_levels, now - recent + 1)
+        start = min(start_for_enough_levels, now - sample_size + 1)
         span = max(1, now - times[times < start].max(initial=0))
         latest = played[times >= start]
         return latest, np.maximum(1.0, self.waited[levels[latest]] / span)

@@ -344,9 +344,11 @@ def _likeliest(probabilities: np.ndarray, count: int) -> np.ndarray:
 def _train_return(state: RunState) -> float | None:
     """Estimate the mean return over all levels, from a sample of recently played levels."""
     level_ids = state.catalog.ids(np.arange(len(state.levels)))
-    recent = sample_episodes(state.episodes, len(state.levels.pools), state.config.strategy.name)
+    sample_size = sample_episodes(
+        state.episodes, len(state.levels.pools), state.config.strategy.name
+    )
     # `sampled` holds level indices.
-    sampled, weights = state.statistics.recent_sample(level_ids, state.episodes, recent)
+    sampled, weights = state.statistics.recent_sample(level_ids, state.episodes, sample_size)
     if not len(sampled):
         return None
     returns = state.levels.comparable(sampled, state.statistics.recent_return[level_ids[sampled]])
